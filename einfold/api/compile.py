@@ -1,0 +1,113 @@
+"""Planning ahead of a call, from arrays or from shapes alone."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from einfold.api.blueprint import draw_up
+from einfold.api.constants import fold
+from einfold.api.contraction import Contraction
+from einfold.api.einsum import read_call
+from einfold.api.intake import form_of
+from einfold.api.placement import as_arrays, common_device
+from einfold.api.recipe import contiguous_strides
+from einfold.errors import ArgumentError, OptionError, ShapeError
+from einfold.executor.backend import Array, ArrayForm
+from einfold.options import read_options
+from einfold.planner.bind import bind
+from einfold.planner.dtypes import DType, read_dtype
+from einfold.planner.order.search import read_strategy
+from einfold.planner.plan import Plan
+
+
+def compile(
+    equation: Any,
+    *arrays_or_shapes: Any,
+    dtypes: Any = None,
+    constants: Mapping[int, Any] | None = None,
+    **options: Any,
+) -> Contraction:
+    """Plan once, to call many times.
+
+    A tuple of integers is a shape, and `dtypes` gives those operands one dtype or one each.
+    `constants` maps positions in the equation to arrays, which are copied, and left out of both
+    `arrays_or_shapes` and later calls. The options are `einsum`'s, apart from `out`.
+    """
+    contraction = _contraction(equation, arrays_or_shapes, dtypes, constants, options)
+    contraction._first_recipe().prepare()
+    return contraction
+
+
+def plan(equation: Any, *arrays_or_shapes: Any, dtypes: Any = None, **options: Any) -> Plan:
+    """The plan that `compile` would make from these arguments. Nothing is allocated or run."""
+    return _contraction(equation, arrays_or_shapes, dtypes, None, options).plan
+
+
+def _contraction(
+    equation: Any, given: tuple[Any, ...], dtypes: Any, constants: Any, options: dict[str, Any]
+) -> Contraction:
+    parsed, given = read_call(equation, given)
+    dtype = options.pop("dtype", None)
+    checked = read_options(options)
+    checked = checked._replace(optimize=read_strategy(checked.optimize))
+    fixed = _read_constants(constants, len(parsed.terms))
+    if fixed and len(fixed) + len(given) != len(parsed.terms):
+        raise ShapeError(
+            f"the equation has {len(parsed.terms)} operand(s), but {len(given)} were given "
+            f"beside {len(fixed)} constant(s)"
+        )
+
+    shapes = {at: operand for at, operand in enumerate(given) if _is_shape(operand)}
+    arrays = as_arrays([0 if at in shapes else operand for at, operand in enumerate(given)])
+    forms = list(map(form_of, arrays))
+    for (at, shape), shape_dtype in zip(shapes.items(), _read_dtypes(dtypes, len(shapes))):
+        forms[at] = _dense_form(at, shape, shape_dtype)
+    every = list(forms)
+    for position in sorted(fixed):
+        every.insert(position, form_of(fixed[position]))
+        arrays.insert(position, fixed[position])
+
+    network = bind(
+        parsed,
+        [form.shape for form in every],
+        [form.dtype for form in every],
+        None if dtype is None else read_dtype(dtype),
+        checked.casting,
+    )
+    blueprint = draw_up(network, checked, common_device(arrays), fixed)
+    return Contraction(fold(blueprint, fixed) if fixed else blueprint, tuple(forms))
+
+
+def _is_shape(operand: Any) -> bool:
+    return isinstance(operand, tuple) and all(isinstance(length, Integral) for length in operand)
+
+
+def _dense_form(position: int, lengths: Sequence[Any], dtype: DType) -> ArrayForm:
+    shape = tuple(map(int, lengths))
+    if any(length < 0 for length in shape):
+        raise ShapeError(f"operand {position} has shape {shape}, with a negative length")
+    return ArrayForm(shape, tuple(n * dtype.itemsize for n in contiguous_strides(shape)), dtype)
+
+
+def _read_dtypes(dtypes: Any, count: int) -> list[DType]:
+    if not isinstance(dtypes, list | tuple):
+        return [read_dtype(dtypes)] * count
+    if len(dtypes) != count:
+        raise OptionError(
+            f"dtypes has {len(dtypes)} entries, for {count} operand(s) given as shapes"
+        )
+    return list(map(read_dtype, dtypes))
+
+
+def _read_constants(constants: Any, count: int) -> dict[int, Array]:
+    if constants is None:
+        return {}
+    if not isinstance(constants, Mapping):
+        raise ArgumentError("constants must map positions in the equation to arrays")
+    for position in constants:
+        if not isinstance(position, Integral) or not 0 <= int(position) < count:
+            raise OptionError(
+                f"constants has position {position!r}, but the operands are 0 to {count - 1}"
+            )
+    arrays = as_arrays([constants.get(position, 0) for position in range(count)])
+    return {int(position): arrays[position] for position in constants}

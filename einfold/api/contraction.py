@@ -1,0 +1,143 @@
+"""A compiled contraction: the callable that `compile` returns and `einsum` caches."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from einfold.api.blueprint import Blueprint
+from einfold.api.intake import form_of, is_addressable, is_aligned
+from einfold.api.placement import (
+    Device,
+    as_arrays,
+    common_device,
+    device_of,
+    is_cupy,
+    move,
+    name_of,
+)
+from einfold.api.recipe import Recipe
+from einfold.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    EinfoldError,
+    OptionError,
+    OutOfMemoryError,
+    ShapeError,
+)
+from einfold.executor.backend import Array, ArrayForm, Shortcut
+from einfold.planner.dtypes import require_cast
+from einfold.planner.plan import Plan
+
+_LAYOUTS_KEPT = 8  # Per contraction.
+
+
+def no_shortcut(operands: tuple[Any, ...]) -> None:
+    return None
+
+
+class Contraction:
+    """An equation planned for fixed shapes and dtypes. Call it with operands of any strides."""
+
+    def __init__(self, blueprint: Blueprint, forms: tuple[ArrayForm, ...]) -> None:
+        self._blueprint = blueprint
+        self._forms = forms
+        self._recipe_for = lru_cache(_LAYOUTS_KEPT)(partial(Recipe, blueprint))
+        self._shortcut: Shortcut = no_shortcut
+
+    def __call__(self, *operands: Any, out: Any = None) -> Any:
+        """Contract the operands, leaving out those that were given as constants."""
+        if out is None:
+            result = self._shortcut(operands)
+            if result is not None:
+                return result
+        try:
+            return self._contract(as_arrays(operands), out)
+        except MemoryError as error:
+            if isinstance(error, EinfoldError):
+                raise
+            raise OutOfMemoryError(f"out of memory: {error}") from None
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The plan for operands laid out like those it was compiled for."""
+        return self._first_recipe().describe()
+
+    def __repr__(self) -> str:
+        return f"<einfold.Contraction {self._blueprint.network.equation}>"
+
+    def _first_recipe(self) -> Recipe:
+        return self._recipe_for(self._forms, (True,) * len(self._forms), None)
+
+    def _contract(self, arrays: Sequence[Array], out: Any) -> Any:
+        blueprint = self._blueprint
+        self._check_operands(arrays)
+        home = common_device(arrays) if arrays else blueprint.backend.device
+        if out is not None:
+            self._check_out(out, home)
+        device = home if blueprint.rearranges and arrays else blueprint.backend.device
+        arrays = [move(array, device) for array in arrays]
+        in_place = out is not None and home == device and self._can_write_to(out, arrays)
+        forms, aligned = tuple(map(form_of, arrays)), tuple(map(is_aligned, arrays))
+        recipe = self._recipe_for(forms, aligned, out.strides if in_place else None)
+        if in_place:
+            return recipe.run(arrays, out)
+        result = move(recipe.run(arrays), home)
+        if out is not None:
+            out[...] = result.astype(out.dtype, copy=False)
+            return out
+        self._shortcut = recipe.shortcut() or no_shortcut
+        return result[()] if home is None and not result.ndim else result
+
+    def _check_operands(self, arrays: Sequence[Array]) -> None:
+        if len(arrays) != len(self._forms):
+            raise ShapeError(
+                f"the contraction takes {len(self._forms)} operand(s), not {len(arrays)}"
+            )
+        for position, array, form in zip(self._blueprint.variables, arrays, self._forms):
+            if array.shape != form.shape:
+                raise ShapeError(
+                    f"operand {position} has shape {array.shape}, "
+                    f"but the contraction was compiled for {form.shape}"
+                )
+            if array.dtype != form.dtype and not np.can_cast(array.dtype, form.dtype, "equiv"):
+                raise DTypeError(
+                    f"operand {position} has dtype {array.dtype}, "
+                    f"but the contraction was compiled for {form.dtype}"
+                )
+
+    def _check_out(self, out: Any, home: Device) -> None:
+        network = self._blueprint.network
+        require_array(out)
+        if device_of(out) != home:
+            raise DeviceError(
+                f"out is on {name_of(device_of(out))}, but the operands are on {name_of(home)}"
+            )
+        shape = network.shape
+        if out.ndim != len(shape) or any(n not in (1, m) for n, m in zip(shape, out.shape)):
+            raise ShapeError(f"out has shape {out.shape}, but the result has shape {shape}")
+        if not getattr(out.flags, "writeable", True):
+            raise OptionError("out is read-only")
+        require_cast(network.dtype, out.dtype, self._blueprint.options.casting, "the result")
+
+    def _can_write_to(self, out: Array, arrays: Sequence[Array]) -> bool:
+        """Whether the last step can write straight into `out`."""
+        network, backend = self._blueprint.network, self._blueprint.backend
+        return (
+            not (network.is_empty or self._blueprint.rearranges)
+            and len(set(network.output)) == len(network.output)
+            and out.shape == network.shape
+            and all(stride or length == 1 for stride, length in zip(out.strides, out.shape))
+            and backend.storage_dtype(network.dtype) == network.dtype
+            and is_aligned(out)
+            and is_addressable(form_of(out), network.dtype)
+            and not any(backend.arrays.may_share_memory(out, array) for array in arrays)
+        )
+
+
+def require_array(out: Any) -> None:
+    """Raise unless `out` is something that a result can be written to."""
+    if not isinstance(out, np.ndarray) and not is_cupy(out):
+        raise ArgumentError(f"out must be an array, not {type(out).__name__}")

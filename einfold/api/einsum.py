@@ -1,0 +1,157 @@
+"""One-shot calls with NumPy's signatures, served from two bounded caches."""
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from operator import index
+from typing import Any
+
+from einfold.api.blueprint import draw_up
+from einfold.api.contraction import Contraction, no_shortcut, require_array
+from einfold.api.intake import form_of
+from einfold.api.placement import Device, as_arrays, common_device
+from einfold.errors import ArgumentError, EquationError, ShapeError
+from einfold.executor.backend import ArrayForm, Shortcut
+from einfold.options import Options, read_options
+from einfold.planner.bind import bind
+from einfold.planner.dtypes import DType, promote, read_dtype, require_cast, result_dtype
+from einfold.planner.order.search import read_strategy
+from einfold.planner.parse import Equation, parse, parse_interleaved
+
+_CALLS_KEPT = 512
+_MISSING: Any = object()
+
+_shortcuts: dict[Hashable, Shortcut] = {}
+"""By equation and options, the shortcut of the latest call. It checks its operands itself."""
+
+
+def einsum(
+    equation: Any = _MISSING,
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    order: Any = "K",
+    casting: Any = "safe",
+    **options: Any,
+) -> Any:
+    """Evaluate an equation as `numpy.einsum` does, in the best order that einfold can find.
+
+    >>> einsum("ij,jk->ik", [[1, 2]], [[3], [4]])
+    array([[11]])
+
+    The interleaved form `einsum(a, [0, 1], b, [1, 2], [0, 2])` takes any hashable labels. The
+    options are `optimize`, `minimize`, `backend` and `precision`.
+    """
+    key = None
+    if type(equation) is str and out is None:
+        plain = not options and dtype is None and order == "K" and casting == "safe"
+        key = equation if plain else (equation, dtype, order, casting, *options.items())
+        try:
+            shortcut = _shortcuts.get(key, no_shortcut)
+        except TypeError:  # An option such as a path in a list cannot be hashed.
+            key = None
+        else:
+            result = shortcut(operands)
+            if result is not None:
+                return result
+
+    parsed, operands = read_call(equation, operands)
+    checked = read_options({**options, "order": order, "casting": casting})
+    checked = checked._replace(optimize=read_strategy(checked.optimize))
+    arrays = as_arrays(operands)
+    requested = None if dtype is None else read_dtype(dtype)
+    if out is not None:
+        requested = _dtype_with_out(arrays, out, requested, checked.casting)
+    forms = tuple(map(form_of, arrays))
+    contraction = _contraction(parsed, forms, requested, checked, common_device(arrays))
+    result = contraction(*arrays, out=out)
+    if key is not None:
+        if len(_shortcuts) >= _CALLS_KEPT:
+            _shortcuts.clear()
+        _shortcuts[key] = contraction._shortcut
+    return result
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
+    """Sum products over paired axes, as `numpy.tensordot` does. It takes `einsum`'s options."""
+    a, b = as_arrays((a, b))
+    try:
+        count = index(axes)
+    except TypeError:
+        try:
+            a_axes, b_axes = axes
+        except (TypeError, ValueError):
+            raise ArgumentError("axes must be a count, or a pair of sequences of axes") from None
+    else:
+        if count < 0:
+            raise ShapeError(f"axes={count} is negative")
+        a_axes, b_axes = range(-count, 0), range(count)
+    a_axes, b_axes = _read_axes(a_axes, a.ndim), _read_axes(b_axes, b.ndim)
+    a_sizes, b_sizes = [a.shape[n] for n in a_axes], [b.shape[n] for n in b_axes]
+    if a_sizes != b_sizes:
+        raise ShapeError(
+            f"axes {a_axes} of operand 0 have sizes {a_sizes}, "
+            f"but axes {b_axes} of operand 1 have sizes {b_sizes}"
+        )
+    left = list(range(a.ndim))
+    right = [a_axes[b_axes.index(n)] if n in b_axes else a.ndim + n for n in range(b.ndim)]
+    output = [label for label in left + right if label not in a_axes]
+    return einsum(f"{_letters(left)},{_letters(right)}->{_letters(output)}", a, b, **options)
+
+
+def transpose(a: Any, axes: Any = None) -> Any:
+    """A view with its axes permuted, as `numpy.transpose` gives."""
+    (array,) = as_arrays((a,))
+    order = range(array.ndim)[::-1] if axes is None else _read_axes(axes, array.ndim)
+    if len(order) != array.ndim:
+        raise ShapeError(f"axes {order} do not name all {array.ndim} axes of the operand")
+    return array.transpose(tuple(order))
+
+
+def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Equation, tuple[Any, ...]]:
+    """The equation and the operands of a call in either form."""
+    if equation is _MISSING:
+        raise EquationError("einsum needs an equation and at least one operand")
+    if isinstance(equation, bytes):
+        equation = equation.decode(errors="backslashreplace")
+    if isinstance(equation, str):
+        return parse(equation), operands
+    return parse_interleaved((equation, *operands))
+
+
+@lru_cache(maxsize=_CALLS_KEPT)
+def _contraction(
+    equation: Equation,
+    forms: tuple[ArrayForm, ...],
+    dtype: DType | None,
+    options: Options,
+    device: Device,
+) -> Contraction:
+    shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
+    network = bind(equation, shapes, dtypes, dtype, options.casting)
+    return Contraction(draw_up(network, options, device, {}), forms)
+
+
+def _dtype_with_out(arrays: Sequence[Any], out: Any, dtype: DType | None, casting: str) -> DType:
+    """As in NumPy, `out` takes part in promotion, and must be castable both ways."""
+    require_array(out)
+    if dtype is None:
+        dtypes = [array.dtype for array in arrays] or [out.dtype]
+        dtype = promote([result_dtype(dtypes, None, "unsafe"), out.dtype])
+    require_cast(out.dtype, dtype, casting, "out")
+    return dtype
+
+
+def _read_axes(axes: Any, rank: int) -> list[int]:
+    try:
+        given = [index(axis) for axis in axes] if hasattr(axes, "__iter__") else [index(axes)]
+    except TypeError:
+        raise ArgumentError(f"axes must be integers, not {axes!r}") from None
+    if any(not -rank <= axis < rank for axis in given) or len({n % rank for n in given}) < len(
+        given
+    ):
+        raise ShapeError(f"axes {given} are not distinct axes of an operand with {rank}")
+    return [axis % rank for axis in given]
+
+
+def _letters(labels: Sequence[int]) -> str:
+    return "".join(chr(0x100 + label) for label in labels)

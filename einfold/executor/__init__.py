@@ -1,0 +1,1 @@
+"""Running schedules on arrays: with NumPy, with compiled CPU kernels, or with CUDA."""

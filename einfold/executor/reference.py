@@ -1,0 +1,98 @@
+"""The `numpy` backend: views and `matmul`. The readable reference for the compiled ones."""
+
+from collections.abc import Sequence
+from math import prod
+from types import ModuleType
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from einfold.executor.backend import Array, ArrayForm, Backend
+from einfold.executor.host import memory_bytes
+from einfold.planner import reference
+from einfold.planner.bind import Labels
+from einfold.planner.dtypes import DType, working_dtype
+from einfold.planner.lowering import Problem, Schedule, Strides
+from einfold.planner.pairing import Pairing
+
+# BLAS adds terms one after another, which loses digits on a very long sum. Cutting the sum into
+# pieces of this many terms, and adding those in pairs, keeps the accuracy of `numpy.sum`.
+_TERMS_PER_PIECE = 4096
+
+
+class ReferenceExecutable:
+    """Runs a schedule one NumPy call at a time."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._sizes = schedule.problem.sizes
+
+    def run(self, operands: Sequence[Array], result: Array) -> None:
+        problem = self._schedule.problem
+        tensors = {
+            tensor.number: (self._view(array, tensor.strides), tuple(tensor.strides))
+            for tensor, array in zip(problem.operands, operands)
+        }
+        with np.errstate(all="ignore"):  # As in `numpy.einsum`, overflow is silent.
+            for pairing in problem.pairings:
+                value = self._contract(pairing, *(tensors.pop(n) for n in pairing.inputs))
+                shape = [self._sizes[label] for label in pairing.kept]
+                tensors[pairing.result] = (value.reshape(shape), pairing.kept)
+        ((value, labels),) = tensors.values()
+        self._view(result, {label: self._schedule.result[label] for label in labels})[...] = value
+
+    def shortcut(
+        self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
+    ) -> None:
+        return None
+
+    def _contract(self, pairing: Pairing, *inputs: tuple[Array, Labels]) -> Array:
+        left = self._matrices(*inputs[0], pairing.batch, pairing.rows, pairing.summed)
+        if len(inputs) == 1:
+            return _sum_last_axis(left)
+        right = self._matrices(*inputs[1], pairing.batch, pairing.summed, pairing.columns)
+        return _matmul(left, right) if pairing.summed else left * right
+
+    def _matrices(self, array: Array, labels: Labels, *groups: Labels) -> Array:
+        """The array with one axis for each group."""
+        order = [labels.index(label) for group in groups for label in group]
+        return array.transpose(order).reshape([prod(self._sizes[n] for n in g) for g in groups])
+
+    def _view(self, array: Array, strides: Strides) -> Array:
+        shape = [self._sizes[label] for label in strides]
+        return as_strided(array, shape, [stride * array.itemsize for stride in strides.values()])
+
+
+def _sum_last_axis(array: Array) -> Array:
+    # NumPy adds in pairs only along a contiguous axis.
+    return np.ascontiguousarray(array).sum(-1, dtype=array.dtype)
+
+
+def _matmul(left: Array, right: Array) -> Array:
+    terms = left.shape[-1]
+    if terms <= _TERMS_PER_PIECE:
+        return left @ right
+    half = terms // 2
+    return _matmul(left[..., :half], right[:, :half]) + _matmul(left[..., half:], right[:, half:])
+
+
+class ReferenceBackend:
+    """The only backend for object and long double operands."""
+
+    name = "numpy"
+    device: int | None = None
+    arrays: ModuleType = np
+    capacity = memory_bytes()
+
+    def storage_dtype(self, dtype: DType) -> DType:
+        return working_dtype(dtype)
+
+    def lower(self, problem: Problem) -> Schedule:
+        return reference.lower(problem)
+
+    def load(self, schedule: Schedule) -> ReferenceExecutable:
+        return ReferenceExecutable(schedule)
+
+
+def open_backend() -> Backend:
+    return ReferenceBackend()

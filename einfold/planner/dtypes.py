@@ -1,0 +1,73 @@
+"""Which dtypes einfold takes, and what they promote to."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from einfold.errors import DTypeError
+
+DType: TypeAlias = np.dtype[Any]
+
+
+def read_dtype(spec: Any) -> DType:
+    """`numpy.dtype(spec)`, which also knows the name `"bfloat16"`."""
+    if isinstance(spec, str) and spec == "bfloat16":
+        import ml_dtypes  # noqa: F401  Registers the name. Slow to load, so only on request.
+    try:
+        dtype: DType = np.dtype(spec)
+    except (TypeError, ValueError, SyntaxError):
+        raise DTypeError(f"{spec!r} is not a dtype") from None
+    return dtype
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether this is float16 or bfloat16."""
+    return dtype.char == "e" or dtype.type.__name__ == "bfloat16"
+
+
+def is_numpy_only(dtype: DType) -> bool:
+    """Whether this is object or a long double, which no compiled kernel handles."""
+    return dtype.char in "OgG"
+
+
+def working_dtype(dtype: DType) -> DType:
+    """The dtype in which sums and intermediates of a `dtype` result are kept."""
+    return np.dtype(np.float32) if is_half(dtype) else dtype
+
+
+def result_dtype(dtypes: Sequence[DType], requested: DType | None, casting: str) -> DType:
+    """Promote the operands' dtypes, or check that they can be cast to the requested one."""
+    distinct = {dtype: position for position, dtype in reversed(list(enumerate(dtypes)))}
+    for dtype, position in distinct.items():
+        _require_numeric(dtype, f"operand {position}")
+    if requested is None:
+        result = promote(list(distinct))
+    else:
+        _require_numeric(requested, "the result")
+        result = requested if requested.isnative else requested.newbyteorder("=")
+    for dtype, position in distinct.items():
+        require_cast(dtype, result, casting, f"operand {position}")
+    return result
+
+
+def promote(dtypes: Sequence[DType]) -> DType:
+    """NumPy's common dtype, in native byte order."""
+    try:
+        return np.result_type(*dtypes)
+    except TypeError:
+        names = " and ".join(sorted(set(map(str, dtypes))))
+        raise DTypeError(f"{names} have no common dtype; choose one with dtype=") from None
+
+
+def require_cast(source: DType, target: DType, casting: Any, owner: str) -> None:
+    """Raise unless the rule `casting` lets `source` become `target`."""
+    if not np.can_cast(source, target, casting):
+        raise DTypeError(
+            f"{owner} cannot be cast from {source} to {target} under casting={casting!r}"
+        )
+
+
+def _require_numeric(dtype: DType, owner: str) -> None:
+    if dtype.char not in "?bBhHiIlLqQefdgFDGO" and not is_half(dtype):
+        raise DTypeError(f"{owner} has dtype {dtype}, which einfold cannot multiply and add")

@@ -1,0 +1,81 @@
+"""Lower: the records that go into and come out of each device's lowering."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from einfold.planner.bind import Labels
+from einfold.planner.dtypes import DType
+from einfold.planner.pairing import Pairing
+
+Strides = Mapping[int, int]
+"""The distance, in elements, between neighbours along each label. It may be zero or negative."""
+
+
+class Tensor(NamedTuple):
+    """A tensor that exists before the run: an address, given later, and a stride per label."""
+
+    number: int
+    strides: Strides
+    dtype: DType
+
+
+class Problem(NamedTuple):
+    """What a device is asked to run. No label has size 0 or 1."""
+
+    sizes: Sequence[int]
+    operands: tuple[Tensor, ...]
+    """In the order in which their arrays are passed."""
+    pairings: tuple[Pairing, ...]
+    """Each tensor is read by one later pairing, and the last pairing makes the result."""
+    dtype: DType
+    """The dtype of the result."""
+    result: Strides | None
+    """The result's strides, or None to let the lowering choose a dense layout."""
+    precision: str
+
+
+class Step(NamedTuple):
+    """How one pairing runs."""
+
+    pairing: Pairing
+    kernel: str
+    """The kernel's name, and whatever else explains the step's speed, in a few words."""
+    layout: Labels
+    """The result's labels, from the slowest in memory to the fastest."""
+    offset: int | None
+    """The result's place in the workspace, in bytes, if it has one."""
+
+
+class Schedule(NamedTuple):
+    """A lowered problem. An executor runs it and decides nothing."""
+
+    problem: Problem
+    steps: tuple[Step, ...]
+    result: Strides
+    peak_bytes: int
+    """Working memory, beyond the operands and the result."""
+    code: Any = None
+    """The device's own record of its loops, blocks and launches."""
+
+
+def label_strides(axes: Labels, shape: Sequence[int], strides: Iterable[int]) -> dict[int, int]:
+    """From a stride per axis to a stride per label. A diagonal adds the strides of its axes."""
+    result: dict[int, int] = {}
+    for label, length, stride in zip(axes, shape, strides):
+        if length != 1:
+            result[label] = result.get(label, 0) + stride
+    return result
+
+
+def dense_strides(layout: Sequence[int], sizes: Sequence[int]) -> dict[int, int]:
+    """The strides of a tensor without gaps, from its labels, slowest first."""
+    strides, stride = {}, 1
+    for label in reversed(layout):
+        strides[label] = stride
+        stride *= sizes[label]
+    return strides
+
+
+def layout_of(strides: Strides) -> Labels:
+    """Labels from the slowest in memory to the fastest."""
+    return tuple(sorted(strides, key=lambda label: -abs(strides[label])))

@@ -1,0 +1,1 @@
+"""Order: which two tensors to contract next."""

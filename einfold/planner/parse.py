@@ -1,0 +1,132 @@
+"""Parse: text or interleaved label lists become terms and an output. No shapes yet."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from einfold.errors import ArgumentError, EquationError
+
+Term = tuple[Hashable, ...]
+"""One name per axis, with `...` standing for any number of axes."""
+
+_SPACE = " \t\n\r\f\v"
+_TOKEN = re.compile(
+    r"(?P<letter>[A-Za-z0-9]|[^\x00-\x7f])"
+    r"|(?P<comma>,)"
+    r"|(?P<arrow>-\s*>)"
+    r"|(?P<ellipsis>\.\s*\.\s*\.)"
+    r"|(?P<bracket>\[[^][]*\])"
+    r"|(?P<stray>\S)",
+    re.ASCII,
+)
+_STRAY = {
+    ".": "a '.' that is not part of '...'",
+    "-": "a '-' that is not part of '->'",
+    ">": "a '>' that is not part of '->'",
+    "[": "a '[' that is never closed",
+    "]": "a ']' that was never opened",
+}
+_EXCERPT = 40  # Characters shown on each side of a mistake.
+
+
+class Equation(NamedTuple):
+    """An equation whose output is explicit, and made only of names that its terms have."""
+
+    terms: tuple[Term, ...]
+    output: Term
+
+    def __str__(self) -> str:
+        return f"{','.join(map(spell, self.terms))}->{spell(self.output)}"
+
+
+def spell(names: Iterable[Hashable]) -> str:
+    """Names as an equation writes them: long ones in brackets."""
+    texts = ("..." if name is ... else str(name) for name in names)
+    return "".join(text if len(text) == 1 or text == "..." else f"[{text}]" for text in texts)
+
+
+@lru_cache(maxsize=1024)
+def parse(text: str) -> Equation:
+    """Read the string form, such as `"ij,jk->ik"`."""
+    terms: list[list[Hashable]] = [[]]
+    known: set[Hashable] | None = None  # The operands' names, once the arrow is passed.
+    for token in _TOKEN.finditer(text):
+        kind, spelling, column = token.lastgroup, token.group(), token.start()
+        if kind == "stray":
+            raise _mistake(text, column, _STRAY.get(spelling, f"{spelling!r} is not a label"))
+        if kind in ("comma", "arrow"):
+            if known is not None:
+                raise _mistake(text, column, f"{spelling!r} is not allowed in the output")
+            if kind == "arrow":
+                known = {name for term in terms for name in term}
+            terms.append([])
+        elif kind == "ellipsis":
+            if ... in terms[-1]:
+                raise _mistake(text, column, "a second '...' in one term")
+            terms[-1].append(...)
+        else:
+            name = spelling if kind == "letter" else spelling[1:-1].strip(_SPACE)
+            if kind == "bracket" and not name.isidentifier():
+                raise _mistake(text, column, "brackets must hold one name, such as [batch]")
+            if known is not None and name not in known:
+                raise _mistake(text, column, f"output label {name!r} is in no operand")
+            terms[-1].append(name)
+    output = None if known is None else tuple(terms.pop())
+    inputs = tuple(map(tuple, terms))
+    return Equation(inputs, _implicit_output(inputs) if output is None else output)
+
+
+def parse_interleaved(arguments: Sequence[Any]) -> tuple[Equation, tuple[Any, ...]]:
+    """Read `operand, labels, operand, labels, ..., [output labels]`; also return the operands."""
+    if len(arguments) < 2:
+        raise EquationError("einsum needs an equation and at least one operand")
+    terms = tuple(
+        _read_labels(labels, f"operand {position}")
+        for position, labels in enumerate(arguments[1::2])
+    )
+    operands = tuple(arguments[: 2 * len(terms) : 2])
+    if len(arguments) % 2 == 0:
+        return Equation(terms, _implicit_output(terms)), operands
+    output = _read_labels(arguments[-1], "the output")
+    known = {name for term in terms for name in term}
+    for name in output:
+        if name is not ... and name not in known:
+            raise EquationError(f"output label {name!r} is in no operand")
+    return Equation(terms, output), operands
+
+
+def _read_labels(labels: Any, owner: str) -> Term:
+    try:
+        term = tuple(int(name) if isinstance(name, Integral) else name for name in labels)
+        hash(term)
+    except TypeError:
+        raise ArgumentError(
+            f"the labels of {owner} must be a sequence of hashable values, not "
+            f"{type(labels).__name__}; or else the first argument must be an equation string"
+        ) from None
+    if term.count(...) > 1:
+        raise EquationError(f"a second '...' in the labels of {owner}")
+    return term
+
+
+def _implicit_output(terms: tuple[Term, ...]) -> Term:
+    """The ellipsis, then the names that appear once, sorted."""
+    counts = Counter(name for term in terms for name in term)
+    ellipsis = (...,) if counts.pop(..., 0) else ()
+    once: list[Any] = [name for name, count in counts.items() if count == 1]
+    if not any(all(isinstance(name, kind) for name in once) for kind in (str, int)):
+        raise EquationError(
+            "labels that are not all strings or all integers have no order: give the output"
+        )
+    return (*ellipsis, *sorted(once))
+
+
+def _mistake(text: str, column: int, cause: str) -> EquationError:
+    start = max(0, column - _EXCERPT)
+    excerpt = "".join(c if c.isprintable() else " " for c in text[start : column + _EXCERPT])
+    return EquationError(
+        f"{cause}, at column {column + 1}:\n  {excerpt}\n  {' ' * (column - start)}^"
+    )

@@ -1,0 +1,67 @@
+"""A plan as text."""
+
+from collections.abc import Mapping
+from math import log10
+from typing import Any
+
+from einfold.planner.parse import spell
+
+_WIDEST_CELL = 48
+_GROUPS = ("batch", "rows", "columns", "summed")
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+def render(plan: Mapping[str, Any]) -> str:
+    """A summary and a table of steps, from `Plan.to_dict()`."""
+    output, total = plan["output"], plan["multiply_adds"]
+    lines = [
+        f"{_clip(plan['equation'])}  {output['dtype']} on {plan['backend']}",
+        f"{format_count(total)} multiply-adds, {format_bytes(plan['peak_bytes'])} working memory",
+    ]
+    for number, operand in enumerate(plan["operands"]):
+        lines += [
+            f"operand {number} {wording} {spell(operand[key])}"
+            for key, wording in (
+                ("diagonal", "is read on its diagonal"),
+                ("broadcast", "broadcasts"),
+            )
+            if operand[key]
+        ]
+    groups = [group for group in _GROUPS if any(step[group] for step in plan["steps"])]
+    table = [["step", "equation", *groups, "multiply-adds", "share", "result", "kernel"]]
+    table += [
+        [
+            f"#{step['result']} = {' * '.join(f'#{tensor}' for tensor in step['inputs'])}",
+            _clip(step["equation"]),
+            *(_clip(spell(step[group])) or "-" for group in groups),
+            format_count(step["multiply_adds"]),
+            f"{step['multiply_adds'] / (total or 1):.0%}",
+            format_bytes(step["result_bytes"]),
+            step["kernel"],
+        ]
+        for step in plan["steps"]
+    ]
+    if plan["steps"]:
+        widths = [max(map(len, column)) for column in zip(*table)]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return "\n".join(lines)
+
+
+def format_count(count: int) -> str:
+    """A count of any magnitude, to three figures once it is long."""
+    if count < 10**7:
+        return f"{count:,}"
+    exponent = int(log10(count))
+    return f"{count / 10**exponent:.2f}e{exponent}"
+
+
+def format_bytes(nbytes: int) -> str:
+    """A size in binary units."""
+    power = max(nbytes.bit_length() - 1, 0) // 10
+    if power == 0 or power >= len(_UNITS):
+        return f"{format_count(nbytes)} B"
+    return f"{nbytes / 1024**power:.1f} {_UNITS[power]}"
+
+
+def _clip(text: str) -> str:
+    return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 1]}…"
