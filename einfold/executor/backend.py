@@ -61,7 +61,7 @@ class Backend(Protocol):
         """Get the schedule's kernels ready."""
 
 
-_MODULES = {"numpy": "reference", "cpu": "reference", "cuda": "cuda.backend"}
+_MODULES = {"numpy": "reference", "cpu": "cpu.backend", "cuda": "cuda.backend"}
 
 
 @cache

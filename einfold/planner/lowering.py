@@ -9,6 +9,8 @@ from einfold.planner.pairing import Pairing
 
 Strides = Mapping[int, int]
 """The distance, in elements, between neighbours along each label. It may be zero or negative."""
+Sizes = Sequence[int] | Mapping[int, int]
+"""The size of each label."""
 
 
 class Tensor(NamedTuple):
@@ -67,7 +69,7 @@ def label_strides(axes: Labels, shape: Sequence[int], strides: Iterable[int]) ->
     return result
 
 
-def dense_strides(layout: Sequence[int], sizes: Sequence[int]) -> dict[int, int]:
+def dense_strides(layout: Sequence[int], sizes: Sizes) -> dict[int, int]:
     """The strides of a tensor without gaps, from its labels, slowest first."""
     strides, stride = {}, 1
     for label in reversed(layout):

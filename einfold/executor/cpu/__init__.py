@@ -1,0 +1,1 @@
+"""The `cpu` backend: a schedule is encoded as tables, which compiled kernels walk."""

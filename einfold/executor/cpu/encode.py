@@ -1,0 +1,203 @@
+"""A program as one array of words, in the records that the kernels read."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, product
+from struct import pack
+
+import numpy as np
+
+from einfold.executor.cpu import records
+from einfold.executor.cpu.records import WORD, size_of
+from einfold.executor.cpu.tables import BlockTables, Table
+from einfold.planner.cpu.choice import cover
+from einfold.planner.cpu.machine import pack_name, tile_name, tile_shapes
+from einfold.planner.cpu.nest import RESULT, Axis, Groups, Nest, Place, Program, Tiling
+from einfold.planner.dtypes import DType
+
+# Some 10 ms. Ctrl-C is seen between tasks, and a late worker holds the others up by one task.
+_MOST_TASK_CYCLES = 30_000_000
+_LEAST_TASK_CYCLES = 60_000
+_MOST_TASKS_PER_STAGE = 4096
+_CYCLES_WORTH_THE_GIL = 20_000
+
+
+class Words:
+    """A growing array of words. Equal tables are stored once."""
+
+    def __init__(self, head: type) -> None:
+        self._bytes = bytearray(size_of(head))
+        self._known: dict[bytes, int] = {}
+
+    def add_bytes(self, data: bytes) -> tuple[int, int]:
+        """Where the data starts and ends."""
+        start = self._known.setdefault(data, len(self._bytes))
+        if start == len(self._bytes):
+            self._bytes += data
+        return start, start + len(data)
+
+    def add(self, rows: Iterable[Iterable[int]]) -> tuple[int, int]:
+        words = list(chain.from_iterable(rows))
+        return self.add_bytes(pack(f"{len(words)}q", *words))
+
+    def finish(self, head: tuple[int, ...]) -> Table:
+        self._bytes[: WORD * len(head)] = pack(f"{len(head)}q", *head)
+        return np.frombuffer(self._bytes, np.int64)
+
+
+def encode(program: Program, dtype: DType, operands: int, address: Callable[[str], int]) -> Table:
+    """`address` gives a kernel's address from its name."""
+    return _Encoder(program, dtype, operands, address).words()
+
+
+class _Encoder:
+    def __init__(
+        self, program: Program, dtype: DType, operands: int, address: Callable[[str], int]
+    ) -> None:
+        self._program, self._dtype = program, dtype
+        self._operands, self._address = operands, address
+        self._words = Words(records.Program)
+
+    def words(self) -> Table:
+        program = self._program
+        nests = [self._nest(nest) for stage in program.stages for nest in stage.nests]
+        tasks = self._tasks(self._words.add(nests)[0])
+        cycles = sum(task.cycles for task in tasks)
+        head = records.Program(
+            tasks=self._words.add(tasks)[0],
+            task_count=len(tasks),
+            workers=program.workers,
+            releases_gil=cycles > _CYCLES_WORTH_THE_GIL,
+            operands=self._operands,
+            workspace_bytes=program.shared_bytes + program.workers * program.private_bytes,
+            private_offset=program.shared_bytes,
+            private_bytes=program.private_bytes,
+        )
+        return self._words.finish(head)
+
+    def _tasks(self, start: int) -> list[records.Task]:
+        tasks: list[records.Task] = []
+        needs, every_turn = 0, 2**62
+        extends = False  # Whether the last task is a run of small stages that can take another.
+        for stage in self._program.stages:
+            end = start + records.NEST_BYTES * len(stage.nests)
+            cycles = stage.pieces * sum(nest.tiling.cycles for nest in stage.nests)
+            needs = len(tasks) if stage.waits else needs
+            if stage.is_shared and stage.nests[0].pieces:
+                for first, last, share in self._shares(stage.pieces, cycles, 1):
+                    tasks.append(records.Task(start, end, first, last, 0, every_turn, needs, share))
+            elif stage.is_shared:
+                tiling = stage.nests[0].tiling
+                turns = tiling.kept_turns * tiling.splits
+                for first, last, share in self._shares(turns, cycles, tiling.chunk):
+                    tasks.append(records.Task(start, end, 0, 1, first, last, needs, share))
+            elif extends and tasks[-1].cycles < _MOST_TASK_CYCLES:
+                tasks[-1] = tasks[-1]._replace(nests_end=end, cycles=tasks[-1].cycles + int(cycles))
+            else:
+                tasks.append(records.Task(start, end, 0, 1, 0, every_turn, needs, int(cycles)))
+            extends, start = not stage.is_shared, end
+        return tasks
+
+    def _shares(self, count: int, cycles: float, chunk: int) -> Iterator[tuple[int, int, int]]:
+        """Ranges with their cycles: long ones first, then short ones to even out the finish."""
+        workers, each = self._program.workers, cycles / count
+        most = max(int(_MOST_TASK_CYCLES / each), min(chunk, 8), count // _MOST_TASKS_PER_STAGE)
+        least = min(max(int(_LEAST_TASK_CYCLES / each), min(chunk, 2)), -(-count // workers))
+        first = 0
+        while first < count:
+            last = min(first + max(least, min(most, (count - first) // (2 * workers))), count)
+            yield first, last, min(int(each * (last - first)), 2**60)
+            first = last
+
+    def _nest(self, nest: Nest) -> tuple[int, ...]:
+        tiling, itemsize = nest.tiling, self._dtype.itemsize
+        axes = (*nest.pieces, *tiling.kept_loops, *tiling.summed_loops)
+        ragged = [axis for axis in axes if axis.size % axis.extent]
+        edges = {axis: size_of(records.Block) << at for at, axis in enumerate(ragged)}
+        loops = [
+            records.Loop(
+                axis.turns, *(s * axis.extent * itemsize for s in axis.strides), edges.get(axis, 0)
+            )
+            for axis in axes
+        ]
+        blocks = [
+            self._block(
+                tiling, _shortened(tiling.groups, [a for a, s in zip(ragged, reversed(short)) if s])
+            )
+            for short in product((False, True), repeat=len(ragged))
+        ]
+        pieces, loops_end = self._words.add(loops)
+        kept = pieces + size_of(records.Loop) * len(nest.pieces)
+        head = records.Nest(
+            self._words.add(blocks)[0],
+            pieces,
+            kept,
+            kept + size_of(records.Loop) * len(tiling.kept_loops),
+            loops_end,
+            tiling.kept_turns,
+            tiling.summed_turns,
+            tiling.splits,
+            nest.split_stride * itemsize,
+            tiling.chunk,
+            *nest.buffers,
+        )
+        return (*head, *chain.from_iterable(map(self._place, nest.places)))
+
+    def _place(self, place: Place) -> records.Place:
+        program, workspace = self._program, self._operands + records.WORKSPACE_SLOT
+        if place.home == "ones":
+            ones = np.ones(records.ALIGNMENT // self._dtype.itemsize, self._dtype).tobytes()
+            return records.Place(
+                self._operands + records.PROGRAM_SLOT, self._words.add_bytes(ones)[0], 0
+            )
+        if place.home == "private":
+            return records.Place(
+                workspace, program.shared_bytes + place.offset, program.private_bytes
+            )
+        slots = {"operand": place.operand, "result": self._operands + records.RESULT_SLOT}
+        return records.Place(slots.get(place.home, workspace), place.offset, 0)
+
+    def _block(self, tiling: Tiling, groups: Groups) -> records.Block:
+        isa = self._program.machine.isa
+        tables = BlockTables(tiling, groups, self._dtype, isa.lanes(self._dtype))
+        batch, rows, columns, summed = (self._add(tables.for_tiles(group)) for group in range(4))
+        entry = size_of(records.Entry)
+        counts = ((end - start) // entry for start, end in (rows, columns))
+        calls = []
+        for shape, row, column, down, across in cover(
+            tile_shapes(isa, self._dtype, tiling.kind), tiling.tile, *counts
+        ):
+            top, left = rows[0] + row * entry, columns[0] + column * entry
+            bottom, right = top + down * shape[0] * entry, left + across * shape[1] * entry
+            function = self._address(tile_name(tiling.kind, *shape))
+            calls.append(records.TileCall(function, *batch, top, bottom, left, right, *summed))
+
+        packs = [0, 0, 0]
+        for tensor, how in enumerate(tiling.packs):
+            if how:
+                vectors, inner, outer, inner_stride = tables.for_pack(tensor, how)
+                call = records.PackCall(
+                    self._address(pack_name(how.method, inward=tensor != RESULT)),
+                    *self._add(vectors),
+                    vectors.shape[1] * WORD,
+                    *self._add(inner),
+                    *self._add(outer),
+                    inner_stride,
+                )
+                packs[tensor] = self._words.add([call])[0]
+        return records.Block(*packs, *self._words.add(calls))
+
+    def _add(self, table: Table) -> tuple[int, int]:
+        return self._words.add_bytes(table.tobytes())
+
+
+def _shortened(groups: Groups, axes: list[Axis]) -> Groups:
+    """The groups as they are in the last turn of these axes."""
+    return tuple(
+        tuple(
+            [
+                axis._replace(extent=axis.size % axis.extent) if axis in axes else axis
+                for axis in group
+            ]
+        )
+        for group in groups
+    )

@@ -1,0 +1,202 @@
+"""Worker threads, which share a program's tasks with the caller. They never touch Python.
+
+Tasks are taken in order from one counter, so a caller never waits for a worker to wake. The result
+does not depend on who runs a task. One caller at a time has the workers; others work alone.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from einfold.executor.cpu.kernels.emit import I32, I64, Function, Word
+from einfold.executor.cpu.records import WORD, Field, Program, Task, size_of
+from einfold.planner.cpu.machine import MOST_WORKERS
+
+# Some 100 µs, at 50 to 150 cycles a spin: enough to bridge a Python loop's work between two calls.
+_SPINS_BEFORE_SLEEP = 5000
+# After this the thread being waited for may have lost its core, so offer it ours.
+_SPINS_BEFORE_YIELD = 1000
+# Some 30 ms. Looking for Ctrl-C takes the GIL, which another thread can withhold for 5 ms.
+_CYCLES_BETWEEN_SIGNAL_CHECKS = 100_000_000
+
+
+class Job(NamedTuple):
+    """One run of a program. The slots follow it."""
+
+    program: Field
+    thread_state: Field
+    """The caller's, while it has let go of the GIL."""
+    next_task: Field
+    tasks_done: Field
+    interrupted: Field
+
+
+class _Pool(NamedTuple):
+    """The workers' shared state, all zero at first. A `_Worker` for each follows it."""
+
+    taken: Field
+    started: Field
+    job: Field
+    jobs_posted: Field
+    inside: Field
+    """How many workers may be looking at `job`."""
+
+
+class _Worker(NamedTuple):
+    asleep: Field
+    alarm: Field
+    """A lock that is held, until a caller releases it to wake the worker."""
+
+
+def emit_pool(module: ir.Module) -> None:
+    """`run_job(job)`, which returns 1 if a signal handler raised, and `forget_workers()`."""
+    words = (size_of(_Pool) + MOST_WORKERS * size_of(_Worker)) // WORD
+    state = ir.GlobalVariable(module, ir.ArrayType(I64, words), "pool")
+    state.initializer, state.align = ir.Constant(state.value_type, None), 64
+    _emit_work(module)
+    _emit_worker_main(module)
+    _emit_run_job(module)
+
+    f = Function(module, "forget_workers", 0)  # For a forked child, which has none of them.
+    for field in f.fields(_Pool, f.address_of("pool")):
+        f.store(field, 0)
+    f.leave()
+
+
+def _emit_work(module: ir.Module) -> None:
+    """`work(job, worker)` takes tasks until none is left. Worker 0 is the caller."""
+    f = Function(module, "work", 2)
+    at_job, worker = f.arguments
+    job = f.fields(Job, at_job)
+    program = f.load(job.program)
+    head = f.read(Program, program)
+    unchecked_cycles = f.variable(0)
+    for _ in f.while_(lambda: 1):
+        number = f.atomic("add", job.next_task, 1)
+        with f.when(number >= head.task_count):
+            f.leave()
+        at_task = program + head.tasks + number * size_of(Task)
+        task = f.read(Task, at_task)
+        _wait(
+            f,
+            lambda t=task: (
+                (f.atomic_load(job.tasks_done) >= t.needs) | f.atomic_load(job.interrupted)
+            ),
+        )
+        with f.when(f.atomic_load(job.interrupted)):
+            f.leave()
+        f.call("run_task", program, at_task, at_job + size_of(Job), worker)
+        f.atomic("add", job.tasks_done, 1)
+        unchecked_cycles.value += task.cycles
+        with f.when(worker.equals(0) & (unchecked_cycles.value > _CYCLES_BETWEEN_SIGNAL_CHECKS)):
+            unchecked_cycles.value = 0
+            f.call("PyEval_RestoreThread", f.load(job.thread_state))
+            f.atomic("xchg", job.interrupted, f.call_int("PyErr_CheckSignals").differs(0))
+            f.call("PyEval_SaveThread")
+    f.leave()
+
+
+def _emit_worker_main(module: ir.Module) -> None:
+    f = Function(module, "worker_main", 1)
+    (worker,) = f.arguments
+    pool, me = f.fields(_Pool, f.address_of("pool")), _worker(f, worker)
+    seen, spins = f.variable(0), f.variable(0)
+    for _ in f.while_(lambda: 1):
+        for is_news in f.either(f.atomic_load(pool.jobs_posted).differs(seen.value)):
+            if is_news:
+                seen.value = f.atomic_load(pool.jobs_posted)
+                f.atomic("add", pool.inside, 1)
+                job = f.atomic_load(pool.job)
+                with (
+                    f.when(job),
+                    f.when(worker < f.read(Program, f.read(Job, job).program).workers),
+                ):
+                    f.call("work", job, worker)
+                f.atomic("add", pool.inside, -1)
+                spins.value = 0
+            else:
+                _relax(f)
+                spins.value += 1
+        with f.when(spins.value > _SPINS_BEFORE_SLEEP):
+            spins.value = 0
+            f.atomic("xchg", me.asleep, 1)
+            sleeps = f.variable(1)
+            with f.when(f.atomic_load(pool.jobs_posted).differs(seen.value)):
+                # Whoever clears the flag decides: if a caller did, its alarm must be taken.
+                sleeps.value = f.atomic("xchg", me.asleep, 0).equals(0)
+            with f.when(sleeps.value):
+                f.call("PyThread_acquire_lock", f.load(me.alarm), 1)
+    f.leave()
+
+
+def _emit_run_job(module: ir.Module) -> None:
+    f = Function(module, "run_job", 1)
+    (at_job,) = f.arguments
+    job, pool = f.fields(Job, at_job), f.fields(_Pool, f.address_of("pool"))
+    program = f.load(job.program)
+    head = f.read(Program, program)
+    with f.when(head.releases_gil.equals(0)):
+        for number in f.range(0, head.task_count):
+            f.call(
+                "run_task",
+                program,
+                program + head.tasks + number * size_of(Task),
+                at_job + size_of(Job),
+                0,
+            )
+        f.leave(0)
+
+    for field in (job.next_task, job.tasks_done, job.interrupted):
+        f.store(field, 0)
+    has_workers = f.variable(0)
+    with f.when(head.workers > 1):
+        has_workers.value = f.atomic("xchg", pool.taken, 1).equals(0)
+    with f.when(has_workers.value):
+        f.atomic("xchg", pool.job, at_job)
+        f.atomic("add", pool.jobs_posted, 1)
+        for number in f.range(1, head.workers):
+            _rouse(f, pool, number)
+    f.store(job.thread_state, f.call("PyEval_SaveThread"))
+    f.call("work", at_job, 0)
+    with f.when(has_workers.value):
+        f.atomic("xchg", pool.job, 0)
+        _wait(f, lambda: f.atomic_load(pool.inside).equals(0))
+        f.atomic("xchg", pool.taken, 0)
+    f.call("PyEval_RestoreThread", f.load(job.thread_state))
+    f.leave(f.load(job.interrupted))
+
+
+def _rouse(f: Function, pool: _Pool, number: Word) -> None:
+    """Start a worker or wake it. If the system refuses a thread, the others do its share."""
+    worker = _worker(f, number)
+    with f.when(number > f.load(pool.started)):
+        f.store(pool.started, number)
+        f.store(worker.asleep, 0)
+        f.store(worker.alarm, f.call("PyThread_allocate_lock"))
+        with f.when(f.load(worker.alarm)):
+            f.call("PyThread_acquire_lock", f.load(worker.alarm), 1)
+            f.call("PyThread_start_new_thread", f.address_of("worker_main"), number)
+    with f.when(f.atomic("xchg", worker.asleep, 0)):
+        f.call("PyThread_release_lock", f.load(worker.alarm))
+
+
+def _worker(f: Function, number: Word) -> _Worker:
+    return f.fields(_Worker, f.address_of("pool") + size_of(_Pool) + number * size_of(_Worker))
+
+
+def _wait(f: Function, is_over: Callable[..., Word]) -> None:
+    spins = f.variable(0)
+    for _ in f.while_(lambda: is_over().equals(0)):
+        _relax(f)
+        spins.value += 1
+        with f.when(spins.value > _SPINS_BEFORE_YIELD):
+            f.call("sched_yield")
+
+
+def _relax(f: Function) -> None:
+    """Tell the core that this is a spin loop."""
+    if f.module.triple.startswith("x86_64"):
+        f.intrinsic("llvm.x86.sse2.pause", ir.VoidType(), [])
+    elif f.module.triple.startswith(("aarch64", "arm64")):
+        f.intrinsic("llvm.aarch64.isb", ir.VoidType(), [I32(15)])

@@ -1,0 +1,138 @@
+"""The arithmetic: a tile of sums held in registers while the summed positions go by.
+
+Every address is a base plus offsets from tables, so one compiled tile serves any strides. The five
+kinds differ only in which group of labels the vectors run along; see `planner.cpu.machine`.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import chain
+
+from llvmlite import ir
+
+from einfold.executor.cpu.kernels.emit import Function, Value, Variable, Word
+from einfold.executor.cpu.kernels.vectors import Factor, Vectors
+from einfold.executor.cpu.records import DOT_WAYS, Entry, Term, TileCall, size_of
+from einfold.planner.cpu.machine import Isa, tile_name
+from einfold.planner.dtypes import DType
+
+_ENTRY = size_of(Entry)
+# A sum of this many terms lasts long enough to hide fetching its result from main memory.
+_TERMS_WORTH_PREFETCH = 32
+
+Totals = list[list[list[Variable]]]
+"""The running sums by row, column and part."""
+
+
+class Tile:
+    """Emits `function(program, call, left, right, result, accumulate)` for one kind and shape."""
+
+    def __init__(
+        self, module: ir.Module, isa: Isa, dtype: DType, kind: str, height: int, width: int
+    ) -> None:
+        self._f = f = Function(module, tile_name(kind, height, width), 6)
+        self._isa, self._kind = isa, kind
+        # The scalar tile rounds each product, so that NumPy can reproduce its bits.
+        self._single = Vectors(f, dtype, 1, fused=False)
+        self._vectors = self._single if kind == "scalar" else Vectors(f, dtype, isa.lanes(dtype))
+        program, call_address, left, right, result, self._accumulate = f.arguments
+        call = TileCall(*(program + field for field in f.read(TileCall, call_address)))
+        self._summed = call.summed, call.summed_end
+
+        for at_batch in f.rows(call.batch, call.batch_end, _ENTRY):
+            batch = f.read(Entry, at_batch)
+            base = Entry(left + batch.left, right + batch.right, result + batch.result, batch.mask)
+            for at_rows in f.rows(call.rows, call.rows_end, _ENTRY * height):
+                for at_columns in f.rows(call.columns, call.columns_end, _ENTRY * width):
+                    self._tile(base, at_rows, height, at_columns, width)
+        f.leave()
+
+    def _tile(self, base: Entry, at_rows: Word, height: int, at_columns: Word, width: int) -> None:
+        f, vectors = self._f, self._vectors
+        rows, columns = self._entries(at_rows, height), self._entries(at_columns, width)
+        lefts = [base.left + row.left for row in rows]
+        rights = [base.right + column.right for column in columns]
+        totals = self._zeros(height, width)
+        if self._kind == "dot":
+            self._sum_along_vectors(totals, lefts, rights)
+            self._write(totals, base, at_rows, at_columns, [None] * width)
+            return
+        if self._kind == "outer":
+            with f.when(self._summed[1] - self._summed[0] >= _TERMS_WORTH_PREFETCH * size_of(Term)):
+                for row in rows:
+                    for column in columns:
+                        f.prefetch(base.result + row.result + column.result)
+        bits = [base.mask if self._kind == "lanes" else column.mask for column in columns]
+        unmasked = [[None] * width]
+        for masks in (
+            unmasked if self._kind == "scalar" else vectors.masks(bits, self._isa.free_masks)
+        ):
+            for at_term in f.rows(*self._summed, size_of(Term)):
+                term = f.read(Term, at_term)
+                loaded = [vectors.load(at + term.right, mask) for at, mask in zip(rights, masks)]
+                for left, sums in zip(lefts, totals):
+                    self._add_products(
+                        sums, self._factors(left + term.left, columns, masks), loaded
+                    )
+            self._write(totals, base, at_rows, at_columns, masks)
+
+    def _factors(
+        self, left: Word, columns: Sequence[Entry], masks: Sequence[Value]
+    ) -> list[Factor]:
+        """One row's left factor for each column."""
+        vectors = self._vectors
+        if self._kind == "outer":
+            return [vectors.broadcast(left)] * len(columns)
+        if self._kind == "lanes":
+            return [vectors.factor(vectors.load(left, masks[0]))] * len(columns)
+        return [vectors.factor(vectors.load(left + c.left, m)) for c, m in zip(columns, masks)]
+
+    def _sum_along_vectors(self, totals: Totals, lefts: list[Word], rights: list[Word]) -> None:
+        f, vectors = self._f, self._vectors
+        # Separate sums hide the latency of an addition, and shorten its chain of roundings.
+        count = max(1, DOT_WAYS // (len(lefts) * len(rights)))
+        ways = [totals, *(self._zeros(len(lefts), len(rights)) for _ in range(count - 1))]
+        for at_terms in f.rows(*self._summed, _ENTRY * count):
+            for way, term in zip(ways, self._entries(at_terms, count)):
+                for (mask,) in vectors.masks([term.mask], self._isa.free_masks):
+                    loaded = [vectors.load(right + term.right, mask) for right in rights]
+                    for left, sums in zip(lefts, way):
+                        factor = vectors.factor(vectors.load(left + term.left, mask))
+                        self._add_products(sums, [factor] * len(loaded), loaded)
+        for first, *others in zip(*(chain.from_iterable(chain.from_iterable(way)) for way in ways)):
+            first.value = reduce(vectors.add, (other.value for other in others), first.value)
+
+    def _zeros(self, height: int, width: int) -> Totals:
+        f, zero, parts = self._f, self._vectors.zero, range(self._vectors.parts)
+        return [[[f.variable(zero) for _ in parts] for _ in range(width)] for _ in range(height)]
+
+    def _add_products(
+        self, sums: list[list[Variable]], factors: list[Factor], rights: list[Value]
+    ) -> None:
+        for total, factor, right in zip(sums, factors, rights):
+            for running, part in zip(total, factor):
+                running.value = self._vectors.multiply_add(part, right, running.value)
+
+    def _write(
+        self, totals: Totals, base: Entry, at_rows: Word, at_columns: Word, masks: Sequence[Value]
+    ) -> None:
+        vectors = self._vectors
+        stored = self._single if self._kind == "dot" else vectors
+        for accumulates in self._f.either(self._accumulate):
+            # Read again, or the offsets would hold registers all through the sum.
+            rows, columns = (
+                self._entries(at_rows, len(totals)),
+                self._entries(at_columns, len(masks)),
+            )
+            for row, sums in zip(rows, totals):
+                start = base.result + row.result
+                for column, total, mask in zip(columns, sums, masks):
+                    value = vectors.finish(tuple(part.value for part in total))
+                    if self._kind == "dot":
+                        value = vectors.add_lanes(value)
+                    if accumulates:
+                        value = stored.add(value, stored.load(start + column.result, mask))
+                    stored.store(start + column.result, value, mask)
+
+    def _entries(self, address: Word, count: int) -> list[Entry]:
+        return [self._f.read(Entry, address + _ENTRY * n) for n in range(count)]

@@ -1,0 +1,145 @@
+"""Vectors of one dtype: how they are loaded, stored, multiplied and added."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from operator import and_
+
+from llvmlite import ir
+
+from einfold.executor.cpu.kernels.emit import I1, I32, Function, Value, Word
+from einfold.planner.dtypes import DType
+
+Factor = tuple[Value, ...]
+"""A left factor: a vector, or for complex numbers its real and imaginary parts, each doubled.
+A running sum has as many parts, so a complex product is two plain multiply-adds."""
+
+
+class Vectors:
+    """Emits operations on `lanes` elements at a time. A mask has one bit per real number."""
+
+    def __init__(self, f: Function, dtype: DType, lanes: int, fused: bool = True) -> None:
+        self._f, self._kind, self._fused = f, dtype.kind, fused
+        self.lanes, self.itemsize = lanes, dtype.itemsize
+        self.parts = 2 if dtype.kind == "c" else 1
+        bits = 8 * dtype.itemsize // self.parts
+        self._is_float = dtype.kind in "fc"
+        floats = {32: ir.FloatType(), 64: ir.DoubleType()}
+        self._number = floats[bits] if self._is_float else ir.IntType(bits)
+        self._bits, self._width = bits, lanes * self.parts
+        self._type = ir.VectorType(self._number, self._width)
+        self._suffix = f"v{self._width}{'f' if self._is_float else 'i'}{bits}"
+        self.zero = ir.Constant(self._type, None)
+
+    def mask(self, bits: Word) -> Value:
+        narrow = self._f.ir.trunc(bits.value, ir.IntType(self._width))
+        return self._f.ir.bitcast(narrow, ir.VectorType(I1, self._width))
+
+    def masks(self, bits: Sequence[Word], free: bool) -> Iterator[list[Value]]:
+        """The masks to emit a body with. Unless they are free, full vectors get a body without."""
+        if free:
+            yield list(map(self.mask, bits))
+        else:
+            for full in self._f.either(reduce(and_, bits).equals((1 << self._width) - 1)):
+                yield [None if full else self.mask(each) for each in bits]
+
+    def load(self, address: Word, mask: Value = None) -> Value:
+        """Lanes outside the mask are not read, and come out zero."""
+        if mask is None:
+            return self._f.load_as(self._type, address)
+        arguments = [self._f.pointer(address), I32(1), mask, self.zero]
+        return self._f.intrinsic(f"llvm.masked.load.{self._suffix}.p0", self._type, arguments)
+
+    def store(self, address: Word, vector: Value, mask: Value = None) -> None:
+        if mask is None:
+            self._f.store(address, vector)
+        else:
+            arguments = [vector, self._f.pointer(address), I32(1), mask]
+            self._f.intrinsic(f"llvm.masked.store.{self._suffix}.p0", ir.VoidType(), arguments)
+
+    def broadcast(self, address: Word) -> Factor:
+        """The element at `address`, in every lane."""
+        parts = []
+        for part in range(self.parts):
+            number = self._f.load_as(self._number, address + part * self._bits // 8)
+            first = self._f.ir.insert_element(self.zero, number, I32(0))
+            parts.append(self.shuffle(first, first, [0] * self._width))
+        return tuple(parts)
+
+    def factor(self, vector: Value) -> Factor:
+        if self.parts == 1:
+            return (vector,)
+        lanes = range(self._width)
+        return tuple(
+            self.shuffle(vector, vector, (n & ~1 | part for n in lanes)) for part in (0, 1)
+        )
+
+    def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
+        builder = self._f.ir
+        if self._kind == "b":  # Any byte but 0 is true, so AND is the smaller of the two.
+            return builder.or_(total, self._smaller(left, right))
+        if not self._is_float:
+            return builder.add(total, builder.mul(left, right))
+        if not self._fused:
+            return builder.fadd(total, builder.fmul(left, right))
+        return self._f.intrinsic(f"llvm.fmuladd.{self._suffix}", self._type, [left, right, total])
+
+    def finish(self, total: Factor) -> Value:
+        """The elements that a running sum stands for."""
+        if self._kind == "b":
+            return self._smaller(total[0], ir.Constant(self._type, [1] * self._width))
+        if self.parts == 1:
+            return total[0]
+        by_real, by_imaginary = total
+        swapped = self.shuffle(by_imaginary, by_imaginary, (n ^ 1 for n in range(self._width)))
+        signs = ir.Constant(self._type, [-1.0, 1.0] * self.lanes)
+        return self.multiply_add(swapped, signs, by_real)
+
+    def add(self, a: Value, b: Value) -> Value:
+        builder = self._f.ir
+        return (
+            builder.fadd if self._is_float else builder.or_ if self._kind == "b" else builder.add
+        )(a, b)
+
+    def add_lanes(self, vector: Value) -> Value:
+        """A vector of one element: the sum of all the lanes, added in pairs."""
+        width = self._width
+        while width > self.parts:
+            width //= 2
+            halves = (self.shuffle(vector, vector, range(at, at + width)) for at in (0, width))
+            vector = self.add(*halves)
+        return vector
+
+    def transposed(self, rows: list[Value]) -> list[Value]:
+        """A square of vectors, flipped by interleaving them log2(lanes) times."""
+        half = self.lanes // 2
+        zips = [
+            [
+                side * self._width + (start + lane) * self.parts + part
+                for lane in range(half)
+                for side in (0, 1)
+                for part in range(self.parts)
+            ]
+            for start in (0, half)
+        ]
+        for _ in range(self.lanes.bit_length() - 1):
+            rows = [self.shuffle(rows[n], rows[n + half], z) for n in range(half) for z in zips]
+        return rows
+
+    def permuted(self, vector: Value, sources: Word) -> Value:
+        """Each lane takes the lane named by its byte at `sources`. LLVM makes it one instruction."""
+        builder = self._f.ir
+        indices = self._f.load_as(ir.VectorType(ir.IntType(8), self._width), sources)
+        if self._bits > 8:
+            indices = builder.zext(indices, ir.VectorType(ir.IntType(self._bits), self._width))
+        result = self.zero
+        for lane in map(I32, range(self._width)):
+            picked = builder.extract_element(vector, builder.extract_element(indices, lane))
+            result = builder.insert_element(result, picked, lane)
+        return result
+
+    def shuffle(self, a: Value, b: Value, lanes: Iterable[int]) -> Value:
+        chosen = list(lanes)
+        return self._f.ir.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(chosen)), chosen))
+
+    def _smaller(self, a: Value, b: Value) -> Value:
+        return self._f.intrinsic(f"llvm.umin.{self._suffix}", self._type, [a, b])

@@ -1,0 +1,150 @@
+"""Machine code for the kernels: built once per machine, kept on disk, and linked into the process."""
+
+import ctypes
+import os
+import sys
+import threading
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numpy as np
+from llvmlite import binding
+
+from einfold.planner.cpu import machine
+from einfold.planner.cpu.machine import Isa
+from einfold.planner.dtypes import DType
+
+# Places in NumPy's C API table, which never change.
+_NUMPY_FUNCTIONS = {
+    "dtype_from_number": 45,
+    "array_or_scalar": 76,
+    "new_array": 94,
+    "equivalent_dtypes": 182,
+}
+_METH_O = 8
+_CHECKSUM_BYTES = 4
+_building = threading.RLock()
+
+
+class Library:
+    """Linked machine code. It stays for the life of the process, since workers may be inside."""
+
+    def __init__(self, isa: Isa, dtype: DType | None) -> None:
+        code = _object_code(isa, dtype)
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target(isa))
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self.address: Callable[[str], int] = cache(self._engine.get_function_address)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class Runtime:
+    """The code that every dtype shares: the entry points, the workers and the loops."""
+
+    def __init__(self) -> None:
+        python = ctypes.PyDLL(None)  # Not `ctypes.pythonapi`, whose prototypes others may set.
+        python.PyCapsule_GetPointer.restype = ctypes.POINTER(ctypes.c_void_p)
+        capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+        table = python.PyCapsule_GetPointer(ctypes.py_object(capsule), None)
+        symbols = {name: table[place] for name, place in _NUMPY_FUNCTIONS.items()}
+        for name, address in {**symbols, "ndarray_type": id(np.ndarray), "none": id(None)}.items():
+            binding.add_symbol(f"einfold_{name}", address)
+        self._library = library = Library(machine.GENERIC, None)
+        self._new_function = python.PyCFunction_NewEx
+        self._new_function.restype = ctypes.py_object
+        self._definitions = {
+            name: _MethodDefinition(name.encode(), library.address(name), _METH_O, None)
+            for name in ("run", "shortcut")
+        }
+        os.register_at_fork(
+            after_in_child=ctypes.PYFUNCTYPE(None)(library.address("forget_workers"))
+        )
+
+    def bind(self, entry: str, *closure: object) -> Callable[[tuple[Any, ...]], Any]:
+        """A built-in function that calls `entry`, and keeps `closure` alive for it."""
+        definition = ctypes.byref(self._definitions[entry])
+        function: Callable[..., Any] = self._new_function(
+            definition, ctypes.py_object(closure), None
+        )
+        return function
+
+
+def load(isa: Isa, dtype: DType) -> tuple[Runtime, Library]:
+    """The runtime, and the kernels for a dtype."""
+    # Integers wrap, so the signed kernels serve the unsigned too.
+    code = f"{dtype.kind.replace('u', 'i')}{dtype.itemsize}"
+    with _building:
+        return _runtime(), _kernels(isa, code)
+
+
+@cache
+def _runtime() -> Runtime:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    # A child must not inherit a half-built library, or the lock of a thread it does not have.
+    os.register_at_fork(
+        before=_building.acquire,
+        after_in_parent=_building.release,
+        after_in_child=_building.release,
+    )
+    return Runtime()
+
+
+@cache
+def _kernels(isa: Isa, code: str) -> Library:
+    return Library(isa, np.dtype(code))
+
+
+def _target(isa: Isa) -> binding.TargetMachine:
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(isa.llvm_cpu, isa.llvm_features, opt=2, jit=True)
+
+
+def _object_code(isa: Isa, dtype: DType | None) -> bytes:
+    path = _cache_folder() / f"{isa.name}-{'runtime' if dtype is None else dtype.name}.o"
+    with suppress(OSError):
+        stored = path.read_bytes()
+        # LLVM aborts the process on a damaged object file.
+        if (
+            stored[:_CHECKSUM_BYTES] == _checksum(stored[_CHECKSUM_BYTES:])
+            and stored[_CHECKSUM_BYTES:]
+        ):
+            return stored[_CHECKSUM_BYTES:]
+
+    from einfold.executor.cpu.kernels.build import build
+
+    code = build(isa, dtype, _target(isa))
+    with suppress(OSError):  # With nowhere to write, each process builds for itself.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_bytes(_checksum(code) + code)
+        draft.replace(path)
+    return code
+
+
+@cache
+def _cache_folder() -> Path:
+    """A folder for this very source, LLVM, Python and processor family."""
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("kernels/*.py")), here / "records.py", Path(machine.__file__)]
+    versions = f"{llvmlite.__version__} {sys.version} {binding.get_process_triple()}"
+    digest = _checksum(b"".join([versions.encode(), *map(Path.read_bytes, sources)])).hex()
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("EINFOLD_CACHE_DIR") or Path(user_cache, "einfold"), f"cpu-{digest}")
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES)

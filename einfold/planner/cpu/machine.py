@@ -1,0 +1,86 @@
+"""The processor as lowering sees it, and the family of kernels that is compiled for it.
+
+The kinds of tile differ in which labels their vectors run along:
+
+| kind   | vectors along     | the left factor is | suits                                       |
+|--------|-------------------|--------------------|---------------------------------------------|
+| outer  | columns           | broadcast          | matrix and outer products, scaling          |
+| lanes  | batch             | a vector           | long batches of small products              |
+| stream | batch and columns | a vector           | elementwise products and their sums         |
+| dot    | summed            | a vector           | long sums into few results                  |
+| scalar | nothing           | one number         | steps too small or too scattered for others |
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from einfold.planner.dtypes import DType
+
+KINDS = ("outer", "lanes", "stream", "dot", "scalar")
+MOST_WORKERS = 256
+_MOST_LANES = 16  # Of real numbers. A square of vectors must fit the registers to be transposed.
+_MOST_ROWS = 8  # Each row of a tile holds one of x86's 15 address registers.
+_MOST_COLUMNS = 4
+
+
+class Isa(NamedTuple):
+    """An instruction set."""
+
+    name: str
+    vector_bytes: int
+    registers: int
+    free_masks: bool
+    """Whether loading part of a vector costs no more than loading all of it."""
+    llvm_cpu: str = ""
+    llvm_features: str = ""
+
+    def lanes(self, dtype: DType) -> int:
+        """The elements in a vector."""
+        return min(self.vector_bytes // dtype.itemsize, _MOST_LANES)
+
+
+AVX512 = Isa("avx512", 64, 32, True, "x86-64-v4", "-prefer-256-bit")
+AVX2 = Isa("avx2", 32, 16, False, "x86-64-v3")
+NEON = Isa("neon", 16, 32, False)
+GENERIC = Isa("generic", 16, 16, False)
+
+
+class Machine(NamedTuple):
+    """What a schedule is made for."""
+
+    isa: Isa
+    cache_bytes: int
+    """The largest cache that a core has to itself."""
+    workers: int
+
+
+@cache
+def tile_shapes(isa: Isa, dtype: DType, kind: str) -> tuple[tuple[int, int], ...]:
+    """The heights and widths of the tiles of one kind."""
+    if kind in ("stream", "scalar"):
+        return (1, 1), (1, _MOST_COLUMNS)
+    parts = 2 if dtype.kind == "c" else 1
+    # Integer kernels are limited by their multiplications, so fewer shapes do as well.
+    every = kind == "outer" and dtype.kind in "fc"
+    heights = range(1, _MOST_ROWS + 1) if every else (1, 2, 4)
+    widths = range(1, _MOST_COLUMNS + 1) if every else (1, 2, 4)
+    return tuple(
+        (height, width)
+        for width in widths
+        for height in heights
+        # The sums, the right factors and one left factor all stay in registers.
+        if height * width * parts + width + parts <= isa.registers
+    )
+
+
+def pack_methods(isa: Isa, inward: bool) -> tuple[str, ...]:
+    """The ways to pack a block, or to unpack it; see `executor.cpu.kernels.packs`."""
+    return ("copy", "transpose", "gather") + ("shuffle",) * (inward and isa.free_masks)
+
+
+def tile_name(kind: str, height: int, width: int) -> str:
+    return f"{kind}_{height}x{width}"
+
+
+def pack_name(method: str, inward: bool) -> str:
+    return f"{'pack' if inward else 'unpack'}_{method}"
