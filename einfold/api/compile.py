@@ -57,10 +57,10 @@ def _contraction(
             f"beside {len(fixed)} constant(s)"
         )
 
-    shapes = {at: operand for at, operand in enumerate(given) if _is_shape(operand)}
+    shapes = {at: operand for at, operand in enumerate(given) if is_shape(operand)}
     arrays = as_arrays([0 if at in shapes else operand for at, operand in enumerate(given)])
     forms = list(map(form_of, arrays))
-    for (at, shape), shape_dtype in zip(shapes.items(), _read_dtypes(dtypes, len(shapes))):
+    for (at, shape), shape_dtype in zip(shapes.items(), read_dtypes(dtypes, len(shapes))):
         forms[at] = _dense_form(at, shape, shape_dtype)
     every = list(forms)
     for position in sorted(fixed):
@@ -78,7 +78,7 @@ def _contraction(
     return Contraction(fold(blueprint, fixed) if fixed else blueprint, tuple(forms))
 
 
-def _is_shape(operand: Any) -> bool:
+def is_shape(operand: Any) -> bool:
     return isinstance(operand, tuple) and all(isinstance(length, Integral) for length in operand)
 
 
@@ -89,7 +89,7 @@ def _dense_form(position: int, lengths: Sequence[Any], dtype: DType) -> ArrayFor
     return ArrayForm(shape, tuple(n * dtype.itemsize for n in contiguous_strides(shape)), dtype)
 
 
-def _read_dtypes(dtypes: Any, count: int) -> list[DType]:
+def read_dtypes(dtypes: Any, count: int) -> list[DType]:
     if not isinstance(dtypes, list | tuple):
         return [read_dtype(dtypes)] * count
     if len(dtypes) != count:
