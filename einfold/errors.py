@@ -35,3 +35,53 @@ class DeviceError(EinfoldError, RuntimeError):
 
 class OutOfMemoryError(EinfoldError, MemoryError):
     """The result or the working memory does not fit the device."""
+
+
+class ServiceError(EinfoldError):
+    """The root of the errors that only a remote call raises."""
+
+
+class RequestError(ServiceError, ValueError):
+    """A request or a reply is malformed."""
+
+
+class AccessError(ServiceError, PermissionError):
+    """The server refused the token, the host name or the origin."""
+
+
+class NotFoundError(ServiceError, KeyError):
+    """There is no such tensor or job."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+class LimitError(ServiceError):
+    """The request is past one of the server's limits. `limit` is that setting's name."""
+
+    def __init__(self, message: str, limit: str = "") -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class MemoryLimitError(LimitError, OutOfMemoryError):
+    """The contraction needs more memory than the server gives to all its work together."""
+
+
+class OverloadError(LimitError):
+    """The server is too busy now. Nothing was done, so the request can be sent again."""
+
+
+class StorageError(ServiceError, OSError):
+    """The server's disk is full or failed. What it held before is unchanged."""
+
+
+class JobError(ServiceError, RuntimeError):
+    """A job has no result: it is unfinished, was cancelled, or was interrupted too often."""
+
+
+class NetworkError(ServiceError, ConnectionError):
+    """The server could not be reached, or the connection broke."""
+
+
+class DeadlineError(ServiceError, TimeoutError):
+    """A timeout passed."""

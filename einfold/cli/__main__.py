@@ -1,0 +1,3 @@
+from einfold.cli import main
+
+main()

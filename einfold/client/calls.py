@@ -1,0 +1,130 @@
+"""From the arguments of a call to a request, with the checks and errors of a local call."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einfold.api.compile import is_shape, read_dtypes
+from einfold.api.einsum import read_call
+from einfold.api.placement import Device, as_arrays, common_device, move
+from einfold.client.handles import Handle
+from einfold.errors import ArgumentError
+from einfold.options import Options, read_options
+from einfold.planner.bind import bind
+from einfold.planner.dtypes import read_dtype
+from einfold.planner.order.search import read_strategy
+from einfold.planner.parse import Equation
+from einfold.planner.plan import FORMAT_VERSION, SavedOrder
+from einfold.schemas.binary import Encoded, encode
+from einfold.schemas.forms import HostArray, dtype_name
+
+_LOCAL_ONLY = ("out", "executor")
+
+
+class Delivery(NamedTuple):
+    """How a result is handed over. The wire is always row-major, and on the host."""
+
+    order: str = "C"
+    device: Device = None
+
+    def __call__(self, array: HostArray) -> Any:
+        if self.order == "F":
+            array = np.asarray(array, order="F")
+        return array[()] if self.device is None and not array.ndim else move(array, self.device)
+
+
+def contraction_request(
+    equation: Any, operands: tuple[Any, ...], options: dict[str, Any], **extra: Any
+) -> tuple[Encoded, Delivery]:
+    parsed, operands, checked, request = _read(equation, operands, options)
+    handles = {at: each for at, each in enumerate(operands) if isinstance(each, Handle)}
+    arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
+    device = common_device(arrays)
+    if not handles:  # A mistake costs no upload. A handle may be stale, so then the server checks.
+        shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
+        dtype = read_dtype(request["dtype"]) if "dtype" in request else None
+        bind(parsed, shapes, dtypes, dtype, checked.casting)
+    if checked.order == "A":
+        is_fortran = all(array.flags.f_contiguous for array in arrays) and all(
+            sum(length > 1 for length in handle.shape) <= 1 for handle in handles.values()
+        )
+        request["order"] = "F" if is_fortran else "C"
+
+    keys: dict[int, str] = {}  # An array that is given twice is sent once.
+    attached: dict[str, HostArray] = {}
+    request["operands"] = []
+    for position, array in enumerate(arrays):
+        if position in handles:
+            request["operands"].append({"ref": handles[position].name})
+            continue
+        key = keys.setdefault(id(array), str(position))
+        if key not in attached:
+            attached[key] = move(array, None)
+        request["operands"].append({"tensor": key})
+    return encode(attached, request | extra), Delivery(request.get("order", "C"), device)
+
+
+def plan_request(
+    equation: Any, given: tuple[Any, ...], dtypes: Any, options: dict[str, Any]
+) -> dict[str, Any]:
+    _, given, _, request = _read(equation, given, options)
+    shapes = {at: tuple(map(int, each)) for at, each in enumerate(given) if is_shape(each)}
+    forms = dict(zip(shapes, zip(shapes.values(), read_dtypes(dtypes, len(shapes)))))
+    forms |= {at: (x.shape, x.dtype) for at, x in enumerate(given) if isinstance(x, Handle)}
+    arrays = as_arrays([0 if at in forms else each for at, each in enumerate(given)])
+    every = [forms.get(at, (array.shape, array.dtype)) for at, array in enumerate(arrays)]
+    names = [dtype_name(dtype) for _, dtype in every]
+    return request | {"shapes": [shape for shape, _ in every], "dtypes": names}
+
+
+def _read(
+    equation: Any, operands: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Equation, tuple[Any, ...], Options, dict[str, Any]]:
+    """Also returns the request's members, apart from the operands."""
+    parsed, operands = read_call(equation, operands)
+    for name in _LOCAL_ONLY:
+        if options.pop(name, None) is not None:
+            raise ArgumentError(f"{name} cannot cross the wire, so a remote call does not take it")
+    dtype = options.pop("dtype", None)
+    checked = read_options(options)
+    request = {name: getattr(checked, name) for name in options}
+    request["equation"] = equation if isinstance(equation, str) else _write_labels(parsed)
+    if "optimize" in request:
+        request["optimize"] = _write_strategy(read_strategy(checked.optimize))
+    if dtype is not None:
+        request["dtype"] = dtype_name(read_dtype(dtype))
+    return parsed, operands, checked, request
+
+
+def _write_strategy(strategy: Hashable) -> Any:
+    if callable(strategy):
+        raise ArgumentError(
+            "an optimiser object cannot cross the wire; pass optimize=einfold.plan(...) instead"
+        )
+    if not isinstance(strategy, SavedOrder):
+        return strategy
+    return {
+        "version": FORMAT_VERSION,
+        "path": strategy.path,
+        "operands": [{"axes": axes, "shape": shape} for axes, shape in strategy.operands],
+        "output": {"axes": strategy.output},
+    }
+
+
+def _write_labels(equation: Equation) -> dict[str, Any]:
+    """Integers and strings stay as they are. Any other label goes as the text a plan shows."""
+    labels = dict.fromkeys(label for term in equation.terms for label in term)
+    names: dict[Hashable, Any] = {each: each for each in labels if isinstance(each, int | str)}
+    taken = set(names)
+    for label in [each for each in labels if each not in names]:
+        name = str(label)
+        while name in taken:
+            name += "'"
+        names[label] = name
+        taken.add(name)
+
+    def spell(term: Sequence[Hashable]) -> list[Any]:
+        return [None if label is ... else names[label] for label in term]
+
+    return {"terms": list(map(spell, equation.terms)), "output": spell(equation.output)}

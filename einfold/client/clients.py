@@ -1,0 +1,165 @@
+"""`Client` and `AsyncClient`: the same operations, each bound to a driver."""
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
+
+import httpx
+
+from einfold.client import operations
+from einfold.client.drivers import run_async, run_blocking
+from einfold.client.exchange import Steps
+from einfold.client.operations import Session, Ticket
+from einfold.errors import OptionError
+
+_Arguments = ParamSpec("_Arguments")
+_Value = TypeVar("_Value")
+_CONNECT_SECONDS = 10
+
+
+def _blocking(
+    operation: Callable[Concatenate[Any, _Arguments], Steps[_Value]],
+) -> Callable[Concatenate[Any, _Arguments], _Value]:
+    @wraps(operation, assigned=("__name__", "__doc__"))
+    def method(self: Any, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
+        return run_blocking(self._subject.http, operation(self._subject, *args, **kwargs))
+
+    return method
+
+
+def _awaitable(
+    operation: Callable[Concatenate[Any, _Arguments], Steps[_Value]],
+) -> Callable[Concatenate[Any, _Arguments], Coroutine[Any, Any, _Value]]:
+    @wraps(operation, assigned=("__name__", "__doc__"))
+    async def method(self: Any, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
+        return await run_async(self._subject.http, operation(self._subject, *args, **kwargs))
+
+    return method
+
+
+def _as_job(
+    kind: Callable[[Ticket], _Value],
+    operation: Callable[Concatenate[Session, _Arguments], Steps[Ticket]],
+) -> Callable[Concatenate[Session, _Arguments], Steps[_Value]]:
+    @wraps(operation)
+    def steps(
+        session: Session, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> Steps[_Value]:
+        return kind((yield from operation(session, *args, **kwargs)))
+
+    return steps
+
+
+class _BaseJob:
+    def __init__(self, ticket: Ticket) -> None:
+        self._subject = ticket
+        self.id = ticket.id
+        """What `client.job` takes to find it again."""
+
+    def __repr__(self) -> str:
+        return f"<einfold job {self.id}>"
+
+
+class Job(_BaseJob):
+    """A contraction that the server runs by itself."""
+
+    progress = _blocking(operations.job_progress)
+    cancel = _blocking(operations.job_cancel)
+    result = _blocking(operations.job_result)
+
+
+class AsyncJob(_BaseJob):
+    """A `Job` whose methods are awaited."""
+
+    progress = _awaitable(operations.job_progress)
+    cancel = _awaitable(operations.job_cancel)
+    result = _awaitable(operations.job_result)
+
+
+class _BaseClient:
+    _open: ClassVar[Any]
+
+    def __init__(
+        self,
+        url: str,
+        token: str | None = None,
+        *,
+        timeout: float | None = 600,
+        retries: int = 4,
+        progress: bool | None = None,
+    ) -> None:
+        """`timeout` is the most seconds of silence from the server, as while it contracts.
+        `progress` shows bars always or never; by default, for slow work on a terminal."""
+        try:
+            address = httpx.URL(url)
+        except (httpx.InvalidURL, TypeError):
+            address = httpx.URL()
+        if address.scheme not in ("http", "https") or not address.host:
+            raise OptionError("url must be like http://localhost:8000")
+        token = token and token.strip()
+        if token and not (token.isascii() and token.isprintable()):
+            raise OptionError("token must be printable ASCII")
+        connect = min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
+        http = type(self)._open(
+            base_url=address,
+            headers={"authorization": f"Bearer {token}"} if token else None,
+            timeout=httpx.Timeout(timeout, connect=connect),
+        )
+        self._subject = Session(http, retries, progress)
+
+    def __repr__(self) -> str:
+        return f"<einfold.{type(self).__name__} of {self._subject.http.base_url.netloc.decode()}>"
+
+
+class Client(_BaseClient):
+    """A connection to `einfold serve`, which threads may share."""
+
+    _open = httpx.Client
+
+    einsum = _blocking(operations.einsum)
+    einsum_into = _blocking(operations.einsum_into)
+    plan = _blocking(operations.plan)
+    put = _blocking(operations.put)
+    get = _blocking(operations.get)
+    delete = _blocking(operations.delete)
+    tensors = _blocking(operations.tensors)
+    capabilities = _blocking(operations.capabilities)
+    submit = _blocking(_as_job(Job, operations.submit))
+    job = _blocking(_as_job(Job, operations.job))
+
+    def close(self) -> None:
+        """Close the connections. The end of a `with` block does too."""
+        self._subject.http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_BaseClient):
+    """A `Client` whose methods are awaited, on asyncio."""
+
+    _open = httpx.AsyncClient
+
+    einsum = _awaitable(operations.einsum)
+    einsum_into = _awaitable(operations.einsum_into)
+    plan = _awaitable(operations.plan)
+    put = _awaitable(operations.put)
+    get = _awaitable(operations.get)
+    delete = _awaitable(operations.delete)
+    tensors = _awaitable(operations.tensors)
+    capabilities = _awaitable(operations.capabilities)
+    submit = _awaitable(_as_job(AsyncJob, operations.submit))
+    job = _awaitable(_as_job(AsyncJob, operations.job))
+
+    async def close(self) -> None:
+        """Close the connections. The end of an `async with` block does too."""
+        await self._subject.http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

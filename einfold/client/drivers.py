@@ -1,0 +1,77 @@
+"""The two ways to carry out an operation's steps: blocking, and on asyncio."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing
+from typing import Any, TypeVar
+
+import httpx
+
+from einfold.client.exchange import Exchange, Pause, Steps
+from einfold.schemas.forms import Chunk
+
+_Value = TypeVar("_Value")
+
+
+def run_blocking(http: httpx.Client, steps: Steps[_Value]) -> _Value:
+    with closing(steps):
+        step = _advance(steps, None)
+        while not isinstance(step, StopIteration):
+            failure = None
+            if isinstance(step, Pause):
+                time.sleep(step.seconds)
+            else:
+                try:
+                    with http.stream(**_arguments(step)) as response:
+                        step.begin(response)
+                        for chunk in response.iter_bytes():
+                            step.take(chunk)
+                except httpx.RequestError as error:
+                    failure = error
+            step = _advance(steps, failure)
+    value: _Value = step.value
+    return value
+
+
+async def run_async(http: httpx.AsyncClient, steps: Steps[_Value]) -> _Value:
+    with closing(steps):
+        step = _advance(steps, None)
+        while not isinstance(step, StopIteration):
+            failure = None
+            if isinstance(step, Pause):
+                await asyncio.sleep(step.seconds)
+            else:
+                arguments = _arguments(step)
+                if isinstance(arguments["content"], Iterator):
+                    arguments["content"] = _politely(arguments["content"])
+                try:
+                    async with http.stream(**arguments) as response:
+                        step.begin(response)
+                        async for chunk in response.aiter_bytes():
+                            step.take(chunk)
+                except httpx.RequestError as error:
+                    failure = error
+            step = _advance(steps, failure)
+    value: _Value = step.value
+    return value
+
+
+def _advance(steps: Steps[Any], failure: Exception | None) -> Exchange | Pause | StopIteration:
+    try:
+        return steps.throw(failure) if failure else next(steps)
+    except StopIteration as end:
+        return end.with_traceback(None)
+
+
+def _arguments(exchange: Exchange) -> dict[str, Any]:
+    headers, content = exchange.content()
+    request = exchange.request
+    return {"method": request.method, "url": request.path, "headers": headers, "content": content}
+
+
+async def _politely(chunks: Iterator[Chunk]) -> AsyncIterator[Chunk]:
+    """Let other tasks run between chunks."""
+    for chunk in chunks:
+        yield chunk
+        await asyncio.sleep(0)

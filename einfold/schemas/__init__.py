@@ -1,0 +1,1 @@
+"""What crosses the wire, shared by the server and the client."""

@@ -1,0 +1,151 @@
+"""Safetensors, as einfold writes and reads it: in bodies, and in the server's files.
+
+A file is eight bytes that give the header's length, the JSON header, and the tensors' bytes.
+"""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einfold.errors import DTypeError, RequestError
+from einfold.planner.dtypes import read_dtype
+from einfold.schemas.forms import (
+    SAFETENSORS_CODES,
+    Chunk,
+    Form,
+    HostArray,
+    checked_form,
+    chunks_of,
+    dtype_name,
+    form_of,
+)
+from einfold.schemas.text import NESTING, read_json, write_json
+
+BINARY = "application/octet-stream"
+FORMAT_VERSION = 1
+PREFIX_BYTES = 8
+
+_ALIGNMENT = 64  # Of the data, so that a mapped or buffered file needs no copy.
+_NAMES = {code: name for name, code in SAFETENSORS_CODES.items() if name != "complex128"}
+
+
+class Header(NamedTuple):
+    """A header whose tensors cover the data exactly."""
+
+    forms: dict[str, Form]
+    """By key, in the order of their bytes."""
+    content: dict[str, Any] | None
+    """The request or reply under the metadata key `einfold`."""
+
+
+class Encoded(NamedTuple):
+    """A whole file, whose data is still in the arrays."""
+
+    header: bytes
+    arrays: list[HostArray]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.header) + sum(array.nbytes for array in self.arrays)
+
+    def chunks(self) -> Iterator[Chunk]:
+        yield self.header
+        for array in self.arrays:
+            yield from chunks_of(array)
+
+
+def encode(arrays: Mapping[str, HostArray], content: Mapping[str, Any]) -> Encoded:
+    forms = {key: form_of(array) for key, array in arrays.items()}
+    return Encoded(write_header(forms, content), list(arrays.values()))
+
+
+def sole_header(key: str, form: Form) -> bytes:
+    """The header of a file of one tensor, such as a result."""
+    return write_header({key: form}, {key: {"tensor": key}})
+
+
+def write_header(forms: Mapping[str, Form], content: Mapping[str, Any]) -> bytes:
+    """All the bytes before the data."""
+    entries, pairs, offset = {}, [], 0
+    for key, form in forms.items():
+        name, shape, end = dtype_name(form.dtype), list(form.shape), offset + form.nbytes
+        if name == "complex128":
+            pairs.append(key)
+            shape.append(2)
+        code = SAFETENSORS_CODES[name]
+        entries[key] = {"dtype": code, "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    message = {"version": FORMAT_VERSION, **content, **({"complex": pairs} if pairs else {})}
+    text = write_json({"__metadata__": {"einfold": write_json(message)}, **entries}).encode()
+    text += b" " * (-(PREFIX_BYTES + len(text)) % _ALIGNMENT)
+    return len(text).to_bytes(PREFIX_BYTES, "little") + text
+
+
+def header_length(prefix: bytes | bytearray) -> int:
+    return int.from_bytes(prefix[:PREFIX_BYTES], "little")
+
+
+def read_header(text: bytes, max_nesting: int = NESTING) -> Header:
+    """Check the JSON that follows the prefix. Nothing is allocated on its word."""
+    entries = read_json(text, "the safetensors header", max_nesting)
+    if not isinstance(entries, dict):
+        raise RequestError("the safetensors header must be a JSON object")
+    content = _read_content(entries.pop("__metadata__", None), max_nesting)
+    pairs = [] if content is None else content.pop("complex", [])
+    if not (isinstance(pairs, list) and all(type(key) is str and key in entries for key in pairs)):
+        raise RequestError('"complex" must be a list of keys of tensors in the body')
+    paired = set(pairs)
+    placed = [(*_read_entry(key, entry, key in paired), key) for key, entry in entries.items()]
+    forms, offset = {}, 0
+    for begin, end, form, key in sorted(placed, key=lambda each: each[:2]):
+        if (begin, end) != (offset, offset + form.nbytes):
+            raise RequestError(
+                f"tensor {reprlib.repr(key)} has data_offsets [{begin}, {end}], but its shape, "
+                f"its dtype and the tensors before it need [{offset}, {offset + form.nbytes}]"
+            )
+        forms[key], offset = form, end
+    return Header(forms, content)
+
+
+def decode_sole(file: bytearray) -> HostArray:
+    """The one tensor of a whole file, as a view."""
+    start = PREFIX_BYTES + header_length(file)
+    forms = list(read_header(bytes(file[PREFIX_BYTES:start])).forms.values())
+    if len(forms) != 1 or start + forms[0].nbytes != len(file):
+        raise RequestError("the reply does not hold exactly one whole tensor")
+    return np.ndarray(forms[0].shape, forms[0].dtype, file, start)
+
+
+def _read_content(metadata: Any, max_nesting: int) -> dict[str, Any] | None:
+    if not isinstance(metadata, dict) or "einfold" not in metadata:
+        return None
+    text = metadata["einfold"]
+    content = read_json(text, "the metadata 'einfold'", max_nesting) if type(text) is str else None
+    if not isinstance(content, dict):
+        raise RequestError("the metadata 'einfold' must be a string that holds a JSON object")
+    version = content.pop("version", None)
+    if version != FORMAT_VERSION:
+        raise RequestError(
+            f"the metadata 'einfold' has version {reprlib.repr(version)}, "
+            f"and this einfold reads version {FORMAT_VERSION}"
+        )
+    return content
+
+
+def _read_entry(key: str, entry: Any, is_paired: bool) -> tuple[int, int, Form]:
+    owner = f"tensor {reprlib.repr(key)}"
+    match entry:
+        case {"dtype": str(code), "shape": [*shape], "data_offsets": [begin, end]} if all(
+            type(number) is int for number in (*shape, begin, end)
+        ):
+            if code not in _NAMES:
+                raise DTypeError(
+                    f"{owner} has dtype {reprlib.repr(code)}; the dtypes are {', '.join(_NAMES)}"
+                )
+            if is_paired and (code != "F64" or not shape or shape.pop() != 2):
+                raise RequestError(f"complex {owner} must be F64, with a last axis of length 2")
+            dtype = read_dtype("complex128" if is_paired else _NAMES[code])
+            return begin, end, checked_form(shape, dtype, owner)
+    raise RequestError(f"{owner} needs a dtype, a shape of integers and two data_offsets")

@@ -1,0 +1,106 @@
+"""The shapes and dtypes that can cross the wire, and an array's bytes in row-major order."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from einfold.errors import DTypeError, ShapeError
+from einfold.planner.bind import Shape
+from einfold.planner.dtypes import DType, read_dtype
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
+Chunk: TypeAlias = bytes | memoryview
+
+SAFETENSORS_CODES = {
+    "bool": "BOOL",
+    "int8": "I8",
+    "int16": "I16",
+    "int32": "I32",
+    "int64": "I64",
+    "uint8": "U8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float32": "F32",
+    "float64": "F64",
+    "complex64": "C64",
+    "complex128": "F64",  # The format has no code for it: it travels as pairs.
+}
+MOST_AXES = 64  # NumPy's limit.
+CHUNK_BYTES = 2**20  # Long enough to hide the cost of a send, short enough to stay in cache.
+
+
+class Form(NamedTuple):
+    """A dense, row-major tensor, apart from its elements."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"shape": list(self.shape), "dtype": dtype_name(self.dtype)}
+
+
+@lru_cache(maxsize=64)
+def dtype_name(dtype: DType) -> str:
+    """The dtype's name on the wire. Raises for a dtype that cannot cross it."""
+    if dtype.name not in SAFETENSORS_CODES:
+        raise DTypeError(
+            f"dtype {dtype} cannot be used over HTTP; the dtypes are {', '.join(SAFETENSORS_CODES)}"
+        )
+    return dtype.name
+
+
+def wire_dtype(spec: Any) -> DType:
+    """The dtype that `spec` names, as it crosses the wire."""
+    return read_dtype(dtype_name(read_dtype(spec)))
+
+
+def read_form(data: Mapping[str, Any]) -> Form:
+    """The inverse of `Form.to_dict`."""
+    return Form(tuple(data["shape"]), read_dtype(data["dtype"]))
+
+
+def form_of(array: HostArray) -> Form:
+    return Form(array.shape, array.dtype)
+
+
+def checked_form(shape: Sequence[int], dtype: DType, owner: str) -> Form:
+    """A form that NumPy can represent. Even an empty array's strides must fit 64 bits."""
+    if len(shape) > MOST_AXES:
+        raise ShapeError(f"{owner} has {len(shape)} axes; an array can have {MOST_AXES}")
+    if any(length < 0 for length in shape):
+        raise ShapeError(f"{owner} has shape {tuple(shape)}, with a negative length")
+    if prod(filter(None, shape)) * dtype.itemsize >= 2**63:
+        raise ShapeError(f"{owner} has shape {tuple(shape)}, which is too large for any array")
+    return Form(tuple(shape), dtype)
+
+
+def bytes_of(array: HostArray) -> memoryview:
+    """The memory of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def chunks_of(array: HostArray) -> Iterator[memoryview]:
+    """The elements in row-major order. An array with gaps is copied one chunk at a time."""
+    if array.nbytes <= CHUNK_BYTES:
+        yield bytes_of(np.ascontiguousarray(array, array.dtype.newbyteorder("=")))
+        return
+    rows = CHUNK_BYTES * len(array) // array.nbytes
+    for start in range(0, len(array), rows or 1):
+        yield from chunks_of(array[start : start + rows] if rows else array[start])
+
+
+def clean_bools(array: HostArray) -> HostArray:
+    """Make every true element of an array that was read from bytes a 1, as kernels assume."""
+    if array.dtype == bool:
+        np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+    return array

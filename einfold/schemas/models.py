@@ -1,0 +1,134 @@
+"""The JSON documents of the HTTP API. Their docstrings appear on the OpenAPI page."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+
+from einfold.errors import RequestError
+from einfold.options import CHOICES, Options
+
+Length = Annotated[int, Field(lt=2**63)]
+JobState = Literal["queued", "running", "done", "failed", "cancelled"]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class Dense(_Strict):
+    """A tensor with flat, row-major data. Complex elements are `[re, im]` pairs, and values that
+    are not finite are `"nan"`, `"inf"` and `"-inf"`."""
+
+    shape: list[Length]
+    dtype: str
+    data: list[Any]
+
+
+class Resident(_Strict):
+    """A tensor that is stored on the server."""
+
+    ref: str
+
+
+class Attached(_Strict):
+    """A tensor of a safetensors body, by its key."""
+
+    tensor: str
+
+
+class Interleaved(_Strict):
+    """An equation as lists of labels, in which `null` is the ellipsis."""
+
+    terms: list[list[int | str | None]]
+    output: list[int | str | None]
+
+
+Operand = SkipValidation[Dense | Resident | Attached | list[Any] | float]
+"""Checked one at a time, so that an error names the operand and the form it was meant to have."""
+
+
+class _Call(_Strict):
+    # The library checks the options, so that its errors are those of a local call.
+    model_config = ConfigDict(
+        extra="allow",
+        json_schema_extra=lambda schema: schema["properties"].update(
+            {"optimize": {"description": "A strategy's name, a bool, a path or a plan."}},
+            **{
+                name: {"enum": list(choices), "default": Options._field_defaults[name]}
+                for name, choices in CHOICES.items()
+            },
+        ),
+    )
+
+    equation: str | Interleaved
+    dtype: str | None = Field(None, description="The dtype of the arithmetic and the result.")
+
+
+class PlanRequest(_Call):
+    """A contraction of C-ordered operands, of which only the shapes are given."""
+
+    shapes: list[list[Length]]
+    dtypes: str | list[str] = Field("float64", description="One for all operands, or one each.")
+
+
+class JobRequest(_Call):
+    """A contraction. An operand may also be a number or a nested list of real numbers."""
+
+    operands: list[Operand]
+
+
+class EinsumRequest(JobRequest):
+    """A contraction. An operand may also be a number or a nested list of real numbers."""
+
+    into: str | None = Field(None, description="Store the result under this name.")
+
+
+class EinsumReply(BaseModel):
+    result: Dense
+
+
+class TensorInfo(BaseModel):
+    name: str
+    shape: list[int]
+    dtype: str
+    nbytes: int
+
+
+class TensorList(BaseModel):
+    tensors: list[TensorInfo]
+
+
+class Problem(BaseModel):
+    """An error, as in RFC 9457. `type` is stable, and `detail` names the cause."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    limit: str | None = Field(None, description="The setting that the request is past.")
+
+
+class JobInfo(BaseModel):
+    id: str
+    state: JobState
+    fraction: float = Field(description="The share of the multiply-adds that are done.")
+    attempts: int = Field(description="How many times it has been started.")
+    order: str = Field(description="The layout that was asked for. The wire is always row-major.")
+    submitted_at: float = Field(description="Seconds since 1970, like `expires_at`.")
+    expires_at: float | None
+    error: Problem | None
+
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def validate(model: type[_Model], document: Any, owner: str) -> _Model:
+    """The document as a model, or an error that says where it first differs."""
+    if not isinstance(document, dict):
+        raise RequestError(f"{owner} must be a JSON object")
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = ".".join(str(part)[:80] for part in first["loc"])
+        raise RequestError(f"in {owner}, {place}: {first['msg']}") from None

@@ -1,0 +1,133 @@
+"""JSON: documents, and arrays inside them."""
+
+import json
+import reprlib
+from collections import Counter
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from einfold.errors import DTypeError, LimitError, RequestError, ShapeError
+from einfold.planner.dtypes import DType
+from einfold.schemas.forms import MOST_AXES, Form, HostArray, form_of
+
+JSON = "application/json"
+NESTING = MOST_AXES + 8
+"""Enough for the nested list of any array, inside a request."""
+
+_NON_FINITE = {"nan", "inf", "-inf"}
+_NUMBERS_PER_CHUNK = 4096  # A few milliseconds of holding the interpreter's lock.
+
+write_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def read_json(text: bytes | str, owner: str, max_nesting: int = NESTING) -> Any:
+    """Parse a document that nobody has vouched for."""
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+        too_deep = _is_deeper(document, max_nesting)
+    except RecursionError:
+        too_deep = True
+    except ValueError as error:
+        raise RequestError(f"{owner} is not valid JSON: {error}") from None
+    if too_deep:
+        raise LimitError(f"{owner} is nested deeper than max_nesting={max_nesting}", "max_nesting")
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {reprlib.repr(key)} is repeated")
+    return members
+
+
+def _is_deeper(document: Any, most: int) -> bool:
+    level = [[document]]
+    for _ in range(most + 1):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in members for value in values if type(value) in (list, dict)]
+        if not level:
+            return False
+    return True
+
+
+def array_from_lists(data: Any, owner: str) -> HostArray:
+    """A nested list of real numbers, in the dtype that NumPy gives it."""
+    cells = np.array(data, dtype=object)
+    values, kinds = _numbers(cells, owner)
+    if kinds & {float, str} or not kinds:
+        return _convert(values, kinds, np.dtype(np.float64), owner).reshape(cells.shape)
+    array = np.array(values.tolist()).reshape(cells.shape)
+    if array.dtype == object:
+        raise DTypeError(f"{owner} has an integer that does not fit 64 bits")
+    return array
+
+
+def array_from_flat(data: list[Any], form: Form, owner: str) -> HostArray:
+    """Flat, row-major data: numbers, or `[re, im]` pairs if the dtype is complex."""
+    count, is_complex = prod(form.shape), form.dtype.kind == "c"
+    if len(data) != count:
+        raise ShapeError(
+            f"{owner} has shape {form.shape}, which needs {count} elements "
+            f"in one flat list, but its data has {len(data)}"
+        )
+    cells = np.array(data, dtype=object)
+    if count and cells.shape[1:] != ((2,) if is_complex else ()):
+        expected = "[re, im] pairs" if is_complex else "numbers"
+        raise ShapeError(f"the data of {owner} must be a flat list of {expected}")
+    part = np.finfo(form.dtype).dtype if is_complex else form.dtype
+    return _convert(*_numbers(cells, owner), part, owner).view(form.dtype).reshape(form.shape)
+
+
+def _numbers(cells: HostArray, owner: str) -> tuple[HostArray, set[type]]:
+    """The cells in one row, and the types among them."""
+    values = cells.reshape(-1)
+    kinds = set(map(type, values))
+    if list in kinds:
+        raise ShapeError(
+            f"{owner} is not an array: its lists differ in length, or nest over {MOST_AXES} deep"
+        )
+    if not kinds <= {bool, int, float}:
+        for value in values:
+            if not isinstance(value, int | float) and str(value) not in _NON_FINITE:
+                raise DTypeError(
+                    f"{owner} holds {reprlib.repr(value)}, which is neither a number "
+                    'nor one of "nan", "inf" and "-inf"'
+                )
+    return values, kinds
+
+
+def _convert(values: HostArray, kinds: set[type], dtype: DType, owner: str) -> HostArray:
+    """Floats are rounded to the dtype. Any other loss is an error."""
+    try:
+        if dtype.kind in "biu":
+            array = np.array(values.tolist(), dtype)
+            fits = str not in kinds and array.tolist() == values.tolist()
+        else:
+            wide = values.astype(np.float64)
+            with np.errstate(all="ignore"):
+                array = wide.astype(dtype)
+                fits = np.array_equal(np.isinf(array), np.isinf(wide))
+    except (OverflowError, ValueError):
+        fits = False
+    if not fits:
+        raise DTypeError(f"{owner} has a value that {dtype} cannot hold")
+    return array
+
+
+def json_chunks(array: HostArray) -> Iterator[str]:
+    """`{"shape", "dtype", "data"}` for a C-contiguous array, a little at a time."""
+    yield write_json(form_of(array).to_dict())[:-1] + ',"data":['
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, _NUMBERS_PER_CHUNK):
+        piece = flat[start : start + _NUMBERS_PER_CHUNK]
+        if piece.dtype.kind == "c":
+            piece = piece.view(piece.real.dtype).reshape(-1, 2)
+        text = json.dumps(piece.tolist(), separators=(",", ":"))[1:-1]
+        text = text.replace("NaN", '"nan"').replace("-Infinity", '"-inf"')
+        yield "," * bool(start) + text.replace("Infinity", '"inf"')
+    yield "]}"

@@ -1,0 +1,1 @@
+"""The HTTP service: routes, limits, resident tensors, jobs and the inspector page."""

@@ -1,0 +1,92 @@
+"""The FastAPI application: the API's routes, the probes and the pages."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse, RedirectResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from einfold import __version__
+from einfold.errors import NotFoundError, StorageError
+from einfold.schemas.problems import problem_of
+from einfold.server import openapi
+from einfold.server.gate import Gate
+from einfold.server.metrics import Metrics
+from einfold.server.replies import json_reply, problem_reply
+from einfold.server.routes import router
+from einfold.server.service import Service
+
+_STATIC = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
+# The page may load only its own files and talk only to this server, whatever text it is given.
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+def create_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        service.jobs.resume()
+        yield
+        await service.close()
+
+    app = FastAPI(
+        title="einfold",
+        summary="Plans and runs tensor contractions.",
+        version=__version__,
+        lifespan=lifespan,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _leave_to_gate},
+    )
+    app.state.service = service
+    metrics = Metrics(service)
+    app.add_middleware(Gate, service.settings, metrics)
+    app.include_router(router)
+
+    @app.get("/healthz", tags=["operations"])
+    async def healthz() -> Response:
+        """The process is answering."""
+        return json_reply({"status": "ok"})
+
+    @app.get("/readyz", tags=["operations"])
+    async def readyz() -> Response:
+        """The server can take work: 503 if its data directory is full or cannot be written."""
+        try:
+            service.files.require_space(0)
+        except StorageError as error:
+            return problem_reply(problem_of(error, 503))
+        return json_reply({"status": "ready"})
+
+    @app.get("/metrics", tags=["operations"], response_class=Response)
+    async def prometheus_metrics() -> Response:
+        """In Prometheus's text format."""
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("inspect")
+
+    @app.get("/inspect", include_in_schema=False)
+    async def inspector() -> Response:
+        return await inspector_file("inspector.html")
+
+    @app.get("/inspect/{name}", include_in_schema=False)
+    async def inspector_file(name: str) -> Response:
+        if name not in _STATIC:
+            raise NotFoundError("the inspector has no such file")
+        return FileResponse(_STATIC[name], headers=_PAGE_HEADERS)
+
+    openapi.complete(app, bool(service.settings.tokens))
+    return app
+
+
+async def _leave_to_gate(request: Request, error: Exception) -> NoReturn:
+    """In place of FastAPI's handler, whose replies are not problem documents."""
+    raise error

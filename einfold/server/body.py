@@ -1,0 +1,127 @@
+"""A request's body, read a piece at a time, and never past what was admitted."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import numpy as np
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from einfold.errors import DeadlineError, RequestError
+from einfold.schemas.binary import BINARY, PREFIX_BYTES, header_length
+from einfold.schemas.forms import CHUNK_BYTES, Form, HostArray, bytes_of
+from einfold.schemas.text import JSON
+from einfold.server.settings import Settings
+
+
+class Body:
+    """Text first, which is all of a JSON body or the header of a binary one, and then data."""
+
+    def __init__(self, request: Request, settings: Settings, takes_binary: bool = True) -> None:
+        headers = request.headers
+        # A page from elsewhere can send other types, or none, without the browser asking first.
+        types = (JSON, BINARY) if takes_binary else (JSON,)
+        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if media_type not in types:
+            raise HTTPException(415, f"the Content-Type must be {' or '.join(types)}")
+        if headers.get("content-encoding", "identity") != "identity":
+            raise HTTPException(415, "the body must not be compressed")
+        self.is_binary = media_type == BINARY
+        self._declared = int(headers["content-length"]) if "content-length" in headers else None
+        self._settings = settings
+        self._receive = request.receive
+        self._pending = memoryview(b"")
+        self._has_more = True
+        self._received = 0
+        self._waited = 0.0
+        self._text_bytes: int | None = self._declared
+        settings.require("max_body_bytes", self._declared or 0, "the body has {}")
+
+    async def text_bound(self) -> int:
+        """The most bytes that `read_text` can return."""
+        if not self.is_binary:
+            self._require_json_fits(self._declared or 0)
+            return self._settings.max_json_bytes if self._declared is None else self._declared
+        self._text_bytes = header_length(await self._read(PREFIX_BYTES))
+        subject = "the first 8 bytes of a safetensors body give its header's length, here {}"
+        self._settings.require("max_header_bytes", self._text_bytes, subject)
+        return self._text_bytes
+
+    async def read_text(self) -> bytes:
+        if self.is_binary:
+            return await self._read(self._text_bytes or 0)
+        pieces = []
+        while await self._fill():
+            self._require_json_fits(self._received)
+            pieces.append(self._take(len(self._pending)))
+        return b"".join(pieces)
+
+    def expect(self, forms: list[Form]) -> None:
+        """Refuse a header whose tensors are too large, or are not what the body has."""
+        if self.is_binary:
+            total = PREFIX_BYTES + (self._text_bytes or 0) + sum(form.nbytes for form in forms)
+            self._settings.require("max_body_bytes", total, "the safetensors header describes {}")
+            if self._declared not in (None, total):
+                raise RequestError(
+                    f"the safetensors header describes {total} bytes, "
+                    f"but the Content-Length is {self._declared}"
+                )
+
+    async def read_array(self, form: Form) -> HostArray:
+        array = np.empty(form.shape, form.dtype)
+        target, filled = bytes_of(array), 0
+        while filled < len(target):
+            piece = await self._next(len(target) - filled)
+            target[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        return array
+
+    async def pieces(self, count: int) -> AsyncIterator[memoryview]:
+        while count:
+            piece = await self._next(count)
+            count -= len(piece)
+            yield piece
+
+    async def finish(self) -> None:
+        if await self._fill():
+            raise RequestError("the body goes on past the tensors that its header describes")
+
+    def _require_json_fits(self, nbytes: int) -> None:
+        self._settings.require("max_body_bytes", nbytes, "the body has {}")
+        advice = "; send large tensors as safetensors"
+        self._settings.require("max_json_bytes", nbytes, "the JSON body has {}", advice)
+
+    async def _read(self, count: int) -> bytes:
+        return b"".join([piece async for piece in self.pieces(count)])
+
+    async def _next(self, most: int) -> memoryview:
+        if not await self._fill():
+            raise RequestError(
+                f"the body ends after {self._received} bytes, before its safetensors file does"
+            )
+        return self._take(most)
+
+    def _take(self, most: int) -> memoryview:
+        piece, self._pending = self._pending[:most], self._pending[most:]
+        return piece
+
+    async def _fill(self) -> bool:
+        """Whether there is more. The patience is per MiB, so a trickle cannot hold memory."""
+        patience, clock = self._settings.max_stall_seconds, asyncio.get_running_loop().time
+        while not self._pending and self._has_more:
+            start = clock()
+            try:
+                async with asyncio.timeout(patience - self._waited):
+                    message = await self._receive()
+            except TimeoutError:
+                raise DeadlineError(
+                    f"less than 1 MiB of the body came in max_stall_seconds={patience:g}"
+                ) from None
+            if message["type"] != "http.request":
+                raise ClientDisconnect
+            self._pending = memoryview(message.get("body", b""))
+            self._has_more = message.get("more_body", False)
+            is_same_mib = self._received % CHUNK_BYTES + len(self._pending) < CHUNK_BYTES
+            self._waited = self._waited + clock() - start if is_same_mib else 0.0
+            self._received += len(self._pending)
+        return bool(self._pending)

@@ -1,0 +1,142 @@
+"""From the text of a request to checked records. A large text is decoded in a worker process."""
+
+import reprlib
+from typing import Any, NamedTuple
+
+from einfold.errors import DeviceError, OptionError, RequestError, ShapeError
+from einfold.options import read_options
+from einfold.planner.order.search import read_strategy
+from einfold.planner.parse import Equation, parse, parse_interleaved
+from einfold.schemas import models
+from einfold.schemas.binary import read_header
+from einfold.schemas.forms import Form, HostArray, checked_form, form_of, wire_dtype
+from einfold.schemas.names import checked_name
+from einfold.schemas.text import array_from_flat, array_from_lists, read_json
+from einfold.server.settings import Settings
+from einfold.server.spec import Spec
+
+_EXHAUSTIVE = ("optimal", "branch-all")  # opt_einsum's searches that take factorial time.
+
+
+class Tensors(NamedTuple):
+    """The tensors that a request brings. They are numbered in this order."""
+
+    streamed: list[Form]
+    """Those whose bytes are still to be read from the body."""
+    inline: list[HostArray]
+    """Those that were written in JSON."""
+
+    @property
+    def forms(self) -> list[Form]:
+        return self.streamed + list(map(form_of, self.inline))
+
+
+class Call(NamedTuple):
+    """A request to contract."""
+
+    spec: Spec
+    """Still without forms: those of resident tensors are not known here."""
+    operands: list[int | str]
+    """Each is the number of one of `tensors`, or the name of a resident tensor."""
+    into: str | None
+    tensors: Tensors
+
+
+def decode_plan(text: bytes, settings: Settings) -> Spec:
+    document = read_json(text, "the body", settings.max_nesting)
+    request = models.validate(models.PlanRequest, document, "the request")
+    count = len(request.shapes)
+    spec = _read_spec(request, count, settings)
+    names = [request.dtypes] * count if isinstance(request.dtypes, str) else request.dtypes
+    if len(names) != count:
+        raise OptionError(
+            f"dtypes has {len(names)} entries, for {count} operand(s) given as shapes"
+        )
+    forms = (Form(tuple(shape), wire_dtype(name)) for shape, name in zip(request.shapes, names))
+    return spec._replace(forms=tuple(forms))
+
+
+def decode_call(
+    text: bytes, settings: Settings, is_binary: bool, model: type[models.JobRequest]
+) -> Call:
+    """`text` is a JSON body, or the header of a binary one."""
+    attached: dict[str, Form] = {}
+    if is_binary:
+        attached, document = read_header(text, settings.max_nesting)
+        if document is None:
+            raise RequestError("the safetensors metadata has no key 'einfold' with the request")
+    else:
+        document = read_json(text, "the body", settings.max_nesting)
+    request = models.validate(model, document, "the request")
+    spec = _read_spec(request, len(request.operands), settings)
+    numbers = {key: number for number, key in enumerate(attached)}
+    operands: list[int | str] = []
+    inline: list[HostArray] = []
+    for position, operand in enumerate(request.operands):
+        owner = f"operand {position}"
+        if isinstance(operand, dict) and "ref" in operand:
+            operands.append(checked_name(models.validate(models.Resident, operand, owner).ref))
+        elif isinstance(operand, dict) and "tensor" in operand:
+            key = models.validate(models.Attached, operand, owner).tensor
+            if key not in numbers:
+                raise RequestError(f"{owner} is tensor {reprlib.repr(key)}, which the body lacks")
+            operands.append(numbers[key])
+        else:
+            operands.append(len(attached) + len(inline))
+            inline.append(_read_array(operand, owner))
+    into = getattr(request, "into", None) if model is models.EinsumRequest else None
+    tensors = Tensors(list(attached.values()), inline)
+    return Call(spec, operands, None if into is None else checked_name(into), tensors)
+
+
+def decode_tensor(text: bytes, settings: Settings, is_binary: bool) -> Tensors:
+    """The one tensor of an upload."""
+    if not is_binary:
+        document = read_json(text, "the body", settings.max_nesting)
+        return Tensors([], [_read_array(document, "the tensor")])
+    forms = read_header(text, settings.max_nesting).forms
+    if len(forms) != 1:
+        raise RequestError(f"the body must hold one tensor, not {len(forms)}")
+    return Tensors(list(forms.values()), [])
+
+
+def _read_array(operand: Any, owner: str) -> HostArray:
+    if not isinstance(operand, dict):
+        return array_from_lists(operand, owner)
+    dense = models.validate(models.Dense, operand, owner)
+    form = checked_form(dense.shape, wire_dtype(dense.dtype), owner)
+    return array_from_flat(dense.data, form, owner)
+
+
+def _read_spec(
+    request: models.PlanRequest | models.JobRequest, count: int, settings: Settings
+) -> Spec:
+    """The checks come in the order of a local call's."""
+    settings.require("max_operands", count, "the request has {} operands")
+    equation = _read_equation(request.equation, count, settings)
+    options = read_options(request.model_extra or {})
+    strategy = read_strategy(options.optimize)
+    if isinstance(strategy, str) and strategy.lower() in _EXHAUSTIVE:
+        subject = f"optimize={strategy!r} would try every order of {{}} operands"
+        settings.require("max_exhaustive_operands", count, subject, "; use 'auto'")
+    backend = settings.backend if options.backend == "auto" else options.backend
+    if backend == "cuda" != settings.backend:
+        raise DeviceError(f"backend 'cuda' is off: this server has --backend {settings.backend}")
+    dtype = None if request.dtype is None else wire_dtype(request.dtype)
+    return Spec(equation, (), dtype, options._replace(optimize=strategy, backend=backend))
+
+
+def _read_equation(
+    given: str | models.Interleaved, count: int, settings: Settings
+) -> str | Equation:
+    subject = "the equation's length is {}"
+    if isinstance(given, str):
+        settings.require("max_equation_length", len(given), subject)
+        parse(given)
+        return given
+    terms = [*given.terms, given.output]
+    settings.require("max_equation_length", sum(map(len, terms)), subject)
+    if len(given.terms) != count:
+        raise ShapeError(f"the equation has {len(given.terms)} operand(s), but {count} were given")
+    *inputs, output = ([... if label is None else label for label in term] for term in terms)
+    return parse_interleaved([*(each for term in inputs for each in (None, term)), output])[0]

@@ -1,0 +1,131 @@
+"""Admission and scheduling: what may run, and on which thread or process."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from einfold.errors import LimitError, MemoryLimitError, OutOfMemoryError
+from einfold.planner.render import format_bytes
+from einfold.schemas.forms import checked_form
+from einfold.server.body import Body
+from einfold.server.budget import Budget, Share
+from einfold.server.settings import Settings
+from einfold.server.spec import Cost, Spec, assess
+from einfold.server.workers import WorkerDiedError, Workers
+
+_Value = TypeVar("_Value")
+
+# Decoding holds the interpreter's lock for some 50 ns a byte.
+_TEXT_BYTES_ON_LOOP = 4 * 2**10
+_TEXT_BYTES_ON_THREAD = 128 * 2**10
+_MEMORY_PER_TEXT_BYTE = 32  # At worst: "[]," is 3 bytes, and an empty list with its slot is 80.
+# Within these, einfold's own search takes a few milliseconds, and needs no process to stop it.
+_QUICK_OPERANDS = 6
+_QUICK_AXES = 128
+# Contractions of a few milliseconds have threads of their own, and never queue behind long ones.
+_LIGHT_MULTIPLY_ADDS = 10**7
+_LIGHT_BYTES = 4 * 2**20
+_LIGHT_THREADS = 4
+_COSTS_KEPT = 512
+
+
+class Engine:
+    """Owns the memory budget, the threads and the worker processes."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.memory = Budget("max_memory_bytes", settings.max_memory_bytes)
+        self.running = Budget("max_running", settings.max_running)
+        self._searching = Budget("max_running", settings.max_running)
+        self._decoding = Budget("max_running", settings.max_running)
+        self._settings = settings
+        self._light = ThreadPoolExecutor(_LIGHT_THREADS, "einfold-light")
+        self._heavy = ThreadPoolExecutor(settings.max_running, "einfold-heavy")
+        self._workers = Workers()
+        self._costs: dict[Spec, Cost] = {}
+
+    def close(self) -> None:
+        self._workers.close()
+        for threads in (self._light, self._heavy):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def share(self, budget: Budget) -> Share:
+        return Share(budget, self._settings.max_wait_seconds)
+
+    async def decode(
+        self, body: Body, memory: Share, decoder: Callable[..., _Value], *arguments: Any
+    ) -> _Value:
+        """Read the body's text, and call `decoder(text, settings, *arguments)`."""
+        bound = await body.text_bound()
+        if bound > _TEXT_BYTES_ON_LOOP:
+            await memory.resize(min(bound * _MEMORY_PER_TEXT_BYTE, self.memory.capacity))
+        text = await body.read_text()
+        arguments = (text, self._settings, *arguments)
+        if len(text) <= _TEXT_BYTES_ON_LOOP:
+            return decoder(*arguments)
+        if len(text) <= _TEXT_BYTES_ON_THREAD:
+            return await self.run_light(decoder, *arguments)
+        return await self._in_worker(self._decoding, None, decoder, *arguments)
+
+    async def search(self, planner: Callable[[Spec], _Value], spec: Spec) -> _Value:
+        """Call a function that plans, within the limit on search time."""
+        strategy, seconds = spec.options.optimize, self._settings.max_search_seconds
+        if (
+            (strategy == "auto" or not isinstance(strategy, str))
+            and len(spec.forms) <= _QUICK_OPERANDS
+            and sum(len(form.shape) for form in spec.forms) <= _QUICK_AXES
+            and len(spec.equation) <= _TEXT_BYTES_ON_LOOP
+        ):
+            return await self.run_light(planner, spec)
+        try:
+            return await self._in_worker(self._searching, seconds, planner, spec)
+        except TimeoutError:
+            raise LimitError(
+                f"planning took longer than max_search_seconds={seconds:g}; "
+                "use a quicker strategy, or send a path",
+                "max_search_seconds",
+            ) from None
+
+    async def cost(self, spec: Spec) -> Cost:
+        cost = self._costs.pop(spec, None) or await self.search(assess, spec)
+        self._costs[spec] = cost  # Last is latest.
+        if len(self._costs) > _COSTS_KEPT:
+            del self._costs[next(iter(self._costs))]
+        return cost
+
+    def memory_needed(self, operand_bytes: int, working_bytes: int, cost: Cost) -> int:
+        """The total, if the budget could ever hold it."""
+        total = operand_bytes + working_bytes + cost.result.nbytes
+        if total > self.memory.capacity:
+            raise MemoryLimitError(
+                f"the result needs {format_bytes(cost.result.nbytes)}, the steps "
+                f"{format_bytes(working_bytes)} and the operands {format_bytes(operand_bytes)}, "
+                f"past max_memory_bytes={format_bytes(self.memory.capacity)}",
+                "max_memory_bytes",
+            )
+        checked_form(*cost.result, "the result")
+        return total
+
+    @staticmethod
+    def is_light(cost: Cost, nbytes: int) -> bool:
+        return cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
+
+    async def run_light(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
+        return await asyncio.get_running_loop().run_in_executor(self._light, function, *arguments)
+
+    async def run_heavy(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
+        """The caller holds a share of `running`, so a thread is free."""
+        return await asyncio.get_running_loop().run_in_executor(self._heavy, function, *arguments)
+
+    async def _in_worker(
+        self, slots: Budget, timeout: float | None, function: Callable[..., _Value], *arguments: Any
+    ) -> _Value:
+        with self.share(slots) as slot:
+            await slot.resize(1)
+            try:
+                return await self._workers.run(function, *arguments, timeout=timeout)
+            except WorkerDiedError:
+                raise OutOfMemoryError(
+                    "the process that read or planned the request was killed, "
+                    "most likely for want of memory"
+                ) from None

@@ -1,0 +1,125 @@
+"""What surrounds every request: an id, access, the cap on requests, errors, the log and metrics."""
+
+import asyncio
+import logging
+import re
+from contextlib import ExitStack
+from secrets import token_hex
+from time import perf_counter
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from einfold import errors
+from einfold.schemas.problems import problem_of
+from einfold.server.access import Access
+from einfold.server.metrics import Metrics
+from einfold.server.replies import problem_reply
+from einfold.server.service import Visit
+from einfold.server.settings import Settings
+
+_log = logging.getLogger("einfold.requests")
+_PROBES = ("/healthz", "/readyz")
+_PUBLIC = re.compile(r"/(healthz|readyz|docs|openapi\.json|inspect(/[\w.]*)?)?")
+_GIVEN_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+_CLIENT_LEFT = 499  # As nginx logs it.
+_HTTP_ERRORS = {401: errors.AccessError, 403: errors.AccessError, 404: errors.NotFoundError}
+
+
+class Gate:
+    """Plain ASGI, because Starlette's class for middleware would double a small call's time."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+        self._app = app
+        self._settings = settings
+        self._metrics = metrics
+        self._access = Access(settings)
+        self._open_requests = 0
+        metrics.open_requests.set_function(lambda: self._open_requests)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start, headers = perf_counter(), Headers(scope=scope)
+        given_id = headers.get("x-request-id", "")
+        request_id = given_id if _GIVEN_ID.fullmatch(given_id) else token_hex(8)
+        # No query and no header is logged: that is where secrets are.
+        record = {"request": request_id, "method": scope["method"], "path": scope["path"][:300]}
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record["status"] = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            if not message.get("more_body"):
+                return await send(message)
+            try:  # A reader who stalls must not hold the result's memory for ever.
+                async with asyncio.timeout(self._settings.max_stall_seconds):
+                    await send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None
+
+        try:
+            await self._serve(scope, receive, send_with_id, headers, record)
+        except ClientDisconnect:
+            record["status"] = _CLIENT_LEFT
+        except Exception as error:
+            reply = self._refusal(error, record)
+            if "status" not in record:
+                await reply(scope, receive, send_with_id)
+        finally:
+            self._account(scope, record, perf_counter() - start)
+
+    async def _serve(
+        self, scope: Scope, receive: Receive, send: Send, headers: Headers, record: dict[str, Any]
+    ) -> None:
+        path = scope["path"]
+        self._access.require_own_site(headers, (scope.get("server") or ("",))[0])
+        if _PUBLIC.fullmatch(path):
+            return await self._app(scope, receive, send)
+        record["owner"] = owner = self._access.owner(headers)
+        if not path.isprintable():  # The router would drop a final newline, and so change a name.
+            raise errors.RequestError("the path has a character that is not printable")
+        most = self._settings.max_requests
+        if self._open_requests >= most and path != "/metrics":
+            raise errors.OverloadError(
+                f"the server is already handling max_requests={most} requests", "max_requests"
+            )
+        self._open_requests += 1
+        try:
+            with ExitStack() as held:
+                scope["visit"] = Visit(owner, held)
+                await self._app(scope, receive, send)
+        finally:
+            self._open_requests -= 1
+
+    def _refusal(self, error: Exception, record: dict[str, Any]) -> Response:
+        headers = None
+        if isinstance(error, HTTPException):
+            kind = _HTTP_ERRORS.get(error.status_code, errors.RequestError)
+            problem, headers = problem_of(kind(error.detail), error.status_code), error.headers
+        elif isinstance(error, errors.EinfoldError):
+            is_own_queue = getattr(error, "limit", None) == "max_queued_jobs"
+            problem = problem_of(error, 429 if is_own_queue else None)
+        elif isinstance(error, MemoryError):
+            problem = problem_of(errors.OutOfMemoryError(f"out of memory: {error}"))
+        else:
+            _log.error("request failed", exc_info=error, extra={"fields": record})
+            detail = f"the server failed; its log has the cause, under request {record['request']}"
+            problem = problem_of(errors.EinfoldError(detail))
+        record["problem"] = problem["type"].rpartition(":")[2]
+        if "limit" in problem:
+            record["limit"] = problem["limit"]
+            self._metrics.refusals.labels(problem["limit"]).inc()
+        return problem_reply(problem, headers)
+
+    def _account(self, scope: Scope, record: dict[str, Any], seconds: float) -> None:
+        status = record.setdefault("status", _CLIENT_LEFT)
+        route = getattr(scope.get("route"), "path_format", "none")
+        self._metrics.observe(scope["method"], route, status, seconds)
+        record["ms"] = round(seconds * 1000, 2)
+        level = logging.DEBUG if route in _PROBES and status == 200 else logging.INFO
+        _log.log(level, "request", extra={"fields": record})

@@ -1,0 +1,247 @@
+"""Jobs: contractions that outlive their request, and the server too."""
+
+import asyncio
+import json
+import logging
+import sys
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+from einfold.errors import EinfoldError, JobError, NotFoundError, OverloadError, StorageError
+from einfold.schemas.models import JobState
+from einfold.schemas.problems import problem_of
+from einfold.schemas.text import write_json
+from einfold.server.budget import Budget, Share
+from einfold.server.database import Database
+from einfold.server.files import File, Files
+from einfold.server.settings import Settings
+from einfold.server.work import Work, perform
+from einfold.server.workers import WorkerDiedError, Workers
+
+_log = logging.getLogger("einfold.jobs")
+_REUSE_BYTES = 64 * 2**20  # After a larger job the process ends, which frees all it held.
+
+
+@dataclass
+class Status:
+    """Saved as JSON whenever the state changes."""
+
+    result_file: str
+    result_bytes: int
+    order: str
+    is_binary: bool
+    """Whether the request was, and so the result is unless another form is asked for."""
+    submitted_at: float = field(default_factory=time.time)
+    state: JobState = "queued"
+    attempts: int = 0
+    finished_at: float | None = None
+    error: dict[str, Any] | None = None
+
+
+@dataclass
+class Job:
+    id: str
+    owner: str
+    status: Status
+    result: File | None
+    inputs: list[File]
+    fraction: float = 0.0
+    task: asyncio.Task[None] | None = None
+    """It runs the job, and then waits to forget it."""
+
+
+class Jobs:
+    """Runs each job in a process that can be killed. Owners take turns."""
+
+    def __init__(self, settings: Settings, database: Database, files: Files, memory: Budget):
+        self._settings = settings
+        self._database = database
+        self._memory = memory
+        self._workers = Workers()
+        self._slots = asyncio.Semaphore(settings.max_running_jobs)
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, settings.max_running_jobs)
+        )
+        self._jobs: dict[str, Job] = {}
+        self._unfinished: Counter[str] = Counter()
+        self._saved: list[tuple[Job, Work | None]] = []
+        for row in database.read("SELECT id, owner, status, work FROM jobs ORDER BY rowid"):
+            self._saved.append(_restore(files, *row))
+
+    def resume(self) -> None:
+        while self._saved:
+            self._start(*self._saved.pop(0))
+
+    async def close(self) -> None:
+        """Stop the running jobs. They run again after a restart, and no attempt is lost."""
+        await asyncio.gather(*map(_stop, self._jobs.values()))
+        for job in self._jobs.values():
+            if job.status.state == "running":
+                job.status.state, job.status.attempts = "queued", job.status.attempts - 1
+                await self._save(job)
+        self._workers.close()
+
+    def count(self, state: JobState) -> int:
+        return sum(job.status.state == state for job in self._jobs.values())
+
+    def get(self, owner: str, job_id: str) -> Job:
+        job = self._jobs.get(job_id)
+        if job is None or job.owner != owner:
+            raise NotFoundError(f"there is no job {job_id[:64]!r}; finished jobs expire")
+        return job
+
+    def info(self, job: Job) -> dict[str, Any]:
+        status, expiry = job.status, self._settings.job_expiry_seconds
+        return {
+            "id": job.id,
+            "state": status.state,
+            "fraction": 1.0 if status.state == "done" else job.fraction,
+            "attempts": status.attempts,
+            "order": status.order,
+            "submitted_at": status.submitted_at,
+            "expires_at": status.finished_at and status.finished_at + expiry,
+            "error": status.error,
+        }
+
+    def require_room(self, owner: str) -> None:
+        most = self._settings.max_queued_jobs
+        if self._unfinished[owner] >= most:
+            raise OverloadError(
+                f"you already have max_queued_jobs={most} unfinished jobs", "max_queued_jobs"
+            )
+
+    async def accept(self, job: Job, work: Work) -> None:
+        """Take holds of its own on the job's files, and return once it is on disk."""
+        self.require_room(job.owner)
+        held = [file.hold() for file in (*job.inputs, job.result) if file]
+        self._unfinished[job.owner] += 1  # It counts already, against concurrent requests.
+        try:
+            await self._database.write(
+                "INSERT INTO jobs VALUES (?, ?, ?, ?)",
+                *(job.id, job.owner, write_json(asdict(job.status)), write_json(work._asdict())),
+            )
+        except StorageError:
+            for file in held:
+                file.release()
+            raise
+        finally:
+            self._unfinished[job.owner] -= 1
+        self._start(job, work)
+
+    async def cancel(self, job: Job) -> None:
+        """Stop the job if it is unfinished, and discard its result if it is done."""
+        if job.status.state not in ("failed", "cancelled"):
+            stopped = _stop(job)
+            self._conclude(job, "cancelled")
+            job.task = asyncio.create_task(self._expire(job))
+            await stopped
+            await self._save(job)
+
+    def _start(self, job: Job, work: Work | None) -> None:
+        self._jobs[job.id] = job
+        self._unfinished[job.owner] += work is not None
+        if work:
+            job.status.state = "queued"
+        job.task = asyncio.create_task(self._run(job, work) if work else self._expire(job))
+
+    async def _run(self, job: Job, work: Work) -> None:
+        try:
+            async with self._turns[job.owner], self._slots:
+                await self._attempt(job, work)
+            self._conclude(job, "done")
+        except EinfoldError as error:
+            self._conclude(job, "failed", error)
+        except Exception:
+            _log.exception("job failed", extra={"fields": {"job": job.id}})
+            self._conclude(job, "failed", EinfoldError("the job failed; see the server's log"))
+        await self._save(job)
+        await self._expire(job)
+
+    async def _attempt(self, job: Job, work: Work) -> None:
+        settings, status = self._settings, job.status
+        settings.require("max_memory_bytes", work.memory_bytes, "the job needs {}")
+        on_gpu = work.options["backend"] == "cuda"
+        assert job.result
+        with Share(self._memory, None) as memory:
+            await memory.resize(work.memory_bytes)
+            while status.attempts < settings.max_job_attempts:
+                # Counted before it starts, in case it takes the server down with it.
+                status.state, status.attempts, job.fraction = "running", status.attempts + 1, 0.0
+                await self._save(job)
+                if on_gpu and "cupy" in sys.modules:  # The worker cannot use this process's pool.
+                    await asyncio.to_thread(
+                        sys.modules["cupy"].get_default_memory_pool().free_all_blocks
+                    )
+                with suppress(WorkerDiedError):
+                    return await self._workers.run(
+                        perform,
+                        work,
+                        job.result.path,
+                        on_progress=partial(setattr, job, "fraction"),
+                        reuse=work.memory_bytes <= _REUSE_BYTES and not on_gpu,
+                    )
+        raise JobError(
+            f"the job was interrupted max_job_attempts={settings.max_job_attempts} times, "
+            "and is not run again in case it is the cause"
+        )
+
+    def _conclude(self, job: Job, state: JobState, error: EinfoldError | None = None) -> None:
+        status = job.status
+        self._unfinished[job.owner] -= status.finished_at is None
+        status.state, status.finished_at = state, time.time()
+        status.error = problem_of(error) if error else None
+
+    async def _save(self, job: Job) -> None:
+        """Record the status, and then let go of the files that it no longer needs."""
+        status = job.status
+        state, is_finished = status.state, status.finished_at is not None
+        try:
+            await self._database.write(
+                "UPDATE jobs SET status = ?, work = CASE WHEN ? THEN NULL ELSE work END "
+                "WHERE id = ?",
+                *(write_json(asdict(status)), is_finished, job.id),
+            )
+        except StorageError:  # The job goes on from memory. A restart would find its last state.
+            _log.exception("job not saved", extra={"fields": {"job": job.id}})
+        _log.info("job", extra={"fields": {"job": job.id, "owner": job.owner, "state": state}})
+        if is_finished:
+            _release(job, keep_result=state == "done")
+
+    async def _expire(self, job: Job) -> None:
+        assert job.status.finished_at
+        await asyncio.sleep(
+            job.status.finished_at + self._settings.job_expiry_seconds - time.time()
+        )
+        del self._jobs[job.id]
+        with suppress(StorageError):  # It would expire again after a restart.
+            await self._database.write("DELETE FROM jobs WHERE id = ?", job.id)
+        _release(job, keep_result=False)
+
+
+def _restore(
+    files: Files, job_id: str, owner: str, status_json: str, work_json: str | None
+) -> tuple[Job, Work | None]:
+    status = Status(**json.loads(status_json))
+    work = None if work_json is None else Work(**json.loads(work_json))
+    inputs = [files.adopt(name, owner) for name in dict(work.operands if work else ())]
+    has_result = work or status.state == "done"
+    result = files.adopt(status.result_file, owner, status.result_bytes) if has_result else None
+    return Job(job_id, owner, status, result, inputs), work
+
+
+def _stop(job: Job) -> asyncio.Future[Any]:
+    assert job.task
+    job.task.cancel()
+    return asyncio.gather(job.task, return_exceptions=True)
+
+
+def _release(job: Job, keep_result: bool) -> None:
+    while job.inputs:
+        job.inputs.pop().release()
+    if job.result and not keep_result:
+        job.result.release()
+        job.result = None

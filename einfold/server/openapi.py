@@ -1,0 +1,65 @@
+"""The OpenAPI descriptions of bodies, which the routes read themselves so as to stream them."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from einfold.schemas import models
+from einfold.schemas.binary import BINARY
+from einfold.schemas.problems import PROBLEM
+from einfold.schemas.text import JSON
+
+_MODELS = (
+    models.PlanRequest,
+    models.EinsumRequest,
+    models.JobRequest,
+    models.EinsumReply,
+    models.TensorList,
+    models.JobInfo,
+)
+_REFERENCE = "#/components/schemas/{model}"
+_SAFETENSORS = {"schema": {"type": "string", "format": "binary", "title": "A safetensors file"}}
+_PRODUCT = {"equation": "ij,jk->ik", "operands": [[[1, 2], [3, 4]], [[5], [6]]]}
+_EXAMPLES: dict[type[BaseModel], Any] = {
+    models.PlanRequest: {"equation": "ij,jk,kl->il", "shapes": [[900, 8], [8, 900], [900, 2]]},
+    models.EinsumRequest: _PRODUCT,
+    models.JobRequest: _PRODUCT,
+    models.Dense: {"shape": [2, 2], "dtype": "float32", "data": [1, 2, 3, 4]},
+}
+
+
+def content(model: type[BaseModel], or_binary: bool = False) -> dict[str, Any]:
+    example = {"example": _EXAMPLES[model]} if model in _EXAMPLES else {}
+    kinds: dict[str, Any] = {JSON: {"schema": _reference(model), **example}}
+    return {"content": kinds | ({BINARY: _SAFETENSORS} if or_binary else {})}
+
+
+def takes(model: type[BaseModel], or_binary: bool = True) -> dict[str, Any]:
+    """A route's `openapi_extra`."""
+    return {"requestBody": {"required": True, **content(model, or_binary)}}
+
+
+def refusals() -> dict[int | str, dict[str, Any]]:
+    problem = {"content": {PROBLEM: {"schema": _reference(models.Problem)}}}
+    return {
+        "4XX": {"description": "The request is wrong, or past a limit.", **problem},
+        "5XX": {"description": "The server is busy, or its disk is full.", **problem},
+    }
+
+
+def complete(app: FastAPI, needs_token: bool) -> None:
+    """Add what the routes refer to. FastAPI keeps the document, and serves this very object."""
+    document = app.openapi()
+    inputs = [(model, "validation") for model in _MODELS]
+    _, schemas = models_json_schema(inputs, ref_template=_REFERENCE)  # type: ignore[arg-type]
+    components = document.setdefault("components", {})
+    components.setdefault("schemas", {}).update(schemas["$defs"])
+    if needs_token:
+        components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"token": []}]
+
+
+def _reference(model: type[BaseModel]) -> dict[str, str]:
+    return {"$ref": _REFERENCE.format(model=model.__name__)}

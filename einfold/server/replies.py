@@ -1,0 +1,75 @@
+"""Responses. A large one is sent a piece at a time, straight from its array or its file."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from einfold.schemas.binary import BINARY, Encoded, sole_header
+from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray, form_of
+from einfold.schemas.problems import PROBLEM
+from einfold.schemas.text import JSON, json_chunks, write_json
+from einfold.server import disk
+from einfold.server.files import File
+
+_NUMBERS_ON_LOOP = 256  # Writing a float as text takes about half a microsecond.
+_RETRY_AFTER_SECONDS = 1
+
+
+def wants_binary(request: Request, otherwise: bool) -> bool:
+    """The format that the Accept header names, if it names just one of the two."""
+    accepted = request.headers.get("accept", "").lower()
+    return otherwise if (BINARY in accepted) == (JSON in accepted) else BINARY in accepted
+
+
+def json_reply(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(write_json(data), status, headers, JSON)
+
+
+def problem_reply(problem: Mapping[str, Any], headers: Mapping[str, str] | None = None) -> Response:
+    response = Response(write_json(problem), problem["status"], headers, PROBLEM)
+    if problem["status"] in (429, 503):
+        response.headers["retry-after"] = str(_RETRY_AFTER_SECONDS)
+    if problem["status"] == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    return response
+
+
+def json_array_reply(array: HostArray, key: str | None) -> Response:
+    """The array as a member named `key`, or else as the whole document."""
+    chunks: Iterable[str] = json_chunks(array)
+    if key:
+        chunks = chain([f'{{"{key}":'], chunks, ["}"])
+    if array.size <= _NUMBERS_ON_LOOP:
+        return Response("".join(chunks), media_type=JSON)
+    return StreamingResponse(chunks, media_type=JSON)  # It makes each chunk on a thread.
+
+
+def binary_array_reply(array: HostArray) -> Response:
+    encoded = Encoded(sole_header("result", form_of(array)), [array])
+    if array.nbytes <= CHUNK_BYTES:
+        return Response(b"".join(encoded.chunks()), media_type=BINARY)
+
+    async def chunks() -> AsyncIterator[Chunk]:
+        for chunk in encoded.chunks():
+            yield chunk
+            await asyncio.sleep(0)  # A fast reader would otherwise keep the loop to itself.
+
+    return _binary_stream(chunks(), encoded.nbytes)
+
+
+async def file_reply(file: File) -> Response:
+    await asyncio.to_thread(disk.require_size, file.path, file.nbytes)
+
+    async def chunks() -> AsyncIterator[Chunk]:
+        for offset in range(0, file.nbytes, CHUNK_BYTES):
+            yield await asyncio.to_thread(disk.read_chunk, file.path, offset)
+
+    return _binary_stream(chunks(), file.nbytes)
+
+
+def _binary_stream(chunks: AsyncIterator[Chunk], nbytes: int) -> Response:
+    return StreamingResponse(chunks, headers={"content-length": str(nbytes)}, media_type=BINARY)

@@ -1,0 +1,162 @@
+"""The routes under /v1. Their docstrings appear on the OpenAPI page."""
+
+from fastapi import APIRouter, Request, Response
+
+from einfold import __version__
+from einfold.errors import JobError
+from einfold.options import CHOICES
+from einfold.schemas import models
+from einfold.schemas.binary import BINARY
+from einfold.schemas.forms import SAFETENSORS_CODES
+from einfold.schemas.names import checked_name
+from einfold.schemas.text import JSON
+from einfold.server import replies
+from einfold.server.body import Body
+from einfold.server.files import File
+from einfold.server.openapi import content, refusals, takes
+from einfold.server.replies import json_reply, wants_binary
+from einfold.server.service import Service, Visit
+from einfold.server.settings import Limits
+from einfold.server.tensors import Stored
+
+router = APIRouter(prefix="/v1", responses=refusals())
+
+
+def _context(request: Request) -> tuple[Service, Visit]:
+    # Not a FastAPI dependency: resolving those is a tenth of a small call's time.
+    return request.app.state.service, request.scope["visit"]
+
+
+@router.post(
+    "/einsum",
+    tags=["contractions"],
+    openapi_extra=takes(models.EinsumRequest),
+    responses={200: content(models.EinsumReply, True), 201: content(models.TensorInfo)},
+)
+async def einsum(request: Request) -> Response:
+    """Contract the operands. The reply has the request's format, unless `Accept` names the other.
+    With `into`, the result stays on the server."""
+    service, visit = _context(request)
+    body = Body(request, service.settings)
+    result = await service.contract(visit, body, request.is_disconnected)
+    if isinstance(result, Stored):
+        return json_reply(result.info(), 201)
+    if wants_binary(request, body.is_binary):
+        return replies.binary_array_reply(result)
+    return replies.json_array_reply(result, "result")
+
+
+@router.post("/plan", tags=["contractions"], openapi_extra=takes(models.PlanRequest, False))
+async def plan(request: Request) -> Response:
+    """The plan, with its `path`, `steps`, `multiply_adds` and `peak_bytes`. Nothing is run."""
+    service, _ = _context(request)
+    body = Body(request, service.settings, takes_binary=False)
+    return Response(await service.plan(body), media_type=JSON)
+
+
+@router.get("/tensors", tags=["tensors"], responses={200: content(models.TensorList)})
+async def list_tensors(request: Request) -> Response:
+    """Your tensors, by name."""
+    service, visit = _context(request)
+    owned = service.tensors.of(visit.owner)
+    return json_reply({"tensors": [owned[name].info() for name in sorted(owned)]})
+
+
+@router.put(
+    "/tensors/{name:path}",
+    tags=["tensors"],
+    openapi_extra=takes(models.Dense),
+    responses={200: content(models.TensorInfo)},
+)
+async def put_tensor(name: str, request: Request) -> Response:
+    """Store or replace a tensor. It is on disk when the reply comes."""
+    service, visit = _context(request)
+    stored = await service.put(visit, Body(request, service.settings), checked_name(name))
+    return json_reply(stored.info())
+
+
+@router.get("/tensors/{name:path}", tags=["tensors"], responses={200: content(models.Dense, True)})
+async def get_tensor(name: str, request: Request) -> Response:
+    """A safetensors file with the key `tensor`, or JSON if `Accept` asks for it."""
+    service, visit = _context(request)
+    file = service.tensors.get(visit.owner, checked_name(name)).file
+    return await _download(request, file, None, True)
+
+
+@router.delete("/tensors/{name:path}", tags=["tensors"], status_code=204)
+async def delete_tensor(name: str, request: Request) -> Response:
+    """Work that already uses the tensor goes on with it."""
+    service, visit = _context(request)
+    await service.tensors.delete(visit.owner, checked_name(name))
+    return Response(status_code=204)
+
+
+@router.post(
+    "/jobs",
+    tags=["jobs"],
+    status_code=202,
+    openapi_extra=takes(models.JobRequest),
+    responses={202: content(models.JobInfo)},
+)
+async def submit_job(request: Request) -> Response:
+    """Accept a contraction to run later. It and its operands are on disk when the reply comes."""
+    service, visit = _context(request)
+    job = await service.submit(visit, Body(request, service.settings))
+    return json_reply(service.jobs.info(job), 202, {"location": f"/v1/jobs/{job.id}"})
+
+
+@router.get("/jobs/{id}", tags=["jobs"], responses={200: content(models.JobInfo)})
+async def get_job(id: str, request: Request) -> Response:
+    """The job's state and progress."""
+    service, visit = _context(request)
+    return json_reply(service.jobs.info(service.jobs.get(visit.owner, id)))
+
+
+@router.delete("/jobs/{id}", tags=["jobs"], responses={200: content(models.JobInfo)})
+async def cancel_job(id: str, request: Request) -> Response:
+    """Stop the job, or discard its result if it is done."""
+    service, visit = _context(request)
+    job = service.jobs.get(visit.owner, id)
+    await service.jobs.cancel(job)
+    return json_reply(service.jobs.info(job))
+
+
+@router.get("/jobs/{id}/result", tags=["jobs"], responses={200: content(models.EinsumReply, True)})
+async def get_job_result(id: str, request: Request) -> Response:
+    """What `/v1/einsum` would have replied, or 409 if the job is unfinished or cancelled."""
+    service, visit = _context(request)
+    job = service.jobs.get(visit.owner, id)
+    if job.status.error:
+        return replies.problem_reply(job.status.error)
+    if job.status.state != "done" or job.result is None:
+        raise JobError(f"job {job.id} is {job.status.state}, and has no result")
+    return await _download(request, job.result, "result", job.status.is_binary)
+
+
+@router.get("/capabilities", tags=["operations"])
+async def capabilities(request: Request) -> Response:
+    """The server's devices, dtypes, options and limits, and your use of its storage."""
+    service, visit = _context(request)
+    settings = service.settings
+    backends = [name for name in CHOICES["backend"] if name != "cuda" or service.device is not None]
+    return json_reply(
+        {
+            "version": __version__,
+            "backend": settings.backend,
+            "devices": ["cpu"] + [f"cuda:{service.device}"] * (service.device is not None),
+            "dtypes": list(SAFETENSORS_CODES),
+            "formats": [JSON, BINARY],
+            "options": {**CHOICES, "backend": backends},
+            "limits": {name: getattr(settings, name) for name in Limits.model_fields},
+            "owner": visit.owner,
+            "storage_bytes": service.files.bytes_of[visit.owner],
+        }
+    )
+
+
+async def _download(request: Request, file: File, key: str | None, is_binary: bool) -> Response:
+    service, visit = _context(request)
+    visit.held.enter_context(file.hold())
+    if wants_binary(request, is_binary):
+        return await replies.file_reply(file)
+    return replies.json_array_reply(await service.load(visit, file), key)

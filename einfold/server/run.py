@@ -1,0 +1,68 @@
+"""Running the application under uvicorn, with a log of one JSON object a line."""
+
+import json
+import logging
+import socket
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import uvicorn
+
+from einfold.errors import NetworkError
+from einfold.server.app import create_app
+from einfold.server.service import Service
+from einfold.server.settings import Settings
+
+# Longer than clients and proxies keep an idle connection, so they never send into a closing one.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class _JsonLines(logging.Formatter):
+    """JSON escapes whatever a request put in a field, so no request can forge a line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def serve(settings: Settings) -> None:
+    """Until SIGINT or SIGTERM. Then open requests get `shutdown_seconds` to finish."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("einfold").setLevel(settings.log_level.upper())
+    with _listen(settings.host, settings.port) as listener:
+        config = uvicorn.Config(
+            create_app(Service(settings)),
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=settings.shutdown_seconds,
+        )
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        fields = {
+            "url": f"http://{host}:{listener.getsockname()[1]}",
+            "backend": settings.backend,
+            "data_dir": str(settings.data_dir.absolute()),
+        }
+        logging.getLogger("einfold").info("listening", extra={"fields": fields})
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise NetworkError(f"cannot listen on {host} port {port}: {error.strerror}") from None

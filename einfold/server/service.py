@@ -1,0 +1,206 @@
+"""What the routes do, from a body to a value, in the order: decode, admit, reserve, read, run.
+
+A binary body's data is read last, so a request is refused on its header alone.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack
+from itertools import chain
+from typing import NamedTuple
+from uuid import uuid4
+
+import numpy as np
+from starlette.requests import ClientDisconnect
+
+from einfold.api.placement import choose_backend
+from einfold.schemas.binary import sole_header, write_header
+from einfold.schemas.forms import Chunk, Form, HostArray, chunks_of, clean_bools
+from einfold.schemas.models import EinsumRequest, JobRequest
+from einfold.server import decode, disk
+from einfold.server.body import Body
+from einfold.server.budget import Share
+from einfold.server.database import Database
+from einfold.server.engine import Engine
+from einfold.server.files import File, Files
+from einfold.server.jobs import Job, Jobs, Status
+from einfold.server.settings import Settings, fit_to_machine
+from einfold.server.spec import Cost, Spec, contract, plan_as_json
+from einfold.server.tensors import Cache, Stored, Tensors
+from einfold.server.work import describe_work
+
+
+class Visit(NamedTuple):
+    """What belongs to one request."""
+
+    owner: str
+    held: ExitStack
+    """Memory and files, which are let go once the reply is sent."""
+
+
+class _Admitted(NamedTuple):
+    call: decode.Call
+    spec: Spec
+    cost: Cost
+    resident: dict[str, Stored]
+    memory: Share
+
+
+class Service:
+    """All the server's state. It is made before the event loop starts, and used only on it."""
+
+    def __init__(self, settings: Settings) -> None:
+        backend = choose_backend(settings.backend, None, np.dtype(float))
+        self.settings = settings = fit_to_machine(settings, backend.capacity)
+        self.device = backend.device
+        self.database = Database(settings.data_dir)
+        self.engine = Engine(settings)
+        self.files = Files(settings)
+        self.tensors = Tensors(self.database, self.files)
+        self.cache = Cache(settings.max_cache_bytes, backend.device)
+        self.jobs = Jobs(settings, self.database, self.files, self.engine.memory)
+        self.files.sweep()
+
+    async def close(self) -> None:
+        await self.jobs.close()
+        self.engine.close()
+        self.database.close()
+
+    async def plan(self, body: Body) -> bytes:
+        with self.engine.share(self.engine.memory) as memory:
+            spec = await self.engine.decode(body, memory, decode.decode_plan)
+        return await self.engine.search(plan_as_json, spec)
+
+    async def contract(
+        self, visit: Visit, body: Body, has_left: Callable[[], Awaitable[bool]]
+    ) -> HostArray | Stored:
+        """The result, or where it was stored. `has_left` says if the client has given up."""
+        engine = self.engine
+        call, spec, cost, resident, memory = await self._admit(visit, body, EinsumRequest)
+        subject, advice = "the plan has {} multiply-adds", "; submit it as a job"
+        self.settings.require("max_multiply_adds", cost.multiply_adds, subject, advice)
+        copies = {n: visit.held.enter_context(self.cache.use(each)) for n, each in resident.items()}
+        uncached = [copy.stored.form for copy in copies.values() if not copy.is_cached]
+        needed = engine.memory_needed(_bytes(call.tensors.forms + uncached), cost.peak_bytes, cost)
+        target = None if call.into is None else self._allot(visit, call.into, cost.result)
+        await memory.resize(needed)
+
+        arrays = [await body.read_array(form) for form in call.tensors.streamed]
+        await body.finish()
+        loaded = {name: await copy.array() for name, copy in copies.items()}
+
+        def run() -> HostArray:
+            given = [*map(clean_bools, arrays), *call.tensors.inline]
+            operands = [loaded[n] if isinstance(n, str) else given[n] for n in call.operands]
+            return contract(spec, cost.path, operands)
+
+        if engine.is_light(cost, needed + _bytes([each.form for each in resident.values()])):
+            result = await engine.run_light(run)
+        else:
+            with engine.share(engine.running) as slot:
+                await slot.resize(1)
+                if await has_left():
+                    raise ClientDisconnect
+                result = await engine.run_heavy(run)
+        if target is None:
+            return result
+        await _write(target.file, sole_header("tensor", target.form), body, [], [result])
+        await self.tensors.assign(target)
+        return target
+
+    async def put(self, visit: Visit, body: Body, name: str) -> Stored:
+        memory = self._memory(visit)
+        tensors = await self.engine.decode(body, memory, decode.decode_tensor, body.is_binary)
+        await self._settle(body, tensors, memory)
+        target = self._allot(visit, name, tensors.forms[0])
+        await _write(target.file, sole_header("tensor", target.form), body, *tensors)
+        await self.tensors.assign(target)
+        return target
+
+    async def submit(self, visit: Visit, body: Body) -> Job:
+        self.jobs.require_room(visit.owner)
+        call, spec, cost, resident, _ = await self._admit(visit, body, JobRequest)
+        subject = "the plan has {} multiply-adds"
+        self.settings.require("max_job_multiply_adds", cost.multiply_adds, subject)
+        forms = call.tensors.forms
+        operand_bytes = _bytes(forms + [each.form for each in resident.values()])
+        working_bytes = cost.peak_bytes + cost.intermediate_bytes
+        needed = self.engine.memory_needed(operand_bytes, working_bytes, cost)
+
+        def allot(nbytes: int) -> File:
+            return visit.held.enter_context(self.files.allot(visit.owner, nbytes))
+
+        result = allot(len(sole_header("result", cost.result)) + cost.result.nbytes)
+        inputs = [each.file for each in resident.values()]
+        if forms:
+            header = write_header({str(number): form for number, form in enumerate(forms)}, {})
+            inputs.append(allot(len(header) + _bytes(forms)))
+            await _write(inputs[-1], header, body, *call.tensors)
+        await body.finish()
+        operands = [
+            (resident[n].file.path.name, 0) if isinstance(n, str) else (inputs[-1].path.name, n)
+            for n in call.operands
+        ]
+        # Only what the saved work names would be found again after a restart.
+        named = dict(operands)
+        inputs = [file for file in inputs if file.path.name in named]
+        status = Status(result.path.name, result.nbytes, spec.options.order, body.is_binary)
+        job = Job(uuid4().hex, visit.owner, status, result, inputs)
+        await self.jobs.accept(job, describe_work(spec, cost.path, operands, needed))
+        return job
+
+    async def load(self, visit: Visit, file: File) -> HostArray:
+        """A stored tensor or result, for a reply in JSON."""
+        self.settings.require("max_memory_bytes", file.nbytes, "the tensor takes {}")
+        await self._memory(visit).resize(file.nbytes)
+        return (await asyncio.to_thread(disk.load, file.path))[0]
+
+    async def _admit(self, visit: Visit, body: Body, model: type[JobRequest]) -> _Admitted:
+        """Decode and plan. The resident operands are held at the values that they have now."""
+        memory = self._memory(visit)
+        call = await self.engine.decode(body, memory, decode.decode_call, body.is_binary, model)
+        await self._settle(body, call.tensors, memory)
+        resident = {
+            n: self.tensors.get(visit.owner, n) for n in call.operands if isinstance(n, str)
+        }
+        for stored in resident.values():
+            visit.held.enter_context(stored.file.hold())
+        forms = call.tensors.forms
+        spec = call.spec._replace(
+            forms=tuple(resident[n].form if isinstance(n, str) else forms[n] for n in call.operands)
+        )
+        return _Admitted(call, spec, await self.engine.cost(spec), resident, memory)
+
+    async def _settle(self, body: Body, tensors: decode.Tensors, memory: Share) -> None:
+        """After decoding, only the arrays that came of it take up memory."""
+        body.expect(tensors.streamed)
+        nbytes = sum(array.nbytes for array in tensors.inline)
+        self.settings.require("max_memory_bytes", nbytes, "the tensors in the JSON take {}")
+        await memory.resize(nbytes)
+
+    def _memory(self, visit: Visit) -> Share:
+        return visit.held.enter_context(self.engine.share(self.engine.memory))
+
+    def _allot(self, visit: Visit, name: str, form: Form) -> Stored:
+        old = self.tensors.of(visit.owner).get(name)
+        nbytes = len(sole_header("tensor", form)) + form.nbytes
+        file = self.files.allot(visit.owner, nbytes, old.file if old else None)
+        return Stored(name, visit.held.enter_context(file), form)
+
+
+async def _write(
+    file: File, header: bytes, body: Body, streamed: list[Form], arrays: list[HostArray]
+) -> None:
+    """Write the header, the rest of the body, and then the arrays."""
+
+    async def pieces() -> AsyncIterator[Chunk]:
+        yield header
+        async for piece in body.pieces(_bytes(streamed)):
+            yield piece
+        await body.finish()
+
+    await file.write(pieces(), chain.from_iterable(map(chunks_of, arrays)))
+
+
+def _bytes(forms: list[Form]) -> int:
+    return sum(form.nbytes for form in forms)

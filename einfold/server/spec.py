@@ -1,0 +1,93 @@
+"""A contraction without its data, and the calls into the library that it stands for."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einfold.api.compile import plan
+from einfold.api.einsum import einsum
+from einfold.api.placement import Device, choose_backend, is_cupy, move
+from einfold.errors import LimitError
+from einfold.executor.backend import Array
+from einfold.options import Options
+from einfold.planner.dtypes import DType
+from einfold.planner.order.paths import Path
+from einfold.planner.parse import Equation
+from einfold.planner.plan import Plan
+from einfold.schemas.forms import Form, HostArray, read_form
+from einfold.schemas.text import write_json
+
+
+class Spec(NamedTuple):
+    """Hashable, so that it keys the cache of costs."""
+
+    equation: str | Equation
+    """Text, or the interleaved form."""
+    forms: tuple[Form, ...]
+    dtype: DType | None
+    options: Options
+    """With `optimize` from `read_strategy`, and a backend that is not `"auto"`."""
+
+    def arguments(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        if isinstance(self.equation, str):
+            return (self.equation, *operands)
+        return (*chain.from_iterable(zip(operands, self.equation.terms)), self.equation.output)
+
+
+class Cost(NamedTuple):
+    """What admission needs of a plan."""
+
+    path: Path
+    multiply_adds: int
+    peak_bytes: int
+    intermediate_bytes: int
+    """The most that the steps' results take up at once, the last apart."""
+    result: Form
+
+
+def make_plan(spec: Spec) -> Plan:
+    shapes, dtypes = [form.shape for form in spec.forms], [form.dtype for form in spec.forms]
+    return plan(*spec.arguments(shapes), dtypes=dtypes, dtype=spec.dtype, **spec.options._asdict())
+
+
+def plan_as_json(spec: Spec) -> bytes:
+    data = make_plan(spec).to_dict()
+    try:
+        return write_json(data).encode()
+    except ValueError:  # Python neither writes nor reads an integer of over 4,300 digits.
+        raise LimitError(
+            "the plan's cost has too many digits to write, and is past max_job_multiply_adds",
+            "max_job_multiply_adds",
+        ) from None
+
+
+def assess(spec: Spec) -> Cost:
+    """The cost of `contract`, whose result is row-major, like everything on the wire."""
+    made = make_plan(spec._replace(options=spec.options._replace(order="C")))
+    alive: dict[int, int] = {}
+    held = most = 0
+    for step in made.steps[:-1]:
+        alive[step["result"]] = step["result_bytes"]
+        held += step["result_bytes"]
+        most = max(most, held)
+        held -= sum(alive.pop(tensor, 0) for tensor in step["inputs"])
+    result = read_form(made.to_dict()["output"])
+    return Cost(tuple(made.path), made.multiply_adds, made.peak_bytes, most, result)
+
+
+def device_for(backend: str) -> Device:
+    return choose_backend(backend, None, np.dtype(float)).device if backend == "cuda" else None
+
+
+def contract(spec: Spec, path: Path, operands: Sequence[Array]) -> HostArray:
+    """Run in the order that `assess` found. The operands may be on the host or the device."""
+    device = device_for(spec.options.backend)
+    options = spec.options._replace(optimize=path, order="C")._asdict()
+    placed = [move(operand, device) for operand in operands]
+    return on_host(einsum(*spec.arguments(placed), dtype=spec.dtype, **options))
+
+
+def on_host(result: Any) -> HostArray:
+    return np.asarray(move(result, None) if is_cupy(result) else result, order="C")

@@ -1,0 +1,135 @@
+"""Resident tensors: each owner's names, and the copies that are kept ready for use."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from einfold.api.placement import Device, move
+from einfold.errors import NotFoundError, StorageError
+from einfold.executor.backend import Array
+from einfold.schemas.forms import Form, read_form
+from einfold.schemas.text import write_json
+from einfold.server import disk
+from einfold.server.database import Database
+from einfold.server.files import File, Files
+
+
+class Stored(NamedTuple):
+    """One value of a resident tensor."""
+
+    name: str
+    file: File
+    form: Form
+
+    def info(self) -> dict[str, Any]:
+        return {"name": self.name, **self.form.to_dict(), "nbytes": self.form.nbytes}
+
+
+class Tensors:
+    """A name changes its value only once the new file and its row are on disk."""
+
+    def __init__(self, database: Database, files: Files) -> None:
+        self._database = database
+        self._by_owner: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
+        rows = database.read("SELECT owner, name, file, file_bytes, form FROM tensors")
+        for owner, name, file, nbytes, text in rows:
+            form = read_form(json.loads(text))
+            self.of(owner)[name] = Stored(name, files.adopt(file, owner, nbytes), form)
+
+    def of(self, owner: str) -> dict[str, Stored]:
+        return self._by_owner[owner]
+
+    def get(self, owner: str, name: str) -> Stored:
+        if name not in self.of(owner):
+            raise NotFoundError(f"there is no tensor named {name!r}")
+        return self.of(owner)[name]
+
+    async def assign(self, stored: Stored) -> None:
+        name, file, form = stored
+        file.hold()  # Before the write, which may go through even if this task is cancelled.
+        try:
+            await self._database.write(
+                "INSERT OR REPLACE INTO tensors VALUES (?, ?, ?, ?, ?)",
+                *(file.owner, name, file.path.name, file.nbytes, write_json(form.to_dict())),
+            )
+        except StorageError:
+            file.release()
+            raise
+        self._forget(file.owner, name)
+        self.of(file.owner)[name] = stored
+
+    async def delete(self, owner: str, name: str) -> None:
+        self.get(owner, name)
+        await self._database.write("DELETE FROM tensors WHERE owner = ? AND name = ?", owner, name)
+        self._forget(owner, name)
+
+    def _forget(self, owner: str, name: str) -> None:
+        if old := self.of(owner).pop(name, None):
+            old.file.release()
+
+
+@dataclass
+class Copy:
+    """A stored tensor in memory or on the device, loaded by the first request that needs it."""
+
+    stored: Stored
+    device: Device
+    is_cached: bool
+    users: int = 0
+    _array: Array = None
+    _loading: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def array(self) -> Array:
+        async with self._loading:
+            if self._array is None:
+                self._array = await asyncio.to_thread(self._load)
+        return self._array
+
+    def _load(self) -> Array:
+        return move(disk.load(self.stored.file.path)[0], self.device)
+
+
+class Cache:
+    """The most recently used tensors that fit a budget. One that is in use is never dropped."""
+
+    def __init__(self, capacity: int, device: Device) -> None:
+        self.used = 0
+        self._capacity = capacity
+        self._device = device
+        self._copies: dict[File, Copy] = {}  # Last is latest.
+
+    @contextmanager
+    def use(self, stored: Stored) -> Iterator[Copy]:
+        """If there is no room, the copy is not cached, and its user must pay for the memory."""
+        with stored.file.hold() as file:
+            copy = self._copies.pop(file, None) or self._admit(stored)
+            if copy.is_cached:
+                self._copies[file] = copy
+            copy.users += 1
+            try:
+                yield copy
+            finally:
+                copy.users -= 1
+
+    def _admit(self, stored: Stored) -> Copy:
+        excess, victims = self.used + stored.form.nbytes - self._capacity, []
+        for file, copy in self._copies.items():
+            if excess <= 0:
+                break
+            if not copy.users:
+                victims.append(file)
+                excess -= copy.stored.form.nbytes
+        if excess <= 0:
+            for file in victims:
+                file.when_gone.remove(self._drop)
+                self._drop(file)
+            self.used += stored.form.nbytes
+            stored.file.when_gone.append(self._drop)
+        return Copy(stored, self._device, excess <= 0)
+
+    def _drop(self, file: File) -> None:
+        self.used -= self._copies.pop(file).stored.form.nbytes

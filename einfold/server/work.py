@@ -1,0 +1,55 @@
+"""What a job does: the record that is saved with it, and running that in a worker process."""
+
+from collections.abc import Callable
+from pathlib import Path as FilePath
+from typing import Any, NamedTuple
+
+from einfold.options import Options
+from einfold.planner.dtypes import read_dtype
+from einfold.planner.order.paths import Path
+from einfold.planner.parse import Equation
+from einfold.schemas.binary import Encoded, sole_header
+from einfold.schemas.forms import dtype_name, form_of
+from einfold.server import disk
+from einfold.server.spec import Spec
+from einfold.server.stages import contract_in_stages
+
+
+class Work(NamedTuple):
+    """Only JSON's types, because it is saved. Fields that are added later need defaults."""
+
+    equation: str | list[list[Any]]
+    """Text, or else the terms and then the output, with None for an ellipsis."""
+    dtype: str | None
+    options: dict[str, Any]
+    """With the path that was admitted as `optimize`."""
+    operands: list[tuple[str, int]]
+    """For each, the name of a file and the number of a tensor in it."""
+    memory_bytes: int
+
+
+def describe_work(
+    spec: Spec, path: Path, operands: list[tuple[str, int]], memory_bytes: int
+) -> Work:
+    equation: Any = spec.equation
+    if isinstance(equation, Equation):
+        terms = (*equation.terms, equation.output)
+        equation = [[None if label is ... else label for label in term] for term in terms]
+    dtype = None if spec.dtype is None else dtype_name(spec.dtype)
+    options = spec.options._replace(optimize=path)._asdict()
+    return Work(equation, dtype, options, operands, memory_bytes)
+
+
+def perform(work: Work, result: FilePath, report: Callable[[float], None]) -> None:
+    """Read the operands from the files beside `result`, and write that."""
+    loaded = {name: disk.load(result.with_name(name)) for name in dict(work.operands)}
+    operands = [loaded[name][number] for name, number in work.operands]
+    equation: Any = work.equation
+    if not isinstance(equation, str):
+        *terms, output = (tuple(... if n is None else n for n in term) for term in equation)
+        equation = Equation(tuple(terms), output)
+    dtype = None if work.dtype is None else read_dtype(work.dtype)
+    spec = Spec(equation, tuple(map(form_of, operands)), dtype, Options(**work.options))
+    array = contract_in_stages(spec, tuple(map(tuple, spec.options.optimize)), operands, report)
+    result.unlink(missing_ok=True)  # An interrupted attempt may have written part of it.
+    disk.append(result, Encoded(sole_header("result", form_of(array)), [array]).chunks(), True)
