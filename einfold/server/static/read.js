@@ -1,0 +1,43 @@
+// What people type, turned into the members of a request.
+
+export function readShapes(text, equation) {
+  if (/[=:]/.test(text)) return shapesByLabel(text, equation);
+  const shapes = /[([]/.test(text)
+    ? [...text.matchAll(/[([]([^()[\]]*)[)\]]/g)].map((match) => match[1])
+    : shapesWithoutBrackets(text);
+  return shapes.map((shape) => shape.split(/[\sx×*,]+/i).filter(Boolean).map(readLength));
+}
+
+// A comma parts shapes in "9x8, 8x7", and lengths in "9,8 8,7".
+function shapesWithoutBrackets(text) {
+  const tight = text.replace(/\s*[x×*]\s*/gi, "x");
+  return tight.split(tight.includes("x") ? /[\s;,]+/ : /[\s;]+/).filter(Boolean);
+}
+
+function shapesByLabel(text, equation) {
+  const pairs = [...text.matchAll(/([^\s,;=:[\]{}"']+)[\]"']?\s*[=:]\s*([^\s,;}]*)/g)];
+  const sizes = new Map(pairs.map(([, label, length]) => [label, readLength(length)]));
+  const inputs = equation.split(/-\s*>/)[0];
+  if (inputs.includes(".")) throw new Error("With an ellipsis, give each shape, as in 9x8 8x7.");
+  return inputs.split(",").map((term) =>
+    [...term.matchAll(/\[\s*([^\]]*?)\s*\]|[^ \t]/gu)].map(([letter, name]) => {
+      if (!sizes.has(name ?? letter)) throw new Error(`The label ${letter} has no size.`);
+      return sizes.get(name ?? letter);
+    }),
+  );
+}
+
+function readLength(text) {
+  if (!/^\d+$/.test(text) || !Number.isSafeInteger(Number(text))) {
+    throw new Error(`"${text}" is not the length of an axis. Write shapes as in 9x8 8x7.`);
+  }
+  return Number(text);
+}
+
+export function readStrategy(text) {
+  const name = text.trim();
+  if (/^(left.to.right|false)$/i.test(name)) return false;
+  if (!/^[([]/.test(name)) return name || "auto";
+  const entries = [...name.matchAll(/[([]([\d\s,]+)[)\]]/g)];
+  return entries.map(([, entry]) => (entry.match(/\d+/g) ?? []).map(Number));
+}
