@@ -11,7 +11,7 @@ from einfold.executor.cpu.records import WORD, size_of
 from einfold.executor.cpu.tables import BlockTables, Table
 from einfold.planner.cpu.choice import cover
 from einfold.planner.cpu.machine import pack_name, tile_name, tile_shapes
-from einfold.planner.cpu.nest import RESULT, Axis, Groups, Nest, Place, Program, Tiling
+from einfold.planner.cpu.nest import RESULT, TENSORS, Axis, Groups, Nest, Pack, Place, Program, Tiling
 from einfold.planner.dtypes import DType
 
 # Some 10 ms. Ctrl-C is seen between tasks, and a late worker holds the others up by one task.
@@ -162,29 +162,39 @@ class _Encoder:
         batch, rows, columns, summed = (self._add(tables.for_tiles(group)) for group in range(4))
         entry = size_of(records.Entry)
         counts = ((end - start) // entry for start, end in (rows, columns))
-        calls = []
+        calls, tiles = [], 0
         for shape, row, column, down, across in cover(
             tile_shapes(isa, self._dtype, tiling.kind), tiling.tile, *counts
         ):
             top, left = rows[0] + row * entry, columns[0] + column * entry
             bottom, right = top + down * shape[0] * entry, left + across * shape[1] * entry
+            tiles += down * across
             function = self._address(tile_name(tiling.kind, *shape))
             calls.append(records.TileCall(function, *batch, top, bottom, left, right, *summed))
 
-        packs = [0, 0, 0]
-        for tensor, how in enumerate(tiling.packs):
-            if how:
-                vectors, inner, outer, inner_stride = tables.for_pack(tensor, how)
-                call = records.PackCall(
-                    self._address(pack_name(how.method, inward=tensor != RESULT)),
-                    *self._add(vectors),
-                    vectors.shape[1] * WORD,
-                    *self._add(inner),
-                    *self._add(outer),
-                    inner_stride,
-                )
-                packs[tensor] = self._words.add([call])[0]
-        return records.Block(*packs, *self._words.add(calls))
+        left, right, result = (self._pack(tables, tensor, tiling.packs[tensor]) for tensor in TENSORS)
+        footprints = (self._footprint(tables, n) if n in tiling.fetched else 0 for n in TENSORS)
+        tiles *= (batch[1] - batch[0]) // entry
+        return records.Block(left, right, result, *self._words.add(calls), tiles, *footprints)
+
+    def _pack(self, tables: BlockTables, tensor: int, how: Pack | None) -> int:
+        if how is None:
+            return 0
+        vectors, inner, outer, inner_stride = tables.for_pack(tensor, how)
+        call = records.PackCall(
+            self._address(pack_name(how.method, inward=tensor != RESULT)),
+            *self._add(vectors),
+            vectors.shape[1] * WORD,
+            *self._add(inner),
+            *self._add(outer),
+            inner_stride,
+        )
+        return self._words.add([call])[0]
+
+    def _footprint(self, tables: BlockTables, tensor: int) -> int:
+        runs, run_bytes = tables.footprint(tensor)
+        lines = len(runs) * (run_bytes // records.ALIGNMENT + 1)
+        return self._words.add([records.Footprint(*self._add(runs), run_bytes, lines)])[0]
 
     def _add(self, table: Table) -> tuple[int, int]:
         return self._words.add_bytes(table.tobytes())

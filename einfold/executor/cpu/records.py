@@ -58,7 +58,7 @@ class Run(NamedTuple):
     tensor: Field
     packed: Field
     mask: Field
-    count: Field  # type: ignore[assignment]
+    count: Field
 
 
 class Window(NamedTuple):
@@ -90,6 +90,17 @@ class PackCall(NamedTuple):
     """Between the packed vectors of neighbouring inner positions."""
 
 
+class Footprint(NamedTuple):
+    """The memory that a block of one tensor takes up: runs of equal length."""
+
+    runs: Field
+    """A table of their offsets."""
+    runs_end: Field
+    run_bytes: Field
+    lines: Field
+    """About how many cache lines that is."""
+
+
 class Block(NamedTuple):
     """What runs at one position of a nest's loops. A pack that is not needed is 0."""
 
@@ -98,12 +109,18 @@ class Block(NamedTuple):
     unpack_result: Field
     calls: Field
     calls_end: Field
+    tiles: Field
+    """How many tiles the calls come to."""
+    left_footprint: Field
+    """0 unless the tensor is fetched ahead, while the block before is being worked on."""
+    right_footprint: Field
+    result_footprint: Field
 
 
 class Loop(NamedTuple):
     """A loop around a block. The fastest comes first."""
 
-    count: Field  # type: ignore[assignment]
+    count: Field
     left: Field
     right: Field
     result: Field

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from einfold.executor.cpu.records import DOT_WAYS
+from einfold.executor.cpu.records import ALIGNMENT, DOT_WAYS
 from einfold.planner.cpu.nest import (
     PACKED_GROUPS,
     SUMMED,
@@ -15,6 +15,7 @@ from einfold.planner.cpu.nest import (
     Groups,
     Pack,
     Tiling,
+    by_stride,
     packed_layout,
     run_length,
     volume,
@@ -82,6 +83,20 @@ class BlockTables:
             first, counts = self._vectors(self._groups[pack.inner], (tensor,))
             inner = _columns(*inner[first].T, self._masks(counts), counts)
         return vectors, inner, self._lines(tensor, outer), self._packed_stride(tensor, pack.inner)
+
+    def footprint(self, tensor: int) -> tuple[Table, int]:
+        """The offsets of the runs that hold a tensor's block, in rising order, and their length."""
+        axes = by_stride((a for group in self._groups for a in group if a.strides[tensor]), tensor)
+        lowest = sum(min(axis.strides[tensor], 0) * (axis.extent - 1) for axis in axes)
+        span, apart = 1, []
+        for axis in axes:
+            stride = abs(axis.strides[tensor])
+            if apart or (stride - span) * self._itemsize > ALIGNMENT:
+                apart.append((axis.extent, (stride, 0, 0)))
+            else:
+                span += stride * (axis.extent - 1)
+        starts = _positions(tuple(apart), self._itemsize)[:, 0] + lowest * self._itemsize
+        return starts, span * self._itemsize
 
     def _vectors(self, group: Group, unbroken: tuple[int, ...]) -> tuple[Table, Table]:
         return _vectors(volume(group), run_length(group, unbroken), self._lanes)

@@ -26,7 +26,7 @@ _MOST_ENTRIES = 512
 _SHORTEST_RUN_BYTES = 128  # Two cache lines, so that at least one is used whole.
 _LONGEST_RUN_BYTES = 16384  # Long enough for the hardware prefetcher to get ahead.
 _MOST_STREAMS = 32
-_BLOCKS_PER_CACHE = 4
+_BLOCKS_PER_CACHE = 8
 _OUTER_TERMS = 256
 _RIGHT_SHARE = 0.5
 _OUTER_VECTORS = 64
@@ -67,8 +67,7 @@ class Block:
         large = [
             tensor
             for tensor in TENSORS
-            if elements[tensor] > self._cache // 4
-            and not (tensor == RESULT and choice.task.is_free)
+            if (choice.task.cold[tensor] or elements[tensor] > self._cache // 4) and not (tensor == RESULT and choice.task.is_free)
         ]
         streams_right = choice.kind != "dot" and RIGHT in large and RIGHT not in choice.packed
         if streams_right and self._jumps(RIGHT):

@@ -48,14 +48,17 @@ class Task(NamedTuple):
     """The input that stands for the constant 1, in a step that only sums."""
     is_free: bool
     """Whether the result's strides are still to be chosen."""
+    cold: tuple[bool, ...]
+    """Whether each tensor is likely to be far from the core."""
 
     def swapped(self) -> "Task":
         batch, rows, columns, summed = (
             tuple([Axis(n, size, (b, a, c), extent) for n, size, (a, b, c), extent in group])
             for group in self.groups
         )
+        cold = self.cold[RIGHT], self.cold[LEFT], self.cold[RESULT]
         ones = None if self.ones is None else 1 - self.ones
-        return Task((batch, columns, rows, summed), self.dtype, ones, self.is_free)
+        return Task((batch, columns, rows, summed), self.dtype, ones, self.is_free, cold)
 
     def elements(self) -> list[int]:
         """How many elements left, right and result have."""

@@ -1,6 +1,6 @@
 """Lower a whole problem: tile each step, and give every tensor its place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ SCALAR_TERMS = 1024
 _CYCLES_WORTH_WAKING = 40_000  # Waking a sleeping worker costs the caller several microseconds.
 _ADDRESSABLE_ELEMENTS = 2**48
 _CACHE_LINE = 64
+_COLD_CACHES = 12
+_SMALLEST_COLD = 16
 _SPLIT = -1  # The label that tells partial results apart.
 _ROLES = ("left", "right", "result")
 
@@ -26,6 +28,7 @@ _ROLES = ("left", "right", "result")
 class _Stored(NamedTuple):
     place: Place
     strides: Strides
+    is_cold: bool = False
 
 
 _ONES = _Stored(Place("ones"), {})
@@ -52,8 +55,9 @@ class _Lowering:
         self._itemsize = problem.dtype.itemsize
         self._scalar_only = is_tiny(problem)
         self._spaces = {"shared": Workspace(_CACHE_LINE), "private": Workspace(_CACHE_LINE)}
+        self._outer_bytes = sum(self._bytes(t.strides) for t in problem.operands) + self._bytes(problem.pairings[-1].kept)
         self._tensors = {
-            tensor.number: _Stored(Place("operand", 0, position), tensor.strides)
+            tensor.number: _Stored(Place("operand", 0, position), tensor.strides, self._is_cold(tensor.strides, True))
             for position, tensor in enumerate(problem.operands)
         }
         self._clusters = clusters(problem, machine)
@@ -95,7 +99,7 @@ class _Lowering:
                 turns = nest.tiling.kept_turns * nest.tiling.splits
                 is_shared = turns > 1 and nest.tiling.cycles > CYCLES_WORTH_SHARING
                 self._stages.append(Stage((nest,), 1, is_shared))
-            self._record(root, _Stored(place, strides), nests[0].tiling)
+            self._record(root, _Stored(place, strides, self._is_cold(root.kept, place.home == 'result')), nests[0].tiling)
         for pairing in cluster.pairings:
             for number in pairing.inputs:
                 if self._tensors[number].place.home == "shared":
@@ -126,7 +130,7 @@ class _Lowering:
                 )
                 if is_root:
                     strides = chosen = self._with_cut_labels(chosen, root)
-                result = _Stored(target, chosen)
+                result = _Stored(target, chosen, is_root and self._is_cold(root.kept, place.home == 'result'))
                 by_place = {stored.place: stored.strides for stored in (*inputs, result)}
                 stage += [self._in_pieces(nest, by_place, cuts, turns, start) for nest in nests]
                 for stored in inputs:
@@ -191,9 +195,10 @@ class _Lowering:
             )
             for group in (pairing.batch, pairing.rows, pairing.columns, pairing.summed)
         )
+        cold = left.is_cold, right.is_cold, place.home != 'private' and self._is_cold(pairing.kept, place.home == 'result')
         ones = RIGHT if right is _ONES else None
         tiling, is_swapped, chosen = tile(
-            Task(groups, self._problem.dtype, ones, strides is None), setting
+            Task(groups, self._problem.dtype, ones, strides is None, cold), setting
         )
         places = (right.place, left.place) if is_swapped else (left.place, right.place)
         if tiling.splits == 1:
@@ -228,6 +233,15 @@ class _Lowering:
         Labels that the reader takes one position at a time go outermost."""
         cuts, never = self._reader_cuts.get(pairing.result, {}), len(self._problem.pairings)
         return lambda label: 1 if cuts.get(label) == 1 else -self._summed_at.get(label, never)
+
+    def _bytes(self, labels: Iterable[int]) -> int:
+        return prod([self._problem.sizes[label] for label in labels]) * self._itemsize
+
+    def _is_cold(self, labels: Iterable[int], is_outer: bool) -> bool:
+        """Operands and the result push each other out of the cache; intermediates are recent."""
+        nbytes, cache = self._bytes(labels), self._machine.cache_bytes
+        rivals = self._outer_bytes if is_outer else 2 * nbytes
+        return nbytes > cache // _SMALLEST_COLD and rivals > cache * _COLD_CACHES
 
     def _reserve(self, home: str, labels: Sequence[int], sizes: Sizes) -> Place:
         return Place(

@@ -75,6 +75,8 @@ class Tiling(NamedTuple):
     """For left, right and result. None means in place."""
     unbroken: tuple[int, ...]
     """The tensors in which each vector must be neighbouring elements."""
+    fetched: tuple[int, ...]
+    """The tensors whose next block is fetched into the cache during the work on this one."""
     kept_loops: Group
     summed_loops: Group
     chunk: int

@@ -1,6 +1,7 @@
 """From one step's labels and strides to its tiling, and to the layout of its result."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ _BYTES_PER_CYCLE = 16  # From the shared cache, to one core.
 _MOST_SUMMED_TURNS = 32
 _PARTIAL_ELEMENTS = 2**16  # Partial results may always take this much.
 _RESULT_RUN_BYTES = 512
+_FETCH = (0, 1, 2)
+_FETCH_SHARE = 0.4
 _VECTORS_WORTH_PACKING_LEFT = 8
 
 
@@ -172,6 +175,13 @@ def _finish(choice: Choice, groups: Groups, splits: int, cycles: float, setting:
         whole = unbroken if PACKED_GROUPS[kind][tensor][0] == along else ()
         packs[tensor] = best_pack(kind, groups, tensor, whole, isa, lanes)[1]
     kept_loops = loops(BATCH, ROWS, COLUMNS)
+    cache = setting.machine.cache_bytes // task.dtype.itemsize
+    fetched = tuple(
+        tensor
+        for tensor in _FETCH
+        if task.cold[tensor]
+        and prod(volume(groups[at]) for at in PACKED_GROUPS[kind][tensor]) <= cache * _FETCH_SHARE
+    )
     chunk = 1
     if keeper in packed and RESULT not in packed:
         for axis in kept_loops:
@@ -180,8 +190,7 @@ def _finish(choice: Choice, groups: Groups, splits: int, cycles: float, setting:
         kind,
         groups,
         shape,
-        tuple(packs),
-        unbroken,
+        tuple(packs), unbroken, fetched,
         kept_loops,
         loops(SUMMED),
         chunk,

@@ -3,6 +3,7 @@
 from llvmlite import binding, ir
 
 from einfold.executor.cpu.kernels.entry import emit_entries
+from einfold.executor.cpu.kernels.fetch import emit_fetch
 from einfold.executor.cpu.kernels.nests import emit_run_task
 from einfold.executor.cpu.kernels.packs import Pack
 from einfold.executor.cpu.kernels.pool import emit_pool
@@ -16,6 +17,7 @@ def build(isa: Isa, dtype: DType | None, target: binding.TargetMachine) -> bytes
     module = ir.Module()
     module.triple = target.triple
     if dtype is None:
+        emit_fetch(module)
         emit_run_task(module)
         emit_pool(module)
         emit_entries(module)

@@ -91,6 +91,10 @@ class Function:
     def variable(self, initial: Any) -> Variable:
         return Variable(self, initial)
 
+    def local(self, nbytes: int) -> Word:
+        """The address of some memory on the stack."""
+        return Word(self, self.ir.ptrtoint(self.prologue.alloca(ir.ArrayType(I64, nbytes // WORD)), I64))
+
     def range(self, start: Word | int, stop: Word | int, step: Word | int = 1) -> Iterator[Word]:
         """A loop. The body of the `for` is emitted once."""
         position = self.variable(start)
@@ -162,6 +166,10 @@ class Function:
         count = len(record._fields)  # type: ignore[attr-defined]
         return record(*(self.load(address + WORD * field) for field in range(count)))
 
+    def write(self, address: Word, record: Sequence[Word | int]) -> None:
+        for field, value in enumerate(record):
+            self.store(address + WORD * field, value)
+
     def fields(self, record: Callable[..., Record], address: Word) -> Record:
         """The addresses of a record's fields."""
         count = len(record._fields)  # type: ignore[attr-defined]
@@ -197,8 +205,8 @@ class Function:
         return self.ir.call(self._declare(name, signature), arguments)
 
     def prefetch(self, address: Word) -> None:
-        to_read, into_every_cache, data = I32(0), I32(3), I32(1)
-        arguments = [self.pointer(address), to_read, into_every_cache, data]
+        to_read, into_second_level, data = I32(0), I32(2), I32(1)
+        arguments = [self.pointer(address), to_read, into_second_level, data]
         self.intrinsic("llvm.prefetch.p0", ir.VoidType(), arguments)
 
     def _declare(self, name: str, signature: ir.FunctionType) -> Value:

@@ -144,7 +144,7 @@ def _take_workspace(f: Function, needed: Word) -> Word:
         f.call("Py_DecRef", memory.value)
         memory.value = 0
     with f.when(memory.value.equals(0)):
-        shape = Word(f, f.ir.ptrtoint(f.prologue.alloca(I64), I64))
+        shape = f.local(WORD)
         f.store(shape, needed)
         memory.value = _new_array(f, f.call("einfold_dtype_from_number", _UINT8), 1, shape, 0)
         with f.when(memory.value.equals(0)):

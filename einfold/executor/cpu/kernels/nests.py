@@ -3,6 +3,7 @@
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import Function, Word
+from einfold.executor.cpu.kernels.fetch import FETCHER_BYTES, fetch_a_share, start_fetching
 from einfold.executor.cpu.records import (
     NEST_BYTES,
     WORD,
@@ -16,9 +17,11 @@ from einfold.executor.cpu.records import (
     TileCall,
     size_of,
 )
+from einfold.planner.cpu.nest import LEFT, RESULT, RIGHT, TENSORS
 
 Position = list[Word]
 """The addresses of left, right and result, and of the `Block` to run there."""
+_BLOCK = 3
 
 
 def emit_run_task(module: ir.Module) -> None:
@@ -27,42 +30,39 @@ def emit_run_task(module: ir.Module) -> None:
     program, at_task, slots, worker = f.arguments
     head, task = f.read(Program, program), f.read(Task, at_task)
     workspace = f.load(slots + (head.operands + WORKSPACE_SLOT) * WORD)
-    private = workspace + head.private_offset + worker * head.private_bytes
+    blocks = _Blocks(f, program, workspace + head.private_offset + worker * head.private_bytes)
     for piece in f.range(task.piece, task.piece_end):
         for at_nest in f.rows(program + task.nests, program + task.nests_end, NEST_BYTES):
             nest = f.read(Nest, at_nest)
-            origin = []
-            for tensor in range(3):
-                place = f.read(Place, at_nest + size_of(Nest) + tensor * size_of(Place))
-                origin.append(
-                    f.load(slots + place.slot * WORD) + place.offset + worker * place.per_worker
-                )
+            places = [f.read(Place, at_nest + size_of(Nest) + n * size_of(Place)) for n in TENSORS]
+            origin = [f.load(slots + p.slot * WORD) + p.offset + worker * p.per_worker for p in places]
             origin.append(program + nest.blocks)
             origin = _advance(f, origin, program + nest.pieces, program + nest.kept, piece)
-            last = f.minimum(task.turn_end, nest.kept_turns * nest.splits)
-            with f.when(last.equals(1) & nest.summed_turns.equals(1)):
-                # One block, as in every small step: skip the divisions.
-                _Blocks(f, program, nest, private).run(origin, accumulate=0, unpack=last)
-            with f.when(last.differs(1) | nest.summed_turns.differs(1)):
-                _run_turns(f, program, nest, private, origin, task.turn, last)
+            blocks.begin(at_nest)
+            for is_one_block in f.either(nest.kept.equals(nest.loops_end)):
+                if is_one_block:  # As every small step is. It needs no divisions.
+                    blocks.push(origin, accumulates=0, unpacks=1)
+                else:
+                    _push_turns(f, program, nest, task, origin, blocks)
+    blocks.run_waiting()
     f.leave()
 
 
-def _run_turns(
-    f: Function, program: Word, nest: Nest, private: Word, origin: Position, first: Word, last: Word
+def _push_turns(
+    f: Function, program: Word, nest: Nest, task: Task, origin: Position, blocks: "_Blocks"
 ) -> None:
-    blocks = _Blocks(f, program, nest, private)
-    turn = f.variable(first)
+    turn, last = f.variable(task.turn), f.minimum(task.turn_end, nest.kept_turns * nest.splits)
     for _ in f.while_(lambda: turn.value < last):
         split, kept = turn.value // nest.kept_turns, turn.value % nest.kept_turns
         count = f.minimum(f.minimum(nest.chunk, last - turn.value), nest.kept_turns - kept)
         begin, end = (nest.summed_turns * n // nest.splits for n in (split, split + 1))
-        start = [*origin[:2], origin[2] + split * nest.split_stride, origin[3]]
+        start = list(origin)
+        start[RESULT] += split * nest.split_stride
         for summed in f.range(begin, end):
             partway = _advance(f, start, program + nest.summed, program + nest.loops_end, summed)
             for index in f.range(kept, kept + count):
                 position = _advance(f, partway, program + nest.kept, program + nest.summed, index)
-                blocks.run(position, accumulate=summed > begin, unpack=end.equals(summed + 1))
+                blocks.push(position, accumulates=summed > begin, unpacks=end.equals(summed + 1))
         turn.value += count
 
 
@@ -76,39 +76,69 @@ def _advance(f: Function, start: Position, loops: Word, loops_end: Word, turn: W
         rest.value //= loop.count
         for address, stride in zip(position, (loop.left, loop.right, loop.result)):
             address.value += index * stride
-        position[3].value += f.select(index.equals(loop.count - 1), loop.edge, 0)
+        position[_BLOCK].value += f.select(index.equals(loop.count - 1), loop.edge, 0)
     return [address.value for address in position]
 
 
 class _Blocks:
-    """Runs blocks, packing an input only when it is another than the last block's."""
+    """Runs each block once the next is known, so that the next can be fetched meanwhile."""
 
-    def __init__(self, f: Function, program: Word, nest: Nest, private: Word) -> None:
-        self._f, self._program = f, program
-        self._buffers = [
-            private + at for at in (nest.packed_left, nest.packed_right, nest.packed_result)
-        ]
-        # With zero strides, blocks of different extents can start at one address.
-        self._held = [(f.variable(0), f.variable(0)) for _ in range(2)]
+    def __init__(self, f: Function, program: Word, private: Word) -> None:
+        self._f, self._program, self._private = f, program, private
+        self._fetcher = f.local(FETCHER_BYTES)
+        self._beginning = f.variable(0)  # A nest none of whose blocks has been pushed yet.
+        # The block that waits.
+        self._nest, self._accumulates, self._unpacks = (f.variable(0) for _ in range(3))
+        self._position = [f.variable(0) for _ in range(_BLOCK + 1)]
+        # What each buffer holds. With zero strides, blocks of two extents can share an address.
+        self._held = [(f.variable(0), f.variable(0)) for _ in (LEFT, RIGHT)]
 
-    def run(self, position: Position, accumulate: Word | int, unpack: Word) -> None:
+    def begin(self, nest: Word) -> None:
+        self._beginning.value = nest
+
+    def push(self, position: Position, accumulates: Word | int, unpacks: Word | int) -> None:
+        f = self._f
+        for one_waits in f.either(self._nest.value):
+            if one_waits:
+                self.run_waiting(position)
+            else:  # With no work to hide behind, asking for the whole block at once is quickest.
+                fetch_a_share(f, self._start_fetching(position, 1))
+        with f.when(self._beginning.value):
+            self._nest.value, self._beginning.value = self._beginning.value, 0
+            for source, _ in self._held:
+                source.value = 0
+        for variable, address in zip(self._position, position):
+            variable.value = address
+        self._accumulates.value, self._unpacks.value = accumulates, unpacks
+
+    def run_waiting(self, following: Position | None = None) -> None:
         f, program = self._f, self._program
-        block = f.read(Block, position[3])
+        position = [variable.value for variable in self._position]
+        nest, block = f.read(Nest, self._nest.value), f.read(Block, position[_BLOCK])
         packs = block.pack_left, block.pack_right, block.unpack_result
-        for pack, tensor, buffer, (source, method) in zip(
-            packs, position, self._buffers, self._held
-        ):
-            with f.when(
-                pack.differs(0) & (tensor.differs(source.value) | pack.differs(method.value))
-            ):
-                self._pack(pack, tensor, buffer)
-                source.value, method.value = tensor, pack
-        tensors = [f.select(pack, *both) for pack, *both in zip(packs, self._buffers, position)]
-        for call in f.rows(program + block.calls, program + block.calls_end, size_of(TileCall)):
-            f.call(f.load(call), program, call, *tensors, accumulate)
-        with f.when(block.unpack_result.differs(0) & unpack):
-            self._pack(block.unpack_result, position[2], self._buffers[2])
+        buffers = [self._private + at for at in (nest.packed_left, nest.packed_right, nest.packed_result)]
 
-    def _pack(self, pack: Word, tensor: Word, buffer: Word) -> None:
-        call = self._program + pack
-        self._f.call(self._f.load(call), self._program, call, tensor, buffer)
+        def pack(tensor: int) -> None:
+            call = program + packs[tensor]
+            f.call(f.load(call), program, call, position[tensor], buffers[tensor])
+
+        for tensor, (source, method) in enumerate(self._held):
+            is_new = position[tensor].differs(source.value) | packs[tensor].differs(method.value)
+            with f.when(packs[tensor].differs(0) & is_new):
+                pack(tensor)
+                source.value, method.value = position[tensor], packs[tensor]
+        fetcher = self._start_fetching(following, block.tiles) if following else 0
+        tensors = [f.select(*choice) for choice in zip(packs, buffers, position)]
+        for call in f.rows(program + block.calls, program + block.calls_end, size_of(TileCall)):
+            f.call(f.load(call), program, call, *tensors, self._accumulates.value, fetcher)
+        with f.when(packs[RESULT].differs(0) & self._unpacks.value):
+            pack(RESULT)
+
+    def _start_fetching(self, following: Position, tiles: Word | int) -> Word:
+        f, block = self._f, self._f.read(Block, following[_BLOCK])
+        footprints = block.left_footprint, block.right_footprint, block.result_footprint
+        wanted = [
+            (f.select(then.differs(now.value), footprint, 0), then)
+            for footprint, now, then in zip(footprints, self._position, following)
+        ]
+        return start_fetching(f, self._fetcher, self._program, wanted, tiles)

@@ -11,31 +11,30 @@ from itertools import chain
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import Function, Value, Variable, Word
+from einfold.executor.cpu.kernels.fetch import fetch_a_share
 from einfold.executor.cpu.kernels.vectors import Factor, Vectors
 from einfold.executor.cpu.records import DOT_WAYS, Entry, Term, TileCall, size_of
 from einfold.planner.cpu.machine import Isa, tile_name
 from einfold.planner.dtypes import DType
 
 _ENTRY = size_of(Entry)
-# A sum of this many terms lasts long enough to hide fetching its result from main memory.
-_TERMS_WORTH_PREFETCH = 32
 
 Totals = list[list[list[Variable]]]
 """The running sums by row, column and part."""
 
 
 class Tile:
-    """Emits `function(program, call, left, right, result, accumulate)` for one kind and shape."""
+    """Emits `function(program, call, left, right, result, accumulate, fetcher)` for one shape."""
 
     def __init__(
         self, module: ir.Module, isa: Isa, dtype: DType, kind: str, height: int, width: int
     ) -> None:
-        self._f = f = Function(module, tile_name(kind, height, width), 6)
+        self._f = f = Function(module, tile_name(kind, height, width), 7)
         self._isa, self._kind = isa, kind
         # The scalar tile rounds each product, so that NumPy can reproduce its bits.
         self._single = Vectors(f, dtype, 1, fused=False)
         self._vectors = self._single if kind == "scalar" else Vectors(f, dtype, isa.lanes(dtype))
-        program, call_address, left, right, result, self._accumulate = f.arguments
+        program, call_address, left, right, result, self._accumulate, fetcher = f.arguments
         call = TileCall(*(program + field for field in f.read(TileCall, call_address)))
         self._summed = call.summed, call.summed_end
 
@@ -44,6 +43,7 @@ class Tile:
             base = Entry(left + batch.left, right + batch.right, result + batch.result, batch.mask)
             for at_rows in f.rows(call.rows, call.rows_end, _ENTRY * height):
                 for at_columns in f.rows(call.columns, call.columns_end, _ENTRY * width):
+                    fetch_a_share(f, fetcher)
                     self._tile(base, at_rows, height, at_columns, width)
         f.leave()
 
@@ -57,11 +57,6 @@ class Tile:
             self._sum_along_vectors(totals, lefts, rights)
             self._write(totals, base, at_rows, at_columns, [None] * width)
             return
-        if self._kind == "outer":
-            with f.when(self._summed[1] - self._summed[0] >= _TERMS_WORTH_PREFETCH * size_of(Term)):
-                for row in rows:
-                    for column in columns:
-                        f.prefetch(base.result + row.result + column.result)
         bits = [base.mask if self._kind == "lanes" else column.mask for column in columns]
         unmasked = [[None] * width]
         for masks in (
