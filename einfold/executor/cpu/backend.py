@@ -1,6 +1,7 @@
 """The `cpu` backend."""
 
 from collections.abc import Sequence
+from math import prod
 from types import ModuleType
 
 import numpy as np
@@ -13,6 +14,8 @@ from einfold.planner.cpu.lower import lower
 from einfold.planner.cpu.machine import Machine
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule
+
+_BYTES_WORTH_ALIGNING = 2**17  # Switching allocators takes a third of a microsecond.
 
 
 class CompiledExecutable:
@@ -35,11 +38,13 @@ class CompiledExecutable:
             records.Form(id(form.dtype), len(form.shape), words.add([form.shape, form.strides])[0])
             for form in forms
         ]
+        is_large = prod(result.shape) * result.dtype.itemsize >= _BYTES_WORTH_ALIGNING
         head = records.Signature(
             program=self._words.ctypes.data,
             variables=len(operands),
             forms=words.add(encoded)[0],
             constants=words.add([[array.ctypes.data for array in constants]])[0],
+            allocator=self._runtime.allocator if is_large else 0,
         )
         return self._runtime.bind(
             "shortcut", words.finish(head), self._words, forms, tuple(constants)

@@ -11,7 +11,17 @@ from einfold.executor.cpu.records import WORD, size_of
 from einfold.executor.cpu.tables import BlockTables, Table
 from einfold.planner.cpu.choice import cover
 from einfold.planner.cpu.machine import pack_name, tile_name, tile_shapes
-from einfold.planner.cpu.nest import RESULT, TENSORS, Axis, Groups, Nest, Pack, Place, Program, Tiling
+from einfold.planner.cpu.nest import (
+    RESULT,
+    TENSORS,
+    Axis,
+    Groups,
+    Nest,
+    Pack,
+    Place,
+    Program,
+    Tiling,
+)
 from einfold.planner.dtypes import DType
 
 # Some 10 ms. Ctrl-C is seen between tasks, and a late worker holds the others up by one task.
@@ -137,6 +147,7 @@ class _Encoder:
             tiling.summed_turns,
             tiling.splits,
             nest.split_stride * itemsize,
+            records.STREAM if tiling.streams else records.STORE,
             tiling.chunk,
             *nest.buffers,
         )
@@ -172,7 +183,9 @@ class _Encoder:
             function = self._address(tile_name(tiling.kind, *shape))
             calls.append(records.TileCall(function, *batch, top, bottom, left, right, *summed))
 
-        left, right, result = (self._pack(tables, tensor, tiling.packs[tensor]) for tensor in TENSORS)
+        left, right, result = (
+            self._pack(tables, tensor, tiling.packs[tensor]) for tensor in TENSORS
+        )
         footprints = (self._footprint(tables, n) if n in tiling.fetched else 0 for n in TENSORS)
         tiles *= (batch[1] - batch[0]) // entry
         return records.Block(left, right, result, *self._words.add(calls), tiles, *footprints)

@@ -25,7 +25,9 @@ _NUMPY_FUNCTIONS = {
     "array_or_scalar": 76,
     "new_array": 94,
     "equivalent_dtypes": 182,
+    "set_allocator": 304,
 }
+_ALLOCATOR_FUNCTIONS = ("allocate", "allocate_zeros", "reallocate", "release")
 _METH_O = 8
 _CHECKSUM_BYTES = 4
 _building = threading.RLock()
@@ -51,6 +53,15 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
+class _MemoryHandler(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char * 127),
+        ("version", ctypes.c_uint8),
+        ("context", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in _ALLOCATOR_FUNCTIONS),
+    )
+
+
 class Runtime:
     """The code that every dtype shares: the entry points, the workers and the loops."""
 
@@ -60,7 +71,12 @@ class Runtime:
         capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
         table = python.PyCapsule_GetPointer(ctypes.py_object(capsule), None)
         symbols = {name: table[place] for name, place in _NUMPY_FUNCTIONS.items()}
-        for name, address in {**symbols, "ndarray_type": id(np.ndarray), "none": id(None)}.items():
+        symbols |= {
+            "ndarray_type": id(np.ndarray),
+            "none": id(None),
+            "memory_error": id(MemoryError),
+        }
+        for name, address in symbols.items():
             binding.add_symbol(f"einfold_{name}", address)
         self._library = library = Library(machine.GENERIC, None)
         self._new_function = python.PyCFunction_NewEx
@@ -69,6 +85,15 @@ class Runtime:
             name: _MethodDefinition(name.encode(), library.address(name), _METH_O, None)
             for name in ("run", "shortcut")
         }
+        self._handler = _MemoryHandler(
+            b"einfold", 1, None, *map(library.address, _ALLOCATOR_FUNCTIONS)
+        )
+        self._capsule_name = b"mem_handler"
+        python.PyCapsule_New.restype = ctypes.c_void_p
+        self.allocator: int = python.PyCapsule_New(
+            ctypes.byref(self._handler), self._capsule_name, None
+        )
+        python.Py_IncRef(ctypes.py_object(self))  # Results may be freed after this module is.
         os.register_at_fork(
             after_in_child=ctypes.PYFUNCTYPE(None)(library.address("forget_workers"))
         )

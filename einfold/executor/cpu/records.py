@@ -14,6 +14,10 @@ DOT_WAYS = 4
 """Small dot tiles keep this many separate sums, so their table has a multiple of it."""
 
 
+STORE, ADD, STREAM = range(3)
+"""How a tile writes its sums. A streamed store passes the caches by, and never reads the line."""
+
+
 class Entry(NamedTuple):
     """One row of a tile's table: byte offsets into the three tensors."""
 
@@ -150,6 +154,8 @@ class Nest(NamedTuple):
     splits: Field
     """The summed turns are shared among this many partial results."""
     split_stride: Field
+    first_write: Field
+    """`STORE` or `STREAM`: how the first summed turn writes. The others `ADD`."""
     chunk: Field
     """This many kept turns go through one summed turn before any goes on to the next."""
     packed_left: Field
@@ -209,6 +215,8 @@ class Signature(NamedTuple):
     forms: Field
     constants: Field
     """The addresses of the program's remaining operands."""
+    allocator: Field
+    """The address of a NumPy memory handler for the result, or 0 for the usual one."""
 
 
 def size_of(record: Any) -> int:

@@ -27,8 +27,8 @@ _SHORTEST_RUN_BYTES = 128  # Two cache lines, so that at least one is used whole
 _LONGEST_RUN_BYTES = 16384  # Long enough for the hardware prefetcher to get ahead.
 _MOST_STREAMS = 32
 _BLOCKS_PER_CACHE = 8
-_OUTER_TERMS = 256
-_RIGHT_SHARE = 0.5
+_OUTER_TERM_BYTES = 2048
+_RIGHT_SHARE = 0.4
 _OUTER_VECTORS = 64
 _OUTER_ROWS = 96
 
@@ -67,7 +67,8 @@ class Block:
         large = [
             tensor
             for tensor in TENSORS
-            if (choice.task.cold[tensor] or elements[tensor] > self._cache // 4) and not (tensor == RESULT and choice.task.is_free)
+            if (choice.task.cold[tensor] or elements[tensor] > self._cache // 4)
+            and not (tensor == RESULT and choice.task.is_free)
         ]
         streams_right = choice.kind != "dot" and RIGHT in large and RIGHT not in choice.packed
         if streams_right and self._jumps(RIGHT):
@@ -116,7 +117,7 @@ class Block:
 
     def _fill_for_outer_tiles(self) -> None:
         """The right block waits in the cache while rows of the left pass by it."""
-        self._grow(SUMMED, min(_OUTER_TERMS, self._limits[SUMMED]))
+        self._grow(SUMMED, min(max(_OUTER_TERM_BYTES // self._itemsize, 256), self._limits[SUMMED]))
         rows = 1
         for axis in self._groups[ROWS]:
             rows *= axis.size

@@ -35,6 +35,9 @@ _STORE = 1.5
 _ADD_LANES = 4
 # A right factor read in place is misaligned and scattered, and each row of tiles pays for that.
 _IN_PLACE_DRAG = 1.1
+_TWO_VECTOR_DRAG = 1.25
+# Rows that are not neighbours along the sum take a new cache line for every few terms.
+_STRIDED_LEFT_DRAG = 1.03
 # A packed left factor this small stays packed from one block to the next.
 _REUSED_ELEMENTS = 512
 
@@ -136,6 +139,8 @@ def _vector_choices(
                     packed.append(RIGHT)
                 else:
                     cycles *= _IN_PLACE_DRAG
+            if kind == "outer" and all(axis.strides[LEFT] > 1 for axis in groups[SUMMED]):
+                cycles *= _STRIDED_LEFT_DRAG
             for tensor in packed:
                 _, first, second = PACKED_GROUPS[kind][tensor]
                 lines = volumes[first] * volumes[second]
@@ -162,6 +167,8 @@ def best_tile(
         sums = height * width
         loads = {"outer": height * parts / 2 + width, "stream": 2 * width}.get(kind, height + width)
         per_term = max(sums * parts / 2, (loads + 1) / 1.6) + (height + width) / 20
+        if kind != "outer":  # Both factors are vectors, which mostly straddle cache lines.
+            per_term *= _TWO_VECTOR_DRAG
         if kind != "dot" and summed > 8:  # Short sums overlap with the next tile's.
             per_term = max(per_term, _ADD_LATENCY)
         per_sum = (_ADD_LANES if kind == "dot" else _STORE) + parts - 1
@@ -209,7 +216,7 @@ def best_pack(
         groups[first], tensor
     ):
         first, second = second, first
-    if tensor in unbroken:
+    if tensor in unbroken or _holds_whole_vectors(groups[along], tensor, unbroken, lanes):
         return 2, Pack("copy", first)
     options = [(0.7 * lanes + 1, Pack("gather", first))]
     run = run_length(groups[first], (tensor,))
@@ -219,6 +226,17 @@ def best_pack(
     if isa.free_masks and tensor != RESULT:
         options.append((1.5 + 2 * _windows(groups[along], tensor, lanes), Pack("shuffle", first)))
     return min(options)
+
+
+def _holds_whole_vectors(group: Group, tensor: int, unbroken: Sequence[int], lanes: int) -> bool:
+    """Whether every vector is neighbours in a tensor that did not ask for it, edges included."""
+    axes = [axis for axis in group if axis.extent > 1]
+    if unbroken or not axes or axes[0].strides[tensor] != 1:
+        return False
+    if axes[0].size % lanes == axes[0].extent % lanes == 0:
+        return True
+    is_one_run = run_length(axes, (tensor,)) == volume(axes)
+    return is_one_run and all(axis.extent == axis.size for axis in axes[:-1])
 
 
 def _pace(group: Group, tensor: int) -> int:

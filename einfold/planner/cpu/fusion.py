@@ -101,7 +101,11 @@ class _Search:
         members = [root]
         for member in members:
             for number in member.inputs:
-                if number in self._makers and cut <= self._labels[number] and len(members) < _MOST_STEPS:
+                if (
+                    number in self._makers
+                    and cut <= self._labels[number]
+                    and len(members) < _MOST_STEPS
+                ):
                     members.append(self._makers[number])
         return tuple(members)
 
@@ -115,7 +119,9 @@ class _Search:
         *_, label = cluster.cuts
         coarse = cluster._replace(cuts={**cluster.cuts, label: max(self._sizes[label] // 8, 1)})
         inside = (self._bytes[step.result] for step in cluster.pairings[1:])
-        return sum(2 * n * (self._byte_cost(n) - _NEAR_BYTE / 2) for n in inside) - self._loss(coarse)
+        return sum(2 * n * (self._byte_cost(n) - _NEAR_BYTE / 2) for n in inside) - self._loss(
+            coarse
+        )
 
     def _gain(self, cluster: Cluster) -> float:
         pieces, workers = self._pieces(cluster.cuts), self._machine.workers
@@ -141,7 +147,11 @@ class _Search:
             piece_bytes = nbytes // self._pieces(cuts) * self._pieces(lacking)
             loss += nbytes * (self._pieces(lacking) - 1) * (_REREAD_BYTE + self._byte_cost(nbytes))
             strides = self._fixed.get(number, {})
-            runs = [abs(strides[n]) * extent * self._itemsize for n, extent in cuts.items() if strides.get(n)]
+            runs = [
+                abs(strides[n]) * extent * self._itemsize
+                for n, extent in cuts.items()
+                if strides.get(n)
+            ]
             run = min(runs, default=piece_bytes)
             if run < min(piece_bytes, _SHORTEST_RUN_BYTES):
                 loss += nbytes * self._byte_cost(nbytes) * _SHORTEST_RUN_BYTES / 4 / run

@@ -55,9 +55,13 @@ class _Lowering:
         self._itemsize = problem.dtype.itemsize
         self._scalar_only = is_tiny(problem)
         self._spaces = {"shared": Workspace(_CACHE_LINE), "private": Workspace(_CACHE_LINE)}
-        self._outer_bytes = sum(self._bytes(t.strides) for t in problem.operands) + self._bytes(problem.pairings[-1].kept)
+        self._outer_bytes = sum(self._bytes(t.strides) for t in problem.operands) + self._bytes(
+            problem.pairings[-1].kept
+        )
         self._tensors = {
-            tensor.number: _Stored(Place("operand", 0, position), tensor.strides, self._is_cold(tensor.strides, True))
+            tensor.number: _Stored(
+                Place("operand", 0, position), tensor.strides, self._is_cold(tensor.strides, True)
+            )
             for position, tensor in enumerate(problem.operands)
         }
         self._clusters = clusters(problem, machine)
@@ -99,7 +103,11 @@ class _Lowering:
                 turns = nest.tiling.kept_turns * nest.tiling.splits
                 is_shared = turns > 1 and nest.tiling.cycles > CYCLES_WORTH_SHARING
                 self._stages.append(Stage((nest,), 1, is_shared))
-            self._record(root, _Stored(place, strides, self._is_cold(root.kept, place.home == 'result')), nests[0].tiling)
+            self._record(
+                root,
+                _Stored(place, strides, self._is_cold(root.kept, place.home == "result")),
+                nests[0].tiling,
+            )
         for pairing in cluster.pairings:
             for number in pairing.inputs:
                 if self._tensors[number].place.home == "shared":
@@ -130,7 +138,9 @@ class _Lowering:
                 )
                 if is_root:
                     strides = chosen = self._with_cut_labels(chosen, root)
-                result = _Stored(target, chosen, is_root and self._is_cold(root.kept, place.home == 'result'))
+                result = _Stored(
+                    target, chosen, is_root and self._is_cold(root.kept, place.home == "result")
+                )
                 by_place = {stored.place: stored.strides for stored in (*inputs, result)}
                 stage += [self._in_pieces(nest, by_place, cuts, turns, start) for nest in nests]
                 for stored in inputs:
@@ -195,7 +205,11 @@ class _Lowering:
             )
             for group in (pairing.batch, pairing.rows, pairing.columns, pairing.summed)
         )
-        cold = left.is_cold, right.is_cold, place.home != 'private' and self._is_cold(pairing.kept, place.home == 'result')
+        cold = (
+            left.is_cold,
+            right.is_cold,
+            place.home != "private" and self._is_cold(pairing.kept, place.home == "result"),
+        )
         ones = RIGHT if right is _ONES else None
         tiling, is_swapped, chosen = tile(
             Task(groups, self._problem.dtype, ones, strides is None, cold), setting

@@ -77,6 +77,8 @@ class Tiling(NamedTuple):
     """The tensors in which each vector must be neighbouring elements."""
     fetched: tuple[int, ...]
     """The tensors whose next block is fetched into the cache during the work on this one."""
+    streams: bool
+    """Whether the result is written past the caches."""
     kept_loops: Group
     summed_loops: Group
     chunk: int

@@ -43,7 +43,8 @@ _PARTIAL_ELEMENTS = 2**16  # Partial results may always take this much.
 _RESULT_RUN_BYTES = 512
 _FETCH = (0, 1, 2)
 _FETCH_SHARE = 0.4
-_VECTORS_WORTH_PACKING_LEFT = 8
+_STREAM_CACHES = 16
+_VECTORS_WORTH_PACKING_LEFT = 12
 
 
 class Setting(NamedTuple):
@@ -176,10 +177,26 @@ def _finish(choice: Choice, groups: Groups, splits: int, cycles: float, setting:
         packs[tensor] = best_pack(kind, groups, tensor, whole, isa, lanes)[1]
     kept_loops = loops(BATCH, ROWS, COLUMNS)
     cache = setting.machine.cache_bytes // task.dtype.itemsize
+    streams = (
+        elements[RESULT] > cache * _STREAM_CACHES
+        and RESULT in unbroken
+        and RESULT not in packed
+        and not loops(SUMMED)
+        and lanes * task.dtype.itemsize == 64
+        and all(
+            axis.strides[RESULT] % lanes == 0
+            or (
+                axis in groups[along] and axis.strides[RESULT] < run_length(groups[along], unbroken)
+            )
+            for group in groups[:SUMMED]
+            for axis in group
+        )
+    )
     fetched = tuple(
         tensor
         for tensor in _FETCH
         if task.cold[tensor]
+        and not (streams and tensor == RESULT)
         and prod(volume(groups[at]) for at in PACKED_GROUPS[kind][tensor]) <= cache * _FETCH_SHARE
     )
     chunk = 1
@@ -190,7 +207,10 @@ def _finish(choice: Choice, groups: Groups, splits: int, cycles: float, setting:
         kind,
         groups,
         shape,
-        tuple(packs), unbroken, fetched,
+        tuple(packs),
+        unbroken,
+        fetched,
+        streams,
         kept_loops,
         loops(SUMMED),
         chunk,

@@ -4,6 +4,7 @@ from llvmlite import binding, ir
 
 from einfold.executor.cpu.kernels.entry import emit_entries
 from einfold.executor.cpu.kernels.fetch import emit_fetch
+from einfold.executor.cpu.kernels.memory import emit_allocator
 from einfold.executor.cpu.kernels.nests import emit_run_task
 from einfold.executor.cpu.kernels.packs import Pack
 from einfold.executor.cpu.kernels.pool import emit_pool
@@ -20,6 +21,7 @@ def build(isa: Isa, dtype: DType | None, target: binding.TargetMachine) -> bytes
         emit_fetch(module)
         emit_run_task(module)
         emit_pool(module)
+        emit_allocator(module)
         emit_entries(module)
     else:
         for kind in KINDS:

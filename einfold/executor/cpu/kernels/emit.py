@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from llvmlite import ir
 
-from einfold.executor.cpu.records import WORD
+from einfold.executor.cpu.records import ALIGNMENT, WORD
 
 Value: TypeAlias = Any
 """An llvmlite value of any type."""
@@ -91,9 +91,18 @@ class Function:
     def variable(self, initial: Any) -> Variable:
         return Variable(self, initial)
 
+    def shared(self, name: str, nbytes: int = WORD) -> Word:
+        """The address of some memory, zero at first, that every function can name."""
+        if name not in self.module.globals:
+            memory = ir.GlobalVariable(self.module, ir.ArrayType(I64, nbytes // WORD), name)
+            memory.initializer, memory.align = ir.Constant(memory.value_type, None), ALIGNMENT
+        return self.address_of(name)
+
     def local(self, nbytes: int) -> Word:
         """The address of some memory on the stack."""
-        return Word(self, self.ir.ptrtoint(self.prologue.alloca(ir.ArrayType(I64, nbytes // WORD)), I64))
+        return Word(
+            self, self.ir.ptrtoint(self.prologue.alloca(ir.ArrayType(I64, nbytes // WORD)), I64)
+        )
 
     def range(self, start: Word | int, stop: Word | int, step: Word | int = 1) -> Iterator[Word]:
         """A loop. The body of the `for` is emitted once."""

@@ -26,7 +26,7 @@ from einfold.executor.cpu.records import (
 )
 
 # Fresh memory costs a page fault per page, so one workspace is kept between calls, up to this size.
-MOST_KEPT_BYTES = 2**30
+_MOST_KEPT_BYTES = 2**30
 _HEAD = object.__basicsize__  # The type is its last word.
 _IS_ALIGNED = 0x100
 _UINT8 = 2
@@ -46,9 +46,8 @@ class _Array(NamedTuple):
 
 def emit_entries(module: ir.Module) -> None:
     """`run((words,), (*operands, result))` and `shortcut((words, ...), operands)`."""
-    for name in ("ndarray_type", "none"):  # The loader supplies their addresses.
+    for name in ("ndarray_type", "none", "memory_error"):  # The loader supplies their addresses.
         ir.GlobalVariable(module, I64, f"einfold_{name}")
-    ir.GlobalVariable(module, I64, "kept_workspace").initializer = I64(0)
     _emit_execute(module)
 
     f = Function(module, "run", 2)
@@ -71,15 +70,25 @@ def emit_entries(module: ir.Module) -> None:
     form = f.read(Form, words + signature.forms + signature.variables * size_of(Form))
     f.call("Py_IncRef", form.dtype)
     shape = words + form.axes
+    usual = f.variable(0)
+    with f.when(signature.allocator):
+        usual.value = f.call("einfold_set_allocator", signature.allocator)
     result = _new_array(f, form.dtype, form.rank, shape, shape + form.rank * WORD)
     with f.when(result.equals(0)):
         f.call("PyErr_Clear")  # The general path fails in the same way, with a better message.
+    with f.when(usual.value):
+        f.call("Py_DecRef", f.call("einfold_set_allocator", usual.value))
+        f.call("Py_DecRef", usual.value)
+    with f.when(result.equals(0)):
         _leave_with_none(f)
     constants = words + signature.constants
     with f.when(
         f.call("execute", signature.program, arrays, signature.variables, constants, result)
     ):
         f.call("Py_DecRef", result)
+        with f.when(f.call_int("PyErr_ExceptionMatches", f.address_of("einfold_memory_error"))):
+            f.call("PyErr_Clear")
+            _leave_with_none(f)
         f.leave(0)
     f.leave(f.call("einfold_array_or_scalar", result))
 
@@ -129,17 +138,17 @@ def _emit_execute(module: ir.Module) -> None:
     f.store(extra + PROGRAM_SLOT * WORD, program)
     interrupted = f.call("run_job", job)
 
-    for keeps in f.either(_length(f, memory) <= MOST_KEPT_BYTES):
+    for keeps in f.either(_length(f, memory) <= _MOST_KEPT_BYTES):
         f.call(
             "Py_DecRef",
-            f.atomic("xchg", f.address_of("kept_workspace"), memory) if keeps else memory,
+            f.atomic("xchg", f.shared("kept_workspace"), memory) if keeps else memory,
         )
     f.leave(interrupted)
 
 
 def _take_workspace(f: Function, needed: Word) -> Word:
     """An array of at least `needed` bytes that no other call has."""
-    memory = f.variable(f.atomic("xchg", f.address_of("kept_workspace"), 0))
+    memory = f.variable(f.atomic("xchg", f.shared("kept_workspace"), 0))
     with f.when(memory.value), f.when(_length(f, memory.value) < needed):
         f.call("Py_DecRef", memory.value)
         memory.value = 0

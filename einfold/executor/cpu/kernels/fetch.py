@@ -38,7 +38,11 @@ FETCHER_BYTES = size_of(_Fetcher) + 4 * size_of(_Source)
 
 
 def start_fetching(
-    f: Function, fetcher: Word, program: Word, wanted: Sequence[tuple[Word, Word]], tiles: Word | int
+    f: Function,
+    fetcher: Word,
+    program: Word,
+    wanted: Sequence[tuple[Word, Word]],
+    tiles: Word | int,
 ) -> Word:
     """Spread footprints, each with its tensor's address, over `tiles`. A footprint of 0 is skipped.
 

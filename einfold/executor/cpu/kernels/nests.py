@@ -5,6 +5,7 @@ from llvmlite import ir
 from einfold.executor.cpu.kernels.emit import Function, Word
 from einfold.executor.cpu.kernels.fetch import FETCHER_BYTES, fetch_a_share, start_fetching
 from einfold.executor.cpu.records import (
+    ADD,
     NEST_BYTES,
     WORD,
     WORKSPACE_SLOT,
@@ -35,13 +36,15 @@ def emit_run_task(module: ir.Module) -> None:
         for at_nest in f.rows(program + task.nests, program + task.nests_end, NEST_BYTES):
             nest = f.read(Nest, at_nest)
             places = [f.read(Place, at_nest + size_of(Nest) + n * size_of(Place)) for n in TENSORS]
-            origin = [f.load(slots + p.slot * WORD) + p.offset + worker * p.per_worker for p in places]
+            origin = [
+                f.load(slots + p.slot * WORD) + p.offset + worker * p.per_worker for p in places
+            ]
             origin.append(program + nest.blocks)
             origin = _advance(f, origin, program + nest.pieces, program + nest.kept, piece)
             blocks.begin(at_nest)
             for is_one_block in f.either(nest.kept.equals(nest.loops_end)):
                 if is_one_block:  # As every small step is. It needs no divisions.
-                    blocks.push(origin, accumulates=0, unpacks=1)
+                    blocks.push(origin, write=nest.first_write, unpacks=1)
                 else:
                     _push_turns(f, program, nest, task, origin, blocks)
     blocks.run_waiting()
@@ -62,7 +65,11 @@ def _push_turns(
             partway = _advance(f, start, program + nest.summed, program + nest.loops_end, summed)
             for index in f.range(kept, kept + count):
                 position = _advance(f, partway, program + nest.kept, program + nest.summed, index)
-                blocks.push(position, accumulates=summed > begin, unpacks=end.equals(summed + 1))
+                blocks.push(
+                    position,
+                    write=f.select(summed > begin, ADD, nest.first_write),
+                    unpacks=end.equals(summed + 1),
+                )
         turn.value += count
 
 
@@ -88,7 +95,7 @@ class _Blocks:
         self._fetcher = f.local(FETCHER_BYTES)
         self._beginning = f.variable(0)  # A nest none of whose blocks has been pushed yet.
         # The block that waits.
-        self._nest, self._accumulates, self._unpacks = (f.variable(0) for _ in range(3))
+        self._nest, self._write, self._unpacks = (f.variable(0) for _ in range(3))
         self._position = [f.variable(0) for _ in range(_BLOCK + 1)]
         # What each buffer holds. With zero strides, blocks of two extents can share an address.
         self._held = [(f.variable(0), f.variable(0)) for _ in (LEFT, RIGHT)]
@@ -96,7 +103,7 @@ class _Blocks:
     def begin(self, nest: Word) -> None:
         self._beginning.value = nest
 
-    def push(self, position: Position, accumulates: Word | int, unpacks: Word | int) -> None:
+    def push(self, position: Position, write: Word, unpacks: Word | int) -> None:
         f = self._f
         for one_waits in f.either(self._nest.value):
             if one_waits:
@@ -109,14 +116,16 @@ class _Blocks:
                 source.value = 0
         for variable, address in zip(self._position, position):
             variable.value = address
-        self._accumulates.value, self._unpacks.value = accumulates, unpacks
+        self._write.value, self._unpacks.value = write, unpacks
 
     def run_waiting(self, following: Position | None = None) -> None:
         f, program = self._f, self._program
         position = [variable.value for variable in self._position]
         nest, block = f.read(Nest, self._nest.value), f.read(Block, position[_BLOCK])
         packs = block.pack_left, block.pack_right, block.unpack_result
-        buffers = [self._private + at for at in (nest.packed_left, nest.packed_right, nest.packed_result)]
+        buffers = [
+            self._private + at for at in (nest.packed_left, nest.packed_right, nest.packed_result)
+        ]
 
         def pack(tensor: int) -> None:
             call = program + packs[tensor]
@@ -130,7 +139,7 @@ class _Blocks:
         fetcher = self._start_fetching(following, block.tiles) if following else 0
         tensors = [f.select(*choice) for choice in zip(packs, buffers, position)]
         for call in f.rows(program + block.calls, program + block.calls_end, size_of(TileCall)):
-            f.call(f.load(call), program, call, *tensors, self._accumulates.value, fetcher)
+            f.call(f.load(call), program, call, *tensors, self._write.value, fetcher)
         with f.when(packs[RESULT].differs(0) & self._unpacks.value):
             pack(RESULT)
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import I32, I64, Function, Word
-from einfold.executor.cpu.records import WORD, Field, Program, Task, size_of
+from einfold.executor.cpu.kernels.emit import I32, Function, Word
+from einfold.executor.cpu.records import Field, Program, Task, size_of
 from einfold.planner.cpu.machine import MOST_WORKERS
 
 # Some 100 µs, at 50 to 150 cycles a spin: enough to bridge a Python loop's work between two calls.
@@ -51,15 +51,12 @@ class _Worker(NamedTuple):
 
 def emit_pool(module: ir.Module) -> None:
     """`run_job(job)`, which returns 1 if a signal handler raised, and `forget_workers()`."""
-    words = (size_of(_Pool) + MOST_WORKERS * size_of(_Worker)) // WORD
-    state = ir.GlobalVariable(module, ir.ArrayType(I64, words), "pool")
-    state.initializer, state.align = ir.Constant(state.value_type, None), 64
     _emit_work(module)
     _emit_worker_main(module)
     _emit_run_job(module)
 
     f = Function(module, "forget_workers", 0)  # For a forked child, which has none of them.
-    for field in f.fields(_Pool, f.address_of("pool")):
+    for field in f.fields(_Pool, _pool(f)):
         f.store(field, 0)
     f.leave()
 
@@ -100,7 +97,7 @@ def _emit_work(module: ir.Module) -> None:
 def _emit_worker_main(module: ir.Module) -> None:
     f = Function(module, "worker_main", 1)
     (worker,) = f.arguments
-    pool, me = f.fields(_Pool, f.address_of("pool")), _worker(f, worker)
+    pool, me = f.fields(_Pool, _pool(f)), _worker(f, worker)
     seen, spins = f.variable(0), f.variable(0)
     for _ in f.while_(lambda: 1):
         for is_news in f.either(f.atomic_load(pool.jobs_posted).differs(seen.value)):
@@ -133,7 +130,7 @@ def _emit_worker_main(module: ir.Module) -> None:
 def _emit_run_job(module: ir.Module) -> None:
     f = Function(module, "run_job", 1)
     (at_job,) = f.arguments
-    job, pool = f.fields(Job, at_job), f.fields(_Pool, f.address_of("pool"))
+    job, pool = f.fields(Job, at_job), f.fields(_Pool, _pool(f))
     program = f.load(job.program)
     head = f.read(Program, program)
     with f.when(head.releases_gil.equals(0)):
@@ -181,8 +178,12 @@ def _rouse(f: Function, pool: _Pool, number: Word) -> None:
         f.call("PyThread_release_lock", f.load(worker.alarm))
 
 
+def _pool(f: Function) -> Word:
+    return f.shared("pool", size_of(_Pool) + MOST_WORKERS * size_of(_Worker))
+
+
 def _worker(f: Function, number: Word) -> _Worker:
-    return f.fields(_Worker, f.address_of("pool") + size_of(_Pool) + number * size_of(_Worker))
+    return f.fields(_Worker, _pool(f) + size_of(_Pool) + number * size_of(_Worker))
 
 
 def _wait(f: Function, is_over: Callable[..., Word]) -> None:

@@ -4,16 +4,26 @@ Every address is a base plus offsets from tables, so one compiled tile serves an
 kinds differ only in which group of labels the vectors run along; see `planner.cpu.machine`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import chain
+from operator import or_
 
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import Function, Value, Variable, Word
 from einfold.executor.cpu.kernels.fetch import fetch_a_share
 from einfold.executor.cpu.kernels.vectors import Factor, Vectors
-from einfold.executor.cpu.records import DOT_WAYS, Entry, Term, TileCall, size_of
+from einfold.executor.cpu.records import (
+    ADD,
+    ALIGNMENT,
+    DOT_WAYS,
+    STREAM,
+    Entry,
+    Term,
+    TileCall,
+    size_of,
+)
 from einfold.planner.cpu.machine import Isa, tile_name
 from einfold.planner.dtypes import DType
 
@@ -24,7 +34,7 @@ Totals = list[list[list[Variable]]]
 
 
 class Tile:
-    """Emits `function(program, call, left, right, result, accumulate, fetcher)` for one shape."""
+    """Emits `function(program, call, left, right, result, how, fetcher)` for one shape."""
 
     def __init__(
         self, module: ir.Module, isa: Isa, dtype: DType, kind: str, height: int, width: int
@@ -34,7 +44,7 @@ class Tile:
         # The scalar tile rounds each product, so that NumPy can reproduce its bits.
         self._single = Vectors(f, dtype, 1, fused=False)
         self._vectors = self._single if kind == "scalar" else Vectors(f, dtype, isa.lanes(dtype))
-        program, call_address, left, right, result, self._accumulate, fetcher = f.arguments
+        program, call_address, left, right, result, self._how, fetcher = f.arguments
         call = TileCall(*(program + field for field in f.read(TileCall, call_address)))
         self._summed = call.summed, call.summed_end
 
@@ -57,7 +67,7 @@ class Tile:
             self._sum_along_vectors(totals, lefts, rights)
             self._write(totals, base, at_rows, at_columns, [None] * width)
             return
-        bits = [base.mask if self._kind == "lanes" else column.mask for column in columns]
+        bits = self._mask_bits(base, columns)
         unmasked = [[None] * width]
         for masks in (
             unmasked if self._kind == "scalar" else vectors.masks(bits, self._isa.free_masks)
@@ -111,23 +121,42 @@ class Tile:
     def _write(
         self, totals: Totals, base: Entry, at_rows: Word, at_columns: Word, masks: Sequence[Value]
     ) -> None:
-        vectors = self._vectors
+        f, vectors = self._f, self._vectors
         stored = self._single if self._kind == "dot" else vectors
-        for accumulates in self._f.either(self._accumulate):
-            # Read again, or the offsets would hold registers all through the sum.
-            rows, columns = (
-                self._entries(at_rows, len(totals)),
-                self._entries(at_columns, len(masks)),
-            )
-            for row, sums in zip(rows, totals):
-                start = base.result + row.result
+        # Read again, or the offsets would hold registers all through the sum.
+        rows, columns = self._entries(at_rows, len(totals)), self._entries(at_columns, len(masks))
+        starts = [base.result + row.result for row in rows]
+
+        def results() -> Iterator[tuple[Word, Value, Value]]:
+            for start, sums in zip(starts, totals):
                 for column, total, mask in zip(columns, sums, masks):
                     value = vectors.finish(tuple(part.value for part in total))
-                    if self._kind == "dot":
-                        value = vectors.add_lanes(value)
-                    if accumulates:
-                        value = stored.add(value, stored.load(start + column.result, mask))
-                    stored.store(start + column.result, value, mask)
+                    yield (
+                        start + column.result,
+                        vectors.add_lanes(value) if self._kind == "dot" else value,
+                        mask,
+                    )
+
+        streams = f.variable(0)
+        if stored is vectors and vectors.lanes * vectors.itemsize == ALIGNMENT:
+            with f.when(self._how.equals(STREAM)):
+                offsets = reduce(or_, (*starts, *(column.result for column in columns)))
+                is_full = vectors.is_full(self._mask_bits(base, columns))
+                streams.value = is_full & (offsets % ALIGNMENT).equals(0)
+            with f.when(streams.value):
+                for address, value, _ in results():
+                    vectors.stream(address, value)
+        with f.when(streams.value.equals(0)):
+            for adds in f.either(self._how.equals(ADD)):
+                for address, value, mask in results():
+                    stored.store(
+                        address,
+                        stored.add(value, stored.load(address, mask)) if adds else value,
+                        mask,
+                    )
+
+    def _mask_bits(self, batch: Entry, columns: Sequence[Entry]) -> list[Word]:
+        return [batch.mask if self._kind == "lanes" else column.mask for column in columns]
 
     def _entries(self, address: Word, count: int) -> list[Entry]:
         return [self._f.read(Entry, address + _ENTRY * n) for n in range(count)]

@@ -39,8 +39,11 @@ class Vectors:
         if free:
             yield list(map(self.mask, bits))
         else:
-            for full in self._f.either(reduce(and_, bits).equals((1 << self._width) - 1)):
+            for full in self._f.either(self.is_full(bits)):
                 yield [None if full else self.mask(each) for each in bits]
+
+    def is_full(self, bits: Sequence[Word]) -> Word:
+        return reduce(and_, bits).equals((1 << self._width) - 1)
 
     def load(self, address: Word, mask: Value = None) -> Value:
         """Lanes outside the mask are not read, and come out zero."""
@@ -55,6 +58,11 @@ class Vectors:
         else:
             arguments = [vector, self._f.pointer(address), I32(1), mask]
             self._f.intrinsic(f"llvm.masked.store.{self._suffix}.p0", ir.VoidType(), arguments)
+
+    def stream(self, address: Word, vector: Value) -> None:
+        """Store a whole, aligned cache line straight to memory."""
+        store = self._f.ir.store(vector, self._f.pointer(address), align=self.lanes * self.itemsize)
+        store.set_metadata("nontemporal", self._f.module.add_metadata([I32(1)]))
 
     def broadcast(self, address: Word) -> Factor:
         """The element at `address`, in every lane."""
