@@ -29,6 +29,8 @@ def read_strategy(optimize: Any) -> Hashable:
         return "auto" if optimize else False
     if isinstance(optimize, str) or (callable(optimize) and isinstance(optimize, Hashable)):
         return optimize
+    if isinstance(optimize, SavedOrder):
+        return optimize
     if isinstance(optimize, Plan | Mapping):
         return saved_order(optimize)
     if not isinstance(optimize, list | tuple):
