@@ -1,6 +1,7 @@
 """From the arguments of a call to a request, with the checks and errors of a local call."""
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation
 from einfold.planner.plan import FORMAT_VERSION, SavedOrder
 from einfold.schemas.binary import Encoded, encode
-from einfold.schemas.forms import HostArray, dtype_name
+from einfold.schemas.forms import Form, HostArray, dtype_name, form_of
 
 _LOCAL_ONLY = ("out", "executor")
 
@@ -42,9 +43,7 @@ def contraction_request(
     arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
     device = common_device(arrays)
     if not handles:  # A mistake costs no upload. A handle may be stale, so then the server checks.
-        shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
-        dtype = read_dtype(request["dtype"]) if "dtype" in request else None
-        bind(parsed, shapes, dtypes, dtype, checked.casting)
+        _require_fit(parsed, tuple(map(form_of, arrays)), request.get("dtype"), checked.casting)
     if checked.order == "A":
         is_fortran = all(array.flags.f_contiguous for array in arrays) and all(
             sum(length > 1 for length in handle.shape) <= 1 for handle in handles.values()
@@ -76,6 +75,14 @@ def plan_request(
     every = [forms.get(at, (array.shape, array.dtype)) for at, array in enumerate(arrays)]
     names = [dtype_name(dtype) for _, dtype in every]
     return request | {"shapes": [shape for shape, _ in every], "dtypes": names}
+
+
+@lru_cache(maxsize=256)
+def _require_fit(
+    equation: Equation, forms: tuple[Form, ...], dtype: str | None, casting: str
+) -> None:
+    shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
+    bind(equation, shapes, dtypes, None if dtype is None else read_dtype(dtype), casting)
 
 
 def _read(

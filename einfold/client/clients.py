@@ -8,8 +8,8 @@ import httpx
 
 from einfold.client import operations
 from einfold.client.drivers import run_async, run_blocking
-from einfold.client.exchange import Steps
-from einfold.client.operations import Session, Ticket
+from einfold.client.exchange import Session, Steps
+from einfold.client.operations import Ticket
 from einfold.errors import OptionError
 
 _Arguments = ParamSpec("_Arguments")
@@ -100,15 +100,17 @@ class _BaseClient:
         if token and not (token.isascii() and token.isprintable()):
             raise OptionError("token must be printable ASCII")
         connect = min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
-        http = type(self)._open(
-            base_url=address,
-            headers={"authorization": f"Bearer {token}"} if token else None,
-            timeout=httpx.Timeout(timeout, connect=connect),
+        self._subject = Session(
+            type(self)._open(),
+            str(address.copy_with(query=None, fragment=None)).rstrip("/"),
+            {"authorization": f"Bearer {token}"} if token else {},
+            httpx.Timeout(timeout, connect=connect).as_dict(),
+            retries,
+            progress,
         )
-        self._subject = Session(http, retries, progress)
 
     def __repr__(self) -> str:
-        return f"<einfold.{type(self).__name__} of {self._subject.http.base_url.netloc.decode()}>"
+        return f"<einfold.{type(self).__name__} of {self._subject.address}>"
 
 
 class Client(_BaseClient):

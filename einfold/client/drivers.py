@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import closing
+from contextlib import aclosing, closing
 from typing import Any, TypeVar
 
 import httpx
@@ -23,7 +23,7 @@ def run_blocking(http: httpx.Client, steps: Steps[_Value]) -> _Value:
                 time.sleep(step.seconds)
             else:
                 try:
-                    with http.stream(**_arguments(step)) as response:
+                    with closing(http.send(step.build(iter), stream=True)) as response:
                         step.begin(response)
                         for chunk in response.iter_bytes():
                             step.take(chunk)
@@ -42,11 +42,9 @@ async def run_async(http: httpx.AsyncClient, steps: Steps[_Value]) -> _Value:
             if isinstance(step, Pause):
                 await asyncio.sleep(step.seconds)
             else:
-                arguments = _arguments(step)
-                if isinstance(arguments["content"], Iterator):
-                    arguments["content"] = _politely(arguments["content"])
                 try:
-                    async with http.stream(**arguments) as response:
+                    response = await http.send(step.build(_politely), stream=True)
+                    async with aclosing(response):
                         step.begin(response)
                         async for chunk in response.aiter_bytes():
                             step.take(chunk)
@@ -62,12 +60,6 @@ def _advance(steps: Steps[Any], failure: Exception | None) -> Exchange | Pause |
         return steps.throw(failure) if failure else next(steps)
     except StopIteration as end:
         return end.with_traceback(None)
-
-
-def _arguments(exchange: Exchange) -> dict[str, Any]:
-    headers, content = exchange.content()
-    request = exchange.request
-    return {"method": request.method, "url": request.path, "headers": headers, "content": content}
 
 
 async def _politely(chunks: Iterator[Chunk]) -> AsyncIterator[Chunk]:

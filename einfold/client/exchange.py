@@ -2,16 +2,19 @@
 
 import json
 import random
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import httpx
+import numpy as np
 
 from einfold.client.meter import Meter
 from einfold.errors import (
+    ArgumentError,
     DeadlineError,
     EinfoldError,
     NetworkError,
@@ -30,6 +33,29 @@ _LONGEST_PAUSE_SECONDS = 30
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
 
+@dataclass(frozen=True, repr=False)
+class Session:
+    """A client's connections and settings."""
+
+    http: Any
+    """An `httpx.Client` or an `httpx.AsyncClient`, for the driver."""
+    url: str
+    headers: dict[str, str]
+    timeouts: dict[str, float | None]
+    retries: int
+    progress: bool | None
+
+    @property
+    def address(self) -> str:
+        """The host and port, without any password that the URL has."""
+        return httpx.URL(self.url).netloc.decode()
+
+    def meter(self, progress: Any) -> Meter:
+        if not (progress is None or isinstance(progress, bool)):
+            raise ArgumentError("a callback cannot cross the wire: progress must be True or False")
+        return Meter(self.progress if progress is None else progress)
+
+
 class Request(NamedTuple):
     method: str
     path: str
@@ -43,38 +69,49 @@ class Request(NamedTuple):
 class Exchange:
     """One attempt. A driver sends the request, and hands the reply to `begin` and `take`."""
 
+    session: Session
     request: Request
     meter: Meter
     status: int = 0
     headers: httpx.Headers = field(init=False)
-    body: bytearray = field(default_factory=bytearray)
+    _buffer: memoryview = field(init=False)
+    _filled: int = 0
 
-    def content(self) -> tuple[dict[str, str], bytes | Iterator[Chunk] | None]:
-        """The request's headers and body."""
-        body, headers = self.request.body, {"accept": self.request.accept}
-        if body is None:
-            return headers, None
+    def build(self, stream: Callable[[Iterator[Chunk]], Any]) -> httpx.Request:
+        """`stream` turns the chunks of a large body into what the driver's client can send."""
+        method, path, body, accept, _ = self.request
+        headers, content = {**self.session.headers, "accept": accept}, None
         if isinstance(body, dict):
-            return headers | {"content-type": JSON}, write_json(body).encode()
-        nbytes = body.nbytes
-        headers |= {"content-type": BINARY, "content-length": str(nbytes)}
-        return headers, b"".join(body.chunks()) if nbytes <= CHUNK_BYTES else self._upload(body)
+            headers["content-type"], content = JSON, write_json(body).encode()
+        elif body is not None:
+            nbytes = body.nbytes
+            headers |= {"content-type": BINARY, "content-length": str(nbytes)}
+            is_small = nbytes <= CHUNK_BYTES
+            content = b"".join(body.chunks()) if is_small else stream(self._upload(body))
+        # Not `build_request`, whose merging of URLs and cookies is a fifth of a small call.
+        url, extensions = _url(self.session.url, path), {"timeout": self.session.timeouts}
+        return httpx.Request(method, url, headers=headers, content=content, extensions=extensions)
 
     def begin(self, response: httpx.Response) -> None:
         self.status, self.headers = response.status_code, response.headers
+        self._buffer = np.empty(int(self.headers.get("content-length", 0)), np.uint8).data
 
     def take(self, chunk: bytes) -> None:
-        before = len(self.body)
-        self.body += chunk
-        done = len(self.body)
-        if done > CHUNK_BYTES:
-            total = int(self.headers.get("content-length", 0)) or None
-            if done == total or before // CHUNK_BYTES < done // CHUNK_BYTES:
-                self.meter.show("download", done, total, format_bytes(done))
+        start, end = self._filled, self._filled + len(chunk)
+        if end > len(self._buffer):  # A proxy compressed the reply, or sent it in chunks.
+            self._buffer = np.resize(self._buffer, 2 * end).data
+        self._buffer[start:end] = chunk
+        self._filled = end
+        if start // CHUNK_BYTES < end // CHUNK_BYTES or end == len(self._buffer) > CHUNK_BYTES:
+            self.meter.show("download", end, len(self._buffer), format_bytes(end))
+
+    @property
+    def body(self) -> memoryview:
+        return self._buffer[: self._filled]
 
     def json(self) -> Any:
         try:
-            return json.loads(self.body)
+            return json.loads(bytes(self.body))
         except ValueError:
             raise RequestError("the reply is not JSON: is this an einfold server?") from None
 
@@ -84,7 +121,9 @@ class Exchange:
     def error(self) -> EinfoldError:
         if self.headers.get("content-type", "").startswith(PROBLEM):
             return error_of(self.json())
-        text = self.body[:200].decode(errors="replace")  # From a proxy, or some other server.
+        text = bytes(self.body[:200]).decode(
+            errors="replace"
+        )  # From a proxy, or some other server.
         return ServiceError(f"the server replied with status {self.status}: {text!r}")
 
     def _upload(self, body: Encoded) -> Iterator[Chunk]:
@@ -104,18 +143,18 @@ Steps: TypeAlias = Generator[Exchange | Pause, None, _Value]
 """An operation. A driver carries out each thing it yields, and throws in what that raised."""
 
 
-def send(request: Request, url: httpx.URL, retries: int, progress: bool | None) -> Steps[Exchange]:
+def send(session: Session, request: Request, progress: bool | None = None) -> Steps[Exchange]:
     """The successful exchange. A request is sent again only if that cannot do anything twice."""
     for attempt in count():
         pause = _FIRST_PAUSE_SECONDS * 2**attempt
         error: EinfoldError
         try:
-            with Meter(progress) as meter:
-                yield (exchange := Exchange(request, meter))
+            with session.meter(progress) as meter:
+                yield (exchange := Exchange(session, request, meter))
         except httpx.RequestError as cause:
             is_late = isinstance(cause, httpx.TimeoutException)
             error = (DeadlineError if is_late else NetworkError)(
-                f"{request.method} {request.path} on {url.netloc.decode()}: "
+                f"{request.method} {request.path} on {session.address}: "
                 f"{str(cause) or type(cause).__name__}"
             )
             error.__cause__ = cause
@@ -130,8 +169,13 @@ def send(request: Request, url: httpx.URL, retries: int, progress: bool | None) 
             )
             with suppress(ValueError):  # It may also be a date.
                 pause = max(pause, int(exchange.headers.get("retry-after", 0)))
-        if not is_safe or attempt >= retries:
+        if not is_safe or attempt >= session.retries:
             break
         # Clients that were refused together should not come back together.
         yield Pause(min(pause, _LONGEST_PAUSE_SECONDS) * random.uniform(1, 1.5))
     raise error
+
+
+@lru_cache(maxsize=256)
+def _url(base: str, path: str) -> httpx.URL:
+    return httpx.URL(base + path)

@@ -7,10 +7,9 @@ from urllib.parse import quote
 
 from einfold.api.placement import as_arrays, move
 from einfold.client.calls import Delivery, contraction_request, plan_request
-from einfold.client.exchange import Exchange, Pause, Request, Steps, send
+from einfold.client.exchange import Pause, Request, Session, Steps, send
 from einfold.client.handles import Handle, Progress
-from einfold.client.meter import Meter
-from einfold.errors import ArgumentError, DeadlineError, NotFoundError
+from einfold.errors import DeadlineError, NotFoundError
 from einfold.planner.plan import Plan, plan_from_dict
 from einfold.schemas.binary import BINARY, Encoded, sole_header
 from einfold.schemas.forms import form_of
@@ -19,24 +18,6 @@ from einfold.schemas.names import checked_name
 # A job is polled at a tenth of the time that it has been waited for, within these bounds.
 _SHORTEST_POLL_SECONDS = 0.01
 _LONGEST_POLL_SECONDS = 1
-
-
-@dataclass(frozen=True)
-class Session:
-    """A client's connections and settings."""
-
-    http: Any
-    """An `httpx.Client` or an `httpx.AsyncClient`, for the driver."""
-    retries: int
-    progress: bool | None
-
-    def send(self, request: Request, progress: bool | None = None) -> Steps[Exchange]:
-        return send(request, self.http.base_url, self.retries, self.wants_progress(progress))
-
-    def wants_progress(self, given: Any) -> bool | None:
-        if not (given is None or isinstance(given, bool)):
-            raise ArgumentError("a callback cannot cross the wire: progress must be True or False")
-        return self.progress if given is None else given
 
 
 @dataclass(frozen=True)
@@ -61,7 +42,7 @@ def einsum(
 ) -> Steps[Any]:
     """What `einfold.einsum` returns, computed on the server. An operand may be a handle."""
     body, deliver = contraction_request(equation, operands, options)
-    reply = yield from session.send(Request("POST", "/v1/einsum", body, BINARY), progress)
+    reply = yield from send(session, Request("POST", "/v1/einsum", body, BINARY), progress)
     return deliver(reply.array())
 
 
@@ -77,7 +58,7 @@ def einsum_into(
     """Contract, and keep the result on the server under `name`, which may be an operand's."""
     body, _ = contraction_request(equation, operands, options, into=_name_of(name))
     request = Request("POST", "/v1/einsum", body, is_repeatable=False)
-    return Handle._read((yield from session.send(request, progress)).json())
+    return Handle._read((yield from send(session, request, progress)).json())
 
 
 def plan(
@@ -85,36 +66,36 @@ def plan(
 ) -> Steps[Plan]:
     """The server's plan for C-ordered operands. A shape may also be an array or a handle."""
     request = Request("POST", "/v1/plan", plan_request(equation, shapes, dtypes, options))
-    return plan_from_dict((yield from session.send(request)).json())
+    return plan_from_dict((yield from send(session, request)).json())
 
 
 def put(session: Session, name: str, array: Any, *, progress: bool | None = None) -> Steps[Handle]:
     """Store or replace a tensor. It is on the server's disk when this returns."""
     path, array = _tensor_path(name), move(as_arrays([array])[0], None)
     body = Encoded(sole_header("tensor", form_of(array)), [array])
-    return Handle._read((yield from session.send(Request("PUT", path, body), progress)).json())
+    return Handle._read((yield from send(session, Request("PUT", path, body), progress)).json())
 
 
 def get(session: Session, name: str | Handle, *, progress: bool | None = None) -> Steps[Any]:
     """A stored tensor, as a NumPy array."""
     request = Request("GET", _tensor_path(name), accept=BINARY)
-    return (yield from session.send(request, progress)).array()
+    return (yield from send(session, request, progress)).array()
 
 
 def delete(session: Session, name: str | Handle) -> Steps[None]:
     """Remove a stored tensor. Work that already uses it goes on."""
-    yield from session.send(Request("DELETE", _tensor_path(name), is_repeatable=False))
+    yield from send(session, Request("DELETE", _tensor_path(name), is_repeatable=False))
 
 
 def tensors(session: Session) -> Steps[list[Handle]]:
     """Your stored tensors, in the order of their names."""
-    reply = yield from session.send(Request("GET", "/v1/tensors"))
+    reply = yield from send(session, Request("GET", "/v1/tensors"))
     return list(map(Handle._read, reply.json()["tensors"]))
 
 
 def capabilities(session: Session) -> Steps[dict[str, Any]]:
     """The server's devices, dtypes, options and limits."""
-    return dict((yield from session.send(Request("GET", "/v1/capabilities"))).json())
+    return dict((yield from send(session, Request("GET", "/v1/capabilities"))).json())
 
 
 def submit(
@@ -122,8 +103,8 @@ def submit(
 ) -> Steps[Ticket]:
     """Start a contraction as a job, which goes on without this client and survives restarts."""
     body, deliver = contraction_request(equation, operands, options)
-    reply = yield from session.send(
-        Request("POST", "/v1/jobs", body, is_repeatable=False), progress
+    reply = yield from send(
+        session, Request("POST", "/v1/jobs", body, is_repeatable=False), progress
     )
     return Ticket(session, reply.json()["id"], deliver)
 
@@ -132,18 +113,18 @@ def job(session: Session, id: str) -> Steps[Ticket]:
     """A job that was submitted earlier, perhaps by another process."""
     if not (isinstance(id, str) and id.isascii() and id.isalnum()):
         raise NotFoundError(f"there is no job {id!r}")
-    reply = yield from session.send(Request("GET", f"/v1/jobs/{id}"))
+    reply = yield from send(session, Request("GET", f"/v1/jobs/{id}"))
     return Ticket(session, id, Delivery(reply.json()["order"]))
 
 
 def job_progress(ticket: Ticket) -> Steps[Progress]:
     """The job's state, and the fraction of it that is done."""
-    return Progress._read((yield from ticket.session.send(Request("GET", ticket.path))).json())
+    return Progress._read((yield from send(ticket.session, Request("GET", ticket.path))).json())
 
 
 def job_cancel(ticket: Ticket) -> Steps[Progress]:
     """Stop the job, or discard its result if it is done."""
-    return Progress._read((yield from ticket.session.send(Request("DELETE", ticket.path))).json())
+    return Progress._read((yield from send(ticket.session, Request("DELETE", ticket.path))).json())
 
 
 def job_result(
@@ -151,7 +132,7 @@ def job_result(
 ) -> Steps[Any]:
     """Wait for the job, and return or raise what `einsum` would. A timeout leaves it running."""
     start = monotonic()
-    with Meter(ticket.session.wants_progress(progress)) as meter:
+    with ticket.session.meter(progress) as meter:
         while True:
             now = yield from job_progress(ticket)
             meter.show(f"job {ticket.id[:8]}", now.fraction, 1, now.state)
@@ -163,7 +144,7 @@ def job_result(
             pause = min(max(waited / 10, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
             yield Pause(pause if timeout is None else min(pause, timeout - waited))
     request = Request("GET", f"{ticket.path}/result", accept=BINARY)
-    return ticket.delivery((yield from ticket.session.send(request, progress)).array())
+    return ticket.delivery((yield from send(ticket.session, request, progress)).array())
 
 
 def _name_of(name: str | Handle) -> str:

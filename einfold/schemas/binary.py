@@ -5,6 +5,7 @@ A file is eight bytes that give the header's length, the JSON header, and the te
 
 import reprlib
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ FORMAT_VERSION = 1
 PREFIX_BYTES = 8
 
 _ALIGNMENT = 64  # Of the data, so that a mapped or buffered file needs no copy.
+_HEADERS_KEPT = 256  # Calls repeat, and a header costs more than a small contraction does.
 _NAMES = {code: name for name, code in SAFETENSORS_CODES.items() if name != "complex128"}
 
 
@@ -61,6 +63,7 @@ def encode(arrays: Mapping[str, HostArray], content: Mapping[str, Any]) -> Encod
     return Encoded(write_header(forms, content), list(arrays.values()))
 
 
+@lru_cache(maxsize=_HEADERS_KEPT)
 def sole_header(key: str, form: Form) -> bytes:
     """The header of a file of one tensor, such as a result."""
     return write_header({key: form}, {key: {"tensor": key}})
@@ -83,7 +86,7 @@ def write_header(forms: Mapping[str, Form], content: Mapping[str, Any]) -> bytes
     return len(text).to_bytes(PREFIX_BYTES, "little") + text
 
 
-def header_length(prefix: bytes | bytearray) -> int:
+def header_length(prefix: Chunk) -> int:
     return int.from_bytes(prefix[:PREFIX_BYTES], "little")
 
 
@@ -109,20 +112,27 @@ def read_header(text: bytes, max_nesting: int = NESTING) -> Header:
     return Header(forms, content)
 
 
-def decode_sole(file: bytearray) -> HostArray:
+def decode_sole(file: memoryview) -> HostArray:
     """The one tensor of a whole file, as a view."""
     start = PREFIX_BYTES + header_length(file)
-    forms = list(read_header(bytes(file[PREFIX_BYTES:start])).forms.values())
+    forms = _forms_in(bytes(file[PREFIX_BYTES:start]))
     if len(forms) != 1 or start + forms[0].nbytes != len(file):
         raise RequestError("the reply does not hold exactly one whole tensor")
     return np.ndarray(forms[0].shape, forms[0].dtype, file, start)
 
 
+@lru_cache(maxsize=_HEADERS_KEPT)
+def _forms_in(header: bytes) -> tuple[Form, ...]:
+    return tuple(read_header(header).forms.values())
+
+
 def _read_content(metadata: Any, max_nesting: int) -> dict[str, Any] | None:
     if not isinstance(metadata, dict) or "einfold" not in metadata:
         return None
-    text = metadata["einfold"]
-    content = read_json(text, "the metadata 'einfold'", max_nesting) if type(text) is str else None
+    content = None
+    if isinstance(metadata["einfold"], str):
+        text = metadata["einfold"].encode(errors="surrogatepass")
+        content = read_json(text, "the metadata 'einfold'", max_nesting)
     if not isinstance(content, dict):
         raise RequestError("the metadata 'einfold' must be a string that holds a JSON object")
     version = content.pop("version", None)

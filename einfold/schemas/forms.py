@@ -1,5 +1,6 @@
 """The shapes and dtypes that can cross the wire, and an array's bytes in row-major order."""
 
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
@@ -52,16 +53,21 @@ class Form(NamedTuple):
 @lru_cache(maxsize=64)
 def dtype_name(dtype: DType) -> str:
     """The dtype's name on the wire. Raises for a dtype that cannot cross it."""
-    if dtype.name not in SAFETENSORS_CODES:
+    return _checked_name(dtype.name)
+
+
+def wire_dtype(name: str) -> DType:
+    """The dtype of a name from the wire."""
+    return read_dtype(_checked_name(name))
+
+
+def _checked_name(name: str) -> str:
+    if name not in SAFETENSORS_CODES:
         raise DTypeError(
-            f"dtype {dtype} cannot be used over HTTP; the dtypes are {', '.join(SAFETENSORS_CODES)}"
+            f"dtype {reprlib.repr(name)} cannot be used over HTTP; "
+            f"the dtypes are {', '.join(SAFETENSORS_CODES)}"
         )
-    return dtype.name
-
-
-def wire_dtype(spec: Any) -> DType:
-    """The dtype that `spec` names, as it crosses the wire."""
-    return read_dtype(dtype_name(read_dtype(spec)))
+    return name
 
 
 def read_form(data: Mapping[str, Any]) -> Form:

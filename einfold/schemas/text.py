@@ -21,13 +21,15 @@ _NON_FINITE = {"nan", "inf", "-inf"}
 _NUMBERS_PER_CHUNK = 4096  # A few milliseconds of holding the interpreter's lock.
 
 write_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_write_numbers = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def read_json(text: bytes | str, owner: str, max_nesting: int = NESTING) -> Any:
+def read_json(text: bytes, owner: str, max_nesting: int = NESTING) -> Any:
     """Parse a document that nobody has vouched for."""
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
-        too_deep = _is_deeper(document, max_nesting)
+        may_be_deep = text.count(b"[") + text.count(b"{") > max_nesting
+        too_deep = may_be_deep and _is_deeper(document, max_nesting)
     except RecursionError:
         too_deep = True
     except ValueError as error:
@@ -109,6 +111,8 @@ def _convert(values: HostArray, kinds: set[type], dtype: DType, owner: str) -> H
             fits = str not in kinds and array.tolist() == values.tolist()
         else:
             wide = values.astype(np.float64)
+            if dtype == wide.dtype:
+                return wide
             with np.errstate(all="ignore"):
                 array = wide.astype(dtype)
                 fits = np.array_equal(np.isinf(array), np.isinf(wide))
@@ -127,7 +131,7 @@ def json_chunks(array: HostArray) -> Iterator[str]:
         piece = flat[start : start + _NUMBERS_PER_CHUNK]
         if piece.dtype.kind == "c":
             piece = piece.view(piece.real.dtype).reshape(-1, 2)
-        text = json.dumps(piece.tolist(), separators=(",", ":"))[1:-1]
+        text = _write_numbers(piece.tolist())[1:-1]
         text = text.replace("NaN", '"nan"').replace("-Infinity", '"-inf"')
         yield "," * bool(start) + text.replace("Infinity", '"inf"')
     yield "]}"

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from einfold.errors import LimitError, MemoryLimitError, OutOfMemoryError
@@ -43,6 +44,8 @@ class Engine:
         self._heavy = ThreadPoolExecutor(settings.max_running, "einfold-heavy")
         self._workers = Workers()
         self._costs: dict[Spec, Cost] = {}
+        # Calls that differ only in their data have the same header.
+        self._decode_header = lru_cache(_COSTS_KEPT)(self._decode)
 
     def close(self) -> None:
         self._workers.close()
@@ -60,9 +63,11 @@ class Engine:
         if bound > _TEXT_BYTES_ON_LOOP:
             await memory.resize(min(bound * _MEMORY_PER_TEXT_BYTE, self.memory.capacity))
         text = await body.read_text()
-        arguments = (text, self._settings, *arguments)
         if len(text) <= _TEXT_BYTES_ON_LOOP:
-            return decoder(*arguments)
+            decode = self._decode_header if body.is_binary else self._decode
+            decoded: _Value = decode(decoder, text, *arguments)
+            return decoded
+        arguments = (text, self._settings, *arguments)
         if len(text) <= _TEXT_BYTES_ON_THREAD:
             return await self.run_light(decoder, *arguments)
         return await self._in_worker(self._decoding, None, decoder, *arguments)
@@ -116,6 +121,9 @@ class Engine:
     async def run_heavy(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
         """The caller holds a share of `running`, so a thread is free."""
         return await asyncio.get_running_loop().run_in_executor(self._heavy, function, *arguments)
+
+    def _decode(self, decoder: Callable[..., Any], text: bytes, *arguments: Any) -> Any:
+        return decoder(text, self._settings, *arguments)
 
     async def _in_worker(
         self, slots: Budget, timeout: float | None, function: Callable[..., _Value], *arguments: Any
