@@ -7,7 +7,7 @@ serve: .venv/installed
 	$(BIN)/einfold serve $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -rfEs $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,0 +1,168 @@
+import asyncio
+import gzip
+import inspect
+import json
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import einfold
+from einfold.client import exchange
+from einfold.client.clients import AsyncJob, Job
+from tests.oracle import assert_same
+
+LARGE = np.arange(2**19, dtype=float).reshape(512, -1)
+OVERLOAD = {"type": "urn:einfold:problem:overload", "detail": "busy", "limit": "max_requests"}
+
+
+def public(kind):
+    return {name: getattr(kind, name) for name in dir(kind) if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("kinds", [(einfold.Client, einfold.AsyncClient), (Job, AsyncJob)])
+def test_the_two_clients_have_the_same_methods(kinds):
+    blocking, awaitable = map(public, kinds)
+    assert blocking.keys() == awaitable.keys()
+    for name, method in awaitable.items():
+        assert inspect.iscoroutinefunction(method)
+        assert method.__doc__
+        assert list(inspect.signature(method).parameters) == list(
+            inspect.signature(blocking[name]).parameters
+        )
+
+
+def test_the_async_client_does_everything_and_many_things_at_once(server, client):
+    async def use():
+        async with einfold.AsyncClient(server.url) as remote:
+            handle = await remote.put("a", LARGE.T)
+            calls = [remote.einsum("ij,->", handle, float(scale)) for scale in range(8)]
+            assert await asyncio.gather(*calls) == [LARGE.sum() * scale for scale in range(8)]
+            assert_same(await remote.get(await remote.einsum_into("b", "ij->ji", handle)), LARGE)
+            assert (await remote.plan("ij,kj", handle, handle)).multiply_adds == 2**29
+            job = await remote.job((await remote.submit("ij->", handle)).id)
+            assert await job.result() == LARGE.sum()
+            assert (await job.cancel()).state == (await job.progress()).state == "cancelled"
+            await remote.delete("b")
+            assert await remote.tensors() == [handle]
+            with pytest.raises(einfold.ShapeError):
+                await remote.einsum("i", handle)
+
+    asyncio.run(use())
+
+
+def test_bars_show_for_transfers_and_jobs_when_asked_and_not_in_a_pipe(client, capsys):
+    client.get(client.put("a", LARGE))
+    assert capsys.readouterr() == ("", "")
+    client.submit("ij->ji", LARGE, progress=True).result(progress=True)
+    out, bars = capsys.readouterr()
+    assert [line.split()[0] for line in bars.splitlines()] == ["upload", "job", "download"]
+    assert (out, bars.count("100%")) == ("", 3)
+
+
+@contextmanager
+def scripted(*script, **options):
+    """A client of a server that answers as the script says, and the requests that it got."""
+    requests, over = [], threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            requests.append(self.rfile.read(int(self.headers.get("content-length", 0))))
+            step = script[len(requests) - 1]
+            if step == "hang":
+                over.wait()
+            elif step != "drop":
+                status, headers, body = step
+                self.send_response(status)
+                for header in headers.items():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(body)
+
+        do_GET = do_POST = do_PUT = do_DELETE = answer
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            with einfold.Client(f"http://127.0.0.1:{server.server_port}", **options) as client:
+                yield client, requests
+        finally:
+            over.set()
+            server.shutdown()
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    asked, pause = [], exchange.Pause
+    monkeypatch.setattr(exchange, "Pause", lambda seconds: asked.append(seconds) or pause(0))
+    return asked
+
+
+BUSY = (
+    503,
+    {"content-type": "application/problem+json", "retry-after": "7"},
+    json.dumps(OVERLOAD).encode(),
+)
+RESULT = (
+    200,
+    {"content-encoding": "gzip"},
+    gzip.compress(safetensors.numpy.save({"result": LARGE}), 1),
+)
+
+
+def test_a_repeatable_call_is_sent_again_whole_after_a_break_or_a_refusal(pauses):
+    with scripted("drop", (502, {}, b"gateway"), BUSY, RESULT) as (client, requests):
+        assert_same(client.einsum("ij", LARGE), LARGE)
+    assert len(set(requests)) == 1
+    assert pauses[0] < pauses[1] < 7 <= pauses[2]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client: client.submit("i", [1]),
+        lambda client: client.einsum_into("a", "i", [1]),
+        lambda client: client.delete("a"),
+    ],
+)
+def test_a_call_that_may_have_had_its_effect_is_not_sent_again(pauses, call):
+    with scripted(BUSY, "drop") as (client, requests), pytest.raises(ConnectionError):
+        call(client)
+    assert len(requests) == 2
+    with (
+        scripted((502, {}, b"gateway")) as (client, _),
+        pytest.raises(einfold.ServiceError, match="502"),
+    ):
+        call(client)
+
+
+def test_retries_run_out_and_a_timeout_is_not_retried(pauses):
+    with scripted(BUSY, BUSY, retries=1) as (client, _), pytest.raises(einfold.OverloadError):
+        client.tensors()
+    with scripted("hang", timeout=0.1) as (client, requests), pytest.raises(TimeoutError):
+        client.einsum("i", [1])
+    assert len(requests) == 1
+
+
+def test_a_wrong_address_is_a_clear_error():
+    with pytest.raises(einfold.OptionError, match="http://"):
+        einfold.Client("localhost:8000")
+    page = (200, {}, b"<html>")
+    with scripted(page) as (client, _), pytest.raises(einfold.RequestError, match="einfold server"):
+        client.tensors()
+
+
+def test_importing_einfold_loads_nothing_of_the_service():
+    code = "import sys, einfold; print(*sys.modules); einfold.Client; print(*sys.modules)"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    before, after = (set(line.split()) for line in run.stdout.splitlines())
+    assert not before & {"httpx", "fastapi", "pydantic", "rich", "typer"}
+    assert after & {"httpx", "fastapi", "pydantic"} == {"httpx"}

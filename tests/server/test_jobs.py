@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+
+import einfold
+from tests.oracle import BFLOAT16, assert_same, expected, random_array
+from tests.serving import PRODUCT, is_gone, problem, slow_product, until
+
+
+def submit_slow(client, length):
+    arguments, options = slow_product(length)
+    return client.submit(*arguments, **options)
+
+
+def wait_until_running(job, attempt=1):
+    until(lambda: (now := job.progress()).state == "running" and now.attempts == attempt)
+
+
+def test_a_job_in_json_is_followed_to_its_result(server):
+    reply = server.http.post("/v1/jobs", json=PRODUCT)
+    assert reply.status_code == 202
+    path = reply.headers["location"]
+    until(lambda: server.http.get(path).json()["state"] == "done")
+    assert server.http.get(f"{path}/result").json()["result"]["data"] == [17, 39]
+    assert server.http.delete(path).json()["state"] == "cancelled"
+    assert "cancelled" in problem(server.http.get(f"{path}/result"), 409)["detail"]
+    problem(server.http.get("/v1/jobs/absent"), 404)
+
+
+def test_a_job_returns_what_a_local_call_would(client):
+    rng = np.random.default_rng(0)
+    a, b = random_array(rng, (4, 5), BFLOAT16), random_array(rng, (5, 6), BFLOAT16, "F")
+    job = client.submit(client.put("a", a), [..., "j"], b, ["j", 7], [..., 7], order="F")
+    for each in (job, client.job(job.id)):
+        assert_same(each.result(), expected("ij,jk", a, b))
+        assert each.result().flags.f_contiguous
+    assert job.progress().fraction == 1
+    total = client.submit("i,i", [1j, 2], [3, 4], backend="numpy").result()
+    assert (type(total), total) == (np.complex128, 8 + 3j)
+
+
+def test_progress_shows_inside_one_step_and_cancelling_ends_the_process(start_server):
+    server = start_server()
+    client = server.client
+    running, queued = submit_slow(client, 2100), submit_slow(client, 2100)
+    last = client.submit("i->", client.put("a", [1, 2]), backend="numpy")
+    client.put("a", [5, 6])
+    assert 0 < until(lambda: running.progress().fraction) < 1
+    assert queued.progress().state == "queued"
+    with pytest.raises(TimeoutError, match="still running"):
+        running.result(timeout=0.01)
+    (worker,) = server.workers()
+    assert queued.cancel().state == running.cancel().state == running.cancel().state == "cancelled"
+    until(lambda: is_gone(worker), seconds=2)
+    with pytest.raises(einfold.JobError, match="cancelled"):
+        running.result()
+    assert last.result() == 3, "it must have kept the value that it was submitted with"
+    assert server.metric("memory_bytes") == 0
+    until(lambda: len(server.files()) == 2)
+
+
+def test_jobs_survive_a_kill_and_their_workers_do_not(start_server):
+    server = start_server()
+    client = server.client
+    finished = client.submit("i->", [1, 2], backend="numpy")
+    finished.result()
+    interrupted = submit_slow(client, 1000)
+    queued = client.submit("i->", client.put("a", [3, 4]), backend="numpy")
+    client.delete("a")
+    wait_until_running(interrupted)
+    (worker,) = server.workers()
+    server.kill()
+    until(lambda: is_gone(worker))
+    server.start()
+    matrix = slow_product(1000)[0][1].astype("f4")
+    assert_same(interrupted.result(), (matrix @ matrix).astype(int).astype(np.int8))
+    assert interrupted.progress().attempts == 2
+    assert (finished.result(), queued.result()) == (3, 7)
+
+
+def test_a_job_that_keeps_being_killed_is_given_up_but_a_clean_stop_does_not_count(start_server):
+    server = start_server(max_job_attempts=2)
+    job = submit_slow(server.client, 2500)
+    wait_until_running(job)
+    server.process.terminate()
+    server.process.wait()
+    server.start()
+    wait_until_running(job, attempt=1)
+    until(server.workers)[0].kill()
+    wait_until_running(job, attempt=2)
+    until(lambda: sum(line.get("state") == "running" for line in server.log()) == 2)
+    server.kill()
+    server.start()
+    with pytest.raises(einfold.JobError, match="max_job_attempts=2"):
+        job.result()
+    assert job.progress().state == "failed"
+    until(lambda: not server.files())
+
+
+def test_finished_jobs_expire_with_their_files(start_server):
+    server = start_server(job_expiry_seconds=0.2)
+    job = server.client.submit("i->", [1, 2], backend="numpy")
+    until(lambda: server.http.get(f"/v1/jobs/{job.id}").status_code == 404)
+    until(lambda: not server.files())
+    assert server.client.capabilities()["storage_bytes"] == 0

@@ -1,0 +1,93 @@
+import json
+import re
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from einfold.server.settings import Settings
+from tests.serving import PRODUCT, binary_request, is_gone, problem, read_reply, until
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_each_request_is_logged_under_the_id_in_its_reply(server):
+    made = server.http.get("/v1/tensors/absent", headers={"x-request-id": '"}'})
+    given = server.http.post("/v1/einsum", json=PRODUCT, headers={"x-request-id": "trace-1"})
+    assert re.fullmatch(r"\w{16}", made.headers["x-request-id"])
+    assert given.headers["x-request-id"] == "trace-1"
+    until(lambda: "trace-1" in server.log_path.read_text())
+    lines = {line.get("request"): line for line in server.log()}
+    assert lines[made.headers["x-request-id"]]["problem"] == "not-found"
+    assert (lines["trace-1"]["path"], lines["trace-1"]["status"]) == ("/v1/einsum", 200)
+
+
+def test_metrics_count_by_route_and_hold_no_names(server):
+    labels = {"route": "/v1/tensors/{name}", "method": "GET", "status": "404"}
+    before = server.metric("requests_total", **labels)
+    server.http.get("/v1/tensors/private-name")
+    server.http.get("/private-name")
+    assert server.metric("requests_total", **labels) == before + 1
+    assert server.metric("request_seconds_count", route=labels["route"]) > before
+    assert "private-name" not in server.http.get("/metrics").text
+
+
+def test_the_openapi_document_is_whole_and_its_examples_run(server, client):
+    document = server.http.get("/openapi.json").json()
+    referred = set(re.findall(r'"#/components/schemas/(\w+)"', json.dumps(document)))
+    assert referred <= set(document["components"]["schemas"])
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            if "requestBody" in operation:
+                example = operation["requestBody"]["content"]["application/json"]["example"]
+                assert server.http.request(method, path, json=example).is_success
+
+
+def test_the_manual_has_every_setting():
+    manual = (DOCS / "operating.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_stop_lets_open_requests_finish_and_leaves_no_process(start_server, stop):
+    server = start_server()
+    server.client.plan("i,i,i", (2,), (2,), (2,), optimize="greedy")
+    (worker,) = server.workers()
+    assert server.http.get("/readyz").is_success
+    (server.data / "files").rmdir()
+    problem(server.http.get("/readyz"), 503)
+
+    def refuses_connections():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port))
+
+    body = binary_request({"a": np.ones(1000)}, equation="i->", backend="numpy")
+    with server.partial_request("POST", "/v1/einsum", body, 1000) as connection:
+        until(lambda: server.metric("memory_bytes"))
+        server.process.send_signal(stop)
+        until(refuses_connections)
+        connection.sendall(body[1000:])
+        assert safetensors.numpy.load(read_reply(connection)[1])["result"] == 1000
+    assert server.process.wait() in (0, -signal.SIGTERM)
+    assert is_gone(worker)
+
+
+def test_the_manuals_examples_run(server, client, capsys):
+    manual = (DOCS / "service.md").read_text().replace("http://localhost:8000", server.url)
+    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    for example in examples:
+        exec(example, {})
+    assert len(examples) == 2
+    assert "multiply-adds" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_manuals_curl_request_prints_what_it_says(server):
+    manual = (DOCS / "service.md").read_text().replace("http://localhost:8000", server.url)
+    command, reply = re.search(r"```sh\n(curl .*?)\n# (.*?)\n```", manual, re.DOTALL).groups()
+    assert subprocess.run(command, shell=True, capture_output=True, text=True).stdout == reply
