@@ -9,7 +9,7 @@ from einfold.api.constants import fold
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import read_call
 from einfold.api.intake import form_of
-from einfold.api.placement import as_arrays, common_device
+from einfold.api.placement import as_arrays, common_device, current
 from einfold.api.recipe import contiguous_strides
 from einfold.errors import ArgumentError, OptionError, ShapeError
 from einfold.executor.backend import Array, ArrayForm
@@ -75,7 +75,8 @@ def _contraction(
         checked.casting,
     )
     blueprint = draw_up(network, checked, common_device(arrays), fixed)
-    return Contraction(fold(blueprint, fixed) if fixed else blueprint, tuple(forms))
+    with current(blueprint.backend.device):
+        return Contraction(fold(blueprint, fixed) if fixed else blueprint, tuple(forms))
 
 
 def is_shape(operand: Any) -> bool:

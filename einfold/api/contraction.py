@@ -12,6 +12,7 @@ from einfold.api.placement import (
     Device,
     as_arrays,
     common_device,
+    current,
     device_of,
     is_cupy,
     move,
@@ -54,7 +55,8 @@ class Contraction:
             if result is not None:
                 return result
         try:
-            return self._contract(as_arrays(operands), out)
+            with current(self._blueprint.backend.device):
+                return self._contract(as_arrays(operands), out)
         except MemoryError as error:
             if isinstance(error, EinfoldError):
                 raise

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -65,17 +66,26 @@ def choose_backend(name: str, device: Device, dtype: DType) -> Backend:
     return get_backend(name, current_device() if device is None else device)
 
 
+def current(device: Device) -> AbstractContextManager[Any]:
+    """A context in which CuPy allocates and computes on `device`, if that is a GPU."""
+    return nullcontext() if device is None else sys.modules["cupy"].cuda.Device(device)
+
+
 def move(array: Array, device: Device) -> Array:
     """The array on `device`, with its axes in the same order in memory."""
-    if device_of(array) == device:
+    home = device_of(array)
+    if home == device:
         return array
+    if home is not None and device is not None:
+        raise DeviceError(
+            f"an operand is on {name_of(home)}, but the contraction was compiled for {name_of(device)}"
+        )
     order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
     dense = array.transpose(order)
     if device is None:
         dense = dense.get()
     else:
-        import cupy
-
-        with cupy.cuda.Device(device):
-            dense = cupy.asarray(np.asarray(dense, dense.dtype.newbyteorder("="), "C"))
+        with current(device):
+            native = np.asarray(dense, dense.dtype.newbyteorder("="), "C")
+            dense = sys.modules["cupy"].asarray(native)
     return dense.transpose([order.index(axis) for axis in range(array.ndim)])
