@@ -1,0 +1,205 @@
+"""Fit the rates of the GPU's cost model: `python -m benchmarks.gpu_fit time|fit FILE`.
+
+`time` runs, for a sample of the suites' steps, the kernels that the model likes best and some
+that it does not. `fit` needs SciPy and no GPU. It prints rates for planner/cuda/, and how much
+slower than the best timed kernel the model's choices are.
+"""
+
+import argparse
+import multiprocessing
+import pickle
+import random
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+import einfold
+from benchmarks.suites import SUITES, load
+from einfold.executor.cuda.compiler import Function, compile_source
+from einfold.executor.cuda.launches import bind_step
+from einfold.executor.cuda.source import step_source
+from einfold.planner.cuda import cost, direct, gemm, lower, route, tiled
+from einfold.planner.cuda.loops import LEFT, RIGHT, count, reach
+
+_STEPS_PER_CASE = 8
+_LEAST_TERMS = 20_000  # Below this every kernel takes the time of a launch.
+_BEST, _OTHERS = 5, 3  # Of each family of kernels, for each step.
+_BUFFER_BYTES = 2**32
+_FAMILIES = {direct.Direct: direct, tiled.Tiled: tiled}
+
+
+def tasks_of(case, gpu):
+    """The steps that lowering prices for a case, its copies and sums included."""
+    tasks, price = [], route.best_route.__wrapped__
+
+    def record(task, gpu):
+        tasks.append(task)
+        return price(task, gpu)
+
+    backend = SimpleNamespace(
+        name="cuda", storage_dtype=lambda dtype: dtype, lower=lambda it: lower.lower(it, gpu)
+    )
+    arrays = []
+    for at, shape in enumerate(case.shapes):
+        order = (case.memory_order and case.memory_order[at]) or range(len(shape))
+        arrays.append(np.empty([shape[n] for n in order], case.dtype).transpose(np.argsort(order)))
+    with (
+        mock.patch("einfold.api.blueprint.choose_backend", return_value=backend),
+        mock.patch.object(lower, "best_route", record),
+        mock.patch.object(route, "best_route", record),
+    ):
+        einfold.plan(case.equation, *arrays, optimize=case.path or "auto")
+    tasks = [task for task in dict.fromkeys(tasks) if count(task.loops) >= _LEAST_TERMS]
+    tasks.sort(key=lambda task: -price(task, gpu).microseconds)
+    half = _STEPS_PER_CASE // 2
+    return tasks[:half] + tasks[half :: len(tasks) // half + 1]
+
+
+def sample(task, gpu):
+    """The options to time. Those that the model puts far behind would teach it nothing."""
+    options = sorted(route.options(task, gpu), key=lambda option: option.microseconds)
+    near = [option for option in options if option.microseconds < 2.5 * options[0].microseconds]
+    chosen = []
+    for family in (*_FAMILIES, gemm.Gemm):
+        ranked = list({n.kernel: n for n in near if isinstance(n.kernel, family)}.values())
+        rest = ranked[_BEST:]
+        chosen += ranked[:_BEST] + random.Random(0).sample(rest, min(len(rest), _OTHERS))
+    return chosen
+
+
+def compiled(job):
+    task, gpu = job
+    return [
+        (task, option, compile_source(step_source(option.kernel, True), gpu.capability))
+        if type(option.kernel) in _FAMILIES
+        else (task, option, None)
+        for option in sample(task, gpu)
+    ]
+
+
+class Stopwatch:
+    """Times kernels as a network runs them: in a graph, one after another."""
+
+    def __init__(self):
+        import cupy
+
+        from einfold.executor.cuda.device import Device
+
+        self.cupy, self.device = cupy, Device(0)
+        self.stream = cupy.cuda.Stream(non_blocking=True).use()
+        # These read as ordinary numbers in every floating-point dtype.
+        bits = cupy.random.randint(0x3C00, 0x3F00, _BUFFER_BYTES // 2, cupy.uint16)
+        self.buffers = [bits, bits.copy(), bits.copy(), bits[: gemm.SCRATCH_BYTES].copy()]
+
+    def microseconds(self, kernel, code, expected):
+        cuda, stream = self.cupy.cuda, self.stream
+        addresses = [buffer.data.ptr for buffer in self.buffers]
+        if code is None:
+            multiply = self.device.cublas.product(kernel)
+            run = lambda: multiply(stream.ptr, *addresses)  # noqa: E731
+        else:
+            shared_bytes = self.device.gpu.shared_bytes * isinstance(kernel, tiled.Tiled)
+            places = [(0, 0), (1, 0), (2, 0)]
+            launch = bind_step(kernel, Function(code, shared_bytes), places, self.device)
+            run = lambda: launch(stream.ptr, addresses)  # noqa: E731
+        run()
+        repeats = int(min(max(400 / expected, 1), 40))
+        stream.begin_capture()
+        for _ in range(repeats):
+            run()
+        graph = stream.end_capture()
+        events = [cuda.Event() for _ in range(3 if expected < 2000 else 2)]
+        if expected < 2000:
+            graph.launch(stream)
+        events[0].record(stream)
+        for event in events[1:]:
+            graph.launch(stream)
+            event.record(stream)
+        stream.synchronize()
+        return min(map(cuda.get_elapsed_time, events, events[1:])) * 1e3 / repeats
+
+
+def fits_buffers(task):
+    return all(reach(task.loops, n) * task.types.itemsize(n) < _BUFFER_BYTES / 2 for n in (LEFT, RIGHT))
+
+
+def time_kernels(cases):
+    stopwatch = Stopwatch()
+    gpu = stopwatch.device.gpu
+    with multiprocessing.get_context("spawn").Pool() as pool, stopwatch.device.current():
+        found = pool.starmap(tasks_of, [(case, gpu) for case in cases], 1)
+        tasks = filter(fits_buffers, dict.fromkeys(task for each in found for task in each))
+        jobs = pool.imap_unordered(compiled, [(task, gpu) for task in tasks])
+        return gpu, [
+            (task, option, stopwatch.microseconds(option.kernel, code, option.microseconds))
+            for job in jobs
+            for task, option, code in job
+        ]
+
+
+def rate_class(kernel):
+    return _FAMILIES[type(kernel)].__name__ if type(kernel) in _FAMILIES else gemm.rate_class(kernel)
+
+
+def fit(gpu, rows):
+    """Least squares on logarithms. Errors between one step's kernels count most: they mislead."""
+    from scipy.optimize import least_squares
+
+    starts = {direct.__name__: cost.DIRECT_RATES, tiled.__name__: cost.TILED_RATES, **gemm.RATES}
+    predicted = {}
+    for name, start in starts.items():
+        own = [row for row in rows if rate_class(row[1].kernel) == name]
+        if not own:
+            continue
+        kernels, times = [option.kernel for _, option, _ in own], np.log([row[2] for row in own])
+        family = _FAMILIES.get(type(kernels[0]))
+        inputs = [family.work(kernel, gpu) for kernel in kernels] if family else kernels
+        model = cost.microseconds if family else gemm.microseconds
+        steps = np.unique([hash(row[0]) for row in own], return_inverse=True)[1]
+
+        def predict(logs, start=start, model=model, inputs=inputs):
+            rates = type(start)(*map(float, np.exp(logs)))
+            return np.array([model(each, rates, gpu) for each in inputs])
+
+        def errors(logs, start=start, times=times, steps=steps, predict=predict):
+            error = np.log(predict(logs)) - times
+            means = (np.bincount(steps, error) / np.bincount(steps))[steps]
+            return np.concatenate([error - 0.4 * means, 0.1 * (logs - np.log(start))])
+
+        logs = least_squares(errors, np.log(start), loss="soft_l1", f_scale=0.1, max_nfev=25).x
+        spread = np.exp(np.median(abs(np.log(predict(logs)) - times))) - 1
+        rates = ", ".join(f"{n}={value:.3g}" for n, value in zip(start._fields, np.exp(logs)))
+        print(f"{name}: {len(own)} kernels, median error {spread:.0%}\n    {rates}")
+        predicted |= dict(zip(kernels, predict(logs)))
+
+    by_task = defaultdict(list)
+    for task, option, measured in rows:
+        passes = route.passes_microseconds(task, option.kernel, option.loops)
+        by_task[task].append((predicted[option.kernel] + passes, measured + passes, option))
+    regrets = [
+        min(timed, key=lambda row: row[0])[1] / min(row[1] for row in timed)
+        for timed in by_task.values()
+    ]
+    print(f"{len(regrets)} steps: the choice takes {geometric_mean(regrets):.3f} times the best")
+    return by_task
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_fit", description=__doc__)
+    parser.add_argument("action", choices=["time", "fit"])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("suites", nargs="*", help="names or .jsonl files; by default, all")
+    arguments = parser.parse_args()
+    if arguments.action == "fit":
+        fit(*pickle.loads(arguments.file.read_bytes()))
+    else:
+        cases = [case for suite in arguments.suites or SUITES["gpu"] for case in load(suite)]
+        arguments.file.write_bytes(pickle.dumps(time_kernels(cases)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The `cuda` backend: generated kernels and cuBLAS, on CuPy's memory and streams."""

@@ -1,0 +1,61 @@
+"""The `cuda` backend's entry points, which load CuPy only once a GPU is asked for."""
+
+from types import ModuleType
+
+from einfold.errors import DeviceError
+from einfold.executor.backend import Backend, Executable
+from einfold.planner.cuda.lower import lower
+from einfold.planner.dtypes import DType
+from einfold.planner.lowering import Problem, Schedule
+
+
+class CudaBackend:
+    """Generated kernels and cuBLAS, on one GPU."""
+
+    name = "cuda"
+
+    def __init__(self, device: int) -> None:
+        self.arrays = _cupy_with_gpu()
+        from einfold.executor.cuda.device import Device
+
+        self._device = Device(device)
+        self.device: int | None = device
+        self.capacity = self._device.capacity
+
+    def storage_dtype(self, dtype: DType) -> DType:
+        return dtype  # The kernels widen half precision as they read it.
+
+    def lower(self, problem: Problem) -> Schedule:
+        return lower(problem, self._device.gpu)
+
+    def load(self, schedule: Schedule) -> Executable:
+        from einfold.executor.cuda.executable import CudaExecutable
+
+        return CudaExecutable(schedule.code, self._device)
+
+
+def open_backend(device: int) -> Backend:
+    return CudaBackend(device)
+
+
+def current_device() -> int:
+    """The number of the calling thread's GPU."""
+    return int(_cupy_with_gpu().cuda.runtime.getDevice())
+
+
+def _cupy_with_gpu() -> ModuleType:
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            "backend='cuda' needs an NVIDIA GPU and CuPy, which einfold's extra 'cuda12' or "
+            f"'cuda13' installs: {error}"
+        ) from None
+    try:
+        cupy.cuda.runtime.getDevice()
+    except RuntimeError as error:
+        raise DeviceError(
+            f"backend='cuda' needs an NVIDIA GPU, and none was found: {error}"
+        ) from None
+    module: ModuleType = cupy
+    return module

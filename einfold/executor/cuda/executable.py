@@ -1,0 +1,113 @@
+"""A program on a GPU: its kernels, loaded when first needed, and how a call starts them."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial, reduce
+from operator import or_
+from threading import get_ident
+from typing import Any
+
+import cupy
+
+from einfold.executor.backend import Array, ArrayForm, Shortcut
+from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.graphs import Replay, Replays
+from einfold.executor.cuda.launches import (
+    Enqueue,
+    Variant,
+    bind_address_writer,
+    bind_program,
+    program_sources,
+)
+from einfold.executor.cuda.shortcuts import address_of, any_shortcut, pair_shortcut
+from einfold.executor.cuda.source import fits_32_bits
+from einfold.planner.cuda.direct import Direct
+from einfold.planner.cuda.loops import VECTOR_BYTES, count
+from einfold.planner.cuda.program import Program
+from einfold.planner.cuda.tiled import Tiled
+
+# A kernel takes about 0.1 s of one core to compile, and the general one adds up 1e11 terms a
+# second. So a first call uses the general one if that saves compiling this many.
+_MOST_KERNELS_AWAITED = 4
+_GENERAL_TERMS_PER_KERNEL = 2 * 10**9
+_PER_THREAD_STREAM = 2  # One handle for a different stream in each thread.
+
+
+class CudaExecutable:
+    """Safe for any number of threads and streams: each call, or stream, has its own workspace."""
+
+    def __init__(self, program: Program, device: Device) -> None:
+        self._program = program
+        self._device = device
+        self._variants: dict[Variant, list[Enqueue]] = {}
+        self._replays = Replays()
+        self._has_run = False
+
+    def run(self, operands: Sequence[Array], result: Array) -> None:
+        addresses = [*map(address_of, operands), address_of(result)]
+        variant: Variant = "unaligned" if reduce(or_, addresses) % VECTOR_BYTES else "aligned"
+        is_first, self._has_run = not (self._has_run or self._variants), True
+        with self._device.current():
+            if is_first and self._is_quicker_in_general(variant):
+                variant = "general"
+            stream = cupy.cuda.get_current_stream()
+            if is_first and self._program.graphed:  # There may be no second call to record for.
+                self._new_replay(variant).run(stream.ptr, addresses, recorded=False)
+            else:
+                self._enqueue(variant, stream, addresses)
+
+    def shortcut(
+        self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
+    ) -> Shortcut:
+        # Before any run this is `compile`, whose caller expects to wait for the compiler now.
+        if not self._has_run or len(self._program.launches) == 1:
+            with self._device.current():
+                self._launches("aligned")
+        program = self._program
+        start = partial(self._enqueue, "aligned")
+        if not program.graphed and len(program.launches) == 1 and not program.workspace_bytes:
+            if len(operands) == 2 and not constants:
+                return pair_shortcut(operands, result, self._launches("aligned")[0], self._device)
+        return any_shortcut(operands, constants, result, start, self._device)
+
+    def _enqueue(self, variant: Variant, stream: Any, addresses: list[int]) -> None:
+        program, handle = self._program, stream.ptr
+        if not program.graphed:
+            launches = self._variants.get(variant) or self._launches(variant)
+            # CuPy's pool hands this memory out again only to later work on the same stream.
+            workspace = program.workspace_bytes and self._device.allocate(program.workspace_bytes)
+            addresses.append(workspace.ptr if program.workspace_bytes else 0)
+            for launch in launches:
+                launch(handle, addresses)
+        elif handle and stream.is_capturing():  # The caller's own graph takes the launches.
+            self._new_replay(variant).run(handle, addresses, recorded=False)
+        else:
+            key = (variant, handle, get_ident() if handle == _PER_THREAD_STREAM else 0)
+            replay, is_kept = self._replays.get(key), True
+            if replay is None:
+                replay = self._new_replay(variant)
+                is_kept = self._device.graphs.keep(self._replays, key, replay)
+            replay.run(handle, addresses, is_kept)
+
+    def _launches(self, variant: Variant) -> list[Enqueue]:
+        if variant not in self._variants:
+            self._variants[variant] = bind_program(self._program, variant, self._device)
+        return self._variants[variant]
+
+    def _new_replay(self, variant: Variant) -> Replay:
+        program = self._program
+        launches, write_table = self._launches(variant), self._write_table
+        memory = self._device.allocate(program.workspace_bytes + 8 * program.slots)
+        return Replay(program, launches, write_table, memory)
+
+    @cached_property
+    def _write_table(self) -> Any:
+        return bind_address_writer(self._program.slots, self._device)
+
+    def _is_quicker_in_general(self, variant: Variant) -> bool:
+        steps = [n.kernel for n in self._program.launches if isinstance(n.kernel, Direct | Tiled)]
+        if len(steps) <= _MOST_KERNELS_AWAITED or not all(map(fits_32_bits, steps)):
+            return False
+        sources = filter(None, program_sources(self._program, variant))
+        missing = self._device.functions.count_missing(sources)
+        terms = sum(count(step.loops) for step in steps)
+        return missing > _MOST_KERNELS_AWAITED and terms < missing * _GENERAL_TERMS_PER_KERNEL

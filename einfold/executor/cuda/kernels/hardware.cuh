@@ -1,0 +1,73 @@
+// Everything that takes an instruction of the GPU's own. No header is included: each one would
+// add its parsing time to every kernel's compilation.
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(16) char name[]
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
+
+DEVICE void* global_pointer(long long address) { return __cvta_global_to_generic(address); }
+
+// A kernel may be started while its predecessors still run, which hides the launch's latency. It
+// must call this before it touches a tensor. Its own successors may then start in turn.
+DEVICE void await_predecessors() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE float from_float16(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+DEVICE unsigned short to_float16(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+#define HAS_ASYNC_COPIES (__CUDA_ARCH__ >= 800)
+
+// Starts a copy into shared memory that bypasses the registers. Unless `valid`, it writes zeros.
+template <int BYTES>
+DEVICE void start_copy(void* target, const void* source, bool valid) {
+    const unsigned to = __cvta_generic_to_shared(target);
+    const unsigned long long from = __cvta_generic_to_global(source);
+    const int length = valid ? BYTES : 0;
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(length));
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(length), "n"(BYTES));
+}
+
+DEVICE void end_group_of_copies() {
+#if HAS_ASYNC_COPIES
+    asm volatile("cp.async.commit_group;");
+#endif
+}
+
+template <int STILL_PENDING>
+DEVICE void await_groups_of_copies() {
+#if HAS_ASYNC_COPIES
+    asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+#endif
+}
+
+// A warp adds the product of a 16 x 4 and a 4 x 8 matrix to a 16 x 8 one, in full precision.
+// Lane 4g + t gives the left's rows g and g + 8 at term t, and the right's column g at term t. It
+// holds the sums of those rows at columns 2t and 2t + 1.
+DEVICE void warp_multiply_add(double& upper0, double& upper1, double& lower0, double& lower1,
+                              double upper, double lower, double right) {
+#if __CUDA_ARCH__ >= 900
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+d"(upper0), "+d"(upper1), "+d"(lower0), "+d"(lower1)
+        : "d"(upper), "d"(lower), "d"(right));
+#endif
+}

@@ -1,0 +1,68 @@
+// The dtypes, as they are stored and as they are computed with.
+// Integers are computed with as unsigned ones of at least 32 bits, so they wrap as NumPy's do.
+
+struct Bool { unsigned char byte; };
+struct Truth { unsigned any; };
+struct Float16 { unsigned short bits; };
+struct BFloat16 { unsigned short bits; };
+template <class Real>
+struct alignas(2 * sizeof(Real)) Complex { Real real, imag; };
+
+// Neighbouring elements that move with one instruction.
+template <class T, int WIDTH>
+struct alignas(WIDTH * sizeof(T)) Vector { T at[WIDTH]; };
+
+template <class To, class From>
+DEVICE void convert(To& to, From from) { to = from; }
+DEVICE void convert(Truth& to, Bool from) { to.any = from.byte != 0; }
+DEVICE void convert(Bool& to, Truth from) { to.byte = from.any; }
+DEVICE void convert(float& to, Float16 from) { to = from_float16(from.bits); }
+DEVICE void convert(Float16& to, float from) { to.bits = to_float16(from); }
+DEVICE void convert(float& to, BFloat16 from) { to = __uint_as_float(unsigned(from.bits) << 16); }
+DEVICE void convert(BFloat16& to, float from) {
+    const unsigned bits = __float_as_uint(from);
+    to.bits = from != from ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // Ties to even.
+}
+
+template <class T>
+DEVICE void add(T& sum, T term) { sum += term; }
+DEVICE void add(Truth& sum, Truth term) { sum.any |= term.any; }
+template <class Real>
+DEVICE void add(Complex<Real>& sum, Complex<Real> term) {
+    sum.real += term.real;
+    sum.imag += term.imag;
+}
+
+template <class T>
+DEVICE void multiply_add(T& sum, T left, T right) { sum += left * right; }
+DEVICE void multiply_add(Truth& sum, Truth left, Truth right) { sum.any |= left.any & right.any; }
+template <class Real>
+DEVICE void multiply_add(Complex<Real>& sum, Complex<Real> left, Complex<Real> right) {
+    sum.real += left.real * right.real;
+    sum.real -= left.imag * right.imag;
+    sum.imag += left.real * right.imag;
+    sum.imag += left.imag * right.real;
+}
+
+// The value that the lane with number `lane ^ mask` passes.
+template <class T>
+DEVICE T exchange(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE Truth exchange(Truth value, int mask) { return {exchange(value.any, mask)}; }
+template <class Real>
+DEVICE Complex<Real> exchange(Complex<Real> value, int mask) {
+    return {exchange(value.real, mask), exchange(value.imag, mask)};
+}
+
+// A step's tensors. A graph outlives the arrays of one call, so there an operand's or the result's
+// entry is negative: the complement of the place in a table where each call leaves its address.
+struct Addresses { long long left, right, result; };
+
+template <class T>
+DEVICE T* resolve(long long address) {
+    if (address < 0) address = *(const long long*)global_pointer(~address);
+    return (T*)global_pointer(address);
+}
+
+// Where an index of some loops leads in each tensor, in elements.
+template <class Offset>
+struct Offsets { Offset left, right, result; };

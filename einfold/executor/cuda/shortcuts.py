@@ -1,0 +1,131 @@
+"""The short path of a call. On a small contraction the host's time here is all the time there is.
+
+Each path makes the result's array after the launch, while the GPU is already at work. Each leaves
+a `DeviceError` to the long path, which gives a new thread its context or else raises it again.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import compress
+from math import prod
+from operator import attrgetter, call, is_not, or_
+from typing import Any
+from weakref import ref
+
+import cupy
+
+from einfold.errors import DeviceError
+from einfold.executor.backend import Array, ArrayForm, Shortcut
+from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.launches import Enqueue
+from einfold.planner.cuda.loops import VECTOR_BYTES
+
+_MANY_OPERANDS = 12  # From here on, checking them takes longer than the launch.
+
+address_of = attrgetter("data.ptr")
+_form_of = attrgetter("shape", "strides", "dtype")
+
+
+def pair_shortcut(
+    operands: Sequence[ArrayForm], result: ArrayForm, launch: Enqueue, device: Device
+) -> Shortcut:
+    """For two operands and one kernel, with no workspace."""
+    (left_shape, left_strides, left_dtype), (right_shape, right_strides, right_dtype) = operands
+    shape, strides, dtype = result
+    nbytes, number, ndarray, allocate = (
+        prod(shape) * dtype.itemsize,
+        device.number,
+        cupy.ndarray,
+        device.allocate,
+    )
+    current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
+
+    def contract(arrays: tuple[Any, ...]) -> Any:
+        if len(arrays) != 2:
+            return None
+        left, right = arrays
+        if not (
+            type(left) is type(right) is ndarray
+            and left.shape == left_shape
+            and right.shape == right_shape
+            and left.strides == left_strides
+            and right.strides == right_strides
+            and (left.dtype is left_dtype or left.dtype == left_dtype)
+            and (right.dtype is right_dtype or right.dtype == right_dtype)
+            and left.data.device_id == right.data.device_id == current_device() == number
+        ):
+            return None
+        memory = allocate(nbytes)
+        first, second = left.data.ptr, right.data.ptr
+        if (first | second) % VECTOR_BYTES:
+            return None
+        try:
+            launch(current_stream(number).ptr, (first, second, memory.ptr, 0))
+        except DeviceError:
+            return None
+        return ndarray(shape, dtype, memory, strides)
+
+    return contract
+
+
+def any_shortcut(
+    operands: Sequence[ArrayForm],
+    constants: Sequence[Array],
+    result: ArrayForm,
+    start: Callable[[Any, list[int]], None],
+    device: Device,
+) -> Shortcut:
+    """`start` takes the stream, and a list of the operands' and the result's addresses."""
+    forms, fixed = list(map(tuple, operands)), list(map(address_of, constants))
+    shape, strides, dtype = result
+    nbytes, number, ndarray, allocate = (
+        prod(shape) * dtype.itemsize,
+        device.number,
+        cupy.ndarray,
+        device.allocate,
+    )
+    current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
+    is_long = len(forms) >= _MANY_OPERANDS
+    # The last call's operands, weakly, and their addresses. It is replaced whole, never changed.
+    known: tuple[list[Callable[[], Any]], list[int]] = ([type(None)] * len(forms), [0] * len(forms))
+
+    def address_if_fit(array: Any, form: tuple[Any, ...]) -> int:
+        """An odd number if the array does not fit, which then fails the check of alignment."""
+        fits = type(array) is ndarray and _form_of(array) == form and array.data.device_id == number
+        address: int = array.data.ptr if fits else 1
+        return address
+
+    def recall(arrays: tuple[Any, ...]) -> list[int] | None:
+        """An array's memory is fixed for life, so one that fitted before is safe to read again."""
+        nonlocal known
+        references, addresses = known
+        changed = list(compress(range(len(arrays)), map(is_not, map(call, references), arrays)))
+        if changed:
+            references, addresses = references.copy(), addresses.copy()
+            for at in changed:
+                addresses[at] = address_if_fit(arrays[at], forms[at])
+                if addresses[at] % VECTOR_BYTES:
+                    return None
+                references[at] = ref(arrays[at])
+            known = references, addresses
+        return addresses
+
+    def contract(arrays: tuple[Any, ...], _constants: Any = constants) -> Any:
+        if len(arrays) != len(forms) or current_device() != number:
+            return None
+        if is_long:
+            addresses = recall(arrays) if set(map(type, arrays)) == {ndarray} else None
+        else:
+            addresses = list(map(address_if_fit, arrays, forms))
+        if addresses is None or (not is_long and reduce(or_, addresses, 0) % VECTOR_BYTES):
+            return None
+        memory = allocate(nbytes)
+        try:
+            start(current_stream(number), [*addresses, *fixed, memory.ptr])
+        except DeviceError:
+            return None
+        if is_long and list(map(_form_of, arrays)) != forms:  # Its shape can be set in place.
+            return None
+        return ndarray(shape, dtype, memory, strides)
+
+    return contract

@@ -1,0 +1,324 @@
+"""The direct kernel: each thread reads its terms straight from memory into a tile of registers.
+
+It suits every step that reuses little: elementwise and outer products, copies, matrix-vector
+products, long batches of small matrices, and long sums, which it splits over threads and blocks.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
+from math import isqrt
+from typing import NamedTuple
+
+from einfold.planner.cuda.cost import Gpu, Work, beyond_cache
+from einfold.planner.cuda.loops import (
+    LEFT,
+    LINE_BYTES,
+    RESULT,
+    RIGHT,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    Loop,
+    Loops,
+    Types,
+    alignment,
+    by_stride,
+    count,
+    cut,
+    divide_up,
+    elements,
+    interleaved,
+    leading,
+    merged,
+    power_of_two_above,
+    take,
+    touched,
+)
+
+_THREADS = 256
+_TILES = ((1, 1), (2, 2), (4, 1), (1, 4), (4, 4), (1, 16), (2, 8))  # Rows and columns per thread.
+_MOST_TILE_BYTES = 256  # A quarter of a thread's registers.
+_MOST_PARTIAL_BYTES = 32 * 1024  # Of the 48 KiB of shared memory that a kernel can declare.
+_BYTES_IN_FLIGHT = 128  # Per thread. With 1,000 threads, twice a multiprocessor's latency x rate.
+_PLAIN_TERMS = 32  # A longer sum in float32 is added up in chunks, to keep its digits.
+_MOST_SERIAL_TERMS = 2**14  # Two levels of 128 terms each lose about as much as `numpy.sum`.
+_CACHED_BYTES = 2**14  # A tensor this small stays in the first-level cache in any order.
+
+
+class Direct(NamedTuple):
+    """A launch of `direct.cu`. Together its four groups of loops are the step's."""
+
+    types: Types
+    outputs: Loops
+    """Spread over threads."""
+    terms: Loops
+    """Shared out among `sum_threads` times `splits` threads."""
+    tile: Loops
+    """The outputs of one thread."""
+    tile_terms: Loops
+    """The terms that it adds to them in one step."""
+    threads: int
+    output_lanes: int
+    """How many neighbouring threads have different outputs, before the first that shares one."""
+    sum_threads: int
+    splits: int
+    """How many blocks share a sum. If several, each writes its own copy of the result."""
+    split_stride: int
+
+    @property
+    def loops(self) -> Loops:
+        return self.outputs + self.terms + self.tile + self.tile_terms
+
+    @property
+    def blocks(self) -> int:
+        return divide_up(count(self.outputs), self.threads // self.sum_threads) * self.splits
+
+    @property
+    def shared_bytes(self) -> int:
+        """For the partial sums of warps that share outputs."""
+        if self.output_lanes * self.sum_threads <= WARP:
+            return 0
+        values = count(self.tile) * self.threads // WARP * self.output_lanes
+        return values * self.types.register_bytes
+
+    @property
+    def steps(self) -> int:
+        """Iterations of each thread's loop over `terms`."""
+        return divide_up(count(self.terms), self.sum_threads * self.splits)
+
+    @property
+    def loads(self) -> int:
+        """Elements that a thread reads in one step."""
+        inner = self.tile + self.tile_terms
+        return elements(inner, LEFT) + (elements(inner, RIGHT) if self.types.right else 0)
+
+    @property
+    def unroll(self) -> int:
+        steps = _BYTES_IN_FLIGHT // (self.loads * self.types.register_bytes)
+        return min(max(steps, 2), self.steps)
+
+    @property
+    def chunk(self) -> int:
+        """Steps that are added up apart from the running total, or 0 if there is no need."""
+        if self.types.value.char not in "fF" or self.steps * count(self.tile_terms) <= _PLAIN_TERMS:
+            return 0
+        return divide_up(isqrt(self.steps // count(self.tile_terms)) + 1, self.unroll) * self.unroll
+
+    def width(self, side: int) -> int:
+        """How many elements a thread moves at once, if the tensor starts on a vector's boundary."""
+        loops = (*self.outputs, *self.terms, Loop(self.splits, 0, 0, self.split_stride))
+        most = alignment(loops, side, VECTOR_BYTES // (self.types.itemsize(side) or VECTOR_BYTES))
+        return _vector_width(self.tile + self.tile_terms, side, most)
+
+    def describe(self) -> str:
+        words = "direct"
+        if self.tile:
+            words += f", {count(self.tile)} outputs a thread"
+        sharers = self.sum_threads * self.splits
+        return words + (f", sum over {sharers} threads" if sharers > 1 else "")
+
+
+def candidates(loops: Loops, types: Types, gpu: Gpu) -> Iterator[Direct]:
+    """Ways to run a step whose left input is the larger. Those that split need a dense result."""
+    kept = tuple(loop for loop in loops if loop.result)
+    summed = tuple(loop for loop in loops if not loop.result)
+    outputs = count(kept)
+    tilings = dict.fromkeys(
+        _tiled_outputs(order, shape, vectors, types, bool(summed))
+        for order in _output_orders(kept, loops, types)
+        for shape in _TILES
+        for vectors in (False, True)
+    )
+    for (spread, tile), (terms, tile_terms) in product(tilings, _term_orders(summed, loops, types)):
+        tile_size = count(tile)
+        if tile_size * types.register_bytes > _MOST_TILE_BYTES:
+            continue
+        if tile_size * count(tile_terms) * types.register_bytes > 4 * _MOST_TILE_BYTES:
+            terms, tile_terms = merged(tile_terms + terms), ()
+        for lanes, sharers, splits in _sharings(spread, terms, types, gpu):
+            threads = _block_size(count(spread) * sharers * splits, lanes * sharers, gpu)
+            kernel = Direct(
+                *(types, spread, terms, tile, tile_terms),
+                *(threads, lanes, sharers, splits, outputs if splits > 1 else 0),
+            )
+            if kernel.shared_bytes <= _MOST_PARTIAL_BYTES:
+                yield kernel
+
+
+def _output_orders(kept: Loops, loops: Loops, types: Types) -> dict[Loops, None]:
+    """Orders for the threads that suit the largest tensor, or the largest two at once."""
+    sizes = {side: elements(loops, side) * types.itemsize(side) for side in (RESULT, LEFT, RIGHT)}
+    first, *others = sorted(sizes, key=lambda side: -sizes[side])
+    orders = [merged(by_stride(by_stride(kept, RESULT), first))]
+    for second in others:
+        fastest = by_stride(kept, second)[:1]
+        if sizes[second] > _CACHED_BYTES and fastest != by_stride(kept, first)[:1]:
+            # Stores that fill part of a sector cost more than loads that use part of one.
+            sides = (second, first) if second == RESULT else (first, second)
+            orders.append(interleaved(orders[0], *sides, 2 * SECTOR_BYTES // types.itemsize(first)))
+    return dict.fromkeys(orders)
+
+
+def _tiled_outputs(
+    order: Loops, shape: tuple[int, int], vectors: bool, types: Types, sums: bool
+) -> tuple[Loops, Loops]:
+    """Share the kept loops between the threads and each thread's tile."""
+    rest, tile = list(order), list[Loop]()
+    width = min(VECTOR_BYTES // types.left.itemsize, 8)
+    if vectors and rest and not rest[0].overlap and 1 in (rest[0].left, rest[0].result):
+        width = min(width, rest[0].size & -rest[0].size)
+        inner, rest[0] = cut(rest[0], width)
+        tile.append(inner)
+    for group, wanted in ((1, shape[0]), (2, shape[1])):
+        if not vectors or shape[0] == shape[1] or not sums:
+            wanted = divide_up(wanted, count(n for n in tile if _group(n) == group))
+        _move_to_tile(rest, tile, group, wanted)
+    if shape == (4, 1) and not any(_group(loop) == 1 for loop in order):
+        _move_to_tile(rest, tile, 0, shape[0])
+    return _columns_early(merged(rest)), merged(by_stride(tile, RESULT))
+
+
+def _group(loop: Loop) -> int:
+    """0 for a batch loop, 1 for a row and 2 for a column."""
+    return 1 if not loop.right else 0 if loop.left else 2
+
+
+def _move_to_tile(rest: list[Loop], tile: list[Loop], group: int, most: int) -> None:
+    """Take up to about `most` indices from the slowest loops, so that warps stay contiguous."""
+    for at in reversed(range(len(rest))):
+        loop = rest[at]
+        if most < 2 or _group(loop) != group or loop.overlap:
+            continue
+        if loop.size <= most + most // 2:
+            tile.append(rest.pop(at))
+        elif loop.size % most == 0 or loop.size >= WARP * most:
+            # Far apart, and overlapping in the middle if they must.
+            step = loop.size // most
+            step -= step % WARP if step > WARP * WARP * most else 0
+            tile.append(loop.scaled(most, step))
+            rest[at] = loop.scaled(loop.size - (most - 1) * step, 1)
+        else:
+            inner, rest[at] = cut(loop, divide_up(loop.size, divide_up(loop.size, most)))
+            tile.append(inner)
+        most //= tile[-1].size
+
+
+def _columns_early(spread: Loops) -> Loops:
+    """Let neighbouring blocks share their part of a large left input while it is cached."""
+    if elements(spread, LEFT) < _THREADS**2:
+        return spread
+    head, rest = take(spread, _THREADS * 4)
+    return merged(head + tuple(sorted(rest, key=lambda loop: bool(loop.left))))
+
+
+def _term_orders(summed: Loops, loops: Loops, types: Types) -> dict[tuple[Loops, Loops], None]:
+    """Orders for the sum, each as the loops that threads share and those that each unrolls."""
+    orders = [merged(by_stride(summed, LEFT))]
+    is_large = elements(loops, RIGHT) * types.itemsize(RIGHT) > _CACHED_BYTES
+    if is_large and by_stride(summed, RIGHT)[:1] != by_stride(summed, LEFT)[:1]:
+        orders.append(interleaved(orders[0], LEFT, RIGHT, 2 * SECTOR_BYTES // types.left.itemsize))
+    width = min(VECTOR_BYTES // types.left.itemsize, 8)
+    choices = []
+    for order in orders:
+        if count(order) <= 8:
+            choices.append(((), order))
+            continue
+        first, unrolled = order[0], list[Loop]()
+        rest = list(order)
+        if first.left == 1:
+            inner, rest[0] = cut(first, min(width, first.size & -first.size))
+            unrolled.append(inner)
+        # Every digit of the index costs a division per step, which unrolled digits share.
+        while len(rest) > 2 and count(unrolled) * rest[-1].size <= 8:
+            unrolled.append(rest.pop())
+        choices.append((merged(rest), merged(unrolled)))
+    return dict.fromkeys(choices)
+
+
+def _sharings(spread: Loops, terms: Loops, types: Types, gpu: Gpu) -> set[tuple[int, int, int]]:
+    """Choices of `output_lanes`, `sum_threads` and `splits`."""
+    outputs, length = count(spread), count(terms)
+    if length == 1:
+        return {(1, 1, 1)}
+    # Lanes follow the left input: first over the outputs that lie between two terms.
+    between = count(loop for loop in spread if 0 < abs(loop.left) < abs(terms[0].left))
+    lanes = min(power_of_two_above(between), WARP)
+    if between < WARP and lanes > between and outputs > between:
+        lanes //= 2
+    full = gpu.multiprocessors * 4 * _THREADS
+    filling = power_of_two_above(min(full / outputs, length))
+    most = min(_THREADS // lanes, power_of_two_above(length))
+    choices = set()
+    for sharers in {1, WARP // lanes, max(8 // lanes, 1), filling, max(filling // 4, 1)}:
+        sharers = min(sharers, most)
+        needed = divide_up(length, sharers * _MOST_SERIAL_TERMS) if types.value.char in "fF" else 1
+        choices.add((lanes if sharers > 1 else 1, sharers, needed))
+        splits = min(full // (max(outputs, lanes) * sharers), length // (sharers * 4))
+        if splits > needed and sharers == most:
+            choices.add((lanes, sharers, splits))
+    return choices
+
+
+def _block_size(threads: int, least: int, gpu: Gpu) -> int:
+    """Smaller blocks spread a small launch over more multiprocessors."""
+    return min(max(power_of_two_above(threads / gpu.multiprocessors / 2), 64, least), _THREADS)
+
+
+def work(kernel: Direct, gpu: Gpu) -> Work:
+    types, steps, loops = kernel.types, kernel.steps, kernel.loops
+    tile, threads, sharers = kernel.tile, kernel.threads, kernel.sum_threads
+    inner = tile + kernel.tile_terms
+    warp_terms = min(sharers, WARP // kernel.output_lanes)
+    warp = leading(kernel.outputs, WARP // warp_terms) + leading(kernel.terms, warp_terms)
+    block = leading(kernel.outputs, threads // sharers) + [(n.size, n) for n in inner]
+    block += leading(kernel.terms, sharers * (kernel.unroll if kernel.splits == 1 else 1))
+    repeats = steps / (kernel.unroll if kernel.splits == 1 else 1)
+
+    read = wavefronts = accesses = nbytes = 0.0
+    for side in (LEFT, RIGHT) if types.right else (LEFT,):
+        itemsize = types.itemsize(side)
+        requests = elements(inner, side) / kernel.width(side) * steps
+        accesses += requests
+        wavefronts += requests * touched(warp, side, itemsize, LINE_BYTES)
+        read += touched(block, side, itemsize, SECTOR_BYTES) * repeats
+        nbytes += elements(loops, side) * itemsize
+    itemsize = types.result.itemsize
+    width = kernel.width(RESULT)
+    stores = count(tile) / width
+    # Stores go straight through the first-level cache, so only a warp's own lanes share sectors.
+    written = stores * touched(warp, RESULT, itemsize, SECTOR_BYTES)
+    written *= threads / WARP * warp_terms / sharers
+    nbytes += elements(loops, RESULT) * itemsize * kernel.splits
+
+    words = types.register_bytes // 4
+    products = count(inner) * steps * (4 if types.value.kind == "c" else 1)
+    shuffles = count(tile) * words * (warp_terms.bit_length() - 1)
+    gathers = count(tile) * sharers // warp_terms if kernel.shared_bytes else 0
+    decoding = 6 * (len(kernel.outputs) + steps * max(len(kernel.terms) - 0.7, 0))
+    return Work(
+        memory_bytes=beyond_cache(nbytes, gpu),
+        blocks=kernel.blocks,
+        threads=threads,
+        shared_bytes=kernel.shared_bytes,
+        registers=min(24 + words * (count(tile) + min(kernel.loads * kernel.unroll, 24)), 255),
+        sectors_read=read,
+        sectors_written=written,
+        wavefronts=(wavefronts + stores + shuffles) * threads / WARP,
+        instructions=20 + products + accesses + stores + 2 * (shuffles + gathers) + decoding,
+        arithmetic=products * threads * (2 if types.value.char in "dD" else 1),
+        round_trips=divide_up(steps, kernel.unroll),
+        barriers=warp_terms.bit_length() - 1 + 2 * bool(gathers),
+    )
+
+
+@lru_cache(maxsize=256)
+def _vector_width(loops: Loops, side: int, most: int) -> int:
+    """How many of a thread's elements the compiler can move with one instruction."""
+    run = 1
+    for loop in by_stride(loops, side):
+        if loop[side] == run:
+            run *= loop.size
+        elif loop[side]:
+            most = alignment((loop,), side, most)
+    return min(most, run & -run)

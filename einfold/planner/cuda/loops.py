@@ -1,0 +1,186 @@
+"""A step as loops, each with a length and a stride in three tensors, and the algebra on them."""
+
+from collections.abc import Iterable, Sequence
+from math import ceil, gcd, prod
+from typing import NamedTuple
+
+from einfold.planner.dtypes import DType
+
+LEFT, RIGHT, RESULT = 1, 2, 3
+"""Where a `Loop` holds each tensor's stride."""
+
+VECTOR_BYTES = 16  # The widest load or store.
+SECTOR_BYTES = 32  # The unit in which the caches and the memory move data.
+LINE_BYTES = 128  # The unit in which the first-level cache serves a warp.
+WARP = 32
+
+
+class Loop(NamedTuple):
+    """One label, part of one, or several merged. Strides are in elements.
+
+    A stride of 0 in the result makes it a sum, in the right input a row, and in the left a column.
+    """
+
+    size: int
+    left: int
+    right: int
+    result: int
+    step: int = 1
+    """How many indices of the label one iteration covers, if there is an `overlap`."""
+    overlap: int = 0
+    """How many indices the last iteration is moved back to stay in bounds. Those outputs are
+    computed twice, to the same value, which saves a bounds check on every element."""
+
+    def scaled(self, size: int, factor: int) -> "Loop":
+        """A loop of `size` iterations, each `factor` of this one's apart."""
+        return Loop(size, self.left * factor, self.right * factor, self.result * factor)
+
+    def setback(self, side: int) -> int:
+        """The overlap, in elements of one tensor."""
+        return self[side] // self.step * self.overlap
+
+
+Loops = tuple[Loop, ...]
+"""The digits of one flat index, fastest first."""
+
+
+class Types(NamedTuple):
+    """The dtypes of a step's tensors in memory, and the one it computes in."""
+
+    value: DType
+    left: DType
+    right: DType | None
+    """None for a sum or a copy, which has one input."""
+    result: DType
+
+    def itemsize(self, side: int) -> int:
+        dtype = self[side]
+        return 0 if dtype is None else dtype.itemsize
+
+    @property
+    def register_bytes(self) -> int:
+        """The size of a value in registers and shared memory, where none is narrower than 4."""
+        return max(self.value.itemsize, 4)
+
+
+def count(loops: Iterable[Loop]) -> int:
+    return prod([loop.size for loop in loops])
+
+
+def elements(loops: Iterable[Loop], side: int) -> int:
+    """How many elements of one tensor the loops visit."""
+    return prod([loop.size for loop in loops if loop[side]])
+
+
+def reach(loops: Iterable[Loop], side: int) -> int:
+    """The greatest distance between two of those elements."""
+    return sum((loop.size - 1) * abs(loop[side]) for loop in loops)
+
+
+def divide_up(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, unit: int) -> int:
+    return divide_up(number, unit) * unit
+
+
+def power_of_two_above(number: float) -> int:
+    """The least power of two that is at least `number`."""
+    return 1 << max(ceil(number) - 1, 0).bit_length()
+
+
+def by_stride(loops: Iterable[Loop], side: int) -> Loops:
+    """In the order of one tensor's memory. Loops that it lacks come last."""
+    return tuple(sorted(loops, key=lambda loop: (not loop[side], abs(loop[side]))))
+
+
+def merged(loops: Iterable[Loop]) -> Loops:
+    """The same flat index, with neighbours joined wherever every tensor's strides allow."""
+    result: list[Loop] = []
+    for loop in loops:
+        if result and not (loop.overlap or result[-1].overlap):
+            last = result[-1]
+            if loop == last.scaled(loop.size, last.size):
+                result[-1] = last.scaled(last.size * loop.size, 1)
+                continue
+        if loop.size > 1:
+            result.append(loop)
+    return tuple(result)
+
+
+def cut(loop: Loop, size: int) -> tuple[Loop, Loop]:
+    """An inner loop of `size` iterations, and the outer one that repeats it."""
+    outer = loop.scaled(divide_up(loop.size, size), size)
+    if loop.size % size:
+        outer = outer._replace(step=size, overlap=-loop.size % size)
+    return loop.scaled(size, 1), outer
+
+
+def take(loops: Sequence[Loop], wanted: int) -> tuple[Loops, Loops]:
+    """The first loops, cut to cover `wanted` indices or not many more, and the rest."""
+    for at, loop in enumerate(loops):
+        if wanted <= 1:
+            return tuple(loops[:at]), tuple(loops[at:])
+        if loop.size >= 2 * wanted and not loop.overlap:
+            divisors = (size for size in range(wanted, 2 * wanted + 1) if loop.size % size == 0)
+            # A sum cannot overlap, as it would count terms twice.
+            evenly = divide_up(loop.size, loop.size // wanted) if loop.result else loop.size
+            inner, outer = cut(loop, next(divisors, evenly))
+            return (*loops[:at], inner), merged((outer, *loops[at + 1 :]))
+        wanted = divide_up(wanted, loop.size)
+    return tuple(loops), ()
+
+
+def interleaved(loops: Loops, first: int, second: int, run: int) -> Loops:
+    """An order whose first indices cover `run` neighbours in each of two tensors' memory."""
+    head, rest = take(by_stride(loops, first), run)
+    covered = 1
+    for loop in by_stride(head, second):
+        covered *= loop.size if abs(loop[second]) == covered else 1
+    others = [loop for loop in rest if not loop[second]]
+    middle, rest = take(by_stride([n for n in rest if n[second]], second), divide_up(run, covered))
+    return merged(head + middle + by_stride((*rest, *others), first))
+
+
+Box = list[tuple[float, Loop]]
+"""Loops, each with the number of its iterations that are taken."""
+
+
+def leading(loops: Loops, indices: float) -> Box:
+    """The box that the first `indices` of a flat index fill."""
+    box: Box = []
+    for loop in loops:
+        if indices <= 1:
+            break
+        box.append((min(indices, loop.size), loop))
+        indices /= loop.size
+    return box
+
+
+def touched(box: Box, side: int, itemsize: int, unit: int) -> float:
+    """How many pieces of memory of `unit` bytes hold one tensor's part of a box."""
+    span, runs = float(itemsize), 1.0
+    for stride, extent in sorted([(abs(n[side]) * itemsize, e) for e, n in box if n[side]]):
+        if stride <= span or stride <= unit:
+            span += stride * (extent - 1)
+        else:
+            runs *= extent
+    return runs * max(span / unit, 1.0)
+
+
+def alignment(loops: Iterable[Loop], side: int, most: int) -> int:
+    """The largest divisor of `most` that divides every offset which the loops make."""
+    for loop in loops:
+        most = gcd(most, loop[side], loop.setback(side))
+    return most
+
+
+def vector_width(along: Loops, others: Loops, side: int, itemsize: int) -> int:
+    """How many consecutive indices of `along` one aligned access to a tensor can move."""
+    if not along or along[0][side] != 1 or along[0].overlap:
+        return 1
+    most, run, at = VECTOR_BYTES // itemsize, 1, 0
+    while at < len(along) and along[at][side] == run and not along[at].overlap:
+        run, at = run * along[at].size, at + 1
+    return alignment(along[at:] + others, side, gcd(most, run))

@@ -1,0 +1,219 @@
+"""The quickest way to run one step: its kernel, its result's layout, and any passes around it."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from einfold.planner.cuda import cost, direct, gemm, tiled
+from einfold.planner.cuda.cost import Gpu, pass_microseconds
+from einfold.planner.cuda.direct import Direct
+from einfold.planner.cuda.gemm import Gemm
+from einfold.planner.cuda.loops import (
+    LEFT,
+    RESULT,
+    RIGHT,
+    Loop,
+    Loops,
+    Types,
+    by_stride,
+    count,
+    elements,
+    merged,
+)
+from einfold.planner.cuda.tiled import Tiled
+
+Kernel = Direct | Tiled | Gemm
+
+_LIBRARY_HOST_MICROSECONDS = 10.0  # What cuBLAS takes to choose a kernel, unless in a graph.
+_LEAST_REPACKED_TERMS = 2**24
+_LEAST_TILED_TERMS = 2**14  # A smaller step is over before a tile could be filled.
+_MOST_ELEMENTS = 2**40  # No GPU holds such a tensor, so its step is described and not tuned.
+
+
+class Task(NamedTuple):
+    """One step, with a loop per label."""
+
+    loops: Loops
+    types: Types
+    fixed: bool
+    """Whether the result must have these strides. If not, they only tell kept from summed."""
+    precision: str
+    moving: tuple[int, ...] | None = None
+    """In a graph, the inputs whose addresses change with each call, which cuBLAS cannot follow."""
+
+
+class Option(NamedTuple):
+    """A main kernel for a task."""
+
+    microseconds: float
+    """With a rough price for the passes around it."""
+    kernel: Kernel
+    loops: Loops
+    """The task's loops, with the strides that the kernel reads and writes."""
+
+
+class Call(NamedTuple):
+    """A launch. Its tensors are `LEFT`, `RIGHT`, `RESULT`, or after those a temporary."""
+
+    kernel: Kernel
+    reads: tuple[int, ...]
+    writes: int
+
+
+class Route(NamedTuple):
+    microseconds: float
+    result: tuple[int, ...]
+    """The result's stride along each of the task's loops."""
+    calls: tuple[Call, ...]
+    temporaries: tuple[int, ...]
+    """Their sizes, in bytes."""
+    description: str
+
+
+@lru_cache(maxsize=4096)
+def best_route(task: Task, gpu: Gpu) -> Route:
+    """The left input should be the larger."""
+    if max(elements(task.loops, side) for side in (LEFT, RESULT)) > _MOST_ELEMENTS:
+        loops = task.loops if task.fixed else _layouts(task.loops)[0]
+        kept, summed = (tuple(n for n in loops if bool(n.result) == k) for k in (True, False))
+        kernel = Direct(task.types, kept, summed, (), (), 256, 1, 1, 1, 0)
+        return route_of(task, Option(float("inf"), kernel, loops), gpu)
+    return route_of(task, min(options(task, gpu), key=lambda option: option.microseconds), gpu)
+
+
+def options(task: Task, gpu: Gpu) -> Iterator[Option]:
+    """Every kernel that is worth pricing."""
+    types = task.types
+    layouts = [task.loops] if task.fixed else _layouts(task.loops)
+    for loops in layouts:
+        yield from _generated(task, loops, gpu, direct)
+    if types.right is None or count(task.loops) < _LEAST_TILED_TERMS:
+        return
+    yield from _generated(task, layouts[-1], gpu, tiled)
+    if count(task.loops) >= _LEAST_REPACKED_TERMS and (
+        repacked := _right_following_left(layouts[0])
+    ):
+        yield from _generated(task, repacked, gpu, direct)
+        yield from _generated(task, repacked, gpu, tiled)
+    for kernel, loops in gemm.candidates(layouts[-1], types, task.fixed, task.precision, gpu):
+        time = gemm.microseconds(kernel, gemm.RATES[gemm.rate_class(kernel)], gpu)
+        yield Option(time + passes_microseconds(task, kernel, loops), kernel, loops)
+
+
+def passes_microseconds(task: Task, kernel: Kernel, loops: Loops) -> float:
+    """A rough price for the launches before and after the main one."""
+    is_library = isinstance(kernel, Gemm)
+    time = _LIBRARY_HOST_MICROSECONDS * (is_library and task.moving is None)
+    for side in (LEFT, RIGHT, RESULT):
+        if _needs_pass(task, kernel, loops, side):
+            copies = kernel.splits + 1 if side == RESULT else 2
+            time += pass_microseconds(elements(loops, side) * task.types.itemsize(side) * copies)
+    return time
+
+
+def _generated(task: Task, loops: Loops, gpu: Gpu, family) -> Iterator[Option]:
+    types = task.types
+    rates = cost.DIRECT_RATES if family is direct else cost.TILED_RATES
+    partial_types = types._replace(result=types.value)
+    dense = _with_result(loops, sorted(_kept(loops), key=lambda at: abs(loops[at].result)))
+    # Partial sums are dense and never rounded, whatever the result is.
+    for each_loops, each_types in {(loops, types): 0, (dense, partial_types): 0}:
+        for kernel in family.candidates(each_loops, each_types, gpu):
+            wanted = (dense, partial_types) if kernel.splits > 1 else (loops, types)
+            if (each_loops, each_types) == wanted:
+                time = cost.microseconds(family.work(kernel, gpu), rates, gpu)
+                yield Option(
+                    time + passes_microseconds(task, kernel, each_loops), kernel, each_loops
+                )
+
+
+def _kept(loops: Loops) -> list[int]:
+    return [at for at, loop in enumerate(loops) if loop.result]
+
+
+def _layouts(loops: Loops) -> list[Loops]:
+    """Results that follow the inputs' memory, the last one with its batch labels slowest."""
+
+    def following(at: int) -> tuple[bool, int]:
+        return not loops[at].left, abs(loops[at].left or loops[at].right)
+
+    order = sorted(_kept(loops), key=following)
+    grouped = sorted(order, key=lambda at: bool(loops[at].left and loops[at].right))
+    return list(dict.fromkeys((_with_result(loops, order), _with_result(loops, grouped))))
+
+
+def _right_following_left(loops: Loops) -> Loops | None:
+    """The loops with a copy of the right input, if the inputs' orders clash and it is far smaller."""
+    shared = [loop for loop in loops if loop.left and loop.right]
+    is_small = _LEAST_REPACKED_TERMS // 1024 < elements(loops, RIGHT) < elements(loops, LEFT) // 4
+    if not is_small or by_stride(shared, LEFT)[:1] == by_stride(shared, RIGHT)[:1]:
+        return None
+    result, stride = list(loops), 1
+    for at in sorted(range(len(loops)), key=lambda at: (not loops[at].left, abs(loops[at].left))):
+        if loops[at].right:
+            result[at] = loops[at]._replace(right=stride)
+            stride *= loops[at].size
+    return tuple(result)
+
+
+def _with_result(loops: Loops, order: Sequence[int]) -> Loops:
+    """The loops with a dense result, whose labels are at these positions, fastest first."""
+    result, stride = list(loops), 1
+    for at in order:
+        result[at] = loops[at]._replace(result=stride)
+        stride *= loops[at].size
+    return tuple(result)
+
+
+def _needs_pass(task: Task, kernel: Kernel, loops: Loops, side: int) -> bool:
+    """Whether the kernel works on a temporary in place of one of the task's tensors."""
+    if kernel.types[side] != task.types[side] or (side == RESULT and kernel.splits > 1):
+        return True
+    if side in (task.moving or ()) and isinstance(kernel, Gemm):
+        return True
+    if loops is task.loops or (side == RESULT and not task.fixed):
+        return False
+    return any(given[side] != used[side] for given, used in zip(task.loops, loops))
+
+
+def route_of(task: Task, option: Option, gpu: Gpu) -> Route:
+    """Put copies before an option's kernel, and a sum or a copy after it, as it needs."""
+    _, kernel, loops = option
+    types, calls, temporaries = task.types, list[Call](), list[int]()
+    description = kernel.describe()
+
+    def temporary(nbytes: int) -> int:
+        temporaries.append(nbytes)
+        return RESULT + len(temporaries)
+
+    def add_pass(pass_loops: Loops, pass_types: Types, source: int, target: int) -> None:
+        route = best_route(Task(merged(pass_loops), pass_types, True, task.precision), gpu)
+        names = {LEFT: source, RESULT: target}
+        names |= {RESULT + 1 + at: temporary(size) for at, size in enumerate(route.temporaries)}
+        for call in route.calls:
+            calls.append(Call(call.kernel, (names[call.reads[0]],), names[call.writes]))
+
+    reads = []
+    for side in (LEFT, RIGHT) if types.right else (LEFT,):
+        reads.append(side)
+        if _needs_pass(task, kernel, loops, side):
+            reads[-1] = temporary(elements(loops, side) * kernel.types.itemsize(side))
+            pairs = zip(task.loops, loops)
+            copy = tuple(Loop(old.size, old[side], 0, new[side]) for old, new in pairs if new[side])
+            source = types.right if side == RIGHT and types.right else types.left
+            add_pass(copy, Types(types.value, source, None, kernel.types.left), side, reads[-1])
+            description += f", after copying the {'larger' if side == LEFT else 'smaller'} input"
+
+    final = task.loops if task.fixed else loops
+    if _needs_pass(task, kernel, loops, RESULT):
+        size = elements(loops, RESULT)
+        partial = temporary(size * kernel.splits * kernel.types.result.itemsize)
+        calls.append(Call(kernel, tuple(reads), partial))
+        copy = tuple(Loop(a.size, a.result, 0, b.result) for a, b in zip(loops, final) if b.result)
+        pass_types = Types(types.value, kernel.types.result, None, types.result)
+        add_pass((*copy, Loop(kernel.splits, size, 0, 0)), pass_types, partial, RESULT)
+        description += ", then a copy" * (kernel.splits == 1)
+    else:
+        calls.append(Call(kernel, tuple(reads), RESULT))
+    strides = tuple(loop.result for loop in final)
+    return Route(option.microseconds, strides, tuple(calls), tuple(temporaries), description)

@@ -1,0 +1,362 @@
+"""The tiled kernel: a matrix product that gathers strided operands into shared memory.
+
+Each block copies tiles of both inputs, several ahead of the arithmetic, and writes its part of
+the result through shared memory too. So all three tensors move in their own memory order.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
+from math import gcd
+from typing import NamedTuple
+
+from einfold.planner.cuda.cost import Gpu, Work, beyond_cache
+from einfold.planner.cuda.loops import (
+    LEFT,
+    LINE_BYTES,
+    RESULT,
+    RIGHT,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    Loop,
+    Loops,
+    Types,
+    by_stride,
+    count,
+    divide_up,
+    elements,
+    interleaved,
+    leading,
+    merged,
+    power_of_two_above,
+    round_up,
+    touched,
+    vector_width,
+)
+
+TERMS_PER_STEP = 4  # The depth of one tensor-core instruction, and the floats in one vector.
+_ROW_LIMITS = (16, 32, 64, 128, 256)
+_COLUMN_LIMITS = (8, 16, 32, 64, 128)
+_MOST_WARPS = 8
+_WARPS_WANTED = 16  # Per multiprocessor, which leaves each thread 128 registers.
+_MOST_SERIAL_TERMS = 2**13  # In float32 a longer sum is split, to keep its digits.
+
+
+class Mover(NamedTuple):
+    """How a block copies one tile between a tensor and shared memory."""
+
+    along_first: bool
+    """Whether the tile is contiguous along its first axis: rows, or columns for the right input."""
+    width: int
+    """Elements per access."""
+    lanes: int
+    """Neighbouring threads that go along the contiguous axis."""
+    pitch: int
+    """Elements from one line of the tile to the next in shared memory, padding included."""
+    lines: int
+
+
+class Tiled(NamedTuple):
+    """A launch of `tiled.cu`. Triples are for rows, columns and terms."""
+
+    types: Types
+    batch: Loops
+    rows: Loops
+    columns: Loops
+    terms: Loops
+    tensor_cores: bool
+    tile: tuple[int, int, int]
+    warps: tuple[int, int, int]
+    movers: tuple[Mover, Mover, Mover]
+    """For the left input, the right input and the result."""
+    ahead: int
+    """Tiles that are on their way while one is multiplied."""
+    splits: int
+    """How many blocks share a sum. If several, each writes its own copy of the result."""
+    split_stride: int
+
+    @property
+    def loops(self) -> Loops:
+        return self.batch + self.rows + self.columns + self.terms
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warps[0] * self.warps[1] * self.warps[2]
+
+    @property
+    def blocks(self) -> int:
+        tiles = divide_up(count(self.rows), self.tile[0])
+        tiles *= divide_up(count(self.columns), self.tile[1])
+        return tiles * count(self.batch) * self.splits
+
+    @property
+    def steps(self) -> int:
+        """Tiles of terms per block."""
+        return divide_up(count(self.terms), self.tile[2] * self.splits)
+
+    @property
+    def stages(self) -> int:
+        return min(self.ahead + 1, self.steps)
+
+    @property
+    def shared_bytes(self) -> int:
+        left, right, result = (mover.pitch * mover.lines for mover in self.movers)
+        return max((left + right) * self.stages, result * self.warps[2]) * self.types.register_bytes
+
+    @property
+    def held_words(self) -> int:
+        """The registers that each thread's sums take."""
+        sums = self.tile[0] * self.tile[1] * self.warps[2] // self.threads
+        return sums * self.types.register_bytes // 4
+
+    @property
+    def resident_blocks(self) -> int:
+        """How many blocks should fit a multiprocessor, which bounds the compiler's registers."""
+        return max(_WARPS_WANTED * WARP // self.threads // (1 + (self.held_words > 64)), 1)
+
+    @property
+    def unroll(self) -> int:
+        """Large tiles of sums leave no registers for the next step's inputs."""
+        is_large = self.held_words > 32 and not self.tensor_cores
+        return 1 if is_large else self.tile[2] // (TERMS_PER_STEP * self.warps[2])
+
+    @property
+    def batch_first(self) -> bool:
+        """Whether neighbouring blocks differ in batch, because they then share sectors."""
+        strides = [abs(loop[side]) for loop in self.batch[:1] for side in (LEFT, RIGHT, RESULT)]
+        return min(strides, default=LINE_BYTES) * self.types.register_bytes < LINE_BYTES
+
+    @property
+    def rows_first(self) -> bool:
+        """Whether neighbouring blocks differ in rows. They follow the result if it is the largest
+        tensor, and otherwise share their part of the left input, which is the larger."""
+        return self.movers[2].along_first and count(self.columns) > 8 * count(self.terms)
+
+    def describe(self) -> str:
+        words = f"tiled {self.tile[0]}x{self.tile[1]}x{self.tile[2]}"
+        words += " on tensor cores" * self.tensor_cores
+        return words + (f", sum over {self.splits} blocks" if self.splits > 1 else "")
+
+
+def candidates(loops: Loops, types: Types, gpu: Gpu) -> Iterator[Tiled]:
+    """Ways to run a step whose left input is the larger. Those that split need a dense result."""
+    batch = merged(by_stride([n for n in loops if n.left and n.right and n.result], LEFT))
+    rows = _ordered([n for n in loops if n.result and not n.right], loops, LEFT, RESULT, types)
+    columns = [n for n in loops if n.result and n.right and not n.left]
+    columns_in_order = _ordered(columns, loops, RIGHT, RESULT, types)
+    terms = _ordered([n for n in loops if not n.result], loops, LEFT, RIGHT, types)
+    groups = (batch, rows, columns_in_order, terms)
+    batches, height, width, depth = map(count, groups)
+    if height < 8 or width < 3 or depth < 3:
+        return
+    cores = gpu.has_double_tensor_cores and types.value.char in "dD"
+    outputs = elements(loops, RESULT)
+    for tile_rows, tile_columns, row_warps, column_warps in _shapes(height, width, types, cores):
+        blocks = batches * divide_up(height, tile_rows) * divide_up(width, tile_columns)
+        area, warps = tile_rows * tile_columns, row_warps * column_warps
+        if blocks > 16 * gpu.multiprocessors and 8 * area < min(height, 128) * min(width, 64):
+            continue  # Far larger tiles would still fill the GPU.
+        for splits in _splits(blocks, depth, outputs, types, gpu):
+            scarce = blocks * splits <= 2 * gpu.multiprocessors
+            for term_warps, tile_terms, ahead in _depths(
+                divide_up(depth, splits), warps, scarce, types
+            ):
+                tile = (tile_rows, tile_columns, tile_terms)
+                used = divide_up(depth, divide_up(depth, tile_terms * splits) * tile_terms)
+                split_stride = outputs if used > 1 else 0
+                threads = WARP * warps * term_warps
+                movers = _movers(groups, split_stride, tile, threads, types, cores)
+                kernel = Tiled(
+                    *(types, batch, rows, columns_in_order, terms, cores, tile),
+                    *((row_warps, column_warps, term_warps), movers, ahead, used, split_stride),
+                )
+                if kernel.shared_bytes <= gpu.shared_bytes:
+                    yield kernel
+
+
+def _ordered(group: list[Loop], loops: Loops, first: int, second: int, types: Types) -> Loops:
+    """A group in the order of the tensors whose fastest loops are in it."""
+
+    def cares(side: int) -> bool:
+        fastest = leading(by_stride(loops, side), 2 * SECTOR_BYTES / types.itemsize(side))
+        return any(loop in group for _, loop in fastest)
+
+    if elements(loops, second) > elements(loops, first):
+        first, second = second, first
+    order = merged(by_stride(group, second if cares(second) and not cares(first) else first))
+    if cares(first) and cares(second) and by_stride(order, second)[:1] != order[:1]:
+        if 16 * elements(loops, second) > elements(loops, first):
+            return interleaved(order, first, second, SECTOR_BYTES // types.register_bytes)
+    return order
+
+
+@lru_cache(maxsize=256)
+def _shapes(height: int, width: int, types: Types, cores: bool) -> list[tuple[int, int, int, int]]:
+    """Rows and columns of a block's tile, and of its grid of warps, that fit with little waste."""
+    units = (16, 8) if cores else (8, 4)  # One instruction's tile, or one value for each lane.
+    # A warp's largest tile takes 64 registers a thread, or half of that to fit more warps.
+    largest = {
+        4: ((64, 32), (32, 32)),
+        8: ((32, 32), (32, 16), *[(64, 32)] * cores),
+        16: ((32, 16), (16, 16)),
+    }
+    shapes = {}
+    for limits in product(_ROW_LIMITS, _COLUMN_LIMITS, largest[types.register_bytes]):
+        sides = []
+        for size, limit, per_warp, unit in zip((height, width), limits[:2], limits[2], units):
+            even = divide_up(size, divide_up(size, limit))  # type: ignore[arg-type]
+            warps = divide_up(even, per_warp)
+            sides.append((round_up(even, warps * unit), warps))
+        (rows, row_warps), (columns, column_warps) = sides
+        lopsided = rows > 4 * columns < width or columns > 2 * rows < height
+        if row_warps * column_warps <= _MOST_WARPS and not lopsided:
+            shapes[rows, columns, row_warps, column_warps] = None
+    return list(shapes)
+
+
+def _splits(blocks: int, depth: int, outputs: int, types: Types, gpu: Gpu) -> set[int]:
+    """How many blocks might share each sum: enough to fill the GPU, or to keep the digits."""
+    needed = 1
+    if types.value.char in "fF" and depth > 4 * _MOST_SERIAL_TERMS:
+        # Unless the partial sums would outweigh the inputs.
+        needed = divide_up(depth, max(_MOST_SERIAL_TERMS, int(outputs**0.5) * 16))
+    filling = (min(gpu.multiprocessors * waves // blocks, depth // 32) for waves in (1, 2, 4))
+    choices = {max(needed, splits) for splits in filling}
+    return choices | {needed} if 16 * blocks > gpu.multiprocessors else choices
+
+
+def _depths(depth: int, warps: int, scarce: bool, types: Types) -> set[tuple[int, int, int]]:
+    """Choices of the warps that share a tile's terms, those terms, and the tiles copied ahead."""
+    choices = set()
+    line = LINE_BYTES // types.register_bytes
+    for total in (4, 8) if scarce else (4,):
+        sharers = min(max(total // warps, 1), power_of_two_above(depth / 16))
+        unit = TERMS_PER_STEP * sharers
+        for limit in (line, 2 * line) if scarce or line < 32 else (line // 2, line):
+            limit = max(limit, unit * (limit // 8 if scarce else 1))
+            steps = divide_up(depth, limit)
+            terms = round_up(divide_up(depth, steps) if steps <= 8 else limit, unit)
+            choices.add((sharers, terms, min(3 if scarce else 2, divide_up(depth, terms))))
+    return choices
+
+
+def _movers(
+    groups: tuple[Loops, Loops, Loops, Loops],
+    split_stride: int,
+    tile: tuple[int, int, int],
+    threads: int,
+    types: Types,
+    cores: bool,
+) -> tuple[Mover, Mover, Mover]:
+    batch, rows, columns, terms = groups
+    outer = (*batch, Loop(2, 0, 0, split_stride))
+    return (
+        _mover(LEFT, rows, terms, batch, tile[0], tile[2], threads, types, cores),
+        _mover(RIGHT, columns, terms, batch, tile[1], tile[2], threads, types, cores),
+        _mover(RESULT, rows, columns, outer, tile[0], tile[1], threads, types, cores),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _mover(
+    side: int,
+    first: Loops,
+    second: Loops,
+    outer: Loops,
+    first_size: int,
+    second_size: int,
+    threads: int,
+    types: Types,
+    cores: bool,
+) -> Mover:
+    itemsize, value_bytes = types.itemsize(side), types.register_bytes
+    along_first = 0 < abs(first[0][side]) <= abs(second[0][side]) or not second[0][side]
+    inner, other = (first, second) if along_first else (second, first)
+    length, lines = (first_size, second_size) if along_first else (second_size, first_size)
+    vector = VECTOR_BYTES // value_bytes
+    width = gcd(vector_width(inner, other + outer, side, itemsize), length, vector)
+    # Lanes leave the inner axis where the tensor's memory does.
+    run = count(loop for loop in inner if abs(loop[side]) < abs(other[0][side]))
+    lanes = length // width
+    if 0 < run * itemsize < LINE_BYTES and run < length:
+        lanes = max(run // width, 1)
+    lanes = divide_up(lanes, divide_up(lanes, threads))
+    # Padding spreads the lines that a warp reads at once over all the banks.
+    if cores and side != RESULT:
+        period = 4 if along_first and value_bytes == 16 else 8
+        pitch = round_up(length - period // 2, period) + period // 2
+    else:
+        pitch = round_up(length - vector, 2 * vector) + vector
+    return Mover(along_first, width, lanes, pitch, lines)
+
+
+@lru_cache(maxsize=1024)
+def _traffic(
+    side: int, first: Loops, second: Loops, mover: Mover, length: int, threads: int, itemsize: int
+) -> tuple[float, float, float]:
+    """The sectors, cache wavefronts and accesses per thread that one tile's copy takes."""
+    inner, other = (first, second) if mover.along_first else (second, first)
+    lanes = min(mover.lanes, WARP)
+    warp = leading(inner, lanes * mover.width) + leading(other, WARP / lanes)
+    accesses = divide_up(length // mover.width, mover.lanes)
+    accesses *= divide_up(mover.lines, threads // mover.lanes)
+    requests = length * mover.lines / mover.width / WARP
+    if side == RESULT or mover.width * itemsize == VECTOR_BYTES:  # These skip the first cache.
+        sectors = requests * touched(warp, side, itemsize, SECTOR_BYTES)
+    else:
+        box = leading(inner, length) + leading(other, mover.lines)
+        sectors = touched(box, side, itemsize, SECTOR_BYTES)
+    return sectors, requests * touched(warp, side, itemsize, LINE_BYTES), accesses
+
+
+def work(kernel: Tiled, gpu: Gpu) -> Work:
+    types, steps, threads, loops = kernel.types, kernel.steps, kernel.threads, kernel.loops
+    rows, columns, terms = kernel.tile
+    read = written = wavefronts = instructions = nbytes = 0.0
+    for side, mover, first, second, sizes in (
+        (LEFT, kernel.movers[0], kernel.rows, kernel.terms, (terms, rows)),
+        (RIGHT, kernel.movers[1], kernel.columns, kernel.terms, (terms, columns)),
+        (RESULT, kernel.movers[2], kernel.rows, kernel.columns, (columns, rows)),
+    ):
+        itemsize = types.itemsize(side)
+        length = sizes[mover.along_first]
+        sectors, lines, accesses = _traffic(side, first, second, mover, length, threads, itemsize)
+        repeats = kernel.warps[2] if side == RESULT else steps
+        read += sectors * steps * (side != RESULT)
+        written += sectors * (side == RESULT)
+        wavefronts += lines * (1 if side == RESULT else steps)
+        instructions += accesses * (5 * repeats + 2 * (len(first) + len(second)))
+        nbytes += elements(loops, side) * itemsize * (kernel.splits if side == RESULT else 1)
+
+    words = types.register_bytes // 4
+    warp_rows, warp_columns = rows // kernel.warps[0], columns // kernel.warps[1]
+    warp_terms = terms * steps / kernel.warps[2]
+    held = warp_rows * warp_columns / WARP
+    products = held * warp_terms * (4 if types.value.kind == "c" else 1)
+    if kernel.tensor_cores:
+        loads = (warp_rows + warp_columns) * warp_terms / WARP
+        cycles, issued = loads * words, products / 4  # One `mma` keeps a scheduler for 4 turns.
+    else:
+        vector = VECTOR_BYTES // types.register_bytes
+        loads = sum(
+            values / (gcd(values, vector) if mover.along_first else vector) * warp_terms
+            for values, mover in zip((warp_rows // 8, warp_columns // 4), kernel.movers)
+        )
+        cycles, issued = loads * 2, products
+    staged = held * words * 2
+    is_slow = types.value.char in "dD" and not kernel.tensor_cores
+    return Work(
+        memory_bytes=beyond_cache(nbytes, gpu),
+        blocks=kernel.blocks,
+        threads=threads,
+        shared_bytes=kernel.shared_bytes,
+        registers=min(int(40 + 1.5 * held * words), 255 if held * words > 64 else 128),
+        sectors_read=read,
+        sectors_written=written,
+        wavefronts=wavefronts + (cycles + staged) * threads / WARP,
+        instructions=40 + instructions + loads + issued + held + 10 * steps,
+        arithmetic=products * threads * (2 if is_slow else 1),
+        round_trips=1 + (steps - 1) / (kernel.ahead + 1),
+        barriers=steps + 2,
+    )

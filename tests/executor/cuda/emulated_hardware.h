@@ -1,0 +1,106 @@
+// kernels/hardware.cuh for a CPU. A block's threads are coroutines that take turns from one
+// barrier to the next, so an exchange within a warp must be reached by the whole block.
+
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define DEVICE inline
+#define KERNEL(threads, blocks) static void
+#define IN_PLACE
+#define __shared__ static
+#define DYNAMIC_SHARED(name) char* const name = dynamic_shared
+#define HAS_ASYNC_COPIES 1
+
+static struct { unsigned x; } threadIdx, blockIdx;
+static char* dynamic_shared;
+static ucontext_t scheduler, contexts[512];
+
+inline void __syncthreads() { swapcontext(&contexts[threadIdx.x], &scheduler); }
+
+// Every thread's value, by lane, for the calling thread's warp.
+template <class T>
+const T* publish(T value) {
+    static T values[512];
+    __syncthreads();
+    values[threadIdx.x] = value;
+    __syncthreads();
+    return values + threadIdx.x / 32 * 32;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) { return publish(value)[threadIdx.x % 32 ^ mask]; }
+
+inline void warp_multiply_add(double& upper0, double& upper1, double& lower0, double& lower1,
+                              double upper, double lower, double right) {
+    struct Fragment { double upper, lower, right; };
+    const Fragment* lanes = publish(Fragment{upper, lower, right});
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int k = 0; k < 4; ++k) {
+        upper0 += lanes[4 * g + k].upper * lanes[8 * t + k].right;
+        upper1 += lanes[4 * g + k].upper * lanes[8 * t + 4 + k].right;
+        lower0 += lanes[4 * g + k].lower * lanes[8 * t + k].right;
+        lower1 += lanes[4 * g + k].lower * lanes[8 * t + 4 + k].right;
+    }
+}
+
+inline void* global_pointer(long long address) { return (void*)address; }
+inline void await_predecessors() {}
+inline float from_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned short to_float16(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+// A GPU would fault where a promise of alignment is broken.
+inline const void* checked(const void* pointer, int bytes) {
+    if ((unsigned long long)pointer % bytes) abort();
+    return pointer;
+}
+
+template <int BYTES>
+void start_copy(void* target, const void* source, bool valid) {
+    checked(target, BYTES);
+    if (valid) memcpy(target, checked(source, BYTES), BYTES);
+    else memset(target, 0, BYTES);
+}
+inline void end_group_of_copies() {}
+template <int STILL_PENDING>
+void await_groups_of_copies() {}
+
+template <class Argument>
+void run_grid(void (*kernel)(Argument), unsigned blocks, unsigned threads, unsigned shared_bytes,
+              const char* bytes) {
+    constexpr int STACK_BYTES = 1 << 16;
+    static void (*entry)(Argument);
+    static Argument argument;
+    static bool finished[512];
+    entry = kernel;
+    memcpy(&argument, bytes, sizeof argument);
+    char* const stacks = (char*)malloc(threads * STACK_BYTES);
+    dynamic_shared = (char*)malloc(shared_bytes + 1);
+    dynamic_shared[shared_bytes] = 42;
+    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+        memset(dynamic_shared, 0xff, shared_bytes);  // NaN, which shows if it is ever added.
+        for (unsigned n = 0; n < threads; ++n) {
+            finished[n] = false;
+            getcontext(&contexts[n]);
+            contexts[n].uc_stack = {stacks + n * STACK_BYTES, 0, STACK_BYTES};
+            contexts[n].uc_link = &scheduler;
+            makecontext(&contexts[n], [] { entry(argument), finished[threadIdx.x] = true; }, 0);
+        }
+        for (bool running = true; running;) {
+            running = false;
+            for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
+                if (!finished[threadIdx.x]) swapcontext(&scheduler, &contexts[threadIdx.x]), running = true;
+            }
+        }
+    }
+    if (dynamic_shared[shared_bytes] != 42) abort();
+    free(dynamic_shared);
+    free(stacks);
+}
+
+#define ENTRY                                                                                       \
+    extern "C" void launch(unsigned blocks, unsigned threads, unsigned shared, const char* bytes) { \
+        run_grid(contract, blocks, threads, shared, bytes);                                         \
+    }

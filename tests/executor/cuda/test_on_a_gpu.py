@@ -1,0 +1,258 @@
+import gc
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import einfold
+from tests.oracle import BFLOAT16, DTYPES, assert_same, expected, random_array, random_equation
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy
+
+
+def chain(rng, length, side=48, dtype="f8"):
+    """A product of signed permutations, exact in any order, and long enough to become a graph."""
+    terms = [chr(0x100 + at) + chr(0x101 + at) for at in range(length)]
+    eye = np.eye(side, dtype=dtype)
+    matrices = [rng.permutation(eye) * rng.choice([-1, 1], side).astype(dtype) for _ in terms]
+    return f"{','.join(terms)}->{terms[0][0]}{terms[-1][1]}", matrices
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_cupy_operands_give_a_cupy_result(cupy, dtype):
+    rng = np.random.default_rng(200 + dtype.num)
+    for _ in range(12):
+        equation, shapes = random_equation(rng)
+        operands = [random_array(rng, shape, dtype) for shape in shapes]
+        held = list(map(cupy.asarray, operands))
+        for _ in range(2):  # The second call takes the short path.
+            result = einfold.einsum(equation, *held)
+            assert isinstance(result, cupy.ndarray)
+            assert_same(result.get(), expected(equation, *operands), equation)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda a: a[::-1, ::-1],
+        lambda a: a[::2, 1::3],
+        lambda a: a.T,
+        lambda a: a[1:, 1:],
+        lambda a: a.ravel()[1 : 1 + 256 * 512].reshape(256, 512),
+    ],
+    ids=["reversed", "stepped", "transposed", "cropped", "off a vector's boundary"],
+)
+def test_views_on_the_gpu_are_read_in_place(cupy, view):
+    whole = random_array(np.random.default_rng(0), (640, 520), "f4")
+    a, held = view(whole), view(cupy.asarray(whole))
+    for equation in ("ij,kj->ik", "ij,ij->j", "ij,ij->ji", "ij,ik->jk"):
+        for _ in range(2):
+            assert_same(einfold.einsum(equation, held, held).get(), np.einsum(equation, a, a))
+
+
+def test_one_contraction_takes_aligned_and_unaligned_operands_by_turns(cupy):
+    flat = random_array(np.random.default_rng(0), (256 * 256 + 4,), "f4")
+    held = cupy.asarray(flat)
+    square = einfold.compile("ij,jk->ik", (256, 256), (256, 256), dtypes="f4", backend="cuda")
+    for start in (0, 1, 4, 3, 0):
+        a, b = (array[start : start + 256 * 256].reshape(256, 256) for array in (flat, held))
+        assert_same(square(b, b).get(), a @ a)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16", "f2", BFLOAT16], ids=str)
+@pytest.mark.parametrize("equation", ["ik,kj->ij", "ki,jk->ji", "bik,bjk->bij", "iak,kja->ij"])
+def test_large_products_agree_with_numpy(cupy, dtype, equation):
+    rng = np.random.default_rng(0)
+    sizes = {"i": 1024, "j": 768, "k": 512, "a": 2, "b": 3}
+    terms = equation.split("->")[0].split(",")
+    operands = [random_array(rng, [sizes[label] for label in term], dtype) for term in terms]
+    wide = [operand.astype(np.result_type(dtype, "f4")) for operand in operands]
+    want = np.einsum(equation, *wide, optimize=True).astype(dtype)
+    for order in "KC":
+        got = einfold.einsum(equation, *map(cupy.asarray, operands), order=order)
+        assert_same(got.get(), want)
+
+
+def test_tf32_is_used_only_when_asked_for(cupy):
+    a = cupy.asarray(np.random.default_rng(0).standard_normal((1024, 1024)), "f4")
+    want = a.get().astype("f8") @ a.get().astype("f8")
+
+    def error(**options):
+        got = einfold.einsum("ij,jk->ik", a, a, **options).get()
+        return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+    assert error() < 2e-6 < error(precision="tf32") < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("i->", [(50_000_000,)]),
+        ("i,i->", [(30_000_001,)] * 2),
+        ("ij->j", [(20_000_000, 3)]),
+        ("ik,jk->ij", [(8, 20_000_000)] * 2),
+        ("ki,kj->ij", [(10_000_000, 32)] * 2),
+    ],
+)
+def test_long_sums_in_float32_keep_their_digits(cupy, equation, shapes):
+    rng = cupy.random.default_rng(0)
+    operands = [rng.random(shape, dtype="f4") for shape in shapes]
+    want = einfold.einsum(equation, *operands, dtype="f8").get()
+    assert np.allclose(want, operands[0].size / want.size ** (1 / len(shapes)) / 2 ** len(shapes), rtol=0.01)
+    np.testing.assert_allclose(einfold.einsum(equation, *operands).get(), want, rtol=5e-7)
+
+
+def test_a_tensor_may_have_more_than_2_to_the_31_elements(cupy):
+    rows, columns = 70_000, 32_000
+    a = cupy.ones((rows, columns), "f4")
+    a[-1, -1] = 5
+    ones = cupy.ones((columns, 16), "f4")
+    sums = np.full(rows, columns, "f4")
+    sums[-1] += 4
+    assert_same(einfold.einsum("ij->i", a).get(), sums)
+    assert_same(einfold.einsum("ij,jk->ki", a, ones).get(), np.tile(sums, (16, 1)))
+    assert math.isclose(einfold.einsum("ij,ij->", a, a).item(), rows * columns, rel_tol=1e-6)
+    del a
+    i, j = cupy.arange(rows, dtype="i1"), cupy.arange(columns, dtype="i1")
+    outer = einfold.einsum("i,j->ij", i, j)
+    assert_same(outer[-3:].get(), np.outer(i[-3:].get(), j.get()))
+
+
+@pytest.mark.parametrize(("length", "side"), [(3, 48), (24, 48), (24, 3), (600, 2), (7, 1024)])
+def test_each_call_reads_its_operands_and_returns_a_fresh_result(cupy, length, side):
+    rng = np.random.default_rng(length)
+    calls = [chain(rng, length, side) for _ in range(4)]
+    held = [list(map(cupy.asarray, matrices)) for _, matrices in calls]
+    results = [einfold.einsum(calls[0][0], *operands) for operands in held]
+    held[3][0] *= 2
+    doubled = einfold.einsum(calls[0][0], *held[3])
+    for (_, matrices), result in zip(calls, results):
+        want = matrices[0]
+        for matrix in matrices[1:]:
+            want = want @ matrix
+        assert_same(result.get(), want)
+    assert_same(doubled.get(), 2 * want)
+
+
+@pytest.mark.parametrize("length", [2, 4, 16])
+def test_calls_follow_the_current_stream(cupy, length):
+    equation, matrices = chain(np.random.default_rng(0), length)
+    held = list(map(cupy.asarray, matrices))
+    contraction = einfold.compile(equation, *held)
+    slow = cupy.ones((4096, 4096), "f4")
+    for factor in (2, 3, 4):
+        cupy.cuda.runtime.deviceSynchronize()
+        with cupy.cuda.Stream(non_blocking=True):
+            slow @ slow  # On any other stream the contraction would overtake the next line.
+            first = held[0] * factor
+            got = contraction(first, *held[1:]).get()
+        assert_same(got, factor * np.linalg.multi_dot(matrices))
+
+
+@pytest.mark.parametrize(("length", "side"), [(2, 48), (4, 48), (16, 48), (6, 1024)])
+@pytest.mark.parametrize("own_streams", [False, True])
+def test_threads_may_share_a_contraction(cupy, length, side, own_streams):
+    calls = [chain(np.random.default_rng(seed), length, side, "f4") for seed in range(6)]
+    held = [list(map(cupy.asarray, matrices)) for _, matrices in calls]
+    contraction = einfold.compile(calls[0][0], *held[0])
+    cupy.cuda.runtime.deviceSynchronize()
+
+    def work(operands):
+        with cupy.cuda.Stream(non_blocking=True) if own_streams else cupy.cuda.Stream.null:
+            return [result.get() for result in [contraction(*operands) for _ in range(20)]]
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for (_, matrices), results in zip(calls, pool.map(work, held)):
+            want = np.linalg.multi_dot(matrices)
+            assert all(np.array_equal(result, want) for result in results)
+
+
+@pytest.mark.parametrize("length", [2, 16])
+def test_a_call_can_be_recorded_in_the_callers_own_graph(cupy, length):
+    equation, matrices = chain(np.random.default_rng(0), length)
+    with cupy.cuda.Stream() as stream:
+        held = list(map(cupy.asarray, matrices))
+        contraction = einfold.compile(equation, *held)
+        contraction(*held)
+        stream.begin_capture()
+        result = contraction(*held)
+        graph = stream.end_capture()
+        held[0] *= 3
+        graph.launch(stream)
+        assert_same(result.get(), 3 * np.linalg.multi_dot(matrices))
+
+
+def test_host_scalars_constants_and_out_mix_with_cupy_operands(cupy):
+    rng = np.random.default_rng(0)
+    a, b, c = (random_array(rng, (40, 40)) for _ in range(3))
+    held = cupy.asarray(a)
+    for scalar in (2.0, np.float64(3), np.array(4.0)):
+        assert_same(einfold.einsum("ij,->ji", held, scalar).get(), a.T * scalar)
+    fixed = einfold.compile("ij,jk,kl->il", held, constants={1: cupy.asarray(b), 2: cupy.asarray(c)})
+    for _ in range(2):
+        assert_same(fixed(held).get(), a @ b @ c)
+    out = cupy.zeros((40, 80))[:, ::-2]
+    assert einfold.einsum("ij,jk->ik", held, held, out=out) is out
+    assert_same(out.get(), a @ a)
+    einfold.einsum("ij,jk->ik", held, held, out=held)
+    assert_same(held.get(), a @ a)
+
+
+def test_operands_on_the_host_and_the_gpu_are_refused(cupy):
+    with pytest.raises(einfold.DeviceError, match="operand 0 is on GPU 0 and operand 1 is on the host"):
+        einfold.einsum("i,i->", cupy.ones(3), np.ones(3))
+
+
+def test_running_out_of_memory_leaves_the_process_usable(cupy):
+    pool, vector = cupy.get_default_memory_pool(), cupy.ones(20_000, "f4")
+    with pytest.raises(einfold.OutOfMemoryError, match="the device has"):
+        einfold.einsum("i,j,k->ijk", vector, vector, vector)
+    einfold.einsum("i,j->ij", vector, vector)
+    gc.collect()
+    pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + 2**26)
+    try:
+        for _ in range(2):
+            with pytest.raises(einfold.OutOfMemoryError, match="out of memory"):
+                einfold.einsum("i,j->ij", vector, vector)
+        with pytest.raises(einfold.OutOfMemoryError, match="out of memory"):
+            einfold.einsum("i,j,i,j->", *[vector] * 4, optimize=False)
+        assert einfold.einsum("i,i->", vector, vector).item() == 20_000
+    finally:
+        pool.set_limit(0)
+
+
+def test_dropping_a_contraction_frees_its_workspace(cupy):
+    equation, matrices = chain(np.random.default_rng(0), 12, 512)
+    held = list(map(cupy.asarray, matrices))
+    gc.collect()
+    pool = cupy.get_default_memory_pool()
+    before = pool.used_bytes()
+    contraction = einfold.compile(equation, *held)
+    for _ in range(3):
+        contraction(*held)
+    assert pool.used_bytes() > before
+    del contraction
+    gc.collect()
+    assert pool.used_bytes() == before
+
+
+def test_graphs_on_many_streams_keep_a_bounded_amount_of_memory(cupy):
+    equation, matrices = chain(np.random.default_rng(0), 8, 128)
+    held = list(map(cupy.asarray, matrices))
+    contraction, pool = einfold.compile(equation, *held), cupy.get_default_memory_pool()
+    streams, used = [cupy.cuda.Stream() for _ in range(600)], []
+    for stream in streams:
+        with stream:
+            contraction(*held)
+        used.append(pool.used_bytes())
+    cupy.cuda.runtime.deviceSynchronize()
+    assert used[-1] == used[300]
