@@ -5,6 +5,7 @@ comes from one stretch of time.
 """
 
 import os
+import re
 import socket
 import statistics
 import subprocess
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
@@ -187,6 +189,30 @@ def throughput(http, client, directory):
         report(title, race(contenders, LARGE_ROUNDS, LARGE_CALLS), as_rate)
 
 
+def peak_memory(client):
+    """How far each transfer raises the server's high-water mark, which only Linux can reset."""
+    server = Path(
+        "/proc", str(max(psutil.Process().children(), key=psutil.Process.create_time).pid)
+    )
+    array = np.ones((LARGE // 8 // 4096, 4096))
+
+    def resident(field):
+        return int(re.search(rf"{field}:\s*(\d+)", (server / "status").read_text())[1]) / 1024
+
+    print("The server's extra memory for 256 MiB")
+    for name, call in {
+        "Client.put": lambda: client.put("other", array),
+        "Client.get": lambda: client.get("other"),
+        "Client.submit": lambda: client.submit("ij->", array).cancel(),
+        "Client.einsum, there and back": lambda: client.einsum("ij->ij", array),
+    }.items():
+        time.sleep(0.2)  # The last request lets go of its memory just after it replies.
+        (server / "clear_refs").write_text("5")
+        before = resident("VmRSS")
+        call()
+        print(f"  {name:44}{resident('VmHWM') - before:7.0f} MiB")
+
+
 def promptness(client, url):
     """How long /healthz takes while other clients keep every core busy."""
     matrix = client.put("matrix", np.random.default_rng(0).random((1000, 1000)))
@@ -222,6 +248,8 @@ def main():
         latency(http, client, url)
         throughput(http, client, directory)
         promptness(client, url)
+        if sys.platform == "linux":
+            peak_memory(client)
 
 
 if __name__ == "__main__":

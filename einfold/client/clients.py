@@ -1,5 +1,6 @@
 """`Client` and `AsyncClient`: the same operations, each bound to a driver."""
 
+import weakref
 from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
@@ -108,6 +109,8 @@ class _BaseClient:
             retries,
             progress,
         )
+        if isinstance(self._subject.http, httpx.Client):  # Once its jobs are dropped too.
+            weakref.finalize(self._subject, self._subject.http.close)
 
     def __repr__(self) -> str:
         return f"<einfold.{type(self).__name__} of {self._subject.address}>"

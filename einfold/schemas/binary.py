@@ -22,7 +22,7 @@ from einfold.schemas.forms import (
     dtype_name,
     form_of,
 )
-from einfold.schemas.text import NESTING, read_json, write_json
+from einfold.schemas.text import NESTING, Text, read_json, write_json
 
 BINARY = "application/octet-stream"
 FORMAT_VERSION = 1
@@ -90,7 +90,7 @@ def header_length(prefix: Chunk) -> int:
     return int.from_bytes(prefix[:PREFIX_BYTES], "little")
 
 
-def read_header(text: bytes, max_nesting: int = NESTING) -> Header:
+def read_header(text: Text, max_nesting: int = NESTING) -> Header:
     """Check the JSON that follows the prefix. Nothing is allocated on its word."""
     entries = read_json(text, "the safetensors header", max_nesting)
     if not isinstance(entries, dict):

@@ -2,12 +2,18 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
 
 from einfold.errors import RequestError
 from einfold.options import CHOICES, Options
 
-Length = Annotated[int, Field(lt=2**63)]
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and some languages write every 2 as 2.0."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+Length = Annotated[int, Field(lt=2**63), BeforeValidator(_whole)]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 
 

@@ -5,13 +5,15 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterator
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from einfold.errors import DTypeError, LimitError, RequestError, ShapeError
 from einfold.planner.dtypes import DType
 from einfold.schemas.forms import MOST_AXES, Form, HostArray, form_of
+
+Text: TypeAlias = bytes | bytearray
 
 JSON = "application/json"
 NESTING = MOST_AXES + 8
@@ -24,7 +26,7 @@ write_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _write_numbers = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def read_json(text: bytes, owner: str, max_nesting: int = NESTING) -> Any:
+def read_json(text: Text, owner: str, max_nesting: int = NESTING) -> Any:
     """Parse a document that nobody has vouched for."""
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)

@@ -1,7 +1,7 @@
 """A request's body, read a piece at a time, and never past what was admitted."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import numpy as np
 from starlette.exceptions import HTTPException
@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from einfold.errors import DeadlineError, RequestError
 from einfold.schemas.binary import BINARY, PREFIX_BYTES, header_length
 from einfold.schemas.forms import CHUNK_BYTES, Form, HostArray, bytes_of
-from einfold.schemas.text import JSON
+from einfold.schemas.text import JSON, Text
 from einfold.server.settings import Settings
 
 
@@ -34,32 +34,33 @@ class Body:
         self._has_more = True
         self._received = 0
         self._waited = 0.0
-        self._text_bytes: int | None = self._declared
+        self._header_bytes = 0
         settings.require("max_body_bytes", self._declared or 0, "the body has {}")
 
-    async def text_bound(self) -> int:
-        """The most bytes that `read_text` can return."""
-        if not self.is_binary:
-            self._require_json_fits(self._declared or 0)
-            return self._settings.max_json_bytes if self._declared is None else self._declared
-        self._text_bytes = header_length(await self._read(PREFIX_BYTES))
-        subject = "the first 8 bytes of a safetensors body give its header's length, here {}"
-        self._settings.require("max_header_bytes", self._text_bytes, subject)
-        return self._text_bytes
-
-    async def read_text(self) -> bytes:
+    async def read_text(self, make_room: Callable[[int], Awaitable[None]]) -> Text:
+        """`make_room` is told the text's length, as far as it is known, before that is kept."""
         if self.is_binary:
-            return await self._read(self._text_bytes or 0)
-        pieces = []
-        while await self._fill():
-            self._require_json_fits(self._received)
-            pieces.append(self._take(len(self._pending)))
-        return b"".join(pieces)
+            length = header_length(await self._read(PREFIX_BYTES))
+            subject = "the first 8 bytes of a safetensors body give its header's length, here {}"
+            self._settings.require("max_header_bytes", length, subject)
+            await make_room(length)
+            self._header_bytes = PREFIX_BYTES + length
+            return await self._read(length)
+        text = bytearray()
+        while True:
+            length = max(self._declared or 0, self._received)
+            self._settings.require("max_body_bytes", length, "the body has {}")
+            advice = "; send large tensors as safetensors"
+            self._settings.require("max_json_bytes", length, "the JSON body has {}", advice)
+            await make_room(length)
+            text += self._take(len(self._pending))
+            if not await self._fill():
+                return text
 
     def expect(self, forms: list[Form]) -> None:
         """Refuse a header whose tensors are too large, or are not what the body has."""
         if self.is_binary:
-            total = PREFIX_BYTES + (self._text_bytes or 0) + sum(form.nbytes for form in forms)
+            total = self._header_bytes + sum(form.nbytes for form in forms)
             self._settings.require("max_body_bytes", total, "the safetensors header describes {}")
             if self._declared not in (None, total):
                 raise RequestError(
@@ -85,11 +86,6 @@ class Body:
     async def finish(self) -> None:
         if await self._fill():
             raise RequestError("the body goes on past the tensors that its header describes")
-
-    def _require_json_fits(self, nbytes: int) -> None:
-        self._settings.require("max_body_bytes", nbytes, "the body has {}")
-        advice = "; send large tensors as safetensors"
-        self._settings.require("max_json_bytes", nbytes, "the JSON body has {}", advice)
 
     async def _read(self, count: int) -> bytes:
         return b"".join([piece async for piece in self.pieces(count)])

@@ -11,7 +11,7 @@ from einfold.schemas import models
 from einfold.schemas.binary import read_header
 from einfold.schemas.forms import Form, HostArray, checked_form, form_of, wire_dtype
 from einfold.schemas.names import checked_name
-from einfold.schemas.text import array_from_flat, array_from_lists, read_json
+from einfold.schemas.text import Text, array_from_flat, array_from_lists, read_json
 from einfold.server.settings import Settings
 from einfold.server.spec import Spec
 
@@ -42,7 +42,7 @@ class Call(NamedTuple):
     tensors: Tensors
 
 
-def decode_plan(text: bytes, settings: Settings) -> Spec:
+def decode_plan(text: Text, settings: Settings) -> Spec:
     document = read_json(text, "the body", settings.max_nesting)
     request = models.validate(models.PlanRequest, document, "the request")
     count = len(request.shapes)
@@ -57,7 +57,7 @@ def decode_plan(text: bytes, settings: Settings) -> Spec:
 
 
 def decode_call(
-    text: bytes, settings: Settings, is_binary: bool, model: type[models.JobRequest]
+    text: Text, settings: Settings, is_binary: bool, model: type[models.JobRequest]
 ) -> Call:
     """`text` is a JSON body, or the header of a binary one."""
     attached: dict[str, Form] = {}
@@ -89,7 +89,7 @@ def decode_call(
     return Call(spec, operands, None if into is None else checked_name(into), tensors)
 
 
-def decode_tensor(text: bytes, settings: Settings, is_binary: bool) -> Tensors:
+def decode_tensor(text: Text, settings: Settings, is_binary: bool) -> Tensors:
     """The one tensor of an upload."""
     if not is_binary:
         document = read_json(text, "the body", settings.max_nesting)

@@ -59,13 +59,15 @@ class Engine:
         self, body: Body, memory: Share, decoder: Callable[..., _Value], *arguments: Any
     ) -> _Value:
         """Read the body's text, and call `decoder(text, settings, *arguments)`."""
-        bound = await body.text_bound()
-        if bound > _TEXT_BYTES_ON_LOOP:
-            await memory.resize(min(bound * _MEMORY_PER_TEXT_BYTE, self.memory.capacity))
-        text = await body.read_text()
+
+        async def make_room(nbytes: int) -> None:
+            if nbytes > _TEXT_BYTES_ON_LOOP:
+                await memory.resize(min(nbytes * _MEMORY_PER_TEXT_BYTE, self.memory.capacity))
+
+        text = await body.read_text(make_room)
         if len(text) <= _TEXT_BYTES_ON_LOOP:
             decode = self._decode_header if body.is_binary else self._decode
-            decoded: _Value = decode(decoder, text, *arguments)
+            decoded: _Value = decode(decoder, bytes(text), *arguments)
             return decoded
         arguments = (text, self._settings, *arguments)
         if len(text) <= _TEXT_BYTES_ON_THREAD:

@@ -21,7 +21,7 @@ from einfold.schemas.forms import CHUNK_BYTES, Chunk
 from einfold.server import disk
 from einfold.server.settings import Settings
 
-_SPARE_BYTES = 2**20  # Kept free, so that the database can still record a deletion.
+_SPARE_BYTES = 2**20  # Kept free for the database.
 _BYTES_PER_WRITE = 4 * CHUNK_BYTES
 _PATTERN = "[0-9a-f]" * 32 + ".safetensors"
 

@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,7 @@ class Job:
     fraction: float = 0.0
     task: asyncio.Task[None] | None = None
     """It runs the job, and then waits to forget it."""
+    cancelling: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Jobs:
@@ -79,10 +80,9 @@ class Jobs:
     async def close(self) -> None:
         """Stop the running jobs. They run again after a restart, and no attempt is lost."""
         await asyncio.gather(*map(_stop, self._jobs.values()))
-        for job in self._jobs.values():
+        for job in list(self._jobs.values()):
             if job.status.state == "running":
-                job.status.state, job.status.attempts = "queued", job.status.attempts - 1
-                await self._save(job)
+                await self._change(job, state="queued", attempts=job.status.attempts - 1)
         self._workers.close()
 
     def count(self, state: JobState) -> int:
@@ -134,12 +134,11 @@ class Jobs:
 
     async def cancel(self, job: Job) -> None:
         """Stop the job if it is unfinished, and discard its result if it is done."""
-        if job.status.state not in ("failed", "cancelled"):
-            stopped = _stop(job)
-            self._conclude(job, "cancelled")
-            job.task = asyncio.create_task(self._expire(job))
-            await stopped
-            await self._save(job)
+        async with job.cancelling:
+            if job.status.state not in ("failed", "cancelled"):
+                await _stop(job)
+                await self._conclude(job, "cancelled")
+                job.task = asyncio.create_task(self._expire(job))
 
     def _start(self, job: Job, work: Work | None) -> None:
         self._jobs[job.id] = job
@@ -152,26 +151,26 @@ class Jobs:
         try:
             async with self._turns[job.owner], self._slots:
                 await self._attempt(job, work)
-            self._conclude(job, "done")
         except EinfoldError as error:
-            self._conclude(job, "failed", error)
+            await self._conclude(job, "failed", error)
         except Exception:
             _log.exception("job failed", extra={"fields": {"job": job.id}})
-            self._conclude(job, "failed", EinfoldError("the job failed; see the server's log"))
-        await self._save(job)
+            await self._conclude(job, "failed", EinfoldError("the server's log has the cause"))
+        else:
+            await self._conclude(job, "done")
         await self._expire(job)
 
     async def _attempt(self, job: Job, work: Work) -> None:
-        settings, status = self._settings, job.status
+        settings = self._settings
         settings.require("max_memory_bytes", work.memory_bytes, "the job needs {}")
         on_gpu = work.options["backend"] == "cuda"
         assert job.result
         with Share(self._memory, None) as memory:
             await memory.resize(work.memory_bytes)
-            while status.attempts < settings.max_job_attempts:
+            while job.status.attempts < settings.max_job_attempts:
                 # Counted before it starts, in case it takes the server down with it.
-                status.state, status.attempts, job.fraction = "running", status.attempts + 1, 0.0
-                await self._save(job)
+                await self._change(job, state="running", attempts=job.status.attempts + 1)
+                job.fraction = 0.0
                 if on_gpu and "cupy" in sys.modules:  # The worker cannot use this process's pool.
                     await asyncio.to_thread(
                         sys.modules["cupy"].get_default_memory_pool().free_all_blocks
@@ -189,34 +188,33 @@ class Jobs:
             "and is not run again in case it is the cause"
         )
 
-    def _conclude(self, job: Job, state: JobState, error: EinfoldError | None = None) -> None:
-        status = job.status
-        self._unfinished[job.owner] -= status.finished_at is None
-        status.state, status.finished_at = state, time.time()
-        status.error = problem_of(error) if error else None
+    async def _conclude(self, job: Job, state: JobState, error: EinfoldError | None = None) -> None:
+        was_unfinished = job.status.finished_at is None
+        problem = problem_of(error) if error else None
+        await self._change(job, state=state, finished_at=time.time(), error=problem)
+        self._unfinished[job.owner] -= was_unfinished
+        _release(job, keep_result=state == "done")
 
-    async def _save(self, job: Job) -> None:
-        """Record the status, and then let go of the files that it no longer needs."""
-        status = job.status
-        state, is_finished = status.state, status.finished_at is not None
+    async def _change(self, job: Job, **changes: Any) -> None:
+        """On disk first, so that a state that a client has seen survives a crash."""
+        status = replace(job.status, **changes)
         try:
             await self._database.write(
-                "UPDATE jobs SET status = ?, work = CASE WHEN ? THEN NULL ELSE work END "
-                "WHERE id = ?",
-                *(write_json(asdict(status)), is_finished, job.id),
+                "UPDATE jobs SET status = ?, work = CASE WHEN ? THEN work END WHERE id = ?",
+                *(write_json(asdict(status)), status.finished_at is None, job.id),
             )
         except StorageError:  # The job goes on from memory. A restart would find its last state.
             _log.exception("job not saved", extra={"fields": {"job": job.id}})
-        _log.info("job", extra={"fields": {"job": job.id, "owner": job.owner, "state": state}})
-        if is_finished:
-            _release(job, keep_result=state == "done")
+        job.status = status
+        fields = {"job": job.id, "owner": job.owner, "state": status.state}
+        _log.info("job", extra={"fields": fields})
 
     async def _expire(self, job: Job) -> None:
         assert job.status.finished_at
         await asyncio.sleep(
             job.status.finished_at + self._settings.job_expiry_seconds - time.time()
         )
-        del self._jobs[job.id]
+        self._jobs.pop(job.id, None)
         with suppress(StorageError):  # It would expire again after a restart.
             await self._database.write("DELETE FROM jobs WHERE id = ?", job.id)
         _release(job, keep_result=False)

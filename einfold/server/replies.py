@@ -55,7 +55,7 @@ def binary_array_reply(array: HostArray) -> Response:
 
     async def chunks() -> AsyncIterator[Chunk]:
         for chunk in encoded.chunks():
-            yield chunk
+            yield bytes(chunk)  # A view would let a stalled socket keep the whole array alive.
             await asyncio.sleep(0)  # A fast reader would otherwise keep the loop to itself.
 
     return _binary_stream(chunks(), encoded.nbytes)

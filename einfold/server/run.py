@@ -3,6 +3,7 @@
 import json
 import logging
 import socket
+import sys
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -15,6 +16,9 @@ from einfold.server.settings import Settings
 
 # Longer than clients and proxies keep an idle connection, so they never send into a closing one.
 _KEEP_ALIVE_SECONDS = 75
+# The event loop waits this long for the interpreter's lock, several times a request, while a
+# thread plans or writes JSON. Python's default is 5 ms.
+_SWITCH_SECONDS = 0.001
 
 
 class _JsonLines(logging.Formatter):
@@ -34,6 +38,7 @@ class _JsonLines(logging.Formatter):
 
 def serve(settings: Settings) -> None:
     """Until SIGINT or SIGTERM. Then open requests get `shutdown_seconds` to finish."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler])

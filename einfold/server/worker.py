@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -14,18 +15,22 @@ from einfold.errors import EinfoldError, OutOfMemoryError
 LENGTH_BYTES = 8
 
 
-def frame(message: Any) -> bytes:
-    """A message with its length before it. Only the server and its own children read these."""
+def frame(message: Any) -> tuple[bytes, bytes]:
+    """A message's length, and the message. Only the server and its own children read these."""
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return len(data).to_bytes(LENGTH_BYTES) + data
+    return len(data).to_bytes(LENGTH_BYTES), data
 
 
 def serve(channel: socket.socket) -> None:
     tasks: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_listen, args=(channel, tasks), daemon=True).start()
 
+    def send(message: tuple[str, Any]) -> None:
+        for part in frame(message):
+            channel.sendall(part)
+
     def report(fraction: float) -> None:
-        channel.sendall(frame(("progress", fraction)))
+        send(("progress", fraction))
 
     def answer(task: bytes) -> tuple[str, Any]:
         try:
@@ -38,9 +43,9 @@ def serve(channel: socket.socket) -> None:
         except Exception:
             return "error", RuntimeError(f"in a worker process:\n{traceback.format_exc()}")
 
-    channel.sendall(frame(("value", "ready")))
+    send(("value", "ready"))
     while True:
-        channel.sendall(frame(answer(tasks.get())))
+        send(answer(tasks.get()))
 
 
 def _listen(channel: socket.socket, tasks: SimpleQueue[bytes]) -> None:
@@ -54,4 +59,5 @@ def _listen(channel: socket.socket, tasks: SimpleQueue[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    with suppress(ConnectionError):  # The server has gone.
+        serve(socket.socket(fileno=int(sys.argv[1])))

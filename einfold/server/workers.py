@@ -88,7 +88,7 @@ class Workers:
             if not worker.tasks:
                 await worker.answer(None)  # Starting up does not count against the timeout.
             worker.tasks += 1
-            worker.writer.write(frame((function, arguments, on_progress is not None)))
+            worker.writer.writelines(frame((function, arguments, on_progress is not None)))
             async with asyncio.timeout(timeout):
                 kind, value = await worker.answer(on_progress)
             is_idle = True

@@ -18,7 +18,8 @@ def test_a_json_request_gets_a_json_reply(server):
 
 def test_complex_data_is_pairs_and_large_integers_are_exact(server):
     operand = {"shape": [2], "dtype": "complex128", "data": [[1, 2], [0, "inf"]]}
-    reply = server.http.post("/v1/einsum", json={"equation": "i->i", "operands": [operand]})
+    request = {"equation": "i->i", "operands": [operand | {"shape": [2.0]}]}
+    reply = server.http.post("/v1/einsum", json=request)
     assert reply.json()["result"] == operand
     reply = server.http.post("/v1/einsum", json={"equation": ",", "operands": [2**62 + 1, 1]})
     assert reply.json()["result"] == {"shape": [], "dtype": "int64", "data": [2**62 + 1]}

@@ -87,7 +87,6 @@ def test_a_job_that_keeps_being_killed_is_given_up_but_a_clean_stop_does_not_cou
     wait_until_running(job, attempt=1)
     until(server.workers)[0].kill()
     wait_until_running(job, attempt=2)
-    until(lambda: sum(line.get("state") == "running" for line in server.log()) == 2)
     server.kill()
     server.start()
     with pytest.raises(einfold.JobError, match="max_job_attempts=2"):

@@ -1,3 +1,6 @@
+import shutil
+import subprocess
+
 import numpy as np
 import psutil
 import pytest
@@ -129,3 +132,28 @@ def test_storage_and_loaded_copies_stay_within_their_budgets(start_server):
     client.put("fifth", 0)
     reply = server.http.put("/v1/tensors/sixth", json=[0])
     assert problem(reply, 413)["limit"] == "max_stored_files"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (tmp_path / "data").mkdir()
+    command = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path / "data"]
+    if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("needs the right to mount a small file system")
+    yield
+    subprocess.run(["umount", tmp_path / "data"], check=True)
+
+
+def test_a_full_disk_refuses_writes_and_can_be_freed_by_deleting(small_disk, start_server):
+    server = start_server()
+    client = server.client
+    client.put("a", np.ones(4 * MIB, "u1"))
+    with pytest.raises(einfold.StorageError, match="disk is full"):
+        client.put("a", np.zeros(4 * MIB, "u1"))
+    with pytest.raises(OSError, match="No space"):
+        (server.data / "filler").write_bytes(bytes(8 * MIB))
+    problem(server.http.get("/readyz"), 503)
+    assert client.get("a").all()
+    client.delete("a")
+    until(lambda: server.http.get("/readyz").is_success)
+    client.put("b", 1)
