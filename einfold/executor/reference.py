@@ -5,14 +5,14 @@ from math import prod
 from types import ModuleType
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.host import memory_bytes
+from einfold.executor.views import view_by_strides
 from einfold.planner import reference
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType, working_dtype
-from einfold.planner.lowering import Problem, Schedule, Strides
+from einfold.planner.lowering import Problem, Schedule
 from einfold.planner.pairing import Pairing
 
 # BLAS adds terms one after another, which loses digits on a very long sum. Cutting the sum into
@@ -30,7 +30,10 @@ class ReferenceExecutable:
     def run(self, operands: Sequence[Array], result: Array) -> None:
         problem = self._schedule.problem
         tensors = {
-            tensor.number: (self._view(array, tensor.strides), tuple(tensor.strides))
+            tensor.number: (
+                view_by_strides(array, tensor.strides, self._sizes),
+                tuple(tensor.strides),
+            )
             for tensor, array in zip(problem.operands, operands)
         }
         with np.errstate(all="ignore"):  # As in `numpy.einsum`, overflow is silent.
@@ -39,7 +42,8 @@ class ReferenceExecutable:
                 shape = [self._sizes[label] for label in pairing.kept]
                 tensors[pairing.result] = (value.reshape(shape), pairing.kept)
         ((value, labels),) = tensors.values()
-        self._view(result, {label: self._schedule.result[label] for label in labels})[...] = value
+        strides = {label: self._schedule.result[label] for label in labels}
+        view_by_strides(result, strides, self._sizes)[...] = value
 
     def shortcut(
         self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
@@ -57,10 +61,6 @@ class ReferenceExecutable:
         """The array with one axis for each group."""
         order = [labels.index(label) for group in groups for label in group]
         return array.transpose(order).reshape([prod(self._sizes[n] for n in g) for g in groups])
-
-    def _view(self, array: Array, strides: Strides) -> Array:
-        shape = [self._sizes[label] for label in strides]
-        return as_strided(array, shape, [stride * array.itemsize for stride in strides.values()])
 
 
 def _sum_last_axis(array: Array) -> Array:

@@ -1,54 +1,43 @@
 """The `cpu` backend."""
 
 from collections.abc import Sequence
-from math import prod
+from itertools import count
 from types import ModuleType
 
 import numpy as np
 
-from einfold.executor.backend import Array, ArrayForm, Backend, Shortcut
-from einfold.executor.cpu import loader, records
-from einfold.executor.cpu.encode import Words, encode
+from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shortcut
+from einfold.executor.cpu import understudy
 from einfold.executor.host import cache_bytes, instruction_set, memory_bytes, worker_count
-from einfold.planner.cpu.lower import lower
+from einfold.planner.cpu.lower import is_tiny, lower
 from einfold.planner.cpu.machine import Machine
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule
 
-_BYTES_WORTH_ALIGNING = 2**17  # Switching allocators takes a third of a microsecond.
+# Loading the kernels takes some 40 ms, so a process's first tiny calls do without them.
+_CALLS_BEFORE_LOADING = 32
+_tiny_calls = count()
 
 
-class CompiledExecutable:
-    """Runs a whole schedule in one compiled call."""
+class TinyExecutable:
+    """Leaves the work to the understudy until the process has shown that it makes many calls."""
 
     def __init__(self, schedule: Schedule) -> None:
-        problem, program = schedule.problem, schedule.code
-        self._runtime, kernels = loader.load(program.machine.isa, problem.dtype)
-        self._words = encode(program, problem.dtype, len(problem.operands), kernels.address)
-        self._run = self._runtime.bind("run", self._words)
+        self._schedule = schedule
+        self._compiled: Executable | None = None
 
     def run(self, operands: Sequence[Array], result: Array) -> None:
-        self._run((*operands, result))
+        if self._compiled is None and next(_tiny_calls) >= _CALLS_BEFORE_LOADING:
+            self._compiled = _compiled(self._schedule)
+        if self._compiled:
+            self._compiled.run(operands, result)
+        else:
+            understudy.run(self._schedule, operands, result)
 
     def shortcut(
         self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
-    ) -> Shortcut:
-        words, forms = Words(records.Signature), (*operands, result)
-        encoded = [
-            records.Form(id(form.dtype), len(form.shape), words.add([form.shape, form.strides])[0])
-            for form in forms
-        ]
-        is_large = prod(result.shape) * result.dtype.itemsize >= _BYTES_WORTH_ALIGNING
-        head = records.Signature(
-            program=self._words.ctypes.data,
-            variables=len(operands),
-            forms=words.add(encoded)[0],
-            constants=words.add([[array.ctypes.data for array in constants]])[0],
-            allocator=self._runtime.allocator if is_large else 0,
-        )
-        return self._runtime.bind(
-            "shortcut", words.finish(head), self._words, forms, tuple(constants)
-        )
+    ) -> Shortcut | None:
+        return self._compiled.shortcut(operands, constants, result) if self._compiled else None
 
 
 class CpuBackend:
@@ -65,8 +54,14 @@ class CpuBackend:
     def lower(self, problem: Problem) -> Schedule:
         return lower(problem, Machine(instruction_set(), cache_bytes(), worker_count()))
 
-    def load(self, schedule: Schedule) -> CompiledExecutable:
-        return CompiledExecutable(schedule)
+    def load(self, schedule: Schedule) -> Executable:
+        return TinyExecutable(schedule) if is_tiny(schedule.problem) else _compiled(schedule)
+
+
+def _compiled(schedule: Schedule) -> Executable:
+    from einfold.executor.cpu.compiled import CompiledExecutable
+
+    return CompiledExecutable(schedule)
 
 
 def open_backend() -> Backend:

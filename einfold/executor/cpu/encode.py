@@ -9,8 +9,8 @@ import numpy as np
 from einfold.executor.cpu import records
 from einfold.executor.cpu.records import WORD, size_of
 from einfold.executor.cpu.tables import BlockTables, Table
-from einfold.planner.cpu.choice import cover
-from einfold.planner.cpu.machine import pack_name, tile_name, tile_shapes
+from einfold.planner.cpu.costs import cover
+from einfold.planner.cpu.machine import CACHE_LINE, pack_name, tile_name
 from einfold.planner.cpu.nest import (
     RESULT,
     TENSORS,
@@ -78,7 +78,7 @@ class _Encoder:
             workers=program.workers,
             releases_gil=cycles > _CYCLES_WORTH_THE_GIL,
             operands=self._operands,
-            workspace_bytes=program.shared_bytes + program.workers * program.private_bytes,
+            workspace_bytes=program.workspace_bytes,
             private_offset=program.shared_bytes,
             private_bytes=program.private_bytes,
         )
@@ -90,7 +90,7 @@ class _Encoder:
         extends = False  # Whether the last task is a run of small stages that can take another.
         for stage in self._program.stages:
             end = start + records.NEST_BYTES * len(stage.nests)
-            cycles = stage.pieces * sum(nest.tiling.cycles for nest in stage.nests)
+            cycles = stage.cycles
             needs = len(tasks) if stage.waits else needs
             if stage.is_shared and stage.nests[0].pieces:
                 for first, last, share in self._shares(stage.pieces, cycles, 1):
@@ -124,9 +124,7 @@ class _Encoder:
         ragged = [axis for axis in axes if axis.size % axis.extent]
         edges = {axis: size_of(records.Block) << at for at, axis in enumerate(ragged)}
         loops = [
-            records.Loop(
-                axis.turns, *(s * axis.extent * itemsize for s in axis.strides), edges.get(axis, 0)
-            )
+            (axis.turns, *(stride * axis.extent * itemsize for stride in axis.strides), edges.get(axis, 0))
             for axis in axes
         ]
         blocks = [
@@ -156,7 +154,7 @@ class _Encoder:
     def _place(self, place: Place) -> records.Place:
         program, workspace = self._program, self._operands + records.WORKSPACE_SLOT
         if place.home == "ones":
-            ones = np.ones(records.ALIGNMENT // self._dtype.itemsize, self._dtype).tobytes()
+            ones = np.ones(CACHE_LINE // self._dtype.itemsize, self._dtype).tobytes()
             return records.Place(
                 self._operands + records.PROGRAM_SLOT, self._words.add_bytes(ones)[0], 0
             )
@@ -175,7 +173,7 @@ class _Encoder:
         counts = ((end - start) // entry for start, end in (rows, columns))
         calls, tiles = [], 0
         for shape, row, column, down, across in cover(
-            tile_shapes(isa, self._dtype, tiling.kind), tiling.tile, *counts
+            tiling.kind, isa, self._dtype, tiling.tile, *counts
         ):
             top, left = rows[0] + row * entry, columns[0] + column * entry
             bottom, right = top + down * shape[0] * entry, left + across * shape[1] * entry
@@ -206,7 +204,7 @@ class _Encoder:
 
     def _footprint(self, tables: BlockTables, tensor: int) -> int:
         runs, run_bytes = tables.footprint(tensor)
-        lines = len(runs) * (run_bytes // records.ALIGNMENT + 1)
+        lines = len(runs) * (run_bytes // CACHE_LINE + 1)
         return self._words.add([records.Footprint(*self._add(runs), run_bytes, lines)])[0]
 
     def _add(self, table: Table) -> tuple[int, int]:

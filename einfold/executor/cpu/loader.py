@@ -1,4 +1,4 @@
-"""Machine code for the kernels: built once per machine, kept on disk, and linked into the process."""
+"""Machine code for the kernels: built once per machine, kept on disk, linked on demand."""
 
 import ctypes
 import os

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 Field: TypeAlias = Any
 WORD = 8
-ALIGNMENT = 64  # Of the workspace: a cache line, and the widest vector.
 DOT_WAYS = 4
 """Small dot tiles keep this many separate sums, so their table has a multiple of it."""
 

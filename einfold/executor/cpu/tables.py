@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from einfold.executor.cpu.records import ALIGNMENT, DOT_WAYS
+from einfold.executor.cpu.records import DOT_WAYS
+from einfold.planner.cpu.machine import CACHE_LINE
 from einfold.planner.cpu.nest import (
     PACKED_GROUPS,
     SUMMED,
@@ -88,10 +89,11 @@ class BlockTables:
         """The offsets of the runs that hold a tensor's block, in rising order, and their length."""
         axes = by_stride((a for group in self._groups for a in group if a.strides[tensor]), tensor)
         lowest = sum(min(axis.strides[tensor], 0) * (axis.extent - 1) for axis in axes)
-        span, apart = 1, []
+        span = 1
+        apart: list[tuple[int, tuple[int, ...]]] = []
         for axis in axes:
             stride = abs(axis.strides[tensor])
-            if apart or (stride - span) * self._itemsize > ALIGNMENT:
+            if apart or (stride - span) * self._itemsize > CACHE_LINE:
                 apart.append((axis.extent, (stride, 0, 0)))
             else:
                 span += stride * (axis.extent - 1)

@@ -20,9 +20,8 @@ _STEP_OVERHEAD = 300  # Cycles, for each step of each piece.
 _HANDOVER = 4000  # Cycles that the workers lose at the end of a step that is not fused.
 _SHORTEST_RUN_BYTES = 1024  # Pieces of a fixed layout in shorter runs waste memory bandwidth.
 _PIECE_SHARES = (1 / 16, 1 / 4, 1, 4)  # Of the cache: the sizes tried for the largest intermediate.
-_MOST_STEPS = 256
-_SMALLEST = 16
-_HIDE = 1
+_MOST_STEPS = 256  # In a cluster, which bounds the search.
+_SMALLEST_SHARE = 1 / 16  # Of the cache. Smaller intermediates are not worth a search.
 
 
 class Cluster(NamedTuple):
@@ -65,7 +64,7 @@ class _Search:
 
     def best_ending_in(self, root: Pairing) -> Cluster:
         best, best_gain = Cluster((root,), {}), 0.0
-        smallest = self._machine.cache_bytes // _SMALLEST
+        smallest = self._machine.cache_bytes * _SMALLEST_SHARE
         if any(self._bytes[n] > smallest for n in root.inputs if n in self._makers):
             for cluster in self._candidates(root):
                 gain = self._gain(cluster)
@@ -130,8 +129,8 @@ class _Search:
             nbytes = self._bytes[step.result]
             traffic = 2 * nbytes * (self._byte_cost(nbytes) - self._byte_cost(nbytes // pieces))
             # Prefetching hides traffic behind arithmetic, where there is enough of that.
-            saved += traffic * traffic / (traffic + _HIDE * self._work(step))
-            saved += _HANDOVER * (nbytes > self._machine.cache_bytes // _SMALLEST)
+            saved += traffic * traffic / (traffic + self._work(step))
+            saved += _HANDOVER * (nbytes > self._machine.cache_bytes * _SMALLEST_SHARE)
         # Workers take whole pieces, so some may stand idle at the end.
         work = sum(map(self._work, cluster.pairings))
         idle = (work + saved) * (-pieces % workers) / pieces

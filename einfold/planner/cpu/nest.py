@@ -120,6 +120,10 @@ class Stage(NamedTuple):
     waits: bool = True
     """Whether the stage before must be over first."""
 
+    @property
+    def cycles(self) -> float:
+        return self.pieces * sum(nest.tiling.cycles for nest in self.nests)
+
 
 class Program(NamedTuple):
     """The `code` of a CPU schedule."""
@@ -130,6 +134,10 @@ class Program(NamedTuple):
     shared_bytes: int
     private_bytes: int
     """For each worker."""
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.shared_bytes + self.workers * self.private_bytes
 
 
 def volume(axes: Iterable[Axis]) -> int:

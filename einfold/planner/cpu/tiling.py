@@ -1,13 +1,14 @@
-"""From one step's labels and strides to its tiling, and to the layout of its result."""
+"""From one step's labels and strides to its tiling, and to the strides of its result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import prod
-from operator import attrgetter
 from typing import NamedTuple
 
 from einfold.planner.bind import Labels
+from einfold.planner.cpu import traffic
 from einfold.planner.cpu.blocking import Block
-from einfold.planner.cpu.choice import Choice, Task, best_pack, best_tile, choices, scalar_choice
+from einfold.planner.cpu.choice import Choice, Product, best_choice, scalar_choice
+from einfold.planner.cpu.costs import best_pack, best_tile
 from einfold.planner.cpu.machine import Machine
 from einfold.planner.cpu.nest import (
     BATCH,
@@ -21,7 +22,6 @@ from einfold.planner.cpu.nest import (
     TENSORS,
     VECTOR_GROUP,
     Axis,
-    Group,
     Groups,
     Pack,
     Tiling,
@@ -33,18 +33,16 @@ from einfold.planner.cpu.nest import (
 from einfold.planner.lowering import Sizes, Strides, dense_strides
 
 # Handing work to another core and hearing back takes about a microsecond.
-CYCLES_WORTH_SHARING = 16_000
-# Below this no vector kernel is worth weighing.
-_SCALAR_TERMS = 32
-_BYTES_PER_CYCLE = 16  # From the shared cache, to one core.
+CYCLES_PER_WORKER = 8000
+_SCALAR_TERMS = 32  # Up to here no vector kind can win.
+_BYTES_PER_CYCLE = 16  # From the shared cache to one core.
 # Rounding error grows with the length of a chain of additions, so long sums are split.
-_MOST_SUMMED_TURNS = 32
-_PARTIAL_ELEMENTS = 2**16  # Partial results may always take this much.
-_RESULT_RUN_BYTES = 512
-_FETCH = (0, 1, 2)
-_FETCH_SHARE = 0.4
-_STREAM_CACHES = 16
-_VECTORS_WORTH_PACKING_LEFT = 12
+_TURNS_PER_SPLIT = 32
+# Partial results may take this many elements, or this share of the inputs' if that is more.
+_PARTIAL_ELEMENTS, _PARTIAL_SHARE = 2**16, 1 / 16
+_SHARES_PER_WORKER = 4  # With this many, an uneven division costs little.
+# Packing the left block pays once this many vectors of columns, and terms, each read all of it.
+_VECTORS_WORTH_PACKING_LEFT, _TERMS_WORTH_PACKING_LEFT = 12, 32
 
 
 class Setting(NamedTuple):
@@ -53,8 +51,9 @@ class Setting(NamedTuple):
     machine: Machine
     urgency: Callable[[int], int]
     """Ranks labels for the result's layout. The lowest should be the fastest in memory."""
+    stored_labels: Labels
     stored_sizes: Sizes
-    """The sizes of the result as it is stored, of which the step may write only a piece."""
+    """Of the result as it is stored, of which a fused step writes only a piece."""
     scalar_only: bool
 
 
@@ -64,186 +63,122 @@ class Tiled(NamedTuple):
     tiling: Tiling
     is_swapped: bool
     result: Strides
-    """If the tiling has splits, these are the strides of one partial result."""
+    """The strides chosen for a free result or, if the tiling has splits, for one partial result."""
 
 
-def tile(task: Task, setting: Setting) -> Tiled:
+def tile(product: Product, setting: Setting) -> Tiled:
     """Choose a kernel, a block, loops and, if it is free, the result's layout."""
-    machine = setting.machine
-    terms = volume(axis for group in task.groups for axis in group)
-    if setting.scalar_only or terms <= _SCALAR_TERMS:
-        choice = scalar_choice(task)
+    machine, elements = setting.machine, product.elements()
+    if setting.scalar_only or prod(map(volume, product.groups)) <= _SCALAR_TERMS:
+        choice = scalar_choice(product)
     else:
-        choice = min(choices(task, machine.isa), key=attrgetter("cycles"))
-    task = choice.task
-    elements = task.elements()
-    cycles = choice.cycles + sum(elements) * task.dtype.itemsize / _BYTES_PER_CYCLE
+        choice = best_choice(product, machine.isa)
+    moving = sum(elements) * product.dtype.itemsize / _BYTES_PER_CYCLE
+    choice = choice._replace(cycles=choice.cycles + moving, groups=_in_memory_order(choice))
+    if setting.scalar_only or choice.cycles < CYCLES_PER_WORKER / 4:  # It is one block.
+        return _finish(choice, choice.groups, 1, setting)
 
-    groups = _ordered(choice, elements, setting)
-    block = Block(choice, groups, machine)
-    splits = 1
-    if choice.kind != "scalar" or terms > 2 * _SCALAR_TERMS**2:
-        block.fill()
-        splits = _share(
-            block, task, elements, machine.workers if cycles > CYCLES_WORTH_SHARING else 1
-        )
-        groups = block.groups()
-    if splits > 1 and not task.is_free:  # The partial results may have any layout.
-        free = task._replace(is_free=True)
-        again = tile(free.swapped() if choice.is_swapped else free, setting)
-        if again.tiling.splits > 1:
-            return again
+    block = Block(choice, machine)
+    splits = _share(block, product, min(machine.workers, int(choice.cycles / CYCLES_PER_WORKER)))
+    if splits > 1 and not product.is_free:  # Partial results may have any layout.
+        partial = tile(product._replace(is_free=True), setting)
+        if partial.tiling.splits > 1:
+            return partial
         splits = 1
-    return _finish(choice, groups, splits, cycles, setting)
+    return _finish(choice, block.groups(), splits, setting)
 
 
-def _ordered(choice: Choice, elements: Sequence[int], setting: Setting) -> Groups:
+def _in_memory_order(choice: Choice) -> Groups:
     """Each group in the memory order of the tensor to which that matters most."""
-    task, along = choice.task, VECTOR_GROUP[choice.kind]
+    product, elements = choice.product, choice.product.elements()
     ranked = sorted(TENSORS, key=lambda tensor: (tensor not in choice.packed, -elements[tensor]))
     groups = list(choice.groups)
     for at, group in enumerate(groups):
-        if len(group) > 1 and (at != along or choice.kind == "scalar"):
+        if len(group) > 1 and (at != VECTOR_GROUP[choice.kind] or choice.kind == "scalar"):
             holders = (
                 tensor
                 for tensor in ranked
-                if at in PACKED_GROUPS[choice.kind][tensor]
-                and not (tensor == RESULT and task.is_free)
+                if at in PACKED_GROUPS[choice.kind][tensor] and product.has_strides(tensor)
             )
             groups[at] = by_stride(group, next(holders, RIGHT))
     return tuple(groups)
 
 
-def _share(block: Block, task: Task, elements: Sequence[int], workers: int) -> int:
+def _share(block: Block, product: Product, workers: int) -> int:
     """Make enough blocks to keep the workers busy, and return into how many the sum is split."""
-    kept = (BATCH, ROWS, COLUMNS)
-    summed_turns = block.turns((SUMMED,))
-    most_splits = (
-        max(_PARTIAL_ELEMENTS, (elements[LEFT] + elements[RIGHT]) // 16) // elements[RESULT]
-    )
-    most_splits = max(1, min(most_splits, summed_turns))
+    left, right, result = product.elements()
+    summed_turns = block.turns(SUMMED)
+    room = max(_PARTIAL_ELEMENTS, int((left + right) * _PARTIAL_SHARE)) // result
+    most_splits = max(1, min(room, summed_turns))
     splits = 1
-    if task.dtype.kind in "fc" and summed_turns > 2 * _MOST_SUMMED_TURNS:
-        splits = min(-(-summed_turns // _MOST_SUMMED_TURNS), most_splits)
+    if product.dtype.kind in "fc" and summed_turns > 2 * _TURNS_PER_SPLIT:
+        splits = min(-(-summed_turns // _TURNS_PER_SPLIT), most_splits)
+    if workers < 2:
+        return splits
 
-    def is_uneven() -> bool:
-        shares = block.turns(kept) * splits
-        return shares % workers != 0 and shares < 6 * workers
+    def shares() -> int:
+        return block.turns(BATCH, ROWS, COLUMNS) * splits
 
-    if workers > 1 and most_splits >= 2 * workers and block.turns(kept) * splits < 4 * workers:
-        # Splitting the sum repeats no packing, and lets each worker read its own stretch of memory.
-        splits = min(most_splits, 4 * workers) // workers * workers
-    while is_uneven() and block.halve():
-        pass
+    enough = _SHARES_PER_WORKER * workers
+    if shares() < enough and most_splits >= 2 * workers:
+        # Splitting the sum repeats no packing, and each worker reads its own stretch of memory.
+        splits = min(most_splits, enough) // workers * workers
+    while shares() % workers and shares() < 1.5 * enough:
+        if not block.halve():
+            splits = max(splits, min(most_splits, enough))
+            break
     return splits
 
 
-def _finish(choice: Choice, groups: Groups, splits: int, cycles: float, setting: Setting) -> Tiled:
-    kind, task, isa = choice.kind, choice.task, setting.machine.isa
-    along, elements = VECTOR_GROUP[kind], task.elements()
-    lanes = 1 if kind == "scalar" else isa.lanes(task.dtype)
-    packed, unbroken = choice.packed, choice.unbroken
-    if kind == "outer" and _left_is_worth_packing(groups, task, lanes):
-        packed += (LEFT,)
+def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting) -> Tiled:
+    kind, product, machine = choice.kind, choice.product, setting.machine
+    along, lanes = VECTOR_GROUP[kind], 1 if kind == "scalar" else machine.isa.lanes(product.dtype)
+    if kind == "outer" and _left_is_worth_packing(groups, lanes):
+        choice = choice._replace(packed=(*choice.packed, LEFT))
 
-    # Loops along which the packed right block does not change come first, so it is packed once.
-    leader = max((LEFT, RIGHT), key=lambda tensor: elements[tensor])
-    keeper = {"outer": RIGHT, "stream": LEFT}.get(kind, leader)
-    keeper = keeper if keeper in packed else leader
-
-    def loops(*chosen: int) -> Group:
-        axes = (axis for at in chosen for axis in groups[at] if axis.extent < axis.size)
-        return tuple(sorted(axes, key=lambda a: (a.strides[keeper] != 0, abs(a.strides[leader]))))
-
-    if task.is_free:
-        layout = _layout(groups, kind, loops(BATCH, ROWS, COLUMNS), task, setting)
-        sizes = {axis.label: axis.size for group in groups for axis in group}
-        result = dense_strides(layout, sizes if splits > 1 else setting.stored_sizes)
+    result: Strides = {}
+    if product.is_free:
+        own_sizes = {axis.label: axis.size for group in groups for axis in group}
+        layout = traffic.result_layout(choice, groups, setting.urgency)
+        result = dense_strides(layout, own_sizes if splits > 1 else setting.stored_sizes)
         groups = tuple(
             tuple([Axis(n, size, (a, b, result.get(n, 0)), e) for n, size, (a, b, _), e in group])
             for group in groups
         )
-        if kind not in ("dot", "scalar"):
-            unbroken += (RESULT,)
-    else:
-        result = {axis.label: axis.strides[RESULT] for group in groups[:SUMMED] for axis in group}
+        if traffic.stores_vectors(choice):
+            choice = choice._replace(unbroken=(*choice.unbroken, RESULT))
 
-    counts = [volume(group) for group in groups]
-    counts[along] = vector_count(groups[along], unbroken, lanes)
-    shape = best_tile(kind, isa, task.dtype, *counts)[1]
+    counts = list(map(volume, groups))
+    counts[along] = vector_count(groups[along], choice.unbroken, lanes)
     packs: list[Pack | None] = [None, None, None]
-    for tensor in packed:
-        whole = unbroken if PACKED_GROUPS[kind][tensor][0] == along else ()
-        packs[tensor] = best_pack(kind, groups, tensor, whole, isa, lanes)[1]
-    kept_loops = loops(BATCH, ROWS, COLUMNS)
-    cache = setting.machine.cache_bytes // task.dtype.itemsize
-    streams = (
-        elements[RESULT] > cache * _STREAM_CACHES
-        and RESULT in unbroken
-        and RESULT not in packed
-        and not loops(SUMMED)
-        and lanes * task.dtype.itemsize == 64
-        and all(
-            axis.strides[RESULT] % lanes == 0
-            or (
-                axis in groups[along] and axis.strides[RESULT] < run_length(groups[along], unbroken)
-            )
-            for group in groups[:SUMMED]
-            for axis in group
-        )
-    )
-    fetched = tuple(
-        tensor
-        for tensor in _FETCH
-        if task.cold[tensor]
-        and not (streams and tensor == RESULT)
-        and prod(volume(groups[at]) for at in PACKED_GROUPS[kind][tensor]) <= cache * _FETCH_SHARE
-    )
-    chunk = 1
-    if keeper in packed and RESULT not in packed:
-        for axis in kept_loops:
-            chunk *= 1 if axis.strides[keeper] else axis.turns
+    for tensor in choice.packed:
+        unbroken = choice.unbroken if PACKED_GROUPS[kind][tensor][0] == along else ()
+        _, packs[tensor] = best_pack(kind, groups, tensor, unbroken, machine.isa, lanes)
+    kept_loops, reuse = traffic.loops(choice, groups[:SUMMED])
+    stored = prod([setting.stored_sizes[label] for label in setting.stored_labels])
+    streams = splits == 1 and traffic.streams(choice, groups, stored, machine)
     tiling = Tiling(
-        kind,
-        groups,
-        shape,
-        tuple(packs),
-        unbroken,
-        fetched,
-        streams,
-        kept_loops,
-        loops(SUMMED),
-        chunk,
-        splits,
-        cycles,
+        kind=kind,
+        groups=groups,
+        tile=best_tile(kind, machine.isa, product.dtype, *counts)[1],
+        packs=tuple(packs),
+        unbroken=choice.unbroken,
+        fetched=traffic.fetched(choice, groups, streams, machine),
+        streams=streams,
+        kept_loops=kept_loops,
+        summed_loops=traffic.loops(choice, groups[SUMMED:])[0],
+        chunk=1 if packs[RESULT] else reuse,  # The result's buffer holds one block's sums.
+        splits=splits,
+        cycles=choice.cycles,
     )
-    return Tiled(tiling, choice.is_swapped, result)
+    return Tiled(tiling, product.is_swapped, result)
 
 
-def _left_is_worth_packing(groups: Groups, task: Task, lanes: int) -> bool:
+def _left_is_worth_packing(groups: Groups, lanes: int) -> bool:
     """Read in place, rows that lie side by side would take a new cache line for every term."""
     return (
-        task.ones != LEFT
-        and volume(groups[COLUMNS]) >= _VECTORS_WORTH_PACKING_LEFT * lanes
-        and volume(groups[SUMMED]) >= 32
+        volume(groups[COLUMNS]) >= _VECTORS_WORTH_PACKING_LEFT * lanes
+        and volume(groups[SUMMED]) >= _TERMS_WORTH_PACKING_LEFT
         and run_length(groups[SUMMED], (LEFT,)) < 4
         and abs(groups[SUMMED][0].strides[LEFT]) > 4 * lanes
     )
-
-
-def _layout(groups: Groups, kind: str, loops: Group, task: Task, setting: Setting) -> Labels:
-    """The vectors' labels are the fastest. Then come the block's, until it is written in runs."""
-    along = VECTOR_GROUP[kind]
-    order = dict.fromkeys((along, COLUMNS, ROWS, BATCH))
-    inside = [axis for at in order if at != SUMMED for axis in groups[at] if axis.extent > 1]
-    written = inside + [axis for axis in loops if axis.extent == 1]
-    fixed = 0
-    if kind not in ("dot", "scalar"):
-        run = 1
-        for axis in written:
-            if run * task.dtype.itemsize >= _RESULT_RUN_BYTES:
-                break
-            fixed, run = fixed + 1, run * axis.size
-    labels = [axis.label for axis in written]
-    labels[fixed:] = sorted(labels[fixed:], key=setting.urgency)
-    return tuple(reversed(labels))

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from llvmlite import ir
 
-from einfold.executor.cpu.records import ALIGNMENT, WORD
+from einfold.executor.cpu.records import WORD
+from einfold.planner.cpu.machine import CACHE_LINE
 
 Value: TypeAlias = Any
 """An llvmlite value of any type."""
@@ -95,7 +96,7 @@ class Function:
         """The address of some memory, zero at first, that every function can name."""
         if name not in self.module.globals:
             memory = ir.GlobalVariable(self.module, ir.ArrayType(I64, nbytes // WORD), name)
-            memory.initializer, memory.align = ir.Constant(memory.value_type, None), ALIGNMENT
+            memory.initializer, memory.align = ir.Constant(memory.value_type, None), CACHE_LINE
         return self.address_of(name)
 
     def local(self, nbytes: int) -> Word:

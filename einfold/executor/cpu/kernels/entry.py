@@ -12,7 +12,6 @@ from llvmlite import ir
 from einfold.executor.cpu.kernels.emit import I64, Function, Word
 from einfold.executor.cpu.kernels.pool import Job
 from einfold.executor.cpu.records import (
-    ALIGNMENT,
     EXTRA_SLOTS,
     PROGRAM_SLOT,
     RESULT_SLOT,
@@ -24,6 +23,7 @@ from einfold.executor.cpu.records import (
     Signature,
     size_of,
 )
+from einfold.planner.cpu.machine import CACHE_LINE
 
 # Fresh memory costs a page fault per page, so one workspace is kept between calls, up to this size.
 _MOST_KEPT_BYTES = 2**30
@@ -122,7 +122,7 @@ def _emit_execute(module: ir.Module) -> None:
     program, arrays, count, constants, result = f.arguments
     head = f.read(Program, program)
     job_bytes = (head.operands + EXTRA_SLOTS) * WORD + size_of(Job)
-    needed = job_bytes + head.workspace_bytes + 2 * ALIGNMENT
+    needed = job_bytes + head.workspace_bytes + 2 * CACHE_LINE
     memory = _take_workspace(f, needed)
 
     job = _array(f, memory).data
@@ -134,7 +134,7 @@ def _emit_execute(module: ir.Module) -> None:
         f.store(slots + position * WORD, f.load(constants + (position - count) * WORD))
     extra = slots + head.operands * WORD
     f.store(extra + RESULT_SLOT * WORD, _array(f, result).data)
-    f.store(extra + WORKSPACE_SLOT * WORD, (job + job_bytes + ALIGNMENT) & -ALIGNMENT)
+    f.store(extra + WORKSPACE_SLOT * WORD, (job + job_bytes + CACHE_LINE) & -CACHE_LINE)
     f.store(extra + PROGRAM_SLOT * WORD, program)
     interrupted = f.call("run_job", job)
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import Function, Word
-from einfold.executor.cpu.records import ALIGNMENT, WORD, Field, Footprint, size_of
+from einfold.executor.cpu.records import WORD, Field, Footprint, size_of
+from einfold.planner.cpu.machine import CACHE_LINE
 
 _ONE_LINE = 256  # Credit is counted in fractions of a line, since a tile may be due less than one.
 _LEAST_CREDIT = 8 * _ONE_LINE  # Fewer lines are not worth a call.
@@ -88,12 +89,12 @@ def emit_fetch(module: ir.Module) -> None:
                 f.write(fetcher, _Fetcher(0, 0, 0, 0, 0, 0))
                 f.leave()
             start = source.base + f.load(source.run)
-            line.value, run_end.value = start & -ALIGNMENT, start + source.run_bytes
+            line.value, run_end.value = start & -CACHE_LINE, start + source.run_bytes
             f.store(f.fields(_Source, at_source).run, source.run + WORD)
             with f.when((source.run + WORD).equals(source.runs_end)):
                 f.store(fields.source, at_source + size_of(_Source))
         f.prefetch(line.value)
-        line.value += ALIGNMENT
+        line.value += CACHE_LINE
     f.store(fields.credit, state.credit % _ONE_LINE)
     f.store(fields.line, line.value)
     f.store(fields.run_end, run_end.value)

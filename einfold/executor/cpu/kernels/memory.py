@@ -10,7 +10,8 @@ import sys
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import Function
-from einfold.executor.cpu.records import ALIGNMENT, WORD
+from einfold.executor.cpu.records import WORD
+from einfold.planner.cpu.machine import CACHE_LINE
 
 _LEAST_SPARE_BYTES = 2**24  # `malloc` recycles smaller blocks by itself.
 _MOST_SPARE_BYTES = 2**29
@@ -27,7 +28,7 @@ def emit_allocator(module: ir.Module) -> None:
         f.store(spare_size, 0)
         f.leave(f.atomic("xchg", spare, 0))
     at_block = f.local(WORD)
-    with f.when(f.call_int("posix_memalign", at_block, ALIGNMENT, size)):
+    with f.when(f.call_int("posix_memalign", at_block, CACHE_LINE, size)):
         f.leave(0)
     block = f.load(at_block)
     if sys.platform == "linux":

@@ -16,7 +16,6 @@ from einfold.executor.cpu.kernels.fetch import fetch_a_share
 from einfold.executor.cpu.kernels.vectors import Factor, Vectors
 from einfold.executor.cpu.records import (
     ADD,
-    ALIGNMENT,
     DOT_WAYS,
     STREAM,
     Entry,
@@ -24,7 +23,7 @@ from einfold.executor.cpu.records import (
     TileCall,
     size_of,
 )
-from einfold.planner.cpu.machine import Isa, tile_name
+from einfold.planner.cpu.machine import CACHE_LINE, Isa, tile_name
 from einfold.planner.dtypes import DType
 
 _ENTRY = size_of(Entry)
@@ -138,11 +137,11 @@ class Tile:
                     )
 
         streams = f.variable(0)
-        if stored is vectors and vectors.lanes * vectors.itemsize == ALIGNMENT:
+        if stored is vectors and vectors.lanes * vectors.itemsize == CACHE_LINE:
             with f.when(self._how.equals(STREAM)):
                 offsets = reduce(or_, (*starts, *(column.result for column in columns)))
                 is_full = vectors.is_full(self._mask_bits(base, columns))
-                streams.value = is_full & (offsets % ALIGNMENT).equals(0)
+                streams.value = is_full & (offsets % CACHE_LINE).equals(0)
             with f.when(streams.value):
                 for address, value, _ in results():
                     vectors.stream(address, value)

@@ -134,7 +134,7 @@ class Vectors:
         return rows
 
     def permuted(self, vector: Value, sources: Word) -> Value:
-        """Each lane takes the lane named by its byte at `sources`. LLVM makes it one instruction."""
+        """Each lane takes the lane named by its byte at `sources`, in one instruction."""
         builder = self._f.ir
         indices = self._f.load_as(ir.VectorType(ir.IntType(8), self._width), sources)
         if self._bits > 8:

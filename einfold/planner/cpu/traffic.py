@@ -1,0 +1,92 @@
+"""How a step's blocks go through memory: the order of its loops, the layout of its result, and
+what is fetched ahead or written past the caches."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from einfold.planner.bind import Labels
+from einfold.planner.cpu.choice import Choice
+from einfold.planner.cpu.machine import CACHE_LINE, Machine
+from einfold.planner.cpu.nest import (
+    BATCH,
+    COLUMNS,
+    LEFT,
+    PACKED_GROUPS,
+    RESULT,
+    RIGHT,
+    ROWS,
+    SUMMED,
+    TENSORS,
+    VECTOR_GROUP,
+    Group,
+    Groups,
+    run_length,
+    volume,
+)
+
+_RESULT_RUN_BYTES = 512  # Shorter runs of stores waste memory bandwidth.
+_FETCHED_SHARE = 0.4  # Of the cache. A larger block would push out the one being worked on.
+_STREAMED_CACHES = 16  # A result of this many caches' size would not stay in the shared cache.
+
+
+def loops(choice: Choice, groups: Sequence[Group]) -> tuple[Group, int]:
+    """The loops over some groups, fastest first, and how many turns reuse a packed block."""
+    elements = choice.product.elements()
+    largest = LEFT if elements[LEFT] >= elements[RIGHT] else RIGHT
+    reused = {"outer": RIGHT, "stream": LEFT}.get(choice.kind, largest)
+    if reused not in choice.packed:
+        reused = largest
+    axes = [axis for group in groups for axis in group if axis.extent < axis.size]
+    axes.sort(key=lambda axis: (axis.strides[reused] != 0, abs(axis.strides[largest])))
+    turns = prod([axis.turns for axis in axes if not axis.strides[reused]])
+    return tuple(axes), turns if reused in choice.packed else 1
+
+
+def result_layout(choice: Choice, groups: Groups, urgency: Callable[[int], int]) -> Labels:
+    """The labels in the order they are written, for as long as the stores need that, then in the
+    order that later steps want. The slowest comes first."""
+    along = VECTOR_GROUP[choice.kind]
+    nesting = [at for at in dict.fromkeys((along, COLUMNS, ROWS, BATCH)) if at != SUMMED]
+    written = [axis for at in nesting for axis in groups[at] if axis.extent > 1]
+    written += [axis for axis in loops(choice, groups[:SUMMED])[0] if axis.extent == 1]
+    settled, run_bytes = 0, choice.product.dtype.itemsize
+    while stores_vectors(choice) and run_bytes < _RESULT_RUN_BYTES and settled < len(written):
+        settled, run_bytes = settled + 1, run_bytes * written[settled].size
+    labels = [axis.label for axis in written]
+    labels[settled:] = sorted(labels[settled:], key=urgency)
+    return tuple(reversed(labels))
+
+
+def stores_vectors(choice: Choice) -> bool:
+    return choice.kind not in ("dot", "scalar")
+
+
+def streams(choice: Choice, groups: Groups, stored_elements: int, machine: Machine) -> bool:
+    """Whether the result is huge, and each of its vectors is a cache line that is written once."""
+    dtype, vectors = choice.product.dtype, groups[VECTOR_GROUP[choice.kind]]
+    lanes = machine.isa.lanes(dtype)
+    if (
+        stored_elements * dtype.itemsize <= machine.cache_bytes * _STREAMED_CACHES
+        or RESULT not in choice.unbroken
+        or lanes * dtype.itemsize != CACHE_LINE
+        or any(axis.extent < axis.size for axis in groups[SUMMED])
+    ):
+        return False
+    run = run_length(vectors, choice.unbroken)
+    return all(
+        axis.strides[RESULT] % lanes == 0 or (axis in vectors and axis.strides[RESULT] < run)
+        for group in groups[:SUMMED]
+        for axis in group
+    )
+
+
+def fetched(choice: Choice, groups: Groups, is_streamed: bool, machine: Machine) -> tuple[int, ...]:
+    """The tensors whose next block is worth fetching during the work on this one."""
+    most = machine.cache_bytes * _FETCHED_SHARE / choice.product.dtype.itemsize
+    return tuple(
+        tensor
+        for tensor in TENSORS
+        if choice.product.cold[tensor]
+        and not (is_streamed and tensor == RESULT)
+        and prod(volume(groups[at]) for at in PACKED_GROUPS[choice.kind][tensor]) <= most
+    )
