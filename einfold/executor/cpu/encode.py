@@ -1,6 +1,6 @@
 """A program as one array of words, in the records that the kernels read."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import chain, product
 from struct import pack
 
@@ -9,6 +9,7 @@ import numpy as np
 from einfold.executor.cpu import records
 from einfold.executor.cpu.records import WORD, size_of
 from einfold.executor.cpu.tables import BlockTables, Table
+from einfold.executor.cpu.tasks import cut_into_tasks
 from einfold.planner.cpu.costs import cover
 from einfold.planner.cpu.machine import CACHE_LINE, pack_name, tile_name
 from einfold.planner.cpu.nest import (
@@ -24,11 +25,7 @@ from einfold.planner.cpu.nest import (
 )
 from einfold.planner.dtypes import DType
 
-# Some 10 ms. Ctrl-C is seen between tasks, and a late worker holds the others up by one task.
-_MOST_TASK_CYCLES = 30_000_000
-_LEAST_TASK_CYCLES = 60_000
-_MOST_TASKS_PER_STAGE = 4096
-_CYCLES_WORTH_THE_GIL = 20_000
+_CYCLES_WORTH_THE_GIL = 20_000  # A shorter run keeps it, and uses no workers.
 
 
 class Words:
@@ -70,7 +67,7 @@ class _Encoder:
     def words(self) -> Table:
         program = self._program
         nests = [self._nest(nest) for stage in program.stages for nest in stage.nests]
-        tasks = self._tasks(self._words.add(nests)[0])
+        tasks = cut_into_tasks(program, self._words.add(nests)[0])
         cycles = sum(task.cycles for task in tasks)
         head = records.Program(
             tasks=self._words.add(tasks)[0],
@@ -84,47 +81,17 @@ class _Encoder:
         )
         return self._words.finish(head)
 
-    def _tasks(self, start: int) -> list[records.Task]:
-        tasks: list[records.Task] = []
-        needs, every_turn = 0, 2**62
-        extends = False  # Whether the last task is a run of small stages that can take another.
-        for stage in self._program.stages:
-            end = start + records.NEST_BYTES * len(stage.nests)
-            cycles = stage.cycles
-            needs = len(tasks) if stage.waits else needs
-            if stage.is_shared and stage.nests[0].pieces:
-                for first, last, share in self._shares(stage.pieces, cycles, 1):
-                    tasks.append(records.Task(start, end, first, last, 0, every_turn, needs, share))
-            elif stage.is_shared:
-                tiling = stage.nests[0].tiling
-                turns = tiling.kept_turns * tiling.splits
-                for first, last, share in self._shares(turns, cycles, tiling.chunk):
-                    tasks.append(records.Task(start, end, 0, 1, first, last, needs, share))
-            elif extends and tasks[-1].cycles < _MOST_TASK_CYCLES:
-                tasks[-1] = tasks[-1]._replace(nests_end=end, cycles=tasks[-1].cycles + int(cycles))
-            else:
-                tasks.append(records.Task(start, end, 0, 1, 0, every_turn, needs, int(cycles)))
-            extends, start = not stage.is_shared, end
-        return tasks
-
-    def _shares(self, count: int, cycles: float, chunk: int) -> Iterator[tuple[int, int, int]]:
-        """Ranges with their cycles: long ones first, then short ones to even out the finish."""
-        workers, each = self._program.workers, cycles / count
-        most = max(int(_MOST_TASK_CYCLES / each), min(chunk, 8), count // _MOST_TASKS_PER_STAGE)
-        least = min(max(int(_LEAST_TASK_CYCLES / each), min(chunk, 2)), -(-count // workers))
-        first = 0
-        while first < count:
-            last = min(first + max(least, min(most, (count - first) // (2 * workers))), count)
-            yield first, last, min(int(each * (last - first)), 2**60)
-            first = last
-
     def _nest(self, nest: Nest) -> tuple[int, ...]:
         tiling, itemsize = nest.tiling, self._dtype.itemsize
         axes = (*nest.pieces, *tiling.kept_loops, *tiling.summed_loops)
         ragged = [axis for axis in axes if axis.size % axis.extent]
         edges = {axis: size_of(records.Block) << at for at, axis in enumerate(ragged)}
         loops = [
-            (axis.turns, *(stride * axis.extent * itemsize for stride in axis.strides), edges.get(axis, 0))
+            (
+                axis.turns,
+                *(stride * axis.extent * itemsize for stride in axis.strides),
+                edges.get(axis, 0),
+            )
             for axis in axes
         ]
         blocks = [

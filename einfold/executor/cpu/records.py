@@ -173,8 +173,8 @@ class Task(NamedTuple):
     turn: Field
     turn_end: Field
     """Counting kept turns, for one split after another. It may lie past the last."""
-    needs: Field
-    """How many tasks must be done before it starts."""
+    stage_end: Field
+    """The number of the first task that must wait for this one."""
     cycles: Field
 
 

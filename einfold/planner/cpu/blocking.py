@@ -27,7 +27,7 @@ _TILE_VECTORS = 4  # The widest tile.
 _ROW_UNIT = 24  # The usual heights of tiles all divide it.
 _SHORTEST_RUN_BYTES = 128  # Two cache lines, so that at least one is used whole.
 _LONGEST_RUN_BYTES = 16384  # Main memory gets no faster beyond this.
-_MOST_STREAMS = 32  # About as many as a hardware prefetcher follows.
+_FEW_STREAMS, _MOST_STREAMS = 4, 32  # The most is about as many as a hardware prefetcher follows.
 # This block and the one being fetched both stay in the cache, with room to spare.
 _BLOCKS_PER_CACHE = 8
 # A matrix product keeps a right block in the cache while rows of the left pass by it. These were
@@ -95,7 +95,9 @@ class Block:
         summed = self._groups[SUMMED]
         jumps = summed and abs(summed[0].strides[RIGHT]) > 2 * _TILE_VECTORS * self._lanes
         if jumps and choice.kind != "dot" and RIGHT in large and RIGHT not in choice.packed:
-            self._limits[SUMMED] = _MOST_STREAMS  # Each term is a stream of its own.
+            # Each term is a stream of its own. With no arithmetic to speak of, fewer flow faster.
+            only_reads = product.cold[RIGHT] and volume(self._groups[ROWS]) <= 2
+            self._limits[SUMMED] = _FEW_STREAMS if only_reads else _MOST_STREAMS
 
         self._grow(self._along, _TILE_VECTORS * self._lanes)
         for tensor in large:

@@ -19,7 +19,7 @@ _CYCLES_WORTH_WAKING = 40_000  # Waking a sleeping worker costs the caller sever
 _ADDRESSABLE_ELEMENTS = 2**48
 # Data of this many caches' size comes mostly from main memory. Below that, fetching ahead costs
 # more than it saves, as it does for any tensor smaller than this share of the cache.
-_COLD_CACHES, _LEAST_COLD_SHARE = 12, 1 / 16
+_COLD_CACHES, _LEAST_COLD_SHARE = 16, 1 / 16
 _SPLIT = -1  # The label that tells partial results apart.
 _ROLES = ("left", "right", "result")
 

@@ -26,6 +26,7 @@ from einfold.planner.cpu.nest import (
 
 _RESULT_RUN_BYTES = 512  # Shorter runs of stores waste memory bandwidth.
 _FETCHED_SHARE = 0.4  # Of the cache. A larger block would push out the one being worked on.
+_LONE_TILE = 4
 _STREAMED_CACHES = 16  # A result of this many caches' size would not stay in the shared cache.
 
 
@@ -82,6 +83,12 @@ def streams(choice: Choice, groups: Groups, stored_elements: int, machine: Machi
 
 def fetched(choice: Choice, groups: Groups, is_streamed: bool, machine: Machine) -> tuple[int, ...]:
     """The tensors whose next block is worth fetching during the work on this one."""
+    if (
+        choice.kind == "dot"
+        and prod(map(volume, groups[:SUMMED])) <= _LONE_TILE
+        and not choice.packed
+    ):
+        return ()  # It reads a few long streams, which the hardware follows better by itself.
     most = machine.cache_bytes * _FETCHED_SHARE / choice.product.dtype.itemsize
     return tuple(
         tensor

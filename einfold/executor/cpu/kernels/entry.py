@@ -121,7 +121,7 @@ def _emit_execute(module: ir.Module) -> None:
     f = Function(module, "execute", 5)
     program, arrays, count, constants, result = f.arguments
     head = f.read(Program, program)
-    job_bytes = (head.operands + EXTRA_SLOTS) * WORD + size_of(Job)
+    job_bytes = (head.operands + EXTRA_SLOTS + head.task_count) * WORD + size_of(Job)
     needed = job_bytes + head.workspace_bytes + 2 * CACHE_LINE
     memory = _take_workspace(f, needed)
 
@@ -133,6 +133,7 @@ def _emit_execute(module: ir.Module) -> None:
     for position in f.range(count, head.operands):
         f.store(slots + position * WORD, f.load(constants + (position - count) * WORD))
     extra = slots + head.operands * WORD
+    f.store(f.fields(Job, job).taken, extra + EXTRA_SLOTS * WORD)
     f.store(extra + RESULT_SLOT * WORD, _array(f, result).data)
     f.store(extra + WORKSPACE_SLOT * WORD, (job + job_bytes + CACHE_LINE) & -CACHE_LINE)
     f.store(extra + PROGRAM_SLOT * WORD, program)

@@ -146,8 +146,9 @@ class _Blocks:
     def _start_fetching(self, following: Position, tiles: Word | int) -> Word:
         f, block = self._f, self._f.read(Block, following[_BLOCK])
         footprints = block.left_footprint, block.right_footprint, block.result_footprint
+        is_new = [then.differs(now.value) for now, then in zip(self._position, following)]
+        is_new[RIGHT] &= following[RIGHT].differs(following[LEFT])  # One array passed twice.
         wanted = [
-            (f.select(then.differs(now.value), footprint, 0), then)
-            for footprint, now, then in zip(footprints, self._position, following)
+            (f.select(new, at, 0), then) for new, at, then in zip(is_new, footprints, following)
         ]
         return start_fetching(f, self._fetcher, self._program, wanted, tiles)

@@ -1,7 +1,8 @@
 """Worker threads, which share a program's tasks with the caller. They never touch Python.
 
-Tasks are taken in order from one counter, so a caller never waits for a worker to wake. The result
-does not depend on who runs a task. One caller at a time has the workers; others work alone.
+Each worker starts on its own stretch of a stage's tasks, so it meets the same data from step to
+step, and then takes whatever others have left, so a caller never waits for a worker to wake. The
+result does not depend on who runs a task. One caller at a time has the workers; others work alone.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import I32, Function, Word
-from einfold.executor.cpu.records import Field, Program, Task, size_of
+from einfold.executor.cpu.records import WORD, Field, Program, Task, size_of
 from einfold.planner.cpu.machine import MOST_WORKERS
 
 # Some 100 µs, at 50 to 150 cycles a spin: enough to bridge a Python loop's work between two calls.
@@ -27,7 +28,8 @@ class Job(NamedTuple):
     program: Field
     thread_state: Field
     """The caller's, while it has let go of the GIL."""
-    next_task: Field
+    taken: Field
+    """The address of a word for each task."""
     tasks_done: Field
     interrupted: Field
 
@@ -68,29 +70,39 @@ def _emit_work(module: ir.Module) -> None:
     job = f.fields(Job, at_job)
     program = f.load(job.program)
     head = f.read(Program, program)
-    unchecked_cycles = f.variable(0)
-    for _ in f.while_(lambda: 1):
-        number = f.atomic("add", job.next_task, 1)
-        with f.when(number >= head.task_count):
-            f.leave()
-        at_task = program + head.tasks + number * size_of(Task)
-        task = f.read(Task, at_task)
-        _wait(
-            f,
-            lambda t=task: (
-                (f.atomic_load(job.tasks_done) >= t.needs) | f.atomic_load(job.interrupted)
-            ),
-        )
-        with f.when(f.atomic_load(job.interrupted)):
-            f.leave()
-        f.call("run_task", program, at_task, at_job + size_of(Job), worker)
-        f.atomic("add", job.tasks_done, 1)
-        unchecked_cycles.value += task.cycles
-        with f.when(worker.equals(0) & (unchecked_cycles.value > _CYCLES_BETWEEN_SIGNAL_CHECKS)):
-            unchecked_cycles.value = 0
-            f.call("PyEval_RestoreThread", f.load(job.thread_state))
-            f.atomic("xchg", job.interrupted, f.call_int("PyErr_CheckSignals").differs(0))
-            f.call("PyEval_SaveThread")
+    first, unchecked_cycles = f.variable(0), f.variable(0)
+
+    def task_at(number: Word) -> Word:
+        return program + head.tasks + number * size_of(Task)
+
+    def is_interrupted() -> Word:
+        return f.atomic_load(job.interrupted)
+
+    for _ in f.while_(lambda: first.value < head.task_count):
+        count = f.read(Task, task_at(first.value)).stage_end - first.value
+        _wait(f, lambda: (f.atomic_load(job.tasks_done) >= first.value) | is_interrupted())
+        own = count * worker // head.workers
+        # A stage of one task is left to the caller, whose cache most likely has its inputs.
+        for tried in f.range(0, f.select(worker.equals(0) | (count > 1), count, 0)):
+            with f.when(is_interrupted()):
+                f.leave()
+            number = first.value + (own + tried) % count
+            taken = f.load(job.taken) + number * WORD
+            with (
+                f.when(f.atomic_load(taken).equals(0)),
+                f.when(f.atomic("xchg", taken, 1).equals(0)),
+            ):
+                f.call("run_task", program, task_at(number), at_job + size_of(Job), worker)
+                f.atomic("add", job.tasks_done, 1)
+                unchecked_cycles.value += f.read(Task, task_at(number)).cycles
+            with f.when(
+                worker.equals(0) & (unchecked_cycles.value > _CYCLES_BETWEEN_SIGNAL_CHECKS)
+            ):
+                unchecked_cycles.value = 0
+                f.call("PyEval_RestoreThread", f.load(job.thread_state))
+                f.atomic("xchg", job.interrupted, f.call_int("PyErr_CheckSignals").differs(0))
+                f.call("PyEval_SaveThread")
+        first.value += count
     f.leave()
 
 
@@ -144,8 +156,10 @@ def _emit_run_job(module: ir.Module) -> None:
             )
         f.leave(0)
 
-    for field in (job.next_task, job.tasks_done, job.interrupted):
-        f.store(field, 0)
+    f.store(job.tasks_done, 0)
+    f.store(job.interrupted, 0)
+    for number in f.range(0, head.task_count):
+        f.store(f.load(job.taken) + number * WORD, 0)
     has_workers = f.variable(0)
     with f.when(head.workers > 1):
         has_workers.value = f.atomic("xchg", pool.taken, 1).equals(0)
@@ -186,7 +200,7 @@ def _worker(f: Function, number: Word) -> _Worker:
     return f.fields(_Worker, _pool(f) + size_of(_Pool) + number * size_of(_Worker))
 
 
-def _wait(f: Function, is_over: Callable[..., Word]) -> None:
+def _wait(f: Function, is_over: Callable[[], Word]) -> None:
     spins = f.variable(0)
     for _ in f.while_(lambda: is_over().equals(0)):
         _relax(f)

@@ -1,0 +1,127 @@
+import pickle
+
+import numpy as np
+import opt_einsum
+import pytest
+
+import einfold
+from tests.oracle import assert_same
+
+A = np.arange(12.0).reshape(3, 4)
+B = np.arange(20.0).reshape(4, 5)
+
+
+def test_long_names_and_any_hashable_labels_work():
+    assert_same(einfold.einsum("[row][mid],[mid]k->[row]k", A, B), A @ B)
+    assert_same(einfold.einsum(A, ["row", (1, 2)], B, [(1, 2), None], [None, "row"]), (A @ B).T)
+
+
+def test_there_is_no_cap_on_labels_or_operands(backend):
+    turn = np.array([[0, 1], [1, 1]])
+    arguments = [x for n in range(80) for x in (turn, [n, n + 1])]
+    assert_same(einfold.einsum(*arguments, backend=backend), np.linalg.matrix_power(turn, 80))
+
+
+@pytest.mark.parametrize("order", ["K", "C", "F"])
+def test_a_repeated_output_label_writes_a_diagonal(backend, order):
+    options = {"backend": backend, "order": order}
+    assert_same(einfold.einsum("i->ii", A[0], **options), np.diag(A[0]))
+    want = np.eye(3)[:, None, :] * (A @ B)[:, :, None]
+    assert_same(einfold.einsum("ij,jk->iki", A, B, **options), want)
+    assert_same(einfold.einsum("ij,jk->iki", A, B, out=np.ones((3, 5, 3)), **options), want)
+
+
+def test_a_transpose_or_diagonal_is_a_view_unless_a_copy_is_asked_for():
+    a = np.zeros((3, 3))
+    einfold.einsum("ii->i", a)[...] = 1
+    assert_same(a, np.eye(3))
+    assert np.shares_memory(einfold.einsum("ij->ji", a, order="F"), a)
+    assert not np.shares_memory(einfold.einsum("ij->ji", a, order="C"), a)
+    assert einfold.einsum("ij->ji", a, dtype=complex).dtype == complex
+
+
+def test_a_repeated_call_notices_every_change_in_its_operands():
+    a = np.arange(1600.0).reshape(40, 40)
+    unaligned = np.ndarray(a.shape, a.dtype, bytearray(b" " + a.tobytes()), offset=1)
+    others = [
+        a.T,
+        a[:30],
+        a.astype(int),
+        a.astype(">f8"),
+        unaligned,
+        a.tolist(),
+        a.view(np.recarray),
+    ]
+    for other in [*others, pickle.loads(pickle.dumps(a))]:
+        assert_same(einfold.einsum("ij,jk", a, a), a @ a)
+        assert_same(einfold.einsum("ij,jk", other, a), np.asarray(other) @ a)
+    with pytest.raises(einfold.ShapeError):
+        einfold.einsum("ij,jk", a)
+
+
+def test_a_result_without_axes_is_a_scalar_every_time():
+    assert {type(einfold.einsum("ij,ij", A, A)) for _ in range(50)} == {np.float64}
+
+
+def test_out_may_overlap_an_operand_of_a_large_product(backend):
+    a = np.random.default_rng(0).integers(5, size=(300, 300)).astype(float)
+    want = a @ a
+    assert einfold.einsum("ij,jk->ki", a, a, out=a.T, backend=backend).base is a
+    assert_same(a, want)
+
+
+def test_out_takes_part_in_promotion_as_in_numpy():
+    a = np.full(3, 100, np.int8)
+    assert einfold.einsum("i,i", a, a, out=np.zeros((), np.int64)) == 30_000
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"out": np.zeros((5, 3))}, einfold.ShapeError, r"out has shape \(5, 3\)"),
+        ({"out": np.zeros((3, 5), int)}, einfold.DTypeError, "from float64 to int64"),
+        ({"out": np.broadcast_to(0.0, (3, 5))}, einfold.OptionError, "read-only"),
+        ({"out": [0]}, einfold.ArgumentError, "not list"),
+        ({"order": "Z"}, einfold.OptionError, "order must be one of"),
+        ({"backend": ["cpu"]}, einfold.OptionError, "backend must be one of"),
+        ({"optimise": True}, einfold.ArgumentError, "unknown option 'optimise'"),
+    ],
+)
+def test_a_bad_argument_is_named(options, error, message):
+    with pytest.raises(error, match=message):
+        einfold.einsum("ij,jk", A, B, **options)
+
+
+def test_a_ragged_operand_is_named():
+    with pytest.raises(einfold.ShapeError, match="operand 1 is not an array"):
+        einfold.einsum("ij,jk", A, [[1], [2, 3]])
+
+
+@pytest.mark.parametrize(("equation", "count"), [("i,j,k->ijk", 3), ("i->iii", 1)])
+def test_a_result_that_could_never_fit_is_refused_at_once(backend, equation, count):
+    with pytest.raises(einfold.OutOfMemoryError, match=r"the result needs 7\.1 PiB"):
+        einfold.einsum(equation, *[np.ones(10**5)] * count, backend=backend)
+
+
+@pytest.mark.parametrize("axes", [0, 1, 2, ([0], [2]), (1, 1), ([-1, 0], [0, 2]), ((), ())])
+def test_tensordot_agrees_with_numpy(axes):
+    a, b = np.arange(18.0).reshape(2, 3, 3), np.arange(18.0).reshape(3, 3, 2)
+    assert_same(einfold.tensordot(a, b, axes), np.tensordot(a, b, axes))
+
+
+@pytest.mark.parametrize("axes", [1, 3, -1, ([0, 0], [0, 1]), ([5], [0]), ([0], [0, 1])])
+def test_tensordot_neither_broadcasts_nor_takes_bad_axes(axes):
+    with pytest.raises(einfold.ShapeError):
+        einfold.tensordot(np.ones((4, 1)), B, axes)
+
+
+def test_transpose_agrees_with_numpy():
+    a = np.arange(24).reshape(2, 3, 4)
+    for axes in (None, (1, -1, 0)):
+        assert_same(einfold.transpose(a, axes), np.transpose(a, axes))
+    with pytest.raises(einfold.ShapeError, match="all 3 axes"):
+        einfold.transpose(a, (0, 1))
+
+
+def test_opt_einsum_can_use_einfold_as_its_backend():
+    assert_same(opt_einsum.contract("ij,jk,lk->li", A, B, B, backend="einfold"), (A @ B @ B.T).T)

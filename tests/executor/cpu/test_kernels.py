@@ -1,0 +1,82 @@
+"""Every kernel, block edge and fused piece, on small arrays, by planning for other machines."""
+
+import re
+
+import numpy as np
+import pytest
+
+import einfold
+from einfold.executor.cpu import backend
+from einfold.executor.host import instruction_set
+from einfold.planner.cpu.machine import AVX2, AVX512, GENERIC, KINDS, NEON
+from tests.oracle import LAYOUTS, assert_same, expected, random_array, random_equation
+
+# NEON's tile shapes are compiled for whatever this processor is.
+RUNNABLE = [GENERIC, NEON, *{AVX512: [AVX2, AVX512], AVX2: [AVX2]}.get(instruction_set(), [])]
+LENGTHS = [(2, 3, 4, 5, 7, 12, 20), (2, 3, 16, 17, 40, 64, 100, 257), (2, 3, 32, 700, 5000)]
+
+
+def pretend(monkeypatch, isa, cache_bytes, workers):
+    monkeypatch.setattr(backend, "instruction_set", lambda: isa)
+    monkeypatch.setattr(backend, "cache_bytes", lambda: cache_bytes)
+    monkeypatch.setattr(backend, "worker_count", lambda: workers)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16", "i2"])
+@pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
+def test_small_caches_and_many_workers_change_no_answer(monkeypatch, isa, dtype):
+    rng = np.random.default_rng(5)
+    used = set()
+    for number in range(330):
+        pretend(monkeypatch, isa, int(rng.choice([2**12, 2**15])), int(rng.choice([1, 3, 5])))
+        equation, shapes = random_equation(rng, (2, 3), LENGTHS[number % 3], most_terms=300_000)
+        operands = [random_array(rng, shape, dtype, rng.choice(LAYOUTS[:6])) for shape in shapes]
+        contraction = einfold.compile(equation, *operands, order=rng.choice(["K", "C", "F"]))
+        assert_same(contraction(*operands), expected(equation, *operands), str(contraction.plan))
+        used.update(re.findall(r"\w+", " ".join(step["kernel"] for step in contraction.plan.steps)))
+    assert used >= {*KINDS, "left", "right", "result", "gather", "split", "fused"}
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "c8", "i1", "?"])
+def test_vectors_never_touch_memory_beyond_out(dtype):
+    rng = np.random.default_rng(6)
+    for _ in range(60):
+        equation, shapes = random_equation(rng, (2, 2), LENGTHS[1], most_terms=100_000)
+        operands = [random_array(rng, shape, dtype) for shape in shapes]
+        want = expected(equation, *operands)
+        inner = (*[slice(1, -1)] * want.ndim, ...)
+        padded, wanted = (np.ones([n + 2 for n in want.shape], dtype) for _ in range(2))
+        wanted[inner] = want
+        einfold.einsum(equation, *operands, out=padded[inner], backend="cpu")
+        assert_same(padded, wanted, equation)
+
+
+def test_any_byte_but_zero_is_true():
+    a, b = (np.full((40, 40), byte, np.uint8).view(bool) for byte in (2, 4))
+    assert (einfold.einsum("ij,jk", a, b).view(np.uint8) == 1).all()
+
+
+def test_a_huge_result_is_streamed_and_its_memory_recycled_safely():
+    a, b = np.arange(3000.0), np.arange(2048.0)
+    contraction = einfold.compile("i,j->ij", a, b)
+    kept = contraction(a, b)
+    for scale in (2, 3, 4):
+        assert np.array_equal(contraction(a * scale, b), np.outer(a * scale, b))
+    assert np.array_equal(kept, np.outer(a, b))
+    assert kept.flags.owndata
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
+def test_the_understudy_gives_the_kernels_bits(monkeypatch, dtype):
+    rng = np.random.default_rng(7)
+    for _ in range(80):
+        equation, shapes = random_equation(rng, most_terms=300)
+        operands = [
+            np.array(random_array(rng, shape, dtype) * rng.standard_normal(shape), dtype).T.copy().T
+            for shape in shapes
+        ]
+        results = []
+        for calls_before_loading in (10**9, 0):
+            monkeypatch.setattr(backend, "_CALLS_BEFORE_LOADING", calls_before_loading)
+            results.append(einfold.compile(equation, *operands)(*operands).tobytes())
+        assert results[0] == results[1], equation

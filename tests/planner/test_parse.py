@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+import einfold
+from einfold.planner.parse import Equation, parse, parse_interleaved
+
+
+@pytest.mark.parametrize(
+    ("text", "explicit"),
+    [
+        ("ij,jk", "ij,jk->ik"),
+        ("bZ,aY", "bZ,aY->YZab"),
+        ("ii", "ii->"),
+        ("i...,j", "i...,j->...ij"),
+        (" i j ,\tj k\n- > i . . . k", "ij,jk->i...k"),
+        ("[batch]x,[ x ][out]", "[batch]x,x[out]->[batch][out]"),
+        ("×\u2003,\u20030", "×\u2003,\u20030->0×"),
+        ("", "->"),
+        (",i", ",i->i"),
+    ],
+)
+def test_the_output_is_made_explicit(text, explicit):
+    assert str(parse(text)) == explicit
+
+
+def test_text_is_never_normalised():
+    assert parse("\u00c5\u212b").output == ("\u00c5", "\u212b")
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "cause"),
+    [
+        ("ij,j%->i", 5, "'%' is not a label"),
+        ("i..j", 2, "not part of '...'"),
+        ("...i...", 5, "a second '...'"),
+        ("ij->i->j", 6, "not allowed in the output"),
+        ("ij->i,j", 6, "not allowed in the output"),
+        ("ij-i", 3, "not part of '->'"),
+        ("ij->ik", 6, "output label 'k' is in no operand"),
+        ("i[batch,j", 2, "never closed"),
+        ("i]", 2, "never opened"),
+        ("i[]", 2, "one name"),
+        ("[x+k]->x", 1, "one name"),
+    ],
+)
+def test_a_mistake_is_pointed_at(text, column, cause):
+    with pytest.raises(einfold.EquationError) as raised:
+        parse(text)
+    message, _, pointer = str(raised.value).splitlines()
+    assert cause in message
+    assert f"column {column}" in message
+    assert pointer.index("^") == column + 1
+
+
+def test_a_mistake_in_a_long_equation_is_shown_in_an_excerpt():
+    with pytest.raises(einfold.EquationError, match="column 30001") as raised:
+        parse("ab," * 10_000 + "%")
+    assert len(str(raised.value)) < 200
+
+
+def test_interleaved_labels_may_be_any_hashable_value():
+    equation, operands = parse_interleaved(
+        ["A", [("x", 1), None], "B", [None, 2.5], [2.5, ("x", 1)]]
+    )
+    assert equation == Equation(((("x", 1), None), (None, 2.5)), (2.5, ("x", 1)))
+    assert operands == ("A", "B")
+
+
+def test_interleaved_integers_sort_by_value():
+    equation, _ = parse_interleaved(["A", [100, np.int64(9), ..., -1]])
+    assert equation.output == (..., -1, 9, 100)
+
+
+def test_labels_without_an_order_need_an_explicit_output():
+    with pytest.raises(einfold.EquationError, match="give the output"):
+        parse_interleaved(["A", [1, "a"]])
