@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from math import prod
 
+import numpy as np
+
 from einfold.api.blueprint import Blueprint
 from einfold.api.intake import plan_intake
 from einfold.errors import OutOfMemoryError, ShapeError
@@ -176,6 +178,8 @@ def require_room(backend: Backend, network: Network, working_bytes: int) -> None
 
 def allocate(backend: Backend, form: ArrayForm) -> Array:
     """An uninitialised array of a form that has no gaps."""
+    if backend.device is None:
+        return np.ndarray(form.shape, form.dtype, strides=form.strides)
     order = sorted(range(len(form.shape)), key=lambda axis: -form.strides[axis])
     array = backend.arrays.empty([form.shape[axis] for axis in order], form.dtype)
     return array.transpose([order.index(axis) for axis in range(len(order))])

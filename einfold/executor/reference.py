@@ -17,7 +17,7 @@ from einfold.planner.pairing import Pairing
 
 # BLAS adds terms one after another, which loses digits on a very long sum. Cutting the sum into
 # pieces of this many terms, and adding those in pairs, keeps the accuracy of `numpy.sum`.
-_TERMS_PER_PIECE = 4096
+_TERMS_PER_PIECE = 1024
 
 
 class ReferenceExecutable:
@@ -70,7 +70,8 @@ def _sum_last_axis(array: Array) -> Array:
 
 def _matmul(left: Array, right: Array) -> Array:
     terms = left.shape[-1]
-    if terms <= _TERMS_PER_PIECE:
+    # Halving a sum costs a pass over its result, so a large result takes longer pieces.
+    if terms <= max(_TERMS_PER_PIECE, left.shape[-2] * right.shape[-1]):
         return left @ right
     half = terms // 2
     return _matmul(left[..., :half], right[:, :half]) + _matmul(left[..., half:], right[:, half:])

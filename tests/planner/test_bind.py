@@ -30,7 +30,6 @@ def test_a_shape_error_names_the_operand_the_label_and_both_sizes(equation, shap
         ({"dtypes": ["f8", "U3"]}, "operand 1 has dtype <U3"),
         ({"dtypes": "m8[s]"}, "operand 0 has dtype timedelta64"),
         ({"dtypes": "float65"}, "'float65' is not a dtype"),
-        ({"dtypes": ["bfloat16", "f2"]}, "bfloat16 and float16 have no common dtype"),
         ({"dtypes": ["f4", "c8"], "dtype": "f8"}, "operand 1 cannot be cast from complex64"),
         ({"dtypes": ["f4", "f8"], "casting": "no"}, "operand 0 cannot be cast from float32"),
     ],

@@ -75,8 +75,16 @@ def test_costs_beyond_any_machine_are_exact():
 
 @pytest.mark.parametrize(
     "optimize",
-    [True, False, "greedy", "optimal", "dp", "branch-2", "auto-hq", opt_einsum.RandomGreedy(4)],
-    ids=str,
+    [
+        True,
+        False,
+        "greedy",
+        "optimal",
+        "dp",
+        "branch-2",
+        "auto-hq",
+        opt_einsum.DynamicProgramming(),
+    ],
 )
 def test_every_strategy_gives_the_same_answer(optimize):
     rng = np.random.default_rng(3)

@@ -68,7 +68,7 @@ class _Encoder:
         program = self._program
         nests = [self._nest(nest) for stage in program.stages for nest in stage.nests]
         tasks = cut_into_tasks(program, self._words.add(nests)[0])
-        cycles = sum(task.cycles for task in tasks)
+        cycles = sum(stage.cycles for stage in program.stages)
         head = records.Program(
             tasks=self._words.add(tasks)[0],
             task_count=len(tasks),

@@ -175,7 +175,6 @@ class Task(NamedTuple):
     """Counting kept turns, for one split after another. It may lie past the last."""
     stage_end: Field
     """The number of the first task that must wait for this one."""
-    cycles: Field
 
 
 class Program(NamedTuple):

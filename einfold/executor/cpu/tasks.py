@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from einfold.executor.cpu.records import NEST_BYTES, Task
 from einfold.planner.cpu.nest import Program, Stage
 
-# Some 10 ms. Ctrl-C is seen between tasks, and a late worker holds the others up by one task.
+# Some 10 ms. A worker that loses its core holds the others up by one task.
 _MOST_CYCLES = 30_000_000
 _LEAST_CYCLES = 60_000  # A task starts with a block that nothing has fetched or packed.
 _MOST_PER_STAGE = 4096
 # A task should take this many of the turns that reuse one packed block.
 _USUAL_REUSE, _LEAST_REUSE = 8, 2
-_ALL = 2**60
+_ALL = 2**60  # Turns.
 
 
 def cut_into_tasks(program: Program, nests: int) -> list[Task]:
@@ -20,13 +20,13 @@ def cut_into_tasks(program: Program, nests: int) -> list[Task]:
     may_extend = False
     for stage in program.stages:
         end = nests + NEST_BYTES * len(stage.nests)
-        whole = Task(nests, end, 0, 1, 0, _ALL, 0, min(int(stage.cycles), _ALL))
+        whole = Task(nests, end, 0, 1, 0, _ALL, 0)
         if stage.is_shared and stage.waits:
             rounds.append(list(_shares(whole, stage, program.workers)))
         elif stage.is_shared:
             rounds[-1] += _shares(whole, stage, program.workers)
-        elif may_extend and (last := rounds[-1][0]).cycles < _MOST_CYCLES:
-            rounds[-1] = [last._replace(nests_end=end, cycles=last.cycles + whole.cycles)]
+        elif may_extend:
+            rounds[-1] = [rounds[-1][0]._replace(nests_end=end)]
         else:
             rounds.append([whole])
         may_extend, nests = not stage.is_shared, end
@@ -44,16 +44,17 @@ def _shares(whole: Task, stage: Stage, workers: int) -> Iterator[Task]:
     count, reuse = (
         (stage.pieces, 1) if is_fused else (tiling.kept_turns * tiling.splits, tiling.chunk)
     )
-    each = whole.cycles / count
+    each = stage.cycles / count
     most = max(int(_MOST_CYCLES / each), min(reuse, _USUAL_REUSE), count // _MOST_PER_STAGE)
-    least = max(int(_LEAST_CYCLES / each), min(reuse, _LEAST_REUSE)) if workers > 1 else most
+    least = max(int(_LEAST_CYCLES / each), min(reuse, _LEAST_REUSE))
+    if workers == 1:
+        least = count
     for worker in range(workers):
         first, end = count * worker // workers, count * (worker + 1) // workers
         while first < end:
             last = min(first + max(least, min(most, (end - first) // 2)), end)
-            share = whole._replace(cycles=int(each * (last - first)))
             if is_fused:
-                yield share._replace(piece=first, piece_end=last)
+                yield whole._replace(piece=first, piece_end=last)
             else:
-                yield share._replace(turn=first, turn_end=last)
+                yield whole._replace(turn=first, turn_end=last)
             first = last

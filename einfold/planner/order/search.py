@@ -19,7 +19,8 @@ from einfold.planner.plan import Plan, SavedOrder, saved_order
 _ALWAYS_EXACT = 10  # Operands. At most 30,000 splits, some 20 ms.
 _MULTIPLY_ADDS_PER_SPLIT = 4_000  # So a search may take about ten times as long as one run.
 _MOST_SPLITS = 2_000_000  # A second or two.
-_SPLITS_PER_GREEDY_OPERAND = 100
+_LEAST_SPLITS_PER_OPERAND = 150  # About what a greedy tree costs anyway.
+_MOST_FOR_OPT_EINSUM = 600  # Operands. Its greedy search is quadratic where labels are shared.
 _WINDOW_WIDTHS = (4, 6, 8, 10)
 
 
@@ -59,27 +60,28 @@ def choose_tree(
         return _ask_opt_einsum(network, strategy)
     if strategy is False or count < 3 or network.is_empty:
         return tree_from_path([range(count)], count)
-    return _search(Graph(network, minimize, constants))
+    return _search(network, Graph(network, minimize, constants))
 
 
-def _search(graph: Graph) -> Tree:
+def _search(network: Network, graph: Graph) -> Tree:
     count = len(graph.terms)
 
     def effort_for(tree: Tree) -> int:
-        return min(graph.running_time(tree) // _MULTIPLY_ADDS_PER_SPLIT, _MOST_SPLITS)
+        earned = graph.running_time(tree) // _MULTIPLY_ADDS_PER_SPLIT
+        return min(earned + _LEAST_SPLITS_PER_OPERAND * count, _MOST_SPLITS)
 
     tree = greedy.greedy_tree(graph, greedy.memory_freed)
     if count <= _ALWAYS_EXACT or splits(count) <= effort_for(tree):
         constants = mask_of(graph.constants)
         return cheapest_tree(graph, graph.terms, graph.output, constants, graph.total(tree)) or tree
 
-    trees = [tree]
-    if effort_for(tree) > _SPLITS_PER_GREEDY_OPERAND * count:
-        trees += [greedy.greedy_tree(graph, score) for score in (greedy.growth, greedy.result_size)]
+    trees = [tree, *(greedy.greedy_tree(graph, s) for s in (greedy.growth, greedy.result_size))]
+    if count <= _MOST_FOR_OPT_EINSUM:  # So that switching from its default never costs.
+        trees.append(_ask_opt_einsum(network, "greedy"))
     for width in _WINDOW_WIDTHS:
         trees.sort(key=graph.total)
         effort = effort_for(trees[0]) // len(_WINDOW_WIDTHS)
-        if effort < splits(width):
+        if 4 * effort < splits(width) * count:
             break
         # Wider windows cost more, so fewer of the trees go on to them.
         trees = trees[: max(1, effort // (splits(width) * count))]

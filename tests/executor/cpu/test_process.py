@@ -24,7 +24,7 @@ def run(script, **settings):
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
     done = subprocess.run(
-        command, env=environment | settings, capture_output=True, text=True, timeout=120
+        command, env=environment | settings, capture_output=True, text=True, timeout=60
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

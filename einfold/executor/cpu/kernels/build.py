@@ -4,6 +4,7 @@ from llvmlite import binding, ir
 
 from einfold.executor.cpu.kernels.entry import emit_entries
 from einfold.executor.cpu.kernels.fetch import emit_fetch
+from einfold.executor.cpu.kernels.job import emit_is_interrupted
 from einfold.executor.cpu.kernels.memory import emit_allocator
 from einfold.executor.cpu.kernels.nests import emit_run_task
 from einfold.executor.cpu.kernels.packs import Pack
@@ -18,6 +19,7 @@ def build(isa: Isa, dtype: DType | None, target: binding.TargetMachine) -> bytes
     module = ir.Module()
     module.triple = target.triple
     if dtype is None:
+        emit_is_interrupted(module)
         emit_fetch(module)
         emit_run_task(module)
         emit_pool(module)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import I64, Function, Word
-from einfold.executor.cpu.kernels.pool import Job
+from einfold.executor.cpu.kernels.job import Job
 from einfold.executor.cpu.records import (
     EXTRA_SLOTS,
     PROGRAM_SLOT,

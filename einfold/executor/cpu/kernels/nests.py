@@ -4,6 +4,7 @@ from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import Function, Word
 from einfold.executor.cpu.kernels.fetch import FETCHER_BYTES, fetch_a_share, start_fetching
+from einfold.executor.cpu.kernels.job import Job, is_interrupted
 from einfold.executor.cpu.records import (
     ADD,
     NEST_BYTES,
@@ -23,15 +24,17 @@ from einfold.planner.cpu.nest import LEFT, RESULT, RIGHT, TENSORS
 Position = list[Word]
 """The addresses of left, right and result, and of the `Block` to run there."""
 _BLOCK = 3
+_BLOCKS_BETWEEN_CHECKS = 32  # No block takes more than a millisecond or two.
 
 
 def emit_run_task(module: ir.Module) -> None:
-    """`run_task(program, task, slots, worker)`"""
-    f = Function(module, "run_task", 4)
-    program, at_task, slots, worker = f.arguments
+    """`run_task(job, task, worker)`"""
+    f = Function(module, "run_task", 3)
+    job, at_task, worker = f.arguments
+    program, slots = f.read(Job, job).program, job + size_of(Job)
     head, task = f.read(Program, program), f.read(Task, at_task)
     workspace = f.load(slots + (head.operands + WORKSPACE_SLOT) * WORD)
-    blocks = _Blocks(f, program, workspace + head.private_offset + worker * head.private_bytes)
+    blocks = _Blocks(f, job, worker, workspace + head.private_offset + worker * head.private_bytes)
     for piece in f.range(task.piece, task.piece_end):
         for at_nest in f.rows(program + task.nests, program + task.nests_end, NEST_BYTES):
             nest = f.read(Nest, at_nest)
@@ -90,8 +93,10 @@ def _advance(f: Function, start: Position, loops: Word, loops_end: Word, turn: W
 class _Blocks:
     """Runs each block once the next is known, so that the next can be fetched meanwhile."""
 
-    def __init__(self, f: Function, program: Word, private: Word) -> None:
-        self._f, self._program, self._private = f, program, private
+    def __init__(self, f: Function, job: Word, worker: Word, private: Word) -> None:
+        self._f, self._job, self._worker, self._private = f, job, worker, private
+        self._program = f.read(Job, job).program
+        self._pushed = f.variable(0)
         self._fetcher = f.local(FETCHER_BYTES)
         self._beginning = f.variable(0)  # A nest none of whose blocks has been pushed yet.
         # The block that waits.
@@ -105,6 +110,10 @@ class _Blocks:
 
     def push(self, position: Position, write: Word, unpacks: Word | int) -> None:
         f = self._f
+        self._pushed.value += 1
+        is_due = (self._pushed.value % _BLOCKS_BETWEEN_CHECKS).equals(0)
+        with f.when(is_due), f.when(is_interrupted(f, self._job, self._worker)):
+            f.leave()
         for one_waits in f.either(self._nest.value):
             if one_waits:
                 self.run_waiting(position)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import I32, Function, Word
+from einfold.executor.cpu.kernels.job import Job, is_interrupted
 from einfold.executor.cpu.records import WORD, Field, Program, Task, size_of
 from einfold.planner.cpu.machine import MOST_WORKERS
 
@@ -18,20 +19,6 @@ from einfold.planner.cpu.machine import MOST_WORKERS
 _SPINS_BEFORE_SLEEP = 5000
 # After this the thread being waited for may have lost its core, so offer it ours.
 _SPINS_BEFORE_YIELD = 1000
-# Some 30 ms. Looking for Ctrl-C takes the GIL, which another thread can withhold for 5 ms.
-_CYCLES_BETWEEN_SIGNAL_CHECKS = 100_000_000
-
-
-class Job(NamedTuple):
-    """One run of a program. The slots follow it."""
-
-    program: Field
-    thread_state: Field
-    """The caller's, while it has let go of the GIL."""
-    taken: Field
-    """The address of a word for each task."""
-    tasks_done: Field
-    interrupted: Field
 
 
 class _Pool(NamedTuple):
@@ -70,38 +57,27 @@ def _emit_work(module: ir.Module) -> None:
     job = f.fields(Job, at_job)
     program = f.load(job.program)
     head = f.read(Program, program)
-    first, unchecked_cycles = f.variable(0), f.variable(0)
-
-    def task_at(number: Word) -> Word:
-        return program + head.tasks + number * size_of(Task)
-
-    def is_interrupted() -> Word:
-        return f.atomic_load(job.interrupted)
-
+    first = f.variable(0)
     for _ in f.while_(lambda: first.value < head.task_count):
-        count = f.read(Task, task_at(first.value)).stage_end - first.value
-        _wait(f, lambda: (f.atomic_load(job.tasks_done) >= first.value) | is_interrupted())
+        tasks = program + head.tasks
+        count = f.read(Task, tasks + first.value * size_of(Task)).stage_end - first.value
+        _wait(
+            f,
+            lambda: (f.atomic_load(job.tasks_done) >= first.value) | f.atomic_load(job.interrupted),
+            at_job,
+            worker,
+        )
         own = count * worker // head.workers
         # A stage of one task is left to the caller, whose cache most likely has its inputs.
         for tried in f.range(0, f.select(worker.equals(0) | (count > 1), count, 0)):
-            with f.when(is_interrupted()):
-                f.leave()
             number = first.value + (own + tried) % count
             taken = f.load(job.taken) + number * WORD
-            with (
-                f.when(f.atomic_load(taken).equals(0)),
-                f.when(f.atomic("xchg", taken, 1).equals(0)),
-            ):
-                f.call("run_task", program, task_at(number), at_job + size_of(Job), worker)
-                f.atomic("add", job.tasks_done, 1)
-                unchecked_cycles.value += f.read(Task, task_at(number)).cycles
-            with f.when(
-                worker.equals(0) & (unchecked_cycles.value > _CYCLES_BETWEEN_SIGNAL_CHECKS)
-            ):
-                unchecked_cycles.value = 0
-                f.call("PyEval_RestoreThread", f.load(job.thread_state))
-                f.atomic("xchg", job.interrupted, f.call_int("PyErr_CheckSignals").differs(0))
-                f.call("PyEval_SaveThread")
+            with f.when(f.atomic_load(taken).equals(0)):
+                with f.when(is_interrupted(f, at_job, worker)):
+                    f.leave()
+                with f.when(f.atomic("xchg", taken, 1).equals(0)):
+                    f.call("run_task", at_job, tasks + number * size_of(Task), worker)
+                    f.atomic("add", job.tasks_done, 1)
         first.value += count
     f.leave()
 
@@ -145,19 +121,13 @@ def _emit_run_job(module: ir.Module) -> None:
     job, pool = f.fields(Job, at_job), f.fields(_Pool, _pool(f))
     program = f.load(job.program)
     head = f.read(Program, program)
+    for field in (job.thread_state, job.tasks_done, job.interrupted, job.next_look):
+        f.store(field, 0)
     with f.when(head.releases_gil.equals(0)):
         for number in f.range(0, head.task_count):
-            f.call(
-                "run_task",
-                program,
-                program + head.tasks + number * size_of(Task),
-                at_job + size_of(Job),
-                0,
-            )
+            f.call("run_task", at_job, program + head.tasks + number * size_of(Task), 0)
         f.leave(0)
 
-    f.store(job.tasks_done, 0)
-    f.store(job.interrupted, 0)
     for number in f.range(0, head.task_count):
         f.store(f.load(job.taken) + number * WORD, 0)
     has_workers = f.variable(0)
@@ -172,7 +142,7 @@ def _emit_run_job(module: ir.Module) -> None:
     f.call("work", at_job, 0)
     with f.when(has_workers.value):
         f.atomic("xchg", pool.job, 0)
-        _wait(f, lambda: f.atomic_load(pool.inside).equals(0))
+        _wait(f, lambda: f.atomic_load(pool.inside).equals(0), at_job, 0)
         f.atomic("xchg", pool.taken, 0)
     f.call("PyEval_RestoreThread", f.load(job.thread_state))
     f.leave(f.load(job.interrupted))
@@ -200,13 +170,14 @@ def _worker(f: Function, number: Word) -> _Worker:
     return f.fields(_Worker, _pool(f) + size_of(_Pool) + number * size_of(_Worker))
 
 
-def _wait(f: Function, is_over: Callable[[], Word]) -> None:
+def _wait(f: Function, is_over: Callable[[], Word], job: Word, worker: Word | int) -> None:
     spins = f.variable(0)
     for _ in f.while_(lambda: is_over().equals(0)):
         _relax(f)
         spins.value += 1
         with f.when(spins.value > _SPINS_BEFORE_YIELD):
             f.call("sched_yield")
+            is_interrupted(f, job, worker)  # The caller must go on looking while it waits.
 
 
 def _relax(f: Function) -> None:

@@ -1,0 +1,50 @@
+"""One run of a program, and how Ctrl-C reaches it."""
+
+import time
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from einfold.executor.cpu.kernels.emit import Function, Word
+from einfold.executor.cpu.records import WORD, Field
+
+# Looking for a signal takes the GIL, which another thread can withhold for 5 ms.
+_NANOSECONDS_BETWEEN_LOOKS = 50_000_000
+
+
+class Job(NamedTuple):
+    """The slots follow it."""
+
+    program: Field
+    thread_state: Field
+    """The caller's, if it has let go of the GIL."""
+    taken: Field
+    """The address of a word for each task."""
+    tasks_done: Field
+    interrupted: Field
+    """Whether a signal handler has raised."""
+    next_look: Field
+
+
+def is_interrupted(f: Function, job: Word, worker: Word | int) -> Word:
+    return f.call("is_interrupted", job, worker)
+
+
+def emit_is_interrupted(module: ir.Module) -> None:
+    """`is_interrupted(job, worker)`. Now and then the caller, worker 0, handles signals."""
+    f = Function(module, "is_interrupted", 2)
+    at_job, worker = f.arguments
+    job = f.fields(Job, at_job)
+    with f.when(worker.differs(0) | f.atomic_load(job.interrupted)):
+        f.leave(f.atomic_load(job.interrupted))
+    with f.when(f.load(job.thread_state)):
+        clock = f.local(2 * WORD)
+        f.call("clock_gettime", time.CLOCK_MONOTONIC, clock)
+        now, due = f.load(clock) * 10**9 + f.load(clock + WORD), f.load(job.next_look)
+        with f.when(now > due):
+            f.store(job.next_look, now + _NANOSECONDS_BETWEEN_LOOKS)
+            with f.when(due):
+                f.call("PyEval_RestoreThread", f.load(job.thread_state))
+                f.atomic("xchg", job.interrupted, f.call_int("PyErr_CheckSignals").differs(0))
+                f.call("PyEval_SaveThread")
+    f.leave(f.load(job.interrupted))
