@@ -41,7 +41,7 @@ def tasks_of(case, gpu):
         return price(task, gpu)
 
     backend = SimpleNamespace(
-        name="cuda", storage_dtype=lambda dtype: dtype, lower=lambda it: lower.lower(it, gpu)
+        name="cuda", device=None, storage_dtype=lambda dtype: dtype, lower=lambda it: lower.lower(it, gpu)
     )
     arrays = []
     for at, shape in enumerate(case.shapes):

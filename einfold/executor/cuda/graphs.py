@@ -42,6 +42,7 @@ class Replay:
         self._slots = [
             *(~(self._table + 8 * slot) for slot in range(program.slots - 1)),
             memory.ptr,
+            self._table,
         ]
         self._written: list[int] = []
         self._graph: c_void_p | None = None
@@ -49,18 +50,15 @@ class Replay:
 
     def run(self, stream: int, addresses: list[int], recorded: bool = True) -> None:
         """`addresses` are the operands' and the result's. Unless `recorded`, launch one by one."""
-        addresses.append(self._memory.ptr)
+        addresses += self._slots[-2:]
         with self._lock:
             if addresses != self._written:
                 self._written = []
-                self._write_table(stream, self._table, addresses)
+                self._write_table(stream, self._table, addresses[:-1])
                 self._written = addresses
-            if not recorded:
-                for launch in self._launches[: self._program.graphed]:
-                    launch(stream, self._slots)
-            elif status := driver().cuGraphLaunch(self._graph or self._record(), c_void_p(stream)):
+            if recorded and (status := driver().cuGraphLaunch(self._graph or self._record(), c_void_p(stream))):
                 raise driver_error("cuGraphLaunch", status)
-            for launch in self._tail:
+            for launch in self._tail if recorded else self._launches:
                 launch(stream, addresses)
         self.last_run = monotonic()
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Enqueue = Callable[[int, Sequence[int]], None]
 """Takes a stream and an address for each slot. In a graph, a slot's entry may be the complement
-of the address at which its address will be."""
+of the address at which its address will be, and one more entry leads to the table of them all."""
 
 Variant = Literal["aligned", "unaligned", "general"]
 
@@ -168,7 +168,7 @@ def _bind_merged(kernel: Merged, function: Function, program: Program, device: "
     pack = struct.Struct(f"{2 + passed}q{8 * (_merged_capacity(program) - passed)}x").pack
 
     def enqueue(stream: int, slots: Sequence[int]) -> None:
-        launch(stream, pack(table.ptr, 0, *slots) if passed else pack(table.ptr, ~slots[0]))
+        launch(stream, pack(table.ptr, 0, *slots) if passed else pack(table.ptr, slots[-1]))
 
     return enqueue
 

@@ -101,7 +101,7 @@ class EmulatedBackend:
         if program.graphed:
             table = self.upload(bytes(8 * program.slots))
             launches.bind_address_writer(program.slots, self)(0, table.ptr, addresses)
-            slots = [~(table.ptr + 8 * slot) for slot in range(program.slots - 1)] + [workspace.ptr]
+            slots = [~(table.ptr + 8 * slot) for slot in range(program.slots - 1)] + [workspace.ptr, table.ptr]
             for at in latest_first(program.launches[: program.graphed]):
                 bound[at](0, slots)
         for launch in bound[program.graphed :]:

@@ -1,5 +1,5 @@
 // Leaves one call's addresses in the table from which a graph's kernels read them.
-// They do so before they wait for their predecessors, so this never lets them start early.
+// Some read it before `await_predecessors`, which is safe only because a graph never starts early.
 
 struct Arguments { long long table, count, addresses[ADDRESSES]; };
 
