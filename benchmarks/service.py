@@ -24,13 +24,15 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 import einfold
+from einfold.server.run import keep_heap_warm
 
 MIB = 2**20
 LARGE = 256 * MIB
-SMALL_ROUNDS, SMALL_CALLS = 8, 100
+SMALL_ROUNDS, SMALL_CALLS = 40, 20
 LARGE_ROUNDS, LARGE_CALLS = 2, 4
 CLIENTS, LOAD_SECONDS = 32, 4
 
+keep_heap_warm()  # As einfold's server does, so that the baseline is as fast as it can be.
 bare = FastAPI()
 
 

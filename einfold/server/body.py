@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from einfold.errors import DeadlineError, RequestError
 from einfold.schemas.binary import BINARY, PREFIX_BYTES, header_length
-from einfold.schemas.forms import CHUNK_BYTES, Form, HostArray, bytes_of
+from einfold.schemas.forms import CHUNK_BYTES, Form, HostArray, bytes_of, clean_bools
 from einfold.schemas.text import JSON, Text
 from einfold.server.settings import Settings
 
@@ -74,6 +74,8 @@ class Body:
         while filled < len(target):
             piece = await self._next(len(target) - filled)
             target[filled : filled + len(piece)] = piece
+            if form.dtype == bool:
+                clean_bools(array.reshape(-1)[filled : filled + len(piece)])
             filled += len(piece)
         return array
 

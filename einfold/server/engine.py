@@ -1,18 +1,22 @@
 """Admission and scheduling: what may run, and on which thread or process."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from starlette.requests import ClientDisconnect
+
+from einfold.api.contraction import Contraction
 from einfold.errors import LimitError, MemoryLimitError, OutOfMemoryError
+from einfold.executor.backend import Array
 from einfold.planner.render import format_bytes
-from einfold.schemas.forms import checked_form
+from einfold.schemas.forms import HostArray, checked_form
 from einfold.server.body import Body
 from einfold.server.budget import Budget, Share
 from einfold.server.settings import Settings
-from einfold.server.spec import Cost, Spec, assess
+from einfold.server.spec import Cost, Spec, assess, contract, on_host, prepare
 from einfold.server.workers import WorkerDiedError, Workers
 
 _Value = TypeVar("_Value")
@@ -28,7 +32,11 @@ _QUICK_AXES = 128
 _LIGHT_MULTIPLY_ADDS = 10**7
 _LIGHT_BYTES = 4 * 2**20
 _LIGHT_THREADS = 4
-_COSTS_KEPT = 512
+# Once compiled, these take 1 to 40 microseconds: less of the event loop's time than handing them to
+# a thread does, and waking that thread would add a third to the request's latency.
+_TINY_MULTIPLY_ADDS = 2**13
+_TINY_BYTES = 2**15
+_CALLS_KEPT = 512
 
 
 class Engine:
@@ -44,8 +52,9 @@ class Engine:
         self._heavy = ThreadPoolExecutor(settings.max_running, "einfold-heavy")
         self._workers = Workers()
         self._costs: dict[Spec, Cost] = {}
+        self._tiny: dict[Spec, Contraction] = {}
         # Calls that differ only in their data have the same header.
-        self._decode_header = lru_cache(_COSTS_KEPT)(self._decode)
+        self._decode_header = lru_cache(_CALLS_KEPT)(self._decode)
 
     def close(self) -> None:
         self._workers.close()
@@ -71,7 +80,7 @@ class Engine:
             return decoded
         arguments = (text, self._settings, *arguments)
         if len(text) <= _TEXT_BYTES_ON_THREAD:
-            return await self.run_light(decoder, *arguments)
+            return await self._run_light(decoder, *arguments)
         return await self._in_worker(self._decoding, None, decoder, *arguments)
 
     async def search(self, planner: Callable[[Spec], _Value], spec: Spec) -> _Value:
@@ -83,7 +92,7 @@ class Engine:
             and sum(len(form.shape) for form in spec.forms) <= _QUICK_AXES
             and len(spec.equation) <= _TEXT_BYTES_ON_LOOP
         ):
-            return await self.run_light(planner, spec)
+            return await self._run_light(planner, spec)
         try:
             return await self._in_worker(self._searching, seconds, planner, spec)
         except TimeoutError:
@@ -94,10 +103,8 @@ class Engine:
             ) from None
 
     async def cost(self, spec: Spec) -> Cost:
-        cost = self._costs.pop(spec, None) or await self.search(assess, spec)
-        self._costs[spec] = cost  # Last is latest.
-        if len(self._costs) > _COSTS_KEPT:
-            del self._costs[next(iter(self._costs))]
+        cost = self._costs.get(spec) or await self.search(assess, spec)
+        _remember(self._costs, spec, cost)
         return cost
 
     def memory_needed(self, operand_bytes: int, working_bytes: int, cost: Cost) -> int:
@@ -113,16 +120,31 @@ class Engine:
         checked_form(*cost.result, "the result")
         return total
 
-    @staticmethod
-    def is_light(cost: Cost, nbytes: int) -> bool:
-        return cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
+    async def contract(
+        self, spec: Spec, cost: Cost, operands: list[Array], has_left: Callable[[], Awaitable[bool]]
+    ) -> HostArray:
+        """Its memory is reserved already. `has_left` says if the client has given up."""
+        nbytes = cost.peak_bytes + cost.result.nbytes + sum(each.nbytes for each in operands)
+        if (
+            cost.multiply_adds <= _TINY_MULTIPLY_ADDS
+            and nbytes <= _TINY_BYTES
+            and len(operands) <= _QUICK_OPERANDS
+            and spec.options.backend == self._settings.backend == "cpu"
+        ):
+            ready = self._tiny.get(spec) or await self._run_light(prepare, spec, cost.path)
+            _remember(self._tiny, spec, ready)
+            return on_host(ready(*operands))
+        if cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES:
+            return await self._run_light(contract, spec, cost.path, operands)
+        with self.share(self.running) as slot:
+            await slot.resize(1)
+            if await has_left():
+                raise ClientDisconnect
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._heavy, contract, spec, cost.path, operands)
 
-    async def run_light(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
+    async def _run_light(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
         return await asyncio.get_running_loop().run_in_executor(self._light, function, *arguments)
-
-    async def run_heavy(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
-        """The caller holds a share of `running`, so a thread is free."""
-        return await asyncio.get_running_loop().run_in_executor(self._heavy, function, *arguments)
 
     def _decode(self, decoder: Callable[..., Any], text: bytes, *arguments: Any) -> Any:
         return decoder(text, self._settings, *arguments)
@@ -139,3 +161,10 @@ class Engine:
                     "the process that read or planned the request was killed, "
                     "most likely for want of memory"
                 ) from None
+
+
+def _remember(latest: dict[Spec, _Value], spec: Spec, value: _Value) -> None:
+    latest.pop(spec, None)
+    latest[spec] = value
+    if len(latest) > _CALLS_KEPT:
+        del latest[next(iter(latest))]

@@ -19,6 +19,7 @@ _KEEP_ALIVE_SECONDS = 75
 # The event loop waits this long for the interpreter's lock, several times a request, while a
 # thread plans or writes JSON. Python's default is 5 ms.
 _SWITCH_SECONDS = 0.001
+_LARGER_THAN_ANY_PIECE = 16 * 2**20
 
 
 class _JsonLines(logging.Formatter):
@@ -36,9 +37,16 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line)
 
 
+def keep_heap_warm() -> None:
+    """glibc returns free memory to the system, and faults it in again, for every piece of a body,
+    which takes two thirds of an upload's time. Freeing one larger block raises its threshold."""
+    bytes(_LARGER_THAN_ANY_PIECE)
+
+
 def serve(settings: Settings) -> None:
     """Until SIGINT or SIGTERM. Then open requests get `shutdown_seconds` to finish."""
     sys.setswitchinterval(_SWITCH_SECONDS)
+    keep_heap_warm()
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler])

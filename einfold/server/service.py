@@ -11,11 +11,10 @@ from typing import NamedTuple
 from uuid import uuid4
 
 import numpy as np
-from starlette.requests import ClientDisconnect
 
 from einfold.api.placement import choose_backend
 from einfold.schemas.binary import sole_header, write_header
-from einfold.schemas.forms import Chunk, Form, HostArray, chunks_of, clean_bools
+from einfold.schemas.forms import Chunk, Form, HostArray, chunks_of
 from einfold.schemas.models import EinsumRequest, JobRequest
 from einfold.server import decode, disk
 from einfold.server.body import Body
@@ -25,7 +24,7 @@ from einfold.server.engine import Engine
 from einfold.server.files import File, Files
 from einfold.server.jobs import Job, Jobs, Status
 from einfold.server.settings import Settings, fit_to_machine
-from einfold.server.spec import Cost, Spec, contract, plan_as_json
+from einfold.server.spec import Cost, Spec, plan_as_json
 from einfold.server.tensors import Cache, Stored, Tensors
 from einfold.server.work import describe_work
 
@@ -87,21 +86,10 @@ class Service:
 
         arrays = [await body.read_array(form) for form in call.tensors.streamed]
         await body.finish()
+        arrays += call.tensors.inline
         loaded = {name: await copy.array() for name, copy in copies.items()}
-
-        def run() -> HostArray:
-            given = [*map(clean_bools, arrays), *call.tensors.inline]
-            operands = [loaded[n] if isinstance(n, str) else given[n] for n in call.operands]
-            return contract(spec, cost.path, operands)
-
-        if engine.is_light(cost, needed + _bytes([each.form for each in resident.values()])):
-            result = await engine.run_light(run)
-        else:
-            with engine.share(engine.running) as slot:
-                await slot.resize(1)
-                if await has_left():
-                    raise ClientDisconnect
-                result = await engine.run_heavy(run)
+        operands = [loaded[n] if isinstance(n, str) else arrays[n] for n in call.operands]
+        result = await engine.contract(spec, cost, operands, has_left)
         if target is None:
             return result
         await _write(target.file, sole_header("tensor", target.form), body, [], [result])

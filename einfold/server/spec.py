@@ -1,12 +1,13 @@
 """A contraction without its data, and the calls into the library that it stands for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from einfold.api.compile import plan
+from einfold.api.compile import compile, plan
+from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
 from einfold.api.placement import Device, choose_backend, is_cupy, move
 from einfold.errors import LimitError
@@ -15,9 +16,10 @@ from einfold.options import Options
 from einfold.planner.dtypes import DType
 from einfold.planner.order.paths import Path
 from einfold.planner.parse import Equation
-from einfold.planner.plan import Plan
 from einfold.schemas.forms import Form, HostArray, read_form
 from einfold.schemas.text import write_json
+
+_Value = TypeVar("_Value")
 
 
 class Spec(NamedTuple):
@@ -47,13 +49,19 @@ class Cost(NamedTuple):
     result: Form
 
 
-def make_plan(spec: Spec) -> Plan:
+def prepare(spec: Spec, path: Path) -> Contraction:
+    """What `contract` would run, with its kernels loaded."""
+    return _from_forms(compile, spec, optimize=path, order="C")
+
+
+def _from_forms(function: Callable[..., _Value], spec: Spec, **changes: Any) -> _Value:
     shapes, dtypes = [form.shape for form in spec.forms], [form.dtype for form in spec.forms]
-    return plan(*spec.arguments(shapes), dtypes=dtypes, dtype=spec.dtype, **spec.options._asdict())
+    options = spec.options._asdict() | changes
+    return function(*spec.arguments(shapes), dtypes=dtypes, dtype=spec.dtype, **options)
 
 
 def plan_as_json(spec: Spec) -> bytes:
-    data = make_plan(spec).to_dict()
+    data = _from_forms(plan, spec).to_dict()
     try:
         return write_json(data).encode()
     except ValueError:  # Python neither writes nor reads an integer of over 4,300 digits.
@@ -65,7 +73,7 @@ def plan_as_json(spec: Spec) -> bytes:
 
 def assess(spec: Spec) -> Cost:
     """The cost of `contract`, whose result is row-major, like everything on the wire."""
-    made = make_plan(spec._replace(options=spec.options._replace(order="C")))
+    made = _from_forms(plan, spec, order="C")
     alive: dict[int, int] = {}
     held = most = 0
     for step in made.steps[:-1]:
