@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import manners, report
+from benchmarks import gpu, manners, report
 from benchmarks.contenders import installed_peers
 from benchmarks.race import race
 from benchmarks.suites import SUITES, load
@@ -42,6 +42,8 @@ def main() -> None:
         sections["start-up"] = manners.start_up()
         sections["small calls"] = manners.small_calls()
         sections["dtypes"] = manners.dtypes()
+    if device == "gpu" and not arguments.suites:
+        sections |= gpu.sections(races)
     if arguments.cases:
         sections["every case"] = report.every_case(races, ["einfold", *peers])
     print("\n\n".join(f"## {name}\n\n{body}" for name, body in sections.items()))

@@ -28,6 +28,7 @@ from einfold.planner.cuda.loops import LEFT, RIGHT, count, reach
 _STEPS_PER_CASE = 8
 _LEAST_TERMS = 20_000  # Below this every kernel takes the time of a launch.
 _BEST, _OTHERS = 5, 3  # Of each family of kernels, for each step.
+_SLACK = 2.5
 _BUFFER_BYTES = 2**32
 _FAMILIES = {direct.Direct: direct, tiled.Tiled: tiled}
 
@@ -41,7 +42,10 @@ def tasks_of(case, gpu):
         return price(task, gpu)
 
     backend = SimpleNamespace(
-        name="cuda", device=None, storage_dtype=lambda dtype: dtype, lower=lambda it: lower.lower(it, gpu)
+        name="cuda",
+        device=None,
+        storage_dtype=lambda dtype: dtype,
+        lower=lambda it: lower.lower(it, gpu),
     )
     arrays = []
     for at, shape in enumerate(case.shapes):
@@ -61,8 +65,8 @@ def tasks_of(case, gpu):
 
 def sample(task, gpu):
     """The options to time. Those that the model puts far behind would teach it nothing."""
-    options = sorted(route.options(task, gpu), key=lambda option: option.microseconds)
-    near = [option for option in options if option.microseconds < 2.5 * options[0].microseconds]
+    options = sorted(route.options(task, gpu, _SLACK), key=lambda option: option.microseconds)
+    near = [option for option in options if option.microseconds < _SLACK * options[0].microseconds]
     chosen = []
     for family in (*_FAMILIES, gemm.Gemm):
         ranked = list({n.kernel: n for n in near if isinstance(n.kernel, family)}.values())
@@ -124,7 +128,9 @@ class Stopwatch:
 
 
 def fits_buffers(task):
-    return all(reach(task.loops, n) * task.types.itemsize(n) < _BUFFER_BYTES / 2 for n in (LEFT, RIGHT))
+    return all(
+        reach(task.loops, n) * task.types.itemsize(n) < _BUFFER_BYTES / 2 for n in (LEFT, RIGHT)
+    )
 
 
 def time_kernels(cases):
@@ -142,7 +148,9 @@ def time_kernels(cases):
 
 
 def rate_class(kernel):
-    return _FAMILIES[type(kernel)].__name__ if type(kernel) in _FAMILIES else gemm.rate_class(kernel)
+    return (
+        _FAMILIES[type(kernel)].__name__ if type(kernel) in _FAMILIES else gemm.rate_class(kernel)
+    )
 
 
 def fit(gpu, rows):

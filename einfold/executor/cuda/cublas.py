@@ -48,6 +48,10 @@ class Cublas:
         transposes = (rows[first] != 1, terms[second] != 1)
         one, zero = (np.array(number, types.value).tobytes() for number in (1, 0))
         head = (handle, *map(int, transposes), rows.size, columns.size, terms.size, one)
+        first_form: tuple[object, ...]
+        second_form: tuple[object, ...]
+        result_form: tuple[object, ...]
+        tail: tuple[int, ...]
         input_type = _DATA_TYPES[types.left.name]
         first_form = (input_type, (rows if transposes[0] else terms)[first])
         second_form = (input_type, (terms if transposes[1] else columns)[second])

@@ -64,9 +64,9 @@ class CudaExecutable:
                 self._launches("aligned")
         program = self._program
         start = partial(self._enqueue, "aligned")
-        if not program.graphed and len(program.launches) == 1 and not program.workspace_bytes:
-            if len(operands) == 2 and not constants:
-                return pair_shortcut(operands, result, self._launches("aligned")[0], self._device)
+        is_one_kernel = len(program.launches) == 1 and not program.workspace_bytes
+        if is_one_kernel and len(operands) == 2 and not constants:
+            return pair_shortcut(operands, result, self._launches("aligned")[0], self._device)
         return any_shortcut(operands, constants, result, start, self._device)
 
     def _enqueue(self, variant: Variant, stream: Any, addresses: list[int]) -> None:
@@ -74,8 +74,8 @@ class CudaExecutable:
         if not program.graphed:
             launches = self._variants.get(variant) or self._launches(variant)
             # CuPy's pool hands this memory out again only to later work on the same stream.
-            workspace = program.workspace_bytes and self._device.allocate(program.workspace_bytes)
-            addresses.append(workspace.ptr if program.workspace_bytes else 0)
+            workspace = self._device.allocate(program.workspace_bytes)
+            addresses.append(workspace.ptr)
             for launch in launches:
                 launch(handle, addresses)
         elif handle and stream.is_capturing():  # The caller's own graph takes the launches.

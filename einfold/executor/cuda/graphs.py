@@ -56,7 +56,9 @@ class Replay:
                 self._written = []
                 self._write_table(stream, self._table, addresses[:-1])
                 self._written = addresses
-            if recorded and (status := driver().cuGraphLaunch(self._graph or self._record(), c_void_p(stream))):
+            if recorded and (
+                status := driver().cuGraphLaunch(self._graph or self._record(), c_void_p(stream))
+            ):
                 raise driver_error("cuGraphLaunch", status)
             for launch in self._tail if recorded else self._launches:
                 launch(stream, addresses)

@@ -45,7 +45,8 @@ class Work(NamedTuple):
     sectors_read: float
     sectors_written: float
     wavefronts: float
-    """Cycles of the first-level cache, which is also the shared memory."""
+    """Cycles of the first-level cache."""
+    shared_cycles: float
     instructions: float
     """Per thread."""
     arithmetic: float
@@ -62,9 +63,10 @@ class Rates(NamedTuple):
     memory_byte: float
     sector_read: float
     sector_written: float
-    shared_sector: float
+    cache_sector: float
     """The second-level cache's own limit, which all multiprocessors share."""
     wavefront: float
+    shared_cycle: float
     instruction: float
     arithmetic: float
     block: float
@@ -73,13 +75,47 @@ class Rates(NamedTuple):
     barrier: float
     overlap: float
     """The exponent of the norm that combines the limits: 1 adds them, infinity takes the worst."""
+    hiding: float
+    """The same, for those limits and the waits."""
+    alone: float
+    """The share of throughput that a block loses if it has a multiprocessor to itself."""
 
 
 DIRECT_RATES = Rates(
-    1.2, 3.5e-7, 4e-4, 6e-4, 6e-6, 6e-4, 1.6e-4, 4.6e-6, 0.05, 2e-3, 0.35, 0.03, 2.5
+    launch=0.641,
+    memory_byte=2.5e-07,
+    sector_read=1.04e-05,
+    sector_written=0.000758,
+    cache_sector=2.28e-06,
+    wavefront=0.000486,
+    shared_cycle=0.00053,
+    instruction=0.0001,
+    arithmetic=1.04e-05,
+    block=0.0723,
+    serial_instruction=0.000548,
+    round_trip=0.149,
+    barrier=0.0115,
+    overlap=1.68,
+    hiding=1.24,
+    alone=0.0449,
 )
 TILED_RATES = Rates(
-    1.5, 3.5e-7, 4e-4, 6e-4, 6e-6, 6e-4, 1.6e-4, 4.8e-6, 0.05, 2e-3, 0.45, 0.03, 2.5
+    launch=0.735,
+    memory_byte=1.5e-07,
+    sector_read=6.36e-05,
+    sector_written=0.000552,
+    cache_sector=2.41e-06,
+    wavefront=0.000654,
+    shared_cycle=9.1e-05,
+    instruction=0.000115,
+    arithmetic=2.43e-06,
+    block=0.119,
+    serial_instruction=0.000612,
+    round_trip=0.114,
+    barrier=0.0188,
+    overlap=1.32,
+    hiding=1.97,
+    alone=0.275,
 )
 
 
@@ -99,16 +135,20 @@ def microseconds(work: Work, rates: Rates, gpu: Gpu) -> float:
     )
     limits = (
         work.memory_bytes * rates.memory_byte,
-        work.blocks * (work.sectors_read + work.sectors_written) * rates.shared_sector,
+        work.blocks * (work.sectors_read + work.sectors_written) * rates.cache_sector,
         queued
         * (work.sectors_read * rates.sector_read + work.sectors_written * rates.sector_written),
-        queued * work.wavefronts * rates.wavefront,
+        queued * (work.wavefronts * rates.wavefront + work.shared_cycles * rates.shared_cycle),
         queued * work.instructions * work.threads / WARP * rates.instruction,
         queued * work.arithmetic * rates.arithmetic,
         queued * rates.block,
-        -(-queued // max(resident, 1)) * waiting,
     )
-    total: float = sum([limit**rates.overlap for limit in limits]) ** (1 / rates.overlap)
+    busy = sum([limit**rates.overlap for limit in limits]) ** (1 / rates.overlap)
+    # Blocks that share a multiprocessor hide each other's waits, and each other's idle units.
+    together = min(max(resident, 1), queued)
+    busy *= 1 + rates.alone / together
+    waiting *= -(-queued // together)
+    total: float = (busy**rates.hiding + waiting**rates.hiding) ** (1 / rates.hiding)
     return rates.launch + total
 
 

@@ -10,7 +10,7 @@ from itertools import product
 from math import isqrt
 from typing import NamedTuple
 
-from einfold.planner.cuda.cost import Gpu, Work, beyond_cache
+from einfold.planner.cuda.cost import DIRECT_RATES, Gpu, Work, beyond_cache
 from einfold.planner.cuda.loops import (
     LEFT,
     LINE_BYTES,
@@ -219,7 +219,7 @@ def _term_orders(summed: Loops, loops: Loops, types: Types) -> dict[tuple[Loops,
     if is_large and by_stride(summed, RIGHT)[:1] != by_stride(summed, LEFT)[:1]:
         orders.append(interleaved(orders[0], LEFT, RIGHT, 2 * SECTOR_BYTES // types.left.itemsize))
     width = min(VECTOR_BYTES // types.left.itemsize, 8)
-    choices = []
+    choices: list[tuple[Loops, Loops]] = []
     for order in orders:
         if count(order) <= 8:
             choices.append(((), order))
@@ -265,15 +265,25 @@ def _block_size(threads: int, least: int, gpu: Gpu) -> int:
     return min(max(power_of_two_above(threads / gpu.multiprocessors / 2), 64, least), _THREADS)
 
 
+def least_microseconds(kernel: Direct, gpu: Gpu) -> float:
+    """A bound under the price of `work`, which is far quicker to find."""
+    rates, steps, loads = DIRECT_RATES, kernel.steps, kernel.loads
+    queued = divide_up(kernel.blocks, gpu.multiprocessors)
+    lines = loads * steps * kernel.threads / WARP / (VECTOR_BYTES // kernel.types.left.itemsize)
+    products = count(kernel.tile + kernel.tile_terms) * steps * kernel.threads
+    busy = max(rates.block, lines * rates.wavefront, products * rates.arithmetic) * queued
+    return rates.launch + max(busy, steps / kernel.unroll * rates.round_trip)
+
+
 def work(kernel: Direct, gpu: Gpu) -> Work:
-    types, steps, loops = kernel.types, kernel.steps, kernel.loops
+    types, steps, unroll, loops = kernel.types, kernel.steps, kernel.unroll, kernel.loops
     tile, threads, sharers = kernel.tile, kernel.threads, kernel.sum_threads
     inner = tile + kernel.tile_terms
     warp_terms = min(sharers, WARP // kernel.output_lanes)
     warp = leading(kernel.outputs, WARP // warp_terms) + leading(kernel.terms, warp_terms)
     block = leading(kernel.outputs, threads // sharers) + [(n.size, n) for n in inner]
-    block += leading(kernel.terms, sharers * (kernel.unroll if kernel.splits == 1 else 1))
-    repeats = steps / (kernel.unroll if kernel.splits == 1 else 1)
+    block += leading(kernel.terms, sharers * (unroll if kernel.splits == 1 else 1))
+    repeats = steps / (unroll if kernel.splits == 1 else 1)
 
     read = wavefronts = accesses = nbytes = 0.0
     for side in (LEFT, RIGHT) if types.right else (LEFT,):
@@ -301,13 +311,14 @@ def work(kernel: Direct, gpu: Gpu) -> Work:
         blocks=kernel.blocks,
         threads=threads,
         shared_bytes=kernel.shared_bytes,
-        registers=min(24 + words * (count(tile) + min(kernel.loads * kernel.unroll, 24)), 255),
+        registers=min(24 + words * (count(tile) + min(kernel.loads * unroll, 24)), 255),
         sectors_read=read,
         sectors_written=written,
-        wavefronts=(wavefronts + stores + shuffles) * threads / WARP,
+        wavefronts=(wavefronts + stores) * threads / WARP,
+        shared_cycles=shuffles * threads / WARP + gathers * words,
         instructions=20 + products + accesses + stores + 2 * (shuffles + gathers) + decoding,
         arithmetic=products * threads * (2 if types.value.char in "dD" else 1),
-        round_trips=divide_up(steps, kernel.unroll),
+        round_trips=divide_up(steps, unroll),
         barriers=warp_terms.bit_length() - 1 + 2 * bool(gathers),
     )
 

@@ -110,7 +110,7 @@ def _repacked(loops: Loops, copied: Sequence[bool], follows_result: bool, turns:
         (terms, (LEFT, RIGHT)),
     ):
         leader = next((side for side in sides if side in kept), sides[0])
-        group.sort(key=lambda at: abs(loops[at][leader]))  # noqa: B023
+        group.sort(key=lambda at: abs(loops[at][leader]))
     strides = [list(loop[: RESULT + 1]) for loop in loops]
     for side, first, second in (
         (LEFT, rows, terms),
@@ -174,10 +174,10 @@ class GemmRates(NamedTuple):
 
 
 RATES = {
-    "single": GemmRates(5.0, 5.1e-6, 24.0, 4.2e-7, 1.08, 1.04),
-    "double": GemmRates(5.0, 4.4e-6, 32.0, 4.2e-7, 1.1, 1.0),
-    "tf32": GemmRates(5.0, 7.5e-7, 96.0, 4.0e-7, 2.5, 1.0),
-    "half": GemmRates(5.0, 3.8e-7, 128.0, 4.0e-7, 4.0, 1.0),
+    "single": GemmRates(3.87, 4.76e-6, 17.1, 4.0e-7, 1.03, 1.03),
+    "double": GemmRates(2.12, 3.5e-6, 63.2, 2.8e-7, 1.24, 1.05),
+    "tf32": GemmRates(2.4, 6.0e-7, 96.0, 3.6e-7, 2.5, 1.0),
+    "half": GemmRates(2.42, 2.5e-7, 148.0, 3.6e-7, 5.0, 1.0),
 }
 
 

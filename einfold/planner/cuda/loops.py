@@ -160,13 +160,15 @@ def leading(loops: Loops, indices: float) -> Box:
 
 def touched(box: Box, side: int, itemsize: int, unit: int) -> float:
     """How many pieces of memory of `unit` bytes hold one tensor's part of a box."""
-    span, runs = float(itemsize), 1.0
+    span, runs, aligned = float(itemsize), 1.0, unit
     for stride, extent in sorted([(abs(n[side]) * itemsize, e) for e, n in box if n[side]]):
         if stride <= span or stride <= unit:
             span += stride * (extent - 1)
         else:
             runs *= extent
-    return runs * max(span / unit, 1.0)
+            aligned = gcd(aligned, stride)
+    # A run that starts anywhere within a piece spills into one more.
+    return runs * max((span + unit - aligned) / unit, 1.0)
 
 
 def alignment(loops: Iterable[Loop], side: int, most: int) -> int:

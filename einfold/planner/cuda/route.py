@@ -1,8 +1,8 @@
 """The quickest way to run one step: its kernel, its result's layout, and any passes around it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from einfold.planner.cuda import cost, direct, gemm, tiled
 from einfold.planner.cuda.cost import Gpu, pass_microseconds
@@ -23,9 +23,11 @@ from einfold.planner.cuda.loops import (
 from einfold.planner.cuda.tiled import Tiled
 
 Kernel = Direct | Tiled | Gemm
+_Generated = TypeVar("_Generated", Direct, Tiled)
 
-_LIBRARY_HOST_MICROSECONDS = 10.0  # What cuBLAS takes to choose a kernel, unless in a graph.
-_LEAST_REPACKED_TERMS = 2**24
+_LIBRARY_HOST_MICROSECONDS = 18.0  # What cuBLAS takes to choose a kernel, unless in a graph.
+_LEAST_REPACKED_TERMS = 2**24  # In a smaller step, a copy's launch costs more than it can save.
+_LEAST_REPACKED_ELEMENTS = 2**14  # A smaller input stays in the first-level cache in any order.
 _LEAST_TILED_TERMS = 2**14  # A smaller step is over before a tile could be filled.
 _MOST_ELEMENTS = 2**40  # No GPU holds such a tensor, so its step is described and not tuned.
 
@@ -81,23 +83,34 @@ def best_route(task: Task, gpu: Gpu) -> Route:
     return route_of(task, min(options(task, gpu), key=lambda option: option.microseconds), gpu)
 
 
-def options(task: Task, gpu: Gpu) -> Iterator[Option]:
-    """Every kernel that is worth pricing."""
-    types = task.types
+def options(task: Task, gpu: Gpu, slack: float = 1.0) -> Iterator[Option]:
+    """The kernels that are worth pricing: all but some that take `slack` times the best or more."""
     layouts = [task.loops] if task.fixed else _layouts(task.loops)
-    for loops in layouts:
-        yield from _generated(task, loops, gpu, direct)
-    if types.right is None or count(task.loops) < _LEAST_TILED_TERMS:
-        return
-    yield from _generated(task, layouts[-1], gpu, tiled)
-    if count(task.loops) >= _LEAST_REPACKED_TERMS and (
-        repacked := _right_following_left(layouts[0])
-    ):
-        yield from _generated(task, repacked, gpu, direct)
-        yield from _generated(task, repacked, gpu, tiled)
-    for kernel, loops in gemm.candidates(layouts[-1], types, task.fixed, task.precision, gpu):
-        time = gemm.microseconds(kernel, gemm.RATES[gemm.rate_class(kernel)], gpu)
-        yield Option(time + passes_microseconds(task, kernel, loops), kernel, loops)
+    tileable = layouts[-1:]
+    if task.types.right is None or count(task.loops) < _LEAST_TILED_TERMS:
+        tileable = []
+    elif repacked := _right_following_left(layouts[0]):
+        layouts, tileable = [*layouts, repacked], [*tileable, repacked]
+
+    best = float("inf")
+
+    def priced(microseconds: float, kernel: Kernel, loops: Loops) -> Option:
+        nonlocal best
+        option = Option(microseconds + passes_microseconds(task, kernel, loops), kernel, loops)
+        best = min(best, option.microseconds)
+        return option
+
+    for layout in tileable[:1]:
+        for call, loops in gemm.candidates(layout, task.types, task.fixed, task.precision, gpu):
+            yield priced(
+                gemm.microseconds(call, gemm.RATES[gemm.rate_class(call)], gpu), call, loops
+            )
+    for tiles, loops in _generated(tiled.candidates, tileable, task.types, gpu):
+        yield priced(cost.microseconds(tiled.work(tiles, gpu), cost.TILED_RATES, gpu), tiles, loops)
+    for kernel, loops in _generated(direct.candidates, layouts, task.types, gpu):
+        if direct.least_microseconds(kernel, gpu) < slack * best:
+            work = direct.work(kernel, gpu)
+            yield priced(cost.microseconds(work, cost.DIRECT_RATES, gpu), kernel, loops)
 
 
 def passes_microseconds(task: Task, kernel: Kernel, loops: Loops) -> float:
@@ -111,20 +124,20 @@ def passes_microseconds(task: Task, kernel: Kernel, loops: Loops) -> float:
     return time
 
 
-def _generated(task: Task, loops: Loops, gpu: Gpu, family) -> Iterator[Option]:
-    types = task.types
-    rates = cost.DIRECT_RATES if family is direct else cost.TILED_RATES
-    partial_types = types._replace(result=types.value)
-    dense = _with_result(loops, sorted(_kept(loops), key=lambda at: abs(loops[at].result)))
-    # Partial sums are dense and never rounded, whatever the result is.
-    for each_loops, each_types in {(loops, types): 0, (dense, partial_types): 0}:
-        for kernel in family.candidates(each_loops, each_types, gpu):
-            wanted = (dense, partial_types) if kernel.splits > 1 else (loops, types)
-            if (each_loops, each_types) == wanted:
-                time = cost.microseconds(family.work(kernel, gpu), rates, gpu)
-                yield Option(
-                    time + passes_microseconds(task, kernel, each_loops), kernel, each_loops
-                )
+def _generated(
+    candidates: Callable[[Loops, Types, Gpu], Iterator[_Generated]],
+    layouts: Sequence[Loops],
+    types: Types,
+    gpu: Gpu,
+) -> Iterator[tuple[_Generated, Loops]]:
+    """One family's kernels. Partial sums are dense and never rounded, whatever the result is."""
+    for loops in layouts:
+        dense = _with_result(loops, sorted(_kept(loops), key=lambda at: abs(loops[at].result)))
+        whole, partial = (loops, types), (dense, types._replace(result=types.value))
+        for form in dict.fromkeys((whole, partial)):
+            for kernel in candidates(*form, gpu):
+                if form == (partial if kernel.splits > 1 else whole):
+                    yield kernel, form[0]
 
 
 def _kept(loops: Loops) -> list[int]:
@@ -143,9 +156,11 @@ def _layouts(loops: Loops) -> list[Loops]:
 
 
 def _right_following_left(loops: Loops) -> Loops | None:
-    """The loops with a copy of the right input, if the inputs' orders clash and it is far smaller."""
+    """The loops with a copy of the right input, if it is far smaller and the orders clash."""
+    if count(loops) < _LEAST_REPACKED_TERMS:
+        return None
     shared = [loop for loop in loops if loop.left and loop.right]
-    is_small = _LEAST_REPACKED_TERMS // 1024 < elements(loops, RIGHT) < elements(loops, LEFT) // 4
+    is_small = _LEAST_REPACKED_ELEMENTS < elements(loops, RIGHT) < elements(loops, LEFT) // 4
     if not is_small or by_stride(shared, LEFT)[:1] == by_stride(shared, RIGHT)[:1]:
         return None
     result, stride = list(loops), 1

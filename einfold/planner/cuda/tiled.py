@@ -10,7 +10,7 @@ from itertools import product
 from math import gcd
 from typing import NamedTuple
 
-from einfold.planner.cuda.cost import Gpu, Work, beyond_cache
+from einfold.planner.cuda.cost import Gpu, Work, beyond_cache, pass_microseconds
 from einfold.planner.cuda.loops import (
     LEFT,
     LINE_BYTES,
@@ -39,8 +39,18 @@ TERMS_PER_STEP = 4  # The depth of one tensor-core instruction, and the floats i
 _ROW_LIMITS = (16, 32, 64, 128, 256)
 _COLUMN_LIMITS = (8, 16, 32, 64, 128)
 _MOST_WARPS = 8
+_LARGEST_IGNORED_RATIO = 16  # A tensor this much smaller than another has no say in the order.
 _WARPS_WANTED = 16  # Per multiprocessor, which leaves each thread 128 registers.
 _MOST_SERIAL_TERMS = 2**13  # In float32 a longer sum is split, to keep its digits.
+
+# Pricing a kernel in full is slow, so only this many are, after a rough price that is within a
+# factor of two: microseconds per byte loaded, per multiply-add and per block, and the blocks' worth
+# of time that a multiprocessor loses at the start and the end.
+_SHAPES_PRICED = 8
+_ROUGH_BYTE, _ROUGH_PRODUCT, _ROUGH_BLOCK, _ROUGH_IDLE = 1.2e-5, 4e-6, 0.15, 0.5
+
+Shape = tuple[int, int, int, int]
+"""The rows and columns of a block's tile, and of its grid of warps."""
 
 
 class Mover(NamedTuple):
@@ -152,27 +162,45 @@ def candidates(loops: Loops, types: Types, gpu: Gpu) -> Iterator[Tiled]:
         return
     cores = gpu.has_double_tensor_cores and types.value.char in "dD"
     outputs = elements(loops, RESULT)
-    for tile_rows, tile_columns, row_warps, column_warps in _shapes(height, width, types, cores):
-        blocks = batches * divide_up(height, tile_rows) * divide_up(width, tile_columns)
-        area, warps = tile_rows * tile_columns, row_warps * column_warps
-        if blocks > 16 * gpu.multiprocessors and 8 * area < min(height, 128) * min(width, 64):
-            continue  # Far larger tiles would still fill the GPU.
+    promising = []
+    for shape in _shapes(height, width, types, cores):
+        blocks = batches * divide_up(height, shape[0]) * divide_up(width, shape[1])
         for splits in _splits(blocks, depth, outputs, types, gpu):
-            scarce = blocks * splits <= 2 * gpu.multiprocessors
-            for term_warps, tile_terms, ahead in _depths(
-                divide_up(depth, splits), warps, scarce, types
-            ):
-                tile = (tile_rows, tile_columns, tile_terms)
-                used = divide_up(depth, divide_up(depth, tile_terms * splits) * tile_terms)
-                split_stride = outputs if used > 1 else 0
-                threads = WARP * warps * term_warps
-                movers = _movers(groups, split_stride, tile, threads, types, cores)
-                kernel = Tiled(
-                    *(types, batch, rows, columns_in_order, terms, cores, tile),
-                    *((row_warps, column_warps, term_warps), movers, ahead, used, split_stride),
-                )
-                if kernel.shared_bytes <= gpu.shared_bytes:
-                    yield kernel
+            time = _rough_time(shape, blocks * splits, depth / splits, types, gpu)
+            time += pass_microseconds(outputs * splits * types.register_bytes) * (splits > 1)
+            promising.append((time, shape, splits, blocks * splits <= 2 * gpu.multiprocessors))
+    for _, shape, splits, scarce in sorted(promising)[:_SHAPES_PRICED]:
+        warps = shape[2] * shape[3]
+        for term_warps, terms_held, ahead in _depths(
+            divide_up(depth, splits), warps, scarce, types
+        ):
+            tile = (*shape[:2], terms_held)
+            used = divide_up(depth, round_up(divide_up(depth, splits), terms_held))
+            split_stride = outputs if used > 1 else 0
+            movers = _movers(groups, split_stride, tile, WARP * warps * term_warps, types, cores)
+            kernel = Tiled(
+                types,
+                *groups,
+                cores,
+                tile,
+                (*shape[2:], term_warps),
+                movers,
+                ahead,
+                used,
+                split_stride,
+            )
+            if kernel.shared_bytes <= gpu.shared_bytes:
+                yield kernel
+
+
+def _rough_time(shape: Shape, blocks: int, depth: float, types: Types, gpu: Gpu) -> float:
+    """Microseconds for the busiest multiprocessor's loads and arithmetic, for a shortlist."""
+    rows, columns, row_warps, column_warps = shape
+    loads = (rows + columns) + (rows * column_warps + columns * row_warps) / 8
+    products = rows * columns * (4 if types.value.kind == "c" else 1)
+    per_term = loads * types.register_bytes * _ROUGH_BYTE + products * _ROUGH_PRODUCT
+    queued = divide_up(blocks, gpu.multiprocessors)
+    return (queued + _ROUGH_IDLE) * (depth * per_term + _ROUGH_BLOCK)
 
 
 def _ordered(group: list[Loop], loops: Loops, first: int, second: int, types: Types) -> Loops:
@@ -185,15 +213,15 @@ def _ordered(group: list[Loop], loops: Loops, first: int, second: int, types: Ty
     if elements(loops, second) > elements(loops, first):
         first, second = second, first
     order = merged(by_stride(group, second if cares(second) and not cares(first) else first))
-    if cares(first) and cares(second) and by_stride(order, second)[:1] != order[:1]:
-        if 16 * elements(loops, second) > elements(loops, first):
-            return interleaved(order, first, second, SECTOR_BYTES // types.register_bytes)
+    clash = cares(first) and cares(second) and by_stride(order, second)[:1] != order[:1]
+    if clash and _LARGEST_IGNORED_RATIO * elements(loops, second) > elements(loops, first):
+        return interleaved(order, first, second, SECTOR_BYTES // types.register_bytes)
     return order
 
 
 @lru_cache(maxsize=256)
-def _shapes(height: int, width: int, types: Types, cores: bool) -> list[tuple[int, int, int, int]]:
-    """Rows and columns of a block's tile, and of its grid of warps, that fit with little waste."""
+def _shapes(height: int, width: int, types: Types, cores: bool) -> list[Shape]:
+    """Shapes that fit a step with little waste."""
     units = (16, 8) if cores else (8, 4)  # One instruction's tile, or one value for each lane.
     # A warp's largest tile takes 64 registers a thread, or half of that to fit more warps.
     largest = {
@@ -201,11 +229,11 @@ def _shapes(height: int, width: int, types: Types, cores: bool) -> list[tuple[in
         8: ((32, 32), (32, 16), *[(64, 32)] * cores),
         16: ((32, 16), (16, 16)),
     }
-    shapes = {}
+    shapes: dict[Shape, None] = {}
     for limits in product(_ROW_LIMITS, _COLUMN_LIMITS, largest[types.register_bytes]):
         sides = []
         for size, limit, per_warp, unit in zip((height, width), limits[:2], limits[2], units):
-            even = divide_up(size, divide_up(size, limit))  # type: ignore[arg-type]
+            even = divide_up(size, divide_up(size, limit))
             warps = divide_up(even, per_warp)
             sides.append((round_up(even, warps * unit), warps))
         (rows, row_warps), (columns, column_warps) = sides
@@ -354,7 +382,8 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
         registers=min(int(40 + 1.5 * held * words), 255 if held * words > 64 else 128),
         sectors_read=read,
         sectors_written=written,
-        wavefronts=wavefronts + (cycles + staged) * threads / WARP,
+        wavefronts=wavefronts,
+        shared_cycles=(cycles + staged) * threads / WARP,
         instructions=40 + instructions + loads + issued + held + 10 * steps,
         arithmetic=products * threads * (2 if is_slow else 1),
         round_trips=1 + (steps - 1) / (kernel.ahead + 1),

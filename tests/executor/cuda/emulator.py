@@ -54,9 +54,13 @@ class NumpyBlas:
                 return matrices(address, code, leading, stride, columns, rows).swapaxes(1, 2)
             assert leading >= rows
             (dtype,) = (read_dtype(n) for n, each in cublas._DATA_TYPES.items() if each == code)
-            start = np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address.value), "u1")
+            start = np.frombuffer(
+                (ctypes.c_char * dtype.itemsize).from_address(address.value), "u1"
+            )
             strides = np.array([stride.value, 1, leading, 0]) * dtype.itemsize + [0, 0, 0, 1]
-            return as_strided(start, (batch, rows, columns, dtype.itemsize), strides).view(dtype)[..., 0]
+            return as_strided(start, (batch, rows, columns, dtype.itemsize), strides).view(dtype)[
+                ..., 0
+            ]
 
         left, right = matrices(*a, m, k, a_transposed), matrices(*b, k, n, b_transposed)
         wide = np.result_type(left.dtype, np.float32)
@@ -101,7 +105,10 @@ class EmulatedBackend:
         if program.graphed:
             table = self.upload(bytes(8 * program.slots))
             launches.bind_address_writer(program.slots, self)(0, table.ptr, addresses)
-            slots = [~(table.ptr + 8 * slot) for slot in range(program.slots - 1)] + [workspace.ptr, table.ptr]
+            slots = [~(table.ptr + 8 * slot) for slot in range(program.slots - 1)] + [
+                workspace.ptr,
+                table.ptr,
+            ]
             for at in latest_first(program.launches[: program.graphed]):
                 bound[at](0, slots)
         for launch in bound[program.graphed :]:

@@ -106,7 +106,9 @@ def test_long_sums_in_float32_keep_their_digits(cupy, equation, shapes):
     rng = cupy.random.default_rng(0)
     operands = [rng.random(shape, dtype="f4") for shape in shapes]
     want = einfold.einsum(equation, *operands, dtype="f8").get()
-    assert np.allclose(want, operands[0].size / want.size ** (1 / len(shapes)) / 2 ** len(shapes), rtol=0.01)
+    assert np.allclose(
+        want, operands[0].size / want.size ** (1 / len(shapes)) / 2 ** len(shapes), rtol=0.01
+    )
     np.testing.assert_allclose(einfold.einsum(equation, *operands).get(), want, rtol=5e-7)
 
 
@@ -196,7 +198,9 @@ def test_host_scalars_constants_and_out_mix_with_cupy_operands(cupy):
     held = cupy.asarray(a)
     for scalar in (2.0, np.float64(3), np.array(4.0)):
         assert_same(einfold.einsum("ij,->ji", held, scalar).get(), a.T * scalar)
-    fixed = einfold.compile("ij,jk,kl->il", held, constants={1: cupy.asarray(b), 2: cupy.asarray(c)})
+    fixed = einfold.compile(
+        "ij,jk,kl->il", held, constants={1: cupy.asarray(b), 2: cupy.asarray(c)}
+    )
     for _ in range(2):
         assert_same(fixed(held).get(), a @ b @ c)
     out = cupy.zeros((40, 80))[:, ::-2]
@@ -207,7 +211,9 @@ def test_host_scalars_constants_and_out_mix_with_cupy_operands(cupy):
 
 
 def test_operands_on_the_host_and_the_gpu_are_refused(cupy):
-    with pytest.raises(einfold.DeviceError, match="operand 0 is on GPU 0 and operand 1 is on the host"):
+    with pytest.raises(
+        einfold.DeviceError, match="operand 0 is on GPU 0 and operand 1 is on the host"
+    ):
         einfold.einsum("i,i->", cupy.ones(3), np.ones(3))
 
 
