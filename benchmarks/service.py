@@ -29,7 +29,7 @@ from einfold.server.run import keep_heap_warm
 MIB = 2**20
 LARGE = 256 * MIB
 SMALL_ROUNDS, SMALL_CALLS = 40, 20
-LARGE_ROUNDS, LARGE_CALLS = 2, 4
+LARGE_ROUNDS, LARGE_CALLS = 3, 3
 CLIENTS, LOAD_SECONDS = 32, 4
 
 keep_heap_warm()  # As einfold's server does, so that the baseline is as fast as it can be.
@@ -54,6 +54,16 @@ async def upload(request: Request):
         buffer[filled : filled + len(chunk)] = chunk
         filled += len(chunk)
     return {"bytes": filled}
+
+
+@bare.post("/store")
+async def store(request: Request):
+    with tempfile.TemporaryFile() as file:
+        async for chunk in request.stream():
+            file.write(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+    return {}
 
 
 @bare.get("/download")
@@ -152,14 +162,14 @@ def as_rate(seconds, floor):
     return f"{LARGE / seconds / 1e9:7.2f} GB/s {floor / seconds:5.0%} of bare"
 
 
-def throughput(http, client, directory):
+def throughput(http, client):
     array = np.random.default_rng(0).random((LARGE // 8 // 4096, 4096))
     raw = array.reshape(-1).view(np.uint8).data
     handle = client.put("large", array)
     assert np.allclose(client.einsum("ij->", array), array.sum())
 
-    def bare_upload():
-        http.post("/upload", content=in_chunks(raw), headers={"content-length": str(LARGE)})
+    def bare_upload(path):
+        http.post(path, content=in_chunks(raw), headers={"content-length": str(LARGE)})
 
     def bare_download():
         buffer, filled = np.empty(LARGE, np.uint8).data, 0
@@ -168,18 +178,14 @@ def throughput(http, client, directory):
                 buffer[filled : filled + len(chunk)] = chunk
                 filled += len(chunk)
 
-    def write_and_sync():
-        with tempfile.TemporaryFile(dir=directory) as file:
-            file.write(raw)
-            file.flush()
-            os.fsync(file.fileno())
-
     groups = {
         "256 MiB up": {
-            "bare stream into a buffer": bare_upload,
+            "bare stream into a buffer": lambda: bare_upload("/upload"),
             "Client.einsum, summing it too": lambda: client.einsum("ij->", array),
-            "Client.put, syncing it to disk too": lambda: client.put("other", array),
-            "(writing and syncing a file, with no HTTP)": write_and_sync,
+        },
+        "256 MiB up and onto the disk": {
+            "bare stream into a file, synced": lambda: bare_upload("/store"),
+            "Client.put": lambda: client.put("other", array),
         },
         "256 MiB down": {
             "bare stream into a buffer": bare_download,
@@ -248,7 +254,7 @@ def main():
         http = enter(httpx.Client(base_url=bare_url, timeout=60))
         client = enter(einfold.Client(url, progress=False))
         latency(http, client, url)
-        throughput(http, client, directory)
+        throughput(http, client)
         promptness(client, url)
         if sys.platform == "linux":
             peak_memory(client)
