@@ -25,6 +25,7 @@ from einfold.server.files import File, Files
 from einfold.server.jobs import Job, Jobs, Status
 from einfold.server.settings import Settings, fit_to_machine
 from einfold.server.spec import Cost, Spec, plan_as_json
+from einfold.server.stages import is_worth_staging
 from einfold.server.tensors import Cache, Stored, Tensors
 from einfold.server.work import describe_work
 
@@ -112,8 +113,9 @@ class Service:
         self.settings.require("max_job_multiply_adds", cost.multiply_adds, subject)
         forms = call.tensors.forms
         operand_bytes = _bytes(forms + [each.form for each in resident.values()])
-        working_bytes = cost.peak_bytes + cost.intermediate_bytes
-        needed = self.engine.memory_needed(operand_bytes, working_bytes, cost)
+        needed = self.engine.memory_needed(operand_bytes, cost.peak_bytes, cost)
+        in_stages = is_worth_staging(cost, self.engine.memory.capacity - needed)
+        needed += cost.intermediate_bytes * in_stages
 
         def allot(nbytes: int) -> File:
             return visit.held.enter_context(self.files.allot(visit.owner, nbytes))
@@ -134,7 +136,7 @@ class Service:
         inputs = [file for file in inputs if file.path.name in named]
         status = Status(result.path.name, result.nbytes, spec.options.order, body.is_binary)
         job = Job(uuid4().hex, visit.owner, status, result, inputs)
-        await self.jobs.accept(job, describe_work(spec, cost.path, operands, needed))
+        await self.jobs.accept(job, describe_work(spec, cost.path, operands, needed, in_stages))
         return job
 
     async def load(self, visit: Visit, file: File) -> HostArray:

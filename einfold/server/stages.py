@@ -16,10 +16,11 @@ from einfold.planner.dtypes import is_half, working_dtype
 from einfold.planner.order.paths import Path, path_from_tree, tree_from_path
 from einfold.planner.pairing import pair_up
 from einfold.schemas.forms import HostArray
-from einfold.server.spec import Spec, contract, on_host
+from einfold.server.spec import Cost, Spec, contract, on_host
 
 _STAGES = 50
 _LEAST_MULTIPLY_ADDS = 2**31  # Per stage: tens of milliseconds, which hides the cost of a call.
+_HARMLESS_BYTES = 2**28  # Written and read back in a small part of a long job's time.
 _LEAST_RANGE = 256  # Matrix kernels lose speed on fewer rows.
 
 
@@ -30,6 +31,12 @@ class _Subtree(NamedTuple):
     multiply_adds: int
     array: Array = None
     children: tuple["_Subtree", ...] = ()
+
+
+def is_worth_staging(cost: Cost, spare_bytes: int) -> bool:
+    """Stages keep their results whole. A plan that fuses its steps never stores those, and would
+    lose its speed and its small footprint, so it runs in one piece."""
+    return cost.intermediate_bytes <= min(max(2 * cost.peak_bytes, _HARMLESS_BYTES), spare_bytes)
 
 
 def contract_in_stages(

@@ -11,7 +11,7 @@ from einfold.planner.parse import Equation
 from einfold.schemas.binary import Encoded, sole_header
 from einfold.schemas.forms import dtype_name, form_of
 from einfold.server import disk
-from einfold.server.spec import Spec
+from einfold.server.spec import Spec, contract
 from einfold.server.stages import contract_in_stages
 
 
@@ -26,10 +26,11 @@ class Work(NamedTuple):
     operands: list[tuple[str, int]]
     """For each, the name of a file and the number of a tensor in it."""
     memory_bytes: int
+    in_stages: bool
 
 
 def describe_work(
-    spec: Spec, path: Path, operands: list[tuple[str, int]], memory_bytes: int
+    spec: Spec, path: Path, operands: list[tuple[str, int]], memory_bytes: int, in_stages: bool
 ) -> Work:
     equation: Any = spec.equation
     if isinstance(equation, Equation):
@@ -37,7 +38,7 @@ def describe_work(
         equation = [[None if label is ... else label for label in term] for term in terms]
     dtype = None if spec.dtype is None else dtype_name(spec.dtype)
     options = spec.options._replace(optimize=path)._asdict()
-    return Work(equation, dtype, options, operands, memory_bytes)
+    return Work(equation, dtype, options, operands, memory_bytes, in_stages)
 
 
 def perform(work: Work, result: FilePath, report: Callable[[float], None]) -> None:
@@ -50,6 +51,7 @@ def perform(work: Work, result: FilePath, report: Callable[[float], None]) -> No
         equation = Equation(tuple(terms), output)
     dtype = None if work.dtype is None else read_dtype(work.dtype)
     spec = Spec(equation, tuple(map(form_of, operands)), dtype, Options(**work.options))
-    array = contract_in_stages(spec, tuple(map(tuple, spec.options.optimize)), operands, report)
+    call = (spec, tuple(map(tuple, spec.options.optimize)), operands)
+    array = contract_in_stages(*call, report) if work.in_stages else contract(*call)
     result.unlink(missing_ok=True)  # An interrupted attempt may have written part of it.
     disk.append(result, Encoded(sole_header("result", form_of(array)), [array]).chunks(), True)

@@ -132,6 +132,12 @@ def test_requests_and_jobs_have_limits_of_their_own_on_multiply_adds(tight):
         tight.client.submit(*chain(40), optimize=False)
 
 
+def test_a_job_that_fits_only_in_one_piece_is_run_so(tight):
+    tall, wide = np.ones((1500, 2)), np.ones((2, 1500))  # Their product takes 17 MiB.
+    job = tight.client.submit("ij,jk,kl->il", tall, wide, tall, optimize=False)
+    assert (job.result() == 3000).all()
+
+
 def test_concurrent_requests_share_one_memory_budget(tight):
     array = np.ones(15 * MIB // 8)
     body = binary_request({"a": array}, equation="i->")
