@@ -33,7 +33,10 @@ export function drawTree(tensors) {
       });
     }),
   );
-  const nodes = tensors.map((tensor) => drawNode(tensor, places.get(tensor), grid));
+  const costliest = Math.max(...tensors.map((tensor) => tensor.share ?? 0)) || 1;
+  const nodes = tensors.map((tensor) =>
+    drawNode(tensor, places.get(tensor), grid, tensor.share / costliest),
+  );
   const label = `The contraction tree of ${operands} operands`;
   const viewBox = `0 0 ${width} ${height}`;
   const tree = shape("svg", { viewBox, role: "img", "aria-label": label }, lines, nodes);
@@ -59,7 +62,7 @@ function layOut(tensors, grid) {
   return places;
 }
 
-function drawNode(tensor, { x, y }, grid) {
+function drawNode(tensor, { x, y }, grid, heat) {
   const { number, step, term, notes } = tensor;
   const detail = step
     ? `${step.inputs.length > 1 ? percent(tensor.share) : "sum"} · ${bytes(tensor.bytes)}`
@@ -79,7 +82,7 @@ function drawNode(tensor, { x, y }, grid) {
     { class: step ? "step" : "operand", transform: `translate(${x} ${y})`, "data-tensor": number },
     shape("title", {}, [`#${number}`, ...tooltip, ...notes].join("\n")),
     shape("rect", box),
-    step ? shape("rect", { ...box, class: "heat", "fill-opacity": 0.6 * tensor.share }) : [],
+    step ? shape("rect", { ...box, class: "heat", "fill-opacity": 0.55 * heat }) : [],
   );
   if (grid === BOXES) {
     const name = [shape("tspan", {}, `#${number} `), clip(term, CHARACTERS_PER_BOX - 3) || "()"];

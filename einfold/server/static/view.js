@@ -99,11 +99,12 @@ function row({ number, step, share, inputs, notes }) {
   const operandNotes = inputs.flatMap((input) =>
     input.step ? [] : input.notes.map((note) => `#${input.number} ${note}`),
   );
+  const sides = step.equation.split(/(?=->)/).map((side) => element("span", {}, side));
   const origin = `#${number} = ${step.inputs.map((input) => `#${input}`).join(" · ")}`;
   return element(
     "tr",
     { "data-tensor": number },
-    element("td", {}, element("code", {}, step.equation), element("small", {}, origin)),
+    element("td", {}, element("code", {}, sides), element("small", {}, origin)),
     groups,
     element(
       "td",
