@@ -23,6 +23,7 @@ from einfold.planner.cuda.loops import VECTOR_BYTES
 _MANY_OPERANDS = 12  # From here on, checking them takes longer than the launch.
 
 address_of = attrgetter("data.ptr")
+_shape_of = attrgetter("shape")
 _form_of = attrgetter("shape", "strides", "dtype")
 
 
@@ -85,7 +86,7 @@ def any_shortcut(
         device.allocate,
     )
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
-    is_long = len(forms) >= _MANY_OPERANDS
+    is_long, shapes = len(forms) >= _MANY_OPERANDS, [form.shape for form in operands]
     # The last call's operands, weakly, and their addresses. It is replaced whole, never changed.
     known: tuple[list[Callable[[], Any]], list[int]] = ([type(None)] * len(forms), [0] * len(forms))
 
@@ -124,7 +125,7 @@ def any_shortcut(
             start(current_stream(number), [*addresses, *fixed, memory.ptr])
         except DeviceError:
             return None
-        if is_long and list(map(_form_of, arrays)) != forms:  # Its shape can be set in place.
+        if is_long and list(map(_shape_of, arrays)) != shapes:  # Only these can be set in place.
             return None
         return ndarray(shape, dtype, memory, strides)
 

@@ -145,6 +145,23 @@ def test_each_call_reads_its_operands_and_returns_a_fresh_result(cupy, length, s
 
 
 @pytest.mark.parametrize("length", [2, 4, 16])
+def test_a_contraction_that_has_run_still_checks_every_operand(cupy, length):
+    equation, matrices = chain(np.random.default_rng(0), length, 4)
+    first, *rest = map(cupy.asarray, matrices)
+    contraction = einfold.compile(equation, first, *rest)
+    for operand in (first, first, first.T, first):
+        want = np.linalg.multi_dot([operand.get(), *matrices[1:]])
+        assert_same(contraction(operand, *rest).get(), want)
+    with pytest.raises(einfold.DTypeError):
+        contraction(first.astype("i8"), *rest)
+    with pytest.raises(einfold.DeviceError):
+        contraction(first.get(), *rest)
+    first.shape = (2, 8)
+    with pytest.raises(einfold.ShapeError):
+        contraction(first, *rest)
+
+
+@pytest.mark.parametrize("length", [2, 4, 16])
 def test_calls_follow_the_current_stream(cupy, length):
     equation, matrices = chain(np.random.default_rng(0), length)
     held = list(map(cupy.asarray, matrices))
