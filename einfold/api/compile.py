@@ -34,7 +34,7 @@ def compile(
     `arrays_or_shapes` and later calls. The options are `einsum`'s, apart from `out`.
     """
     contraction = _contraction(equation, arrays_or_shapes, dtypes, constants, options)
-    contraction._first_recipe().prepare()
+    contraction._prepare()
     return contraction
 
 

@@ -19,6 +19,7 @@ from einfold.api.placement import (
     name_of,
 )
 from einfold.api.recipe import Recipe
+from einfold.api.shortcuts import Shortcuts, with_shortcut
 from einfold.errors import (
     ArgumentError,
     DeviceError,
@@ -28,15 +29,11 @@ from einfold.errors import (
     OutOfMemoryError,
     ShapeError,
 )
-from einfold.executor.backend import Array, ArrayForm, Shortcut
+from einfold.executor.backend import Array, ArrayForm
 from einfold.planner.dtypes import require_cast
 from einfold.planner.plan import Plan
 
 _LAYOUTS_KEPT = 8  # Per contraction.
-
-
-def no_shortcut(operands: tuple[Any, ...]) -> None:
-    return None
 
 
 class Contraction:
@@ -46,12 +43,14 @@ class Contraction:
         self._blueprint = blueprint
         self._forms = forms
         self._recipe_for = lru_cache(_LAYOUTS_KEPT)(partial(Recipe, blueprint))
-        self._shortcut: Shortcut = no_shortcut
+        self._shortcuts: Shortcuts = ()
+        self._shortcuts_into: Shortcuts = ()
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
         """Contract the operands, leaving out those that were given as constants."""
-        if out is None:
-            result = self._shortcut(operands)
+        arrays = operands if out is None else (*operands, out)
+        for shortcut in self._shortcuts if out is None else self._shortcuts_into:
+            result = shortcut(arrays)
             if result is not None:
                 return result
         try:
@@ -70,6 +69,10 @@ class Contraction:
     def __repr__(self) -> str:
         return f"<einfold.Contraction {self._blueprint.network.equation}>"
 
+    def _prepare(self) -> None:
+        """Do now whatever the first call would have to."""
+        self._shortcuts = with_shortcut((), self._first_recipe().shortcut())
+
     def _first_recipe(self) -> Recipe:
         return self._recipe_for(self._forms, (True,) * len(self._forms), None)
 
@@ -85,12 +88,14 @@ class Contraction:
         forms, aligned = tuple(map(form_of, arrays)), tuple(map(is_aligned, arrays))
         recipe = self._recipe_for(forms, aligned, out.strides if in_place else None)
         if in_place:
-            return recipe.run(arrays, out)
+            recipe.run(arrays, out)
+            self._shortcuts_into = with_shortcut(self._shortcuts_into, recipe.shortcut())
+            return out
         result = move(recipe.run(arrays), home)
         if out is not None:
             out[...] = result.astype(out.dtype, copy=False)
             return out
-        self._shortcut = recipe.shortcut() or no_shortcut
+        self._shortcuts = with_shortcut(self._shortcuts, recipe.shortcut())
         return result[()] if home is None and not result.ndim else result
 
     def _check_operands(self, arrays: Sequence[Array]) -> None:

@@ -6,11 +6,12 @@ from operator import index
 from typing import Any
 
 from einfold.api.blueprint import draw_up
-from einfold.api.contraction import Contraction, no_shortcut, require_array
+from einfold.api.contraction import Contraction, require_array
 from einfold.api.intake import form_of
 from einfold.api.placement import Device, as_arrays, common_device
+from einfold.api.shortcuts import Shortcuts, with_shortcut
 from einfold.errors import ArgumentError, EquationError, ShapeError
-from einfold.executor.backend import ArrayForm, Shortcut
+from einfold.executor.backend import ArrayForm
 from einfold.options import Options, read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, promote, read_dtype, require_cast, result_dtype
@@ -19,9 +20,10 @@ from einfold.planner.parse import Equation, parse, parse_interleaved
 
 _CALLS_KEPT = 512
 _MISSING: Any = object()
+_TEXT = (str, bytes)
 
-_shortcuts: dict[Hashable, Shortcut] = {}
-"""By equation and options, the shortcut of the latest call. It checks its operands itself."""
+_shortcuts: dict[Hashable, Shortcuts] = {}
+"""By equation and options, the shortcuts of the latest calls."""
 
 
 def einsum(
@@ -41,33 +43,39 @@ def einsum(
     The interleaved form `einsum(a, [0, 1], b, [1, 2], [0, 2])` takes any hashable labels. The
     options are `optimize`, `minimize`, `backend` and `precision`.
     """
-    key = None
-    if type(equation) is str and out is None:
-        plain = not options and dtype is None and order == "K" and casting == "safe"
-        key = equation if plain else (equation, dtype, order, casting, *options.items())
-        try:
-            shortcut = _shortcuts.get(key, no_shortcut)
-        except TypeError:  # An option such as a path in a list cannot be hashed.
-            key = None
-        else:
-            result = shortcut(operands)
-            if result is not None:
-                return result
+    is_plain = not options and dtype is None and order == "K" and casting == "safe"
+    key: Hashable = equation
+    arrays = operands
+    try:
+        if not isinstance(equation, _TEXT):
+            key, arrays = _split_interleaved((equation, *operands))
+        if out is not None:
+            key, arrays = (key, "out"), (*arrays, out)
+        if not is_plain:
+            key = (key, dtype, order, casting, *options.items())
+        shortcuts = _shortcuts.get(key, ())
+    except TypeError:  # Something cannot be hashed, such as a path in a list.
+        key, shortcuts = None, ()
+    for shortcut in shortcuts:
+        result = shortcut(arrays)
+        if result is not None:
+            return result
 
     parsed, operands = read_call(equation, operands)
     checked = read_options({**options, "order": order, "casting": casting})
     checked = checked._replace(optimize=read_strategy(checked.optimize))
-    arrays = as_arrays(operands)
+    given = as_arrays(operands)
     requested = None if dtype is None else read_dtype(dtype)
     if out is not None:
-        requested = _dtype_with_out(arrays, out, requested, checked.casting)
-    forms = tuple(map(form_of, arrays))
-    contraction = _contraction(parsed, forms, requested, checked, common_device(arrays))
-    result = contraction(*arrays, out=out)
-    if key is not None:
+        requested = _dtype_with_out(given, out, requested, checked.casting)
+    forms = tuple(map(form_of, given))
+    contraction = _contraction(parsed, forms, requested, checked, common_device(given))
+    result = contraction(*given, out=out)
+    learnt = contraction._shortcuts if out is None else contraction._shortcuts_into
+    if key is not None and learnt:
         if len(_shortcuts) >= _CALLS_KEPT:
             _shortcuts.clear()
-        _shortcuts[key] = contraction._shortcut
+        _shortcuts[key] = with_shortcut(shortcuts, learnt[0])
     return result
 
 
@@ -116,6 +124,15 @@ def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Equation, tuple
     if isinstance(equation, str):
         return parse(equation), operands
     return parse_interleaved((equation, *operands))
+
+
+def _split_interleaved(arguments: tuple[Any, ...]) -> tuple[Hashable, tuple[Any, ...]]:
+    """The label lists as a key, and the operands."""
+    end = len(arguments) - len(arguments) % 2
+    labels = (*arguments[1::2], *arguments[end:])
+    if not set(map(type, labels)) <= {list, tuple}:
+        raise TypeError  # Reading an iterator would use it up.
+    return (end, *map(tuple, labels)), arguments[:end:2]
 
 
 @lru_cache(maxsize=_CALLS_KEPT)

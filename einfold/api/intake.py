@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from einfold.executor.backend import Array, ArrayForm
-from einfold.executor.views import view_by_labels
+from einfold.executor.views import viewer
 from einfold.planner.bind import Labels, Network
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Tensor, dense_strides, label_strides, layout_of
@@ -24,7 +24,7 @@ class Intake(NamedTuple):
         """The array whose address goes with `tensor`."""
         if self.copied is None:
             return array
-        view = view_by_labels(array, self.axes, self.copied)
+        view = viewer(self.axes, self.copied)(array)
         if self.promoted != self.tensor.dtype:  # Rounded to half precision before it is widened.
             view = view.astype(self.promoted, copy=False)
         return view.astype(self.tensor.dtype, order="C")

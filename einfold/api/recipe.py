@@ -1,6 +1,6 @@
 """A contraction lowered for the strides of one call, and the work around its executable."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 
@@ -8,9 +8,10 @@ import numpy as np
 
 from einfold.api.blueprint import Blueprint
 from einfold.api.intake import plan_intake
+from einfold.api.shortcuts import view_shortcut
 from einfold.errors import OutOfMemoryError, ShapeError
-from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shortcut
-from einfold.executor.views import view_by_labels
+from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shortcut, WritesQuickly
+from einfold.executor.views import viewer
 from einfold.planner.bind import Network, Shape
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Problem, Schedule, Step, Strides, dense_strides, label_strides
@@ -33,6 +34,7 @@ class Recipe:
         """With `out_strides`, `run` is given an array of those strides to write to."""
         self._blueprint = blueprint
         self._forms = forms
+        self._out_strides = out_strides
         self._shortcut: Shortcut | None = None
         network, backend = blueprint.network, blueprint.backend
         self._storage = backend.storage_dtype(network.dtype)
@@ -77,21 +79,22 @@ class Recipe:
             blueprint.backend.name,
         )
 
-    def prepare(self) -> None:
-        """Do now whatever the first call would have to."""
-        if self._schedule:
-            self.shortcut()
-
     def shortcut(self) -> Shortcut | None:
-        """The backend's quick way to a new result, where nothing else needs doing."""
+        """The quick way through a call, where nothing else needs doing. With `out_strides` it
+        takes `out` after the operands. Asking before any call loads the kernels."""
+        if self._shortcut is None and self._is_view and self._blueprint.network.output:
+            self._shortcut = view_shortcut(self._forms[0], self._viewer)
         if self._shortcut is None and self._schedule:
-            executable, blueprint = self._executable, self._blueprint
-            converts = self._storage != blueprint.network.dtype or any(
-                intake.copied is not None for intake in self._intakes
-            )
-            if not converts and not self._writes_diagonal:
-                constants = [array for _, array in blueprint.constants]
+            executable, network = self._executable, self._blueprint.network
+            copies = any(intake.copied is not None for intake in self._intakes)
+            if copies or self._storage != network.dtype or self._writes_diagonal:
+                return None
+            constants = [array for _, array in self._blueprint.constants]
+            if self._out_strides is None:
                 self._shortcut = executable.shortcut(self._forms, constants, self._result_form)
+            elif isinstance(executable, WritesQuickly):
+                out = ArrayForm(network.shape, self._out_strides, network.dtype)
+                self._shortcut = executable.shortcut_into(self._forms, constants, out)
         return self._shortcut
 
     def run(self, arrays: Sequence[Array], out: Array | None = None) -> Array:
@@ -115,15 +118,31 @@ class Recipe:
 
     def _rearrange(self, arrays: Sequence[Array]) -> Array:
         network = self._blueprint.network
-        axes, labels = network.operands[0].axes, tuple(dict.fromkeys(network.output))
-        source = arrays[0] if arrays else self._blueprint.constants[0][1]
-        view = view_by_labels(source, axes, labels)
-        if self._writes_diagonal:
-            result = self._zeros(network.dtype)
-            view_by_labels(result, network.output, labels)[...] = view
-            return result
-        may_alias = bool(arrays) and set(axes) == set(labels)
-        return view.astype(network.dtype, order=self._order, copy=not may_alias)
+        view = self._viewer(arrays[0] if arrays else self._blueprint.constants[0][1])
+        if not self._writes_diagonal:
+            return view.astype(network.dtype, order=self._order, copy=not self._may_alias)
+        result = self._zeros(network.dtype)
+        viewer(network.output, tuple(dict.fromkeys(network.output)))(result)[...] = view
+        return result
+
+    @property
+    def _viewer(self) -> Callable[[Array], Array]:
+        network = self._blueprint.network
+        return viewer(network.operands[0].axes, tuple(dict.fromkeys(network.output)))
+
+    @property
+    def _may_alias(self) -> bool:
+        """Whether the operand is the caller's, and no label of it is summed, even one of size 1."""
+        network = self._blueprint.network
+        return bool(self._forms) and sorted(set(network.operands[0].axes)) == sorted(network.output)
+
+    @property
+    def _is_view(self) -> bool:
+        same_dtype = self._forms and self._forms[0].dtype == self._blueprint.network.dtype
+        return (
+            bool(self._blueprint.rearranges and same_dtype and self._order == "K")
+            and self._may_alias
+        )
 
     def _required_strides(self, out_strides: tuple[int, ...] | None) -> Strides | None:
         network = self._blueprint.network

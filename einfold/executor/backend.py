@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType
@@ -37,7 +37,19 @@ class Executable(Protocol):
         self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
     ) -> Shortcut | None:
         """The quickest way to check operands against their forms, allocate the result and run,
-        if the backend has one. The schedule's operands are the call's, then `constants`."""
+        if the backend has one. The schedule's operands are the call's, then `constants`.
+
+        It is asked for after each `run`, or before any if the caller means to call many times."""
+
+
+@runtime_checkable
+class WritesQuickly(Protocol):
+    """An executable that also has a shortcut for calls with `out`."""
+
+    def shortcut_into(
+        self, operands: Sequence[ArrayForm], constants: Sequence[Array], out: ArrayForm
+    ) -> Shortcut | None:
+        """It takes the operands and then `out`, and declines if they overlap."""
 
 
 class Backend(Protocol):

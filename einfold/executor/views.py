@@ -1,32 +1,42 @@
 """Diagonals and transposes, which copy nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from einfold.executor.backend import Array
+from einfold.planner.bind import Labels
 from einfold.planner.lowering import Sizes, Strides
 
 
-def view_by_labels(array: Array, axes: Sequence[int], labels: Sequence[int]) -> Array:
-    """A view with one axis for each of `labels`, of an array whose axes carry `axes`.
-
-    A repeated label becomes a diagonal. A label that is left out is fixed at index 0. It works
-    on NumPy and CuPy arrays alike.
-    """
-    view = array[(*(slice(None) if label in labels else 0 for label in axes), ...)]
+@lru_cache(maxsize=256)
+def viewer(axes: Labels, labels: Labels) -> Callable[[Array], Array]:
+    """From a NumPy or CuPy array whose axes carry `axes` to a view with one axis for each of
+    `labels`. A repeated label becomes a diagonal, and one that is left out is fixed at index 0."""
     remaining = [label for label in axes if label in labels]
+    index = (*(slice(None) if label in labels else 0 for label in axes), ...)
+    drops = len(remaining) < len(axes)
+    diagonals = []
     for label in labels:
         while remaining.count(label) > 1:
             first = remaining.index(label)
             second = remaining.index(label, first + 1)
-            view = view.diagonal(0, first, second)
+            diagonals.append((first, second))
             del remaining[second], remaining[first]
             remaining.append(label)
-    if isinstance(array, np.ndarray) and array.flags.writeable:
-        view.flags.writeable = True  # NumPy's diagonals start out read-only.
-    return view.transpose([remaining.index(label) for label in labels])
+    order = tuple(map(remaining.index, labels))
+
+    def view_of(array: Array) -> Array:
+        view = array[index] if drops else array
+        for first, second in diagonals:
+            view = view.diagonal(0, first, second)
+        if diagonals and isinstance(array, np.ndarray) and array.flags.writeable:
+            view.setflags(True)  # NumPy's diagonals start out read-only.
+        return view.transpose(order)
+
+    return view_of
 
 
 def view_by_strides(array: Array, strides: Strides, sizes: Sizes) -> Array:

@@ -1,8 +1,10 @@
 """The `cpu` backend."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import count
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,13 +12,17 @@ from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shor
 from einfold.executor.cpu import understudy
 from einfold.executor.host import cache_bytes, instruction_set, memory_bytes, worker_count
 from einfold.planner.cpu.lower import is_tiny, lower
-from einfold.planner.cpu.machine import Machine
+from einfold.planner.cpu.machine import GENERIC, Machine
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule
+
+if TYPE_CHECKING:
+    from einfold.executor.cpu.compiled import CompiledExecutable
 
 # Loading the kernels takes some 40 ms, so a process's first tiny calls do without them.
 _CALLS_BEFORE_LOADING = 32
 _tiny_calls = count()
+_loaded: set[DType] = set()
 
 
 class TinyExecutable:
@@ -24,20 +30,35 @@ class TinyExecutable:
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._compiled: Executable | None = None
+        self._is_understudied = False
 
     def run(self, operands: Sequence[Array], result: Array) -> None:
-        if self._compiled is None and next(_tiny_calls) >= _CALLS_BEFORE_LOADING:
-            self._compiled = _compiled(self._schedule)
-        if self._compiled:
-            self._compiled.run(operands, result)
-        else:
+        is_loaded = self._schedule.problem.dtype in _loaded
+        self._is_understudied = not is_loaded and next(_tiny_calls) < _CALLS_BEFORE_LOADING
+        if self._is_understudied:
             understudy.run(self._schedule, operands, result)
+        else:
+            self._compiled.run(operands, result)
 
     def shortcut(
         self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
     ) -> Shortcut | None:
-        return self._compiled.shortcut(operands, constants, result) if self._compiled else None
+        return (
+            None if self._is_understudied else self._compiled.shortcut(operands, constants, result)
+        )
+
+    def shortcut_into(
+        self, operands: Sequence[ArrayForm], constants: Sequence[Array], out: ArrayForm
+    ) -> Shortcut | None:
+        return (
+            None
+            if self._is_understudied
+            else self._compiled.shortcut_into(operands, constants, out)
+        )
+
+    @cached_property
+    def _compiled(self) -> "CompiledExecutable":
+        return _compile(self._schedule)
 
 
 class CpuBackend:
@@ -49,18 +70,22 @@ class CpuBackend:
     capacity = memory_bytes()
 
     def storage_dtype(self, dtype: DType) -> DType:
-        return working_dtype(dtype)
+        # Without AVX2 an x86 has no instruction to convert float16.
+        return (
+            working_dtype(dtype) if dtype == np.float16 and instruction_set() == GENERIC else dtype
+        )
 
     def lower(self, problem: Problem) -> Schedule:
         return lower(problem, Machine(instruction_set(), cache_bytes(), worker_count()))
 
     def load(self, schedule: Schedule) -> Executable:
-        return TinyExecutable(schedule) if is_tiny(schedule.problem) else _compiled(schedule)
+        return TinyExecutable(schedule) if is_tiny(schedule.problem) else _compile(schedule)
 
 
-def _compiled(schedule: Schedule) -> Executable:
+def _compile(schedule: Schedule) -> "CompiledExecutable":
     from einfold.executor.cpu.compiled import CompiledExecutable
 
+    _loaded.add(schedule.problem.dtype)
     return CompiledExecutable(schedule)
 
 

@@ -1,11 +1,12 @@
 """A schedule bound to machine code."""
 
 from collections.abc import Sequence
-from math import prod
+from functools import partial
 
 from einfold.executor.backend import Array, ArrayForm, Shortcut
 from einfold.executor.cpu import loader, records
 from einfold.executor.cpu.encode import Words, encode
+from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Schedule
 
 _BYTES_WORTH_ALIGNING = 2**17  # Switching allocators takes a third of a microsecond.
@@ -16,8 +17,9 @@ class CompiledExecutable:
 
     def __init__(self, schedule: Schedule) -> None:
         problem, program = schedule.problem, schedule.code
-        self._runtime, kernels = loader.load(program.machine.isa, problem.dtype)
-        self._words = encode(program, problem.dtype, len(problem.operands), kernels.address)
+        self._runtime = loader.runtime()
+        address = partial(loader.kernel_address, program.machine.isa)
+        self._words = encode(program, working_dtype(problem.dtype), len(problem.operands), address)
         self._run = self._runtime.bind("run", self._words)
 
     def run(self, operands: Sequence[Array], result: Array) -> None:
@@ -26,18 +28,28 @@ class CompiledExecutable:
     def shortcut(
         self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
     ) -> Shortcut:
-        words, forms = Words(records.Signature), (*operands, result)
-        encoded = [
-            records.Form(id(form.dtype), len(form.shape), words.add([form.shape, form.strides])[0])
-            for form in forms
-        ]
-        is_large = prod(result.shape) * result.dtype.itemsize >= _BYTES_WORTH_ALIGNING
+        return self._bind("shortcut", (*operands, result), tuple(constants))
+
+    def shortcut_into(
+        self, operands: Sequence[ArrayForm], constants: Sequence[Array], out: ArrayForm
+    ) -> Shortcut:
+        return self._bind("shortcut_into", (*operands, out), tuple(constants))
+
+    def _bind(self, entry: str, forms: Sequence[ArrayForm], constants: Sequence[Array]) -> Shortcut:
+        words, encoded = Words(records.Signature), []
+        for shape, strides, dtype in forms:
+            reaches = [(length - 1) * stride for length, stride in zip(shape, strides)]
+            start = sum(reach for reach in reaches if reach < 0)
+            end = sum(reaches) - start + dtype.itemsize
+            encoded.append(
+                records.Form(id(dtype), len(shape), words.add([shape, strides])[0], start, end)
+            )
+        is_large = encoded[-1].end >= _BYTES_WORTH_ALIGNING
         head = records.Signature(
             program=self._words.ctypes.data,
-            variables=len(operands),
+            variables=len(forms) - 1,
             forms=words.add(encoded)[0],
             constants=words.add([[array.ctypes.data for array in constants]])[0],
             allocator=self._runtime.allocator if is_large else 0,
         )
-        addressed = self._words, forms, tuple(constants)
-        return self._runtime.bind("shortcut", words.finish(head), addressed)
+        return self._runtime.bind(entry, words.finish(head), self._words, forms, constants)

@@ -18,7 +18,6 @@ from einfold.planner.cpu.nest import (
     Axis,
     Groups,
     Nest,
-    Pack,
     Place,
     Program,
     Tiling,
@@ -26,6 +25,8 @@ from einfold.planner.cpu.nest import (
 from einfold.planner.dtypes import DType
 
 _CYCLES_WORTH_THE_GIL = 20_000  # A shorter run keeps it, and uses no workers.
+
+Addresses = Callable[[DType, str], int]
 
 
 class Words:
@@ -51,15 +52,13 @@ class Words:
         return np.frombuffer(self._bytes, np.int64)
 
 
-def encode(program: Program, dtype: DType, operands: int, address: Callable[[str], int]) -> Table:
-    """`address` gives a kernel's address from its name."""
+def encode(program: Program, dtype: DType, operands: int, address: Addresses) -> Table:
+    """`address` gives a kernel's address from its dtype and name."""
     return _Encoder(program, dtype, operands, address).words()
 
 
 class _Encoder:
-    def __init__(
-        self, program: Program, dtype: DType, operands: int, address: Callable[[str], int]
-    ) -> None:
+    def __init__(self, program: Program, dtype: DType, operands: int, address: Addresses) -> None:
         self._program, self._dtype = program, dtype
         self._operands, self._address = operands, address
         self._words = Words(records.Program)
@@ -89,7 +88,10 @@ class _Encoder:
         loops = [
             (
                 axis.turns,
-                *(stride * axis.extent * itemsize for stride in axis.strides),
+                *(
+                    n * axis.extent * dtype.itemsize
+                    for n, dtype in zip(axis.strides, tiling.stored)
+                ),
                 edges.get(axis, 0),
             )
             for axis in axes
@@ -145,22 +147,21 @@ class _Encoder:
             top, left = rows[0] + row * entry, columns[0] + column * entry
             bottom, right = top + down * shape[0] * entry, left + across * shape[1] * entry
             tiles += down * across
-            function = self._address(tile_name(tiling.kind, *shape))
+            function = self._address(self._dtype, tile_name(tiling.kind, *shape))
             calls.append(records.TileCall(function, *batch, top, bottom, left, right, *summed))
 
-        left, right, result = (
-            self._pack(tables, tensor, tiling.packs[tensor]) for tensor in TENSORS
-        )
+        left, right, result = (self._pack(tables, tiling, tensor) for tensor in TENSORS)
         footprints = (self._footprint(tables, n) if n in tiling.fetched else 0 for n in TENSORS)
         tiles *= (batch[1] - batch[0]) // entry
         return records.Block(left, right, result, *self._words.add(calls), tiles, *footprints)
 
-    def _pack(self, tables: BlockTables, tensor: int, how: Pack | None) -> int:
+    def _pack(self, tables: BlockTables, tiling: Tiling, tensor: int) -> int:
+        how = tiling.packs[tensor]
         if how is None:
             return 0
         vectors, inner, outer, inner_stride = tables.for_pack(tensor, how)
         call = records.PackCall(
-            self._address(pack_name(how.method, inward=tensor != RESULT)),
+            self._address(tiling.stored[tensor], pack_name(how.method, inward=tensor != RESULT)),
             *self._add(vectors),
             vectors.shape[1] * WORD,
             *self._add(inner),

@@ -31,6 +31,10 @@ _ALLOCATOR_FUNCTIONS = ("allocate", "allocate_zeros", "reallocate", "release")
 _METH_O = 8
 _CHECKSUM_BYTES = 4
 _building = threading.RLock()
+# A child must not inherit a half-built library, or the lock of a thread that it does not have.
+os.register_at_fork(
+    before=_building.acquire, after_in_parent=_building.release, after_in_child=_building.release
+)
 
 
 class Library:
@@ -41,7 +45,7 @@ class Library:
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target(isa))
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        self.address: Callable[[str], int] = cache(self._engine.get_function_address)
+        self.address: Callable[[str], int] = self._engine.get_function_address
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -83,7 +87,7 @@ class Runtime:
         self._new_function.restype = ctypes.py_object
         self._definitions = {
             name: _MethodDefinition(name.encode(), library.address(name), _METH_O, None)
-            for name in ("run", "shortcut")
+            for name in ("run", "shortcut", "shortcut_into")
         }
         self._handler = _MemoryHandler(
             b"einfold", 1, None, *map(library.address, _ALLOCATOR_FUNCTIONS)
@@ -107,30 +111,29 @@ class Runtime:
         return function
 
 
-def load(isa: Isa, dtype: DType) -> tuple[Runtime, Library]:
-    """The runtime, and the kernels for a dtype."""
-    # Integers wrap, so the signed kernels serve the unsigned too.
-    code = f"{dtype.kind.replace('u', 'i')}{dtype.itemsize}"
+def runtime() -> Runtime:
     with _building:
-        return _runtime(), _kernels(isa, code)
+        return _runtime()
+
+
+@cache
+def kernel_address(isa: Isa, dtype: DType, name: str) -> int:
+    # Integers wrap, so the signed kernels serve the unsigned too.
+    shared = np.dtype(f"i{dtype.itemsize}") if dtype.kind in "iu" else dtype
+    with _building:
+        return _kernels(isa, shared).address(name)
 
 
 @cache
 def _runtime() -> Runtime:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    # A child must not inherit a half-built library, or the lock of a thread it does not have.
-    os.register_at_fork(
-        before=_building.acquire,
-        after_in_parent=_building.release,
-        after_in_child=_building.release,
-    )
     return Runtime()
 
 
 @cache
-def _kernels(isa: Isa, code: str) -> Library:
-    return Library(isa, np.dtype(code))
+def _kernels(isa: Isa, dtype: DType) -> Library:
+    return Library(isa, dtype)
 
 
 def _target(isa: Isa) -> binding.TargetMachine:

@@ -202,6 +202,9 @@ class Form(NamedTuple):
     dtype: Field
     rank: Field
     axes: Field
+    start: Field
+    """Where its lowest byte is, from its address."""
+    end: Field
 
 
 class Signature(NamedTuple):

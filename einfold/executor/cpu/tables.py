@@ -35,9 +35,16 @@ class BlockTables:
         self._tiling, self._groups, self._lanes = tiling, groups, lanes
         self._itemsize, self._parts = dtype.itemsize, 2 if dtype.kind == "c" else 1
         self._along = VECTOR_GROUP[tiling.kind]
+        self._stored_sizes = left, right, result = [each.itemsize for each in tiling.stored]
         self._positions = [
             _positions(
-                tuple([(a.extent, a.strides) for a in group if a.extent > 1]), dtype.itemsize
+                tuple(
+                    [
+                        (n, (a * left, b * right, c * result))
+                        for _, _, (a, b, c), n in group
+                        if n > 1
+                    ]
+                )
             )
             for group in groups
         ]
@@ -76,7 +83,7 @@ class BlockTables:
             vectors = _columns(source[first], packed, self._masks(counts), counts)
         else:
             lanes = source[first[:, None] + np.minimum(np.arange(self._lanes), counts[:, None] - 1)]
-            rest = self._windows(lanes) if pack.method == "shuffle" else lanes
+            rest = self._windows(lanes, tensor) if pack.method == "shuffle" else lanes
             vectors = np.concatenate([packed[:, None], rest], axis=1)
 
         inner = self._lines(tensor, pack.inner)
@@ -88,17 +95,16 @@ class BlockTables:
     def footprint(self, tensor: int) -> tuple[Table, int]:
         """The offsets of the runs that hold a tensor's block, in rising order, and their length."""
         axes = by_stride((a for group in self._groups for a in group if a.strides[tensor]), tensor)
-        lowest = sum(min(axis.strides[tensor], 0) * (axis.extent - 1) for axis in axes)
-        span = 1
+        span = itemsize = self._stored_sizes[tensor]
+        lowest = sum(min(axis.strides[tensor], 0) * (axis.extent - 1) for axis in axes) * itemsize
         apart: list[tuple[int, tuple[int, ...]]] = []
         for axis in axes:
-            stride = abs(axis.strides[tensor])
-            if apart or (stride - span) * self._itemsize > CACHE_LINE:
+            stride = abs(axis.strides[tensor]) * itemsize
+            if apart or stride - span > CACHE_LINE:
                 apart.append((axis.extent, (stride, 0, 0)))
             else:
                 span += stride * (axis.extent - 1)
-        starts = _positions(tuple(apart), self._itemsize)[:, 0] + lowest * self._itemsize
-        return starts, span * self._itemsize
+        return _positions(tuple(apart))[:, 0] + lowest, span
 
     def _vectors(self, group: Group, unbroken: tuple[int, ...]) -> tuple[Table, Table]:
         return _vectors(volume(group), run_length(group, unbroken), self._lanes)
@@ -134,11 +140,12 @@ class BlockTables:
         )
         return (layout.width if is_first else layout.second_stride) * self._lanes * self._itemsize
 
-    def _windows(self, lanes: Table) -> Table:
+    def _windows(self, lanes: Table, tensor: int) -> Table:
         """Each vector's `Window` rows, side by side, from the offsets of its lanes."""
-        offsets = (
-            lanes[:, :, None] // (self._itemsize // self._parts) + np.arange(self._parts)
-        ).reshape(len(lanes), -1)
+        number_bytes = self._stored_sizes[tensor] // self._parts
+        offsets = (lanes[:, :, None] // number_bytes + np.arange(self._parts)).reshape(
+            len(lanes), -1
+        )
         width = offsets.shape[1]
         left_over = np.ones(offsets.shape, bool)
         windows = []
@@ -151,18 +158,17 @@ class BlockTables:
             source_bytes[:, :width] = sources
             read = np.bitwise_or.reduce(taken.astype(np.int64) << sources, axis=1)
             written = taken @ (1 << np.arange(width))
-            start_bytes = start * (self._itemsize // self._parts)
-            windows += [_columns(start_bytes, read, written), source_bytes.view(np.int64)]
+            windows += [_columns(start * number_bytes, read, written), source_bytes.view(np.int64)]
             left_over &= ~taken
         return np.concatenate(windows, axis=1)
 
 
 @lru_cache(maxsize=256)
-def _positions(axes: tuple[tuple[int, tuple[int, ...]], ...], itemsize: int) -> Table:
-    """An `Entry` for each position of some axes, given as extents and strides."""
+def _positions(axes: tuple[tuple[int, tuple[int, ...]], ...]) -> Table:
+    """An `Entry` for each position of some axes, given as extents and strides in bytes."""
     table = _ONE_POSITION
     for extent, strides in axes:
-        steps = np.multiply.outer(np.arange(0, extent * itemsize, itemsize), (*strides, 0))
+        steps = np.multiply.outer(np.arange(extent), (*strides, 0))
         table = steps if len(table) == 1 else (steps[:, None] + table).reshape(-1, 4)
     return table
 

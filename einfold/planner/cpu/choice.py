@@ -1,6 +1,7 @@
 """Which kind of tile suits a step, which input is on which side, and which tensors are packed."""
 
 from collections.abc import Iterator
+from math import inf
 from typing import NamedTuple
 
 from einfold.planner.cpu.costs import ADD_LATENCY, COPY, best_pack, best_tile
@@ -24,6 +25,7 @@ from einfold.planner.dtypes import DType
 
 _SCALAR_TERM, _SCALAR_RESULT = 1.2, 2.5  # Cycles.
 _PACK_OVERHEAD = 30
+_TERMS_WORTH_A_SECOND_PASS, _WORTH_A_SECOND_PASS = 16, 0.9
 # A right factor read in place is misaligned and scattered, and each row of tiles pays for that.
 _IN_PLACE_DRAG = 1.1
 # Rows that are not neighbours along the sum take a new cache line for every few terms.
@@ -37,6 +39,9 @@ class Product(NamedTuple):
 
     groups: Groups
     dtype: DType
+    """Of the arithmetic."""
+    stored: tuple[DType, ...]
+    """Each tensor's dtype in memory."""
     ones: int | None
     """The input that stands for the constant 1, in a step that only sums."""
     is_free: bool
@@ -54,6 +59,7 @@ class Product(NamedTuple):
         return self._replace(
             groups=(batch, columns, rows, summed),
             ones=None if self.ones is None else 1 - self.ones,
+            stored=(self.stored[RIGHT], self.stored[LEFT], self.stored[RESULT]),
             cold=(self.cold[RIGHT], self.cold[LEFT], self.cold[RESULT]),
             is_swapped=not self.is_swapped,
         )
@@ -63,6 +69,10 @@ class Product(NamedTuple):
         batch, rows, columns, summed = map(volume, self.groups)
         counts = [batch * rows * summed, batch * columns * summed, batch * rows * columns]
         return [1 if tensor == self.ones else count for tensor, count in enumerate(counts)]
+
+    def converted(self) -> tuple[int, ...]:
+        """The tensors that must be packed, because they are stored in another dtype."""
+        return tuple([tensor for tensor, dtype in enumerate(self.stored) if dtype != self.dtype])
 
     def has_strides(self, tensor: int) -> bool:
         return tensor != self.ones and not (tensor == RESULT and self.is_free)
@@ -84,11 +94,30 @@ class Choice(NamedTuple):
 def best_choice(product: Product, isa: Isa) -> Choice:
     """The cheapest of all the sensible ways."""
     best = scalar_choice(product)
+    if product.converted():  # The scalar tile packs nothing.
+        best = best._replace(cycles=inf)
     for unpacked in sorted(_unpacked_choices(product, isa), key=lambda choice: choice.cycles):
         if unpacked.cycles < best.cycles:
             choice = _with_packing(unpacked, isa)
             best = choice if choice.cycles < best.cycles else best
     return best
+
+
+def is_better_summed_last(product: Product, label: int, isa: Isa) -> bool:
+    """Whether a step is quicker if it keeps a summed label, and a second pass sums that.
+
+    A dot tile must gather inputs whose fastest summed labels differ, as in `ij,ji->`. With one of
+    those kept, the other input can be transposed in registers.
+    """
+    batch, rows, columns, summed = product.groups
+    kept = tuple(axis for axis in summed if axis.label == label)
+    others = tuple(axis for axis in summed if axis.label != label)
+    if volume(others) < _TERMS_WORTH_A_SECOND_PASS:
+        return False
+    keeping = product._replace(groups=(batch + kept, rows, columns, others), is_free=True)
+    return (
+        best_choice(keeping, isa).cycles < best_choice(product, isa).cycles * _WORTH_A_SECOND_PASS
+    )
 
 
 def scalar_choice(product: Product) -> Choice:
@@ -106,7 +135,7 @@ def _unpacked_choices(product: Product, isa: Isa) -> Iterator[Choice]:
         batch, rows, columns, summed = side.groups
         if columns:
             yield from _vector_choices("outer", side, side.groups, isa)
-        if batch and volume(columns) >= volume(rows):
+        if (batch or not (columns or summed)) and volume(columns) >= volume(rows):
             yield from _vector_choices("stream", side, ((), rows, batch + columns, summed), isa)
     batch, rows, columns, summed = product.groups
     if batch and (rows or columns):
@@ -144,8 +173,9 @@ def _with_packing(choice: Choice, isa: Isa) -> Choice:
     along, lanes = VECTOR_GROUP[kind], isa.lanes(product.dtype)
     volumes = list(map(volume, groups))
     vectors = vector_count(groups[along], unbroken, lanes)
+    packed += tuple([tensor for tensor in product.converted() if tensor not in packed])
     if kind == "outer":
-        if RIGHT in unbroken:
+        if RIGHT not in packed:
             copying = vectors * volumes[SUMMED] * volumes[BATCH] * COPY + _PACK_OVERHEAD
             if copying < cycles * (_IN_PLACE_DRAG - 1) and volumes[SUMMED] > 2:
                 packed += (RIGHT,)
@@ -154,13 +184,16 @@ def _with_packing(choice: Choice, isa: Isa) -> Choice:
         if all(axis.strides[LEFT] > 1 for axis in groups[SUMMED]):
             cycles *= _STRIDED_LEFT_DRAG
     for tensor in packed:
-        _, first, second = PACKED_GROUPS[kind][tensor]
-        lines, copied = volumes[first] * volumes[second], vectors
+        own, first, second = PACKED_GROUPS[kind][tensor]
+        whole = unbroken if own == along else ()
+        lines, copied = volumes[first] * volumes[second], vector_count(groups[own], whole, lanes)
         if kind == "stream" and tensor == LEFT:
             varying = volume(axis for axis in groups[along] if axis.strides[LEFT])
             if varying * lines <= _REUSED_ELEMENTS:
                 copied = min(vectors, _REUSED_ELEMENTS)
         in_its_order = [g if at == along else by_stride(g, tensor) for at, g in enumerate(groups)]
-        per_vector, _ = best_pack(kind, in_its_order, tensor, unbroken, isa, lanes)
+        per_vector: float = COPY
+        if product.has_strides(tensor):
+            per_vector, _ = best_pack(kind, in_its_order, tensor, whole, isa, lanes)
         cycles += per_vector * copied * lines + _PACK_OVERHEAD
     return choice._replace(cycles=cycles, packed=packed)

@@ -9,6 +9,7 @@ from math import log, prod
 from typing import NamedTuple
 
 from einfold.planner.cpu.machine import Machine
+from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem
 from einfold.planner.pairing import Pairing
 
@@ -49,8 +50,8 @@ def clusters(problem: Problem, machine: Machine) -> list[Cluster]:
 class _Search:
     def __init__(self, problem: Problem, machine: Machine) -> None:
         self._sizes, self._machine = problem.sizes, machine
-        self._itemsize = problem.dtype.itemsize
-        self._tile_width = 4 * machine.isa.lanes(problem.dtype)
+        self._itemsize = working_dtype(problem.dtype).itemsize
+        self._tile_width = 4 * machine.isa.lanes(working_dtype(problem.dtype))
         self._makers = {pairing.result: pairing for pairing in problem.pairings}
         self._fixed = {tensor.number: tensor.strides for tensor in problem.operands}
         if problem.result is not None:

@@ -5,11 +5,22 @@ from math import prod
 from typing import NamedTuple
 
 from einfold.planner import reference
-from einfold.planner.cpu.choice import Product
+from einfold.planner.cpu.choice import Product, is_better_summed_last
 from einfold.planner.cpu.fusion import Cluster, clusters
 from einfold.planner.cpu.machine import CACHE_LINE, Machine
-from einfold.planner.cpu.nest import RIGHT, Axis, Nest, Place, Program, Stage, Tiling, packed_layout
+from einfold.planner.cpu.nest import (
+    RIGHT,
+    SUMMED,
+    Axis,
+    Nest,
+    Place,
+    Program,
+    Stage,
+    Tiling,
+    packed_layout,
+)
 from einfold.planner.cpu.tiling import CYCLES_PER_WORKER, Setting, tile
+from einfold.planner.dtypes import DType, is_half, working_dtype
 from einfold.planner.lowering import Problem, Schedule, Sizes, Step, Strides, layout_of
 from einfold.planner.pairing import Pairing
 from einfold.planner.workspace import Workspace
@@ -28,10 +39,8 @@ class _Stored(NamedTuple):
     place: Place
     strides: Strides | None
     """None for a result whose layout is still to be chosen."""
+    dtype: DType
     is_cold: bool = False
-
-
-_ONES = _Stored(Place("ones"), {})
 
 
 def lower(problem: Problem, machine: Machine) -> Schedule:
@@ -46,19 +55,24 @@ def lower(problem: Problem, machine: Machine) -> Schedule:
 
 def is_tiny(problem: Problem) -> bool:
     """Whether each step is one block of scalar tiles, whose bits NumPy can reproduce."""
-    return sum(pairing.terms(problem.sizes) for pairing in problem.pairings) <= _TINY_TERMS
+    terms = sum(pairing.terms(problem.sizes) for pairing in problem.pairings)
+    dtypes = {problem.dtype, *(tensor.dtype for tensor in problem.operands)}
+    return terms <= _TINY_TERMS and not any(map(is_half, dtypes))
 
 
 class _Lowering:
     def __init__(self, problem: Problem, machine: Machine) -> None:
         self._problem, self._machine = problem, machine
-        self._itemsize = problem.dtype.itemsize
+        self._dtype = working_dtype(problem.dtype)
+        self._ones = _Stored(Place("ones"), {}, self._dtype)
         self._is_tiny = is_tiny(problem)
         self._spaces = {"shared": Workspace(CACHE_LINE), "private": Workspace(CACHE_LINE)}
         outer = [*(tensor.strides for tensor in problem.operands), problem.pairings[-1].kept]
         self._outer_bytes = sum(self._bytes(labels, problem.sizes) for labels in outer)
         self._tensors = {
-            tensor.number: self._stored(Place("operand", 0, at), tensor.strides, tensor.strides)
+            tensor.number: self._stored(
+                Place("operand", 0, at), tensor.strides, tensor.strides, tensor.dtype
+            )
             for at, tensor in enumerate(problem.operands)
         }
         self._clusters = clusters(problem, machine)
@@ -73,10 +87,10 @@ class _Lowering:
         for cluster in self._clusters:
             root = cluster.pairings[-1]
             if root is problem.pairings[-1]:
-                target = self._stored(Place("result"), problem.result, root.kept)
+                target = self._stored(Place("result"), problem.result, root.kept, problem.dtype)
             else:
                 target = self._stored(
-                    self._reserve("shared", root.kept, problem.sizes), None, root.kept
+                    self._reserve("shared", root.kept, problem.sizes), None, root.kept, self._dtype
                 )
             if cluster.cuts:
                 self._add_fused(cluster, target)
@@ -126,9 +140,7 @@ class _Lowering:
         for pairing in cluster.pairings:
             is_root = pairing is cluster.pairings[-1]
             inputs = [self._tensors[number] for number in pairing.inputs]
-            into = (
-                target if is_root else _Stored(self._reserve("private", pairing.kept, sizes), None)
-            )
+            into = target if is_root else self._scratch("private", pairing.kept, sizes)
             setting = self._setting(pairing, full_sizes if is_root else sizes, one_core)
             nests, result = self._nests(pairing, inputs, into, sizes, setting, "private")
             if is_root:  # Labels that a piece has one position of go outside all the others.
@@ -158,8 +170,8 @@ class _Lowering:
             left, right, result = (moving.get(place, {}).get(label, 0) for place in nest.places)
             loops.append(Axis(label, turns[label] * extent, (left, right, result), extent))
         places = tuple(
-            place._replace(offset=place.offset + start * stride * self._itemsize)
-            for place, stride in zip(nest.places, loops[0].strides)
+            place._replace(offset=place.offset + start * stride * dtype.itemsize)
+            for place, stride, dtype in zip(nest.places, loops[0].strides, nest.tiling.stored)
         )
         return nest._replace(places=places, pieces=tuple(loops))
 
@@ -173,7 +185,7 @@ class _Lowering:
         scratch: str,
     ) -> tuple[list[Nest], _Stored]:
         """A step's nest, then any that add up its partial results; and its result."""
-        left, right = (*inputs, _ONES)[:2]
+        left, right = (*inputs, self._ones)[:2]
         a, b, c = (tensor.strides or {} for tensor in (left, right, target))
 
         def axis(label: int) -> Axis:
@@ -187,36 +199,52 @@ class _Lowering:
         groups = pairing.batch, pairing.rows, pairing.columns, pairing.summed
         product = Product(
             groups=tuple(tuple([axis(n) for n in group if sizes[n] > 1]) for group in groups),
-            dtype=self._problem.dtype,
-            ones=RIGHT if right is _ONES else None,
+            dtype=self._dtype,
+            stored=(left.dtype, right.dtype, target.dtype),
+            ones=RIGHT if right is self._ones else None,
             is_free=target.strides is None,
             cold=(left.is_cold, right.is_cold, target.is_cold),
         )
         tiling, is_swapped, chosen = tile(product, setting)
         places = (right.place, left.place) if is_swapped else (left.place, right.place)
-        if tiling.splits == 1:
+        gathers = tiling.kind == "dot" and any(p and p.method == "gather" for p in tiling.packs)
+        last = (
+            tiling.groups[SUMMED][0].label
+            if gathers and tiling.cycles > CYCLES_PER_WORKER
+            else None
+        )
+        if last is not None and is_better_summed_last(product, last, self._machine.isa):
+            others = tuple(label for label in pairing.summed if label != last)
+            first = pairing._replace(batch=(*pairing.batch, last), summed=others)
+            into, own = (
+                self._scratch(scratch, first.kept, sizes),
+                setting._replace(stored_labels=first.kept, stored_sizes=sizes),
+            )
+            nests, partials = self._nests(first, inputs, into, sizes, own, scratch)
+        elif tiling.splits > 1:
+            last, stride = _SPLIT, prod([sizes[label] for label in pairing.kept])
+            sizes = {label: sizes[label] for label in pairing.kept} | {_SPLIT: tiling.splits}
+            partials = self._scratch(scratch, sizes, sizes)._replace(
+                strides={**chosen, _SPLIT: stride}
+            )
+            nests = [Nest(tiling, (*places, partials.place), self._buffers(tiling), stride, ())]
+        else:
             nest = Nest(tiling, (*places, target.place), self._buffers(tiling), 0, ())
             return [nest], target._replace(strides=chosen) if product.is_free else target
 
-        split_sizes = {label: sizes[label] for label in pairing.kept} | {_SPLIT: tiling.splits}
-        split_stride = prod([sizes[label] for label in pairing.kept])
-        partials = _Stored(
-            self._reserve(scratch, split_sizes, split_sizes), {**chosen, _SPLIT: split_stride}
-        )
-        nest = Nest(tiling, (*places, partials.place), self._buffers(tiling), split_stride, ())
-        adding = Pairing((pairing.result,), pairing.result, (), pairing.kept, (), (_SPLIT,))
-        rest, result = self._nests(adding, [partials], target, split_sizes, setting, scratch)
+        adding = Pairing((pairing.result,), pairing.result, (), pairing.kept, (), (last,))
+        rest, result = self._nests(adding, [partials], target, sizes, setting, scratch)
         self._spaces[scratch].release(partials.place.offset)
-        return [nest, *rest], result
+        return nests + rest, result
 
     def _buffers(self, tiling: Tiling) -> tuple[int, ...]:
         """Places for a nest's packed copies, which last only while it runs."""
-        private, lanes = self._spaces["private"], self._machine.isa.lanes(self._problem.dtype)
+        private, lanes = self._spaces["private"], self._machine.isa.lanes(self._dtype)
         packed = [tensor for tensor, pack in enumerate(tiling.packs) if pack]
         offsets = [0, 0, 0]
         for tensor in packed:
             vectors = packed_layout(tiling, tiling.groups, tensor, lanes).size
-            offsets[tensor] = private.reserve(vectors * lanes * self._itemsize)
+            offsets[tensor] = private.reserve(vectors * lanes * self._dtype.itemsize)
         for tensor in packed:
             private.release(offsets[tensor])
         return tuple(offsets)
@@ -231,16 +259,24 @@ class _Lowering:
 
         return Setting(machine, urgency, pairing.kept, stored_sizes, self._is_tiny)
 
-    def _stored(self, place: Place, strides: Strides | None, labels: Iterable[int]) -> _Stored:
+    def _stored(
+        self, place: Place, strides: Strides | None, labels: Iterable[int], dtype: DType
+    ) -> _Stored:
         # Operands and the result push each other out of the caches. An intermediate is recent.
         nbytes, cache = self._bytes(labels, self._problem.sizes), self._machine.cache_bytes
         crowd = 2 * nbytes if place.home == "shared" else self._outer_bytes
         return _Stored(
-            place, strides, nbytes > cache * _LEAST_COLD_SHARE and crowd > cache * _COLD_CACHES
+            place,
+            strides,
+            dtype,
+            nbytes > cache * _LEAST_COLD_SHARE and crowd > cache * _COLD_CACHES,
         )
 
+    def _scratch(self, home: str, labels: Iterable[int], sizes: Sizes) -> _Stored:
+        return _Stored(self._reserve(home, labels, sizes), None, self._dtype)
+
     def _bytes(self, labels: Iterable[int], sizes: Sizes) -> int:
-        return prod([sizes[label] for label in labels]) * self._itemsize
+        return prod([sizes[label] for label in labels]) * self._dtype.itemsize
 
     def _reserve(self, home: str, labels: Iterable[int], sizes: Sizes) -> Place:
         return Place(home, self._spaces[home].reserve(self._bytes(labels, sizes)))

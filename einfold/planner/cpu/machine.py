@@ -18,6 +18,7 @@ from einfold.planner.dtypes import DType
 
 KINDS = ("outer", "lanes", "stream", "dot", "scalar")
 MOST_WORKERS = 256
+RECYCLED_BYTES = 2**29  # How much of freed results' memory is kept for later ones.
 CACHE_LINE = 64  # Bytes. No vector is wider.
 _MOST_LANES = 16  # Of real numbers. A square of vectors must fit the registers to be transposed.
 _MOST_ROWS = 8  # Each row of a tile holds one of x86's 15 address registers.

@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from einfold.planner.cpu.machine import Machine
+from einfold.planner.dtypes import DType
 
 LEFT, RIGHT, RESULT = TENSORS = range(3)
 BATCH, ROWS, COLUMNS, SUMMED = range(4)
@@ -70,6 +71,8 @@ class Tiling(NamedTuple):
 
     kind: str
     groups: Groups
+    stored: tuple[DType, ...]
+    """Each tensor's dtype in memory. Half precision is converted as it is packed."""
     tile: tuple[int, int]
     packs: tuple[Pack | None, ...]
     """For left, right and result. None means in place."""

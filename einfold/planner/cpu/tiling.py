@@ -69,7 +69,8 @@ class Tiled(NamedTuple):
 def tile(product: Product, setting: Setting) -> Tiled:
     """Choose a kernel, a block, loops and, if it is free, the result's layout."""
     machine, elements = setting.machine, product.elements()
-    if setting.scalar_only or prod(map(volume, product.groups)) <= _SCALAR_TERMS:
+    is_small = prod(map(volume, product.groups)) <= _SCALAR_TERMS and not product.converted()
+    if setting.scalar_only or is_small:
         choice = scalar_choice(product)
     else:
         choice = best_choice(product, machine.isa)
@@ -80,8 +81,9 @@ def tile(product: Product, setting: Setting) -> Tiled:
 
     block = Block(choice, machine)
     splits = _share(block, product, min(machine.workers, int(choice.cycles / CYCLES_PER_WORKER)))
-    if splits > 1 and not product.is_free:  # Partial results may have any layout.
-        partial = tile(product._replace(is_free=True), setting)
+    into_partials = product._replace(is_free=True, stored=(*product.stored[:RESULT], product.dtype))
+    if splits > 1 and product != into_partials:
+        partial = tile(into_partials, setting)
         if partial.tiling.splits > 1:
             return partial
         splits = 1
@@ -133,7 +135,7 @@ def _share(block: Block, product: Product, workers: int) -> int:
 def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting) -> Tiled:
     kind, product, machine = choice.kind, choice.product, setting.machine
     along, lanes = VECTOR_GROUP[kind], 1 if kind == "scalar" else machine.isa.lanes(product.dtype)
-    if kind == "outer" and _left_is_worth_packing(groups, lanes):
+    if kind == "outer" and LEFT not in choice.packed and _left_is_worth_packing(groups, lanes):
         choice = choice._replace(packed=(*choice.packed, LEFT))
 
     result: Strides = {}
@@ -160,6 +162,7 @@ def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting) -> Ti
     tiling = Tiling(
         kind=kind,
         groups=groups,
+        stored=product.stored,
         tile=best_tile(kind, machine.isa, product.dtype, *counts)[1],
         packs=tuple(packs),
         unbroken=choice.unbroken,

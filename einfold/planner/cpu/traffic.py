@@ -6,7 +6,7 @@ from math import prod
 
 from einfold.planner.bind import Labels
 from einfold.planner.cpu.choice import Choice
-from einfold.planner.cpu.machine import CACHE_LINE, Machine
+from einfold.planner.cpu.machine import CACHE_LINE, RECYCLED_BYTES, Machine
 from einfold.planner.cpu.nest import (
     BATCH,
     COLUMNS,
@@ -26,7 +26,8 @@ from einfold.planner.cpu.nest import (
 
 _RESULT_RUN_BYTES = 512  # Shorter runs of stores waste memory bandwidth.
 _FETCHED_SHARE = 0.4  # Of the cache. A larger block would push out the one being worked on.
-_LONE_TILE = 4
+_LONE_TILE = 4  # Sums.
+_FRESH = RECYCLED_BYTES
 _STREAMED_CACHES = 16  # A result of this many caches' size would not stay in the shared cache.
 
 
@@ -67,7 +68,8 @@ def streams(choice: Choice, groups: Groups, stored_elements: int, machine: Machi
     dtype, vectors = choice.product.dtype, groups[VECTOR_GROUP[choice.kind]]
     lanes = machine.isa.lanes(dtype)
     if (
-        stored_elements * dtype.itemsize <= machine.cache_bytes * _STREAMED_CACHES
+        not machine.cache_bytes * _STREAMED_CACHES < stored_elements * dtype.itemsize <= _FRESH
+        or RESULT in choice.packed
         or RESULT not in choice.unbroken
         or lanes * dtype.itemsize != CACHE_LINE
         or any(axis.extent < axis.size for axis in groups[SUMMED])

@@ -69,14 +69,19 @@ def test_a_huge_result_is_streamed_and_its_memory_recycled_safely():
 @pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
 def test_the_understudy_gives_the_kernels_bits(monkeypatch, dtype):
     rng = np.random.default_rng(7)
+    understudied = 0
     for _ in range(80):
         equation, shapes = random_equation(rng, most_terms=300)
         operands = [
             np.array(random_array(rng, shape, dtype) * rng.standard_normal(shape), dtype).T.copy().T
             for shape in shapes
         ]
-        results = []
-        for calls_before_loading in (10**9, 0):
-            monkeypatch.setattr(backend, "_CALLS_BEFORE_LOADING", calls_before_loading)
-            results.append(einfold.compile(equation, *operands)(*operands).tobytes())
-        assert results[0] == results[1], equation
+        contraction = einfold.compile(equation, *operands)
+        by_kernels = contraction(*operands).tobytes()
+        with monkeypatch.context() as patch:
+            patch.setattr(backend, "_loaded", set())
+            patch.setattr(backend, "_tiny_calls", iter([0]))
+            # The shortcut takes only arrays.
+            assert contraction(*map(memoryview, operands)).tobytes() == by_kernels, equation
+            understudied += next(backend._tiny_calls, None) is None
+    assert understudied > 40

@@ -11,7 +11,7 @@ from einfold.executor.cpu.kernels.packs import Pack
 from einfold.executor.cpu.kernels.pool import emit_pool
 from einfold.executor.cpu.kernels.tiles import Tile
 from einfold.planner.cpu.machine import KINDS, Isa, pack_methods, tile_shapes
-from einfold.planner.dtypes import DType
+from einfold.planner.dtypes import DType, is_half
 
 
 def build(isa: Isa, dtype: DType | None, target: binding.TargetMachine) -> bytes:
@@ -26,7 +26,7 @@ def build(isa: Isa, dtype: DType | None, target: binding.TargetMachine) -> bytes
         emit_allocator(module)
         emit_entries(module)
     else:
-        for kind in KINDS:
+        for kind in () if is_half(dtype) else KINDS:  # Half precision is packed into float32.
             for height, width in tile_shapes(isa, dtype, kind):
                 Tile(module, isa, dtype, kind, height, width)
         for inward in (True, False):

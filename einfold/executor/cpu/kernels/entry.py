@@ -1,23 +1,22 @@
-"""The two functions that Python calls, written as CPython built-ins.
+"""The functions that Python calls, written as CPython built-ins.
 
 Checking operands, allocating the result and running a small plan take a fifth of a microsecond
-here. The same checks in Python would cost more than `numpy.einsum` does in all. They rely only on
-the object layouts that every compiled NumPy extension relies on.
+here. The same checks in Python would cost more than `numpy.einsum` does in all. Each function takes
+a closure, which is a tuple that starts with an array of words, and a tuple of arrays.
 """
-
-from typing import NamedTuple
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import I64, Function, Word
+from einfold.executor.cpu.kernels import objects
+from einfold.executor.cpu.kernels.emit import Function, Word
 from einfold.executor.cpu.kernels.job import Job
+from einfold.executor.cpu.kernels.objects import known_object, read_array, tuple_item
 from einfold.executor.cpu.records import (
     EXTRA_SLOTS,
     PROGRAM_SLOT,
     RESULT_SLOT,
     WORD,
     WORKSPACE_SLOT,
-    Field,
     Form,
     Program,
     Signature,
@@ -27,93 +26,111 @@ from einfold.planner.cpu.machine import CACHE_LINE
 
 # Fresh memory costs a page fault per page, so one workspace is kept between calls, up to this size.
 _MOST_KEPT_BYTES = 2**30
-_HEAD = object.__basicsize__  # The type is its last word.
-_IS_ALIGNED = 0x100
 _UINT8 = 2
 
 
-class _Array(NamedTuple):
-    """NumPy's `PyArrayObject`, after the head."""
-
-    data: Field
-    rank: Field
-    shape: Field
-    strides: Field
-    base: Field
-    dtype: Field
-    flags: Field
-
-
 def emit_entries(module: ir.Module) -> None:
-    """`run((words,), (*operands, result))` and `shortcut((words, ...), operands)`."""
-    for name in ("ndarray_type", "none", "memory_error"):  # The loader supplies their addresses.
-        ir.GlobalVariable(module, I64, f"einfold_{name}")
     _emit_execute(module)
+    _emit_run(module)
+    _Shortcut(module, "shortcut").allocate_and_run()
+    _Shortcut(module, "shortcut_into").run_into_last()
 
+
+def _emit_run(module: ir.Module) -> None:
+    """The words are a program, and the arrays its operands and its result. Nothing is checked."""
     f = Function(module, "run", 2)
     closure, arrays = f.arguments
-    count = f.load(arrays + _HEAD) - 1
-    program = _array(f, _item(f, closure, 0)).data
-    with f.when(f.call("execute", program, arrays, count, 0, _item(f, arrays, count))):
+    count = objects.tuple_length(f, arrays) - 1
+    program = read_array(f, tuple_item(f, closure, 0)).data
+    with f.when(f.call("execute", program, arrays, count, 0, tuple_item(f, arrays, count))):
         f.leave(0)
-    _leave_with_none(f)
-
-    f = Function(module, "shortcut", 2)
-    closure, arrays = f.arguments
-    words = _array(f, _item(f, closure, 0)).data
-    signature = f.read(Signature, words)
-    with f.when(f.load(arrays + _HEAD).differs(signature.variables)):
-        _leave_with_none(f)
-    for position in f.range(0, signature.variables):
-        form = f.read(Form, words + signature.forms + position * size_of(Form))
-        _require_form(f, _item(f, arrays, position), form, words)
-    form = f.read(Form, words + signature.forms + signature.variables * size_of(Form))
-    f.call("Py_IncRef", form.dtype)
-    shape = words + form.axes
-    usual = f.variable(0)
-    with f.when(signature.allocator):
-        usual.value = f.call("einfold_set_allocator", signature.allocator)
-    result = _new_array(f, form.dtype, form.rank, shape, shape + form.rank * WORD)
-    with f.when(result.equals(0)):
-        f.call("PyErr_Clear")  # The general path fails in the same way, with a better message.
-    with f.when(usual.value):
-        f.call("Py_DecRef", f.call("einfold_set_allocator", usual.value))
-        f.call("Py_DecRef", usual.value)
-    with f.when(result.equals(0)):
-        _leave_with_none(f)
-    constants = words + signature.constants
-    with f.when(
-        f.call("execute", signature.program, arrays, signature.variables, constants, result)
-    ):
-        f.call("Py_DecRef", result)
-        with f.when(f.call_int("PyErr_ExceptionMatches", f.address_of("einfold_memory_error"))):
-            f.call("PyErr_Clear")
-            _leave_with_none(f)
-        f.leave(0)
-    f.leave(f.call("einfold_array_or_scalar", result))
+    objects.leave_with(f, known_object(f, "none"))
 
 
-def _require_form(f: Function, operand: Word, form: Form, words: Word) -> None:
-    with f.when(f.load(operand + _HEAD - WORD).differs(f.address_of("einfold_ndarray_type"))):
-        _leave_with_none(f)
-    array, fields = _array(f, operand), f.fields(_Array, operand + _HEAD)
-    with f.when(
-        f.load_int(fields.rank).differs(form.rank)
-        | (f.load_int(fields.flags) & _IS_ALIGNED).equals(0)
-    ):
-        _leave_with_none(f)
-    with f.when(array.dtype.differs(form.dtype)):
-        same = f.call("einfold_equivalent_dtypes", array.dtype, form.dtype) & 0xFF
-        with f.when(same.equals(0)):
-            _leave_with_none(f)
-    for axis in f.range(0, form.rank * WORD, WORD):
-        length = f.load(words + form.axes + axis)
-        stride = f.load(words + form.axes + form.rank * WORD + axis)
-        with f.when(
-            f.load(array.shape + axis).differs(length)
-            | f.load(array.strides + axis).differs(stride)
-        ):
-            _leave_with_none(f)
+class _Shortcut:
+    """The words are a `Signature`. It returns None for whatever the general path should handle."""
+
+    def __init__(self, module: ir.Module, name: str) -> None:
+        self._f = f = Function(module, name, 2)
+        closure, self._arrays = f.arguments
+        self._words = read_array(f, tuple_item(f, closure, 0)).data
+        self._signature = f.read(Signature, self._words)
+
+    def allocate_and_run(self) -> None:
+        f, signature = self._f, self._signature
+        self._require_forms(signature.variables)
+        form = self._form(signature.variables)
+        usual = f.variable(0)
+        with f.when(signature.allocator):
+            usual.value = f.call("einfold_set_allocator", signature.allocator)
+        f.call("Py_IncRef", form.dtype)
+        shape = self._words + form.axes
+        result = objects.new_array(f, form.dtype, form.rank, shape, shape + form.rank * WORD)
+        with f.when(result.equals(0)):
+            f.call("PyErr_Clear")  # The general path fails in the same way, with a better message.
+        with f.when(usual.value):
+            f.call("Py_DecRef", f.call("einfold_set_allocator", usual.value))
+            f.call("Py_DecRef", usual.value)
+        self._decline_if(result.equals(0))
+        self._run(result)
+        f.leave(f.call("einfold_array_or_scalar", result))
+
+    def run_into_last(self) -> None:
+        f, count = self._f, self._signature.variables
+        self._require_forms(count + 1)
+        out = tuple_item(f, self._arrays, count)
+        self._decline_if((read_array(f, out).flags & objects.IS_WRITEABLE).equals(0))
+        out_start, out_end = self._span(count)
+        for position in f.range(0, count):
+            start, end = self._span(position)
+            self._decline_if((start < out_end) & (out_start < end))
+        f.call("Py_IncRef", out)
+        self._run(out)
+        f.leave(out)
+
+    def _run(self, result: Word) -> None:
+        """If it fails, it drops a reference to the result and leaves."""
+        f, signature = self._f, self._signature
+        operands = self._arrays, signature.variables, self._words + signature.constants
+        with f.when(f.call("execute", signature.program, *operands, result)):
+            f.call("Py_DecRef", result)
+            with f.when(f.call_int("PyErr_ExceptionMatches", known_object(f, "memory_error"))):
+                f.call("PyErr_Clear")
+                objects.leave_with(f, known_object(f, "none"))
+            f.leave(0)
+
+    def _require_forms(self, count: Word) -> None:
+        f = self._f
+        self._decline_if(objects.tuple_length(f, self._arrays).differs(count))
+        for position in f.range(0, count):
+            given, form = tuple_item(f, self._arrays, position), self._form(position)
+            self._decline_if(objects.type_of(f, given).differs(known_object(f, "ndarray_type")))
+            array = read_array(f, given)
+            self._decline_if(
+                array.rank.differs(form.rank) | (array.flags & objects.IS_ALIGNED).equals(0)
+            )
+            with f.when(array.dtype.differs(form.dtype)):
+                is_same = f.call("einfold_equivalent_dtypes", array.dtype, form.dtype) & 0xFF
+                self._decline_if(is_same.equals(0))
+            shape = self._words + form.axes
+            strides = shape + form.rank * WORD
+            for axis in f.range(0, form.rank * WORD, WORD):
+                self._decline_if(f.load(array.shape + axis).differs(f.load(shape + axis)))
+                self._decline_if(f.load(array.strides + axis).differs(f.load(strides + axis)))
+
+    def _span(self, position: Word) -> tuple[Word, Word]:
+        data, form = (
+            read_array(self._f, tuple_item(self._f, self._arrays, position)).data,
+            self._form(position),
+        )
+        return data + form.start, data + form.end
+
+    def _form(self, position: Word) -> Form:
+        return self._f.read(Form, self._words + self._signature.forms + position * size_of(Form))
+
+    def _decline_if(self, condition: Word) -> None:
+        with self._f.when(condition):
+            objects.leave_with(self._f, known_object(self._f, "none"))
 
 
 def _emit_execute(module: ir.Module) -> None:
@@ -122,28 +139,25 @@ def _emit_execute(module: ir.Module) -> None:
     program, arrays, count, constants, result = f.arguments
     head = f.read(Program, program)
     job_bytes = (head.operands + EXTRA_SLOTS + head.task_count) * WORD + size_of(Job)
-    needed = job_bytes + head.workspace_bytes + 2 * CACHE_LINE
-    memory = _take_workspace(f, needed)
+    memory = _take_workspace(f, job_bytes + head.workspace_bytes + 2 * CACHE_LINE)
 
-    job = _array(f, memory).data
+    job = read_array(f, memory).data
     slots = job + size_of(Job)
+    extra = slots + head.operands * WORD
     f.store(f.fields(Job, job).program, program)
+    f.store(f.fields(Job, job).taken, extra + EXTRA_SLOTS * WORD)
     for position in f.range(0, count):
-        f.store(slots + position * WORD, _array(f, _item(f, arrays, position)).data)
+        f.store(slots + position * WORD, read_array(f, tuple_item(f, arrays, position)).data)
     for position in f.range(count, head.operands):
         f.store(slots + position * WORD, f.load(constants + (position - count) * WORD))
-    extra = slots + head.operands * WORD
-    f.store(f.fields(Job, job).taken, extra + EXTRA_SLOTS * WORD)
-    f.store(extra + RESULT_SLOT * WORD, _array(f, result).data)
+    f.store(extra + RESULT_SLOT * WORD, read_array(f, result).data)
     f.store(extra + WORKSPACE_SLOT * WORD, (job + job_bytes + CACHE_LINE) & -CACHE_LINE)
     f.store(extra + PROGRAM_SLOT * WORD, program)
     interrupted = f.call("run_job", job)
 
     for keeps in f.either(_length(f, memory) <= _MOST_KEPT_BYTES):
-        f.call(
-            "Py_DecRef",
-            f.atomic("xchg", f.shared("kept_workspace"), memory) if keeps else memory,
-        )
+        dropped = f.atomic("xchg", f.shared("kept_workspace"), memory) if keeps else memory
+        f.call("Py_DecRef", dropped)
     f.leave(interrupted)
 
 
@@ -156,32 +170,14 @@ def _take_workspace(f: Function, needed: Word) -> Word:
     with f.when(memory.value.equals(0)):
         shape = f.local(WORD)
         f.store(shape, needed)
-        memory.value = _new_array(f, f.call("einfold_dtype_from_number", _UINT8), 1, shape, 0)
+        memory.value = objects.new_array(
+            f, f.call("einfold_dtype_from_number", _UINT8), 1, shape, 0
+        )
         with f.when(memory.value.equals(0)):
             f.leave(1)
     taken: Word = memory.value
     return taken
 
 
-def _new_array(
-    f: Function, dtype: Word, rank: Word | int, shape: Word, strides: Word | int
-) -> Word:
-    array_type = f.address_of("einfold_ndarray_type")
-    return f.call("einfold_new_array", array_type, dtype, rank, shape, strides, 0, 0, 0)
-
-
-def _array(f: Function, array: Word) -> _Array:
-    return f.read(_Array, array + _HEAD)
-
-
 def _length(f: Function, array: Word) -> Word:
-    return f.load(_array(f, array).shape)
-
-
-def _item(f: Function, items: Word, position: Word | int) -> Word:
-    return f.load(items + tuple.__basicsize__ + position * WORD)
-
-
-def _leave_with_none(f: Function) -> None:
-    f.call("Py_IncRef", f.address_of("einfold_none"))
-    f.leave(f.address_of("einfold_none"))
+    return f.load(read_array(f, array).shape)

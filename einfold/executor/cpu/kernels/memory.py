@@ -1,52 +1,76 @@
 """An allocator for large results, given to NumPy through its `PyDataMem_Handler` hook.
 
 It starts them on a cache line, so that no vector store straddles two. And it keeps the memory of
-the last very large result that was freed: the system clears fresh pages one fault at a time, which
-can take longer than the contraction that fills them.
+the last few that were freed: the system clears fresh pages one fault at a time, which can take
+longer than the contraction that fills them.
 """
 
 import sys
+from typing import NamedTuple
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import Function
-from einfold.executor.cpu.records import WORD
-from einfold.planner.cpu.machine import CACHE_LINE
+from einfold.executor.cpu.kernels.emit import Function, Word
+from einfold.executor.cpu.records import WORD, Field, size_of
+from einfold.planner.cpu.machine import CACHE_LINE, RECYCLED_BYTES
 
-_LEAST_SPARE_BYTES = 2**24  # `malloc` recycles smaller blocks by itself.
-_MOST_SPARE_BYTES = 2**29
+_SPARES = 8
 _PAGE_BYTES, _HUGE_PAGE_BYTES = 2**12, 2**21
 _MADV_HUGEPAGE = 14
 
 
+class _Spare(NamedTuple):
+    block: Field
+    size: Field
+
+
 def emit_allocator(module: ir.Module) -> None:
     """The hook's four functions. NumPy calls them with the GIL held."""
+    _emit_allocate(module)
+    _emit_release(module)
+    f = Function(module, "allocate_zeros", 3)
+    f.leave(f.call("calloc", *f.arguments[1:]))
+    f = Function(module, "reallocate", 3)
+    f.leave(f.call("realloc", *f.arguments[1:]))
+
+
+def _emit_allocate(module: ir.Module) -> None:
     f = Function(module, "allocate", 2)
     _, size = f.arguments
-    spare, spare_size = f.shared("spare"), f.shared("spare_size")
-    with f.when((f.load(spare_size) >= size) & (f.load(spare_size) <= size + size // 8)):
-        f.store(spare_size, 0)
-        f.leave(f.atomic("xchg", spare, 0))
+    for number in f.range(0, _SPARES):
+        spare = f.read(_Spare, _spare(f, number))
+        with f.when(spare.size.equals(size)):
+            f.write(_spare(f, number), _Spare(0, 0))
+            f.leave(spare.block)
     at_block = f.local(WORD)
     with f.when(f.call_int("posix_memalign", at_block, CACHE_LINE, size)):
         f.leave(0)
     block = f.load(at_block)
     if sys.platform == "linux":
         with f.when(size >= 2 * _HUGE_PAGE_BYTES):
-            f.call(
-                "madvise", (block + _PAGE_BYTES) & -_PAGE_BYTES, size - _PAGE_BYTES, _MADV_HUGEPAGE
-            )
+            first_page = (block + _PAGE_BYTES) & -_PAGE_BYTES
+            f.call("madvise", first_page, size - _PAGE_BYTES, _MADV_HUGEPAGE)
     f.leave(block)
 
-    f = Function(module, "allocate_zeros", 3)
-    f.leave(f.call("calloc", *f.arguments[1:]))
 
-    f = Function(module, "reallocate", 3)
-    f.leave(f.call("realloc", *f.arguments[1:]))
-
+def _emit_release(module: ir.Module) -> None:
+    """The block goes to the front. Older ones move back, for as long as they fit."""
     f = Function(module, "release", 3)
     _, block, size = f.arguments
-    with f.when((size >= _LEAST_SPARE_BYTES) & (size <= _MOST_SPARE_BYTES)):
-        f.store(f.shared("spare_size"), size)
-        f.leave(f.call("free", f.atomic("xchg", f.shared("spare"), block)))
-    f.leave(f.call("free", block))
+    with f.when(size > RECYCLED_BYTES):
+        f.leave(f.call("free", block))
+    total, moving = f.variable(size), _Spare(f.variable(block), f.variable(size))
+    for number in f.range(0, _SPARES):
+        older = f.read(_Spare, _spare(f, number))
+        f.write(_spare(f, number), _Spare(moving.block.value, moving.size.value))
+        for fits in f.either(total.value + older.size <= RECYCLED_BYTES):
+            moving.block.value, moving.size.value = older if fits else (0, 0)
+            if fits:
+                total.value += older.size
+            else:
+                f.call("free", older.block)
+    f.leave(f.call("free", moving.block.value))
+
+
+def _spare(f: Function, number: Word) -> Word:
+    return f.shared("spares", _SPARES * size_of(_Spare)) + number * size_of(_Spare)

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import Function, Word
-from einfold.executor.cpu.kernels.vectors import Vectors
+from einfold.executor.cpu.kernels.vectors import HalfVectors, Vectors
 from einfold.executor.cpu.records import WORD, Line, PackCall, Run, Window, size_of
 from einfold.planner.cpu.machine import Isa, pack_name
-from einfold.planner.dtypes import DType
+from einfold.planner.dtypes import DType, is_half, working_dtype
 
 
 class Pack:
@@ -24,8 +24,12 @@ class Pack:
     ) -> None:
         self._f = f = Function(module, pack_name(method, inward), 4)
         self._isa, self._inward = isa, inward
-        self._vectors = Vectors(f, dtype, isa.lanes(dtype))
-        self._single = Vectors(f, dtype, 1)
+        working = working_dtype(dtype)
+        lanes = isa.lanes(working)
+        self._vectors, self._single = Vectors(f, working, lanes), Vectors(f, working, 1)
+        # The tensor's side, where half precision is converted.
+        outside = HalfVectors if is_half(dtype) else Vectors
+        self._outside, self._single_outside = outside(f, dtype, lanes), outside(f, dtype, 1)
         self._program, call_address, tensor, packed = f.arguments
         self._call = f.read(PackCall, call_address)
         for at_outer in self._rows(self._call.outer, self._call.outer_end, size_of(Line)):
@@ -45,9 +49,9 @@ class Pack:
                 )
                 for (mask,) in vectors.masks([run.mask], self._isa.free_masks):
                     if self._inward:
-                        vectors.store(dense, vectors.load(strided, mask))
+                        vectors.store(dense, self._outside.load(strided, mask))
                     else:
-                        vectors.store(strided, vectors.load(dense), mask)
+                        self._outside.store(strided, vectors.load(dense), mask)
 
     def _shuffle(self, tensor: Word, packed: Word) -> None:
         """The lanes lie in a few windows. A vector's row is its packed offset, then `Window`s."""
@@ -59,7 +63,7 @@ class Pack:
                     at_vector + WORD, at_vector + self._call.vector_bytes, size_of(Window)
                 ):
                     window = f.read(Window, at)
-                    loaded = vectors.load(
+                    loaded = self._outside.load(
                         tensor + line.tensor + window.tensor, vectors.mask(window.read)
                     )
                     picked = vectors.permuted(loaded, f.fields(Window, at).sources_low)
@@ -76,7 +80,7 @@ class Pack:
                 for (mask,) in vectors.masks([run.mask], self._isa.free_masks):
                     if self._inward:
                         rows = vectors.transposed(
-                            [vectors.load(at + run.tensor, mask) for at in lanes]
+                            [self._outside.load(at + run.tensor, mask) for at in lanes]
                         )
                         for n, row in enumerate(rows):
                             with f.when(run.count > n):
@@ -85,7 +89,7 @@ class Pack:
                         kept = (f.minimum(run.count - 1, n) for n in range(vectors.lanes))
                         rows = [vectors.load(dense + call.inner_stride * n) for n in kept]
                         for at, row in reversed(list(zip(lanes, vectors.transposed(rows)))):
-                            vectors.store(at + run.tensor, row, mask)
+                            self._outside.store(at + run.tensor, row, mask)
 
     def _gather(self, tensor: Word, packed: Word) -> None:
         """Any strides, one element at a time."""
@@ -93,9 +97,11 @@ class Pack:
         for start, lanes in self._scattered_vectors(tensor, packed):
             for line in self._lines():
                 for lane, at in reversed(list(enumerate(lanes))):
-                    ends = at + line.tensor, start + line.packed + lane * single.itemsize
-                    source, target = ends if self._inward else ends[::-1]
-                    single.store(target, single.load(source))
+                    strided, dense = at + line.tensor, start + line.packed + lane * single.itemsize
+                    if self._inward:
+                        single.store(dense, self._single_outside.load(strided))
+                    else:
+                        self._single_outside.store(strided, single.load(dense))
 
     def _scattered_vectors(self, tensor: Word, packed: Word) -> Iterator[tuple[Word, list[Word]]]:
         """A vector's row is its packed offset, then each lane's offset in the tensor.

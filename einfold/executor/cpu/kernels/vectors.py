@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import and_
 
+import numpy as np
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import I1, I32, Function, Value, Word
@@ -151,3 +152,41 @@ class Vectors:
 
     def _smaller(self, a: Value, b: Value) -> Value:
         return self._f.intrinsic(f"llvm.umin.{self._suffix}", self._type, [a, b])
+
+
+class HalfVectors(Vectors):
+    """float32 vectors that are float16 or bfloat16 in memory."""
+
+    def __init__(self, f: Function, stored: DType, lanes: int) -> None:
+        super().__init__(f, np.dtype(np.float32), lanes)
+        self._is_bfloat = stored != np.float16
+        self._stored = Vectors(f, np.dtype(np.int16), lanes)
+        self._halves, self._words = (ir.VectorType(kind, lanes) for kind in (ir.HalfType(), I32))
+
+    def load(self, address: Word, mask: Value = None) -> Value:
+        builder, bits = self._f.ir, self._stored.load(address, mask)
+        if self._is_bfloat:  # The upper half of a float32.
+            return builder.bitcast(
+                builder.shl(builder.zext(bits, self._words), self._word(16)), self._type
+            )
+        return builder.fpext(builder.bitcast(bits, self._halves), self._type)
+
+    def store(self, address: Word, vector: Value, mask: Value = None) -> None:
+        builder, narrow = self._f.ir, self._stored.zero.type
+        if self._is_bfloat:
+            bits = builder.trunc(builder.lshr(self._rounded(vector), self._word(16)), narrow)
+        else:
+            bits = builder.bitcast(builder.fptrunc(vector, self._halves), narrow)
+        self._stored.store(address, bits, mask)
+
+    def _rounded(self, vector: Value) -> Value:
+        """Bits whose upper half is the nearest bfloat16, ties to even."""
+        builder = self._f.ir
+        bits = builder.bitcast(vector, self._words)
+        is_odd = builder.and_(builder.lshr(bits, self._word(16)), self._word(1))
+        rounded = builder.add(bits, builder.add(is_odd, self._word(0x7FFF)))
+        is_nan = builder.fcmp_unordered("uno", vector, vector)
+        return builder.select(is_nan, self._word(0x7FC00000), rounded)
+
+    def _word(self, value: int) -> Value:
+        return ir.Constant(self._words, [value] * self.lanes)
