@@ -8,7 +8,7 @@ import numpy as np
 
 from einfold.api.blueprint import Blueprint
 from einfold.api.intake import plan_intake
-from einfold.api.shortcuts import view_shortcut
+from einfold.api.shortcuts import host_shortcut
 from einfold.errors import OutOfMemoryError, ShapeError
 from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shortcut, WritesQuickly
 from einfold.executor.views import viewer
@@ -42,9 +42,10 @@ class Recipe:
         if self._order == "A":
             self._order = "F" if all(map(_is_fortran, forms)) else "C"
         self._writes_diagonal = len(set(network.output)) < len(network.output)
+        self._rearranges = blueprint.rearranges
         self._intakes = []
         self._schedule: Schedule | None = None
-        if network.is_empty or blueprint.rearranges:
+        if network.is_empty or self._rearranges:
             return
         self._intakes = [
             plan_intake(network, position, form, is_aligned, self._storage)
@@ -80,27 +81,35 @@ class Recipe:
         )
 
     def shortcut(self) -> Shortcut | None:
-        """The quick way through a call, where nothing else needs doing. With `out_strides` it
-        takes `out` after the operands. Asking before any call loads the kernels."""
-        if self._shortcut is None and self._is_view and self._blueprint.network.output:
-            self._shortcut = view_shortcut(self._forms[0], self._viewer)
-        if self._shortcut is None and self._schedule:
-            executable, network = self._executable, self._blueprint.network
-            copies = any(intake.copied is not None for intake in self._intakes)
-            if copies or self._storage != network.dtype or self._writes_diagonal:
-                return None
-            constants = [array for _, array in self._blueprint.constants]
-            if self._out_strides is None:
-                self._shortcut = executable.shortcut(self._forms, constants, self._result_form)
-            elif isinstance(executable, WritesQuickly):
-                out = ArrayForm(network.shape, self._out_strides, network.dtype)
-                self._shortcut = executable.shortcut_into(self._forms, constants, out)
+        """The quick way through a call. With `out_strides` it takes `out` after the operands.
+        Asking before any call loads the kernels."""
+        self._shortcut = self._shortcut or self._new_shortcut()
         return self._shortcut
+
+    def _new_shortcut(self) -> Shortcut | None:
+        blueprint, network = self._blueprint, self._blueprint.network
+        executable = self._executable if self._schedule else None
+        copies = any(intake.copied is not None for intake in self._intakes)
+        if executable is None or copies or self._storage != network.dtype or self._writes_diagonal:
+            # An object result may be None, which is how a shortcut declines.
+            applies = blueprint.backend.device is None and network.dtype.kind != "O"
+            return (
+                host_shortcut(self._forms, self.run)
+                if applies and self._out_strides is None
+                else None
+            )
+        constants = [array for _, array in blueprint.constants]
+        if self._out_strides is None:
+            return executable.shortcut(self._forms, constants, self._result_form)
+        if isinstance(executable, WritesQuickly):
+            out = ArrayForm(network.shape, self._out_strides, network.dtype)
+            return executable.shortcut_into(self._forms, constants, out)
+        return None
 
     def run(self, arrays: Sequence[Array], out: Array | None = None) -> Array:
         """The result as an array: `out`, a view of an operand, or else a new one."""
         network = self._blueprint.network
-        if self._blueprint.rearranges:
+        if self._rearranges:
             return self._rearrange(arrays)
         if self._schedule is None:
             return self._zeros(network.dtype)
@@ -125,24 +134,16 @@ class Recipe:
         viewer(network.output, tuple(dict.fromkeys(network.output)))(result)[...] = view
         return result
 
-    @property
+    @cached_property
     def _viewer(self) -> Callable[[Array], Array]:
         network = self._blueprint.network
         return viewer(network.operands[0].axes, tuple(dict.fromkeys(network.output)))
 
-    @property
+    @cached_property
     def _may_alias(self) -> bool:
         """Whether the operand is the caller's, and no label of it is summed, even one of size 1."""
         network = self._blueprint.network
         return bool(self._forms) and sorted(set(network.operands[0].axes)) == sorted(network.output)
-
-    @property
-    def _is_view(self) -> bool:
-        same_dtype = self._forms and self._forms[0].dtype == self._blueprint.network.dtype
-        return (
-            bool(self._blueprint.rearranges and same_dtype and self._order == "K")
-            and self._may_alias
-        )
 
     def _required_strides(self, out_strides: tuple[int, ...] | None) -> Strides | None:
         network = self._blueprint.network

@@ -18,12 +18,21 @@ def with_shortcut(shortcuts: Shortcuts, new: Shortcut | None) -> Shortcuts:
     return (new, *shortcuts[: _KEPT - 1])
 
 
-def view_shortcut(form: ArrayForm, make_view: Callable[[Any], Any]) -> Shortcut:
-    """For a transpose or a diagonal of one operand."""
+def host_shortcut(forms: Sequence[ArrayForm], run: Callable[..., Any]) -> Shortcut:
+    """For NumPy operands that no backend's shortcut takes, such as those that need converting."""
 
     def shortcut(operands: Sequence[Any]) -> Any:
-        if len(operands) == 1 and type(array := operands[0]) is np.ndarray:
-            return make_view(array) if (array.shape, array.strides, array.dtype) == form else None
-        return None
+        if len(operands) != len(forms):
+            return None
+        for array, form in zip(operands, forms):
+            if type(array) is not np.ndarray or (array.shape, array.strides, array.dtype) != form:
+                return None
+            if not array.flags.aligned:
+                return None
+        try:
+            result = run(operands)
+        except MemoryError:  # The general path fails in the same way, with a better message.
+            return None
+        return result if result.ndim else result[()]
 
     return shortcut

@@ -125,3 +125,33 @@ def test_transpose_agrees_with_numpy():
 
 def test_opt_einsum_can_use_einfold_as_its_backend():
     assert_same(opt_einsum.contract("ij,jk,lk->li", A, B, B, backend="einfold"), (A @ B @ B.T).T)
+
+
+def test_a_repeated_call_with_out_notices_overlap_and_read_only_memory():
+    a, out = np.arange(1600.0).reshape(40, 40), np.empty((40, 40))
+    want = a @ a
+    for _ in range(3):
+        assert einfold.einsum("ij,jk", a, a, out=out) is out
+    assert_same(out, want)
+    assert_same(einfold.einsum("ij,jk", a, a, out=a), want)
+    out.flags.writeable = False
+    with pytest.raises(einfold.OptionError, match="read-only"):
+        einfold.einsum("ij,jk", a, a, out=out)
+
+
+def test_repeated_calls_of_different_meaning_are_never_confused():
+    a = np.arange(1600.0).reshape(40, 40)
+    calls = [
+        ((a, [0, 1], a, [1, 2]), {}),
+        ((a, [0, 1], a, [1, 2], [2, 0]), {}),
+        ((a, [0, 1], a, [2, 1]), {}),
+        ((a, [0, 1], [1, 0]), {}),
+        ((a, [0, 0], [0]), {}),
+        (("ij,jk", a, a), {}),
+        (("ij,jk", a, a), {"dtype": complex}),
+        (("ij->", a), {}),
+    ]
+    for arguments, options in calls * 3:
+        assert_same(
+            einfold.einsum(*arguments, **options), np.asarray(np.einsum(*arguments, **options))
+        )

@@ -8,7 +8,7 @@ rates, and were adjusted by timing every choice on some hundreds of random pairs
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 
-from einfold.planner.cpu.machine import Isa, tile_shapes
+from einfold.planner.cpu.machine import Isa, pack_methods, tile_shapes
 from einfold.planner.cpu.nest import PACKED_GROUPS, RESULT, Group, Pack, run_length, volume
 from einfold.planner.dtypes import DType
 
@@ -112,7 +112,7 @@ def best_pack(
     if run > 1:
         padding = -(-run // lanes) * lanes / run
         options.append(((lanes.bit_length() + 1) * _TRANSPOSE_ROUND * padding, "transpose"))
-    if isa.free_masks and tensor != RESULT:
+    if "shuffle" in pack_methods(isa, lanes, inward=tensor != RESULT):
         options.append((_STORE + _WINDOW * _windows(groups[along], tensor, lanes), "shuffle"))
     cycles, method = min(options)
     return cycles, Pack(method, inner)

@@ -20,7 +20,8 @@ KINDS = ("outer", "lanes", "stream", "dot", "scalar")
 MOST_WORKERS = 256
 RECYCLED_BYTES = 2**29  # How much of freed results' memory is kept for later ones.
 CACHE_LINE = 64  # Bytes. No vector is wider.
-_MOST_LANES = 16  # Of real numbers. A square of vectors must fit the registers to be transposed.
+_MOST_LANES = 32  # A square of vectors should about fit the registers, to be transposed.
+_MOST_SHUFFLED_LANES = 16  # A `Window` has a byte for each.
 _MOST_ROWS = 8  # Each row of a tile holds one of x86's 15 address registers.
 _MOST_COLUMNS = 4
 
@@ -75,9 +76,10 @@ def tile_shapes(isa: Isa, dtype: DType, kind: str) -> tuple[tuple[int, int], ...
     )
 
 
-def pack_methods(isa: Isa, inward: bool) -> tuple[str, ...]:
+def pack_methods(isa: Isa, lanes: int, inward: bool) -> tuple[str, ...]:
     """The ways to pack a block, or to unpack it; see `executor.cpu.kernels.packs`."""
-    return ("copy", "transpose", "gather") + ("shuffle",) * (inward and isa.free_masks)
+    can_shuffle = inward and isa.free_masks and lanes <= _MOST_SHUFFLED_LANES
+    return ("copy", "transpose", "gather") + ("shuffle",) * can_shuffle
 
 
 def tile_name(kind: str, height: int, width: int) -> str:

@@ -27,7 +27,6 @@ from einfold.planner.cpu.nest import (
 _RESULT_RUN_BYTES = 512  # Shorter runs of stores waste memory bandwidth.
 _FETCHED_SHARE = 0.4  # Of the cache. A larger block would push out the one being worked on.
 _LONE_TILE = 4  # Sums.
-_FRESH = RECYCLED_BYTES
 _STREAMED_CACHES = 16  # A result of this many caches' size would not stay in the shared cache.
 
 
@@ -67,8 +66,10 @@ def streams(choice: Choice, groups: Groups, stored_elements: int, machine: Machi
     """Whether the result is huge, and each of its vectors is a cache line that is written once."""
     dtype, vectors = choice.product.dtype, groups[VECTOR_GROUP[choice.kind]]
     lanes = machine.isa.lanes(dtype)
+    # Past what is recycled the pages are fresh, and clearing them has just put them in the cache.
+    least, most = machine.cache_bytes * _STREAMED_CACHES, RECYCLED_BYTES
     if (
-        not machine.cache_bytes * _STREAMED_CACHES < stored_elements * dtype.itemsize <= _FRESH
+        not least < stored_elements * dtype.itemsize <= most
         or RESULT in choice.packed
         or RESULT not in choice.unbroken
         or lanes * dtype.itemsize != CACHE_LINE

@@ -9,7 +9,7 @@ import einfold
 from einfold.executor.cpu import backend
 from einfold.executor.host import instruction_set
 from einfold.planner.cpu.machine import AVX2, AVX512, GENERIC, KINDS, NEON
-from tests.oracle import LAYOUTS, assert_same, expected, random_array, random_equation
+from tests.oracle import BFLOAT16, LAYOUTS, assert_same, expected, random_array, random_equation
 
 # NEON's tile shapes are compiled for whatever this processor is.
 RUNNABLE = [GENERIC, NEON, *{AVX512: [AVX2, AVX512], AVX2: [AVX2]}.get(instruction_set(), [])]
@@ -85,3 +85,22 @@ def test_the_understudy_gives_the_kernels_bits(monkeypatch, dtype):
             assert contraction(*map(memoryview, operands)).tobytes() == by_kernels, equation
             understudied += next(backend._tiny_calls, None) is None
     assert understudied > 40
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("f2"), BFLOAT16], ids=str)
+@pytest.mark.parametrize("isa", [isa for isa in RUNNABLE if isa != NEON], ids=lambda isa: isa.name)
+def test_half_precision_is_rounded_as_numpy_rounds_it(monkeypatch, isa, dtype):
+    pretend(monkeypatch, isa, 2**20, 2)
+    every_value = np.arange(2**16, dtype=np.uint16).view(dtype)
+    others = np.random.default_rng(8).permutation(every_value)
+    with np.errstate(all="ignore"):
+        want = (every_value.astype("f4") * others.astype("f4")).astype(dtype).astype("f4")
+        got = einfold.compile("i,i->i", every_value, others)(every_value, others)
+        np.testing.assert_array_equal(got.astype("f4"), want)
+
+
+@pytest.mark.parametrize("shape", [(300, 211), (40, 5000)])
+def test_a_summed_label_can_be_left_for_a_second_pass(shape):
+    rng = np.random.default_rng(9)
+    a, b = random_array(rng, shape), random_array(rng, shape[::-1])
+    assert einfold.einsum("ij,ji->", a, b) == (a * b.T).sum()

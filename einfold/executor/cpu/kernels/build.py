@@ -11,7 +11,7 @@ from einfold.executor.cpu.kernels.packs import Pack
 from einfold.executor.cpu.kernels.pool import emit_pool
 from einfold.executor.cpu.kernels.tiles import Tile
 from einfold.planner.cpu.machine import KINDS, Isa, pack_methods, tile_shapes
-from einfold.planner.dtypes import DType, is_half
+from einfold.planner.dtypes import DType, is_half, working_dtype
 
 
 def build(isa: Isa, dtype: DType | None, target: binding.TargetMachine) -> bytes:
@@ -30,7 +30,7 @@ def build(isa: Isa, dtype: DType | None, target: binding.TargetMachine) -> bytes
             for height, width in tile_shapes(isa, dtype, kind):
                 Tile(module, isa, dtype, kind, height, width)
         for inward in (True, False):
-            for method in pack_methods(isa, inward):
+            for method in pack_methods(isa, isa.lanes(working_dtype(dtype)), inward):
                 Pack(module, isa, dtype, method, inward)
 
     parsed = binding.parse_assembly(str(module))

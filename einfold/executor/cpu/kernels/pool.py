@@ -15,10 +15,10 @@ from einfold.executor.cpu.kernels.job import Job, is_interrupted
 from einfold.executor.cpu.records import WORD, Field, Program, Task, size_of
 from einfold.planner.cpu.machine import MOST_WORKERS
 
-# Some 100 µs, at 50 to 150 cycles a spin: enough to bridge a Python loop's work between two calls.
-_SPINS_BEFORE_SLEEP = 5000
-# After this the thread being waited for may have lost its core, so offer it ours.
-_SPINS_BEFORE_YIELD = 1000
+# After a few microseconds the thread being waited for may need this very core, so offer it.
+_SPINS_BEFORE_YIELD = 200
+# Some 100 µs of yielding: enough to bridge a Python loop's work between two calls.
+_SPINS_BEFORE_SLEEP = _SPINS_BEFORE_YIELD + 500
 
 
 class _Pool(NamedTuple):
@@ -103,6 +103,8 @@ def _emit_worker_main(module: ir.Module) -> None:
             else:
                 _relax(f)
                 spins.value += 1
+                with f.when(spins.value > _SPINS_BEFORE_YIELD):
+                    f.call("sched_yield")
         with f.when(spins.value > _SPINS_BEFORE_SLEEP):
             spins.value = 0
             f.atomic("xchg", me.asleep, 1)
