@@ -20,12 +20,16 @@ from einfold.planner.cpu.nest import (
     VECTOR_GROUP,
     Group,
     Groups,
+    by_stride,
     run_length,
     volume,
 )
 
 _RESULT_RUN_BYTES = 512  # Shorter runs of stores waste memory bandwidth.
 _FETCHED_SHARE = 0.4  # Of the cache. A larger block would push out the one being worked on.
+# From this many caches' size a tensor is in the shared cache at best. The hardware then fetches it
+# well only if a block has runs this long, or no more than this many.
+_DISTANT_CACHES, _FOLLOWED_RUN_BYTES, _FOLLOWED_RUNS = 4, 1024, 32
 _LONE_TILE = 4  # Sums.
 _STREAMED_CACHES = 16  # A result of this many caches' size would not stay in the shared cache.
 
@@ -34,9 +38,9 @@ def loops(choice: Choice, groups: Sequence[Group]) -> tuple[Group, int]:
     """The loops over some groups, fastest first, and how many turns reuse a packed block."""
     elements = choice.product.elements()
     largest = LEFT if elements[LEFT] >= elements[RIGHT] else RIGHT
-    reused = {"outer": RIGHT, "stream": LEFT}.get(choice.kind, largest)
-    if reused not in choice.packed:
-        reused = largest
+    # The larger input's block is dearer to pack, except that an outer tile's is the right one.
+    dearest = {"outer": RIGHT, "stream": LEFT}.get(choice.kind, largest)
+    reused = next((n for n in (dearest, LEFT + RIGHT - dearest) if n in choice.packed), largest)
     axes = [axis for group in groups for axis in group if axis.extent < axis.size]
     axes.sort(key=lambda axis: (axis.strides[reused] != 0, abs(axis.strides[largest])))
     turns = prod([axis.turns for axis in axes if not axis.strides[reused]])
@@ -96,7 +100,16 @@ def fetched(choice: Choice, groups: Groups, is_streamed: bool, machine: Machine)
     return tuple(
         tensor
         for tensor in TENSORS
-        if choice.product.cold[tensor]
+        if (choice.product.cold[tensor] or _is_scattered(choice, groups, tensor, machine))
         and not (is_streamed and tensor == RESULT)
         and prod(volume(groups[at]) for at in PACKED_GROUPS[choice.kind][tensor]) <= most
     )
+
+
+def _is_scattered(choice: Choice, groups: Groups, tensor: int, machine: Machine) -> bool:
+    itemsize = choice.product.dtype.itemsize
+    if choice.product.elements()[tensor] * itemsize < machine.cache_bytes * _DISTANT_CACHES:
+        return False
+    axes = by_stride((axis for group in groups for axis in group if axis.strides[tensor]), tensor)
+    run = run_length(axes, (tensor,))
+    return run * itemsize < _FOLLOWED_RUN_BYTES and volume(axes) > run * _FOLLOWED_RUNS
