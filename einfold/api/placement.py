@@ -78,7 +78,8 @@ def move(array: Array, device: Device) -> Array:
         return array
     if home is not None and device is not None:
         raise DeviceError(
-            f"an operand is on {name_of(home)}, but the contraction was compiled for {name_of(device)}"
+            f"an operand is on {name_of(home)}, "
+            f"but the contraction was compiled for {name_of(device)}"
         )
     order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
     dense = array.transpose(order)
