@@ -25,6 +25,8 @@ class Blueprint(NamedTuple):
     """The steps that every call runs."""
     variables: tuple[int, ...]
     """The positions in the equation of the operands that a call passes."""
+    home: Device
+    """Where the arrays were that it was drawn up for."""
     constants: tuple[tuple[Tensor, Array], ...] = ()
     """The other tensors that `pairings` read, ready for the backend."""
     folded: tuple[Step, ...] = ()
@@ -40,10 +42,11 @@ def draw_up(
     network: Network, options: Options, device: Device, constants: Mapping[int, Array]
 ) -> Blueprint:
     """Order a network for operands on `device`. `options.optimize` is from `read_strategy`."""
-    backend = choose_backend(options.backend, device, network.dtype)
+    dtypes = {operand.dtype for operand in network.operands}
+    backend = choose_backend(options.backend, device, network.dtype, *dtypes)
     tree, pairings = _ordered(network, options.optimize, options.minimize, frozenset(constants))
     variables = tuple(at for at in range(len(network.operands)) if at not in constants)
-    return Blueprint(network, options, backend, tree, pairings, variables)
+    return Blueprint(network, options, backend, tree, pairings, variables, device)
 
 
 @lru_cache(maxsize=128)

@@ -79,10 +79,12 @@ class Contraction:
     def _contract(self, arrays: Sequence[Array], out: Any) -> Any:
         blueprint = self._blueprint
         self._check_operands(arrays)
-        home = common_device(arrays) if arrays else blueprint.backend.device
+        home = common_device(arrays) if arrays else blueprint.home
         if out is not None:
             self._check_out(out, home)
-        device = home if blueprint.rearranges and arrays else blueprint.backend.device
+        output = blueprint.network.output
+        is_view = blueprint.rearranges and arrays and len(set(output)) == len(output)
+        device = home if is_view else blueprint.backend.device
         arrays = [move(array, device) for array in arrays]
         in_place = out is not None and home == device and self._can_write_to(out, arrays)
         forms, aligned = tuple(map(form_of, arrays)), tuple(map(is_aligned, arrays))

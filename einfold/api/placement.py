@@ -53,9 +53,9 @@ def name_of(device: Device) -> str:
     return "the host" if device is None else f"GPU {device}"
 
 
-def choose_backend(name: str, device: Device, dtype: DType) -> Backend:
-    """The backend for a `dtype` contraction of operands on `device`."""
-    if is_numpy_only(dtype):
+def choose_backend(name: str, device: Device, *dtypes: DType) -> Backend:
+    """The backend for operands on `device`, given their dtypes and the result's."""
+    if any(map(is_numpy_only, dtypes)):
         return get_backend("numpy")
     if name == "auto":
         name = "cpu" if device is None else "cuda"

@@ -89,6 +89,8 @@ class Recipe:
     def _new_shortcut(self) -> Shortcut | None:
         blueprint, network = self._blueprint, self._blueprint.network
         executable = self._executable if self._schedule else None
+        if not self._forms and blueprint.home != blueprint.backend.device:
+            return None  # With no operand to decline, it would leave the result where it was made.
         copies = any(intake.copied is not None for intake in self._intakes)
         if executable is None or copies or self._storage != network.dtype or self._writes_diagonal:
             # An object result may be None, which is how a shortcut declines.
