@@ -32,6 +32,7 @@ _QUICK_AXES = 128
 _LIGHT_MULTIPLY_ADDS = 10**7
 _LIGHT_BYTES = 4 * 2**20
 _LIGHT_THREADS = 4
+_LIGHT_SHARES = 256  # As many as requests may be open by default. Matters only in a small budget.
 # Once compiled, these take 1 to 40 microseconds: less of the event loop's time than handing them to
 # a thread does, and waking that thread would add a third to the request's latency.
 _TINY_MULTIPLY_ADDS = 2**13
@@ -43,7 +44,8 @@ class Engine:
     """Owns the memory budget, the threads and the worker processes."""
 
     def __init__(self, settings: Settings) -> None:
-        self.memory = Budget("max_memory_bytes", settings.max_memory_bytes)
+        light = min(_LIGHT_BYTES, settings.max_memory_bytes // _LIGHT_SHARES)
+        self.memory = Budget("max_memory_bytes", settings.max_memory_bytes, light)
         self.running = Budget("max_running", settings.max_running)
         self._searching = Budget("max_running", settings.max_running)
         self._decoding = Budget("max_running", settings.max_running)

@@ -1,0 +1,80 @@
+"""Connections that are kept between calls, apart for each process and each event loop.
+
+A forked child that used its parent's socket would read replies that are meant for others. What it
+inherits is left alone, because closing a pool takes a lock that a thread of the parent may hold.
+"""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncGenerator
+
+import httpx
+
+from einfold.errors import RequestError
+
+
+class _Pools:
+    def __init__(self) -> None:
+        self._tls = httpx.create_ssl_context()  # It is slow to make, so the pools share it.
+        self._is_closed = False
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise RequestError(
+                "the client is closed; make a new one, and find any job again with its job(id)"
+            )
+
+
+class BlockingPools(_Pools):
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_process: dict[int, httpx.Client] = {}
+        weakref.finalize(self, _close_own, self._by_process)  # Once the client's jobs are gone too.
+
+    def current(self) -> httpx.Client:
+        self._require_open()
+        pools, process = self._by_process, os.getpid()
+        return pools.get(process) or pools.setdefault(process, httpx.Client(verify=self._tls))
+
+    def close(self) -> None:
+        self._is_closed = True
+        _close_own(self._by_process)
+
+
+class AsyncPools(_Pools):
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_loop: dict[
+            tuple[int, asyncio.AbstractEventLoop], tuple[httpx.AsyncClient, AsyncGenerator[None]]
+        ] = {}
+
+    async def current(self) -> httpx.AsyncClient:
+        self._require_open()
+        key = os.getpid(), asyncio.get_running_loop()
+        if key not in self._by_loop:
+            for process, loop in list(self._by_loop):
+                if loop.is_closed():
+                    self._by_loop.pop((process, loop), None)
+            pool = httpx.AsyncClient(verify=self._tls)
+            self._by_loop[key] = pool, (lifetime := _lifetime(pool))
+            await anext(lifetime)
+        return self._by_loop[key][0]
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if own := self._by_loop.pop((os.getpid(), asyncio.get_running_loop()), None):
+            await own[1].aclose()
+
+
+def _close_own(pools: dict[int, httpx.Client]) -> None:
+    if pool := pools.get(os.getpid()):
+        pool.close()
+
+
+async def _lifetime(pool: httpx.AsyncClient) -> AsyncGenerator[None]:
+    """A loop closes its generators as it ends, which is the last chance to close its sockets."""
+    try:
+        yield
+    finally:
+        await pool.aclose()

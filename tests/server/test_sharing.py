@@ -1,0 +1,71 @@
+"""Requests and jobs that want the same memory, cache or workers."""
+
+import asyncio
+import time
+
+import numpy as np
+import pytest
+
+from einfold.server import budget
+from einfold.server.budget import Budget, Share
+from tests.serving import Server, binary_request, read_reply, until
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    settings = {
+        "max_memory_bytes": "8MiB",
+        "max_cache_bytes": "12MiB",
+        "max_storage_bytes": "32MiB",
+        "max_running": 1,
+        "max_search_seconds": 600,
+    }
+    with Server(tmp_path_factory.mktemp("shared"), **settings) as server:
+        server.client = server.connect(retries=0)
+        yield server
+
+
+def summing(nbytes):
+    return binary_request({"a": np.ones(nbytes // 8)}, equation="i->")
+
+
+def test_a_large_job_is_not_overtaken_for_ever(shared):
+    body = summing(3 * MIB)
+    with shared.partial_request("POST", "/v1/einsum", body, 1000) as first:
+        until(lambda: shared.metric("memory_bytes"))
+        job = shared.client.submit("i->", np.ones(6 * MIB // 8))
+        until(lambda: shared.metric("waiting"))
+        time.sleep(budget._OVERTAKING_SECONDS)
+        assert shared.client.einsum("i->", np.ones(MIB // 8)) == MIB // 8  # It fits beside the job.
+        with shared.partial_request("POST", "/v1/einsum", body, 1000) as second:
+            until(lambda: shared.metric("waiting") == 2, 10)
+            first.sendall(body[1000:])
+            assert job.result(30) == 6 * MIB // 8
+            second.sendall(body[1000:])
+            assert read_reply(first)[0] == read_reply(second)[0] == 200
+
+
+def test_light_shares_and_holders_that_the_oldest_waits_for_still_go_ahead(monkeypatch):
+    monkeypatch.setattr(budget, "_OVERTAKING_SECONDS", -1)
+
+    async def contend():
+        memory, order = Budget("memory", 100, light=2), []
+
+        async def use(name, share, amount):
+            with share:
+                await share.resize(amount)
+                order.append(name)
+
+        holder = Share(memory, 5)
+        await holder.resize(10)
+        await asyncio.gather(
+            use("oldest", Share(memory, 5), 100),
+            use("newcomer", Share(memory, 5), 20),
+            use("light", Share(memory, 5), 2),
+            use("holder", holder, 50),
+        )
+        return order, memory.used
+
+    assert asyncio.run(contend()) == (["light", "holder", "oldest", "newcomer"], 0)
