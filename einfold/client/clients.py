@@ -1,6 +1,5 @@
 """`Client` and `AsyncClient`: the same operations, each bound to a driver."""
 
-import weakref
 from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
@@ -11,6 +10,7 @@ from einfold.client import operations
 from einfold.client.drivers import run_async, run_blocking
 from einfold.client.exchange import Session, Steps
 from einfold.client.operations import Ticket
+from einfold.client.pools import AsyncPools, BlockingPools
 from einfold.errors import OptionError
 
 _Arguments = ParamSpec("_Arguments")
@@ -23,7 +23,7 @@ def _blocking(
 ) -> Callable[Concatenate[Any, _Arguments], _Value]:
     @wraps(operation, assigned=("__name__", "__doc__"))
     def method(self: Any, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
-        return run_blocking(self._subject.http, operation(self._subject, *args, **kwargs))
+        return run_blocking(self._subject.pools, operation(self._subject, *args, **kwargs))
 
     return method
 
@@ -33,7 +33,7 @@ def _awaitable(
 ) -> Callable[Concatenate[Any, _Arguments], Coroutine[Any, Any, _Value]]:
     @wraps(operation, assigned=("__name__", "__doc__"))
     async def method(self: Any, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
-        return await run_async(self._subject.http, operation(self._subject, *args, **kwargs))
+        return await run_async(self._subject.pools, operation(self._subject, *args, **kwargs))
 
     return method
 
@@ -102,24 +102,22 @@ class _BaseClient:
             raise OptionError("token must be printable ASCII")
         connect = min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
         self._subject = Session(
-            type(self)._open(),
+            self._open(),
             str(address.copy_with(query=None, fragment=None)).rstrip("/"),
             {"authorization": f"Bearer {token}"} if token else {},
             httpx.Timeout(timeout, connect=connect).as_dict(),
             retries,
             progress,
         )
-        if isinstance(self._subject.http, httpx.Client):  # Once its jobs are dropped too.
-            weakref.finalize(self._subject, self._subject.http.close)
 
     def __repr__(self) -> str:
         return f"<einfold.{type(self).__name__} of {self._subject.address}>"
 
 
 class Client(_BaseClient):
-    """A connection to `einfold serve`, which threads may share."""
+    """A connection to `einfold serve`, which threads and forked processes may share."""
 
-    _open = httpx.Client
+    _open = BlockingPools
 
     einsum = _blocking(operations.einsum)
     einsum_into = _blocking(operations.einsum_into)
@@ -134,7 +132,7 @@ class Client(_BaseClient):
 
     def close(self) -> None:
         """Close the connections. The end of a `with` block does too."""
-        self._subject.http.close()
+        self._subject.pools.close()
 
     def __enter__(self) -> Self:
         return self
@@ -146,7 +144,7 @@ class Client(_BaseClient):
 class AsyncClient(_BaseClient):
     """A `Client` whose methods are awaited, on asyncio."""
 
-    _open = httpx.AsyncClient
+    _open = AsyncPools
 
     einsum = _awaitable(operations.einsum)
     einsum_into = _awaitable(operations.einsum_into)
@@ -161,7 +159,7 @@ class AsyncClient(_BaseClient):
 
     async def close(self) -> None:
         """Close the connections. The end of an `async with` block does too."""
-        await self._subject.http.aclose()
+        await self._subject.pools.close()
 
     async def __aenter__(self) -> Self:
         return self

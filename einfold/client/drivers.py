@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import httpx
 
 from einfold.client.exchange import Exchange, Pause, Steps
+from einfold.client.pools import AsyncPools, BlockingPools
 from einfold.schemas.forms import Chunk
 
 _Value = TypeVar("_Value")
 
 
-def run_blocking(http: httpx.Client, steps: Steps[_Value]) -> _Value:
+def run_blocking(pools: BlockingPools, steps: Steps[_Value]) -> _Value:
     with closing(steps):
         step = _advance(steps, None)
         while not isinstance(step, StopIteration):
@@ -23,7 +24,8 @@ def run_blocking(http: httpx.Client, steps: Steps[_Value]) -> _Value:
                 time.sleep(step.seconds)
             else:
                 try:
-                    with closing(http.send(step.build(iter), stream=True)) as response:
+                    response = pools.current().send(step.build(iter), stream=True)
+                    with closing(response):
                         step.begin(response)
                         for chunk in response.iter_bytes():
                             step.take(chunk)
@@ -34,7 +36,7 @@ def run_blocking(http: httpx.Client, steps: Steps[_Value]) -> _Value:
     return value
 
 
-async def run_async(http: httpx.AsyncClient, steps: Steps[_Value]) -> _Value:
+async def run_async(pools: AsyncPools, steps: Steps[_Value]) -> _Value:
     with closing(steps):
         step = _advance(steps, None)
         while not isinstance(step, StopIteration):
@@ -43,6 +45,7 @@ async def run_async(http: httpx.AsyncClient, steps: Steps[_Value]) -> _Value:
                 await asyncio.sleep(step.seconds)
             else:
                 try:
+                    http = await pools.current()
                     response = await http.send(step.build(_politely), stream=True)
                     async with aclosing(response):
                         step.begin(response)

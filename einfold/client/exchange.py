@@ -37,8 +37,8 @@ _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 class Session:
     """A client's connections and settings."""
 
-    http: Any
-    """An `httpx.Client` or an `httpx.AsyncClient`, for the driver."""
+    pools: Any
+    """`BlockingPools` or `AsyncPools`, for the driver."""
     url: str
     headers: dict[str, str]
     timeouts: dict[str, float | None]

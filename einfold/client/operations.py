@@ -29,8 +29,8 @@ class Ticket:
     delivery: Delivery
 
     @property
-    def http(self) -> Any:
-        return self.session.http
+    def pools(self) -> Any:
+        return self.session.pools
 
     @property
     def path(self) -> str:

@@ -56,6 +56,37 @@ def test_the_async_client_does_everything_and_many_things_at_once(server, client
     asyncio.run(use())
 
 
+FORKING = """
+import multiprocessing, sys, einfold
+client = einfold.Client(sys.argv[1], timeout=10, retries=0)
+def echo(number):
+    return int(client.einsum("i->", [number]))
+echo(0)
+with multiprocessing.get_context("fork").Pool(4) as pool:
+    print(pool.map(echo, range(40), 1) + [echo(40)])
+"""
+
+
+def test_forked_processes_each_get_their_own_answers(server):
+    run = subprocess.run([sys.executable, "-c", FORKING, server.url], capture_output=True)
+    assert run.stdout.decode().strip() == str(list(range(41))), run.stderr
+
+
+def test_an_async_client_serves_one_event_loop_after_another(server):
+    remote = einfold.AsyncClient(server.url, retries=0)
+    assert [asyncio.run(remote.einsum("i->", [n, 1])) for n in range(3)] == [1, 2, 3]
+    asyncio.run(remote.close())
+    with pytest.raises(einfold.RequestError, match="closed"):
+        asyncio.run(remote.tensors())
+
+
+def test_a_closed_client_says_so(server):
+    with einfold.Client(server.url) as client:
+        client.tensors()
+    with pytest.raises(einfold.RequestError, match="closed"):
+        client.tensors()
+
+
 def test_bars_show_for_transfers_and_jobs_when_asked_and_not_in_a_pipe(client, capsys):
     client.get(client.put("a", LARGE))
     assert capsys.readouterr() == ("", "")
