@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import re
+from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from secrets import token_hex
 from time import perf_counter
 from typing import Any
@@ -27,6 +29,7 @@ _PROBES = ("/healthz", "/readyz")
 _PUBLIC = re.compile(r"/(healthz|readyz|docs|openapi\.json|inspect(/[\w.]*)?)?")
 _GIVEN_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _CLIENT_LEFT = 499  # As nginx logs it.
+_LAST_REPLY_SECONDS = 1  # A cancelled request has at most a write of 4 MiB to see out.
 _HTTP_ERRORS = {401: errors.AccessError, 403: errors.AccessError, 404: errors.NotFoundError}
 
 
@@ -39,11 +42,12 @@ class Gate:
         self._metrics = metrics
         self._access = Access(settings)
         self._open_requests = 0
+        self._tasks: set[asyncio.Task[Any]] = set()
         metrics.open_requests.set_function(lambda: self._open_requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            return await self._app(scope, partial(self._receive_after_requests, receive), send)
         start, headers = perf_counter(), Headers(scope=scope)
         given_id = headers.get("x-request-id", "")
         request_id = given_id if _GIVEN_ID.fullmatch(given_id) else token_hex(8)
@@ -62,16 +66,31 @@ class Gate:
             except TimeoutError:
                 raise ClientDisconnect from None
 
+        task = asyncio.current_task()
+        assert task
+        self._tasks.add(task)
         try:
             await self._serve(scope, receive, send_with_id, headers, record)
         except ClientDisconnect:
             record["status"] = _CLIENT_LEFT
+        except asyncio.CancelledError:  # By uvicorn, when the time to shut down is up.
+            task.uncancel()
+            if "status" not in record:
+                await self._interruption(scope.get("visit"), record)(scope, receive, send_with_id)
         except Exception as error:
             reply = self._refusal(error, record)
             if "status" not in record:
                 await reply(scope, receive, send_with_id)
         finally:
+            self._tasks.remove(task)
             self._account(scope, record, perf_counter() - start)
+
+    async def _receive_after_requests(self, receive: Receive) -> Message:
+        """The lifespan's next event. Uvicorn does not wait for the requests that it cancels."""
+        event = await receive()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_LAST_REPLY_SECONDS)
+        return event
 
     async def _serve(
         self, scope: Scope, receive: Receive, send: Send, headers: Headers, record: dict[str, Any]
@@ -96,6 +115,16 @@ class Gate:
         finally:
             self._open_requests -= 1
 
+    def _interruption(self, visit: Visit | None, record: dict[str, Any]) -> Response:
+        seconds = self._settings.shutdown_seconds
+        cause = f"the server is stopping, and the request outlasted shutdown_seconds={seconds:g}"
+        if not (visit and visit.may_have_committed):
+            return self._refusal(errors.OverloadError(cause, "shutdown_seconds"), record)
+        error = errors.EinfoldError(f"{cause}; it may have had its effect")
+        reply = self._report(problem_of(error, 503), record)
+        del reply.headers["retry-after"]
+        return reply
+
     def _refusal(self, error: Exception, record: dict[str, Any]) -> Response:
         headers = None
         if isinstance(error, HTTPException):
@@ -110,6 +139,14 @@ class Gate:
             _log.error("request failed", exc_info=error, extra={"fields": record})
             detail = f"the server failed; its log has the cause, under request {record['request']}"
             problem = problem_of(errors.EinfoldError(detail))
+        return self._report(problem, record, headers)
+
+    def _report(
+        self,
+        problem: dict[str, Any],
+        record: dict[str, Any],
+        headers: Mapping[str, str] | None = None,
+    ) -> Response:
         record["problem"] = problem["type"].rpartition(":")[2]
         if "limit" in problem:
             record["limit"] = problem["limit"]

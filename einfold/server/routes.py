@@ -87,6 +87,7 @@ async def get_tensor(name: str, request: Request) -> Response:
 async def delete_tensor(name: str, request: Request) -> Response:
     """Work that already uses the tensor goes on with it."""
     service, visit = _context(request)
+    visit.may_have_committed = True
     await service.tensors.delete(visit.owner, checked_name(name))
     return Response(status_code=204)
 
@@ -117,6 +118,7 @@ async def cancel_job(id: str, request: Request) -> Response:
     """Stop the job, or discard its result if it is done."""
     service, visit = _context(request)
     job = service.jobs.get(visit.owner, id)
+    visit.may_have_committed = True
     await service.jobs.cancel(job)
     return json_reply(service.jobs.info(job))
 

@@ -2,9 +2,10 @@
 
 import json
 import logging
+import os
+import signal
 import socket
 import sys
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import uvicorn
@@ -44,7 +45,8 @@ def keep_heap_warm() -> None:
 
 
 def serve(settings: Settings) -> None:
-    """Until SIGINT or SIGTERM. Then open requests get `shutdown_seconds` to finish."""
+    """Until SIGINT or SIGTERM. Then open requests get `shutdown_seconds` to finish,
+    and the process ends."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     keep_heap_warm()
     handler = logging.StreamHandler()
@@ -68,9 +70,12 @@ def serve(settings: Settings) -> None:
             "backend": settings.backend,
             "data_dir": str(settings.data_dir.absolute()),
         }
+        # Uvicorn passes the signal on to these once it has shut down. An ordinary exit would wait
+        # for the threads of contractions, which cannot be stopped.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, lambda *_: os._exit(0))
         logging.getLogger("einfold").info("listening", extra={"fields": fields})
-        with suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listener])
+        uvicorn.Server(config).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

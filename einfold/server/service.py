@@ -6,6 +6,7 @@ A binary body's data is read last, so a request is refused on its header alone.
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 from uuid import uuid4
@@ -30,12 +31,15 @@ from einfold.server.tensors import Cache, Stored, Tensors
 from einfold.server.work import describe_work
 
 
-class Visit(NamedTuple):
+@dataclass
+class Visit:
     """What belongs to one request."""
 
     owner: str
     held: ExitStack
     """Memory and files, which are let go once the reply is sent."""
+    may_have_committed: bool = False
+    """Set before a write that lasts, which goes through even if the request is then cancelled."""
 
 
 class _Admitted(NamedTuple):
@@ -94,6 +98,7 @@ class Service:
         if target is None:
             return result
         await _write(target.file, sole_header("tensor", target.form), body, [], [result])
+        visit.may_have_committed = True
         await self.tensors.assign(target)
         return target
 
@@ -103,6 +108,7 @@ class Service:
         await self._settle(body, tensors, memory)
         target = self._allot(visit, name, tensors.forms[0])
         await _write(target.file, sole_header("tensor", target.form), body, *tensors)
+        visit.may_have_committed = True
         await self.tensors.assign(target)
         return target
 
@@ -136,6 +142,7 @@ class Service:
         inputs = [file for file in inputs if file.path.name in named]
         status = Status(result.path.name, result.nbytes, spec.options.order, body.is_binary)
         job = Job(uuid4().hex, visit.owner, status, result, inputs)
+        visit.may_have_committed = True
         await self.jobs.accept(job, describe_work(spec, cost.path, operands, needed, in_stages))
         return job
 

@@ -3,15 +3,20 @@ import re
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
+import einfold
 from einfold.server.settings import Settings
-from tests.serving import PRODUCT, binary_request, is_gone, problem, read_reply, until
+from tests.serving import PRODUCT, binary_request, is_gone, problem, read_reply, slow_product, until
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -73,8 +78,28 @@ def test_a_stop_lets_open_requests_finish_and_leaves_no_process(start_server, st
         until(refuses_connections)
         connection.sendall(body[1000:])
         assert safetensors.numpy.load(read_reply(connection)[1])["result"] == 1000
-    assert server.process.wait() in (0, -signal.SIGTERM)
+    assert server.process.wait() == 0
     assert is_gone(worker)
+
+
+def test_requests_that_outlast_a_stop_are_told_if_they_may_be_sent_again(start_server):
+    server = start_server(shutdown_seconds=0)
+    arguments, options = slow_product(6000)
+    with ThreadPoolExecutor() as threads:
+        long = threads.submit(server.connect(retries=0).einsum, *arguments, **options)
+        until(lambda: server.metric("running"))
+        with closing(sqlite3.connect(server.data / "einfold.sqlite")) as database:
+            database.execute("BEGIN IMMEDIATE")  # Holds the server in mid-commit.
+            storing = threads.submit(server.http.put, "/v1/tensors/x", json=[1])
+            until(server.files)
+            time.sleep(0.2)
+            server.process.send_signal(signal.SIGINT)
+            reply = storing.result()
+        assert "may have had its effect" in problem(reply, 503)["detail"]
+        assert "retry-after" not in reply.headers
+        with pytest.raises(einfold.OverloadError, match="shutdown_seconds"):
+            long.result()
+    assert server.process.wait(10) == 0
 
 
 def test_the_manuals_examples_run(server, client, capsys):
