@@ -86,6 +86,14 @@ def test_the_general_kernel_runs_any_network_in_any_order_that_its_graph_allows(
     assert sum(program.graphed > 4 for program in emulated.programs) > 3
 
 
+@pytest.mark.parametrize("general", [False, True])
+def test_out_may_run_backwards(emulated, general):
+    emulated.general = general
+    a, out = random_array(np.random.default_rng(0), (40, 40)), np.zeros((40, 80))[::-1, ::-2]
+    einfold.compile("ij,jk->ik", a, a)(a, a, out=out)
+    assert_same(out, a @ a)
+
+
 def test_operands_may_start_off_a_vectors_boundary(emulated):
     flat = random_array(np.random.default_rng(0), (1 + 128 * 128,), "f4")
     matrix = flat[1:].reshape(128, 128)

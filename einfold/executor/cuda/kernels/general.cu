@@ -28,6 +28,7 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments step) {
     const auto start = offsets_at(step.loops, step.kept_loops, output < step.outputs ? output : 0);
     const Left* left = resolve<const Left>(step.addresses.left) + start.left;
     const Right* right = resolve<const Right>(step.addresses.right) + start.right;
+    Result* result = resolve<Result>(step.addresses.result) + start.result;
     await_predecessors();
 
     Value total = {}, chunk = {};
@@ -50,6 +51,6 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments step) {
     add(total, chunk);
     for (unsigned mask = 1; mask < step.sum_threads; mask *= 2) add(total, exchange(total, mask));
     if (sharer == 0 && output < step.outputs) {
-        convert(resolve<Result>(step.addresses.result)[start.result + split * step.split_stride], total);
+        convert(result[split * step.split_stride], total);
     }
 }
