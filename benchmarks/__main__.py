@@ -30,7 +30,8 @@ def main() -> None:
 
     races = {}
     for suite in arguments.suites or SUITES[device]:
-        cases = [case._replace(dtype=arguments.dtype or case.dtype) for case in load(suite)]
+        dtype = arguments.dtype or ("float32" if (device, suite) == ("gpu", "pairs") else None)
+        cases = [case._replace(dtype=dtype or case.dtype) for case in load(suite)]
         races[suite] = race(cases, peers, device, arguments.patience)
     sections = {
         "speeds": report.speeds(races, peers),
