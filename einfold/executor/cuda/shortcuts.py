@@ -33,12 +33,8 @@ def pair_shortcut(
     """For two operands and one kernel, with no workspace."""
     (left_shape, left_strides, left_dtype), (right_shape, right_strides, right_dtype) = operands
     shape, strides, dtype = result
-    nbytes, number, ndarray, allocate = (
-        prod(shape) * dtype.itemsize,
-        device.number,
-        cupy.ndarray,
-        device.allocate,
-    )
+    nbytes = prod(shape) * dtype.itemsize
+    number, ndarray, allocate = device.number, cupy.ndarray, device.allocate
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
     def contract(arrays: tuple[Any, ...]) -> Any:
@@ -79,12 +75,8 @@ def any_shortcut(
     """`start` takes the stream, and a list of the operands' and the result's addresses."""
     forms, fixed = list(map(tuple, operands)), list(map(address_of, constants))
     shape, strides, dtype = result
-    nbytes, number, ndarray, allocate = (
-        prod(shape) * dtype.itemsize,
-        device.number,
-        cupy.ndarray,
-        device.allocate,
-    )
+    nbytes = prod(shape) * dtype.itemsize
+    number, ndarray, allocate = device.number, cupy.ndarray, device.allocate
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
     is_long, shapes = len(forms) >= _MANY_OPERANDS, [form.shape for form in operands]
     # The last call's operands, weakly, and their addresses. It is replaced whole, never changed.
