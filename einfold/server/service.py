@@ -14,6 +14,7 @@ from uuid import uuid4
 import numpy as np
 
 from einfold.api.placement import choose_backend
+from einfold.errors import OverloadError
 from einfold.schemas.binary import sole_header, write_header
 from einfold.schemas.forms import Chunk, Form, HostArray, chunks_of
 from einfold.schemas.models import EinsumRequest, JobRequest
@@ -83,10 +84,18 @@ class Service:
         call, spec, cost, resident, memory = await self._admit(visit, body, EinsumRequest)
         subject, advice = "the plan has {} multiply-adds", "; submit it as a job"
         self.settings.require("max_multiply_adds", cost.multiply_adds, subject, advice)
-        copies = {n: visit.held.enter_context(self.cache.use(each)) for n, each in resident.items()}
-        uncached = [copy.stored.form for copy in copies.values() if not copy.is_cached]
-        needed = engine.memory_needed(_bytes(call.tensors.forms + uncached), cost.peak_bytes, cost)
+        # Only what an idle server could not do is refused for good.
+        overflow = self.cache.overflow(resident.values())
+        needed = engine.memory_needed(_bytes(call.tensors.forms) + overflow, cost.peak_bytes, cost)
         target = None if call.into is None else self._allot(visit, call.into, cost.result)
+        copies = visit.held.enter_context(self.cache.use(resident.values())) if resident else {}
+        needed += _bytes([c.stored.form for c in copies.values() if not c.is_cached]) - overflow
+        if needed > engine.memory.capacity:
+            raise OverloadError(
+                "other requests are using the part of max_cache_bytes that the resident operands "
+                "need, and they do not fit max_memory_bytes",
+                "max_cache_bytes",
+            )
         await memory.resize(needed)
 
         arrays = [await body.read_array(form) for form in call.tensors.streamed]

@@ -3,8 +3,8 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -103,8 +103,23 @@ class Cache:
         self._copies: dict[File, Copy] = {}  # Last is latest.
 
     @contextmanager
-    def use(self, stored: Stored) -> Iterator[Copy]:
-        """If there is no room, the copy is not cached, and its user must pay for the memory."""
+    def use(self, tensors: Iterable[Stored]) -> Iterator[dict[str, Copy]]:
+        """By name. A copy that there is no room for is not cached, and its user must pay for it."""
+        with ExitStack() as held:
+            yield {each.name: held.enter_context(self._use(each)) for each in _in_turn(tensors)}
+
+    def overflow(self, tensors: Iterable[Stored]) -> int:
+        """The bytes that `use` would leave uncached if nobody else were using the cache."""
+        room, overflow = self._capacity, 0
+        for stored in _in_turn(tensors):
+            if stored.form.nbytes <= room:
+                room -= stored.form.nbytes
+            else:
+                overflow += stored.form.nbytes
+        return overflow
+
+    @contextmanager
+    def _use(self, stored: Stored) -> Iterator[Copy]:
         with stored.file.hold() as file:
             copy = self._copies.pop(file, None) or self._admit(stored)
             if copy.is_cached:
@@ -133,3 +148,8 @@ class Cache:
 
     def _drop(self, file: File) -> None:
         self.used -= self._copies.pop(file).stored.form.nbytes
+
+
+def _in_turn(tensors: Iterable[Stored]) -> list[Stored]:
+    """Largest first, so that a small one does not keep out one that only the cache can hold."""
+    return sorted(tensors, key=lambda stored: stored.form.nbytes, reverse=True)

@@ -6,9 +6,10 @@ import time
 import numpy as np
 import pytest
 
+import einfold
 from einfold.server import budget
 from einfold.server.budget import Budget, Share
-from tests.serving import Server, binary_request, read_reply, until
+from tests.serving import Server, binary_request, problem, read_reply, until
 
 MIB = 2**20
 
@@ -69,3 +70,25 @@ def test_light_shares_and_holders_that_the_oldest_waits_for_still_go_ahead(monke
         return order, memory.used
 
     assert asyncio.run(contend()) == (["light", "holder", "oldest", "newcomer"], 0)
+
+
+def test_a_tensor_that_others_keep_out_of_the_cache_is_refused_only_for_now(shared):
+    client, length = shared.client, 9 * MIB // 8
+    pinned, other = (client.put(name, np.ones(length)) for name in ("pinned", "other"))
+    operands = [{"ref": "pinned"}, {"tensor": "x"}]
+    body = binary_request({"x": np.ones(2)}, equation="i,j->", operands=operands)
+    with shared.partial_request("POST", "/v1/einsum", body, len(body) - 8) as connection:
+        until(lambda: shared.metric("cache_bytes"))
+        request = {"equation": "i->", "operands": [{"ref": "other"}]}
+        reply = shared.http.post("/v1/einsum", json=request)
+        assert problem(reply, 503)["limit"] == "max_cache_bytes"
+        assert "retry-after" in reply.headers
+        connection.sendall(body[-8:])
+        assert read_reply(connection)[0] == 200
+    assert client.einsum("i->", other) == length
+    small = client.put("small", np.ones(4 * MIB // 8))
+    assert client.einsum("i,j->", small, other) == length * small.shape[0]
+    with pytest.raises(einfold.OutOfMemoryError):
+        client.einsum("i,i", pinned, other)
+    for handle in (pinned, other, small):
+        client.delete(handle)
