@@ -27,6 +27,8 @@ from einfold.schemas.text import NESTING, Text, read_json, write_json
 BINARY = "application/octet-stream"
 FORMAT_VERSION = 1
 PREFIX_BYTES = 8
+LARGE_BYTES = 4 * 2**20
+"""Data past this takes many times as long to send as a round trip does."""
 
 _ALIGNMENT = 64  # Of the data, so that a mapped or buffered file needs no copy.
 _HEADERS_KEPT = 256  # Calls repeat, and a header costs more than a small contraction does.

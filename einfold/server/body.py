@@ -2,16 +2,19 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
 
 import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from einfold.errors import DeadlineError, RequestError
-from einfold.schemas.binary import BINARY, PREFIX_BYTES, header_length
+from einfold.schemas.binary import BINARY, LARGE_BYTES, PREFIX_BYTES, header_length
 from einfold.schemas.forms import CHUNK_BYTES, Form, HostArray, bytes_of, clean_bools
 from einfold.schemas.text import JSON, Text
 from einfold.server.settings import Settings
+
+_Value = TypeVar("_Value")
 
 
 class Body:
@@ -88,6 +91,34 @@ class Body:
     async def finish(self) -> None:
         if await self._fill():
             raise RequestError("the body goes on past the tensors that its header describes")
+
+    async def unless_client_leaves(self, work: Awaitable[_Value]) -> _Value:
+        """Await the work, or cancel it once nobody is left to take its answer."""
+        working, watching = asyncio.ensure_future(work), asyncio.create_task(self._read_ahead())
+        try:
+            await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
+            if not working.done() and watching.result():
+                raise ClientDisconnect
+            return await working
+        finally:
+            working.cancel()
+            watching.cancel()
+            await asyncio.gather(working, watching, return_exceptions=True)
+
+    async def _read_ahead(self) -> bool:
+        """Whether the client left. That shows only behind its data, of which little is kept."""
+        ahead = bytearray(self._pending)
+        try:
+            while len(ahead) <= LARGE_BYTES or not self._has_more:
+                message = await self._receive()
+                if message["type"] != "http.request":
+                    return True
+                piece, self._has_more = message.get("body", b""), message.get("more_body", False)
+                ahead += piece
+                self._received += len(piece)
+            return False
+        finally:
+            self._pending = memoryview(ahead)
 
     async def _read(self, count: int) -> bytes:
         return b"".join([piece async for piece in self.pieces(count)])

@@ -46,9 +46,10 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         light = min(_LIGHT_BYTES, settings.max_memory_bytes // _LIGHT_SHARES)
         self.memory = Budget("max_memory_bytes", settings.max_memory_bytes, light)
-        self.running = Budget("max_running", settings.max_running)
+        self._running = Budget("max_running", settings.max_running)
         self._searching = Budget("max_running", settings.max_running)
         self._decoding = Budget("max_running", settings.max_running)
+        self.slots = (self._running, self._searching, self._decoding)
         self._settings = settings
         self._light = ThreadPoolExecutor(_LIGHT_THREADS, "einfold-light")
         self._heavy = ThreadPoolExecutor(settings.max_running, "einfold-heavy")
@@ -83,10 +84,11 @@ class Engine:
         arguments = (text, self._settings, *arguments)
         if len(text) <= _TEXT_BYTES_ON_THREAD:
             return await self._run_light(decoder, *arguments)
-        return await self._in_worker(self._decoding, None, decoder, *arguments)
+        decoding = self._in_worker(self._decoding, None, decoder, *arguments)
+        return await body.unless_client_leaves(decoding)
 
-    async def search(self, planner: Callable[[Spec], _Value], spec: Spec) -> _Value:
-        """Call a function that plans, within the limit on search time."""
+    async def search(self, planner: Callable[[Spec], _Value], spec: Spec, body: Body) -> _Value:
+        """Call a function that plans, within the limit on search time, while the client stays."""
         strategy, seconds = spec.options.optimize, self._settings.max_search_seconds
         if (
             (strategy == "auto" or not isinstance(strategy, str))
@@ -96,7 +98,8 @@ class Engine:
         ):
             return await self._run_light(planner, spec)
         try:
-            return await self._in_worker(self._searching, seconds, planner, spec)
+            searching = self._in_worker(self._searching, seconds, planner, spec)
+            return await body.unless_client_leaves(searching)
         except TimeoutError:
             raise LimitError(
                 f"planning took longer than max_search_seconds={seconds:g}; "
@@ -104,8 +107,8 @@ class Engine:
                 "max_search_seconds",
             ) from None
 
-    async def cost(self, spec: Spec) -> Cost:
-        cost = self._costs.get(spec) or await self.search(assess, spec)
+    async def cost(self, spec: Spec, body: Body) -> Cost:
+        cost = self._costs.get(spec) or await self.search(assess, spec, body)
         _remember(self._costs, spec, cost)
         return cost
 
@@ -138,7 +141,7 @@ class Engine:
             return on_host(ready(*operands))
         if cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES:
             return await self._run_light(contract, spec, cost.path, operands)
-        with self.share(self.running) as slot:
+        with self.share(self._running) as slot:
             await slot.resize(1)
             if await has_left():
                 raise ClientDisconnect

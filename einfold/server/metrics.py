@@ -28,15 +28,19 @@ class Metrics:
         self.refusals = counter("refusals", "Requests that were past a limit.", ["limit"])
         self.open_requests = gauge("open_requests", "Requests that are being handled.")
 
-        memory, running = service.engine.memory, service.engine.running
+        memory, slots = service.engine.memory, service.engine.slots
         for name, meaning, read in (
             ("memory_bytes", "Reserved by requests and jobs.", lambda: memory.used),
             ("memory_limit_bytes", "max_memory_bytes.", lambda: memory.capacity),
-            ("running", "Contractions that count against max_running.", lambda: running.used),
+            (
+                "running",
+                "Contractions, searches and decodings that count against max_running.",
+                lambda: sum(each.used for each in slots),
+            ),
             (
                 "waiting",
-                "Requests and jobs that wait for memory or a thread.",
-                lambda: len(memory.waiting) + len(running.waiting),
+                "Requests and jobs that wait for memory, a thread or a worker.",
+                lambda: sum(len(each.waiting) for each in (memory, *slots)),
             ),
             ("cache_bytes", "Resident tensors that are loaded.", lambda: service.cache.used),
             ("storage_bytes", "Tensors and jobs on disk.", service.files.bytes_of.total),

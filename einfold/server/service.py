@@ -74,7 +74,7 @@ class Service:
     async def plan(self, body: Body) -> bytes:
         with self.engine.share(self.engine.memory) as memory:
             spec = await self.engine.decode(body, memory, decode.decode_plan)
-        return await self.engine.search(plan_as_json, spec)
+        return await self.engine.search(plan_as_json, spec, body)
 
     async def contract(
         self, visit: Visit, body: Body, has_left: Callable[[], Awaitable[bool]]
@@ -175,7 +175,7 @@ class Service:
         spec = call.spec._replace(
             forms=tuple(resident[n].form if isinstance(n, str) else forms[n] for n in call.operands)
         )
-        return _Admitted(call, spec, await self.engine.cost(spec), resident, memory)
+        return _Admitted(call, spec, await self.engine.cost(spec, body), resident, memory)
 
     async def _settle(self, body: Body, tensors: decode.Tensors, memory: Share) -> None:
         """After decoding, only the arrays that came of it take up memory."""

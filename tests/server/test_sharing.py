@@ -5,6 +5,8 @@ import time
 
 import numpy as np
 import pytest
+import safetensors.numpy
+from opt_einsum.testing import rand_equation
 
 import einfold
 from einfold.server import budget
@@ -92,3 +94,23 @@ def test_a_tensor_that_others_keep_out_of_the_cache_is_refused_only_for_now(shar
         client.einsum("i,i", pinned, other)
     for handle in (pinned, other, small):
         client.delete(handle)
+
+
+def test_searches_are_counted_and_end_when_their_clients_leave(shared):
+    equation, shapes = rand_equation(40, 6, d_min=2, d_max=2, seed=0)
+    tensors = {str(at): np.ones(shape, "u1") for at, shape in enumerate(shapes)}
+    body = binary_request(tensors, equation=equation, optimize="dp")
+    with shared.partial_request("POST", "/v1/einsum", body, len(body)):
+        until(lambda: shared.metric("running") == 1, 10)
+        with shared.partial_request("POST", "/v1/jobs", body, len(body) - 1):
+            until(lambda: shared.metric("waiting") == 1, 10)
+        until(lambda: shared.metric("waiting") == 0, 10)
+    until(lambda: shared.metric("running") == 0, 10)
+
+
+def test_data_that_comes_during_a_search_is_kept(shared):
+    for nbytes in (MIB, 6 * MIB):
+        array = np.arange(nbytes // 8)
+        body = binary_request({"a": array}, equation="i->", optimize="greedy")
+        with shared.partial_request("POST", "/v1/einsum", body, len(body)) as connection:
+            assert safetensors.numpy.load(read_reply(connection)[1])["result"] == array.sum()
