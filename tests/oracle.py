@@ -93,5 +93,5 @@ def expected(equation, *operands):
 
 def assert_same(got, want, note=""):
     got = np.asarray(got)
-    assert (got.shape, got.dtype) == (want.shape, want.dtype), note
+    assert (got.shape, got.dtype.name) == (want.shape, want.dtype.name), note
     assert np.array_equal(got, want), note

@@ -8,7 +8,7 @@ from einfold.api.blueprint import draw_up
 from einfold.api.constants import fold
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import read_call
-from einfold.api.intake import form_of
+from einfold.api.intake import form_of, is_aligned
 from einfold.api.placement import as_arrays, common_device, current
 from einfold.api.recipe import contiguous_strides
 from einfold.errors import ArgumentError, OptionError, ShapeError
@@ -51,6 +51,10 @@ def _contraction(
     checked = read_options(options)
     checked = checked._replace(optimize=read_strategy(checked.optimize))
     fixed = _read_constants(constants, len(parsed.terms))
+    if fixed and not isinstance(equation, str | bytes):
+        raise ArgumentError("constants need the equation as a string, not in the interleaved form")
+    if checked.order == "A" and not all(array.flags.f_contiguous for array in fixed.values()):
+        checked = checked._replace(order="C")
     if fixed and len(fixed) + len(given) != len(parsed.terms):
         raise ShapeError(
             f"the equation has {len(parsed.terms)} operand(s), but {len(given)} were given "
@@ -62,7 +66,7 @@ def _contraction(
     forms = list(map(form_of, arrays))
     for (at, shape), shape_dtype in zip(shapes.items(), read_dtypes(dtypes, len(shapes))):
         forms[at] = _dense_form(at, shape, shape_dtype)
-    every = list(forms)
+    every, aligned = list(forms), tuple(map(is_aligned, arrays))
     for position in sorted(fixed):
         every.insert(position, form_of(fixed[position]))
         arrays.insert(position, fixed[position])
@@ -76,7 +80,7 @@ def _contraction(
     )
     blueprint = draw_up(network, checked, common_device(arrays), fixed)
     with current(blueprint.backend.device):
-        return Contraction(fold(blueprint, fixed) if fixed else blueprint, tuple(forms))
+        return Contraction(fold(blueprint, fixed) if fixed else blueprint, tuple(forms), aligned)
 
 
 def is_shape(operand: Any) -> bool:

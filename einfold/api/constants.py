@@ -16,13 +16,12 @@ from einfold.planner.pairing import Pairing
 def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
     """Copy the constants, and contract every subtree that holds nothing else."""
     network, backend = blueprint.network, blueprint.backend
-    storage = backend.storage_dtype(network.dtype)
     known: dict[int, tuple[Tensor, Array]] = {}
     for position, given in constants.items():
         array = move(given, backend.device).copy(order="K")
         if blueprint.rearranges or network.is_empty:
             return blueprint._replace(constants=((Tensor(position, {}, array.dtype), array),))
-        intake = plan_intake(network, position, form_of(array), True, storage)
+        intake = plan_intake(network, position, form_of(array), True, backend)
         known[position] = (intake.tensor, intake.apply(array))
 
     remaining: list[Pairing] = []

@@ -1,13 +1,13 @@
 """A compiled contraction: the callable that `compile` returns and `einsum` caches."""
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache, partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NoReturn
 
 import numpy as np
 
 from einfold.api.blueprint import Blueprint
-from einfold.api.intake import form_of, is_addressable, is_aligned
+from einfold.api.intake import convert, form_of, is_addressable, is_aligned
 from einfold.api.placement import (
     Device,
     as_arrays,
@@ -30,6 +30,7 @@ from einfold.errors import (
     ShapeError,
 )
 from einfold.executor.backend import Array, ArrayForm
+from einfold.lazy import lazy
 from einfold.planner.dtypes import require_cast
 from einfold.planner.plan import Plan
 
@@ -39,9 +40,15 @@ _LAYOUTS_KEPT = 8  # Per contraction.
 class Contraction:
     """An equation planned for fixed shapes and dtypes. Call it with operands of any strides."""
 
-    def __init__(self, blueprint: Blueprint, forms: tuple[ArrayForm, ...]) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        forms: tuple[ArrayForm, ...],
+        aligned: tuple[bool, ...] | None = None,
+    ) -> None:
         self._blueprint = blueprint
         self._forms = forms
+        self._aligned = aligned or (True,) * len(forms)
         self._recipe_for = lru_cache(_LAYOUTS_KEPT)(partial(Recipe, blueprint))
         self._shortcuts: Shortcuts = ()
         self._shortcuts_into: Shortcuts = ()
@@ -61,7 +68,7 @@ class Contraction:
                 raise
             raise OutOfMemoryError(f"out of memory: {error}") from None
 
-    @cached_property
+    @lazy
     def plan(self) -> Plan:
         """The plan for operands laid out like those it was compiled for."""
         return self._first_recipe().describe()
@@ -69,12 +76,23 @@ class Contraction:
     def __repr__(self) -> str:
         return f"<einfold.Contraction {self._blueprint.network.equation}>"
 
+    def __deepcopy__(self, memo: object = None) -> "Contraction":
+        return self  # Nothing that a caller can see ever changes.
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            "a Contraction holds machine code and cannot be pickled; "
+            "send its plan, and compile again with optimize=plan"
+        )
+
     def _prepare(self) -> None:
         """Do now whatever the first call would have to."""
         self._shortcuts = with_shortcut((), self._first_recipe().shortcut())
 
     def _first_recipe(self) -> Recipe:
-        return self._recipe_for(self._forms, (True,) * len(self._forms), None)
+        return self._recipe_for(self._forms, self._aligned, None)
 
     def _contract(self, arrays: Sequence[Array], out: Any) -> Any:
         blueprint = self._blueprint
@@ -95,7 +113,7 @@ class Contraction:
             return out
         result = move(recipe.run(arrays), home)
         if out is not None:
-            out[...] = result.astype(out.dtype, copy=False)
+            (np.asarray(out) if home is None else out)[...] = convert(result, out.dtype, copy=False)
             return out
         self._shortcuts = with_shortcut(self._shortcuts, recipe.shortcut())
         return result[()] if home is None and not result.ndim else result

@@ -5,6 +5,8 @@ from functools import lru_cache
 from operator import index
 from typing import Any
 
+import numpy as np
+
 from einfold.api.blueprint import draw_up
 from einfold.api.contraction import Contraction, require_array
 from einfold.api.intake import form_of
@@ -103,12 +105,13 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
     left = list(range(a.ndim))
     right = [a_axes[b_axes.index(n)] if n in b_axes else a.ndim + n for n in range(b.ndim)]
     output = [label for label in left + right if label not in a_axes]
-    return einsum(f"{_letters(left)},{_letters(right)}->{_letters(output)}", a, b, **options)
+    result = einsum(f"{_letters(left)},{_letters(right)}->{_letters(output)}", a, b, **options)
+    return np.asarray(result) if isinstance(result, np.generic) else result
 
 
 def transpose(a: Any, axes: Any = None) -> Any:
     """A view with its axes permuted, as `numpy.transpose` gives."""
-    (array,) = as_arrays((a,))
+    array = a if isinstance(a, np.ndarray) else as_arrays((a,))[0]  # A subclass stays one.
     order = range(array.ndim)[::-1] if axes is None else _read_axes(axes, array.ndim)
     if len(order) != array.ndim:
         raise ShapeError(f"axes {order} do not name all {array.ndim} axes of the operand")

@@ -1,11 +1,15 @@
 """Operands as a backend reads them: in place if it can, or else as a converted copy."""
 
+from collections.abc import Callable
+from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from einfold.executor.backend import Array, ArrayForm
-from einfold.executor.views import viewer
-from einfold.planner.bind import Labels, Network
+import numpy as np
+
+from einfold.executor.backend import Array, ArrayForm, Backend
+from einfold.executor.views import view_by_strides, viewer
+from einfold.planner.bind import Network
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Tensor, dense_strides, label_strides, layout_of
 
@@ -14,20 +18,25 @@ class Intake(NamedTuple):
     """How one operand reaches the backend."""
 
     tensor: Tensor
-    axes: Labels
-    copied: Labels | None
-    """The layout of the copy, if there is one. It holds only the elements that are read."""
+    select: Callable[[Array], Array] | None
+    """Gives a view of what is to be copied, in the copy's order. None means in place."""
     promoted: DType
     copied_bytes: int
 
     def apply(self, array: Array) -> Array:
         """The array whose address goes with `tensor`."""
-        if self.copied is None:
+        if self.select is None:
             return array
-        view = viewer(self.axes, self.copied)(array)
+        view = self.select(array)
         if self.promoted != self.tensor.dtype:  # Rounded to half precision before it is widened.
-            view = view.astype(self.promoted, copy=False)
-        return view.astype(self.tensor.dtype, order="C")
+            view = convert(view, self.promoted, copy=False)
+        return convert(view, self.tensor.dtype, order="C")
+
+
+def convert(array: Array, dtype: DType, **how: Any) -> Array:
+    """`astype`, as silent about overflow as `numpy.einsum` is."""
+    with np.errstate(all="ignore"):
+        return array.astype(dtype, **how)
 
 
 def form_of(array: Array) -> ArrayForm:
@@ -44,15 +53,29 @@ def is_addressable(form: ArrayForm, dtype: DType) -> bool:
 
 
 def plan_intake(
-    network: Network, position: int, form: ArrayForm, aligned: bool, storage: DType
+    network: Network, position: int, form: ArrayForm, aligned: bool, backend: Backend
 ) -> Intake:
-    """Decide how a backend that reads `storage` gets the operand at `position`."""
-    axes = network.operands[position].axes
-    strides = label_strides(axes, form.shape, form.strides)
+    """Decide how a backend gets the operand at `position`."""
+    axes, storage = network.operands[position].axes, backend.storage_dtype(network.dtype)
+    in_bytes = label_strides(axes, form.shape, form.strides)
+    strides = {label: stride // form.dtype.itemsize for label, stride in in_bytes.items()}
     if aligned and storage == network.dtype and is_addressable(form, storage):
-        strides = {label: stride // storage.itemsize for label, stride in strides.items()}
-        return Intake(Tensor(position, strides, storage), axes, None, network.dtype, 0)
-    layout = tuple(label for label in layout_of(strides) if strides[label])
+        return Intake(Tensor(position, strides, storage), None, network.dtype, 0)
+
+    layout = tuple(label for label in layout_of(in_bytes) if in_bytes[label])
+    count = prod([network.sizes[label] for label in layout])
+    span = 1 + sum(stride * (network.sizes[label] - 1) for label, stride in strides.items())
+    runs_forward = is_addressable(form, form.dtype) and min(strides.values(), default=0) >= 0
+    if backend.device is None and runs_forward and span < count:
+        # Overlapping windows: convert the memory under them once, and keep the strides.
+        select = partial(view_by_strides, strides={0: 1}, sizes=[span])
+        return Intake(
+            Tensor(position, strides, storage), select, network.dtype, span * storage.itemsize
+        )
     strides = dict.fromkeys(strides, 0) | dense_strides(layout, network.sizes)
-    nbytes = prod([network.sizes[label] for label in layout]) * storage.itemsize
-    return Intake(Tensor(position, strides, storage), axes, layout, network.dtype, nbytes)
+    return Intake(
+        Tensor(position, strides, storage),
+        viewer(axes, layout),
+        network.dtype,
+        count * storage.itemsize,
+    )

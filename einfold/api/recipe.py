@@ -1,17 +1,18 @@
 """A contraction lowered for the strides of one call, and the work around its executable."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from math import prod
+from weakref import WeakMethod
 
 import numpy as np
 
 from einfold.api.blueprint import Blueprint
-from einfold.api.intake import plan_intake
+from einfold.api.intake import convert, plan_intake
 from einfold.api.shortcuts import host_shortcut
 from einfold.errors import OutOfMemoryError, ShapeError
 from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shortcut, WritesQuickly
 from einfold.executor.views import viewer
+from einfold.lazy import lazy
 from einfold.planner.bind import Network, Shape
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Problem, Schedule, Step, Strides, dense_strides, label_strides
@@ -48,7 +49,7 @@ class Recipe:
         if network.is_empty or self._rearranges:
             return
         self._intakes = [
-            plan_intake(network, position, form, is_aligned, self._storage)
+            plan_intake(network, position, form, is_aligned, backend)
             for position, form, is_aligned in zip(blueprint.variables, forms, aligned)
         ]
         tensors = [intake.tensor for intake in self._intakes]
@@ -68,7 +69,7 @@ class Recipe:
         if self._schedule:
             steps = self._schedule.steps
         else:
-            kernel = "view" if blueprint.rearranges else "none: the sum is empty"
+            kernel = "none: a view or a copy" if blueprint.rearranges else "none: the sum is empty"
             steps = tuple(
                 Step(pairing, kernel, pairing.kept, None) for pairing in blueprint.pairings
             )
@@ -91,12 +92,12 @@ class Recipe:
         executable = self._executable if self._schedule else None
         if not self._forms and blueprint.home != blueprint.backend.device:
             return None  # With no operand to decline, it would leave the result where it was made.
-        copies = any(intake.copied is not None for intake in self._intakes)
+        copies = any(intake.select is not None for intake in self._intakes)
         if executable is None or copies or self._storage != network.dtype or self._writes_diagonal:
             # An object result may be None, which is how a shortcut declines.
             applies = blueprint.backend.device is None and network.dtype.kind != "O"
             return (
-                host_shortcut(self._forms, self.run)
+                host_shortcut(self._forms, WeakMethod(self.run))
                 if applies and self._out_strides is None
                 else None
             )
@@ -125,23 +126,26 @@ class Recipe:
         else:
             result = allocate(self._blueprint.backend, self._result_form)
         executable.run(operands, result)
-        return result if self._storage == network.dtype else result.astype(network.dtype)
+        return result if self._storage == network.dtype else convert(result, network.dtype)
 
     def _rearrange(self, arrays: Sequence[Array]) -> Array:
         network = self._blueprint.network
         view = self._viewer(arrays[0] if arrays else self._blueprint.constants[0][1])
         if not self._writes_diagonal:
-            return view.astype(network.dtype, order=self._order, copy=not self._may_alias)
+            cast = type(view).astype if view.dtype == network.dtype else convert
+            return cast(view, network.dtype, order=self._order, copy=not self._may_alias)
         result = self._zeros(network.dtype)
-        viewer(network.output, tuple(dict.fromkeys(network.output)))(result)[...] = view
+        viewer(network.output, tuple(dict.fromkeys(network.output)))(result)[...] = convert(
+            view, network.dtype, copy=False
+        )
         return result
 
-    @cached_property
+    @lazy
     def _viewer(self) -> Callable[[Array], Array]:
         network = self._blueprint.network
         return viewer(network.operands[0].axes, tuple(dict.fromkeys(network.output)))
 
-    @cached_property
+    @lazy
     def _may_alias(self) -> bool:
         """Whether the operand is the caller's, and no label of it is summed, even one of size 1."""
         network = self._blueprint.network
@@ -162,7 +166,7 @@ class Recipe:
         require_room(backend, network, 0)
         return backend.arrays.zeros(network.shape, dtype, "F" if self._order == "F" else "C")
 
-    @cached_property
+    @lazy
     def _peak_bytes(self) -> int:
         if self._schedule is None:
             return 0
@@ -170,14 +174,14 @@ class Recipe:
         unrounded = prod(network.shape) * self._storage.itemsize * (self._storage != network.dtype)
         return self._schedule.peak_bytes + unrounded + sum(i.copied_bytes for i in self._intakes)
 
-    @cached_property
+    @lazy
     def _result_form(self) -> ArrayForm:
         assert self._schedule
         network, itemsize = self._blueprint.network, self._storage.itemsize
         strides = tuple(self._schedule.result.get(label, 1) * itemsize for label in network.output)
         return ArrayForm(network.shape, strides, self._storage)
 
-    @cached_property
+    @lazy
     def _executable(self) -> Executable:
         assert self._schedule
         require_room(self._blueprint.backend, self._blueprint.network, self._peak_bytes)

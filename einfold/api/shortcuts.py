@@ -1,7 +1,8 @@
 """The quick ways through a repeated call. Each checks its arrays itself, and may decline."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakMethod
 
 import numpy as np
 
@@ -18,11 +19,15 @@ def with_shortcut(shortcuts: Shortcuts, new: Shortcut | None) -> Shortcuts:
     return (new, *shortcuts[: _KEPT - 1])
 
 
-def host_shortcut(forms: Sequence[ArrayForm], run: Callable[..., Any]) -> Shortcut:
-    """For NumPy operands that no backend's shortcut takes, such as those that need converting."""
+def host_shortcut(forms: Sequence[ArrayForm], method: WeakMethod[Any]) -> Shortcut:
+    """For NumPy operands that no backend's shortcut takes, such as those that need converting.
+
+    The method's owner keeps the shortcut, so a strong reference would be a cycle.
+    """
 
     def shortcut(operands: Sequence[Any]) -> Any:
-        if len(operands) != len(forms):
+        run = method()
+        if run is None or len(operands) != len(forms):
             return None
         for array, form in zip(operands, forms):
             if type(array) is not np.ndarray or (array.shape, array.strides, array.dtype) != form:

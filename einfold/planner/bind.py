@@ -98,6 +98,8 @@ def bind(
     ellipsis_rank = sum(isinstance(name, EllipsisAxis) for name in numbers)
     output = tuple(numbers[name] for name in _expand(equation.output, ellipsis_rank))
     promoted = result_dtype(dtypes, dtype, casting)
+    if dtype is None and len(operands) == 1 and sorted(output) == list(range(len(sizes))):
+        promoted = dtypes[0]  # A view keeps its operand's byte order.
     return Network(equation, tuple(numbers), tuple(sizes), tuple(operands), output, promoted)
 
 

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -69,3 +72,16 @@ def test_changing_a_result_leaves_the_constants_alone():
 def test_bad_constants_and_dtypes_are_named(shapes, options, message):
     with pytest.raises(einfold.EinfoldError, match=message):
         einfold.compile("i,i", *shapes, **options)
+
+
+def test_order_a_counts_the_constants_too():
+    x, w = np.ones((3, 4), order="F"), np.ones((4, 5))
+    assert einfold.compile("ij,jk", x, constants={1: w}, order="A")(x).flags.c_contiguous
+    assert einfold.compile("ij,jk", x, constants={1: w.copy("F")}, order="A")(x).flags.f_contiguous
+
+
+def test_a_contraction_can_be_copied_and_says_why_it_cannot_be_pickled():
+    contraction = einfold.compile("i,i", (2,), (2,))
+    assert copy.deepcopy(contraction)([1.0, 2.0], [3.0, 4.0]) == 11
+    with pytest.raises(einfold.ArgumentError, match="optimize=plan"):
+        pickle.dumps(contraction)

@@ -155,3 +155,22 @@ def test_repeated_calls_of_different_meaning_are_never_confused():
         assert_same(
             einfold.einsum(*arguments, **options), np.asarray(np.einsum(*arguments, **options))
         )
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_overlapping_windows_are_converted_without_unfolding(backend):
+    windows = np.lib.stride_tricks.sliding_window_view(np.arange(3000, dtype="f4"), 1000)
+    taps = np.arange(1000.0)
+    assert_same(einfold.einsum("ij,j", windows, taps, backend=backend), windows @ taps)
+    assert einfold.plan("ij,j", windows, taps, backend=backend).peak_bytes < windows.nbytes / 10
+
+
+def test_a_view_keeps_its_byte_order_and_a_transpose_its_mask():
+    swapped = A.astype(A.dtype.newbyteorder())
+    assert np.shares_memory(einfold.einsum("ij->ji", swapped), swapped)
+    assert einfold.transpose(np.ma.array(A, mask=A > 3)).count() == 4
+
+
+def test_overflow_in_a_cast_is_as_silent_as_in_numpy():
+    out = np.zeros((), "f4")
+    assert einfold.einsum("i,i", [1e200], [1.0], out=out, casting="same_kind") == np.inf

@@ -1,16 +1,17 @@
 """The `cpu` backend."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import count
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from einfold.errors import ShapeError
 from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shortcut
 from einfold.executor.cpu import understudy
 from einfold.executor.host import cache_bytes, instruction_set, memory_bytes, worker_count
+from einfold.lazy import lazy
 from einfold.planner.cpu.lower import is_tiny, lower
 from einfold.planner.cpu.machine import GENERIC, Machine
 from einfold.planner.dtypes import DType, working_dtype
@@ -56,7 +57,7 @@ class TinyExecutable:
             else self._compiled.shortcut_into(operands, constants, out)
         )
 
-    @cached_property
+    @lazy
     def _compiled(self) -> "CompiledExecutable":
         return _compile(self._schedule)
 
@@ -79,6 +80,8 @@ class CpuBackend:
         return lower(problem, Machine(instruction_set(), cache_bytes(), worker_count()))
 
     def load(self, schedule: Schedule) -> Executable:
+        if schedule.code is None:
+            raise ShapeError("a step has more terms than any machine could add up")
         return TinyExecutable(schedule) if is_tiny(schedule.problem) else _compile(schedule)
 
 

@@ -79,6 +79,7 @@ class Runtime:
             "ndarray_type": id(np.ndarray),
             "none": id(None),
             "memory_error": id(MemoryError),
+            "interrupted_error": id(InterruptedError),
         }
         for name, address in symbols.items():
             binding.add_symbol(f"einfold_{name}", address)

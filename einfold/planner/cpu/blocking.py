@@ -22,7 +22,9 @@ from einfold.planner.cpu.nest import (
 
 # Tables are read along with the data, so a group has at most this many entries in a block.
 _MOST_ENTRIES = 512
-_MOST_DOT_VECTORS = 256  # A longer chain of additions would lose digits in float32.
+_MOST_DOT_VECTORS = 256
+# Rounding error grows with a chain of additions, so a long sum in single precision has short ones.
+_LONG_SUM, _LONG_SUM_CHAIN = 2**20, 64
 _TILE_VECTORS = 4  # The widest tile.
 _ROW_UNIT = 24  # The usual heights of tiles all divide it.
 _SHORTEST_RUN_BYTES = 128  # Two cache lines, so that at least one is used whole.
@@ -56,6 +58,10 @@ class Block:
         self._limits = [_MOST_ENTRIES] * 4
         vectors = _MOST_DOT_VECTORS if choice.kind == "dot" else _MOST_ENTRIES
         self._limits[self._along] = vectors * self._lanes
+        # A step that only sums may be adding up the partial results of a long one.
+        is_long = volume(choice.groups[SUMMED]) >= _LONG_SUM or choice.product.ones is not None
+        if is_long and choice.product.dtype.char in "fF":
+            self._limits[SUMMED] = _LONG_SUM_CHAIN * (self._lanes if choice.kind == "dot" else 1)
         self._fill()
 
     def groups(self) -> Groups:

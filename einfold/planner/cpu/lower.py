@@ -27,7 +27,7 @@ from einfold.planner.workspace import Workspace
 
 _TINY_TERMS = 1024
 _CYCLES_WORTH_WAKING = 40_000  # Waking a sleeping worker costs the caller several microseconds.
-_ADDRESSABLE_ELEMENTS = 2**48
+_ADDRESSABLE_ELEMENTS, _COUNTABLE_TERMS = 2**48, 2**70
 # Data of this many caches' size comes mostly from main memory. Below that, fetching ahead costs
 # more than it saves, as it does for any tensor smaller than this share of the cache.
 _COLD_CACHES, _LEAST_COLD_SHARE = 16, 1 / 16
@@ -46,7 +46,8 @@ class _Stored(NamedTuple):
 def lower(problem: Problem, machine: Machine) -> Schedule:
     """The schedule of a problem. Its `code` is a `Program`."""
     largest = max(prod([problem.sizes[label] for label in step.kept]) for step in problem.pairings)
-    if largest > _ADDRESSABLE_ELEMENTS:
+    longest = max(step.terms(problem.sizes) for step in problem.pairings)
+    if largest > _ADDRESSABLE_ELEMENTS or longest > _COUNTABLE_TERMS:
         unrunnable = reference.lower(problem)
         steps = tuple(step._replace(kernel="none: too large") for step in unrunnable.steps)
         return unrunnable._replace(steps=steps)

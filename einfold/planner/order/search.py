@@ -1,6 +1,7 @@
 """What `optimize=` means, and the search behind `"auto"`."""
 
 from collections.abc import Collection, Hashable, Mapping
+from functools import partial
 from operator import index
 from typing import Any
 
@@ -11,7 +12,7 @@ from einfold.planner.bind import Network
 from einfold.planner.order import greedy
 from einfold.planner.order.exact import cheapest_tree, splits
 from einfold.planner.order.graph import Graph, Tree, mask_of
-from einfold.planner.order.paths import tree_from_path
+from einfold.planner.order.paths import Path, tree_from_path
 from einfold.planner.order.refine import refine
 from einfold.planner.plan import Plan, SavedOrder, saved_order
 
@@ -32,6 +33,8 @@ def read_strategy(optimize: Any) -> Hashable:
         return optimize
     if isinstance(optimize, SavedOrder):
         return optimize
+    if callable(optimize):
+        return partial(optimize)  # Hashed by identity.
     if isinstance(optimize, Plan | Mapping):
         return saved_order(optimize)
     if not isinstance(optimize, list | tuple):
@@ -40,8 +43,12 @@ def read_strategy(optimize: Any) -> Hashable:
             f"not {type(optimize).__name__}"
         )
     is_numpy_path = bool(optimize) and isinstance(optimize[0], str) and optimize[0] == "einsum_path"
+    return _read_path(optimize[is_numpy_path:])
+
+
+def _read_path(entries: Any) -> Path:
     try:
-        return tuple(tuple(map(index, entry)) for entry in optimize[is_numpy_path:])
+        return tuple(tuple(map(index, entry)) for entry in entries)
     except TypeError:
         raise PathError("a path must be a list of tuples of positions, such as [(0, 1)]") from None
 
@@ -107,4 +114,4 @@ def _ask_opt_einsum(network: Network, strategy: Any) -> Tree:
     # Sizes of 1 stay out: no term has them, and they stall opt_einsum's dynamic programming.
     sizes = {get_symbol(label): size for label, size in enumerate(network.sizes) if size != 1}
     path = strategy(terms, frozenset(map(get_symbol, network.kept)), sizes, None)
-    return tree_from_path(path, count)
+    return tree_from_path(_read_path(path), count)

@@ -99,6 +99,7 @@ def test_a_forked_child_can_call_while_another_thread_does():
         def keep_busy():
             while not done.is_set():
                 product(a, a)
+                einfold.einsum("ij,jk", a[: np.random.randint(2, 300)], a)  # Plans afresh.
         threading.Thread(target=keep_busy).start()
         statuses = []
         for _ in range(5):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import Function, Word
+from einfold.executor.cpu.kernels.objects import known_object
 from einfold.executor.cpu.records import WORD, Field
 
 # Looking for a signal takes the GIL, which another thread can withhold for 5 ms.
@@ -45,6 +46,13 @@ def emit_is_interrupted(module: ir.Module) -> None:
             f.store(job.next_look, now + _NANOSECONDS_BETWEEN_LOOKS)
             with f.when(due):
                 f.call("PyEval_RestoreThread", f.load(job.thread_state))
+                process = f.call_int("getpid")
                 f.atomic("xchg", job.interrupted, f.call_int("PyErr_CheckSignals").differs(0))
+                # If a handler forked, the child has lost the workers and the tasks that they held.
+                with f.when(
+                    f.call_int("getpid").differs(process) & f.load(job.interrupted).equals(0)
+                ):
+                    f.call("PyErr_SetNone", known_object(f, "interrupted_error"))
+                    f.store(job.interrupted, 1)
                 f.call("PyEval_SaveThread")
     f.leave(f.load(job.interrupted))
