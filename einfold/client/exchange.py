@@ -23,7 +23,7 @@ from einfold.errors import (
     ServiceError,
 )
 from einfold.planner.render import format_bytes
-from einfold.schemas.binary import BINARY, Encoded, decode_sole
+from einfold.schemas.binary import BINARY, CHECK_HEADER, LARGE_BYTES, Encoded, decode_sole
 from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray
 from einfold.schemas.problems import PROBLEM, error_of
 from einfold.schemas.text import JSON, write_json
@@ -63,6 +63,18 @@ class Request(NamedTuple):
     accept: str = JSON
     is_repeatable: bool = True
     """Whether doing it twice is the same as doing it once."""
+    is_check: bool = False
+
+    def preceded_by_check(self) -> list["Request"]:
+        """httpx reads no reply until it has sent the whole body. So a large one's header goes
+        first, alone, and a refusal costs no upload."""
+        body = self.body
+        if not isinstance(body, Encoded) or body.nbytes - len(body.header) <= LARGE_BYTES:
+            return [self]
+        return [
+            self._replace(body=Encoded(body.header, []), is_repeatable=True, is_check=True),
+            self,
+        ]
 
 
 @dataclass
@@ -79,8 +91,10 @@ class Exchange:
 
     def build(self, stream: Callable[[Iterator[Chunk]], Any]) -> httpx.Request:
         """`stream` turns the chunks of a large body into what the driver's client can send."""
-        method, path, body, accept, _ = self.request
+        method, path, body, accept, _, is_check = self.request
         headers, content = {**self.session.headers, "accept": accept}, None
+        if is_check:
+            headers[CHECK_HEADER] = "1"
         if isinstance(body, dict):
             headers["content-type"], content = JSON, write_json(body).encode()
         elif body is not None:
@@ -150,7 +164,10 @@ def send(session: Session, request: Request, progress: bool | None = None) -> St
         error: EinfoldError
         try:
             with session.meter(progress) as meter:
-                yield (exchange := Exchange(session, request, meter))
+                for sent in request.preceded_by_check():
+                    yield (exchange := Exchange(session, sent, meter))
+                    if exchange.status >= 300:
+                        break
         except httpx.RequestError as cause:
             is_late = isinstance(cause, httpx.TimeoutException)
             error = (DeadlineError if is_late else NetworkError)(
@@ -159,13 +176,13 @@ def send(session: Session, request: Request, progress: bool | None = None) -> St
             )
             error.__cause__ = cause
             # After a timeout the server may still be working, and a repeat would add to its load.
-            is_safe = isinstance(cause, _NEVER_SENT) or (request.is_repeatable and not is_late)
+            is_safe = isinstance(cause, _NEVER_SENT) or (sent.is_repeatable and not is_late)
         else:
             if exchange.status < 300:
                 return exchange
             error = exchange.error()
             is_safe = isinstance(error, OverloadError) or (
-                request.is_repeatable and exchange.status in (429, 502, 503)
+                sent.is_repeatable and exchange.status in (429, 502, 503)
             )
             with suppress(ValueError):  # It may also be a date.
                 pause = max(pause, int(exchange.headers.get("retry-after", 0)))

@@ -29,6 +29,8 @@ FORMAT_VERSION = 1
 PREFIX_BYTES = 8
 LARGE_BYTES = 4 * 2**20
 """Data past this takes many times as long to send as a round trip does."""
+CHECK_HEADER = "einfold-check"
+"""Marks a request whose body stops after its safetensors header, and asks only for admission."""
 
 _ALIGNMENT = 64  # Of the data, so that a mapped or buffered file needs no copy.
 _HEADERS_KEPT = 256  # Calls repeat, and a header costs more than a small contraction does.

@@ -9,12 +9,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from einfold.errors import DeadlineError, RequestError
-from einfold.schemas.binary import BINARY, LARGE_BYTES, PREFIX_BYTES, header_length
+from einfold.schemas.binary import BINARY, CHECK_HEADER, LARGE_BYTES, PREFIX_BYTES, header_length
 from einfold.schemas.forms import CHUNK_BYTES, Form, HostArray, bytes_of, clean_bools
 from einfold.schemas.text import JSON, Text
 from einfold.server.settings import Settings
 
 _Value = TypeVar("_Value")
+
+
+class CheckPassed(Exception):
+    """A request that asked only for admission has come to where its data would be read."""
 
 
 class Body:
@@ -31,6 +35,7 @@ class Body:
             raise HTTPException(415, "the body must not be compressed")
         self.is_binary = media_type == BINARY
         self._declared = int(headers["content-length"]) if "content-length" in headers else None
+        self._is_check = CHECK_HEADER in headers
         self._settings = settings
         self._receive = request.receive
         self._pending = memoryview(b"")
@@ -47,8 +52,9 @@ class Body:
             subject = "the first 8 bytes of a safetensors body give its header's length, here {}"
             self._settings.require("max_header_bytes", length, subject)
             await make_room(length)
+            header = await self._read(length)
             self._header_bytes = PREFIX_BYTES + length
-            return await self._read(length)
+            return header
         text = bytearray()
         while True:
             length = max(self._declared or 0, self._received)
@@ -65,7 +71,7 @@ class Body:
         if self.is_binary:
             total = self._header_bytes + sum(form.nbytes for form in forms)
             self._settings.require("max_body_bytes", total, "the safetensors header describes {}")
-            if self._declared not in (None, total):
+            if self._declared not in (None, total) and not self._is_check:
                 raise RequestError(
                     f"the safetensors header describes {total} bytes, "
                     f"but the Content-Length is {self._declared}"
@@ -89,6 +95,9 @@ class Body:
             yield piece
 
     async def finish(self) -> None:
+        """Comes before anything is run or stored."""
+        if self._is_check:
+            raise CheckPassed
         if await self._fill():
             raise RequestError("the body goes on past the tensors that its header describes")
 
@@ -124,6 +133,8 @@ class Body:
         return b"".join([piece async for piece in self.pieces(count)])
 
     async def _next(self, most: int) -> memoryview:
+        if self._is_check and self._header_bytes:
+            raise CheckPassed
         if not await self._fill():
             raise RequestError(
                 f"the body ends after {self._received} bytes, before its safetensors file does"

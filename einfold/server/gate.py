@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from einfold import errors
 from einfold.schemas.problems import problem_of
 from einfold.server.access import Access
+from einfold.server.body import CheckPassed
 from einfold.server.metrics import Metrics
 from einfold.server.replies import problem_reply
 from einfold.server.service import Visit
@@ -112,6 +113,8 @@ class Gate:
             with ExitStack() as held:
                 scope["visit"] = Visit(owner, held)
                 await self._app(scope, receive, send)
+        except CheckPassed:
+            await Response(status_code=204)(scope, receive, send)
         finally:
             self._open_requests -= 1
 

@@ -103,9 +103,39 @@ def test_a_body_is_refused_on_its_length_or_header_before_its_data_comes(tight):
         assert (status, json.loads(reply)["limit"]) == (413, f"{limit}_bytes")
 
 
-def test_the_client_hears_why_its_large_upload_was_refused(tight):
+def test_the_client_hears_of_a_refusal_before_it_uploads(tight, capsys):
+    client, array = tight.connect(retries=0, progress=True), np.ones(15 * MIB, "u1")
     with pytest.raises(einfold.LimitError, match="max_body_bytes=20"):
-        tight.client.put("large", np.ones(40 * MIB, "u1"))
+        client.put("large", np.ones(40 * MIB, "u1"))
+    with pytest.raises(einfold.OutOfMemoryError):
+        client.submit("i->i", array)
+    with tight.partial_request(
+        "POST", "/v1/einsum", binary_request({"a": array}, equation="i->"), 1000
+    ):
+        until(lambda: tight.metric("memory_bytes") >= 15 * MIB)
+        with pytest.raises(einfold.OverloadError):
+            client.einsum("i->", array)
+    assert "upload" not in capsys.readouterr().err
+    client.einsum("i->", array)
+    assert "upload" in capsys.readouterr().err
+
+
+def test_a_check_runs_and_stores_nothing(tight):
+    def state():
+        return tight.client.tensors(), tight.metric("jobs"), tight.metric("storage_bytes")
+
+    before, check = state(), {"einfold-check": "1"}
+    for method, path, request in [
+        ("PUT", "/v1/tensors/x", {}),
+        ("POST", "/v1/einsum", {"into": "x"}),
+        ("POST", "/v1/jobs", {}),
+    ]:
+        header = binary_request({"a": np.ones(9)}, equation="i", **request)[:-72]
+        reply = tight.http.request(method, path, content=header, headers=BINARY | check)
+        assert reply.status_code == 204
+        document = [1] if method == "PUT" else PRODUCT | request
+        assert tight.http.request(method, path, json=document, headers=check).status_code == 204
+    assert state() == before
 
 
 def test_json_of_unknown_length_is_cut_off_at_the_limit(tight):
