@@ -34,7 +34,8 @@ class Body:
         if headers.get("content-encoding", "identity") != "identity":
             raise HTTPException(415, "the body must not be compressed")
         self.is_binary = media_type == BINARY
-        self._declared = int(headers["content-length"]) if "content-length" in headers else None
+        has_length = "content-length" in headers and "transfer-encoding" not in headers
+        self._declared = int(headers["content-length"]) if has_length else None
         self._is_check = CHECK_HEADER in headers
         self._settings = settings
         self._receive = request.receive
@@ -45,26 +46,29 @@ class Body:
         self._header_bytes = 0
         settings.require("max_body_bytes", self._declared or 0, "the body has {}")
 
-    async def read_text(self, make_room: Callable[[int], Awaitable[None]]) -> Text:
-        """`make_room` is told the text's length, as far as it is known, before that is kept."""
+    async def read_text(self, make_room: Callable[[int, bool], Awaitable[None]]) -> Text:
+        """`make_room(length, True)` is called once, as soon as the text's length is known. Until
+        then, `make_room(length, False)` is told how much has come, before that is kept."""
         if self.is_binary:
             length = header_length(await self._read(PREFIX_BYTES))
             subject = "the first 8 bytes of a safetensors body give its header's length, here {}"
             self._settings.require("max_header_bytes", length, subject)
-            await make_room(length)
+            await make_room(length, True)
             header = await self._read(length)
             self._header_bytes = PREFIX_BYTES + length
             return header
         text = bytearray()
-        while True:
-            length = max(self._declared or 0, self._received)
-            self._settings.require("max_body_bytes", length, "the body has {}")
-            advice = "; send large tensors as safetensors"
-            self._settings.require("max_json_bytes", length, "the JSON body has {}", advice)
-            await make_room(length)
+        if self._declared is not None:
+            self._require_json(self._declared)
+            await make_room(self._declared, True)
+        while await self._fill():
+            if self._declared is None:
+                self._require_json(self._received)
+                await make_room(self._received, False)
             text += self._take(len(self._pending))
-            if not await self._fill():
-                return text
+        if self._declared is None:
+            await make_room(len(text), True)
+        return text
 
     def expect(self, forms: list[Form]) -> None:
         """Refuse a header whose tensors are too large, or are not what the body has."""
@@ -113,6 +117,11 @@ class Body:
             working.cancel()
             watching.cancel()
             await asyncio.gather(working, watching, return_exceptions=True)
+
+    def _require_json(self, length: int) -> None:
+        self._settings.require("max_body_bytes", length, "the body has {}")
+        advice = "; send large tensors as safetensors"
+        self._settings.require("max_json_bytes", length, "the JSON body has {}", advice)
 
     async def _read_ahead(self) -> bool:
         """Whether the client left. That shows only behind its data, of which little is kept."""

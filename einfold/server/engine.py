@@ -72,9 +72,12 @@ class Engine:
     ) -> _Value:
         """Read the body's text, and call `decoder(text, settings, *arguments)`."""
 
-        async def make_room(nbytes: int) -> None:
+        async def make_room(nbytes: int, is_whole: bool) -> None:
             if nbytes > _TEXT_BYTES_ON_LOOP:
-                await memory.resize(min(nbytes * _MEMORY_PER_TEXT_BYTE, self.memory.capacity))
+                if is_whole:  # Two that waited for this while they held their text could deadlock.
+                    await memory.resize(0)
+                    nbytes *= _MEMORY_PER_TEXT_BYTE
+                await memory.resize(min(nbytes, self.memory.capacity))
 
         text = await body.read_text(make_room)
         if len(text) <= _TEXT_BYTES_ON_LOOP:

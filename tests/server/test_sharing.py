@@ -1,7 +1,10 @@
 """Requests and jobs that want the same memory, cache or workers."""
 
 import asyncio
+import json
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from opt_einsum.testing import rand_equation
 import einfold
 from einfold.server import budget
 from einfold.server.budget import Budget, Share
-from tests.serving import Server, binary_request, problem, read_reply, until
+from tests.serving import JSON, Server, binary_request, problem, read_reply, until
 
 MIB = 2**20
 
@@ -114,3 +117,22 @@ def test_data_that_comes_during_a_search_is_kept(shared):
         body = binary_request({"a": array}, equation="i->", optimize="greedy")
         with shared.partial_request("POST", "/v1/einsum", body, len(body)) as connection:
             assert safetensors.numpy.load(read_reply(connection)[1])["result"] == array.sum()
+
+
+def test_two_json_bodies_of_unknown_length_do_not_wait_for_each_other(shared):
+    text = json.dumps({"equation": "i->", "operands": [[1, 2]]}).encode()
+    half, go_on = b" " * 100_000, threading.Event()
+
+    def pieces():
+        yield half
+        go_on.wait(10)
+        yield half + text
+
+    with ThreadPoolExecutor() as threads:
+        replies = [
+            threads.submit(shared.http.post, "/v1/einsum", content=pieces(), headers=JSON)
+            for _ in range(2)
+        ]
+        until(lambda: shared.metric("memory_bytes") >= 2 * len(half))
+        go_on.set()
+        assert [reply.result().json()["result"]["data"] for reply in replies] == [[3], [3]]
