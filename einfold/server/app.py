@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from http import HTTPMethod
 from pathlib import Path
 from typing import NoReturn
 
@@ -9,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from einfold import __version__
 from einfold.errors import NotFoundError, StorageError
@@ -50,11 +52,13 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Gate, service.settings, metrics)
     app.include_router(router)
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["operations"])
     async def healthz() -> Response:
         """The process is answering."""
         return json_reply({"status": "ok"})
 
+    @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz", tags=["operations"])
     async def readyz() -> Response:
         """The server can take work: 503 if its data directory is full or cannot be written."""
@@ -69,15 +73,15 @@ def create_app(service: Service) -> FastAPI:
         """In Prometheus's text format."""
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/", include_in_schema=False)
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def home() -> Response:
         return RedirectResponse("inspect")
 
-    @app.get("/inspect", include_in_schema=False)
+    @app.api_route("/inspect", methods=["GET", "HEAD"], include_in_schema=False)
     async def inspector() -> Response:
         return await inspector_file("inspector.html")
 
-    @app.get("/inspect/{name}", include_in_schema=False)
+    @app.api_route("/inspect/{name}", methods=["GET", "HEAD"], include_in_schema=False)
     async def inspector_file(name: str) -> Response:
         if name not in _STATIC:
             raise NotFoundError("the inspector has no such file")
@@ -89,4 +93,13 @@ def create_app(service: Service) -> FastAPI:
 
 async def _leave_to_gate(request: Request, error: Exception) -> NoReturn:
     """In place of FastAPI's handler, whose replies are not problem documents."""
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        allowed = ", ".join(method for method in HTTPMethod if _is_routed(request, method))
+        raise HTTPException(405, f"this path takes only {allowed}", {"allow": allowed})
     raise error
+
+
+def _is_routed(request: Request, method: str) -> bool:
+    """The router's own `Allow` has only the methods of the first route with the path."""
+    scope = {**request.scope, "method": method}
+    return any(route.matches(scope)[0] is Match.FULL for route in request.app.routes)

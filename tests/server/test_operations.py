@@ -53,6 +53,24 @@ def test_the_openapi_document_is_whole_and_its_examples_run(server, client):
                 assert server.http.request(method, path, json=example).is_success
 
 
+def test_a_wrong_method_is_told_every_right_one(server):
+    for path, allowed in [
+        ("/v1/tensors/a/b", "DELETE, GET, PUT"),
+        ("/v1/jobs/x", "DELETE, GET"),
+        ("/v1/jobs", "POST"),
+        ("/healthz", "GET, HEAD"),
+    ]:
+        reply = server.http.patch(path)
+        problem(reply, 405)
+        assert reply.headers["allow"] == allowed
+
+
+def test_the_probes_and_pages_answer_head(server):
+    for path in ("/healthz", "/readyz", "/inspect", "/docs"):
+        reply = server.http.head(path)
+        assert (reply.status_code, reply.content) == (200, b"")
+
+
 def test_the_manual_has_every_setting():
     manual = (DOCS / "operating.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
