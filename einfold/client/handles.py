@@ -1,8 +1,9 @@
 """What the server has, as the client sees it."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
+from einfold.errors import ArgumentError
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType
 from einfold.schemas.forms import read_form
@@ -15,6 +16,13 @@ class Handle:
     name: str
     shape: Shape
     dtype: DType
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        """Without this, NumPy would take a handle for a scalar of dtype object."""
+        raise ArgumentError(
+            f"{self.name!r} is a handle to a tensor on a server, not an array: give it as an "
+            "operand to that client's einsum, einsum_into or submit, or download it with get"
+        )
 
     @classmethod
     def _read(cls, info: dict[str, Any]) -> Self:

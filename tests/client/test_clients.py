@@ -80,6 +80,18 @@ def test_an_async_client_serves_one_event_loop_after_another(server):
         asyncio.run(remote.tensors())
 
 
+def test_a_handle_that_is_used_as_an_array_says_what_it_is(client):
+    handle = client.put("a", np.eye(2))
+    for misuse in (
+        lambda: client.put("b", handle),
+        lambda: client.einsum("kij", [handle, handle]),
+        lambda: einfold.einsum("ij", handle),
+        lambda: einfold.plan("ij", handle),
+    ):
+        with pytest.raises(einfold.ArgumentError, match="'a' is a handle"):
+            misuse()
+
+
 def test_a_closed_client_says_so(server):
     with einfold.Client(server.url) as client:
         client.tensors()
