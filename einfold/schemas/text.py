@@ -26,10 +26,14 @@ write_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _write_numbers = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+class _Named(float):
+    """`Infinity` or `NaN`, as Python writes them. Any other infinite float has overflowed."""
+
+
 def read_json(text: Text, owner: str, max_nesting: int = NESTING) -> Any:
     """Parse a document that nobody has vouched for."""
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_Named)
         may_be_deep = text.count(b"[") + text.count(b"{") > max_nesting
         too_deep = may_be_deep and _is_deeper(document, max_nesting)
     except RecursionError:
@@ -63,7 +67,7 @@ def array_from_lists(data: Any, owner: str) -> HostArray:
     """A nested list of real numbers, in the dtype that NumPy gives it."""
     cells = np.array(data, dtype=object)
     values, kinds = _numbers(cells, owner)
-    if kinds & {float, str} or not kinds:
+    if kinds & {float, _Named, str} or not kinds:
         return _convert(values, kinds, np.dtype(np.float64), owner).reshape(cells.shape)
     array = np.array(values.tolist()).reshape(cells.shape)
     if array.dtype == object:
@@ -113,11 +117,9 @@ def _convert(values: HostArray, kinds: set[type], dtype: DType, owner: str) -> H
             fits = str not in kinds and array.tolist() == values.tolist()
         else:
             wide = values.astype(np.float64)
-            if dtype == wide.dtype:
-                return wide
             with np.errstate(all="ignore"):
-                array = wide.astype(dtype)
-                fits = np.array_equal(np.isinf(array), np.isinf(wide))
+                array = wide.astype(dtype, copy=False)
+                fits = set(map(type, values[np.isinf(array)])) <= {_Named, str}
     except (OverflowError, ValueError):
         fits = False
     if not fits:

@@ -152,3 +152,18 @@ def test_a_cuda_server_contracts_keeps_tensors_on_the_device_and_runs_jobs(start
     assert_same(client.submit("ij,jk,kl->li", a, a, client.put("a", a)).result(), (a @ a @ a).T)
     with pytest.raises(einfold.OutOfMemoryError):
         client.einsum("i,j,k->ijk", *[np.ones(10_000)] * 3)
+
+
+def test_a_number_that_overflows_is_refused_but_a_named_infinity_is_not(server):
+    def post(operand):
+        body = f'{{"equation": "i", "operands": [{operand}]}}'
+        return server.http.post("/v1/einsum", content=body, headers=JSON)
+
+    for operand in ("[1e999]", '{"shape": [1], "dtype": "complex64", "data": [[0, -1e999]]}'):
+        assert "cannot hold" in problem(post(operand), 422)["detail"]
+    for operand in (
+        '[1, "-inf"]',
+        "[1, -Infinity]",
+        '{"shape": [2], "dtype": "float16", "data": [1, -Infinity]}',
+    ):
+        assert post(operand).json()["result"]["data"] == [1, "-inf"]
