@@ -28,7 +28,7 @@ _TOKEN = re.compile(r"\s*([^\s:]+):([!-~]+)\s*")
 
 
 class Limits(BaseSettings):
-    """What the server admits. `/v1/capabilities` reports these, and docs/service.md explains."""
+    """What the server admits. `/v1/capabilities` reports these, and docs/operating.md explains."""
 
     max_body_bytes: ByteSize = ByteSize(64 * 2**30)
     max_json_bytes: ByteSize = ByteSize(128 * 2**20)
