@@ -1,5 +1,6 @@
 """How einfold behaves in a program: start-up, the cost of a small call, other dtypes, memory."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -23,6 +24,7 @@ _STARTS = 15
 
 def start_up() -> str:
     """Whole scripts, run in turn, beside one that only imports NumPy."""
+    compileall.compile_dir(einfold.__path__[0], quiet=1)  # As installing it does.
     with tempfile.TemporaryDirectory() as cache:
 
         def run(script: str) -> float:

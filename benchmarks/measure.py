@@ -1,12 +1,12 @@
-"""Time one contender on some cases, in a process of its own, so that no two share threads."""
+"""Time contenders, each in a process of its own, so that no two share threads or memory."""
 
-import json
 import math
 import multiprocessing
 import os
+import signal
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.contenders import prepare, to_host
+from benchmarks.contenders import Call, prepare, to_host
 from benchmarks.suites import Case
 
-_SECONDS_PER_CASE = 0.15
+_SECONDS_PER_ROUND = 0.05
 _LEAST_CALLS, _MOST_CALLS = 3, 500
 _SAMPLES = 16
 
 
 class Row(NamedTuple):
     seconds: float
-    """The median of the calls after the first."""
+    """The median of a round of calls."""
     first_seconds: float
     """Preparing the call, and making it once."""
     peak_bytes: int | None
@@ -33,26 +33,44 @@ class Row(NamedTuple):
     """Elements of the result, at places that depend only on its shape."""
 
 
-def measure(name: str, cases: Sequence[Case], device: str, patience: float) -> dict[str, Row]:
-    """The rows of the cases that the contender finished, each within `patience` seconds."""
-    rows: dict[str, Row] = {}
-    pending = list(cases)
-    while pending:
-        context = multiprocessing.get_context("spawn")
-        receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=_serve, args=(name, list(pending), device, sender))
-        process.start()
-        sender.close()
-        with suppress(EOFError):
-            while pending:
-                case = pending.pop(0)
-                if not receiver.poll(patience):
-                    break
-                if row := receiver.recv():
-                    rows[case.id] = row
-        process.kill()
-        process.join()
-    return rows
+class Contender:
+    """A library's process. Between its turns it is stopped, so that its threads cannot spin."""
+
+    def __init__(self, name: str, dtypes: Iterable[str], device: str, patience: float) -> None:
+        self._arguments, self._patience = (name, set(dtypes), device), patience
+        self._process: Any = None
+
+    def start(self, case: Case) -> Row | None:
+        """Prepare a case and time one round of it. None if it fails or outlasts the patience."""
+        if self._process is None:
+            context = multiprocessing.get_context("spawn")
+            self._pipe, theirs = context.Pipe()
+            self._process = context.Process(target=_serve, args=(*self._arguments, theirs))
+            self._process.start()
+            theirs.close()
+        return self._ask(case)
+
+    def again(self) -> float:
+        """The seconds of another round of the same case."""
+        return self._ask("again") or math.inf
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._process = None
+
+    def _ask(self, request: Case | str) -> Any:
+        if self._process is not None:
+            with suppress(EOFError, OSError):
+                os.kill(self._process.pid, signal.SIGCONT)
+                self._pipe.send(request)
+                if self._pipe.poll(self._patience):
+                    reply = self._pipe.recv()
+                    os.kill(self._process.pid, signal.SIGSTOP)
+                    return reply
+        self.close()
+        return None
 
 
 def operands_for(case: Case, xp: Any = np) -> list[Any]:
@@ -71,25 +89,33 @@ def operands_for(case: Case, xp: Any = np) -> list[Any]:
     return arrays
 
 
-def _serve(name: str, cases: Sequence[Case], device: str, sender: Connection) -> None:
+def _serve(name: str, dtypes: set[str], device: str, pipe: Connection) -> None:
     xp, wait = np, lambda: None
     if device == "gpu":
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         xp = __import__("cupy")
         wait = xp.cuda.runtime.deviceSynchronize
-    for dtype in {case.dtype for case in cases}:  # Imports and one-time set-up are no case's cost.
+    for dtype in dtypes:  # Imports and one-time set-up are no case's cost.
         warm_up = Case("", "ab,bc->ac", [[32, 32], [32, 32]], dtype)
         prepare(name, warm_up, operands_for(warm_up, xp))()
-    for case in cases:
+    call = None
+    while request := pipe.recv():
         try:
-            sender.send(_time(name, case, operands_for(case, xp), wait))
+            if isinstance(request, Case):
+                call = None  # Frees the last case's operands first.
+                call, reply = _first_round(name, request, operands_for(request, xp), wait)
+            else:
+                reply = _round(call, wait)
         except Exception as error:  # A peer that cannot do a case just loses it.
+            reply = None
             if name == "einfold":
-                print(json.dumps({"case": case.id, "error": repr(error)}))
-            sender.send(None)
+                print(repr(error))
+        pipe.send(reply)
 
 
-def _time(name: str, case: Case, arrays: list[Any], wait: Callable[[], None]) -> Row:
+def _first_round(
+    name: str, case: Case, arrays: list[Any], wait: Callable[[], None]
+) -> tuple[Call, Row]:
     resident = _reset_peak_memory()
     wait()
     start = time.perf_counter()
@@ -103,15 +129,19 @@ def _time(name: str, case: Case, arrays: list[Any], wait: Callable[[], None]) ->
     places = np.random.default_rng(0).integers(result.size, size=_SAMPLES)
     samples = [complex(value) for value in result.flat[places]]
     del result
+    return call, Row(_round(call, wait), first_seconds, peak_bytes, samples)
+
+
+def _round(call: Call, wait: Callable[[], None]) -> float:
     times: list[float] = []
     while len(times) < _LEAST_CALLS or (
-        sum(times) < _SECONDS_PER_CASE and len(times) < _MOST_CALLS
+        sum(times) < _SECONDS_PER_ROUND and len(times) < _MOST_CALLS
     ):
         start = time.perf_counter()
         call()
         wait()
         times.append(time.perf_counter() - start)
-    return Row(statistics.median(times), first_seconds, peak_bytes, samples)
+    return statistics.median(times)
 
 
 def _reset_peak_memory() -> int | None:

@@ -1,14 +1,17 @@
 """One suite's race: who was right on each case, and how fast beside the fastest peer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.measure import Row, measure
+from benchmarks.measure import Contender, Row
 from benchmarks.suites import Case
 
+# A shared machine's speed swings by half within seconds, so contenders take turns, and each keeps
+# its best round. Peers that are this many times slower than the fastest get only one.
+_ROUNDS, _CLOSE = 4, 2
 _TOLERANCE = 1e-3  # Enough for any order of summing in float32, and far below any real mistake.
 
 
@@ -32,19 +35,31 @@ def race(
     cases: Sequence[Case], peers: Sequence[str], device: str, patience: float
 ) -> list[Outcome]:
     """The outcomes of the cases that some peer finished. Raises if einfold gets one wrong."""
-    table = {name: measure(name, cases, device, patience) for name in ("einfold", *peers)}
-    outcomes = []
-    for case in cases:
-        rows = {name: rows[case.id] for name, rows in table.items() if case.id in rows}
-        answers = [row for name, row in rows.items() if name != "einfold"]
-        if answers:
-            shared = max(answers, key=lambda row: sum(_agree(row, other) for other in answers))
-            outcomes.append(
-                Outcome(case, {n: row for n, row in rows.items() if _agree(row, shared)})
-            )
-            if "einfold" not in outcomes[-1].rows:
-                raise SystemExit(f"einfold failed or was wrong on {case.id}")
-    return outcomes
+    dtypes = {case.dtype for case in cases}
+    contenders = {name: Contender(name, dtypes, device, patience) for name in ("einfold", *peers)}
+    try:
+        return [outcome for case in cases if (outcome := _race_on(case, contenders))]
+    finally:
+        for contender in contenders.values():
+            contender.close()
+
+
+def _race_on(case: Case, contenders: Mapping[str, Contender]) -> Outcome | None:
+    rows = {name: row for name, each in contenders.items() if (row := each.start(case))}
+    answers = [row for name, row in rows.items() if name != "einfold"]
+    if not answers:
+        return None
+    shared = max(answers, key=lambda row: sum(_agree(row, other) for other in answers))
+    rows = {name: row for name, row in rows.items() if _agree(row, shared)}
+    if "einfold" not in rows:
+        raise SystemExit(f"einfold failed or was wrong on {case.id}")
+    fastest = rows[Outcome(case, rows).fastest_peer].seconds
+    close = [
+        name for name, row in rows.items() if name == "einfold" or row.seconds < _CLOSE * fastest
+    ]
+    for name in close * (_ROUNDS - 1):
+        rows[name] = rows[name]._replace(seconds=min(rows[name].seconds, contenders[name].again()))
+    return Outcome(case, rows)
 
 
 def mean_speed(outcomes: Iterable[Outcome], name: str) -> float:

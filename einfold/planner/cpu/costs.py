@@ -18,7 +18,8 @@ ADD_LATENCY = 4
 COPY = 2  # Per vector.
 _TILE_OVERHEAD = 5
 _STORE = 1.5
-_ADD_LANES = 4
+# A dot tile adds up each sum's lanes. A lanes tile stores each one far from the others.
+_FINISH = {"dot": 4, "lanes": 2.5}
 _LOADS_PER_CYCLE = 1.6
 # Where both factors are vectors, twice as many loads straddle two cache lines.
 _TWO_VECTOR_DRAG = 1.25
@@ -92,7 +93,7 @@ def _tile_costs(
         cycles += (height + width) / 20  # Between equals, the squarer tile moves less.
         cycles *= 1 if kind == "outer" else _TWO_VECTOR_DRAG
         per_term[shape] = max(cycles, ADD_LATENCY) if is_long and kind != "dot" else cycles
-        per_sum = (_ADD_LANES if kind == "dot" else _STORE) + parts - 1
+        per_sum = _FINISH.get(kind, _STORE) + parts - 1
         per_tile[shape] = height * width * per_sum + _TILE_OVERHEAD + height + width
     return per_term, per_tile
 
