@@ -24,7 +24,7 @@ _LOADS_PER_CYCLE = 1.6
 # Where both factors are vectors, twice as many loads straddle two cache lines.
 _TWO_VECTOR_DRAG = 1.25
 _OVERLAPPED_TERMS = 8  # A sum this short overlaps with the next tile's, which hides its latency.
-_GATHER = 0.7  # Per element.
+_GATHER, _GATHER_SETUP = 0.7, 1.5  # Per element.
 _TRANSPOSE_ROUND = 0.6  # Per vector.
 _WINDOW = 2
 
@@ -108,7 +108,8 @@ def best_pack(
         inner = outer
     if tensor in unbroken or (not unbroken and _holds_whole_vectors(groups[along], tensor, lanes)):
         return COPY, Pack("copy", inner)
-    options = [(_GATHER * lanes + 1, "gather")]
+    # The lanes' offsets are loaded once for all the inner lines.
+    options = [((_GATHER + _GATHER_SETUP / volume(groups[inner])) * lanes + 1, "gather")]
     run = run_length(groups[inner], (tensor,))
     if run > 1:
         padding = -(-run // lanes) * lanes / run

@@ -72,6 +72,7 @@ def streams(choice: Choice, groups: Groups, stored_elements: int, machine: Machi
     lanes = machine.isa.lanes(dtype)
     # Past what is recycled the pages are fresh, and clearing them has just put them in the cache.
     least, most = machine.cache_bytes * _STREAMED_CACHES, RECYCLED_BYTES
+    least //= 2 if choice.product.cold[RESULT] else 1  # Its inputs take the other half.
     if (
         not least < stored_elements * dtype.itemsize <= most
         or RESULT in choice.packed

@@ -27,6 +27,9 @@ from einfold.planner.cpu.machine import CACHE_LINE, Isa, tile_name
 from einfold.planner.dtypes import DType
 
 _ENTRY = size_of(Entry)
+# Even where masks are free, hardware prefetchers follow masked loads badly: they read main memory a
+# third slower. So sums that are longer than this, and all dot tiles, load full vectors plainly.
+_TERMS_WORTH_UNMASKING = 3
 
 Totals = list[list[list[Variable]]]
 """The running sums by row, column and part."""
@@ -67,10 +70,9 @@ class Tile:
             self._write(totals, base, at_rows, at_columns, [None] * width)
             return
         bits = self._mask_bits(base, columns)
-        unmasked = [[None] * width]
-        for masks in (
-            unmasked if self._kind == "scalar" else vectors.masks(bits, self._isa.free_masks)
-        ):
+        plain: list[Value] = [None] * width
+
+        def add_terms(masks: list[Value]) -> None:
             for at_term in f.rows(*self._summed, size_of(Term)):
                 term = f.read(Term, at_term)
                 loaded = [vectors.load(at + term.right, mask) for at, mask in zip(rights, masks)]
@@ -78,6 +80,15 @@ class Tile:
                     self._add_products(
                         sums, self._factors(left + term.left, columns, masks), loaded
                     )
+
+        is_scalar, is_free = self._kind == "scalar", self._isa.free_masks
+        for masks in [plain] if is_scalar else vectors.masks(bits, is_free):
+            if is_free and not is_scalar:
+                is_long = self._summed[1] - self._summed[0] > _TERMS_WORTH_UNMASKING * size_of(Term)
+                for unmasks in f.either(is_long & vectors.is_full(bits)):
+                    add_terms(plain if unmasks else masks)
+            else:
+                add_terms(masks)
             self._write(totals, base, at_rows, at_columns, masks)
 
     def _factors(
@@ -98,7 +109,7 @@ class Tile:
         ways = [totals, *(self._zeros(len(lefts), len(rights)) for _ in range(count - 1))]
         for at_terms in f.rows(*self._summed, _ENTRY * count):
             for way, term in zip(ways, self._entries(at_terms, count)):
-                for (mask,) in vectors.masks([term.mask], self._isa.free_masks):
+                for (mask,) in vectors.masks([term.mask], free=False):
                     loaded = [vectors.load(right + term.right, mask) for right in rights]
                     for left, sums in zip(lefts, way):
                         factor = vectors.factor(vectors.load(left + term.left, mask))
