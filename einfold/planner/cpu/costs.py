@@ -19,7 +19,7 @@ COPY = 2  # Per vector.
 _TILE_OVERHEAD = 5
 _STORE = 1.5
 # A dot tile adds up each sum's lanes. A lanes tile stores each one far from the others.
-_FINISH = {"dot": 4, "lanes": 2.5}
+_FINISH = {"dot": 4, "lanes": 1.8}
 _LOADS_PER_CYCLE = 1.6
 # Where both factors are vectors, twice as many loads straddle two cache lines.
 _TWO_VECTOR_DRAG = 1.25
