@@ -64,9 +64,10 @@ def tile_shapes(isa: Isa, dtype: DType, kind: str) -> tuple[tuple[int, int], ...
         return (1, 1), (1, _MOST_COLUMNS)
     parts = 2 if dtype.kind == "c" else 1
     # Integer kernels are limited by their multiplications, so fewer shapes do as well.
-    every = kind == "outer" and dtype.kind in "fc"
-    heights = range(1, _MOST_ROWS + 1) if every else (1, 2, 4)
-    widths = range(1, _MOST_COLUMNS + 1) if every else (1, 2, 4)
+    heights = widths = [1, 2, 4]
+    if kind != "dot" and dtype.kind in "fc":
+        widths = list(range(1, _MOST_COLUMNS + 1))
+        heights = list(range(1, _MOST_ROWS + 1)) if kind == "outer" else widths
     return tuple(
         (height, width)
         for width in widths
