@@ -35,6 +35,8 @@ class Intake(NamedTuple):
 
 def convert(array: Array, dtype: DType, **how: Any) -> Array:
     """`astype`, as silent about overflow as `numpy.einsum` is."""
+    if array.dtype == dtype:  # Nothing can overflow, and silencing takes longer than making a view.
+        return array.astype(dtype, **how)
     with np.errstate(all="ignore"):
         return array.astype(dtype, **how)
 

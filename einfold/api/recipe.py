@@ -43,10 +43,9 @@ class Recipe:
         if self._order == "A":
             self._order = "F" if all(map(_is_fortran, forms)) else "C"
         self._writes_diagonal = len(set(network.output)) < len(network.output)
-        self._rearranges = blueprint.rearranges
         self._intakes = []
         self._schedule: Schedule | None = None
-        if network.is_empty or self._rearranges:
+        if network.is_empty or blueprint.rearranges:
             return
         self._intakes = [
             plan_intake(network, position, form, is_aligned, backend)
@@ -112,7 +111,7 @@ class Recipe:
     def run(self, arrays: Sequence[Array], out: Array | None = None) -> Array:
         """The result as an array: `out`, a view of an operand, or else a new one."""
         network = self._blueprint.network
-        if self._rearranges:
+        if self._blueprint.rearranges:
             return self._rearrange(arrays)
         if self._schedule is None:
             return self._zeros(network.dtype)
@@ -132,8 +131,7 @@ class Recipe:
         network = self._blueprint.network
         view = self._viewer(arrays[0] if arrays else self._blueprint.constants[0][1])
         if not self._writes_diagonal:
-            cast = type(view).astype if view.dtype == network.dtype else convert
-            return cast(view, network.dtype, order=self._order, copy=not self._may_alias)
+            return convert(view, network.dtype, order=self._order, copy=not self._may_alias)
         result = self._zeros(network.dtype)
         viewer(network.output, tuple(dict.fromkeys(network.output)))(result)[...] = convert(
             view, network.dtype, copy=False
