@@ -7,7 +7,7 @@ serve: .venv/installed
 	$(BIN)/einfold serve $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -q -rfEs $(ARGS)
+	$(BIN)/pytest -q -rfEs -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
