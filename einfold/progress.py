@@ -1,0 +1,28 @@
+"""What `progress=` does: nothing, a bar on standard error, or calls of the user's function."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Progress = bool | Callable[[int, int], object]
+"""A callback takes how much is done and the total."""
+
+Report = Callable[[int], object]
+"""Takes how much is done."""
+
+
+@contextmanager
+def reporting(progress: Progress, title: str, total: int) -> Iterator[Report]:
+    """A function to report with, for as long as the work lasts."""
+    if callable(progress):
+        yield lambda done: progress(done, total)
+    elif not progress:
+        yield lambda done: None
+    else:
+        from rich import console
+        from rich import progress as bars
+
+        columns = (*bars.Progress.get_default_columns(), bars.TextColumn("{task.fields[count]}"))
+        with bars.Progress(*columns, console=console.Console(stderr=True)) as bar:
+            # The bar counts in shares, because a total can be past the range of a float.
+            task = bar.add_task(title, total=1, count=f"0/{total:,}")
+            yield lambda done: bar.update(task, completed=done / total, count=f"{done:,}/{total:,}")
