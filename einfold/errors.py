@@ -29,6 +29,23 @@ class PathError(OptionError, RuntimeError):
     """A given path or plan does not fit the network."""
 
 
+class IndexingError(EinfoldError, IndexError):
+    """An index is out of range, or of a kind that cannot index."""
+
+
+class AxisError(ShapeError, IndexError):
+    """An array has no such axis."""
+
+
+class TraceError(EinfoldError, TypeError):
+    """A function cannot be traced or transformed: it branches on a traced value, makes an
+    unsupported call, or needs a rule that a primitive lacks."""
+
+
+class ProgramError(EinfoldError, ValueError):
+    """A program's JSON is malformed, or of a later version."""
+
+
 class DeviceError(EinfoldError, RuntimeError):
     """A device is missing or failed, or the operands are on different devices."""
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from einfold.api.blueprint import draw_up
 from einfold.api.contraction import Contraction, require_array
+from einfold.api.dispatch import stand_in_for, with_shapes
 from einfold.api.intake import form_of
 from einfold.api.placement import Device, as_arrays, common_device
 from einfold.api.shortcuts import Shortcuts, with_shortcut
@@ -64,7 +65,10 @@ def einsum(
             return result
 
     parsed, operands = read_call(equation, operands)
-    checked = read_options({**options, "order": order, "casting": casting})
+    options = {**options, "order": order, "casting": casting}
+    if stand_in := stand_in_for(operands):
+        return stand_in(parsed, operands, out, dtype, options)
+    checked = read_options(options)
     checked = checked._replace(optimize=read_strategy(checked.optimize))
     given = as_arrays(operands)
     requested = None if dtype is None else read_dtype(dtype)
@@ -83,7 +87,7 @@ def einsum(
 
 def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
     """Sum products over paired axes, as `numpy.tensordot` does. It takes `einsum`'s options."""
-    a, b = as_arrays((a, b))
+    a, b = with_shapes((a, b))
     try:
         count = index(axes)
     except TypeError:
@@ -111,10 +115,12 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
 
 def transpose(a: Any, axes: Any = None) -> Any:
     """A view with its axes permuted, as `numpy.transpose` gives."""
-    array = a if isinstance(a, np.ndarray) else as_arrays((a,))[0]  # A subclass stays one.
+    array = a if isinstance(a, np.ndarray) else with_shapes((a,))[0]  # A subclass stays one.
     order = range(array.ndim)[::-1] if axes is None else _read_axes(axes, array.ndim)
     if len(order) != array.ndim:
         raise ShapeError(f"axes {order} do not name all {array.ndim} axes of the operand")
+    if not isinstance(a, np.ndarray) and stand_in_for([a]):
+        return einsum(f"{_letters(range(a.ndim))}->{_letters(order)}", a)
     return array.transpose(tuple(order))
 
 

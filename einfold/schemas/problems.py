@@ -16,6 +16,8 @@ _KINDS: dict[type[errors.EinfoldError], tuple[str, int, str]] = {
     errors.ArgumentError: ("argument", 422, "An argument is unknown or of the wrong kind"),
     errors.OptionError: ("option", 422, "An option has a wrong value"),
     errors.PathError: ("path", 422, "The path or plan does not fit"),
+    errors.IndexingError: ("index", 422, "An index is out of range"),
+    errors.ProgramError: ("program", 422, "The program is malformed"),
     errors.DeviceError: ("device", 422, "The device is missing or failed"),
     errors.OutOfMemoryError: ("out-of-memory", 413, "The device ran out of memory"),
     errors.RequestError: ("request", 400, "The request is malformed"),

@@ -1,0 +1,28 @@
+"""Operands that are not arrays, such as traced values, and who contracts them."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+from einfold.api.placement import as_arrays
+
+_STAND_INS = {("einfold.program.tracer", "Tracer"): "einfold.program.contracting"}
+"""By the module and name of a class, the module whose `einsum` takes a call with such an operand:
+`einsum(parsed_equation, operands, out, dtype, options)`. The first that applies wins."""
+
+
+def stand_in_for(operands: Sequence[Any]) -> Callable[..., Any] | None:
+    """What takes the call, if anything does. A class that was never imported has no instances."""
+    for (module, name), owner in _STAND_INS.items():
+        kind = getattr(sys.modules.get(module), name, None)
+        if kind and any(isinstance(operand, kind) for operand in operands):
+            return import_module(owner).einsum  # type: ignore[no-any-return]
+    return None
+
+
+def with_shapes(operands: Sequence[Any]) -> list[Any]:
+    """`as_arrays`, which leaves alone the operands that a stand-in takes."""
+    kept = {at: each for at, each in enumerate(operands) if stand_in_for([each])}
+    arrays = as_arrays([0 if at in kept else each for at, each in enumerate(operands)])
+    return [kept.get(at, array) for at, array in enumerate(arrays)]
