@@ -50,10 +50,12 @@ class Graph:
         holders = Counter(label for operand in network.operands for label in operand.labels)
         # A label of one operand alone is summed before any pair is contracted.
         live = self.output | mask_of(label for label, count in holders.items() if count > 1)
-        self.terms = [mask_of(operand.labels) & live for operand in network.operands]
+        self.operands = [mask_of(operand.labels) for operand in network.operands]
+        self.terms = [labels & live for labels in self.operands]
         self.constants = frozenset(constants)
+        self.minimize = minimize
         self.cost: Callable[[int, int, int], int] = getattr(self, f"_{minimize}_cost")
-        self._label_sizes = network.sizes
+        self.label_sizes = network.sizes
         self._labels_by_size: dict[int, int] = {}
         for label, size in enumerate(network.sizes):
             self._labels_by_size[size] = self._labels_by_size.get(size, 0) | 1 << label
@@ -67,7 +69,7 @@ class Graph:
             if len(groups) < labels.bit_count():
                 size = prod([n ** (labels & group).bit_count() for n, group in groups.items()])
             else:
-                size = prod([self._label_sizes[label] for label in bits(labels)])
+                size = prod([self.label_sizes[label] for label in bits(labels)])
             self._known_sizes[labels] = size
         return size
 
@@ -82,6 +84,10 @@ class Graph:
     def running_time(self, tree: Tree) -> int:
         """How long a tree takes to run, counted in multiply-adds."""
         return self.total(tree, self._time_cost)
+
+    def multiply_adds(self, left: int, right: int, result: int) -> int:
+        """A step's arithmetic, whatever the objective."""
+        return self._flops_cost(left, right, result)
 
     def _flops_cost(self, left: int, right: int, result: int) -> int:
         return self.size(left | right)

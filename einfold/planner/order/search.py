@@ -1,6 +1,6 @@
 """What `optimize=` means, and the search behind `"auto"`."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 from operator import index
 from typing import Any
@@ -11,9 +11,11 @@ from einfold.errors import ArgumentError, OptionError, PathError
 from einfold.planner.bind import Network
 from einfold.planner.order import greedy
 from einfold.planner.order.exact import cheapest_tree, splits
+from einfold.planner.order.goal import Goal, Order, Report
 from einfold.planner.order.graph import Graph, Tree, mask_of
 from einfold.planner.order.paths import Path, tree_from_path
 from einfold.planner.order.refine import refine
+from einfold.planner.order.slicing import fit, slice_further
 from einfold.planner.plan import Plan, SavedOrder, saved_order
 
 # Effort is counted in splits weighed, not in seconds, so the same network gets the same tree.
@@ -53,21 +55,29 @@ def _read_path(entries: Any) -> Path:
         raise PathError("a path must be a list of tuples of positions, such as [(0, 1)]") from None
 
 
-def choose_tree(
-    network: Network, strategy: Any, minimize: str, constants: Collection[int] = ()
-) -> Tree:
-    """The tree that a strategy from `read_strategy` gives."""
+def choose_order(
+    network: Network, strategy: Any, goal: Goal, workers: int = 1, report: Report | None = None
+) -> Order:
+    """The order that a strategy from `read_strategy` gives, sliced to fit the goal."""
     count = len(network.operands)
     if isinstance(strategy, SavedOrder):
         strategy.require_fit(network)
-        return tree_from_path(strategy.path, count)
-    if isinstance(strategy, tuple):
-        return tree_from_path(strategy, count)
-    if strategy not in ("auto", False):
-        return _ask_opt_einsum(network, strategy)
-    if strategy is False or count < 3 or network.is_empty:
-        return tree_from_path([range(count)], count)
-    return _search(network, Graph(network, minimize, constants))
+        order = Order(tree_from_path(strategy.path, count))
+    elif isinstance(strategy, tuple):
+        order = Order(tree_from_path(strategy, count))
+    elif strategy not in ("auto", False):
+        order = Order(_ask_opt_einsum(network, strategy))
+    elif strategy is False or count < 3 or network.is_empty:
+        order = Order(tree_from_path([range(count)], count))
+    else:
+        graph = Graph(network, goal.minimize, goal.constants)
+        return fit(graph, Order(_search(network, graph)), goal, reshape=True)
+    return slice_further(network, order, goal)
+
+
+def choose_tree(network: Network, strategy: Any, minimize: str, constants: frozenset[int]) -> Tree:
+    """The tree of `choose_order`, with nothing sliced."""
+    return choose_order(network, strategy, Goal(minimize, constants)).tree
 
 
 def _search(network: Network, graph: Graph) -> Tree:
