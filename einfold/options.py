@@ -1,6 +1,7 @@
 """The options that `einsum`, `compile`, `plan` and `tensordot` share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from einfold.errors import ArgumentError, OptionError
@@ -11,7 +12,16 @@ CHOICES = {
     "precision": ("highest", "tf32"),
     "order": ("K", "C", "F", "A"),
     "casting": ("no", "equiv", "safe", "same_kind", "unsafe"),
+    "semiring": ("sum-product", "max-plus", "min-plus", "max-times", "log"),
 }
+_BOUNDARIES = ("zero", "clamp")
+
+
+class ByLabel(dict[Any, Any]):
+    """A checked option that maps labels to values. It never changes, so it can key a cache."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
 
 class Options(NamedTuple):
@@ -23,6 +33,12 @@ class Options(NamedTuple):
     precision: str = "highest"
     order: str = "K"
     casting: str = "safe"
+    semiring: str = "sum-product"
+    sizes: Mapping[Any, int] = ByLabel()
+    boundary: str | Mapping[Any, str] = "zero"
+
+
+DEFAULTS = Options()
 
 
 def read_options(given: Mapping[str, Any]) -> Options:
@@ -38,5 +54,30 @@ def read_options(given: Mapping[str, Any]) -> Options:
         if name in CHOICES and not (isinstance(value, str) and value in CHOICES[name]):
             choices = ", ".join(map(repr, CHOICES[name]))
             raise OptionError(f"{name} must be one of {choices}, not {given[name]!r}")
-        checked[name] = value
+        checked[name] = _READERS[name](value) if name in _READERS else value
     return Options(**checked)
+
+
+def _read_sizes(sizes: Any) -> ByLabel:
+    if not isinstance(sizes, Mapping | None):
+        raise ArgumentError(f"sizes must map labels to integers, not be a {type(sizes).__name__}")
+    for label, size in (sizes or {}).items():
+        if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
+            raise OptionError(f"sizes gives {label!r} the size {size!r}, which is not a length")
+    return ByLabel((label, int(size)) for label, size in (sizes or {}).items())
+
+
+def _read_boundary(boundary: Any) -> str | ByLabel:
+    if isinstance(boundary, str) and boundary in (*_BOUNDARIES, "normalize"):
+        return boundary
+    if not isinstance(boundary, Mapping):
+        raise OptionError(
+            f"boundary must be 'zero', 'clamp', 'normalize' or a mapping, not {boundary!r}"
+        )
+    for label, kind in boundary.items():
+        if not isinstance(kind, str) or kind not in _BOUNDARIES:
+            raise OptionError(f"the boundary of {label!r} must be 'zero' or 'clamp', not {kind!r}")
+    return ByLabel(boundary)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {"sizes": _read_sizes, "boundary": _read_boundary}

@@ -42,6 +42,8 @@ def draw_up(
     network: Network, options: Options, device: Device, constants: Mapping[int, Array]
 ) -> Blueprint:
     """Order a network for operands on `device`. `options.optimize` is from `read_strategy`."""
+    if not network.is_plain:
+        raise NotImplementedError("windows")
     dtypes = {operand.dtype for operand in network.operands}
     backend = choose_backend(options.backend, device, network.dtype, *dtypes)
     tree, pairings = _ordered(network, options.optimize, options.minimize, frozenset(constants))

@@ -76,7 +76,7 @@ def _contraction(
         [form.shape for form in every],
         [form.dtype for form in every],
         None if dtype is None else read_dtype(dtype),
-        checked.casting,
+        checked,
     )
     blueprint = draw_up(network, checked, common_device(arrays), fixed)
     with current(blueprint.backend.device):

@@ -34,7 +34,13 @@ def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
         tensors, arrays = zip(*(known.pop(number) for number in pairing.inputs))
         dtype = working_dtype(network.dtype)
         problem = Problem(
-            network.sizes, tensors, (pairing,), dtype, None, blueprint.options.precision
+            network.sizes,
+            tensors,
+            (pairing,),
+            dtype,
+            None,
+            blueprint.options.precision,
+            network.semiring,
         )
         schedule = backend.lower(problem)
         count = prod([network.sizes[label] for label in pairing.kept])

@@ -153,7 +153,7 @@ def _contraction(
     device: Device,
 ) -> Contraction:
     shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
-    network = bind(equation, shapes, dtypes, dtype, options.casting)
+    network = bind(equation, shapes, dtypes, dtype, options)
     return Contraction(draw_up(network, options, device, {}), forms)
 
 

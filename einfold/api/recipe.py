@@ -60,6 +60,7 @@ class Recipe:
             self._storage,
             self._required_strides(out_strides),
             blueprint.options.precision,
+            network.semiring,
         )
         self._schedule = backend.lower(problem)
 
@@ -162,7 +163,10 @@ class Recipe:
     def _zeros(self, dtype: DType) -> Array:
         backend, network = self._blueprint.backend, self._blueprint.network
         require_room(backend, network, 0)
-        return backend.arrays.zeros(network.shape, dtype, "F" if self._order == "F" else "C")
+        order, zero = "F" if self._order == "F" else "C", network.semiring.zero
+        if zero:
+            return backend.arrays.full(network.shape, zero, dtype, order)
+        return backend.arrays.zeros(network.shape, dtype, order)
 
     @lazy
     def _peak_bytes(self) -> int:

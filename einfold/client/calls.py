@@ -43,7 +43,8 @@ def contraction_request(
     arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
     device = common_device(arrays)
     if not handles:  # A mistake costs no upload. A handle may be stale, so then the server checks.
-        _require_fit(parsed, tuple(map(form_of, arrays)), request.get("dtype"), checked.casting)
+        binding = checked._replace(optimize=None)  # It may be a list, and binding ignores it.
+        _require_fit(parsed, tuple(map(form_of, arrays)), request.get("dtype"), binding)
     if checked.order == "A":
         is_fortran = all(array.flags.f_contiguous for array in arrays) and all(
             sum(length > 1 for length in handle.shape) <= 1 for handle in handles.values()
@@ -79,10 +80,10 @@ def plan_request(
 
 @lru_cache(maxsize=256)
 def _require_fit(
-    equation: Equation, forms: tuple[Form, ...], dtype: str | None, casting: str
+    equation: Equation, forms: tuple[Form, ...], dtype: str | None, options: Options
 ) -> None:
     shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
-    bind(equation, shapes, dtypes, None if dtype is None else read_dtype(dtype), casting)
+    bind(equation, shapes, dtypes, None if dtype is None else read_dtype(dtype), options)
 
 
 def _read(
@@ -99,6 +100,8 @@ def _read(
     request["equation"] = equation if isinstance(equation, str) else _write_labels(parsed)
     if "optimize" in request:
         request["optimize"] = _write_strategy(read_strategy(checked.optimize))
+    if "sizes" in request:
+        request["sizes"] = {str(label): size for label, size in checked.sizes.items()}
     if dtype is not None:
         request["dtype"] = dtype_name(read_dtype(dtype))
     return parsed, operands, checked, request
@@ -121,7 +124,7 @@ def _write_strategy(strategy: Hashable) -> Any:
 
 def _write_labels(equation: Equation) -> dict[str, Any]:
     """Integers and strings stay as they are. Any other label goes as the text a plan shows."""
-    labels = dict.fromkeys(label for term in equation.terms for label in term)
+    labels = dict.fromkeys(label for term in (*equation.terms, equation.output) for label in term)
     names: dict[Hashable, Any] = {each: each for each in labels if isinstance(each, int | str)}
     taken = set(names)
     for label in [each for each in labels if each not in names]:

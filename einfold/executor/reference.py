@@ -8,16 +8,19 @@ import numpy as np
 
 from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.host import memory_bytes
+from einfold.executor.sums import add_up
 from einfold.executor.views import view_by_strides
 from einfold.planner import reference
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule
 from einfold.planner.pairing import Pairing
+from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 # BLAS adds terms one after another, which loses digits on a very long sum. Cutting the sum into
 # pieces of this many terms, and adding those in pairs, keeps the accuracy of `numpy.sum`.
 _TERMS_PER_PIECE = 1024
+_TERMS_PER_BLOCK = 2**15  # Of another semiring. They are multiplied at once, and fit a cache.
 
 
 class ReferenceExecutable:
@@ -52,10 +55,20 @@ class ReferenceExecutable:
 
     def _contract(self, pairing: Pairing, *inputs: tuple[Array, Labels]) -> Array:
         left = self._matrices(*inputs[0], pairing.batch, pairing.rows, pairing.summed)
-        if len(inputs) == 1:
+        semiring = self._schedule.problem.semiring
+        if len(inputs) == 2:
+            right = self._matrices(*inputs[1], pairing.batch, pairing.summed, pairing.columns)
+        elif semiring == SUM_PRODUCT:
             return _sum_last_axis(left)
-        right = self._matrices(*inputs[1], pairing.batch, pairing.summed, pairing.columns)
-        return _matmul(left, right) if pairing.summed else left * right
+        else:
+            right = np.broadcast_to(left.dtype.type(semiring.one), (1, left.shape[-1], 1))
+        if not pairing.summed:
+            return getattr(np, semiring.multiply)(left, right)
+        if semiring == SUM_PRODUCT:
+            return _matmul(left, right)
+        result = np.empty((*left.shape[:2], right.shape[2]), left.dtype)
+        _matmul_in_blocks(semiring, left, right, result)
+        return result
 
     def _matrices(self, array: Array, labels: Labels, *groups: Labels) -> Array:
         """The array with one axis for each group."""
@@ -75,6 +88,30 @@ def _matmul(left: Array, right: Array) -> Array:
         return left @ right
     half = terms // 2
     return _matmul(left[..., :half], right[:, :half]) + _matmul(left[..., half:], right[:, half:])
+
+
+def _matmul_in_blocks(semiring: Semiring, left: Array, right: Array, out: Array) -> None:
+    """Halve the longest side of the product until it is small enough to form."""
+    batch, rows, _, terms = sides = (*out.shape, left.shape[-1])
+    longest = max(sides)
+    first, second = halves = slice(longest // 2), slice(longest // 2, None)
+    if prod(sides) <= _TERMS_PER_BLOCK:
+        multiply = getattr(np, semiring.multiply)
+        products = multiply(left[:, :, None], right.swapaxes(1, 2)[:, None], order="C")
+        out[...] = add_up(semiring, products, -1)
+    elif longest == terms:
+        other = np.empty_like(out)
+        _matmul_in_blocks(semiring, left[..., first], right[:, first], out)
+        _matmul_in_blocks(semiring, left[..., second], right[:, second], other)
+        getattr(np, semiring.add)(out, other, out=out)
+    else:
+        for half in halves:
+            if longest == batch:
+                _matmul_in_blocks(semiring, left[half], right[half], out[half])
+            elif longest == rows:
+                _matmul_in_blocks(semiring, left[:, half], right, out[:, half])
+            else:
+                _matmul_in_blocks(semiring, left, right[..., half], out[..., half])
 
 
 class ReferenceBackend:

@@ -1,11 +1,16 @@
 """Bind: an equation meets shapes and dtypes. Every shape error is raised here."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from einfold.errors import ShapeError
-from einfold.planner.dtypes import DType, result_dtype
+from einfold.errors import DTypeError, OptionError, ShapeError
+from einfold.options import DEFAULTS, Options
+from einfold.planner.brackets import Affine
+from einfold.planner.dtypes import DType, result_dtype, working_dtype
 from einfold.planner.parse import Equation, Term, spell
+from einfold.planner.semiring import SEMIRINGS, SUM_PRODUCT, Semiring
+from einfold.planner.windows.sizing import WindowAxis, clamped, complete_sizes
+from einfold.planner.windows.window import Window
 
 Shape = tuple[int, ...]
 Labels = tuple[int, ...]
@@ -44,6 +49,11 @@ class Network(NamedTuple):
     output: Labels
     """The label of each axis of the result. A repeat writes a diagonal."""
     dtype: DType
+    semiring: Semiring = SUM_PRODUCT
+    windows: tuple[Window, ...] = ()
+    """Each one's axis is a label among the operands' axes, or else among the output's."""
+    spread: Labels = ()
+    """The labels of the output and of its windows that no operand has. None has size 1."""
 
     @property
     def shape(self) -> Shape:
@@ -56,6 +66,11 @@ class Network(NamedTuple):
         return tuple(label for label in dict.fromkeys(self.output) if self.sizes[label] != 1)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether every label is an axis of some operand, and every axis is just its label."""
+        return not self.windows and not self.spread
+
+    @property
     def is_empty(self) -> bool:
         """Whether a label has size 0, which leaves no terms to sum."""
         return 0 in self.sizes
@@ -66,7 +81,7 @@ def bind(
     shapes: Sequence[Shape],
     dtypes: Sequence[DType],
     dtype: DType | None = None,
-    casting: str = "safe",
+    options: Options = DEFAULTS,
 ) -> Network:
     """Give every label a size, and the result a dtype."""
     if len(shapes) != len(equation.terms):
@@ -96,11 +111,73 @@ def bind(
         labels = tuple(numbers[name] for name, length in lengths.items() if length != 1)
         operands.append(Operand(shape, dtypes[position], axes, labels))
     ellipsis_rank = sum(isinstance(name, EllipsisAxis) for name in numbers)
-    output = tuple(numbers[name] for name in _expand(equation.output, ellipsis_rank))
-    promoted = result_dtype(dtypes, dtype, casting)
+    written = _name_windows(_expand(equation.output, ellipsis_rank), None)
+    has_more = any(isinstance(name, WindowAxis) for name in numbers) or options.sizes
+    windows: tuple[Window, ...] = ()
+    spread: Labels = ()
+    if has_more or options.boundary != "zero" or not all(name in numbers for name in written):
+        every = complete_sizes(equation, dict(zip(numbers, sizes)), options.sizes)
+        sizes, numbers = list(every.values()), {name: label for label, name in enumerate(every)}
+        windows = _windows(numbers, sizes, options)
+        spread = _spread(windows, operands, [numbers[name] for name in written], sizes)
+    output = tuple(numbers[name] for name in written)
+    promoted = result_dtype(dtypes, dtype, options.casting)
     if dtype is None and len(operands) == 1 and sorted(output) == list(range(len(sizes))):
         promoted = dtypes[0]  # A view keeps its operand's byte order.
-    return Network(equation, tuple(numbers), tuple(sizes), tuple(operands), output, promoted)
+    network = Network(
+        equation,
+        tuple(numbers),
+        tuple(sizes),
+        tuple(operands),
+        output,
+        promoted,
+        SEMIRINGS[options.semiring],
+        windows,
+        spread,
+    )
+    _require_arithmetic(network, options)
+    return network
+
+
+def _windows(
+    numbers: Mapping[Hashable, int], sizes: Sequence[int], options: Options
+) -> tuple[Window, ...]:
+    axes = [name for name in numbers if isinstance(name, WindowAxis)]
+    windows = []
+    for axis, clamps in zip(axes, clamped([axis.affine for axis in axes], options.boundary)):
+        terms = [(numbers[name], times) for name, times in axis.affine.terms]
+        if clamps and axis.length == 0 and all(sizes[label] for label, _ in terms):
+            raise ShapeError(f"the axis under [{axis}] is empty, so it has no edge to clamp to")
+        varying = tuple(term for term in terms if sizes[term[0]] != 1)
+        windows.append(Window(numbers[axis], varying, axis.affine.offset, clamps))
+    return tuple(windows)
+
+
+def _spread(
+    windows: Sequence[Window], operands: Sequence[Operand], output: Sequence[int], sizes: list[int]
+) -> Labels:
+    under = {window.axis: window.labels for window in windows}
+    held = {n for operand in operands for axis in operand.axes for n in under.get(axis, (axis,))}
+    wanted = dict.fromkeys(label for axis in output for label in under.get(axis, (axis,)))
+    return tuple(label for label in wanted if label not in held and sizes[label] != 1)
+
+
+def _require_arithmetic(network: Network, options: Options) -> None:
+    """Raise unless the semiring and the boundary apply to this network."""
+    kind, remedy = working_dtype(network.dtype).kind, "; choose one with dtype="
+    if network.semiring != SUM_PRODUCT and kind != "f":
+        raise DTypeError(
+            f"semiring {options.semiring!r} takes real floats, not {network.dtype}{remedy}"
+        )
+    if options.boundary != "normalize":
+        return
+    if network.semiring != SUM_PRODUCT:
+        raise OptionError(f"boundary 'normalize' needs 'sum-product', not {options.semiring!r}")
+    if kind not in "fc":
+        raise DTypeError(f"boundary 'normalize' takes floats, not {network.dtype}{remedy}")
+    count = sum(any(isinstance(name, Affine) for name in term) for term in network.equation.terms)
+    if count != 1:
+        raise OptionError(f"boundary 'normalize' needs one operand with windows, not {count}")
 
 
 def _name_axes(term: Term, shape: Shape, position: int) -> Term:
@@ -111,7 +188,16 @@ def _name_axes(term: Term, shape: Shape, position: int) -> Term:
             f"operand {position} has shape {shape}, but its term {spell(term)!r} "
             f"needs {'at least ' * has_ellipsis}{named} {'axis' if named == 1 else 'axes'}"
         )
-    return _expand(term, len(shape) - named)
+    return _name_windows(_expand(term, len(shape) - named), shape)
+
+
+def _name_windows(term: Term, shape: Shape | None) -> Term:
+    if Affine not in map(type, term):
+        return term
+    return tuple(
+        WindowAxis(name, shape[at] if shape else None) if isinstance(name, Affine) else name
+        for at, name in enumerate(term)
+    )
 
 
 def _expand(term: Term, ellipsis_rank: int) -> Term:

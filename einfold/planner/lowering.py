@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType
 from einfold.planner.pairing import Pairing
+from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 Strides = Mapping[int, int]
 """The distance, in elements, between neighbours along each label. It may be zero or negative."""
@@ -34,6 +35,7 @@ class Problem(NamedTuple):
     result: Strides | None
     """The result's strides, or None to let the lowering choose a dense layout."""
     precision: str
+    semiring: Semiring = SUM_PRODUCT
 
 
 class Step(NamedTuple):

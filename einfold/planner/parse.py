@@ -8,11 +8,11 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from einfold.errors import ArgumentError, EquationError
+from einfold.planner.brackets import Affine, BracketError, read_bracket
 
 Term = tuple[Hashable, ...]
-"""One name per axis, with `...` standing for any number of axes."""
+"""One name or `Affine` index per axis, with `...` standing for any number of axes."""
 
-_SPACE = " \t\n\r\f\v"
 _TOKEN = re.compile(
     r"(?P<letter>[A-Za-z0-9]|[^\x00-\x7f])"
     r"|(?P<comma>,)"
@@ -33,7 +33,7 @@ _EXCERPT = 40  # Characters shown on each side of a mistake.
 
 
 class Equation(NamedTuple):
-    """An equation whose output is explicit, and made only of names that its terms have."""
+    """An equation whose output is explicit."""
 
     terms: tuple[Term, ...]
     output: Term
@@ -43,38 +43,56 @@ class Equation(NamedTuple):
 
 
 def spell(names: Iterable[Hashable]) -> str:
-    """Names as an equation writes them: long ones in brackets."""
-    texts = ("..." if name is ... else str(name) for name in names)
-    return "".join(text if len(text) == 1 or text == "..." else f"[{text}]" for text in texts)
+    """Names as an equation writes them: long ones and windows in brackets."""
+    return "".join(map(_spelling, names))
+
+
+def _spelling(name: Hashable) -> str:
+    text = "..." if name is ... else str(name)
+    is_bare = (len(text) == 1 or text == "...") and not isinstance(name, Affine)
+    return text if is_bare else f"[{text}]"
+
+
+def point_at(equation: Equation, name: Hashable, cause: str) -> str:
+    """A message that shows the last axis that has this name."""
+    text, column, found = str(equation), 0, 0
+    for term, gap in (*((term, 1) for term in equation.terms), ((), 1), (equation.output, 0)):
+        for each in term:
+            found = column if each == name else found
+            column += len(_spelling(each))
+        column += gap
+    return f"{cause}:{_excerpt(text, found)}"
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Equation:
     """Read the string form, such as `"ij,jk->ik"`."""
     terms: list[list[Hashable]] = [[]]
-    known: set[Hashable] | None = None  # The operands' names, once the arrow is passed.
+    is_explicit, last_window = False, None
     for token in _TOKEN.finditer(text):
         kind, spelling, column = token.lastgroup, token.group(), token.start()
         if kind == "stray":
             raise _mistake(text, column, _STRAY.get(spelling, f"{spelling!r} is not a label"))
         if kind in ("comma", "arrow"):
-            if known is not None:
+            if is_explicit:
                 raise _mistake(text, column, f"{spelling!r} is not allowed in the output")
-            if kind == "arrow":
-                known = {name for term in terms for name in term}
+            is_explicit = kind == "arrow"
             terms.append([])
         elif kind == "ellipsis":
             if ... in terms[-1]:
                 raise _mistake(text, column, "a second '...' in one term")
             terms[-1].append(...)
+        elif kind == "letter":
+            terms[-1].append(spelling)
         else:
-            name = spelling if kind == "letter" else spelling[1:-1].strip(_SPACE)
-            if kind == "bracket" and not name.isidentifier():
-                raise _mistake(text, column, "brackets must hold one name, such as [batch]")
-            if known is not None and name not in known:
-                raise _mistake(text, column, f"output label {name!r} is in no operand")
-            terms[-1].append(name)
-    output = None if known is None else tuple(terms.pop())
+            try:
+                terms[-1].append(read_bracket(spelling[1:-1]))
+            except BracketError as error:
+                raise _mistake(text, column + 1 + error.column, error.cause) from None
+            last_window = column if isinstance(terms[-1][-1], Affine) else last_window
+    if last_window is not None and not is_explicit:
+        raise _mistake(text, last_window, "an equation with a window needs '->' and an output")
+    output = tuple(terms.pop()) if is_explicit else None
     inputs = tuple(map(tuple, terms))
     return Equation(inputs, _implicit_output(inputs) if output is None else output)
 
@@ -90,12 +108,7 @@ def parse_interleaved(arguments: Sequence[Any]) -> tuple[Equation, tuple[Any, ..
     operands = tuple(arguments[: 2 * len(terms) : 2])
     if len(arguments) % 2 == 0:
         return Equation(terms, _implicit_output(terms)), operands
-    output = _read_labels(arguments[-1], "the output")
-    known = {name for term in terms for name in term}
-    for name in output:
-        if name is not ... and name not in known:
-            raise EquationError(f"output label {name!r} is in no operand")
-    return Equation(terms, output), operands
+    return Equation(terms, _read_labels(arguments[-1], "the output")), operands
 
 
 def _read_labels(labels: Any, owner: str) -> Term:
@@ -125,8 +138,10 @@ def _implicit_output(terms: tuple[Term, ...]) -> Term:
 
 
 def _mistake(text: str, column: int, cause: str) -> EquationError:
+    return EquationError(f"{cause}, at column {column + 1}:{_excerpt(text, column)}")
+
+
+def _excerpt(text: str, column: int) -> str:
     start = max(0, column - _EXCERPT)
     excerpt = "".join(c if c.isprintable() else " " for c in text[start : column + _EXCERPT])
-    return EquationError(
-        f"{cause}, at column {column + 1}:\n  {excerpt}\n  {' ' * (column - start)}^"
-    )
+    return f"\n  {excerpt}\n  {' ' * (column - start)}^"

@@ -5,6 +5,7 @@ from math import prod
 
 from einfold.planner.bind import Labels
 from einfold.planner.lowering import Problem, Schedule, Step, Strides, dense_strides
+from einfold.planner.semiring import SUM_PRODUCT
 
 
 def lower(problem: Problem) -> Schedule:
@@ -36,6 +37,8 @@ def lower(problem: Problem) -> Schedule:
             )
         else:
             kernel, copies = "sum", copied_bytes(left, rows + summed)
+        if problem.semiring != SUM_PRODUCT:
+            kernel = "broadcast and reduce, in blocks"
         steps.append(Step(pairing, kernel, pairing.kept, None))
         tensors[pairing.result] = dense_strides(pairing.kept, problem.sizes)
         held[pairing.result] = nbytes(pairing.kept)

@@ -45,11 +45,11 @@ def contract_in_stages(
     """What `contract` returns, with the fraction that is done reported along the way."""
     equation, _ = read_call((arguments := spec.arguments(operands))[0], arguments[1:])
     shapes, dtypes = zip(*spec.forms)
-    network = bind(equation, shapes, dtypes, spec.dtype, spec.options.casting)
+    network = bind(equation, shapes, dtypes, spec.dtype, spec.options)
     tree = tree_from_path(path, len(operands))
     steps = [step for step in pair_up(network, tree) if len(step.inputs) == 2]
     total = sum(step.terms(network.sizes) for step in steps)
-    if network.is_empty or total < 2 * _LEAST_MULTIPLY_ADDS:
+    if network.is_empty or not network.is_plain or total < 2 * _LEAST_MULTIPLY_ADDS:
         return contract(spec, path, operands)
 
     runner = _Runner(spec, network, total, report)
@@ -67,7 +67,7 @@ class _Runner:
         self._network = network
         self._backend = choose_backend(spec.options.backend, None, network.dtype)
         # The whole call has passed its casting rule already.
-        self._options = spec.options._replace(order="K", casting="unsafe")._asdict()
+        self._options = spec.options._replace(order="K", casting="unsafe", sizes={})._asdict()
         self._options["dtype"] = working_dtype(network.dtype)
         self._total, self._done, self._report = total, 0, report
         self._stage = max(total // _STAGES, _LEAST_MULTIPLY_ADDS)

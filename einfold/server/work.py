@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path as FilePath
 from typing import Any, NamedTuple
 
-from einfold.options import Options
+from einfold.options import read_options
 from einfold.planner.dtypes import read_dtype
 from einfold.planner.order.paths import Path
 from einfold.planner.parse import Equation
@@ -50,7 +50,7 @@ def perform(work: Work, result: FilePath, report: Callable[[float], None]) -> No
         *terms, output = (tuple(... if n is None else n for n in term) for term in equation)
         equation = Equation(tuple(terms), output)
     dtype = None if work.dtype is None else read_dtype(work.dtype)
-    spec = Spec(equation, tuple(map(form_of, operands)), dtype, Options(**work.options))
+    spec = Spec(equation, tuple(map(form_of, operands)), dtype, read_options(work.options))
     call = (spec, tuple(map(tuple, spec.options.optimize)), operands)
     array = contract_in_stages(*call, report) if work.in_stages else contract(*call)
     result.unlink(missing_ok=True)  # An interrupted attempt may have written part of it.

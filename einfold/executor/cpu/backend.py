@@ -77,7 +77,8 @@ class CpuBackend:
         )
 
     def lower(self, problem: Problem) -> Schedule:
-        return lower(problem, Machine(instruction_set(), cache_bytes(), worker_count()))
+        isa = instruction_set()._replace(semiring=problem.semiring)
+        return lower(problem, Machine(isa, cache_bytes(), worker_count()))
 
     def load(self, schedule: Schedule) -> Executable:
         if schedule.code is None:

@@ -123,7 +123,8 @@ class _Encoder:
     def _place(self, place: Place) -> records.Place:
         program, workspace = self._program, self._operands + records.WORKSPACE_SLOT
         if place.home == "ones":
-            ones = np.ones(CACHE_LINE // self._dtype.itemsize, self._dtype).tobytes()
+            one = program.machine.isa.semiring.one
+            ones = np.full(CACHE_LINE // self._dtype.itemsize, one, self._dtype).tobytes()
             return records.Place(
                 self._operands + records.PROGRAM_SLOT, self._words.add_bytes(ones)[0], 0
             )

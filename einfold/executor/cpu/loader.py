@@ -143,7 +143,8 @@ def _target(isa: Isa) -> binding.TargetMachine:
 
 
 def _object_code(isa: Isa, dtype: DType | None) -> bytes:
-    path = _cache_folder() / f"{isa.name}-{'runtime' if dtype is None else dtype.name}.o"
+    name = "runtime" if dtype is None else f"{isa.semiring.name}-{dtype.name}"
+    path = _cache_folder() / f"{isa.name}-{name}.o"
     with suppress(OSError):
         stored = path.read_bytes()
         # LLVM aborts the process on a damaged object file.

@@ -5,7 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from einfold.planner.cpu.costs import ADD_LATENCY, COPY, best_pack, best_tile
-from einfold.planner.cpu.machine import Isa
+from einfold.planner.cpu.machine import Isa, term_cycles
 from einfold.planner.cpu.nest import (
     BATCH,
     LEFT,
@@ -22,6 +22,7 @@ from einfold.planner.cpu.nest import (
     volume,
 )
 from einfold.planner.dtypes import DType
+from einfold.planner.semiring import SUM_PRODUCT
 
 _SCALAR_TERM, _SCALAR_RESULT = 1.2, 2.5  # Cycles.
 _PACK_OVERHEAD = 30
@@ -94,6 +95,7 @@ class Choice(NamedTuple):
 def best_choice(product: Product, isa: Isa) -> Choice:
     """The cheapest of all the sensible ways."""
     best = scalar_choice(product)
+    best = best._replace(cycles=best.cycles * term_cycles(isa.semiring) / term_cycles(SUM_PRODUCT))
     if product.converted():  # The scalar tile packs nothing.
         best = best._replace(cycles=inf)
     for unpacked in sorted(_unpacked_choices(product, isa), key=lambda choice: choice.cycles):

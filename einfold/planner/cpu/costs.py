@@ -8,7 +8,7 @@ rates, and were adjusted by timing every choice on some hundreds of random pairs
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 
-from einfold.planner.cpu.machine import Isa, pack_methods, tile_shapes
+from einfold.planner.cpu.machine import Isa, pack_methods, term_cycles, tile_shapes
 from einfold.planner.cpu.nest import PACKED_GROUPS, RESULT, Group, Pack, run_length, volume
 from einfold.planner.dtypes import DType
 
@@ -89,7 +89,9 @@ def _tile_costs(
     for shape in tile_shapes(isa, dtype, kind):
         height, width = shape
         loads = {"outer": height * parts / 2 + width, "stream": 2 * width}.get(kind, height + width)
-        cycles = max(height * width * parts / 2, (loads + 1) / _LOADS_PER_CYCLE)
+        cycles = max(
+            height * width * parts * term_cycles(isa.semiring), (loads + 1) / _LOADS_PER_CYCLE
+        )
         cycles += (height + width) / 20  # Between equals, the squarer tile moves less.
         cycles *= 1 if kind == "outer" else _TWO_VECTOR_DRAG
         per_term[shape] = max(cycles, ADD_LATENCY) if is_long and kind != "dot" else cycles

@@ -23,6 +23,7 @@ from einfold.planner.cpu.tiling import CYCLES_PER_WORKER, Setting, tile
 from einfold.planner.dtypes import DType, is_half, working_dtype
 from einfold.planner.lowering import Problem, Schedule, Sizes, Step, Strides, layout_of
 from einfold.planner.pairing import Pairing
+from einfold.planner.semiring import SUM_PRODUCT
 from einfold.planner.workspace import Workspace
 
 _TINY_TERMS = 1024
@@ -58,7 +59,9 @@ def is_tiny(problem: Problem) -> bool:
     """Whether each step is one block of scalar tiles, whose bits NumPy can reproduce."""
     terms = sum(pairing.terms(problem.sizes) for pairing in problem.pairings)
     dtypes = {problem.dtype, *(tensor.dtype for tensor in problem.operands)}
-    return terms <= _TINY_TERMS and not any(map(is_half, dtypes))
+    return (
+        terms <= _TINY_TERMS and not any(map(is_half, dtypes)) and problem.semiring == SUM_PRODUCT
+    )
 
 
 class _Lowering:

@@ -15,6 +15,7 @@ from functools import cache
 from typing import NamedTuple
 
 from einfold.planner.dtypes import DType
+from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 KINDS = ("outer", "lanes", "stream", "dot", "scalar")
 MOST_WORKERS = 256
@@ -27,7 +28,7 @@ _MOST_COLUMNS = 4
 
 
 class Isa(NamedTuple):
-    """An instruction set."""
+    """An instruction set, and what its multiply-add stands for."""
 
     name: str
     vector_bytes: int
@@ -36,6 +37,7 @@ class Isa(NamedTuple):
     """Whether loading part of a vector costs no more than loading all of it."""
     llvm_cpu: str = ""
     llvm_features: str = ""
+    semiring: Semiring = SUM_PRODUCT
 
     def lanes(self, dtype: DType) -> int:
         """The elements in a vector."""
@@ -63,9 +65,11 @@ def tile_shapes(isa: Isa, dtype: DType, kind: str) -> tuple[tuple[int, int], ...
     if kind in ("stream", "scalar"):
         return (1, 1), (1, _MOST_COLUMNS)
     parts = 2 if dtype.kind == "c" else 1
-    # Integer kernels are limited by their multiplications, so fewer shapes do as well.
+    # Integers and other semirings are limited by their arithmetic, so fewer shapes do as well.
     heights = widths = [1, 2, 4]
-    if kind != "dot" and dtype.kind in "fc":
+    if isa.semiring.add == "logaddexp":  # Each term takes an exponential, so loads do not count.
+        heights, widths = [1, 2], [1, 2]
+    elif kind != "dot" and dtype.kind in "fc" and isa.semiring == SUM_PRODUCT:
         widths = list(range(1, _MOST_COLUMNS + 1))
         heights = list(range(1, _MOST_ROWS + 1)) if kind == "outer" else widths
     return tuple(
@@ -75,6 +79,11 @@ def tile_shapes(isa: Isa, dtype: DType, kind: str) -> tuple[tuple[int, int], ...
         # The sums, the right factors and one left factor all stay in registers.
         if height * width * parts + width + parts <= isa.registers
     )
+
+
+def term_cycles(semiring: Semiring) -> float:
+    """The cycles that one vector of terms takes, at two instructions a cycle."""
+    return {"add": 1, "logaddexp": 24}.get(semiring.add, 3) / 2
 
 
 def pack_methods(isa: Isa, lanes: int, inward: bool) -> tuple[str, ...]:

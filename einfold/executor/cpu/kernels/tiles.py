@@ -13,7 +13,8 @@ from llvmlite import ir
 
 from einfold.executor.cpu.kernels.emit import Function, Value, Variable, Word
 from einfold.executor.cpu.kernels.fetch import fetch_a_share
-from einfold.executor.cpu.kernels.vectors import Factor, Vectors
+from einfold.executor.cpu.kernels.semirings import vectors_of
+from einfold.executor.cpu.kernels.vectors import Factor
 from einfold.executor.cpu.records import (
     ADD,
     DOT_WAYS,
@@ -44,8 +45,10 @@ class Tile:
         self._f = f = Function(module, tile_name(kind, height, width), 7)
         self._isa, self._kind = isa, kind
         # The scalar tile rounds each product, so that NumPy can reproduce its bits.
-        self._single = Vectors(f, dtype, 1, fused=False)
-        self._vectors = self._single if kind == "scalar" else Vectors(f, dtype, isa.lanes(dtype))
+        self._single = vectors_of(f, isa, dtype, 1, fused=False)
+        self._vectors = (
+            self._single if kind == "scalar" else vectors_of(f, isa, dtype, isa.lanes(dtype))
+        )
         program, call_address, left, right, result, self._how, fetcher = f.arguments
         call = TileCall(*(program + field for field in f.read(TileCall, call_address)))
         self._summed = call.summed, call.summed_end
@@ -114,19 +117,18 @@ class Tile:
                     for left, sums in zip(lefts, way):
                         factor = vectors.factor(vectors.load(left + term.left, mask))
                         self._add_products(sums, [factor] * len(loaded), loaded)
-        for first, *others in zip(*(chain.from_iterable(chain.from_iterable(way)) for way in ways)):
-            first.value = reduce(vectors.add, (other.value for other in others), first.value)
+        for copies in zip(*map(chain.from_iterable, ways)):
+            _assign(copies[0], reduce(vectors.join, map(_values, copies)))
 
     def _zeros(self, height: int, width: int) -> Totals:
-        f, zero, parts = self._f, self._vectors.zero, range(self._vectors.parts)
-        return [[[f.variable(zero) for _ in parts] for _ in range(width)] for _ in range(height)]
+        f, empty = self._f, self._vectors.empty_sum
+        return [[list(map(f.variable, empty)) for _ in range(width)] for _ in range(height)]
 
     def _add_products(
         self, sums: list[list[Variable]], factors: list[Factor], rights: list[Value]
     ) -> None:
         for total, factor, right in zip(sums, factors, rights):
-            for running, part in zip(total, factor):
-                running.value = self._vectors.multiply_add(part, right, running.value)
+            _assign(total, self._vectors.add_product(factor, right, _values(total)))
 
     def _write(
         self, totals: Totals, base: Entry, at_rows: Word, at_columns: Word, masks: Sequence[Value]
@@ -140,7 +142,7 @@ class Tile:
         def results() -> Iterator[tuple[Word, Value, Value]]:
             for start, sums in zip(starts, totals):
                 for column, total, mask in zip(columns, sums, masks):
-                    value = vectors.finish(tuple(part.value for part in total))
+                    value = vectors.finish(_values(total))
                     yield (
                         start + column.result,
                         vectors.add_lanes(value) if self._kind == "dot" else value,
@@ -170,3 +172,12 @@ class Tile:
 
     def _entries(self, address: Word, count: int) -> list[Entry]:
         return [self._f.read(Entry, address + _ENTRY * n) for n in range(count)]
+
+
+def _values(total: Sequence[Variable]) -> Factor:
+    return tuple(part.value for part in total)
+
+
+def _assign(total: Sequence[Variable], values: Factor) -> None:
+    for part, value in zip(total, values):
+        part.value = value

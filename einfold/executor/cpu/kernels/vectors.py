@@ -30,6 +30,7 @@ class Vectors:
         self._type = ir.VectorType(self._number, self._width)
         self._suffix = f"v{self._width}{'f' if self._is_float else 'i'}{bits}"
         self.zero = ir.Constant(self._type, None)
+        self.empty_sum: Factor = (self.zero,) * self.parts
 
     def mask(self, bits: Word) -> Value:
         narrow = self._f.ir.trunc(bits.value, ir.IntType(self._width))
@@ -82,7 +83,15 @@ class Vectors:
             self.shuffle(vector, vector, (n & ~1 | part for n in lanes)) for part in (0, 1)
         )
 
-    def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
+    def add_product(self, left: Factor, right: Value, total: Factor) -> Factor:
+        """A running sum with one more term."""
+        return tuple(self._multiply_add(part, right, running) for part, running in zip(left, total))
+
+    def join(self, a: Factor, b: Factor) -> Factor:
+        """Two running sums as one."""
+        return tuple(map(self.add, a, b))
+
+    def _multiply_add(self, left: Value, right: Value, total: Value) -> Value:
         builder = self._f.ir
         if self._kind == "b":  # Any byte but 0 is true, so AND is the smaller of the two.
             return builder.or_(total, self._smaller(left, right))
@@ -101,7 +110,7 @@ class Vectors:
         by_real, by_imaginary = total
         swapped = self.shuffle(by_imaginary, by_imaginary, (n ^ 1 for n in range(self._width)))
         signs = ir.Constant(self._type, [-1.0, 1.0] * self.lanes)
-        return self.multiply_add(swapped, signs, by_real)
+        return self._multiply_add(swapped, signs, by_real)
 
     def add(self, a: Value, b: Value) -> Value:
         builder = self._f.ir

@@ -1,0 +1,1 @@
+"""Windows: affine indices, which put several labels on one axis."""
