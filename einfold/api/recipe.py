@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from math import prod
 from weakref import WeakMethod
 
-import numpy as np
-
 from einfold.api.blueprint import Blueprint
 from einfold.api.intake import convert, plan_intake
 from einfold.api.shortcuts import host_shortcut
 from einfold.errors import OutOfMemoryError, ShapeError
+from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shortcut, WritesQuickly
 from einfold.executor.views import viewer
 from einfold.lazy import lazy
@@ -93,7 +92,8 @@ class Recipe:
         if not self._forms and blueprint.home != blueprint.backend.device:
             return None  # With no operand to decline, it would leave the result where it was made.
         copies = any(intake.select is not None for intake in self._intakes)
-        if executable is None or copies or self._storage != network.dtype or self._writes_diagonal:
+        is_direct = self._storage == network.dtype and network.is_plain
+        if executable is None or copies or not is_direct or self._writes_diagonal:
             # An object result may be None, which is how a shortcut declines.
             applies = blueprint.backend.device is None and network.dtype.kind != "O"
             return (
@@ -202,15 +202,6 @@ def require_room(backend: Backend, network: Network, working_bytes: int) -> None
             f"the result needs {format_bytes(result_bytes)} and the steps "
             f"{format_bytes(working_bytes)}, but the device has {format_bytes(backend.capacity)}"
         )
-
-
-def allocate(backend: Backend, form: ArrayForm) -> Array:
-    """An uninitialised array of a form that has no gaps."""
-    if backend.device is None:
-        return np.ndarray(form.shape, form.dtype, strides=form.strides)
-    order = sorted(range(len(form.shape)), key=lambda axis: -form.strides[axis])
-    array = backend.arrays.empty([form.shape[axis] for axis in order], form.dtype)
-    return array.transpose([order.index(axis) for axis in range(len(order))])
 
 
 def contiguous_strides(shape: Shape, order: str = "C") -> list[int]:

@@ -1,12 +1,13 @@
 """Diagonals and transposes, which copy nothing."""
 
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from einfold.executor.backend import Array
+from einfold.executor.backend import Array, ArrayForm
 from einfold.planner.bind import Labels
 from einfold.planner.lowering import Sizes, Strides
 
@@ -43,3 +44,13 @@ def view_by_strides(array: Array, strides: Strides, sizes: Sizes) -> Array:
     """A view from a NumPy array's address, with one axis for each label of `strides`."""
     shape = [sizes[label] for label in strides]
     return as_strided(array, shape, [stride * array.itemsize for stride in strides.values()])
+
+
+def view_at(array: Array, offset: int, form: ArrayForm) -> Array:
+    """A view that starts `offset` bytes from the address of a NumPy or CuPy array."""
+    shape, strides, dtype = form
+    if not isinstance(array, np.ndarray):
+        return sys.modules["cupy"].ndarray(shape, dtype, array.data + offset, strides)
+    if array.flags.forc and dtype.kind != "O":  # Ten times as quick.
+        return np.ndarray(shape, dtype, array, offset, strides)
+    return as_strided(as_strided(array, (2,), (offset,))[1:], shape, strides)

@@ -15,6 +15,7 @@ from einfold.planner.windows.window import Window
 Shape = tuple[int, ...]
 Labels = tuple[int, ...]
 """From here on a label is a number, counted in order of first appearance."""
+_MOST_REACH = 2**60
 
 
 class EllipsisAxis(NamedTuple):
@@ -53,7 +54,7 @@ class Network(NamedTuple):
     windows: tuple[Window, ...] = ()
     """Each one's axis is a label among the operands' axes, or else among the output's."""
     spread: Labels = ()
-    """The labels of the output and of its windows that no operand has. None has size 1."""
+    """The labels of the output and of its windows that no operand has."""
 
     @property
     def shape(self) -> Shape:
@@ -119,10 +120,11 @@ def bind(
         every = complete_sizes(equation, dict(zip(numbers, sizes)), options.sizes)
         sizes, numbers = list(every.values()), {name: label for label, name in enumerate(every)}
         windows = _windows(numbers, sizes, options)
-        spread = _spread(windows, operands, [numbers[name] for name in written], sizes)
+        spread = _spread(windows, operands, [numbers[name] for name in written])
     output = tuple(numbers[name] for name in written)
     promoted = result_dtype(dtypes, dtype, options.casting)
-    if dtype is None and len(operands) == 1 and sorted(output) == list(range(len(sizes))):
+    is_view = len(operands) == 1 and sorted(output) == list(range(len(sizes))) and not spread
+    if dtype is None and is_view and not windows:
         promoted = dtypes[0]  # A view keeps its operand's byte order.
     network = Network(
         equation,
@@ -150,16 +152,18 @@ def _windows(
             raise ShapeError(f"the axis under [{axis}] is empty, so it has no edge to clamp to")
         varying = tuple(term for term in terms if sizes[term[0]] != 1)
         windows.append(Window(numbers[axis], varying, axis.affine.offset, clamps))
+        if sum(abs(times) * sizes[label] for label, times in varying) >= _MOST_REACH:
+            raise ShapeError(f"the window [{axis}] reaches past {_MOST_REACH} positions")
     return tuple(windows)
 
 
 def _spread(
-    windows: Sequence[Window], operands: Sequence[Operand], output: Sequence[int], sizes: list[int]
+    windows: Sequence[Window], operands: Sequence[Operand], output: Sequence[int]
 ) -> Labels:
     under = {window.axis: window.labels for window in windows}
     held = {n for operand in operands for axis in operand.axes for n in under.get(axis, (axis,))}
     wanted = dict.fromkeys(label for axis in output for label in under.get(axis, (axis,)))
-    return tuple(label for label in wanted if label not in held and sizes[label] != 1)
+    return tuple(label for label in wanted if label not in held)
 
 
 def _require_arithmetic(network: Network, options: Options) -> None:

@@ -7,6 +7,18 @@ from typing import NamedTuple
 
 from einfold.planner.bind import Labels, Network
 from einfold.planner.order.graph import Tree
+from einfold.planner.windows.window import Window
+
+
+class Windowing(NamedTuple):
+    """The windows of a step. Its groups have their labels, and its tensors their axes."""
+
+    read: tuple[Window, ...]
+    written: tuple[Window, ...]
+    gone: Labels
+    """The labels that the result has only through its windows."""
+    made: Labels
+    """The axes of those windows, apart from any of length 1."""
 
 
 class Pairing(NamedTuple):
@@ -23,15 +35,20 @@ class Pairing(NamedTuple):
     rows: Labels
     columns: Labels
     summed: Labels
+    windowing: Windowing | None = None
+    """Also marks a step whose rows have labels that its input lacks."""
 
     @property
     def kept(self) -> Labels:
         """The labels of the result."""
-        return self.batch + self.rows + self.columns
+        labels = self.batch + self.rows + self.columns
+        if self.windowing is None:
+            return labels
+        return (*(n for n in labels if n not in self.windowing.gone), *self.windowing.made)
 
     def terms(self, sizes: Sequence[int]) -> int:
         """How many terms the step adds up."""
-        return prod([sizes[label] for label in self.kept + self.summed])
+        return prod([sizes[label] for label in self.batch + self.rows + self.columns + self.summed])
 
 
 def pair_up(network: Network, tree: Tree) -> tuple[Pairing, ...]:
@@ -43,7 +60,8 @@ def pair_up(network: Network, tree: Tree) -> tuple[Pairing, ...]:
     made: dict[int, Pairing] = {}  # By the tree's numbering, which has no one-input steps.
 
     def add(inputs: tuple[int, ...], *groups: Labels) -> Pairing:
-        pairings.append(Pairing(inputs, count + len(pairings), *groups))
+        batch, rows, columns, summed = groups
+        pairings.append(Pairing(inputs, count + len(pairings), batch, rows, columns, summed))
         return pairings[-1]
 
     def take(node: int) -> tuple[int, Labels]:

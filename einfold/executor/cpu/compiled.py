@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 
+from einfold.executor.allocation import BYTES_WORTH_RECYCLING
 from einfold.executor.backend import Array, ArrayForm, Shortcut
 from einfold.executor.cpu import loader, records
 from einfold.executor.cpu.encode import Words, encode
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Schedule
-
-_BYTES_WORTH_ALIGNING = 2**17  # Switching allocators takes a third of a microsecond.
 
 
 class CompiledExecutable:
@@ -44,7 +43,7 @@ class CompiledExecutable:
             encoded.append(
                 records.Form(id(dtype), len(shape), words.add([shape, strides])[0], start, end)
             )
-        is_large = encoded[-1].end >= _BYTES_WORTH_ALIGNING
+        is_large = encoded[-1].end >= BYTES_WORTH_RECYCLING
         head = records.Signature(
             program=self._words.ctypes.data,
             variables=len(forms) - 1,

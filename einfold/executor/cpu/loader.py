@@ -15,6 +15,7 @@ import llvmlite
 import numpy as np
 from llvmlite import binding
 
+from einfold.executor.backend import Array, ArrayForm
 from einfold.planner.cpu import machine
 from einfold.planner.cpu.machine import Isa
 from einfold.planner.dtypes import DType
@@ -98,10 +99,21 @@ class Runtime:
         self.allocator: int = python.PyCapsule_New(
             ctypes.byref(self._handler), self._capsule_name, None
         )
+        self._set_allocator = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(
+            symbols["set_allocator"]
+        )
         python.Py_IncRef(ctypes.py_object(self))  # Results may be freed after this module is.
         os.register_at_fork(
             after_in_child=ctypes.PYFUNCTYPE(None)(library.address("forget_workers"))
         )
+
+    def recycled(self, form: ArrayForm) -> Array:
+        """An uninitialised array from the allocator of `kernels.memory`."""
+        usual = self._set_allocator(self.allocator)
+        try:
+            return np.ndarray(form.shape, form.dtype, strides=form.strides)
+        finally:
+            self._set_allocator(id(usual))
 
     def bind(self, entry: str, *closure: object) -> Callable[[tuple[Any, ...]], Any]:
         """A built-in function that calls `entry`, and keeps `closure` alive for it."""

@@ -17,7 +17,7 @@ class WindowAxis(NamedTuple):
     """None in the output."""
 
     def __str__(self) -> str:
-        return str(self.affine)
+        return str(self.affine).rjust(2, "+")  # A lone digit would read as a label.
 
 
 def complete_sizes(

@@ -1,6 +1,5 @@
 """A window whose labels have numbers."""
 
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -18,9 +17,3 @@ class Window(NamedTuple):
     @property
     def labels(self) -> tuple[int, ...]:
         return tuple(label for label, _ in self.terms)
-
-    def reach(self, sizes: Sequence[int] | Mapping[int, int]) -> range:
-        """From the lowest position that it takes to the highest."""
-        steps = [times * (sizes[label] - 1) for label, times in self.terms]
-        low = self.offset + sum(step for step in steps if step < 0)
-        return range(low, self.offset + sum(step for step in steps if step > 0) + 1)

@@ -1,0 +1,185 @@
+"""Ways to cut a step with windows into parts that plain kernels can run."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import gcd, prod
+
+from einfold.planner.windows.access import Axis, Box, Region, trimmed
+from einfold.planner.windows.script import whole
+
+# Cutting the edges off a step spares its interior a copy. That pays if the copy would be large and
+# a fair part of the work, and if the interior keeps most of the axis, in long runs of memory.
+_LEAST_ELEMENTS_SPARED = 2**17
+_MOST_TERMS_PER_ELEMENT = 256
+_LEAST_INTERIOR_SHARE = 0.75
+_LEAST_RUN = 256
+
+
+def disjoint_parts(region: Region) -> list[Region] | None:
+    """Parts that write no element twice, the main one first; or None if there are none such."""
+    gathers = _as_gathers(region)
+    hull = {
+        label: range(
+            min(g.box[label].start for g in gathers), max(g.box[label].stop for g in gathers)
+        )
+        for label in gathers[0].box
+    }
+    cut = (part for each in map(trimmed, gathers) if each for part in _interior_and_edges(each))
+    parts = [part for part in map(trimmed, cut) if part]
+    # Clamping can move several parts to one edge.
+    meet = len(parts) > 1 and any(
+        before.terms and not after.terms
+        for part in parts
+        for before, after in zip(region.result.axes, part.result.axes)
+    )
+    is_once = _writes_once(parts[0] if len(parts) == 1 else gathers[0]._replace(box=hull))
+    return parts if is_once and not meet and all(map(_is_worth_margins, parts)) else None
+
+
+def _writes_once(region: Region) -> bool:
+    """Whether it is plain to see that the result's labels never meet in one element."""
+    known = {label for label, positions in region.box.items() if len(positions) == 1}
+    unsolved = list(region.result.axes)
+    while solved := [axis for axis in unsolved if _is_one_to_one(axis, region.box, known)]:
+        known.update(label for axis in solved for label, _ in axis.terms)
+        unsolved = [axis for axis in unsolved if axis not in solved]
+    return not unsolved
+
+
+def _is_one_to_one(axis: Axis, box: Box, known: set[int]) -> bool:
+    steps = sorted((abs(times), len(box[n])) for n, times in axis.terms if n not in known)
+    if len(steps) == 2:
+        (a, a_count), (b, b_count) = steps
+        return a_count <= b // gcd(a, b) or b_count <= a // gcd(a, b)
+    span = 0
+    for step, length in steps:
+        if step <= span:
+            return False
+        span += step * (length - 1)
+    return True
+
+
+def _as_gathers(region: Region) -> list[Region]:
+    """Turn sums into overlapping windows of the result into windows that are read.
+
+    In `s*x + d*k`, with `m = s / gcd(s, d)`, put `k = m*j + p` and `x = q - (m*d / s)*j`. That
+    gives `s*q + d*p`, which meets no element twice, and `j` is summed.
+    """
+    regions, first_free = [region], max(region.box, default=0) + 1
+    for at, axis in enumerate(region.result.axes):
+        if len(axis.terms) > 1 and not _is_one_to_one(axis, region.box, set()):
+            regions = [part for each in regions for part in _gathered(each, at, first_free)]
+    return regions
+
+
+def _gathered(region: Region, at: int, first_free: int) -> list[Region]:
+    box, written = region.box, region.result.axes[at]
+    elsewhere = [axis for n, axis in enumerate(region.result.axes) if n != at]
+    if {n for axis in elsewhere for n, _ in axis.terms} & {n for n, _ in written.terms}:
+        return [region]
+
+    def is_bounded_by_inputs(label: int) -> bool:
+        """Leaving the label's range must be the same as leaving the axes that have it."""
+        axes = [a for access in region.inputs for a in access.axes if label in dict(a.terms)]
+        plain = Axis(len(box[label]), 0, ((label, 1),))
+        return box[label].start == 0 and {a._replace(stride=0) for a in axes} == {plain}
+
+    candidates = [term for term in written.terms if is_bounded_by_inputs(term[0])]
+    if not candidates:
+        return [region]
+    x, s = max(candidates, key=lambda term: abs(term[1]) * len(box[term[0]]))
+    regions = [region]
+    for k, d in written.terms:
+        if k != x:
+            j = first_free + k
+            regions = [part for each in regions for part in _split(each, x, s, k, d, j)]
+    return regions
+
+
+def _split(region: Region, x: int, s: int, k: int, d: int, j: int) -> Iterator[Region]:
+    """`q` takes over the number of `x`, and `p` that of `k`."""
+    m = abs(s) // gcd(s, d)
+    shift = -m * d // s
+    replaced = [_with_term(_with_term(axis, k, j, m), x, j, shift) for axis in region.axes]
+    taps, xs = region.box[k], region.box[x]
+    turns, rest = divmod(len(taps), m)
+    for phases, length in ((taps[:rest], turns + 1), (taps[rest:m], turns)):
+        if phases and length:
+            ends = (0, -shift * (length - 1))
+            qs = range(xs.start + min(ends), xs.stop + max(ends))
+            box = {**region.box, k: phases, j: range(length), x: qs}
+            yield region.with_axes(replaced)._replace(box=box)
+
+
+def _with_term(axis: Axis, label: int, new: int, times: int) -> Axis:
+    """With `label + times*new` in place of `label`."""
+    terms = dict(axis.terms)
+    terms[new] = terms.get(new, 0) + terms.get(label, 0) * times
+    return axis._replace(terms=tuple(term for term in terms.items() if term[1]))
+
+
+def tap_by_tap(region: Region) -> Iterator[Region]:
+    """Regions that are wholly in bounds, each writing its elements once, that add up to this one.
+
+    It takes any windows at all, and multiplies nothing by padding, but there may be many of them.
+    """
+    box, looped = region.box, set[int]()
+    awkward = [axis for axis in region.axes if axis.leaves(box) or axis in region.result.axes]
+    for axis in awkward:
+        free = sorted((n for n, _ in axis.terms if n not in looped), key=lambda n: len(box[n]))
+        looped.update(free[:-1])
+    for positions in product(*(box[label] for label in looped)):
+        fixed = {label: range(at, at + 1) for label, at in zip(looped, positions)}
+        yield from _in_bounds(region._replace(box={**box, **fixed}))
+
+
+def _in_bounds(region: Region | None) -> Iterator[Region]:
+    """Each axis that leaves its bounds has one label that moves."""
+    if region := region and trimmed(region):
+        box = region.box
+        axis = next((axis for axis in region.axes if axis.leaves(box)), None)
+        if axis is None:
+            yield region
+            return
+        label = next(label for label, _ in axis.terms if len(box[label]) > 1)
+        for positions in _around(box[label], axis.inside(box, label, always=True)):
+            yield from _in_bounds(region.within(label, positions))
+
+
+def _around(every: range, middle: range) -> list[range]:
+    """The middle of a range, then what is before it and after it, leaving out what is empty."""
+    parts = middle, range(every.start, middle.start), range(middle.stop, every.stop)
+    return [part for part in parts if part]
+
+
+def _interior_and_edges(region: Region) -> list[Region]:
+    """The region in parts, the first of which reads its largest input in place; or else whole."""
+    largest = max(region.inputs, key=lambda access: whole(access).size)
+    elements = whole(largest).size
+    if elements < _LEAST_ELEMENTS_SPARED or region.terms > elements * _MOST_TERMS_PER_ELEMENT:
+        return [region]
+    kept = {label for axis in region.result.axes for label, _ in axis.terms}
+    interior, edges = region, []
+    for axis in sorted(largest.axes, key=lambda axis: -abs(axis.stride)):
+        box = interior.box
+        if axis.leaves(box):
+            label = max((n for n, _ in axis.terms), key=lambda n: (n in kept, len(box[n])))
+            middle = axis.inside(box, label, always=True)
+            if (
+                label not in kept
+                or len(middle) < len(box[label]) * _LEAST_INTERIOR_SHARE
+                or len(middle) * abs(axis.stride) < _LEAST_RUN
+            ):
+                return [region]
+            edges += [interior.within(label, part) for part in _around(box[label], middle)[1:]]
+            interior = interior.within(label, middle)
+    return [interior, *edges]
+
+
+def _is_worth_margins(region: Region) -> bool:
+    """Whether no window strides so far past its axis that its margins would be mostly gaps."""
+    box = region.box
+    return all(
+        len(axis.reach(box)) <= axis.length + 2 * prod(len(box[label]) for label, _ in axis.terms)
+        for axis in region.axes
+    )
