@@ -78,7 +78,7 @@ def sample(task, gpu):
 def compiled(job):
     task, gpu = job
     return [
-        (task, option, compile_source(step_source(option.kernel, True), gpu.capability))
+        (task, option, compile_source(step_source(option.kernel), gpu.capability))
         if type(option.kernel) in _FAMILIES
         else (task, option, None)
         for option in sample(task, gpu)

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -36,6 +37,12 @@ _USUAL_CACHE_BYTES = 2**19
 def memory_bytes() -> int:
     """The size of main memory."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def cache_folder() -> Path:
+    """Where compiled code is kept between processes."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("EINFOLD_CACHE_DIR") or Path(user_cache, "einfold"))
 
 
 @cache

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from ctypes import byref, c_longlong, c_size_t, c_void_p
-from functools import cached_property
 from threading import Lock
 
 import numpy as np
 
 from einfold.errors import DeviceError, OutOfMemoryError
 from einfold.executor.cuda.libraries import toolkit
+from einfold.lazy import lazy
 from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm
 from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT
 
@@ -81,7 +81,7 @@ class Cublas:
 
         return multiply
 
-    @cached_property
+    @lazy
     def _handle(self) -> c_void_p:
         library, handle = toolkit("cublas"), c_void_p()
         _check(library.cublasCreate_v2(byref(handle)))

@@ -1,32 +1,34 @@
 """A program on a GPU: its kernels, loaded when first needed, and how a call starts them."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial, reduce
-from operator import or_
 from threading import get_ident
 from typing import Any
 
 import cupy
 
 from einfold.executor.backend import Array, ArrayForm, Shortcut
+from einfold.executor.cuda.compiler import Compilation
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.graphs import Replay, Replays
 from einfold.executor.cuda.launches import (
+    ALIGNED,
     Enqueue,
     Variant,
     bind_address_writer,
     bind_program,
     program_sources,
 )
-from einfold.executor.cuda.shortcuts import address_of, any_shortcut, pair_shortcut
-from einfold.executor.cuda.source import fits_32_bits
+from einfold.executor.cuda.shortcuts import address_of, any_shortcut, out_shortcut, pair_shortcut
+from einfold.executor.cuda.source import Source, fits_32_bits
+from einfold.lazy import lazy
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.loops import VECTOR_BYTES, count
 from einfold.planner.cuda.program import Program
 from einfold.planner.cuda.tiled import Tiled
 
 # A kernel takes about 0.1 s of one core to compile, and the general one adds up 1e11 terms a
-# second. So a first call uses the general one if that saves compiling this many.
+# second. So it stands in if that saves waiting for more than a few, until it has added up about
+# as many terms as it could have while all cores compiled them.
 _MOST_KERNELS_AWAITED = 4
 _GENERAL_TERMS_PER_KERNEL = 2 * 10**9
 _PER_THREAD_STREAM = 2  # One handle for a different stream in each thread.
@@ -41,19 +43,31 @@ class CudaExecutable:
         self._variants: dict[Variant, list[Enqueue]] = {}
         self._replays = Replays()
         self._has_run = False
+        self._unaligned = ALIGNED
+        self._general_calls_left = 0
+        self._awaited: tuple[list[Source], Compilation] | None = None
 
     def run(self, operands: Sequence[Array], result: Array) -> None:
         addresses = [*map(address_of, operands), address_of(result)]
-        variant: Variant = "unaligned" if reduce(or_, addresses) % VECTOR_BYTES else "aligned"
+        # Slices start at all kinds of offsets, and should not each need kernels of their own.
+        variant = self._unaligned.union(
+            slot for slot, address in enumerate(addresses) if address % VECTOR_BYTES
+        )
+        if variant != self._unaligned:
+            self._unaligned = variant
+            self._replays.clear()
         is_first, self._has_run = not (self._has_run or self._variants), True
         with self._device.current():
-            if is_first and self._is_quicker_in_general(variant):
-                variant = "general"
             stream = cupy.cuda.get_current_stream()
-            if is_first and self._program.graphed:  # There may be no second call to record for.
-                self._new_replay(variant).run(stream.ptr, addresses, recorded=False)
+            if not is_first:
+                self._start(stream, addresses, variant)
+                return
+            self._general_calls_left = self._affordable_general_calls(variant)
+            first: Variant = "general" if self._general_calls_left else variant
+            if self._program.graphed:  # There may be no second call to record for.
+                self._new_replay(first).run(stream.ptr, addresses, recorded=False)
             else:
-                self._enqueue(variant, stream, addresses)
+                self._enqueue(first, stream, addresses)
 
     def shortcut(
         self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
@@ -61,13 +75,40 @@ class CudaExecutable:
         # Before any run this is `compile`, whose caller expects to wait for the compiler now.
         if not self._has_run or len(self._program.launches) == 1:
             with self._device.current():
-                self._launches("aligned")
+                self._launches(ALIGNED)
         program = self._program
-        start = partial(self._enqueue, "aligned")
         is_one_kernel = len(program.launches) == 1 and not program.workspace_bytes
         if is_one_kernel and len(operands) == 2 and not constants:
-            return pair_shortcut(operands, result, self._launches("aligned")[0], self._device)
-        return any_shortcut(operands, constants, result, start, self._device)
+            return pair_shortcut(operands, result, self._launches(ALIGNED)[0], self._device)
+        return any_shortcut(operands, constants, result, self._start, self._device)
+
+    def shortcut_into(
+        self, operands: Sequence[ArrayForm], constants: Sequence[Array], out: ArrayForm
+    ) -> Shortcut:
+        return out_shortcut(operands, constants, out, self._start, self._device)
+
+    def _start(self, stream: Any, addresses: list[int], variant: Variant = ALIGNED) -> None:
+        if self._general_calls_left and self._general_stands_in(variant, stream):
+            variant = "general"
+        self._enqueue(variant, stream, addresses)
+
+    def _general_stands_in(self, variant: Variant, stream: Any) -> bool:
+        """Whether the kernels, which a second call orders, are still not worth waiting for."""
+        if stream.ptr and stream.is_capturing():  # Nothing can be loaded meanwhile.
+            return True
+        functions = self._device.functions
+        if (awaited := self._awaited) is None:
+            sources = self._sources(variant)
+            awaited = self._awaited = sources, functions.start(sources)
+        calls_left = self._general_calls_left = max(self._general_calls_left - 1, 0)
+        if calls_left and not awaited[1].is_done():
+            return True
+        with self._device.current():
+            functions.get(*awaited)
+            self._launches(variant)
+        self._general_calls_left, self._awaited = 0, None
+        self._replays.clear()
+        return False
 
     def _enqueue(self, variant: Variant, stream: Any, addresses: list[int]) -> None:
         program, handle = self._program, stream.ptr
@@ -99,15 +140,17 @@ class CudaExecutable:
         memory = self._device.allocate(program.workspace_bytes + 8 * program.slots)
         return Replay(program, launches, write_table, memory)
 
-    @cached_property
+    @lazy
     def _write_table(self) -> Any:
         return bind_address_writer(self._program.slots, self._device)
 
-    def _is_quicker_in_general(self, variant: Variant) -> bool:
+    def _sources(self, variant: Variant) -> list[Source]:
+        return list(filter(None, program_sources(self._program, variant)))
+
+    def _affordable_general_calls(self, variant: Variant) -> int:
         steps = [n.kernel for n in self._program.launches if isinstance(n.kernel, Direct | Tiled)]
         if len(steps) <= _MOST_KERNELS_AWAITED or not all(map(fits_32_bits, steps)):
-            return False
-        sources = filter(None, program_sources(self._program, variant))
-        missing = self._device.functions.count_missing(sources)
+            return 0
+        missing = self._device.functions.count_uncompiled(self._sources(variant))
         terms = sum(count(step.loops) for step in steps)
-        return missing > _MOST_KERNELS_AWAITED and terms < missing * _GENERAL_TERMS_PER_KERNEL
+        return missing * _GENERAL_TERMS_PER_KERNEL // terms * (missing > _MOST_KERNELS_AWAITED)

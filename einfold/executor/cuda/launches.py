@@ -13,7 +13,17 @@ from einfold.executor.cuda.tables import build_table
 from einfold.planner.cuda import merging
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.gemm import Gemm
-from einfold.planner.cuda.loops import WARP, Loop, count, divide_up, merged, power_of_two_above
+from einfold.planner.cuda.loops import (
+    LEFT,
+    RESULT,
+    RIGHT,
+    WARP,
+    Loop,
+    count,
+    divide_up,
+    merged,
+    power_of_two_above,
+)
 from einfold.planner.cuda.lower import MOST_ADDRESSES
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.program import Launch, Place, Program
@@ -26,7 +36,9 @@ Enqueue = Callable[[int, Sequence[int]], None]
 """Takes a stream and an address for each slot. In a graph, a slot's entry may be the complement
 of the address at which its address will be, and one more entry leads to the table of them all."""
 
-Variant = Literal["aligned", "unaligned", "general"]
+Variant = frozenset[int] | Literal["general"]
+"""Kernels for which these slots' addresses may be off a vector's boundary, or the general one."""
+ALIGNED: frozenset[int] = frozenset()
 
 _FEW_ADDRESSES = 16  # Arguments cost time by the byte, so most launches take a short list.
 _CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig.
@@ -50,27 +62,31 @@ def bind_program(program: Program, variant: Variant, device: "Device") -> list[E
         if isinstance(kernel, Merged):
             bound.append(_bind_merged(kernel, functions[source], program, device))
         else:
-            places = [
-                program.places[n] for n in (launch.reads[0], launch.reads[-1], *launch.writes)
-            ]
             bind = _bind_general if source.template == "general.cu" else bind_step
-            bound.append(bind(kernel, functions[source], places, device))
+            bound.append(bind(kernel, functions[source], _places(launch, program), device))
     return bound
 
 
 def program_sources(program: Program, variant: Variant) -> list[Source | None]:
     """The source of each launch that has one."""
 
-    def source_of(kernel: Direct | Tiled | Gemm | Merged) -> Source | None:
+    def source_of(launch: Launch) -> Source | None:
+        kernel = launch.kernel
         if isinstance(kernel, Gemm):
             return None
         if isinstance(kernel, Merged):
             return sources.merged_source(kernel.value, kernel.narrow, _merged_capacity(program))
         if variant == "general":
             return sources.general_source(kernel.types)
-        return sources.step_source(kernel, variant == "aligned")
+        sides = zip((LEFT, RIGHT, RESULT), _places(launch, program))
+        return sources.step_source(kernel, [side for side, (slot, _) in sides if slot in variant])
 
-    return [source_of(launch.kernel) for launch in program.launches]
+    return list(map(source_of, program.launches))
+
+
+def _places(launch: Launch, program: Program) -> list[Place]:
+    """Those of a step's left input, its right and its result."""
+    return [program.places[n] for n in (launch.reads[0], launch.reads[-1], *launch.writes)]
 
 
 def launcher(

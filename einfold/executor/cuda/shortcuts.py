@@ -5,10 +5,10 @@ a `DeviceError` to the long path, which gives a new thread its context or else r
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import compress
 from math import prod
-from operator import attrgetter, call, is_not, or_
+from operator import attrgetter, call, contains, is_not, or_
 from typing import Any
 from weakref import ref
 
@@ -79,14 +79,9 @@ def any_shortcut(
     number, ndarray, allocate = device.number, cupy.ndarray, device.allocate
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
     is_long, shapes = len(forms) >= _MANY_OPERANDS, [form.shape for form in operands]
+    address_if_fit = partial(_address_if_fit, number)
     # The last call's operands, weakly, and their addresses. It is replaced whole, never changed.
     known: tuple[list[Callable[[], Any]], list[int]] = ([type(None)] * len(forms), [0] * len(forms))
-
-    def address_if_fit(array: Any, form: tuple[Any, ...]) -> int:
-        """An odd number if the array does not fit, which then fails the check of alignment."""
-        fits = type(array) is ndarray and _form_of(array) == form and array.data.device_id == number
-        address: int = array.data.ptr if fits else 1
-        return address
 
     def recall(arrays: tuple[Any, ...]) -> list[int] | None:
         """An array's memory is fixed for life, so one that fitted before is safe to read again."""
@@ -122,3 +117,51 @@ def any_shortcut(
         return ndarray(shape, dtype, memory, strides)
 
     return contract
+
+
+def out_shortcut(
+    operands: Sequence[ArrayForm],
+    constants: Sequence[Array],
+    out: ArrayForm,
+    start: Callable[[Any, list[int]], None],
+    device: Device,
+) -> Shortcut:
+    """For calls that bring `out` after the operands. It declines if their memory may overlap."""
+    forms, fixed = list(map(tuple, (*operands, out))), list(map(address_of, constants))
+    number, address_if_fit = device.number, partial(_address_if_fit, device.number)
+    current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
+    first, last = _byte_bounds(out)
+    # For each operand, the distances from its address to that of `out` at which the two meet.
+    clashes = [range(low - last, high - first + 1) for low, high in map(_byte_bounds, operands)]
+
+    def contract(arrays: tuple[Any, ...], _constants: Any = constants) -> Any:
+        if len(arrays) != len(forms) or current_device() != number:
+            return None
+        *addresses, target = map(address_if_fit, arrays, forms)
+        if reduce(or_, addresses, target) % VECTOR_BYTES:
+            return None
+        if any(map(contains, clashes, map(target.__sub__, addresses))):
+            return None
+        try:
+            start(current_stream(number), [*addresses, *fixed, target])
+        except DeviceError:
+            return None
+        return arrays[-1]
+
+    return contract
+
+
+def _address_if_fit(device: int, array: Any, form: tuple[Any, ...]) -> int:
+    """An odd number if the array does not fit, which then fails the check of alignment."""
+    if type(array) is not cupy.ndarray or _form_of(array) != form:
+        return 1
+    data = array.data
+    address: int = data.ptr if data.device_id == device else 1
+    return address
+
+
+def _byte_bounds(form: ArrayForm) -> tuple[int, int]:
+    """An array's first and last byte, from its address."""
+    spans = [(length - 1) * stride for length, stride in zip(form.shape, form.strides)]
+    first, last = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
+    return first, last + form.dtype.itemsize - 1

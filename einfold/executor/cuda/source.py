@@ -3,7 +3,7 @@
 Only numbers and the fixed names of dtypes are written, so no text of a user's reaches a kernel.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
@@ -43,8 +43,8 @@ class Source(NamedTuple):
         return f"{shared}\n{self.definitions}\n{_read(self.template)}"
 
 
-def step_source(kernel: Direct | Tiled, aligned: bool) -> Source:
-    """The kernel for one step. Unless `aligned`, its tensors may start at any element."""
+def step_source(kernel: Direct | Tiled, unaligned: Container[int] = ()) -> Source:
+    """The kernel for one step, whose `unaligned` tensors may start at any element."""
     constants = {
         "SPLITS": kernel.splits,
         "SPLIT_STRIDE": kernel.split_stride,
@@ -60,7 +60,7 @@ def step_source(kernel: Direct | Tiled, aligned: bool) -> Source:
             "CHUNK": kernel.chunk,
         }
         for name, side in _SIDES.items():
-            constants[f"{name}_WIDTH"] = kernel.width(side) if aligned else 1
+            constants[f"{name}_WIDTH"] = 1 if side in unaligned else kernel.width(side)
     else:
         template = "tiled.cu"
         groups = {name: getattr(kernel, name) for name in ("batch", "rows", "columns", "terms")}
@@ -74,9 +74,9 @@ def step_source(kernel: Direct | Tiled, aligned: bool) -> Source:
             "ROWS_FIRST": kernel.rows_first,
             "RESIDENT_BLOCKS": kernel.resident_blocks,
         }
-        for name, mover in zip(_SIDES, kernel.movers):
+        for (name, side), mover in zip(_SIDES.items(), kernel.movers):
             constants[f"{name}_ALONG_FIRST"] = mover.along_first
-            constants[f"{name}_WIDTH"] = mover.width if aligned else 1
+            constants[f"{name}_WIDTH"] = 1 if side in unaligned else mover.width
             constants[f"{name}_LANES"] = mover.lanes
             constants[f"{name}_PITCH"] = mover.pitch
     constants |= {name.upper(): count(loops) for name, loops in groups.items()}

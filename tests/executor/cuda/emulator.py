@@ -100,7 +100,7 @@ class EmulatedBackend:
     def _run(self, program, operands, result):
         workspace = self.upload(b"\xff" * program.workspace_bytes)
         addresses = [array.ctypes.data for array in (*operands, result)] + [workspace.ptr]
-        variant = "unaligned" if any(address % 16 for address in addresses[:-1]) else "aligned"
+        variant = frozenset(slot for slot, address in enumerate(addresses) if address % 16)
         bound = launches.bind_program(program, "general" if self.general else variant, self)
         if program.graphed:
             table = self.upload(bytes(8 * program.slots))
