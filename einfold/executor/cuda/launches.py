@@ -75,7 +75,7 @@ def program_sources(program: Program, variant: Variant) -> list[Source | None]:
         if isinstance(kernel, Gemm):
             return None
         if isinstance(kernel, Merged):
-            return sources.merged_source(kernel.value, kernel.narrow, _merged_capacity(program))
+            return sources.merged_source(kernel, _merged_capacity(program))
         if variant == "general":
             return sources.general_source(kernel.types)
         sides = zip((LEFT, RIGHT, RESULT), _places(launch, program))

@@ -1,8 +1,9 @@
 """CUDA source: a template from kernels/, after the constants that fit it to one step.
 
-Only numbers and the fixed names of dtypes are written, so no text of a user's reaches a kernel.
+Only numbers and fixed names are written, so no text of a user's reaches a kernel.
 """
 
+import struct
 from collections.abc import Container, Mapping
 from functools import cache
 from importlib.resources import files
@@ -11,8 +12,10 @@ from typing import NamedTuple
 from einfold.planner.cuda import merging
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loop, Loops, Types, count, reach
+from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.tiled import Tiled
 from einfold.planner.dtypes import DType
+from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 GENERAL_THREADS = 128
 GENERAL_LOOPS = 64  # Two flat indices of 31 bits each have no more digits.
@@ -39,7 +42,7 @@ class Source(NamedTuple):
     definitions: str
 
     def text(self) -> str:
-        shared = _read("hardware.cuh") + _read("numbers.cuh")
+        shared = "".join(map(_read, ("hardware.cuh", "numbers.cuh", "semirings.cuh")))
         return f"{shared}\n{self.definitions}\n{_read(self.template)}"
 
 
@@ -120,8 +123,10 @@ def general_source(types: Types) -> Source:
     return Source("general.cu", f"{_type_definitions(types)}\n{_constants(constants)}")
 
 
-def merged_source(value: DType, narrow: DType, addresses: int) -> Source:
-    types = f"using Value = {_computed(value)};\nusing Narrow = {_stored(narrow)};"
+def merged_source(kernel: Merged, addresses: int) -> Source:
+    types = (
+        f"{_arithmetic(kernel.value, kernel.semiring)}\nusing Narrow = {_stored(kernel.narrow)};"
+    )
     constants = _constants({"THREADS": merging.THREADS, "ADDRESSES": addresses})
     return Source("merged.cu", f"{types}\n{constants}")
 
@@ -154,11 +159,23 @@ def _constants(constants: Mapping[str, int]) -> str:
 
 def _type_definitions(types: Types) -> str:
     return (
-        f"using Value = {_computed(types.value)};\n"
+        f"{_arithmetic(types.value, types.semiring)}\n"
         f"using Left = {_stored(types.left)};\n"
         f"using Right = {_stored(types.right or types.left)};\n"
         f"using Result = {_stored(types.result)};\n"
         f"constexpr bool HAS_RIGHT = {int(types.right is not None)};"
+    )
+
+
+def _arithmetic(value: DType, semiring: Semiring) -> str:
+    """What `semirings.cuh` asks each kernel to name."""
+    running = f"Running<Value, {semiring.add.title()}, {semiring.multiply.title()}>"
+    (zero,) = struct.unpack("I", struct.pack("f", semiring.zero))
+    return (
+        f"using Value = {_computed(value)};\n"
+        f"using Sum = {'Value' if semiring == SUM_PRODUCT else running};\n"
+        f"DEVICE Value zero() {{ return {f'__uint_as_float({zero:#x})' if zero else '{}'}; }}\n"
+        f"constexpr bool ZERO_IS_BLANK = {int(not zero)};"
     )
 
 

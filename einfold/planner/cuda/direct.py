@@ -28,6 +28,7 @@ from einfold.planner.cuda.loops import (
     cut,
     divide_up,
     elements,
+    footprint,
     interleaved,
     leading,
     merged,
@@ -35,6 +36,7 @@ from einfold.planner.cuda.loops import (
     take,
     touched,
 )
+from einfold.planner.cuda.sliding import slides
 
 _THREADS = 256
 _TILES = ((1, 1), (2, 2), (4, 1), (1, 4), (4, 4), (1, 16), (2, 8))  # Rows and columns per thread.
@@ -44,6 +46,11 @@ _BYTES_IN_FLIGHT = 128  # Per thread. With 1,000 threads, twice a multiprocessor
 _PLAIN_TERMS = 32  # A longer sum in float32 is added up in chunks, to keep its digits.
 _MOST_SERIAL_TERMS = 2**14  # Two levels of 128 terms each lose about as much as `numpy.sum`.
 _CACHED_BYTES = 2**14  # A tensor this small stays in the first-level cache in any order.
+_MOST_SLIDING_BYTES = 640  # Of a thread's 1,020 bytes of registers.
+_MOST_SLIDING_INSTRUCTIONS = 512  # Longer code takes tenths of a second more to compile.
+
+_Grouping = tuple[Loops, Loops, Loops, Loops]
+"""A kernel's `outputs`, `tile`, `terms` and `tile_terms`."""
 
 
 class Direct(NamedTuple):
@@ -80,7 +87,7 @@ class Direct(NamedTuple):
         if self.output_lanes * self.sum_threads <= WARP:
             return 0
         values = count(self.tile) * self.threads // WARP * self.output_lanes
-        return values * self.types.register_bytes
+        return values * self.types.sum_bytes
 
     @property
     def steps(self) -> int:
@@ -91,7 +98,7 @@ class Direct(NamedTuple):
     def loads(self) -> int:
         """Elements that a thread reads in one step."""
         inner = self.tile + self.tile_terms
-        return elements(inner, LEFT) + (elements(inner, RIGHT) if self.types.right else 0)
+        return footprint(inner, LEFT) + (footprint(inner, RIGHT) if self.types.right else 0)
 
     @property
     def unroll(self) -> int:
@@ -101,7 +108,7 @@ class Direct(NamedTuple):
     @property
     def chunk(self) -> int:
         """Steps that are added up apart from the running total, or 0 if there is no need."""
-        if self.types.value.char not in "fF" or self.steps * count(self.tile_terms) <= _PLAIN_TERMS:
+        if not self.types.loses_digits or self.steps * count(self.tile_terms) <= _PLAIN_TERMS:
             return 0
         return divide_up(isqrt(self.steps // count(self.tile_terms)) + 1, self.unroll) * self.unroll
 
@@ -124,18 +131,9 @@ def candidates(loops: Loops, types: Types, gpu: Gpu) -> Iterator[Direct]:
     kept = tuple(loop for loop in loops if loop.result)
     summed = tuple(loop for loop in loops if not loop.result)
     outputs = count(kept)
-    tilings = dict.fromkeys(
-        _tiled_outputs(order, shape, vectors, types, bool(summed))
-        for order in _output_orders(kept, loops, types)
-        for shape in _TILES
-        for vectors in (False, True)
-    )
-    for (spread, tile), (terms, tile_terms) in product(tilings, _term_orders(summed, loops, types)):
-        tile_size = count(tile)
-        if tile_size * types.register_bytes > _MOST_TILE_BYTES:
-            continue
-        if tile_size * count(tile_terms) * types.register_bytes > 4 * _MOST_TILE_BYTES:
-            terms, tile_terms = merged(tile_terms + terms), ()
+    for spread, tile, terms, tile_terms in dict.fromkeys(
+        (*_groupings(kept, summed, loops, types), *_sliding_groupings(kept, summed, types))
+    ):
         for lanes, sharers, splits in _sharings(spread, terms, types, gpu):
             threads = _block_size(count(spread) * sharers * splits, lanes * sharers, gpu)
             kernel = Direct(
@@ -144,6 +142,32 @@ def candidates(loops: Loops, types: Types, gpu: Gpu) -> Iterator[Direct]:
             )
             if kernel.shared_bytes <= _MOST_PARTIAL_BYTES:
                 yield kernel
+
+
+def _groupings(kept: Loops, summed: Loops, loops: Loops, types: Types) -> Iterator[_Grouping]:
+    tilings = dict.fromkeys(
+        _tiled_outputs(order, shape, vectors, types, bool(summed))
+        for order in _output_orders(kept, loops, types)
+        for shape in _TILES
+        for vectors in (False, True)
+    )
+    for (spread, tile), (terms, tile_terms) in product(tilings, _term_orders(summed, loops, types)):
+        tile_bytes = count(tile) * types.sum_bytes
+        if tile_bytes * count(tile_terms) > 4 * _MOST_TILE_BYTES:
+            terms, tile_terms = merged(tile_terms + terms), ()
+        if tile_bytes <= _MOST_TILE_BYTES:
+            yield spread, tile, terms, tile_terms
+
+
+def _sliding_groupings(kept: Loops, summed: Loops, types: Types) -> Iterator[_Grouping]:
+    for slide, columns, vectors in product(slides(kept, summed), (1, 4, 8), (False, True)):
+        spread, tile = _tiled_outputs(slide.outputs, (1, columns), vectors, types, False)
+        tile = merged(by_stride(tile + slide.neighbours, RESULT))
+        inner = tile + slide.taps
+        held = count(tile) + footprint(inner, LEFT) + footprint(inner, RIGHT)
+        is_short = count(inner) * types.instructions <= _MOST_SLIDING_INSTRUCTIONS
+        if is_short and held * types.register_bytes <= _MOST_SLIDING_BYTES:
+            yield spread, tile, slide.terms, slide.taps
 
 
 def _output_orders(kept: Loops, loops: Loops, types: Types) -> dict[Loops, None]:
@@ -252,7 +276,7 @@ def _sharings(spread: Loops, terms: Loops, types: Types, gpu: Gpu) -> set[tuple[
     choices = set()
     for sharers in {1, WARP // lanes, max(8 // lanes, 1), filling, max(filling // 4, 1)}:
         sharers = min(sharers, most)
-        needed = divide_up(length, sharers * _MOST_SERIAL_TERMS) if types.value.char in "fF" else 1
+        needed = divide_up(length, sharers * _MOST_SERIAL_TERMS) if types.loses_digits else 1
         choices.add((lanes if sharers > 1 else 1, sharers, needed))
         splits = min(full // (max(outputs, lanes) * sharers), length // (sharers * 4))
         if splits > needed and sharers == most:
@@ -288,11 +312,11 @@ def work(kernel: Direct, gpu: Gpu) -> Work:
     read = wavefronts = accesses = nbytes = 0.0
     for side in (LEFT, RIGHT) if types.right else (LEFT,):
         itemsize = types.itemsize(side)
-        requests = elements(inner, side) / kernel.width(side) * steps
+        requests = footprint(inner, side) / kernel.width(side) * steps
         accesses += requests
         wavefronts += requests * touched(warp, side, itemsize, LINE_BYTES)
         read += touched(block, side, itemsize, SECTOR_BYTES) * repeats
-        nbytes += elements(loops, side) * itemsize
+        nbytes += footprint(loops, side) * itemsize
     itemsize = types.result.itemsize
     width = kernel.width(RESULT)
     stores = count(tile) / width
@@ -301,8 +325,8 @@ def work(kernel: Direct, gpu: Gpu) -> Work:
     written *= threads / WARP * warp_terms / sharers
     nbytes += elements(loops, RESULT) * itemsize * kernel.splits
 
-    words = types.register_bytes // 4
-    products = count(inner) * steps * (4 if types.value.kind == "c" else 1)
+    words = types.sum_bytes // 4
+    products = count(inner) * steps * types.instructions
     shuffles = count(tile) * words * (warp_terms.bit_length() - 1)
     gathers = count(tile) * sharers // warp_terms if kernel.shared_bytes else 0
     decoding = 6 * (len(kernel.outputs) + steps * max(len(kernel.terms) - 0.7, 0))

@@ -22,6 +22,7 @@ from einfold.planner.cuda.loops import (
     round_up,
 )
 from einfold.planner.dtypes import is_half
+from einfold.planner.semiring import SUM_PRODUCT
 
 SCRATCH_BYTES = 8 * 2**20
 """For cuBLAS's own partial sums. It may not allocate inside a graph."""
@@ -73,6 +74,8 @@ def candidates(
 ) -> Iterator[Packing]:
     """Ways to hand a step to cuBLAS. Unless `fixed`, the result's strides may be changed."""
     if types.right is None or types.value.kind not in "fc" or count(loops) < _LEAST_TERMS:
+        return
+    if types.semiring != SUM_PRODUCT:
         return
     if types.left != types.right:
         types = types._replace(left=types.value, right=types.value)

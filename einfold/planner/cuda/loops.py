@@ -5,6 +5,7 @@ from math import ceil, gcd, prod
 from typing import NamedTuple
 
 from einfold.planner.dtypes import DType
+from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 LEFT, RIGHT, RESULT = 1, 2, 3
 """Where a `Loop` holds each tensor's stride."""
@@ -13,6 +14,9 @@ VECTOR_BYTES = 16  # The widest load or store.
 SECTOR_BYTES = 32  # The unit in which the caches and the memory move data.
 LINE_BYTES = 128  # The unit in which the first-level cache serves a warp.
 WARP = 32
+
+# Per term, in float32 and in float64, counted in the compiled kernels.
+_INSTRUCTIONS = {"maximum": (2, 4), "minimum": (2, 4), "logaddexp": (9, 40)}
 
 
 class Loop(NamedTuple):
@@ -45,22 +49,40 @@ Loops = tuple[Loop, ...]
 
 
 class Types(NamedTuple):
-    """The dtypes of a step's tensors in memory, and the one it computes in."""
+    """The dtypes of a step's tensors in memory, and the dtype and semiring that it computes in."""
 
     value: DType
     left: DType
     right: DType | None
     """None for a sum or a copy, which has one input."""
     result: DType
+    semiring: Semiring = SUM_PRODUCT
 
     def itemsize(self, side: int) -> int:
-        dtype = self[side]
+        dtype = (self.left, self.right, self.result)[side - LEFT]
         return 0 if dtype is None else dtype.itemsize
 
     @property
     def register_bytes(self) -> int:
         """The size of a value in registers and shared memory, where none is narrower than 4."""
         return max(self.value.itemsize, 4)
+
+    @property
+    def sum_bytes(self) -> int:
+        """The size of a running sum, which in `log` is two values."""
+        return self.register_bytes * (2 if self.semiring.add == "logaddexp" else 1)
+
+    @property
+    def instructions(self) -> int:
+        """What it takes to add one product to a sum."""
+        if self.semiring == SUM_PRODUCT:
+            return 4 if self.value.kind == "c" else 1
+        return _INSTRUCTIONS[self.semiring.add][self.value.char == "d"]
+
+    @property
+    def loses_digits(self) -> bool:
+        """Whether a long sum must be made of short ones."""
+        return self.value.char in "fF" and self.semiring.add in ("add", "logaddexp")
 
 
 def count(loops: Iterable[Loop]) -> int:
@@ -70,6 +92,22 @@ def count(loops: Iterable[Loop]) -> int:
 def elements(loops: Iterable[Loop], side: int) -> int:
     """How many elements of one tensor the loops visit."""
     return prod([loop.size for loop in loops if loop[side]])
+
+
+def footprint(loops: Iterable[Loop], side: int) -> int:
+    """How many of those differ. Fewer do in a window, where two loops walk along one axis."""
+    total, unit, length = 1, 1, 1
+    for stride, size in sorted([(abs(loop[side]), loop.size) for loop in loops if loop[side]]):
+        if stride < unit * length and stride % unit == 0:
+            length += (size - 1) * stride // unit
+        else:
+            total, unit, length = total * length, stride, size
+    return total * length
+
+
+def is_windowed(loops: Loops, side: int) -> bool:
+    """Whether the loops come back to elements of a tensor, so that a dense copy would unfold it."""
+    return elements(loops, side) > min(footprint(loops, side), reach(loops, side) + 1)
 
 
 def reach(loops: Iterable[Loop], side: int) -> int:

@@ -104,7 +104,7 @@ class _Lowering:
         narrow = min(dtypes, key=lambda dtype: dtype.itemsize)
         self._launches.append(
             Launch(
-                Merged(self._value, narrow, sizes, subtrees, shared_bytes),
+                Merged(self._value, self._problem.semiring, narrow, sizes, subtrees, shared_bytes),
                 tuple(tensor.number for tree in subtrees for tensor in tree.inputs),
                 tuple(tree.root.number for tree in subtrees),
             )
@@ -168,7 +168,8 @@ class _Lowering:
             for n in pairing.kept + pairing.summed
         )
         dtype = self._problem.dtype if pairing is self._last else self._value
-        types = Types(self._value, left.dtype, right.dtype if right else None, dtype)
+        semiring = self._problem.semiring
+        types = Types(self._value, left.dtype, right.dtype if right else None, dtype, semiring)
         sides = zip((LEFT, RIGHT), inputs)
         moving = tuple(side for side, each in sides if each.number in self._operands)
         task = Task(

@@ -9,6 +9,7 @@ from einfold.planner.cuda.cost import Gpu
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Tensor
 from einfold.planner.pairing import Pairing
+from einfold.planner.semiring import Semiring
 
 THREADS = 512
 _STEP_BYTES = 8  # Covers the record of its level, and padding.
@@ -35,6 +36,7 @@ class Merged(NamedTuple):
     """A launch of `merged.cu`, with a block for each subtree."""
 
     value: DType
+    semiring: Semiring
     narrow: DType
     """The dtype of those tensors that are not held as `value`."""
     sizes: Sequence[int]

@@ -18,6 +18,7 @@ from einfold.planner.cuda.loops import (
     by_stride,
     count,
     elements,
+    is_windowed,
     merged,
 )
 from einfold.planner.cuda.tiled import Tiled
@@ -75,6 +76,10 @@ class Route(NamedTuple):
 @lru_cache(maxsize=4096)
 def best_route(task: Task, gpu: Gpu) -> Route:
     """The left input should be the larger."""
+    if task.types.semiring.add == "logaddexp" and all(loop.result for loop in task.loops):
+        # Of one term, the logarithm of the sum is the greatest, and that is quicker to find.
+        semiring = task.types.semiring._replace(add="maximum")
+        task = task._replace(types=task.types._replace(semiring=semiring))
     if max(elements(task.loops, side) for side in (LEFT, RESULT)) > _MOST_ELEMENTS:
         loops = task.loops if task.fixed else _layouts(task.loops)[0]
         kept, summed = (tuple(n for n in loops if bool(n.result) == k) for k in (True, False))
@@ -119,6 +124,8 @@ def passes_microseconds(task: Task, kernel: Kernel, loops: Loops) -> float:
     time = _LIBRARY_HOST_MICROSECONDS * (is_library and task.moving is None)
     for side in (LEFT, RIGHT, RESULT):
         if _needs_pass(task, kernel, loops, side):
+            if side != RESULT and is_windowed(task.loops, side):
+                return float("inf")  # A window is never unfolded in memory.
             copies = kernel.splits + 1 if side == RESULT else 2
             time += pass_microseconds(elements(loops, side) * task.types.itemsize(side) * copies)
     return time
@@ -157,7 +164,7 @@ def _layouts(loops: Loops) -> list[Loops]:
 
 def _right_following_left(loops: Loops) -> Loops | None:
     """The loops with a copy of the right input, if it is far smaller and the orders clash."""
-    if count(loops) < _LEAST_REPACKED_TERMS:
+    if count(loops) < _LEAST_REPACKED_TERMS or is_windowed(loops, RIGHT):
         return None
     shared = [loop for loop in loops if loop.left and loop.right]
     is_small = _LEAST_REPACKED_ELEMENTS < elements(loops, RIGHT) < elements(loops, LEFT) // 4
@@ -216,7 +223,12 @@ def route_of(task: Task, option: Option, gpu: Gpu) -> Route:
             pairs = zip(task.loops, loops)
             copy = tuple(Loop(old.size, old[side], 0, new[side]) for old, new in pairs if new[side])
             source = types.right if side == RIGHT and types.right else types.left
-            add_pass(copy, Types(types.value, source, None, kernel.types.left), side, reads[-1])
+            add_pass(
+                copy,
+                types._replace(left=source, right=None, result=kernel.types.left),
+                side,
+                reads[-1],
+            )
             description += f", after copying the {'larger' if side == LEFT else 'smaller'} input"
 
     final = task.loops if task.fixed else loops
@@ -225,7 +237,7 @@ def route_of(task: Task, option: Option, gpu: Gpu) -> Route:
         partial = temporary(size * kernel.splits * kernel.types.result.itemsize)
         calls.append(Call(kernel, tuple(reads), partial))
         copy = tuple(Loop(a.size, a.result, 0, b.result) for a, b in zip(loops, final) if b.result)
-        pass_types = Types(types.value, kernel.types.result, None, types.result)
+        pass_types = types._replace(left=kernel.types.result, right=None)
         add_pass((*copy, Loop(kernel.splits, size, 0, 0)), pass_types, partial, RESULT)
         description += ", then a copy" * (kernel.splits == 1)
     else:

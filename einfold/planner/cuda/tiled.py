@@ -26,6 +26,7 @@ from einfold.planner.cuda.loops import (
     count,
     divide_up,
     elements,
+    footprint,
     interleaved,
     leading,
     merged,
@@ -34,11 +35,13 @@ from einfold.planner.cuda.loops import (
     touched,
     vector_width,
 )
+from einfold.planner.semiring import SUM_PRODUCT
 
 TERMS_PER_STEP = 4  # The depth of one tensor-core instruction, and the floats in one vector.
 _ROW_LIMITS = (16, 32, 64, 128, 256)
 _COLUMN_LIMITS = (8, 16, 32, 64, 128)
 _MOST_WARPS = 8
+_MOST_UNROLLED_INSTRUCTIONS = 4  # Per term. Longer code would outgrow the instruction cache.
 _LARGEST_IGNORED_RATIO = 16  # A tensor this much smaller than another has no say in the order.
 _WARPS_WANTED = 16  # Per multiprocessor, which leaves each thread 128 registers.
 _MOST_SERIAL_TERMS = 2**13  # In float32 a longer sum is split, to keep its digits.
@@ -118,7 +121,7 @@ class Tiled(NamedTuple):
     def held_words(self) -> int:
         """The registers that each thread's sums take."""
         sums = self.tile[0] * self.tile[1] * self.warps[2] // self.threads
-        return sums * self.types.register_bytes // 4
+        return sums * self.types.sum_bytes // 4
 
     @property
     def resident_blocks(self) -> int:
@@ -129,7 +132,8 @@ class Tiled(NamedTuple):
     def unroll(self) -> int:
         """Large tiles of sums leave no registers for the next step's inputs."""
         is_large = self.held_words > 32 and not self.tensor_cores
-        return 1 if is_large else self.tile[2] // (TERMS_PER_STEP * self.warps[2])
+        is_long = self.types.instructions > _MOST_UNROLLED_INSTRUCTIONS
+        return 1 if is_large or is_long else self.tile[2] // (TERMS_PER_STEP * self.warps[2])
 
     @property
     def batch_first(self) -> bool:
@@ -161,6 +165,7 @@ def candidates(loops: Loops, types: Types, gpu: Gpu) -> Iterator[Tiled]:
     if height < 8 or width < 3 or depth < 3:
         return
     cores = gpu.has_double_tensor_cores and types.value.char in "dD"
+    cores &= types.semiring == SUM_PRODUCT
     outputs = elements(loops, RESULT)
     promising = []
     for shape in _shapes(height, width, types, cores):
@@ -197,7 +202,7 @@ def _rough_time(shape: Shape, blocks: int, depth: float, types: Types, gpu: Gpu)
     """Microseconds for the busiest multiprocessor's loads and arithmetic, for a shortlist."""
     rows, columns, row_warps, column_warps = shape
     loads = (rows + columns) + (rows * column_warps + columns * row_warps) / 8
-    products = rows * columns * (4 if types.value.kind == "c" else 1)
+    products = rows * columns * types.instructions
     per_term = loads * types.register_bytes * _ROUGH_BYTE + products * _ROUGH_PRODUCT
     queued = divide_up(blocks, gpu.multiprocessors)
     return (queued + _ROUGH_IDLE) * (depth * per_term + _ROUGH_BLOCK)
@@ -230,7 +235,7 @@ def _shapes(height: int, width: int, types: Types, cores: bool) -> list[Shape]:
         16: ((32, 16), (16, 16)),
     }
     shapes: dict[Shape, None] = {}
-    for limits in product(_ROW_LIMITS, _COLUMN_LIMITS, largest[types.register_bytes]):
+    for limits in product(_ROW_LIMITS, _COLUMN_LIMITS, largest[types.sum_bytes]):
         sides = []
         for size, limit, per_warp, unit in zip((height, width), limits[:2], limits[2], units):
             even = divide_up(size, divide_up(size, limit))
@@ -246,7 +251,7 @@ def _shapes(height: int, width: int, types: Types, cores: bool) -> list[Shape]:
 def _splits(blocks: int, depth: int, outputs: int, types: Types, gpu: Gpu) -> set[int]:
     """How many blocks might share each sum: enough to fill the GPU, or to keep the digits."""
     needed = 1
-    if types.value.char in "fF" and depth > 4 * _MOST_SERIAL_TERMS:
+    if types.loses_digits and depth > 4 * _MOST_SERIAL_TERMS:
         # Unless the partial sums would outweigh the inputs.
         needed = divide_up(depth, max(_MOST_SERIAL_TERMS, int(outputs**0.5) * 16))
     filling = (min(gpu.multiprocessors * waves // blocks, depth // 32) for waves in (1, 2, 4))
@@ -305,7 +310,7 @@ def _mover(
     vector = VECTOR_BYTES // value_bytes
     width = gcd(vector_width(inner, other + outer, side, itemsize), length, vector)
     # Lanes leave the inner axis where the tensor's memory does.
-    run = count(loop for loop in inner if abs(loop[side]) < abs(other[0][side]))
+    run = count(loop for loop in inner if abs(loop[side]) <= abs(other[0][side]))
     lanes = length // width
     if 0 < run * itemsize < LINE_BYTES and run < length:
         lanes = max(run // width, 1)
@@ -355,13 +360,13 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
         written += sectors * (side == RESULT)
         wavefronts += lines * (1 if side == RESULT else steps)
         instructions += accesses * (5 * repeats + 2 * (len(first) + len(second)))
-        nbytes += elements(loops, side) * itemsize * (kernel.splits if side == RESULT else 1)
+        nbytes += footprint(loops, side) * itemsize * (kernel.splits if side == RESULT else 1)
 
     words = types.register_bytes // 4
     warp_rows, warp_columns = rows // kernel.warps[0], columns // kernel.warps[1]
     warp_terms = terms * steps / kernel.warps[2]
     held = warp_rows * warp_columns / WARP
-    products = held * warp_terms * (4 if types.value.kind == "c" else 1)
+    products = held * warp_terms * types.instructions
     if kernel.tensor_cores:
         loads = (warp_rows + warp_columns) * warp_terms / WARP
         cycles, issued = loads * words, products / 4  # One `mma` keeps a scheduler for 4 turns.
@@ -379,7 +384,7 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
         blocks=kernel.blocks,
         threads=threads,
         shared_bytes=kernel.shared_bytes,
-        registers=min(int(40 + 1.5 * held * words), 255 if held * words > 64 else 128),
+        registers=min(int(40 + 1.5 * kernel.held_words), 255 if kernel.held_words > 64 else 128),
         sectors_read=read,
         sectors_written=written,
         wavefronts=wavefronts,

@@ -51,6 +51,14 @@ inline unsigned short to_float16(float x) { return __builtin_bit_cast(unsigned s
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
+#define REAL template <class Real> Real
+REAL maximum(Real a, Real b) { return a >= b || a != a ? a : b; }
+REAL minimum(Real a, Real b) { return a <= b || a != a ? a : b; }
+REAL exponential(Real x) { return __builtin_exp(x); }
+REAL log1p(Real x) { return __builtin_log1p(x); }
+REAL fabs(Real x) { return __builtin_fabs(x); }
+REAL fmin(Real a, Real b) { return __builtin_fmin(a, b); }
+
 // A GPU would fault where a promise of alignment is broken.
 inline const void* checked(const void* pointer, int bytes) {
     if ((unsigned long long)pointer % bytes) abort();

@@ -3,7 +3,7 @@
 
 // A thread holds its part of each tensor in the order of that tensor's memory, to move it in
 // vectors. `left_held_at` leads from a register to memory, and `products_at` to three registers.
-using Tile = Value[RESULT_HELD];
+using Tile = Sum[RESULT_HELD];
 constexpr Count STRIDE = Count(SUM_THREADS) * SPLITS;  // From a thread's term to its next.
 
 #define FOR_TILE(n) _Pragma("unroll") for (int n = 0; n < RESULT_HELD; ++n)
@@ -42,7 +42,7 @@ DEVICE void add_across_threads(Tile& sums) {
         FOR_TILE(n) add(sums[n], exchange(sums[n], mask));
     }
     if constexpr (SPAN > 32) {
-        __shared__ Value partial[RESULT_HELD][THREADS / 32][OUTPUT_LANES];
+        __shared__ Sum partial[RESULT_HELD][THREADS / 32][OUTPUT_LANES];
         const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
         if (lane < OUTPUT_LANES) {
             FOR_TILE(n) partial[n][warp][lane] = sums[n];
@@ -74,7 +74,8 @@ KERNEL(THREADS, 1) contract(Addresses addresses) {
     constexpr Count STEPS = TERMS / STRIDE;
     constexpr Count CHUNKED_STEPS = CHUNK ? STEPS - STEPS % (CHUNK ? CHUNK : 1) : 0;
     const Count first = split * Count(SUM_THREADS) + sharer;
-    Tile sums = {};
+    Tile sums;
+    FOR_TILE(n) sums[n] = Sum{zero()};
     if (first + STEPS * STRIDE < TERMS) accumulate(sums, left, right, first + STEPS * STRIDE);
 #pragma unroll UNROLL
     for (Count step = CHUNKED_STEPS; step != STEPS; ++step) {
@@ -83,7 +84,8 @@ KERNEL(THREADS, 1) contract(Addresses addresses) {
     // Adding a small term to a large total loses digits, so a long sum is a sum of short ones.
 #pragma unroll 1
     for (Count done = 0; done != CHUNKED_STEPS; done += CHUNK) {
-        Tile chunk = {};
+        Tile chunk;
+        FOR_TILE(n) chunk[n] = Sum{zero()};
 #pragma unroll UNROLL
         for (int step = 0; step != CHUNK; ++step) {
             accumulate(chunk, left, right, first + (done + step) * STRIDE);
@@ -97,7 +99,7 @@ KERNEL(THREADS, 1) contract(Addresses addresses) {
     for (int first = 0; first < RESULT_HELD; first += RESULT_WIDTH) {
         Vector<Result, RESULT_WIDTH> vector;
 #pragma unroll
-        for (int n = 0; n < RESULT_WIDTH; ++n) convert(vector.at[n], sums[first + n]);
+        for (int n = 0; n < RESULT_WIDTH; ++n) convert(vector.at[n], total(sums[first + n]));
         *(decltype(vector)*)(result + result_held_at(first).result) = vector;
     }
 }

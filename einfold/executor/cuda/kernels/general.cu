@@ -31,7 +31,7 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments step) {
     Result* result = resolve<Result>(step.addresses.result) + start.result;
     await_predecessors();
 
-    Value total = {}, chunk = {};
+    Sum sum{zero()}, chunk{zero()};
     const unsigned stride = step.sum_threads * step.splits;
     for (unsigned term = split * step.sum_threads + sharer, done = 1; term < step.terms; term += stride, ++done) {
         const auto at = offsets_at(step.loops + step.kept_loops, step.summed_loops, term);
@@ -44,13 +44,13 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments step) {
             add(chunk, x);
         }
         if (done % CHUNK == 0) {
-            add(total, chunk);
-            chunk = {};
+            add(sum, chunk);
+            chunk = Sum{zero()};
         }
     }
-    add(total, chunk);
-    for (unsigned mask = 1; mask < step.sum_threads; mask *= 2) add(total, exchange(total, mask));
+    add(sum, chunk);
+    for (unsigned mask = 1; mask < step.sum_threads; mask *= 2) add(sum, exchange(sum, mask));
     if (sharer == 0 && output < step.outputs) {
-        convert(result[split * step.split_stride], total);
+        convert(result[split * step.split_stride], total(sum));
     }
 }

@@ -33,6 +33,29 @@ DEVICE unsigned short to_float16(float value) {
     return bits;
 }
 
+// Unlike `fmax` and `fmin`, these pass a NaN on.
+template <class Real>
+DEVICE Real maximum(Real a, Real b) { return a >= b || a != a ? a : b; }
+template <class Real>
+DEVICE Real minimum(Real a, Real b) { return a <= b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+DEVICE float maximum(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+DEVICE float minimum(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
+
+// In float32 this takes two instructions, and errs by about what rounding its argument does.
+DEVICE double exponential(double x) { return exp(x); }
+DEVICE float exponential(float x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+    return x;
+}
+
 #define HAS_ASYNC_COPIES (__CUDA_ARCH__ >= 800)
 
 // Starts a copy into shared memory that bypasses the registers. Unless `valid`, it writes zeros.

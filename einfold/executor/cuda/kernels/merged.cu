@@ -56,7 +56,7 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments arguments) {
         const unsigned end = level_ends[level];
         for (unsigned n = done + threadIdx.x; n < end; n += THREADS) {
             const Item item = items[n];
-            Value sum = {};
+            Sum sum{zero()};
 #pragma unroll 4
             for (unsigned k = 0; k < item.terms; ++k) {
                 const Term term = terms[item.first_term + k];
@@ -64,7 +64,7 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments arguments) {
                 if (item.right == NO_RIGHT) add(sum, left);
                 else multiply_add(sum, left, values[item.right + term.right]);
             }
-            made[n] = sum;
+            made[n] = total(sum);
         }
         done = end;
         __syncthreads();

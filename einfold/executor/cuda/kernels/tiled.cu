@@ -7,7 +7,7 @@ constexpr int WARP_ROWS = TILE_ROWS / ROW_WARPS, WARP_COLUMNS = TILE_COLUMNS / C
 constexpr int HELD_ROWS = WARP_ROWS / 8, HELD_COLUMNS = WARP_COLUMNS / 4;
 constexpr int TERMS_PER_STEP = 4;
 constexpr int VECTOR = 16 / sizeof(Value);
-using Sums = Value[HELD_ROWS][HELD_COLUMNS];
+using Sums = Sum[HELD_ROWS][HELD_COLUMNS];
 
 // A tile in shared memory, which is contiguous along the same axis as its tensor.
 template <int FIRST, int SECOND, bool ALONG_FIRST_, int WIDTH_, int LANES, int PITCH>
@@ -45,10 +45,13 @@ using LeftTile = Tile<TILE_ROWS, TILE_TERMS, LEFT_ALONG_FIRST, LEFT_WIDTH, LEFT_
 using RightTile = Tile<TILE_COLUMNS, TILE_TERMS, RIGHT_ALONG_FIRST, RIGHT_WIDTH, RIGHT_LANES, RIGHT_PITCH>;
 using ResultTile = Tile<TILE_ROWS, TILE_COLUMNS, RESULT_ALONG_FIRST, RESULT_WIDTH, RESULT_LANES, RESULT_PITCH>;
 
-// Unless `valid`, it reads nothing and writes zeros, which add nothing to a sum.
+// Unless `valid`, it reads nothing and writes the semiring's zeros, whose product adds nothing.
 template <int WIDTH, class Stored>
 DEVICE void fetch(Value* target, const Stored* source, bool valid) {
-    if constexpr (HAS_ASYNC_COPIES && sizeof(Stored) == sizeof(Value)) {
+    if (!ZERO_IS_BLANK && !valid) {
+#pragma unroll
+        for (int n = 0; n < WIDTH; ++n) target[n] = zero();
+    } else if constexpr (HAS_ASYNC_COPIES && sizeof(Stored) == sizeof(Value)) {
         start_copy<WIDTH * sizeof(Value)>(target, source, valid);
     } else {
         Vector<Stored, WIDTH> stored = {};
@@ -199,7 +202,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(Addresses addresses) {
         start_step(step);
         end_group_of_copies();
     }
-    Sums sums = {};
+    Sums sums;
+#pragma unroll
+    for (int n = 0; n < HELD_ROWS * HELD_COLUMNS; ++n) sums[n / HELD_COLUMNS][n % HELD_COLUMNS] = Sum{zero()};
 #pragma unroll 1
     for (unsigned step = 0; step < STEPS; ++step) {
         await_groups_of_copies<AHEAD - 1>();
@@ -225,7 +230,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(Addresses addresses) {
         for (int j = 0; j < HELD_COLUMNS; j += ACROSS) {
             Vector<Value, DOWN * ACROSS> vector;
 #pragma unroll
-            for (int n = 0; n < DOWN * ACROSS; ++n) vector.at[n] = sums[i + n % DOWN][j + n % ACROSS];
+            for (int n = 0; n < DOWN * ACROSS; ++n) vector.at[n] = total(sums[i + n % DOWN][j + n % ACROSS]);
             const int at = ResultTile::at(warp_row + held_row(i, lane), warp_column + held_column(j, lane));
             *(decltype(vector)*)(tiles + term_warp * ResultTile::SIZE + at) = vector;
         }
@@ -236,16 +241,20 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(Addresses addresses) {
         if (COLUMNS % TILE_COLUMNS && first_column + column >= COLUMNS) return;
         using Values = Vector<Value, RESULT_WIDTH>;
         const Value* const source = tiles + ResultTile::at(row, column);
-        Values total = *(const Values*)source;
+        Values totals = *(const Values*)source;
 #pragma unroll
         for (int other = 1; other < TERM_WARPS; ++other) {
             const Values part = *(const Values*)(source + other * ResultTile::SIZE);
 #pragma unroll
-            for (int n = 0; n < RESULT_WIDTH; ++n) add(total.at[n], part.at[n]);
+            for (int n = 0; n < RESULT_WIDTH; ++n) {
+                Sum sum{totals.at[n]};
+                add(sum, part.at[n]);
+                totals.at[n] = total(sum);
+            }
         }
         Vector<Result, RESULT_WIDTH> stored;
 #pragma unroll
-        for (int n = 0; n < RESULT_WIDTH; ++n) convert(stored.at[n], total.at[n]);
+        for (int n = 0; n < RESULT_WIDTH; ++n) convert(stored.at[n], totals.at[n]);
         const Offset offset = rows_at(first_row + row).result + columns_at(first_column + column).result;
         *(Vector<Result, RESULT_WIDTH>*)(result + offset) = stored;
     });
