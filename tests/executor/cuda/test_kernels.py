@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
 from einfold.api import blueprint
@@ -14,6 +15,7 @@ from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.tiled import Tiled
 from tests.executor.cuda.emulator import EmulatedBackend
+from tests.executor.test_semirings import SEMIRINGS, random_operand, whole_product_reduced
 from tests.oracle import BFLOAT16, LAYOUTS, assert_same, expected, random_array, random_equation
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
@@ -48,6 +50,16 @@ def kernels(backend):
     return [launch.kernel for program in backend.programs for launch in program.launches]
 
 
+def choose_at_random(monkeypatch, seed, is_wanted):
+    def any_route(task, gpu):
+        options = [n for n in route.options(task, gpu, np.inf) if is_wanted(n.kernel)]
+        return route.route_of(task, random.Random(seed).choice(options), gpu)
+
+    monkeypatch.setattr(gemm, "_LEAST_TERMS", 0)
+    monkeypatch.setattr(route, "_LEAST_TILED_TERMS", 0)
+    monkeypatch.setattr(lower, "best_route", any_route)
+
+
 @pytest.mark.parametrize("family", [Direct, Tiled, Gemm], ids=lambda family: family.__name__)
 @pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16", "f2", BFLOAT16, "i1", "?"], ids=str)
 def test_any_kernel_that_could_be_chosen_gives_numpys_answer(emulated, monkeypatch, family, dtype):
@@ -55,17 +67,68 @@ def test_any_kernel_that_could_be_chosen_gives_numpys_answer(emulated, monkeypat
     if family is Gemm and np.dtype(dtype).kind in "ib":
         family, seed = Tiled, seed + 100
 
-    def any_route(task, gpu):
-        options = [n for n in route.options(task, gpu, np.inf) if isinstance(n.kernel, family)]
-        return route.route_of(task, random.Random(seed).choice(options), gpu)
-
-    monkeypatch.setattr(gemm, "_LEAST_TERMS", 0)
-    monkeypatch.setattr(route, "_LEAST_TILED_TERMS", 0)
-    monkeypatch.setattr(lower, "best_route", any_route)
+    choose_at_random(monkeypatch, seed, lambda kernel: isinstance(kernel, family))
     rng = np.random.default_rng(seed)
     for order in "KC":
         check(*random_product(rng, dtype), order=order)
     assert any(isinstance(kernel, family) for kernel in kernels(emulated))
+
+
+def check_semiring(equation, operands, semiring):
+    got = einfold.compile(equation, *operands, semiring=semiring)(*operands)
+    tolerance = 8 * np.finfo(got.dtype).eps * (semiring == "log")
+    want = whole_product_reduced(equation, operands, semiring)
+    np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=equation)
+
+
+@pytest.mark.parametrize("family", [Direct, Tiled], ids=lambda family: family.__name__)
+@pytest.mark.parametrize(
+    ("semiring", "dtype"),
+    [("max-plus", "f8"), ("min-plus", "f2"), ("max-times", "f4"), ("log", "f4"), ("log", "f8")],
+)
+def test_any_kernel_sums_in_any_semiring(emulated, monkeypatch, family, semiring, dtype):
+    splits = dtype == "f4"
+    choose_at_random(monkeypatch, 0, lambda n: isinstance(n, family) and (n.splits > 1) == splits)
+    rng, terms = np.random.default_rng(0), 4099 if splits else 67
+    operands = [random_operand(rng, (n, terms), semiring, dtype) for n in (11, 9)]
+    left, right = (np.array(operand, dtype) for operand in operands)
+    left[0], left[1, -1] = SEMIRINGS[semiring][2], np.nan
+    if semiring == "log":
+        left[2, :2], right[:, :2] = np.inf, 0
+    check_semiring("ij,kj->ik", [left, right], semiring)
+
+
+@pytest.mark.parametrize("semiring", ["min-plus", "log"])
+def test_merged_steps_and_the_general_kernel_follow_the_semiring(emulated, semiring):
+    emulated.general = True
+    rng = np.random.default_rng(1)
+    for _ in range(8):
+        equation, shapes = random_equation(rng, (4, 8), (2, 3, 9, 33), most_terms=30_000)
+        check_semiring(equation, [random_operand(rng, s, semiring, "f8") for s in shapes], semiring)
+    assert {Merged, Direct} <= set(map(type, kernels(emulated)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("equation", "weights", "is_wanted"),
+    [
+        ("cyxij,cij->cyx", (5, 3, 4), lambda n: isinstance(n, Direct) and n.tile and n.tile_terms),
+        ("cyxij,ocij->oyx", (9, 5, 3, 4), lambda n: isinstance(n, Tiled)),
+    ],
+    ids=["Direct", "Tiled"],
+)
+def test_any_kernel_reads_windows_and_writes_between_gaps(
+    emulated, monkeypatch, equation, weights, is_wanted, seed
+):
+    choose_at_random(monkeypatch, seed, is_wanted)
+    rng = np.random.default_rng(seed)
+    windows = sliding_window_view(random_array(rng, (5, 13, 32), "f4"), (3, 4), (1, 2))
+    windows = windows[[np.s_[:], np.s_[:, ::2, ::2], np.s_[..., ::-1, ::-1], np.s_[:, :, 1:]][seed]]
+    operands = windows, random_array(rng, weights, "f4")
+    want = np.pad(np.einsum(equation, *operands), [(0, 0), (1, 1), (seed, 3)])
+    got = np.zeros_like(want)
+    einfold.compile(equation, *operands)(*operands, out=got[:, 1:-1, seed:-3])
+    assert_same(got, want)
 
 
 @pytest.mark.parametrize("dtype", ["f8", "c8", "f2", "u2"])

@@ -1,11 +1,15 @@
 import gc
 import math
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import einfold
+from tests.executor.test_semirings import SEMIRINGS, whole_product_reduced
 from tests.oracle import BFLOAT16, DTYPES, assert_same, expected, random_array, random_equation
 
 pytestmark = pytest.mark.gpu
@@ -225,6 +229,56 @@ def test_host_scalars_constants_and_out_mix_with_cupy_operands(cupy):
     assert_same(out.get(), a @ a)
     einfold.einsum("ij,jk->ik", held, held, out=held)
     assert_same(held.get(), a @ a)
+
+
+@pytest.mark.parametrize("length", [2, 4, 16])
+def test_repeated_calls_with_out_notice_when_it_overlaps_an_operand(cupy, length):
+    equation, matrices = chain(np.random.default_rng(0), length, 256)
+    first, *rest = map(cupy.asarray, matrices)
+    contraction, want = einfold.compile(equation, first, *rest), np.linalg.multi_dot(matrices)
+    for start in (0, 512, 0, 1, 256, 511, 512):
+        memory = cupy.zeros((768, 256))
+        memory[256:512] = first
+        out = memory[start : start + 256]
+        assert contraction(memory[256:512], *rest, out=out) is out
+        assert_same(out.get(), want)
+
+
+def test_a_network_gives_its_answer_before_and_after_its_kernels_arrive(
+    cupy, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path))
+    rng = np.random.default_rng(0)
+    equation, _ = chain(rng, 9)
+    matrices = [random_array(rng, (70 + at, 71 + at)) for at in range(9)]
+    held, want = list(map(cupy.asarray, matrices)), np.linalg.multi_dot(matrices)
+    others = set(threading.enumerate())
+    for _ in range(3):
+        assert_same(einfold.einsum(equation, *held).get(), want)
+    for thread in set(threading.enumerate()) - others:
+        thread.join()
+    assert len(list(tmp_path.glob("*/*/*"))) >= 8
+    for _ in range(3):
+        assert_same(einfold.einsum(equation, *held).get(), want)
+
+
+def test_a_second_process_compiles_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path))
+    call = "import einfold; assert einfold.einsum('i,i', [2., 3], [4., 5], backend='cuda') == 23"
+    for start in ("", "import einfold.executor.cuda.compiler as c; del c.compile_source; "):
+        subprocess.run([sys.executable, "-c", start + call], check=True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "f2"])
+@pytest.mark.parametrize("semiring", SEMIRINGS)
+def test_large_products_and_long_sums_follow_the_semiring(cupy, semiring, dtype):
+    rng = np.random.default_rng(0)
+    for rows, columns, terms in ((200, 150, 131), (17, 12, 20_011), (2, 1, 1_000_003)):
+        a, b = (abs(9 * rng.standard_normal((n, terms))).astype(dtype) for n in (rows, columns))
+        a[1, terms // 2] = np.nan
+        got = einfold.einsum("ij,kj->ik", cupy.asarray(a), cupy.asarray(b), semiring=semiring)
+        want = whole_product_reduced("ij,kj->ik", [a, b], semiring)
+        np.testing.assert_allclose(got.get(), want, 4 * np.finfo(dtype).eps)
 
 
 def test_operands_on_the_host_and_the_gpu_are_refused(cupy):

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
 from einfold.api import blueprint
@@ -66,6 +67,19 @@ def test_tf32_and_half_precision_reach_the_tensor_cores_and_float32_does_not(pla
     assert uses_them(dtypes="f2")
     assert uses_them(dtypes="f4", precision="tf32")
     assert not uses_them(dtypes="f4")
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_window_is_never_unfolded_for_cublas(plan, dtype):
+    windows = sliding_window_view(np.empty((16, 256, 34, 34), dtype), (3, 3), (2, 3))
+    described, _ = plan("bcyxij,ocij->boyx", windows, np.empty((2048, 256, 3, 3), dtype))
+    assert described.peak_bytes < windows.nbytes / 2
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f8"])
+def test_other_semirings_stay_off_cublas_and_the_tensor_cores(plan, dtype):
+    _, program = plan("ij,jk->ik", *[(4096, 4096)] * 2, dtypes=dtype, semiring="max-plus")
+    assert not any(isinstance(n.kernel, Gemm) or n.kernel.tensor_cores for n in program.launches)
 
 
 def test_an_intermediate_is_laid_out_so_that_cublas_reads_it_in_place(plan):
