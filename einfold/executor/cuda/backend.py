@@ -26,8 +26,6 @@ class CudaBackend:
         return dtype  # The kernels widen half precision as they read it.
 
     def lower(self, problem: Problem) -> Schedule:
-        if problem.semiring.name != "sum-product":
-            raise NotImplementedError(problem.semiring.name)
         return lower(problem, self._device.gpu)
 
     def load(self, schedule: Schedule) -> Executable:

@@ -10,7 +10,7 @@ from uuid import uuid4
 from einfold.executor.host import cache_folder
 
 # A name's first digit picks one of 16 folders, so a write has only a part of the files to sort.
-_BYTES_PER_FOLDER = 2**22  # Some 500 kernels.
+_BYTES_PER_FOLDER = 2**22  # Some 700 kernels.
 
 
 def path_for(key: str) -> Path:

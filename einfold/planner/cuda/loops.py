@@ -16,7 +16,7 @@ LINE_BYTES = 128  # The unit in which the first-level cache serves a warp.
 WARP = 32
 
 # Per term, in float32 and in float64, counted in the compiled kernels.
-_INSTRUCTIONS = {"maximum": (2, 4), "minimum": (2, 4), "logaddexp": (9, 40)}
+_INSTRUCTIONS = {"maximum": (2, 5), "minimum": (2, 5), "logaddexp": (9, 45)}
 
 
 class Loop(NamedTuple):

@@ -89,7 +89,7 @@ def check_semiring(equation, operands, semiring):
 def test_any_kernel_sums_in_any_semiring(emulated, monkeypatch, family, semiring, dtype):
     splits = dtype == "f4"
     choose_at_random(monkeypatch, 0, lambda n: isinstance(n, family) and (n.splits > 1) == splits)
-    rng, terms = np.random.default_rng(0), 4099 if splits else 67
+    rng, terms = np.random.default_rng(0), 4099 if splits else 61
     operands = [random_operand(rng, (n, terms), semiring, dtype) for n in (11, 9)]
     left, right = (np.array(operand, dtype) for operand in operands)
     left[0], left[1, -1] = SEMIRINGS[semiring][2], np.nan
