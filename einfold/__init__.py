@@ -1,5 +1,6 @@
 """einfold plans and runs tensor contractions written as einsum equations."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from einfold.api.compile import compile, plan
@@ -8,11 +9,13 @@ from einfold.api.einsum import einsum, tensordot, transpose
 from einfold.errors import (
     AccessError,
     ArgumentError,
+    AxisError,
     DeadlineError,
     DeviceError,
     DTypeError,
     EinfoldError,
     EquationError,
+    IndexingError,
     JobError,
     LimitError,
     NetworkError,
@@ -21,10 +24,12 @@ from einfold.errors import (
     OutOfMemoryError,
     OverloadError,
     PathError,
+    ProgramError,
     RequestError,
     ServiceError,
     ShapeError,
     StorageError,
+    TraceError,
 )
 from einfold.planner.plan import Plan
 
@@ -34,6 +39,7 @@ __all__ = [
     "AccessError",
     "ArgumentError",
     "AsyncClient",
+    "AxisError",
     "Client",
     "Contraction",
     "DTypeError",
@@ -41,6 +47,7 @@ __all__ = [
     "DeviceError",
     "EinfoldError",
     "EquationError",
+    "IndexingError",
     "JobError",
     "LimitError",
     "NetworkError",
@@ -50,25 +57,61 @@ __all__ = [
     "OverloadError",
     "PathError",
     "Plan",
+    "Program",
+    "ProgramError",
     "RequestError",
     "ServiceError",
     "ShapeError",
     "StorageError",
+    "TraceError",
     "compile",
+    "concatenate",
     "einsum",
+    "grad",
+    "jvp",
     "plan",
+    "put_along_axis",
+    "scatter_add",
+    "split",
+    "stack",
+    "stop_gradient",
+    "take",
+    "take_along_axis",
     "tensordot",
     "transpose",
+    "vjp",
+    "vmap",
 ]
 
+# A plain einsum should wait neither for the rules of programs, nor for httpx and rich.
+_LAZY = {
+    "api.indexing": "concatenate put_along_axis scatter_add split stack take take_along_axis",
+    "api.program": "Program",
+    "api.transforms": "grad jvp stop_gradient vjp vmap",
+    "client.clients": "AsyncClient Client",
+}
+
 if TYPE_CHECKING:
+    from einfold.api.indexing import (
+        concatenate,
+        put_along_axis,
+        scatter_add,
+        split,
+        stack,
+        take,
+        take_along_axis,
+    )
+    from einfold.api.program import Program
+    from einfold.api.transforms import grad, jvp, stop_gradient, vjp, vmap
     from einfold.client.clients import AsyncClient, Client
 else:
 
     def __getattr__(name):
-        # The clients bring in httpx and rich, which a local call should not wait for.
-        if name not in ("AsyncClient", "Client"):
-            raise AttributeError(f"module 'einfold' has no attribute {name!r}")
-        from einfold.client import clients
+        for module, names in _LAZY.items():
+            if name in names.split():
+                globals()[name] = getattr(import_module(f"einfold.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'einfold' has no attribute {name!r}")
 
-        return getattr(clients, name)
+    def __dir__():
+        return sorted({*globals(), *__all__})

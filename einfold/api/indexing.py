@@ -1,0 +1,117 @@
+"""NumPy's indexing and joining functions, alike on NumPy arrays, CuPy arrays and traced values.
+
+Each returns new arrays. A negative index counts from the end. One that is still out of range is
+an error, or is clamped with `mode="clip"`, or wraps around with `mode="wrap"`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from einfold.api.contraction import require_array
+from einfold.api.placement import device_of, is_cupy, move
+from einfold.api.routine import Routine
+from einfold.errors import ArgumentError, ShapeError, TraceError
+from einfold.planner.dtypes import read_dtype, require_cast
+from einfold.program.graph import close, variables
+from einfold.program.primitives import indexing, shapes
+from einfold.program.tracer import Form, Tracer, as_array, form_of, is_weak
+
+
+def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+    """The slices of `a` at `indices` along `axis`, or its elements if that is None."""
+    return _into(out, "same_kind", *_apply(indexing.take, (a, indices), axis=axis, mode=mode))
+
+
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1, *, mode: str = "raise") -> Any:
+    """In each lane along `axis`, the elements at that lane's indices."""
+    return _apply(indexing.take_along_axis, (arr, indices), axis=axis, mode=mode)[0]
+
+
+def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any, *, mode: str = "raise") -> Any:
+    """A copy of `arr` with `values` at `indices`. The last of repeated indices wins."""
+    return _apply(indexing.put_along_axis, (arr, indices, values), axis=axis, mode=mode)[0]
+
+
+def scatter_add(arr: Any, indices: Any, values: Any, axis: Any, *, mode: str = "raise") -> Any:
+    """A copy of `arr` with `values` added at `indices`. Repeated indices all count."""
+    return _apply(indexing.scatter_add, (arr, indices, values), axis=axis, mode=mode)[0]
+
+
+def concatenate(
+    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
+) -> Any:
+    """The arrays joined along an axis that they have, or flattened and joined if that is None."""
+    return _join(shapes.concatenate, arrays, axis, out, dtype, casting)
+
+
+def stack(
+    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
+) -> Any:
+    """Arrays of one shape, joined along a new axis."""
+    return _join(shapes.stack, arrays, axis, out, dtype, casting)
+
+
+def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
+    """The parts between the given positions along `axis`, or so many equal parts."""
+    cuts = shapes.integers(indices_or_sections, "indices_or_sections")
+    given = cuts if np.ndim(indices_or_sections) else cuts[0]
+    return _apply(shapes.split, (ary,), indices_or_sections=given, axis=axis)
+
+
+def _join(join: Any, arrays: Any, axis: Any, out: Any, dtype: Any, casting: str) -> Any:
+    if not hasattr(arrays, "__getitem__"):
+        raise ArgumentError(f"arrays must be a sequence, not a {type(arrays).__name__}")
+    dtype = getattr(out, "dtype", None) if dtype is None else read_dtype(dtype)
+    joined = _apply(_joined, arrays, join=join, axis=axis, dtype=dtype, casting=casting)
+    return _into(out, casting, *joined)
+
+
+def _joined(*arrays: Any, join: Any, **keywords: Any) -> Any:
+    return join(arrays, **keywords)
+
+
+def _apply(function: Callable[..., Any], given: Sequence[Any], **keywords: Any) -> list[Any]:
+    """A direct call is a program too, so it cannot differ from a traced one."""
+    arrays = list(map(as_array, given))
+    if Tracer in map(type, arrays):
+        return _listed(function(*given, **keywords))
+    try:
+        hash(tuple(keywords.values()))
+    except TypeError:
+        raise ArgumentError(f"axis and mode must be single values, not {keywords}") from None
+    forms, weak = tuple(map(form_of, arrays)), tuple(map(is_weak, given))
+    routine = _routine(function, forms, weak, **keywords)
+    # Lists and numbers have no device of their own.
+    home = next((x for x in given if isinstance(x, np.ndarray) or is_cupy(x)), None)
+    if is_cupy(home):
+        arrays = [x if x is y else move(x, device_of(home)) for x, y in zip(arrays, given)]
+    return routine(arrays)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _routine(
+    function: Callable[..., Any], forms: tuple[Form, ...], weak: tuple[bool, ...], **keywords: Any
+) -> Routine:
+    level, inputs = variables(forms)
+    given = [x.weakened() if is_number else x for x, is_number in zip(inputs, weak)]
+    return Routine(*close(level, inputs, _listed(function(*given, **keywords))))
+
+
+def _listed(result: Any) -> list[Any]:
+    return result if isinstance(result, list) else [result]
+
+
+def _into(out: Any, casting: str, result: Any) -> Any:
+    if out is None:
+        return result
+    if isinstance(result, Tracer):
+        raise TraceError("out= is not supported on a traced value")
+    require_array(out)
+    require_cast(result.dtype, out.dtype, casting, "the result")
+    if out.shape != result.shape:
+        raise ShapeError(f"out has shape {out.shape}, but the result has shape {result.shape}")
+    out[...] = result
+    return out

@@ -1,0 +1,90 @@
+"""A graph with its constants, which runs on arrays and is replayed on tracers."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from einfold.api.compile import _contraction as unprepared
+from einfold.api.contraction import Contraction
+from einfold.api.placement import Device, common_device, current, is_cupy, move
+from einfold.executor.backend import Array
+from einfold.options import ByLabel
+from einfold.planner.order.graph import Tree
+from einfold.program.execution import Executable
+from einfold.program.graph import Closure, Graph, replay
+from einfold.program.planning import planned
+from einfold.program.primitive import Machine
+from einfold.program.primitives.einsum import Contracting
+from einfold.program.tracer import Form, Tracer
+
+_ROUTINES_KEPT = 256
+_VARIANTS_KEPT = 8  # Per routine: devices and sets of options.
+NO_OPTIONS = ByLabel()
+
+
+class Routine:
+    """It plans and compiles on its first call with arrays."""
+
+    def __init__(self, graph: Graph, constants: Sequence[Array] = ()) -> None:
+        self.graph, self.constants = graph, tuple(constants)
+        self._ready = lru_cache(_VARIANTS_KEPT)(partial(_prepare, graph, self.constants))
+
+    def __call__(
+        self,
+        arguments: Sequence[Any],
+        captured: Sequence[Any] = (),
+        later: Sequence[Any] = (),
+        options: ByLabel = NO_OPTIONS,
+        owned: int | None = None,
+    ) -> list[Any]:
+        """The inputs are in the order of the parameters. What a function `captured` on the host
+        follows the others to their device."""
+        inputs = [*arguments, *captured, *later]
+        if Tracer in map(type, inputs):
+            return replay(self.graph, [*inputs, *self.constants])
+        device = None
+        if "cupy" in sys.modules:
+            device = common_device(
+                [*arguments, *later, *filter(is_cupy, [*captured, *self.constants])]
+            )
+        with current(device):
+            executable, constants = self._ready(device, options)
+            if device is not None:
+                inputs = [move(array, device) for array in inputs]
+            outputs = executable.run([*inputs, *constants], owned)
+        if device is None:  # As einsum does, it gives a NumPy scalar for a result without axes.
+            outputs[:owned] = [x if x.ndim else x[()] for x in outputs[:owned]]
+        return outputs
+
+
+@lru_cache(maxsize=_ROUTINES_KEPT)
+def transformed(transform: Callable[..., Closure], *arguments: Any) -> Routine:
+    """A function is traced on every call, but its graph is transformed and compiled only once."""
+    return Routine(*transform(*arguments))
+
+
+def plan_tree(primitive: Contracting, operands: Sequence[Form]) -> Tree:
+    return _contraction(None, primitive, operands)._blueprint.tree
+
+
+def load(graph: Graph, device: Device) -> Executable:
+    """For a planned graph. `device` must be the current one."""
+    arrays = np if device is None else sys.modules["cupy"]
+    return Executable(graph, Machine(arrays, partial(_contraction, device)))
+
+
+def _prepare(
+    graph: Graph, constants: Sequence[Array], device: Device, options: ByLabel
+) -> tuple[Executable, list[Array]]:
+    return load(planned(graph, plan_tree, options), device), [move(x, device) for x in constants]
+
+
+def _contraction(device: Device, primitive: Contracting, operands: Sequence[Form]) -> Contraction:
+    equation, options = primitive.call
+    if device is not None and options.get("backend", "auto") == "auto":
+        options["backend"] = "cuda"
+    shapes, dtypes = zip(*operands)
+    return unprepared(equation, shapes, dtypes, None, options)

@@ -1,0 +1,210 @@
+"""`vmap`, `grad`, `vjp` and `jvp`. Each traces its function and transforms the graph."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
+from typing import Any, NamedTuple
+
+from einfold.api.program import traced
+from einfold.api.routine import Routine, plan_tree, transformed
+from einfold.errors import ArgumentError, DTypeError, ShapeError
+from einfold.planner.dtypes import working_dtype
+from einfold.program import derivatives
+from einfold.program.batching import batched
+from einfold.program.graph import Graph
+from einfold.program.nests import LEAF, Nest, flatten
+from einfold.program.primitives.elementwise import StopGradient
+from einfold.program.primitives.shapes import integers, read_axis
+from einfold.program.tracer import Form, Tracer, as_numbers, form_of
+
+_Function = Callable[..., Any]
+_COPIED = ("__name__", "__doc__")
+
+
+def vmap(fn: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:
+    """`fn` over a batch, as one graph with no loop.
+
+    `in_axes` gives the batch's axis in all the arguments, or in each. An argument with None, like
+    a keyword argument, has no batch and reaches `fn` as it is. `out_axes` does so for the results.
+    """
+
+    @wraps(fn, _COPIED, ())
+    def mapped(*arguments: Any, **keywords: Any) -> Any:
+        leaves: list[Any] = []
+        nest = flatten(arguments, leaves)
+        given = nest.leaves_of(in_axes, "in_axes", spreads=True)
+        arrays = {at: as_numbers(leaves[at]) for at, axis in enumerate(given) if axis is not None}
+        axes = [read_axis(given[at], array.ndim) for at, array in arrays.items()]
+        sizes = {array.shape[axis]: at for (at, array), axis in zip(arrays.items(), axes)}
+        if len(sizes) != 1:
+            found = " and ".join(f"{size} in array {at}" for size, at in sizes.items())
+            raise ShapeError(f"vmap needs one size for the batch, but has {found or 'no axis'}")
+        forms = [
+            Form(x.shape[:axis] + x.shape[axis + 1 :], form_of(x).dtype)
+            for x, axis in zip(arrays.values(), axes)
+        ]
+
+        def of_one(*inputs: Tracer) -> Any:
+            samples = dict(zip(arrays, inputs))
+            return fn(*nest.filled(map(samples.get, range(len(leaves)), leaves)), **keywords)
+
+        (graph, captured), results = traced(of_one, _row(len(forms)), (), forms)
+        targets = results.leaves_of(out_axes, "out_axes", spreads=True)
+        targets = [None if axis is None else integers([axis], "out_axes")[0] for axis in targets]
+        sources = (*axes, *[None] * len(captured))
+        routine = transformed(batched, graph, *sizes, sources, tuple(targets))
+        return results.filled(iter(routine(list(arrays.values()), captured)))
+
+    return mapped
+
+
+def grad(fn: _Function, argnums: Any = 0) -> _Function:
+    """The gradient of `fn`, whose result is a real scalar, for one argument or a tuple of them.
+
+    The other arguments reach `fn` as they are.
+    """
+    given = integers(argnums, "argnums")
+
+    @wraps(fn, _COPIED, ())
+    def gradient(*arguments: Any, **keywords: Any) -> Any:
+        count = len(arguments)
+        positions = [at % count for at in given if -count <= at < count]
+        if len(set(positions)) < len(given):
+            raise ArgumentError(
+                f"argnums={argnums} does not name distinct ones of {count} argument(s)"
+            )
+
+        def of_chosen(*inputs: Any) -> Any:
+            return fn(*map(dict(zip(positions, inputs)).get, range(count), arguments), **keywords)
+
+        call = _Call.of(of_chosen, [arguments[at] for at in positions])
+        for array in call.arrays:
+            if not form_of(array).is_inexact:
+                raise DTypeError(f"an argument of dtype {array.dtype} has no gradient")
+        _require_real_scalar(call)
+        gradients = call.arguments.filled(iter(call.run(derivatives.gradient, call.inexact)))
+        return gradients if isinstance(argnums, Sequence) else gradients[0]
+
+    return gradient
+
+
+def vjp(fn: _Function, primals: Any, cotangent: Any) -> tuple[Any, Any]:
+    """`fn(*primals)`, and a tuple with the cotangent of each primal: None for an integer one.
+
+    `cotangent` is shaped like the result.
+    """
+    call = _Call.of(fn, primals)
+    forms = call.graph.results
+    seeds = _matched(call.results.leaves_of(cotangent, "the cotangent"), forms, "cotangent")
+    outputs = iter(call.run(derivatives.pulled_back, call.inexact, list(seeds.values())))
+    return call.results.filled(outputs), _where_inexact(call.arguments, call.forms, outputs)
+
+
+def jvp(fn: _Function, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """`fn(*primals)`, and its derivative along `tangents`, in which None holds a primal fixed."""
+    call = _Call.of(fn, primals)
+    leaves = call.arguments.leaves_of(tangents, "the tangents")
+    seeds = _matched(leaves, call.forms, "tangent", may_lack=True)
+    outputs = iter(call.run(derivatives.pushed_forward, tuple(seeds), list(seeds.values())))
+    return call.results.filled(outputs), _where_inexact(call.results, call.graph.results, outputs)
+
+
+def stop_gradient(x: Any) -> Any:
+    """The value, which every derivative takes for a constant."""
+    leaves: list[Any] = []
+    nest = flatten(x, leaves)
+    return nest.filled(
+        StopGradient()(each) if isinstance(each, Tracer) else each for each in leaves
+    )
+
+
+def pullback(
+    fn: _Function, primals: Any, wanted: Sequence[int]
+) -> tuple[Any, list[Any], Callable[[Sequence[Any], Any], list[Any]]]:
+    """`vjp` for a framework whose cotangent comes later: the value, the residuals, and a function
+    from those and the cotangent to the cotangents of the inexact primals at `wanted`.
+
+    A residual may be a view of a primal or of the value, and may be read-only.
+    """
+    call = _Call.of(fn, primals)
+    forward, backward = _two_passes(call.graph, tuple(wanted))
+    results, forms = call.results, call.graph.results
+    outputs = forward(call.arrays, call.captured, owned=len(forms))
+
+    def pull(residuals: Sequence[Any], cotangent: Any) -> list[Any]:
+        seeds = _matched(results.leaves_of(cotangent, "the cotangent"), forms, "cotangent")
+        return backward([*seeds.values(), *residuals])
+
+    return results.filled(iter(outputs)), outputs[len(forms) :], pull
+
+
+@lru_cache(maxsize=128)
+def _two_passes(graph: Graph, wanted: tuple[int, ...]) -> tuple[Routine, Routine]:
+    forward, backward = derivatives.in_two_passes(graph, plan_tree, wanted)
+    return Routine(*forward), Routine(backward)
+
+
+class _Call(NamedTuple):
+    """A function that was traced for its primals."""
+
+    arguments: Nest
+    arrays: list[Any]
+    graph: Graph
+    captured: tuple[Any, ...]
+    results: Nest
+
+    @classmethod
+    def of(cls, fn: _Function, primals: Any) -> "_Call":
+        if not isinstance(primals, tuple | list):
+            raise ArgumentError(f"primals must be a tuple, not a {type(primals).__name__}")
+        leaves: list[Any] = []
+        arguments = flatten(tuple(primals), leaves)
+        arrays = list(map(as_numbers, leaves))
+        closure, results = traced(fn, arguments, leaves, list(map(form_of, arrays)))
+        return cls(arguments, arrays, *closure, results)
+
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        return self.graph.inputs[: len(self.arrays)]
+
+    @property
+    def inexact(self) -> tuple[int, ...]:
+        return tuple(at for at, form in enumerate(self.forms) if form.is_inexact)
+
+    def run(
+        self, derivative: Any, varying: tuple[int, ...], seeds: Sequence[Any] = ()
+    ) -> list[Any]:
+        routine = transformed(derivative, self.graph, plan_tree, varying)
+        return routine(self.arrays, self.captured, seeds)
+
+
+def _row(count: int) -> Nest:
+    return Nest(tuple, (), (LEAF,) * count)
+
+
+def _require_real_scalar(call: _Call) -> None:
+    if call.results != LEAF:
+        raise ShapeError(f"grad needs a real scalar result, not a {call.results.kind.__name__}")
+    (form,) = call.graph.results
+    if form.shape or working_dtype(form.dtype).kind != "f":
+        error = ShapeError if form.shape else DTypeError
+        raise error(f"grad needs a real scalar result, not {form}")
+
+
+def _matched(
+    leaves: Sequence[Any], forms: Sequence[Form], owner: str, may_lack: bool = False
+) -> dict[int, Any]:
+    """By position, the tangents or cotangents of the inexact values, cast to their dtypes."""
+    seeds = {}
+    for at, (leaf, form) in enumerate(zip(leaves, forms)):
+        if not form.is_inexact or (leaf is None and may_lack):
+            continue
+        seed = as_numbers(leaf)
+        if seed.shape != form.shape or (seed.dtype.kind == "c" != form.dtype.kind):
+            error = ShapeError if seed.shape != form.shape else DTypeError
+            raise error(f"{owner} {at} is {form_of(seed)}, but belongs to {form}")
+        seeds[at] = seed.astype(form.dtype, copy=False)
+    return seeds
+
+
+def _where_inexact(nest: Nest, forms: Sequence[Form], derived: Any) -> Any:
+    return nest.filled(next(derived) if form.is_inexact else None for form in forms)

@@ -1,0 +1,90 @@
+"""The traced functions that become einsums: `einsum` itself, `@` and `sum`."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from einfold.errors import ShapeError, TraceError
+from einfold.options import DEFAULTS, ByLabel, Options, read_options
+from einfold.planner.bind import bind
+from einfold.planner.dtypes import DType, read_dtype, working_dtype
+from einfold.planner.order.paths import path_from_tree
+from einfold.planner.order.search import choose_tree, read_strategy
+from einfold.planner.parse import Equation, parse
+from einfold.program.primitives.einsum import STORED_OPTIONS, Einsum
+from einfold.program.primitives.elementwise import where
+from einfold.program.primitives.shapes import broadcast_to, read_axes, reshape
+from einfold.program.promotion import astype
+from einfold.program.subscripts import has_window, subscripts_of
+from einfold.program.tracer import Form, Tracer, as_tracer, provides
+
+_ONLY_WHEN_RUN = ("executor", "progress")
+
+
+def einsum(
+    equation: Equation, given: Sequence[Any], out: Any, dtype: Any, options: Mapping[str, Any]
+) -> Tracer:
+    """What `einfold.einsum` does when an operand is traced."""
+    for name, value in (("out", out), *((name, options.get(name)) for name in _ONLY_WHEN_RUN)):
+        if value is not None:
+            raise TraceError(f"einsum with {name}= is not supported on a traced value")
+    checked = read_options(options)
+    checked = checked._replace(optimize=read_strategy(checked.optimize))
+    operands = list(map(as_tracer, given))
+    requested = None if dtype is None else read_dtype(dtype)
+    primitive, dtype = _bound(equation, tuple(x.form for x in operands), requested, checked)
+    terms, _, _ = subscripts = primitive.subscripts
+    operands = [reshape(astype(x, dtype), subscripts.shape_of(n)) for x, n in zip(operands, terms)]
+    if checked.boundary != "normalize":
+        return primitive(*operands)
+    operands = [astype(x, working_dtype(dtype)) for x in operands]
+    one = astype(1, working_dtype(dtype))
+    weights = primitive(
+        *(broadcast_to(one, x.shape) if has_window(n) else x for x, n in zip(operands, terms))
+    )
+    quotient = primitive(*operands) / where(weights == 0, 1, weights)
+    return astype(where(weights == 0, 0, quotient), dtype)
+
+
+@lru_cache(maxsize=512)
+def _bound(
+    equation: Equation, forms: tuple[Form, ...], dtype: DType | None, options: Options
+) -> tuple[Einsum, DType]:
+    shapes, dtypes = zip(*forms)
+    network = bind(equation, shapes, dtypes, dtype, options)
+    if not isinstance(options.optimize, str | bool):  # A plan or an optimiser is stored as a path.
+        tree = choose_tree(network, options.optimize, options.minimize, frozenset())
+        options = options._replace(optimize=path_from_tree(tree))
+    stored = ByLabel(
+        (name, value)
+        for name, value, default in zip(Options._fields, options, DEFAULTS)
+        if name in STORED_OPTIONS and value != default
+    )
+    return Einsum(subscripts_of(network), options.semiring, stored, None), network.dtype
+
+
+@provides(np.matmul)
+def _matmul(left: Any, right: Any) -> Tracer:
+    a, b = as_tracer(left), as_tracer(right)
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
+        raise ShapeError(f"shapes {a.shape} and {b.shape} do not fit a matrix product")
+    rows, columns = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
+    return einsum(parse(f"...{rows}j,...j{columns}->...{rows}{columns}"), (a, b), None, None, {})
+
+
+@provides(np.sum)
+def _sum(a: Tracer, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
+    labels = tuple(range(a.ndim))
+    axes = labels if axis is None else read_axes(axis, a.ndim)
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"axes {axis} are not distinct")
+    if dtype is None:
+        dtype = np.zeros(0, a.dtype).sum().dtype if a.dtype.kind in "biu" else a.dtype
+    result = astype(a, dtype)
+    if axes:
+        kept = tuple(label for label in labels if label not in axes)
+        result = einsum(Equation((labels,), kept), [result], None, None, {})
+    shape = [1 if label in axes else length for label, length in enumerate(a.shape)]
+    return reshape(result, shape) if keepdims else result

@@ -1,0 +1,154 @@
+"""Derivatives, as functions from a graph to a graph. Reverse mode transposes forward mode."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from einfold.program.graph import (
+    Closure,
+    Graph,
+    Step,
+    ancestry,
+    close,
+    repeat,
+    trace,
+    variables,
+)
+from einfold.program.primitive import ZERO, Planner, Tangent, zeros
+from einfold.program.primitives.elementwise import StopGradient
+from einfold.program.primitives.shapes import broadcast_to, reshape
+from einfold.program.promotion import astype
+from einfold.program.tracer import Form, Tracer, as_tracer
+
+_Dual = tuple[Tracer, Tangent]
+
+
+def pushed_forward(graph: Graph, plan: Planner, varying: Sequence[int]) -> Closure:
+    """From the inputs and the tangents of those at `varying`, to the outputs and the tangents of
+    those that are inexact."""
+    count = len(graph.inputs)
+
+    def function(*given: Tracer) -> list[Tracer]:
+        duals = _linearise(graph, plan, given[:count], dict(zip(varying, given[count:])))
+        inexact = [dual for dual in duals if dual[0].form.is_inexact]
+        return [x for x, _ in duals] + [zeros(x.form) if dx is ZERO else dx for x, dx in inexact]
+
+    return trace(function, [*graph.inputs, *(graph.inputs[at] for at in varying)])
+
+
+def pulled_back(graph: Graph, plan: Planner, varying: Sequence[int]) -> Closure:
+    """From the inputs and the cotangents of the inexact outputs, to the outputs and the cotangents
+    of the inputs at `varying`."""
+    count = len(graph.inputs)
+
+    def function(*given: Tracer) -> list[Tracer]:
+        linear = _Linearised.of(graph, plan, given[:count], varying)
+        return linear.results + linear.transposed(given[count:])
+
+    return trace(function, [*graph.inputs, *(form for form in graph.results if form.is_inexact)])
+
+
+def gradient(graph: Graph, plan: Planner, varying: Sequence[int]) -> Closure:
+    """From the inputs to the gradients of the one output. That itself is not computed."""
+
+    def function(*inputs: Tracer) -> list[Tracer]:
+        linear = _Linearised.of(graph, plan, inputs, varying)
+        return linear.transposed([astype(1, linear.results[0].dtype)])
+
+    return trace(function, graph.inputs)
+
+
+def in_two_passes(graph: Graph, plan: Planner, varying: Sequence[int]) -> tuple[Closure, Graph]:
+    """`pulled_back` for cotangents that come later. The first pass gives the outputs and then the
+    residuals. The second takes the cotangents and then the residuals."""
+    level, inputs = variables(graph.inputs)
+    linear = _Linearised.of(graph, plan, inputs, varying)
+    later, cotangents = variables(form for form in graph.results if form.is_inexact)
+    backward = close(later, cotangents, linear.transposed(cotangents))
+    return close(level, inputs, [*linear.results, *backward.captured]), backward.graph
+
+
+class _Linearised(NamedTuple):
+    """The tangents of the results, as expressions in variables of a level of their own."""
+
+    results: list[Tracer]
+    level: int
+    sources: list[Tracer]
+    tangents: list[Tangent]
+
+    @classmethod
+    def of(
+        cls, graph: Graph, plan: Planner, inputs: Sequence[Tracer], varying: Sequence[int]
+    ) -> "_Linearised":
+        level, sources = variables(inputs[at].form for at in varying)
+        duals = _linearise(graph, plan, inputs, dict(zip(varying, sources)))
+        tangents = [tangent for result, tangent in duals if result.form.is_inexact]
+        return cls([result for result, _ in duals], level, sources, tangents)
+
+    def transposed(self, cotangents: Sequence[Tracer]) -> list[Tracer]:
+        """Conjugating at both ends gives PyTorch's convention, with no conjugates in between."""
+        sums: dict[int, Tracer] = {}
+
+        def add(node: Tracer, cotangent: Tracer) -> None:
+            sums[node.serial] = sums.get(node.serial, ZERO) + _summed_to(cotangent, node.form)
+
+        seeds = [(node, seed) for node, seed in zip(self.tangents, cotangents) if node is not ZERO]
+        for node, seed in seeds:
+            add(node, seed.conj())
+        for node in reversed(ancestry([node for node, _ in seeds], self._is_linear)):
+            for position, operand in enumerate(node.operands):
+                if self._is_linear(operand):
+                    add(
+                        operand,
+                        node.primitive.transpose(sums[node.serial], node.operands, position),
+                    )
+        return [sums[x.serial].conj() if x.serial in sums else zeros(x.form) for x in self.sources]
+
+    def _is_linear(self, node: Tracer) -> bool:
+        return node.level == self.level
+
+
+def _linearise(
+    graph: Graph, plan: Planner, inputs: Sequence[Tracer], tangents: dict[int, Tangent]
+) -> list[_Dual]:
+    duals = [(x, tangents.get(at, ZERO)) for at, x in enumerate(inputs)]
+    needed = _reach_the_outputs(graph)
+    for step in graph.steps:
+        duals.append(_push(plan, step, [duals[n] for n in step.operands], len(duals) in needed))
+    return [duals[number] for number in graph.outputs]
+
+
+def _reach_the_outputs(graph: Graph) -> set[int]:
+    """The values whose tangents matter. The others need no rule."""
+    needed = set(graph.outputs)
+    for number, (primitive, operands, form) in reversed(
+        list(enumerate(graph.steps, len(graph.inputs)))
+    ):
+        if number in needed and form.is_inexact and not isinstance(primitive, StopGradient):
+            needed.update(operands)
+    return needed
+
+
+def _push(plan: Planner, step: Step, duals: list[_Dual], is_needed: bool) -> _Dual:
+    operands, tangents = zip(*duals)
+    varies = [tangent is not ZERO for tangent in tangents]
+    if not (is_needed and any(varies) and step.form.is_inexact):
+        return repeat(step, operands), ZERO
+    forms = [operand.form for operand in operands]
+    if simpler := step.primitive.decompose(plan, forms, varies):
+        graph, constants = trace(lambda *given: [simpler(*given)], forms)
+        inputs = [*operands, *map(as_tracer, constants)]
+        return _linearise(graph, plan, inputs, dict(enumerate(tangents)))[0]
+    result = repeat(step, operands)
+    tangent = step.primitive.linearise(result, operands, tangents)
+    if tangent is not ZERO:
+        tangent = broadcast_to(astype(tangent, result.dtype), result.shape)
+    return result, tangent
+
+
+def _summed_to(cotangent: Tracer, form: Form) -> Tracer:
+    """The transpose of broadcasting and casting a value of this form."""
+    if cotangent.shape != form.shape:
+        padded = (1,) * (cotangent.ndim - len(form.shape)) + form.shape
+        axes = [axis for axis, length in enumerate(cotangent.shape) if length != padded[axis]]
+        cotangent = reshape(cotangent.sum(axes), form.shape)
+    return astype(cotangent, form.dtype)

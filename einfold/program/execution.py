@@ -1,0 +1,125 @@
+"""Running a planned graph. A value is freed after its last use, or overwritten by its last user."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from einfold.errors import EinfoldError, OutOfMemoryError
+from einfold.executor.backend import Array
+from einfold.program.graph import Graph
+from einfold.program.primitive import Machine
+from einfold.program.primitives.elementwise import Ufunc
+
+
+class Lifetimes:
+    """Which values share memory, and when each is last used."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._forms, first = graph, graph.forms, len(graph.inputs)
+        self.owners = list(range(first))
+        """For each value, the value whose memory it may be a view of, or else itself."""
+        self._is_whole = [True] * first
+        self._last_use: dict[int, int] = {}
+        for number, (primitive, operands, form) in enumerate(graph.steps, first):
+            base = operands[0]
+            self.owners.append(self.owners[base] if primitive.may_be_view else number)
+            self._is_whole.append(
+                not primitive.may_be_view
+                or (self._is_whole[base] and form.nbytes == self._forms[base].nbytes)
+            )
+            self._last_use |= dict.fromkeys(operands, number)
+        self._last_use |= dict.fromkeys(graph.outputs, len(self.owners))
+        self.ends = [0] * len(self.owners)
+        """For each owner, the last use of it or of any view of it."""
+        for number, use in self._last_use.items():
+            self.ends[self.owners[number]] = max(self.ends[self.owners[number]], use)
+
+    def freed_by(self, number: int) -> list[int]:
+        return [n for n in set(self._operands(number)) if self._last_use[n] == number]
+
+    def overwritten_by(self, number: int) -> int | None:
+        """An operand that a ufunc can write its result to, which saves faulting in fresh pages."""
+        operands, form = self._operands(number), self._forms[number]
+        for n in operands:
+            if (
+                n >= len(self._graph.inputs)
+                and self.ends[n] == number
+                and self._forms[n] == form
+                and all(other == n or self.owners[other] != n for other in operands)
+            ):
+                return n
+        return None
+
+    def copied_outputs(self) -> list[bool]:
+        """Those that would not be new, dense arrays that overlap no other."""
+        taken, copied = set(range(len(self._graph.inputs))), []
+        for number in self._graph.outputs:
+            copied.append(self.owners[number] in taken or not self._is_whole[number])
+            if not copied[-1]:
+                taken.add(self.owners[number])
+        return copied
+
+    def _operands(self, number: int) -> tuple[int, ...]:
+        return self._graph.steps[number - len(self._graph.inputs)].operands
+
+
+class _Instruction(NamedTuple):
+    function: Callable[..., Array]
+    operands: tuple[int, ...]
+    out: int | None
+    is_scalar: bool
+    freed: list[int]
+
+
+class Executable:
+    """A planned graph with its functions ready. Any number of threads may run it at once."""
+
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        forms, lifetimes = graph.forms, Lifetimes(graph)
+        function = cache(lambda primitive, *forms: primitive.evaluate(machine, *forms))
+        self._as_array = machine.arrays.asarray
+        self._outputs = list(zip(graph.outputs, lifetimes.copied_outputs()))
+        self._instructions = [
+            _Instruction(
+                function(primitive, *(forms[n] for n in operands)),
+                operands,
+                lifetimes.overwritten_by(number) if isinstance(primitive, Ufunc) else None,
+                not form.shape,
+                lifetimes.freed_by(number),
+            )
+            for number, (primitive, operands, form) in enumerate(graph.steps, len(graph.inputs))
+        ]
+
+    def run(
+        self,
+        inputs: Sequence[Array],
+        owned: int | None = None,
+        after_step: Callable[[int], None] | None = None,
+    ) -> list[Array]:
+        """The outputs. They are new arrays, or only the first `owned` are if that is given."""
+        values = list(inputs)
+        try:
+            with np.errstate(all="ignore"):  # As silent as einsum, and as a GPU.
+                for function, operands, out, is_scalar, freed in self._instructions:
+                    if out is None:
+                        values.append(function(*[values[n] for n in operands]))
+                    else:
+                        values.append(function(*[values[n] for n in operands], out=values[out]))
+                    if is_scalar:
+                        values[-1] = self._as_array(values[-1])
+                    for number in freed:
+                        values[number] = None
+                    if after_step:
+                        after_step(len(values) - len(inputs))
+            return [
+                values[number].copy()
+                if is_copied and (owned is None or at < owned)
+                else values[number]
+                for at, (number, is_copied) in enumerate(self._outputs)
+            ]
+        except MemoryError as error:
+            if isinstance(error, EinfoldError):
+                raise
+            raise OutOfMemoryError(f"out of memory: {error}") from None

@@ -1,0 +1,117 @@
+"""A function as a frozen list of steps: made by tracing, and replayed to transform it."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from einfold.program.primitive import Primitive
+from einfold.program.tracer import SMALL_BYTES, Form, Tracer, as_tracer, clock
+
+_Value = TypeVar("_Value")
+
+
+class Step(NamedTuple):
+    primitive: Primitive
+    operands: tuple[int, ...]
+    form: Form
+
+
+class Graph(NamedTuple):
+    """The inputs are values 0 to n - 1, and each step's result takes the next number."""
+
+    inputs: tuple[Form, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def forms(self) -> list[Form]:
+        """Of all its values."""
+        return [*self.inputs, *(step.form for step in self.steps)]
+
+    @property
+    def results(self) -> list[Form]:
+        return list(map(self.forms.__getitem__, self.outputs))
+
+
+class Closure(NamedTuple):
+    """A graph, with the values of its last inputs. It holds no data, so it can key a cache."""
+
+    graph: Graph
+    captured: tuple[Any, ...]
+    """Arrays, and tracers of the traces around this one."""
+
+
+def variables(forms: Iterable[Form]) -> tuple[int, list[Tracer]]:
+    """Begin a trace. Returns its level and its variables."""
+    level = next(clock)
+    return level, [Tracer(form, level) for form in forms]
+
+
+def trace(function: Callable[..., Sequence[Any]], forms: Iterable[Form]) -> Closure:
+    """The graph of a function from tracers to a list of values."""
+    level, inputs = variables(forms)
+    return close(level, inputs, function(*inputs))
+
+
+def close(level: int, inputs: Sequence[Tracer], results: Sequence[Any]) -> Closure:
+    """End a trace. Only what the results need is kept, and equal expressions are kept once."""
+    outputs = list(map(as_tracer, results))
+    numbers = {variable.serial: number for number, variable in enumerate(inputs)}
+    nodes = ancestry(outputs, lambda node: not 0 < node.level < level)
+    known: dict[Hashable, int] = {}
+    forms, captured, inner = [variable.form for variable in inputs], [], []
+    for node in nodes:
+        if node.primitive is not None and not 0 < node.level < level:
+            inner.append(node)
+        elif node.serial not in numbers:
+            numbers[node.serial] = known.setdefault(_identity(node), len(forms))
+            if numbers[node.serial] == len(forms):
+                forms.append(node.form)
+                captured.append(node if node.array is None else node.array)
+    steps: dict[Step, int] = {}
+    for node in inner:
+        step = Step(node.primitive, tuple([numbers[n.serial] for n in node.operands]), node.form)
+        numbers[node.serial] = steps.setdefault(step, len(forms) + len(steps))
+    graph = Graph(tuple(forms), tuple(steps), tuple([numbers[node.serial] for node in outputs]))
+    return Closure(graph, tuple(captured))
+
+
+def ancestry(outputs: Sequence[Tracer], enters: Callable[[Tracer], bool]) -> list[Tracer]:
+    """What the outputs are made from, oldest first. It looks behind only what it `enters`."""
+    found: dict[int, Tracer] = {}
+    pending = list(outputs)
+    while pending:
+        node = pending.pop()
+        if node.serial not in found:
+            found[node.serial] = node
+            if enters(node):
+                pending += node.operands
+    return sorted(found.values(), key=attrgetter("serial"))
+
+
+def _identity(node: Tracer) -> Hashable:
+    if isinstance(node.array, np.ndarray) and node.array.nbytes <= SMALL_BYTES:
+        return node.array.dtype, node.shape, node.array.tobytes()
+    return id(node if node.array is None else node.array)
+
+
+def interpret(
+    graph: Graph, inputs: Sequence[_Value], perform: Callable[[Step, list[_Value]], _Value]
+) -> list[_Value]:
+    """The outputs, given what a step does with its operands."""
+    values = list(inputs)
+    for step in graph.steps:
+        values.append(perform(step, [values[number] for number in step.operands]))
+    return [values[number] for number in graph.outputs]
+
+
+def replay(graph: Graph, inputs: Sequence[Any]) -> list[Tracer]:
+    """The graph as a part of the trace that the inputs belong to."""
+    return interpret(graph, list(map(as_tracer, inputs)), repeat)
+
+
+def repeat(step: Step, operands: Sequence[Tracer]) -> Tracer:
+    level = max([operand.level for operand in operands])
+    return Tracer(step.form, level, step.primitive, tuple(operands))

@@ -1,0 +1,67 @@
+"""Arguments and results may be tuples, lists and dicts of arrays, nested."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einfold.errors import ArgumentError
+from einfold.program.tracer import PYTHON_NUMBERS
+
+
+class Nest(NamedTuple):
+    """A container without its arrays."""
+
+    kind: Any
+    """Its class, or None if it is itself an array."""
+    keys: tuple[Any, ...] = ()
+    children: tuple["Nest", ...] = ()
+
+    def filled(self, leaves: Iterator[Any]) -> Any:
+        if self.kind in (None, type(None)):
+            return None if self.kind else next(leaves)
+        members = [child.filled(leaves) for child in self.children]
+        if self.kind is dict:
+            return dict(zip(self.keys, members))
+        return getattr(self.kind, "_make", self.kind)(members)
+
+    def leaves_of(self, value: Any, owner: str, spreads: bool = False) -> list[Any]:
+        """What `value` holds at each array's place. If it `spreads`, one value can stand for all
+        that a container holds."""
+        if self.kind in (None, type(None)):
+            return [] if self.kind else [value]
+        if self.kind is dict and isinstance(value, Mapping) and set(value) == set(self.keys):
+            members = [value[key] for key in self.keys]
+        elif self.kind is not dict and isinstance(value, tuple | list):
+            members = list(value)
+        elif spreads and not isinstance(value, Mapping | tuple | list):
+            members = [value] * len(self.children)
+        else:
+            members = None
+        if members is None or len(members) != len(self.children):
+            expected = (
+                f"the keys {list(self.keys)}" if self.keys else f"{len(self.children)} member(s)"
+            )
+            raise ArgumentError(f"{owner} must match a {self.kind.__name__} with {expected}")
+        return [x for n, m in zip(self.children, members) for x in n.leaves_of(m, owner, spreads)]
+
+
+LEAF, NOTHING = Nest(None), Nest(type(None))
+
+
+def flatten(value: Any, leaves: list[Any]) -> Nest:
+    """Append the arrays to `leaves`. A nested list that holds only numbers is one array."""
+    if value is None:
+        return NOTHING
+    if isinstance(value, dict):
+        return Nest(dict, tuple(value), tuple([flatten(each, leaves) for each in value.values()]))
+    if isinstance(value, tuple) or (isinstance(value, list) and not _holds_numbers(value)):
+        return Nest(type(value), (), tuple([flatten(each, leaves) for each in value]))
+    leaves.append(value)
+    return LEAF
+
+
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_holds_numbers, value))
+    return isinstance(value, (*PYTHON_NUMBERS, np.generic))

@@ -1,0 +1,43 @@
+"""Before a graph runs: order its contractions, and compute once the steps that they share."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from einfold.options import ByLabel
+from einfold.planner.order.paths import path_from_tree
+from einfold.program.graph import Graph, repeat, trace
+from einfold.program.primitive import Planner
+from einfold.program.primitives.einsum import Contracting, Einsum
+from einfold.program.tracer import Tracer
+from einfold.program.trees import Dissection, dissect, shared_steps
+
+
+def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
+    """`defaults` are options for every contraction that does not set them itself."""
+    forms, steps = graph.forms, list(graph.steps)
+    dissections: dict[int, Dissection] = {}
+    known: dict[Hashable, int] = {}
+    for number, (primitive, operands, _) in enumerate(graph.steps):
+        if not isinstance(primitive, Contracting):
+            continue
+        primitive = replace(primitive, options=ByLabel({**defaults, **primitive.options}))
+        if len(operands) > 1 and not primitive.is_limited:
+            tree = plan(primitive, [forms[n] for n in operands]) if operands[2:] else ((0, 1),)
+            primitive = replace(primitive, path=path_from_tree(tree) if operands[2:] else None)
+            if isinstance(primitive, Einsum):
+                dissections[number] = dissect(primitive, tree, operands, known)
+        steps[number] = steps[number]._replace(primitive=primitive)
+    cuts = dict(zip(dissections, shared_steps(list(dissections.values()))))
+
+    def function(*inputs: Tracer) -> list[Tracer]:
+        values = list(inputs)
+        for number, step in enumerate(steps):
+            operands = [values[n] for n in step.operands]
+            is_cut = cuts.get(number)
+            values.append(
+                dissections[number].cut(is_cut, *operands) if is_cut else repeat(step, operands)
+            )
+        return [values[number] for number in graph.outputs]
+
+    return trace(function, graph.inputs).graph

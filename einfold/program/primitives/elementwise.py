@@ -1,0 +1,268 @@
+"""Primitives that work on each element alone. Their operands broadcast."""
+
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, ClassVar
+
+import numpy as np
+
+from einfold.errors import DTypeError
+from einfold.executor.backend import Array
+from einfold.planner.dtypes import require_cast
+from einfold.program.primitive import (
+    DISCRETE,
+    NOT_LINEAR,
+    ZERO,
+    Lack,
+    Linear,
+    Machine,
+    Primitive,
+    Tangent,
+    zeros,
+)
+from einfold.program.primitives.shapes import broadcast_shapes, same_dtype, with_rank
+from einfold.program.promotion import astype, loop_dtypes, promoted
+from einfold.program.tracer import Form, Tracer, as_tracer, provides
+
+
+class _Elementwise(Primitive, is_abstract=True):
+    lacks: ClassVar[Mapping[str, Lack]] = {"transposition": NOT_LINEAR}
+
+    def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
+        rank = max(x.ndim - m for x, m in zip(operands, is_mapped))
+        return self(*(with_rank(x, rank) if m else x for x, m in zip(operands, is_mapped)))
+
+
+class Ufunc(_Elementwise, is_abstract=True):
+    """Stands behind NumPy's ufunc of the same name. Its function can write to `out`."""
+
+    ufunc: ClassVar[np.ufunc]
+
+    def __init_subclass__(cls, is_abstract: bool = False) -> None:
+        super().__init_subclass__(is_abstract)
+        if not is_abstract:
+            cls.ufunc = getattr(np, cls.name)
+            cls.arity = cls.ufunc.nin
+            provides(cls.ufunc)(cls().apply)
+
+    def apply(self, *operands: Any) -> Tracer:
+        return self(*promoted(operands, self.ufunc))
+
+    def infer(self, *operands: Form) -> Form:
+        *taken, dtype = loop_dtypes(self.ufunc, *(form.dtype for form in operands))
+        for form, wanted in zip(operands, taken):
+            require_cast(form.dtype, wanted, "no", f"an operand of {self.name}")
+        return Form(broadcast_shapes(*(form.shape for form in operands)), dtype)
+
+    def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
+        return getattr(machine.arrays, self.name)  # type: ignore[no-any-return]
+
+
+class Add(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return tangents[0] + tangents[1]
+
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return cotangent
+
+
+class Subtract(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return tangents[0] - tangents[1]
+
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return -cotangent if position else cotangent
+
+
+class Negative(Ufunc, Linear):
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return -cotangent
+
+
+class Conjugate(Ufunc, Linear):
+    def apply(self, x: Tracer) -> Tracer:
+        return self(x) if x.dtype.kind == "c" else x
+
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return self(cotangent)
+
+
+class Multiply(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        (x, y), (dx, dy) = operands, tangents
+        return dx * (x + x) if x is y else dx * y + dy * x
+
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return cotangent * operands[1 - position]
+
+
+class Divide(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return (tangents[0] - tangents[1] * result) / operands[1]
+
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return cotangent / operands[1]  # It is linear in the numerator only.
+
+
+class FloorDivide(Ufunc):
+    lacks: ClassVar[Mapping[str, Lack]] = {
+        "linearisation": Lack("refused", "it is a staircase; give it stop_gradient(...) to divide"),
+        "transposition": NOT_LINEAR,
+    }
+
+
+class Remainder(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        x, y = map(StopGradient(), operands)
+        return tangents[0] - tangents[1] * (x // y)
+
+
+class Power(Ufunc):
+    def apply(self, x: Any, y: Any) -> Tracer:
+        base, exponent = promoted((x, y), self.ufunc)
+        return base * base if type(y) in (int, float) and y == 2 else self(base, exponent)
+
+    def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
+        def power(base: Array, exponent: Array, **out: Array) -> Array:
+            if exponent.dtype.kind == "i" and (exponent < 0).any():
+                raise DTypeError("an integer cannot be raised to a negative integer power")
+            return machine.arrays.power(base, exponent, **out)
+
+        return power
+
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        (x, y), (dx, dy) = operands, tangents
+        # At a base of 0, neither slope may be 0 times infinity.
+        lowered = y - 1 if dy is not ZERO else where(y == 0, 1, y - 1)
+        return dx * (y * x**lowered) + dy * (result * np.log(where(x == 0, 1, x)))
+
+
+class Exp(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return tangents[0] * result
+
+
+class Log(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return tangents[0] / operands[0]
+
+
+class Sqrt(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return tangents[0] / (result + result)
+
+
+class Tanh(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return tangents[0] * (1 - result * result)
+
+
+class Sin(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return tangents[0] * np.cos(operands[0])
+
+
+class Cos(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return tangents[0] * -np.sin(operands[0])
+
+
+class Absolute(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        (x,), (dx,) = operands, tangents
+        if x.dtype.kind == "c":
+            return (dx * (x.conj() / where(result == 0, 1, result))).real
+        return dx * (astype(x > 0, x.dtype) - astype(x < 0, x.dtype))
+
+
+class Maximum(Ufunc):
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        (x, y), (dx, dy) = operands, tangents
+        share = where(x == y, 0.5, astype(x == result, x.dtype))
+        return dx * share + dy * (1 - share)
+
+
+class Minimum(Maximum):
+    pass
+
+
+class _Discrete(Ufunc, is_abstract=True):
+    lacks: ClassVar[Mapping[str, Lack]] = {"linearisation": DISCRETE, "transposition": DISCRETE}
+
+
+_COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+for _name in (*_COMPARISONS, "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Invert"):
+    globals()[_name] = type(_name, (_Discrete,), {"__module__": __name__})  # Where pickle looks.
+
+
+class Where(_Elementwise, Linear):
+    arity = 3
+
+    def infer(self, condition: Form, x: Form, y: Form) -> Form:
+        require_cast(condition.dtype, np.dtype(bool), "no", "the condition")
+        return Form(broadcast_shapes(condition.shape, x.shape, y.shape), same_dtype(x, y))
+
+    def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
+        return machine.arrays.where  # type: ignore[no-any-return]
+
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return where(operands[0], *((cotangent, 0) if position == 1 else (0, cotangent)))
+
+
+class Real(_Elementwise, Linear):
+    may_be_view: ClassVar[bool] = True
+
+    def infer(self, x: Form) -> Form:
+        if x.dtype.kind != "c":
+            raise DTypeError(f"{self.name} takes a complex operand, not {x.dtype}")
+        return Form(x.shape, np.finfo(x.dtype).dtype)
+
+    def evaluate(self, machine: Machine, x: Form) -> Callable[..., Array]:
+        return attrgetter(self.name)
+
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return cotangent
+
+
+class Imag(Real):
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return cotangent * -1j
+
+
+class StopGradient(_Elementwise):
+    may_be_view: ClassVar[bool] = True
+
+    def infer(self, x: Form) -> Form:
+        return x
+
+    def evaluate(self, machine: Machine, x: Form) -> Callable[..., Array]:
+        return lambda array: array
+
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        return ZERO
+
+
+@provides(np.where)
+def where(condition: Any, x: Any, y: Any) -> Tracer:
+    return Where()(astype(condition, bool), *promoted((x, y)))
+
+
+@provides(np.real)
+def _real(val: Tracer) -> Tracer:
+    return Real()(val) if val.dtype.kind == "c" else val
+
+
+@provides(np.imag)
+def _imag(val: Tracer) -> Tracer:
+    return Imag()(val) if val.dtype.kind == "c" else zeros(val.form)
+
+
+@provides(np.clip)
+def _clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Tracer:
+    clipped = as_tracer(a)
+    for bounds, limit in (((a_min, min), Maximum()), ((a_max, max), Minimum())):
+        for bound in bounds:
+            clipped = clipped if bound is None else limit.apply(clipped, bound)
+    return clipped

@@ -1,0 +1,90 @@
+"""NumPy's promotion rules, written into the graph as casts so that every device follows them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from einfold.errors import DTypeError
+from einfold.executor.backend import Array
+from einfold.planner.dtypes import DType, is_half, read_dtype
+from einfold.program.primitive import Linear, Machine
+from einfold.program.tracer import PYTHON_NUMBERS, Form, Tracer, as_tracer, is_weak, provides
+
+_WEAK_KINDS = {"i": int, "u": int, "f": float, "c": complex}
+
+
+@dataclass(frozen=True)
+class Cast(Linear):
+    """A complex number that is cast to a real one loses its imaginary part."""
+
+    dtype: DType
+
+    def infer(self, x: Form) -> Form:
+        return Form(x.shape, self.dtype)
+
+    def evaluate(self, machine: Machine, x: Form) -> Callable[..., Array]:
+        if x.dtype.kind == "c" and self.dtype.kind not in "bcO":
+            return lambda array: array.real.astype(self.dtype)
+        return lambda array: array.astype(self.dtype)
+
+    def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
+        return self(*operands)
+
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        return cotangent
+
+
+@provides(np.astype)
+def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
+    """Nothing changes a traced value, so `copy` makes no difference."""
+    dtype = read_dtype(dtype)
+    if type(x) in PYTHON_NUMBERS:
+        return as_tracer(number_as(x, dtype))
+    x = as_tracer(x)
+    return x if x.dtype == dtype and not x.is_weak else Cast(dtype)(x)
+
+
+def number_as(number: complex, dtype: DType) -> Array:
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(number, dtype)
+    except (OverflowError, TypeError, ValueError):
+        raise DTypeError(f"{dtype} cannot hold the number {number!r}") from None
+
+
+def common_dtype(*kinds: Any) -> DType:
+    """Of dtypes, and of Python's number types, which yield to a dtype of their kind."""
+    dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
+    yielding = (int, float) if any(map(is_half, dtypes)) else ()  # NumPy widens bfloat16 for them.
+    numbers = [kind() for kind in kinds if isinstance(kind, type) and kind not in yielding]
+    try:
+        return np.result_type(*dtypes, *numbers)
+    except TypeError:
+        raise DTypeError(f"{' and '.join(map(str, dtypes))} have no common dtype") from None
+
+
+@lru_cache(maxsize=1024, typed=True)  # To NumPy, `float` equals its dtype.
+def loop_dtypes(ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:
+    """The dtypes in which a ufunc takes its operands and gives its result."""
+    try:
+        return ufunc.resolve_dtypes((*kinds, None))
+    except TypeError:
+        names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+        raise DTypeError(f"{ufunc.__name__} does not take {names}") from None
+
+
+def promoted(operands: Sequence[Any], ufunc: np.ufunc | None = None) -> list[Tracer]:
+    """The operands in the dtypes that `ufunc` computes in, or else in their common dtype."""
+    operands = [x if is_weak(x) else as_tracer(x) for x in operands]
+    kinds = list(map(_kind, operands))
+    dtypes = loop_dtypes(ufunc, *kinds) if ufunc else [common_dtype(*kinds)] * len(kinds)
+    return list(map(astype, operands, dtypes))
+
+
+def _kind(operand: Any) -> Any:
+    if type(operand) is not Tracer:
+        return type(operand)
+    return _WEAK_KINDS[operand.dtype.kind] if operand.is_weak else operand.dtype

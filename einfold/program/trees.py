@@ -1,0 +1,138 @@
+"""Cutting an einsum at steps of its tree: those that a derivative needs, or that others share."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from einfold.options import ByLabel
+from einfold.planner.dtypes import working_dtype
+from einfold.planner.order.graph import Tree
+from einfold.planner.order.paths import depth_first, path_from_tree
+from einfold.program.promotion import astype
+from einfold.program.subscripts import Axis, Subscripts, Term, Window, has_window, labels_of
+from einfold.program.tracer import Tracer
+
+if TYPE_CHECKING:
+    from einfold.program.primitives.einsum import Einsum
+
+_OPTIONS_OF_A_PIECE = ("backend", "precision")  # Its order is settled.
+
+
+class Dissection(NamedTuple):
+    """An einsum's tree, with every tensor in a form that depends only on what it is made of."""
+
+    einsum: "Einsum"
+    tree: Tree
+    terms: list[Term]
+    """Of each tensor. A window in a step's result is still stored whole, and not yet read."""
+    keys: list[int]
+    """Equal for tensors that are equal."""
+
+    def cut(self, cuts: Collection[int], *operands: Tracer) -> Tracer:
+        """The result, from one einsum for each step in `cuts` and one for whatever is left."""
+        dtype, root = operands[0].dtype, len(self.terms) - 1
+        made = {at: astype(x, working_dtype(dtype)) for at, x in enumerate(operands)}
+        for node in range(len(operands), root + 1):
+            if node in cuts:
+                made[node] = self._piece(node, self.terms[node], made, True)
+        output = self.einsum.subscripts.output
+        if root in made:
+            return astype(self.einsum.over([self.terms[root]], output, [made[root]]), dtype)
+        return astype(self._piece(root, output, made, False), dtype)
+
+    def _piece(self, root: int, output: Term, made: dict[int, Tracer], is_inner: bool) -> Tracer:
+        leaves, children, pending = [], {}, [root]
+        while pending:
+            if (node := pending.pop()) in made:
+                leaves.append(node)
+            else:
+                children[node] = self.tree[node - len(self.tree) - 1]
+                pending += children[node][::-1]
+        numbers = {node: number for number, node in enumerate([*leaves, *children])}
+        pairs = {numbers[node]: (numbers[a], numbers[b]) for node, (a, b) in children.items()}
+        path = path_from_tree(depth_first(pairs, numbers[root], len(leaves)))
+        terms, sizes = [self.terms[leaf] for leaf in leaves], self.einsum.subscripts.sizes
+        subscripts = Subscripts(tuple(terms), output, sizes)
+        piece = replace(
+            self.einsum,
+            subscripts=(_left_unread(subscripts) if is_inner else subscripts).renumbered(),
+            path=path if len(leaves) > 2 else None,
+        )
+        return piece(*(made[leaf] for leaf in leaves))
+
+
+def dissect(
+    einsum: "Einsum", tree: Tree, operands: Sequence[int], known: dict[Hashable, int]
+) -> Dissection:
+    """`operands` are their keys, from 0 up. `known` collects the steps' keys, from -1 down."""
+    options = ByLabel((k, v) for k, v in einsum.options.items() if k in _OPTIONS_OF_A_PIECE)
+    given, output, sizes = einsum.subscripts
+    terms, keys = list(given), list(operands)
+    pairs: list[tuple[int, int]] = []
+    holders = Counter(label for term in (*terms, output) for label in labels_of(term))
+    for pair in tree:
+        left, right = sorted(pair, key=keys.__getitem__)
+        both = terms[left], terms[right]
+        holders.subtract(label for term in both for label in labels_of(term))
+        unread = () if len(pairs) == len(tree) - 1 else _unread(*both)
+        read = labels_of(axis for term in both for axis in term if axis not in unread)
+        awaited = labels_of(unread)
+        kept = (*unread, *(n for n in read if sizes[n] != 1 and (holders[n] or n in awaited)))
+        holders.update(labels_of(kept))
+        step = _left_unread(Subscripts(both, kept, sizes)).renumbered()
+        identity = step, keys[left], keys[right], einsum.semiring, options
+        keys.append(known.setdefault(identity, -1 - len(known)))
+        terms.append(kept)
+        pairs.append((left, right))
+    return Dissection(replace(einsum, options=options), tuple(pairs), terms, keys)
+
+
+def _unread(left: Term, right: Term) -> Term:
+    """The windows whose labels a step does not meet. Reading them would only enlarge its result."""
+    found = []
+    for term, other in ((left, right), (right, left)):
+        for axis in term:
+            if isinstance(axis, Window) and axis.terms:
+                met = {*labels_of(n for n in other if n != axis), *term}
+                found.append((axis, met.isdisjoint(labels_of([axis]))))
+    return tuple(dict.fromkeys(axis for axis, _ in found if (axis, False) not in found))
+
+
+def _left_unread(subscripts: Subscripts) -> Subscripts:
+    """With a plain label in the place of each window that the output has."""
+    terms, output, sizes = subscripts
+    windows = [axis for axis in output if isinstance(axis, Window)]
+    labels: dict[Axis, Axis] = dict(zip(windows, range(len(sizes), len(sizes) + len(windows))))
+    *plain, output = (tuple(labels.get(n, n) for n in term) for term in (*terms, output))
+    return Subscripts(tuple(plain), output, sizes + subscripts.shape_of(windows))
+
+
+def along_tree(einsum: "Einsum", tree: Tree, varies: Sequence[bool]) -> Callable[..., Tracer]:
+    """The einsum as one pair for each step that varies. A subtree that does not stays whole."""
+    count, varying = len(varies), list(varies)
+    cuts: set[int] = set()
+    for pair in tree:
+        varying.append(varying[pair[0]] or varying[pair[1]])
+        cuts.update(pair * varying[-1])
+    return partial(dissect(einsum, tree, range(count), {}).cut, cuts)
+
+
+def shared_steps(dissections: Sequence[Dissection]) -> list[set[int]]:
+    """For each einsum, the steps whose results have more than one use among them all."""
+    uses: defaultdict[int, set[Hashable]] = defaultdict(set)
+    for number, (einsum, tree, _, keys) in enumerate(dissections):
+        for node, pair in enumerate(tree, len(tree) + 1):
+            for side, child in enumerate(pair):
+                uses[keys[child]].add((keys[node], side))
+        if not has_window(einsum.subscripts.output):  # Or its last step accumulates as it goes.
+            uses[keys[-1]].add(number)
+    return [
+        {
+            node
+            for node in range(len(tree) + 1, len(keys) - has_window(einsum.subscripts.output))
+            if len(uses[keys[node]]) > 1
+        }
+        for einsum, tree, _, keys in dissections
+    ]

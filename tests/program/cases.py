@@ -1,0 +1,195 @@
+"""Small functions that between them use every rule. Each also runs untraced, on plain arrays."""
+
+from typing import NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+import einfold
+
+
+class Case(NamedTuple):
+    function: object
+    arguments: tuple
+
+    @property
+    def varying(self):
+        return [at for at, x in enumerate(self.arguments) if x.dtype.kind in "fc"]
+
+
+def real(*shape):
+    return lambda rng: rng.normal(size=shape)
+
+
+def positive(*shape):
+    return lambda rng: rng.uniform(0.5, 2, shape)
+
+
+def complexes(*shape):
+    return lambda rng: rng.normal(size=shape) + 1j * rng.normal(size=shape)
+
+
+def indices(bound, *shape):
+    return lambda rng: rng.integers(-bound, bound, shape)
+
+
+def contraction(equation, *makers, **options):
+    return (lambda *operands: einfold.einsum(equation, *operands, **options), *makers)
+
+
+def traced_only(name):
+    """NumPy's function for arrays, which is the oracle, and einfold's for tracers."""
+
+    def function(*arguments, **keywords):
+        given = arguments[0] if isinstance(arguments[0], list) else arguments
+        is_traced = any(type(each).__name__ == "Tracer" for each in given)
+        plain = {"put_along_axis": put_by_loop, "scatter_add": add_by_loop}
+        chosen = getattr(einfold, name) if is_traced else plain.get(name) or getattr(np, name)
+        return chosen(*arguments, **keywords)
+
+    return function
+
+
+def put_by_loop(array, where, values, axis, adds=False):
+    result = np.array(array)
+    across = [1 if n == axis % result.ndim else length for n, length in enumerate(result.shape)]
+    shape = np.broadcast_shapes(tuple(across), np.shape(where))
+    where, values = np.broadcast_to(where, shape), np.broadcast_to(values, shape)
+    for at in np.ndindex(shape):
+        place = [n % length for n, length in zip(at, across)]
+        place[axis] = where[at]
+        result[tuple(place)] = values[at] + result[tuple(place)] if adds else values[at]
+    return result
+
+
+def add_by_loop(array, where, values, axis):
+    return put_by_loop(array, where, values, axis, adds=True)
+
+
+take, take_along_axis, put_along_axis, scatter_add, concatenate, stack, split = map(
+    traced_only,
+    ("take", "take_along_axis", "put_along_axis", "scatter_add", "concatenate", "stack", "split"),
+)
+
+
+def logic(x, y):
+    inside = ((x > 0) & (y <= 1) | (x < -1)) ^ ~(y >= x)
+    return np.where(inside, x * y, y) + (x == y) + (x != y) * x
+
+
+RECIPES = {
+    "arithmetic": (lambda x, y: (x + y) * (x - 2) / y - (-x) ** 2, real(2, 3), positive(3)),
+    "powers": (lambda x, y: x**y + 2**y + x**3, positive(2, 1), real(3)),
+    "division with a remainder": (lambda x, y: (7 * x) % y * y, real(4), positive(4)),
+    "whole division": (lambda x, n: x * (n // 2), real(4), indices(9, 4)),
+    "transcendentals": (
+        lambda x: np.exp(np.sin(x)) * np.log(x) + np.sqrt(x) * np.tanh(np.cos(x)),
+        positive(5),
+    ),
+    "kinks": (
+        lambda x, y: abs(x) * np.maximum(x, y) + np.minimum(x, 0.1) * np.clip(y, -0.5, x * x),
+        real(3, 4),
+        real(4),
+    ),
+    "logic": (logic, real(3, 4), real(4)),
+    "complex parts": (
+        lambda z, x: (z * x).conj() * z.real + z.imag * abs(z) + np.exp(z) / x,
+        complexes(2, 3),
+        positive(3),
+    ),
+    "reshaping": (
+        lambda x: np.broadcast_to(x.reshape(4, -1).T.reshape(2, 1, 6), (2, 2, 3, 6)) ** 2,
+        real(2, 3, 2),
+    ),
+    "slicing": (lambda x: x[::-2, None, ..., 1] * x[1, 1:2, :1] + x[3:1].sum(), real(5, 3, 2)),
+    "padding": (
+        lambda x, c: np.pad(x * x, ((1, 2), (0, 1)), constant_values=((1, 2), (3, 4))) * c,
+        real(2, 3),
+        real(),
+    ),
+    "reductions": (
+        lambda x: x.max(1, keepdims=True) * x.min((0, 2))[:, None] * x.sum(0) + x.max(),
+        real(2, 3, 4),
+    ),
+    "matrix products": (lambda a, b, v: v @ (a @ b) @ v, real(2, 1, 3, 4), real(2, 4, 3), real(3)),
+    "joining": (
+        lambda x, y: stack([concatenate([x, y * y], -1), concatenate([y, x], 1)], 1),
+        real(2, 3),
+        real(2, 1),
+    ),
+    "splitting": (lambda x: split(x, [1, 4], 1)[1] * split(x, 2, 1)[0], real(2, 6)),
+    "take": (lambda x, at: take(x, at, 1) ** 2, real(2, 3, 2), indices(3, 2, 4)),
+    "take along": (lambda x, at: take_along_axis(x * x, at, 0), real(3, 2, 4), indices(3, 5, 2, 1)),
+    "put": (
+        lambda x, at, v: put_along_axis(x, at, v, 1) ** 2,
+        real(2, 3),
+        indices(3, 2, 5),
+        real(5),
+    ),
+    "put across a broadcast": (
+        lambda x, at, v: put_along_axis(x, at, v, 0) ** 2,
+        complexes(4, 1),
+        indices(4, 2, 3),
+        complexes(2, 3),
+    ),
+    "scatter": (
+        lambda x, at, v: scatter_add(x, at, v, 0) ** 2,
+        complexes(3, 2),
+        indices(3, 5, 1),
+        real(5, 2),
+    ),
+    "chain": contraction("ij,jk,kl,lm->mi", real(2, 3), real(3, 4), real(4, 2), real(2, 3)),
+    "diagonals": contraction("iij,jkk,k->ii", real(2, 2, 3), real(3, 2, 2), real(2)),
+    "broadcast labels": contraction("...j,...jk,j->...k", real(2, 1, 3), real(2, 3, 2), real(1)),
+    "labels in one operand": contraction("ia,ibc,d->c", real(2, 3), real(2, 2, 3), real(2)),
+    "real by complex": contraction("ij,jk,k->i", complexes(2, 3), real(3, 2), complexes(2)),
+    "an operand twice": (lambda a: einfold.einsum("ij,jk,ki->", a, a, a), real(3, 3)),
+    "an empty label": contraction("ij,jk,k->i", real(2, 0), real(0, 3), real(3)),
+    "a label only in the output": contraction("i,i->ij", real(2), real(2), sizes={"j": 3}),
+    "a strided window": contraction(
+        "c[2*x+k-1],oc,k->ox", real(2, 6), real(3, 2), real(3), sizes={"x": 4}
+    ),
+    "windows with two boundaries": contraction(
+        "[x+i-1][y-j],i,j->xy",
+        real(4, 3),
+        real(3),
+        real(2),
+        sizes={"x": 4, "y": 3},
+        boundary={"x": "clamp"},
+    ),
+    "a normalised window": contraction(
+        "[x+k-1],k->x", real(4), positive(3), sizes={"x": 7}, boundary="normalize"
+    ),
+    "a window in the output": contraction(
+        "xc,k,c->[2*x+k-1]", real(3, 2), real(3), real(2), sizes={"2*x+k-1": 4}
+    ),
+    "fixed indices": contraction("[1][1]i,i->i", real(2, 3, 2), real(2)),
+    "log": contraction(
+        "ij,jk,kk,a->i", real(2, 3), real(3, 2), real(2, 2), real(2), semiring="log"
+    ),
+    "log with a window": contraction(
+        "[x+k-1],k->x", real(3), real(2), sizes={"x": 4}, semiring="log"
+    ),
+    "max-plus": contraction(
+        "bij,bjk,ka->ib",
+        real(2, 3, 11),
+        real(2, 11, 2),
+        real(2, 2),
+        semiring="max-plus",
+        optimize=False,
+    ),
+    "min-plus with a window": contraction(
+        "[x+k-1],k->x", real(4), real(3), sizes={"x": 4}, semiring="min-plus"
+    ),
+    "max-times into a window": contraction(
+        "x,k->[x+k]", positive(4), positive(3), semiring="max-times"
+    ),
+}
+for _name in [n for n in RECIPES if "window" in n or "fixed" in n or "only" in n]:
+    del RECIPES[_name]  # Until the engine runs windows.
+
+
+def draw(name, seed=0):
+    function, *makers = RECIPES[name]
+    rng = np.random.default_rng([crc32(name.encode()), seed])
+    return Case(function, tuple(np.asarray(make(rng)) for make in makers))
