@@ -1,6 +1,6 @@
 """The order of a network with windows, in which a tensor's size depends on what it has met."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from math import prod
 from typing import Any
 
@@ -10,6 +10,7 @@ from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT, Tree
 from einfold.planner.order.paths import depth_first
 from einfold.planner.order.search import choose_order
+from einfold.planner.pairing import Pairing
 from einfold.planner.plan import SavedOrder
 from einfold.planner.windows.joining import Joiner, Part
 
@@ -50,21 +51,25 @@ def _cheapest_tree(network: Network, minimize: str, constants: Collection[int]) 
         while some:
             (left_cost, left), (right_cost, right) = best[members ^ some], best[some]
             pairing = joiner.join(left, right)
-            *read, made = (
-                prod(sizes[n] for n in t) for t in (left.labels, right.labels, pairing.kept)
-            )
-            moved = MULTIPLY_ADDS_PER_ELEMENT * (sum(read) + made) * (minimize == "time")
-            work = (pairing.terms(sizes) + moved) // (1 if members & ~fixed else CONSTANT_DISCOUNT)
-            counts = minimize == "size" and members != everything
-            cost = (
-                max(left_cost[0], right_cost[0], made * counts),
-                left_cost[1] + right_cost[1] + work,
-            )
+            work = _time(pairing, sizes) if minimize == "time" else pairing.terms(sizes)
+            work //= 1 if members & ~fixed else CONSTANT_DISCOUNT
+            largest = max(left_cost[0], right_cost[0])
+            if minimize == "size" and members != everything:
+                largest = max(largest, prod(sizes[label] for label in pairing.kept))
+            cost = largest, left_cost[1] + right_cost[1] + work
             if members not in best or cost < best[members][0]:
                 best[members] = cost, Part(count + members, members, pairing.kept)
                 children[count + members] = left.number, right.number
             some = (some - 1) & rest
     return depth_first(children, best[everything][1].number, count)
+
+
+def _time(pairing: Pairing, sizes: Sequence[int]) -> int:
+    """In multiply-adds. An element under a window is loaded once for each tap that meets it."""
+    sides = pairing.rows, pairing.columns
+    moved = (*(pairing.batch + side + pairing.summed for side in sides), pairing.kept)
+    elements = sum(prod(sizes[label] for label in labels) for labels in moved)
+    return pairing.terms(sizes) + MULTIPLY_ADDS_PER_ELEMENT * elements
 
 
 def _opened(network: Network) -> Network:
