@@ -1,10 +1,15 @@
 """The options that `einsum`, `compile`, `plan` and `tensordot` share."""
 
+import re
+import reprlib
 from collections.abc import Callable, Mapping
-from numbers import Integral
+from functools import partial
+from math import inf
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from einfold.errors import ArgumentError, OptionError
+from einfold.progress import Progress
 
 CHOICES = {
     "minimize": ("time", "flops", "size"),
@@ -15,6 +20,7 @@ CHOICES = {
     "semiring": ("sum-product", "max-plus", "min-plus", "max-times", "log"),
 }
 _BOUNDARIES = ("zero", "clamp")
+_BYTES = re.compile(r"(\d+\.?\d*|\.\d+)(e\+?\d\d?)? *(?:([kmgtp])(i?))?b?", re.ASCII)
 
 
 class ByLabel(dict[Any, Any]):
@@ -36,6 +42,17 @@ class Options(NamedTuple):
     semiring: str = "sum-product"
     sizes: Mapping[Any, int] = ByLabel()
     boundary: str | Mapping[Any, str] = "zero"
+    time_limit: float | None = None
+    seed: int = 0
+    memory_limit: int | None = None
+    max_size: int | None = None
+    executor: Any = None
+    progress: Progress = False
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether it holds a cluster or a callback, which no cache should keep alive."""
+        return self.executor is not None or self.progress is not False
 
 
 DEFAULTS = Options()
@@ -80,4 +97,70 @@ def _read_boundary(boundary: Any) -> str | ByLabel:
     return ByLabel(boundary)
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {"sizes": _read_sizes, "boundary": _read_boundary}
+def _read_positive(name: str, unit: str, value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ArgumentError(f"{name} must be a number of {unit}, not {reprlib.repr(value)}")
+    if value <= 0 or not value < inf:
+        raise OptionError(f"{name} must be positive and finite, not {reprlib.repr(value)}")
+    return value
+
+
+def _read_count(name: str, unit: str, value: Any) -> int | None:
+    return None if _read_positive(name, unit, value) is None else max(int(value), 1)
+
+
+def _read_time_limit(seconds: Any) -> float | None:
+    seconds = _read_positive("time_limit", "seconds", seconds)
+    return None if seconds is None else float(min(seconds, 2**63))
+
+
+def _read_memory_limit(limit: Any) -> int | None:
+    if isinstance(limit, str):
+        match = _BYTES.fullmatch(limit.strip().lower())
+        if not match:
+            raise OptionError(
+                "memory_limit must be a number of bytes, or a size such as '2GiB' or '500 MB', "
+                f"not {reprlib.repr(limit)}"
+            )
+        digits, exponent, prefix, is_binary = match.groups("")
+        power = "kmgtp".index(prefix) + 1 if prefix else 0
+        limit = float(digits + exponent) * (1024 if is_binary else 1000) ** power
+    return _read_count("memory_limit", "bytes", limit)
+
+
+def _read_seed(seed: Any) -> int:
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
+        raise ArgumentError(f"seed must be an integer, not {reprlib.repr(seed)}")
+    if int(seed or 0) < 0:
+        raise OptionError(f"seed must not be negative, but is {reprlib.repr(seed)}")
+    return int(seed or 0)
+
+
+def _read_executor(executor: Any) -> Any:
+    if executor is not None and not all(hasattr(executor, name) for name in ("submit", "scatter")):
+        raise ArgumentError(
+            f"executor must be a dask.distributed Client, not a {type(executor).__name__}"
+        )
+    return executor
+
+
+def _read_progress(progress: Any) -> Progress:
+    if not (progress is None or isinstance(progress, bool) or callable(progress)):
+        raise ArgumentError(
+            f"progress must be True or a function of (done, total), not {reprlib.repr(progress)}"
+        )
+    return False if progress is None else progress
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "sizes": _read_sizes,
+    "boundary": _read_boundary,
+    "time_limit": _read_time_limit,
+    "seed": _read_seed,
+    "memory_limit": _read_memory_limit,
+    "max_size": partial(_read_count, "max_size", "elements"),
+    "executor": _read_executor,
+    "progress": _read_progress,
+}

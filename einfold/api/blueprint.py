@@ -2,17 +2,35 @@
 
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 from einfold.api.placement import Device, choose_backend
 from einfold.executor.backend import Array, Backend
+from einfold.executor.host import worker_count
 from einfold.options import Options
-from einfold.planner.bind import Network
+from einfold.planner.bind import Labels, Network
+from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Step, Tensor
-from einfold.planner.order.goal import Goal
+from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import Tree
-from einfold.planner.order.search import choose_tree
+from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing, pair_up
+from einfold.planner.plan import SavedOrder
+from einfold.planner.slicing.split import sizes_within
+from einfold.progress import reporting
+
+_ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
+# Lower limits share one tree, so that the least limit, which depends on the tree, is one number.
+_LEAST_SEARCHED_BYTES = 2**14
+_SEARCH_TICKS = 100
+
+
+class _Found(NamedTuple):
+    order: Order
+    pairings: tuple[Pairing, ...]
+    largest: int
+    """The most elements in a slice of an intermediate."""
 
 
 class Blueprint(NamedTuple):
@@ -32,6 +50,18 @@ class Blueprint(NamedTuple):
     """The other tensors that `pairings` read, ready for the backend."""
     folded: tuple[Step, ...] = ()
     """The steps on constants alone, which have run already."""
+    sliced: Labels = ()
+    """What the search would slice to hold the intermediates to `max_size` elements."""
+    max_size: int | None = None
+    fits_device: bool = True
+    """Whether it is also sliced if the device lacks the room."""
+
+    @property
+    def remote_backend(self) -> str:
+        """The name of the backend that a cluster's workers use."""
+        if self.backend.name == "numpy" or self.options.backend == "cpu":
+            return self.backend.name
+        return "cuda" if self.options.backend == "cuda" or self.home is not None else "cpu"
 
     @property
     def rearranges(self) -> bool:
@@ -40,29 +70,81 @@ class Blueprint(NamedTuple):
 
 
 def draw_up(
-    network: Network, options: Options, device: Device, constants: Mapping[int, Array]
+    network: Network,
+    options: Options,
+    device: Device,
+    constants: Mapping[int, Array],
+    fits_device: bool = True,
 ) -> Blueprint:
     """Order a network for operands on `device`. `options.optimize` is from `read_strategy`."""
     dtypes = {operand.dtype for operand in network.operands}
-    backend = choose_backend(options.backend, device, network.dtype, *dtypes)
+    # A cluster's workers lower for their own devices, and this machine need not have a GPU.
+    name = options.backend if options.executor is None or options.backend == "numpy" else "cpu"
+    backend = choose_backend(name, device, network.dtype, *dtypes)
     if not network.is_plain:
         from einfold.executor.windows import WindowBackend
 
         backend = WindowBackend(backend)
-    tree, pairings = _ordered(network, options.optimize, options.minimize, frozenset(constants))
+    goal = Goal(
+        minimize=options.minimize,
+        constants=frozenset(constants),
+        max_size=_size_bound(network, options, options.memory_limit),
+        time_limit=options.time_limit,
+        seed=options.seed,
+    )
+    order, pairings, largest = _search(network, options, goal)
+    if fits_device and largest * working_dtype(network.dtype).itemsize > backend.capacity:
+        goal = goal._replace(max_size=_size_bound(network, options, backend.capacity))
+        order, pairings, _ = _search(network, options, goal)
+    if isinstance(options.optimize, SavedOrder):
+        order = order._replace(sliced=tuple(label for label, _ in options.optimize.slices))
     variables = tuple(at for at in range(len(network.operands)) if at not in constants)
-    return Blueprint(network, options, backend, tree, pairings, variables, device)
+    return Blueprint(
+        network,
+        options,
+        backend,
+        order.tree,
+        pairings,
+        variables,
+        device,
+        sliced=order.sliced,
+        max_size=goal.max_size,
+        fits_device=fits_device,
+    )
+
+
+def _size_bound(network: Network, options: Options, nbytes: int | None) -> int | None:
+    """The most elements that the search should allow in an intermediate."""
+    if isinstance(options.optimize, SavedOrder):
+        return None  # It gets more slices only if lowering shows that it needs them.
+    if nbytes is None:
+        return options.max_size
+    bound = max(nbytes, _LEAST_SEARCHED_BYTES) // _ALIVE // working_dtype(network.dtype).itemsize
+    return min(bound, options.max_size or bound)
+
+
+def _search(network: Network, options: Options, goal: Goal) -> _Found:
+    if options.progress is False or options.optimize != "anneal":
+        return _ordered(network, options.optimize, goal)
+    with reporting(options.progress, "Search", _SEARCH_TICKS) as report:
+        found = _ordered.__wrapped__(
+            network, "anneal", goal, lambda share, _: report(int(share * _SEARCH_TICKS))
+        )
+        report(_SEARCH_TICKS)
+    return found
 
 
 @lru_cache(maxsize=128)
-def _ordered(
-    network: Network, strategy: Hashable, minimize: str, constants: frozenset[int]
-) -> tuple[Tree, tuple[Pairing, ...]]:
-    if not network.is_plain:
+def _ordered(network: Network, strategy: Hashable, goal: Goal, report: Any = None) -> _Found:
+    if network.is_plain:
+        order = choose_order(network, strategy, goal, worker_count(), report)
+        pairings = pair_up(network, order.tree)
+    else:
         from einfold.planner.windows.joining import Joiner
         from einfold.planner.windows.order import choose_windowed_order
 
-        tree = choose_windowed_order(network, strategy, Goal(minimize, constants)).tree
-        return tree, Joiner(network).pairings(tree)
-    tree = choose_tree(network, strategy, minimize, constants)
-    return tree, pair_up(network, tree)
+        order = choose_windowed_order(network, strategy, goal)
+        pairings = Joiner(network).pairings(order.tree)
+    sizes = sizes_within(network.sizes, dict.fromkeys(order.sliced, 1))
+    largest = max((prod([sizes[n] for n in step.kept]) for step in pairings[:-1]), default=0)
+    return _Found(order, pairings, largest)

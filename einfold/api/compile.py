@@ -1,6 +1,7 @@
 """Planning ahead of a call, from arrays or from shapes alone."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from numbers import Integral
 from typing import Any
 
@@ -39,12 +40,20 @@ def compile(
 
 
 def plan(equation: Any, *arrays_or_shapes: Any, dtypes: Any = None, **options: Any) -> Plan:
-    """The plan that `compile` would make from these arguments. Nothing is allocated or run."""
-    return _contraction(equation, arrays_or_shapes, dtypes, None, options).plan
+    """The plan that `compile` would make from these arguments. Nothing is allocated or run.
+
+    It is sliced only under `memory_limit` or `max_size`, whatever the device has room for.
+    """
+    return _contraction(equation, arrays_or_shapes, dtypes, None, options, fits_device=False).plan
 
 
 def _contraction(
-    equation: Any, given: tuple[Any, ...], dtypes: Any, constants: Any, options: dict[str, Any]
+    equation: Any,
+    given: tuple[Any, ...],
+    dtypes: Any,
+    constants: Any,
+    options: dict[str, Any],
+    fits_device: bool = True,
 ) -> Contraction:
     parsed, given = read_call(equation, given)
     dtype = options.pop("dtype", None)
@@ -78,7 +87,10 @@ def _contraction(
         None if dtype is None else read_dtype(dtype),
         checked,
     )
-    blueprint = draw_up(network, checked, common_device(arrays), fixed)
+    blueprint = draw_up(network, checked, common_device(arrays), fixed, fits_device)
+    nbytes = sum(prod(form.shape) * form.dtype.itemsize for form in forms)
+    if shapes and len(shapes) == len(given) and nbytes <= blueprint.backend.capacity:
+        blueprint = blueprint._replace(home=blueprint.backend.device)  # Where they would best be.
     with current(blueprint.backend.device):
         return Contraction(fold(blueprint, fixed) if fixed else blueprint, tuple(forms), aligned)
 

@@ -27,8 +27,13 @@ def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
     remaining: list[Pairing] = []
     folded: list[Step] = []
     for pairing in blueprint.pairings:
-        # The last step always runs, because each call returns an array of its own.
-        if pairing is blueprint.pairings[-1] or not all(n in known for n in pairing.inputs):
+        count = prod([network.sizes[label] for label in pairing.kept])
+        is_sliced = any(label in blueprint.sliced for label in pairing.kept)
+        if (
+            pairing is blueprint.pairings[-1]  # Each call returns an array of its own.
+            or not all(n in known for n in pairing.inputs)
+            or (is_sliced and count > (blueprint.max_size or 0))
+        ):
             remaining.append(pairing)
             continue
         tensors, arrays = zip(*(known.pop(number) for number in pairing.inputs))
@@ -43,7 +48,6 @@ def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
             network.semiring,
         )
         schedule = backend.lower(problem)
-        count = prod([network.sizes[label] for label in pairing.kept])
         require_room(backend, network, schedule.peak_bytes + count * dtype.itemsize)
         result = backend.arrays.empty(count, dtype)
         backend.load(schedule).run(arrays, result)

@@ -20,6 +20,7 @@ from einfold.api.placement import (
 )
 from einfold.api.recipe import Recipe
 from einfold.api.shortcuts import Shortcuts, with_shortcut
+from einfold.api.slicing import SlicedRecipe, fitted
 from einfold.errors import (
     ArgumentError,
     DeviceError,
@@ -49,7 +50,8 @@ class Contraction:
         self._blueprint = blueprint
         self._forms = forms
         self._aligned = aligned or (True,) * len(forms)
-        self._recipe_for = lru_cache(_LAYOUTS_KEPT)(partial(Recipe, blueprint))
+        whole = lru_cache(_LAYOUTS_KEPT)(partial(Recipe, blueprint))
+        self._recipe_for = lru_cache(_LAYOUTS_KEPT)(partial(fitted, whole))
         self._shortcuts: Shortcuts = ()
         self._shortcuts_into: Shortcuts = ()
 
@@ -91,8 +93,9 @@ class Contraction:
         """Do now whatever the first call would have to."""
         self._shortcuts = with_shortcut((), self._first_recipe().shortcut())
 
-    def _first_recipe(self) -> Recipe:
-        return self._recipe_for(self._forms, self._aligned, None)
+    def _first_recipe(self) -> Recipe | SlicedRecipe:
+        uploads = self._blueprint.home is None and self._blueprint.backend.device is not None
+        return self._recipe_for(self._forms, self._aligned, None, uploads)
 
     def _contract(self, arrays: Sequence[Array], out: Any) -> Any:
         blueprint = self._blueprint
@@ -103,10 +106,12 @@ class Contraction:
         output = blueprint.network.output
         is_view = blueprint.rearranges and arrays and len(set(output)) == len(output)
         device = home if is_view else blueprint.backend.device
-        arrays = [move(array, device) for array in arrays]
+        streams = home is None and device is not None and self._must_stream(arrays)
+        if not streams:
+            arrays = [move(array, device) for array in arrays]
         in_place = out is not None and home == device and self._can_write_to(out, arrays)
         forms, aligned = tuple(map(form_of, arrays)), tuple(map(is_aligned, arrays))
-        recipe = self._recipe_for(forms, aligned, out.strides if in_place else None)
+        recipe = self._recipe_for(forms, aligned, out.strides if in_place else None, streams)
         if in_place:
             recipe.run(arrays, out)
             self._shortcuts_into = with_shortcut(self._shortcuts_into, recipe.shortcut())
@@ -117,6 +122,11 @@ class Contraction:
             return out
         self._shortcuts = with_shortcut(self._shortcuts, recipe.shortcut())
         return result[()] if home is None and not result.ndim else result
+
+    def _must_stream(self, arrays: Sequence[Array]) -> bool:
+        """Whether host operands go to the GPU piece by piece."""
+        forms, aligned = tuple(map(form_of, arrays)), tuple(map(is_aligned, arrays))
+        return isinstance(self._recipe_for(forms, aligned, None, True), SlicedRecipe)
 
     def _check_operands(self, arrays: Sequence[Array]) -> None:
         if len(arrays) != len(self._forms):

@@ -44,7 +44,7 @@ def einsum(
     array([[11]])
 
     The interleaved form `einsum(a, [0, 1], b, [1, 2], [0, 2])` takes any hashable labels. The
-    options are `optimize`, `minimize`, `backend` and `precision`.
+    options are in the manual, in docs/api.md.
     """
     is_plain = not options and dtype is None and order == "K" and casting == "safe"
     key: Hashable = equation
@@ -75,7 +75,8 @@ def einsum(
     if out is not None:
         requested = _dtype_with_out(given, out, requested, checked.casting)
     forms = tuple(map(form_of, given))
-    contraction = _contraction(parsed, forms, requested, checked, common_device(given))
+    find = _contraction.__wrapped__ if checked.is_watched else _contraction
+    contraction = find(parsed, forms, requested, checked, common_device(given))
     result = contraction(*given, out=out)
     learnt = contraction._shortcuts if out is None else contraction._shortcuts_into
     if key is not None and learnt:

@@ -11,7 +11,8 @@ from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.views import view_by_strides, viewer
 from einfold.planner.bind import Network
 from einfold.planner.dtypes import DType
-from einfold.planner.lowering import Tensor, dense_strides, label_strides, layout_of
+from einfold.planner.lowering import Tensor, dense_strides, label_strides
+from einfold.planner.slicing.split import axes_of
 
 
 class Intake(NamedTuple):
@@ -64,8 +65,7 @@ def plan_intake(
     if aligned and storage == network.dtype and is_addressable(form, storage):
         return Intake(Tensor(position, strides, storage), None, network.dtype, 0)
 
-    layout = tuple(label for label in layout_of(in_bytes) if in_bytes[label])
-    count = prod([network.sizes[label] for label in layout])
+    count = prod([network.sizes[label] for label in axes_of(in_bytes)])
     span = 1 + sum(stride * (network.sizes[label] - 1) for label, stride in strides.items())
     runs_forward = is_addressable(form, form.dtype) and min(strides.values(), default=0) >= 0
     if backend.device is None and runs_forward and span < count:
@@ -74,7 +74,16 @@ def plan_intake(
         return Intake(
             Tensor(position, strides, storage), select, network.dtype, span * storage.itemsize
         )
-    strides = dict.fromkeys(strides, 0) | dense_strides(layout, network.sizes)
+    return plan_copy(network, position, form, storage)
+
+
+def plan_copy(network: Network, position: int, form: ArrayForm, storage: DType) -> Intake:
+    """An operand as a copy without gaps. A label of stride 0 keeps it."""
+    axes = network.operands[position].axes
+    in_bytes = label_strides(axes, form.shape, form.strides)
+    layout = axes_of(in_bytes)
+    count = prod([network.sizes[label] for label in layout])
+    strides = dict.fromkeys(in_bytes, 0) | dense_strides(layout, network.sizes)
     return Intake(
         Tensor(position, strides, storage),
         viewer(axes, layout),

@@ -32,25 +32,25 @@ class Recipe:
         out_strides: tuple[int, ...] | None = None,
     ) -> None:
         """With `out_strides`, `run` is given an array of those strides to write to."""
-        self._blueprint = blueprint
+        self.blueprint = blueprint
         self._forms = forms
         self._out_strides = out_strides
         self._shortcut: Shortcut | None = None
         network, backend = blueprint.network, blueprint.backend
         self._storage = backend.storage_dtype(network.dtype)
-        self._order = blueprint.options.order
-        if self._order == "A":
-            self._order = "F" if all(map(_is_fortran, forms)) else "C"
+        self.order = blueprint.options.order
+        if self.order == "A":
+            self.order = "F" if all(map(_is_fortran, forms)) else "C"
         self._writes_diagonal = len(set(network.output)) < len(network.output)
-        self._intakes = []
-        self._schedule: Schedule | None = None
+        self.intakes = []
+        self.schedule: Schedule | None = None
         if network.is_empty or blueprint.rearranges:
             return
-        self._intakes = [
+        self.intakes = [
             plan_intake(network, position, form, is_aligned, backend)
             for position, form, is_aligned in zip(blueprint.variables, forms, aligned)
         ]
-        tensors = [intake.tensor for intake in self._intakes]
+        tensors = [intake.tensor for intake in self.intakes]
         tensors += [tensor for tensor, _ in blueprint.constants]
         problem = Problem(
             network.sizes,
@@ -61,12 +61,12 @@ class Recipe:
             blueprint.options.precision,
             network.semiring,
         )
-        self._schedule = backend.lower(problem)
+        self.schedule = backend.lower(problem)
 
     def describe(self) -> Plan:
-        blueprint = self._blueprint
-        if self._schedule:
-            steps = self._schedule.steps
+        blueprint = self.blueprint
+        if self.schedule:
+            steps = self.schedule.steps
         else:
             kernel = "none: a view or a copy" if blueprint.rearranges else "none: the sum is empty"
             steps = tuple(
@@ -76,7 +76,7 @@ class Recipe:
             blueprint.network,
             blueprint.tree,
             blueprint.folded + steps,
-            self._peak_bytes,
+            self.peak_bytes,
             blueprint.backend.name,
         )
 
@@ -87,11 +87,11 @@ class Recipe:
         return self._shortcut
 
     def _new_shortcut(self) -> Shortcut | None:
-        blueprint, network = self._blueprint, self._blueprint.network
-        executable = self._executable if self._schedule else None
+        blueprint, network = self.blueprint, self.blueprint.network
+        executable = self._executable if self.schedule else None
         if not self._forms and blueprint.home != blueprint.backend.device:
             return None  # With no operand to decline, it would leave the result where it was made.
-        copies = any(intake.select is not None for intake in self._intakes)
+        copies = any(intake.select is not None for intake in self.intakes)
         is_direct = self._storage == network.dtype and network.is_plain
         if executable is None or copies or not is_direct or self._writes_diagonal:
             # An object result may be None, which is how a shortcut declines.
@@ -111,28 +111,28 @@ class Recipe:
 
     def run(self, arrays: Sequence[Array], out: Array | None = None) -> Array:
         """The result as an array: `out`, a view of an operand, or else a new one."""
-        network = self._blueprint.network
-        if self._blueprint.rearranges:
+        network = self.blueprint.network
+        if self.blueprint.rearranges:
             return self._rearrange(arrays)
-        if self._schedule is None:
+        if self.schedule is None:
             return self._zeros(network.dtype)
         executable = self._executable
-        operands = [intake.apply(array) for intake, array in zip(self._intakes, arrays)]
-        operands += [array for _, array in self._blueprint.constants]
+        operands = [intake.apply(array) for intake, array in zip(self.intakes, arrays)]
+        operands += [array for _, array in self.blueprint.constants]
         if out is not None:
             result = out
         elif self._writes_diagonal:
             result = self._zeros(self._storage)
         else:
-            result = allocate(self._blueprint.backend, self._result_form)
+            result = allocate(self.blueprint.backend, self._result_form)
         executable.run(operands, result)
         return result if self._storage == network.dtype else convert(result, network.dtype)
 
     def _rearrange(self, arrays: Sequence[Array]) -> Array:
-        network = self._blueprint.network
-        view = self._viewer(arrays[0] if arrays else self._blueprint.constants[0][1])
+        network = self.blueprint.network
+        view = self._viewer(arrays[0] if arrays else self.blueprint.constants[0][1])
         if not self._writes_diagonal:
-            return convert(view, network.dtype, order=self._order, copy=not self._may_alias)
+            return convert(view, network.dtype, order=self.order, copy=not self._may_alias)
         result = self._zeros(network.dtype)
         viewer(network.output, tuple(dict.fromkeys(network.output)))(result)[...] = convert(
             view, network.dtype, copy=False
@@ -141,53 +141,48 @@ class Recipe:
 
     @lazy
     def _viewer(self) -> Callable[[Array], Array]:
-        network = self._blueprint.network
+        network = self.blueprint.network
         return viewer(network.operands[0].axes, tuple(dict.fromkeys(network.output)))
 
     @lazy
     def _may_alias(self) -> bool:
         """Whether the operand is the caller's, and no label of it is summed, even one of size 1."""
-        network = self._blueprint.network
+        network = self.blueprint.network
         return bool(self._forms) and sorted(set(network.operands[0].axes)) == sorted(network.output)
 
     def _required_strides(self, out_strides: tuple[int, ...] | None) -> Strides | None:
-        network = self._blueprint.network
+        network = self.blueprint.network
         if out_strides is not None:
             strides = [stride // self._storage.itemsize for stride in out_strides]
-        elif self._order != "K" or self._writes_diagonal:
-            strides = contiguous_strides(network.shape, self._order)
+        elif self.order != "K" or self._writes_diagonal:
+            strides = contiguous_strides(network.shape, self.order)
         else:
             return None
         return label_strides(network.output, network.shape, strides)
 
     def _zeros(self, dtype: DType) -> Array:
-        backend, network = self._blueprint.backend, self._blueprint.network
-        require_room(backend, network, 0)
-        order, zero = "F" if self._order == "F" else "C", network.semiring.zero
-        if zero:
-            return backend.arrays.full(network.shape, zero, dtype, order)
-        return backend.arrays.zeros(network.shape, dtype, order)
+        return zeros(self.blueprint.backend, self.blueprint.network, dtype, self.order)
 
     @lazy
-    def _peak_bytes(self) -> int:
-        if self._schedule is None:
+    def peak_bytes(self) -> int:
+        if self.schedule is None:
             return 0
-        network = self._blueprint.network
+        network = self.blueprint.network
         unrounded = prod(network.shape) * self._storage.itemsize * (self._storage != network.dtype)
-        return self._schedule.peak_bytes + unrounded + sum(i.copied_bytes for i in self._intakes)
+        return self.schedule.peak_bytes + unrounded + sum(i.copied_bytes for i in self.intakes)
 
     @lazy
     def _result_form(self) -> ArrayForm:
-        assert self._schedule
-        network, itemsize = self._blueprint.network, self._storage.itemsize
-        strides = tuple(self._schedule.result.get(label, 1) * itemsize for label in network.output)
+        assert self.schedule
+        network, itemsize = self.blueprint.network, self._storage.itemsize
+        strides = tuple(self.schedule.result.get(label, 1) * itemsize for label in network.output)
         return ArrayForm(network.shape, strides, self._storage)
 
     @lazy
     def _executable(self) -> Executable:
-        assert self._schedule
-        require_room(self._blueprint.backend, self._blueprint.network, self._peak_bytes)
-        return self._blueprint.backend.load(self._schedule)
+        assert self.schedule
+        require_room(self.blueprint.backend, self.blueprint.network, self.peak_bytes)
+        return self.blueprint.backend.load(self.schedule)
 
 
 def require_room(backend: Backend, network: Network, working_bytes: int) -> None:
@@ -202,6 +197,15 @@ def require_room(backend: Backend, network: Network, working_bytes: int) -> None
             f"the result needs {format_bytes(result_bytes)} and the steps "
             f"{format_bytes(working_bytes)}, but the device has {format_bytes(backend.capacity)}"
         )
+
+
+def zeros(backend: Backend, network: Network, dtype: DType, order: str) -> Array:
+    """A result that is filled with the semiring's zero."""
+    require_room(backend, network, 0)
+    order, zero = "F" if order == "F" else "C", network.semiring.zero
+    if zero:
+        return backend.arrays.full(network.shape, zero, dtype, order)
+    return backend.arrays.zeros(network.shape, dtype, order)
 
 
 def contiguous_strides(shape: Shape, order: str = "C") -> list[int]:

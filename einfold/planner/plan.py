@@ -1,6 +1,7 @@
 """The public view of a plan: its figures, its saved form and its printed form."""
 
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from operator import index
@@ -14,6 +15,7 @@ from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import Path, path_from_tree
 from einfold.planner.parse import spell
 from einfold.planner.render import render
+from einfold.planner.slicing.split import Widths, sizes_within
 
 FORMAT_VERSION = 1
 
@@ -27,11 +29,13 @@ class Plan:
     steps: list[dict[str, Any]]
     """Each step's inputs, groups of labels, kernel and cost. A diagnostic, free to change."""
     multiply_adds: int
-    """The product of the sizes of each pairwise step's labels, summed over the steps."""
+    """The product of the sizes of each pairwise step's labels, summed over steps and slices."""
     peak_bytes: int
     """Working memory beyond the operands and the result. A diagnostic, free to change."""
     sliced_labels: list[str]
+    """The labels that a slice fixes at one index each."""
     slice_count: int
+    """The product of their sizes."""
     _context: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -56,7 +60,10 @@ class Plan:
         return render(self._as_data())
 
     def __repr__(self) -> str:
-        return f"<einfold.Plan: {len(self.steps)} steps, {self.multiply_adds} multiply-adds>"
+        slices = f", {self.slice_count} slices" if self.sliced_labels else ""
+        return (
+            f"<einfold.Plan: {len(self.steps)} steps{slices}, {self.multiply_adds} multiply-adds>"
+        )
 
 
 def plan_from_dict(data: Mapping[str, Any]) -> Plan:
@@ -68,11 +75,13 @@ def plan_from_dict(data: Mapping[str, Any]) -> Plan:
 
 
 class SavedOrder(NamedTuple):
-    """What is reused of a plan: its path, and the network that the path was found for."""
+    """What is reused of a plan: its path and slices, and the network that they were found for."""
 
     path: Path
     operands: tuple[tuple[Labels, Shape], ...]
     output: Labels
+    slices: tuple[tuple[int, int], ...] = ()
+    """Each sliced label, and how many of its indices a pass covers."""
 
     def require_fit(self, network: Network) -> None:
         """Raise unless `network` is the same, whatever its labels' names and its dtypes."""
@@ -110,16 +119,39 @@ def saved_order(plan: Plan | Mapping[str, Any]) -> SavedOrder:
             tuple(map(integers, data["path"])),
             tuple((integers(each["axes"]), integers(each["shape"])) for each in data["operands"]),
             integers(data["output"]["axes"]),
+            _saved_slices(data),
         )
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise PathError(f"the plan is damaged: {type(error).__name__}: {error}") from None
 
 
+def _saved_slices(data: Mapping[str, Any]) -> tuple[tuple[int, int], ...]:
+    names = data.get("sliced_labels")
+    if not names:
+        return ()
+    numbers = {name: number for number, name in enumerate(data["labels"])}
+    widths = list(map(index, data.get("slice_widths") or [1] * len(names)))
+    if len(widths) != len(names) or min(widths) < 1:
+        raise ValueError("slice_widths must have a positive width for each of sliced_labels")
+    if unknown := [name for name in names if name not in numbers]:
+        raise ValueError(f"it slices {reprlib.repr(unknown[0])}, which is not one of its labels")
+    return tuple({numbers[name]: width for name, width in zip(names, widths)}.items())
+
+
 def describe(
-    network: Network, tree: Tree, steps: Sequence[Step], peak_bytes: int, backend: str
+    network: Network,
+    tree: Tree,
+    steps: Sequence[Step],
+    peak_bytes: int,
+    backend: str,
+    widths: Widths | None = None,
+    repeated: Collection[int] = (),
 ) -> Plan:
-    """Put names to the steps that an executor was given."""
-    sizes = network.sizes
+    """Put names to the steps that an executor was given. Those that make the `repeated` tensors run
+    for every slice of the labels in `widths`."""
+    sizes, widths = network.sizes, widths or {}
+    in_pass, in_slice = sizes_within(sizes, widths), sizes_within(sizes, dict.fromkeys(widths, 1))
+    slice_count = prod([sizes[label] for label in widths])
 
     def names(labels: Sequence[int]) -> list[str]:
         return [str(network.names[label]) for label in labels]
@@ -143,12 +175,15 @@ def describe(
     terms = {
         number: spell(names(operand.labels)) for number, operand in enumerate(network.operands)
     }
-    described = []
+    described: list[dict[str, Any]] = []
     for step in steps:
         pairing = step.pairing
         terms[pairing.result] = spell(names(step.layout))
         inputs = ",".join(terms[tensor] for tensor in pairing.inputs)
         dtype = network.dtype if step is steps[-1] else working_dtype(network.dtype)
+        is_repeated = bool(widths) and pairing.result in repeated
+        work = pairing.terms(in_slice) * slice_count if is_repeated else pairing.terms(sizes)
+        stored = prod([(in_pass if is_repeated else sizes)[label] for label in pairing.kept])
         described.append(
             {
                 "inputs": list(pairing.inputs),
@@ -159,9 +194,10 @@ def describe(
                 "columns": names(pairing.columns),
                 "summed": names(pairing.summed),
                 "kernel": step.kernel,
-                "multiply_adds": pairing.terms(sizes) if len(pairing.inputs) == 2 else 0,
-                "result_bytes": prod([sizes[label] for label in pairing.kept]) * dtype.itemsize,
+                "multiply_adds": work if len(pairing.inputs) == 2 else 0,
+                "result_bytes": stored * dtype.itemsize,
                 "offset": step.offset,
+                "repeated": is_repeated,
             }
         )
     context = {
@@ -175,8 +211,8 @@ def describe(
             "shape": list(network.shape),
             "dtype": network.dtype.name,
         },
+        "slice_widths": list(widths.values()),
     }
-    multiply_adds = sum(
-        step.pairing.terms(sizes) for step in steps if len(step.pairing.inputs) == 2
-    )
-    return Plan(list(path_from_tree(tree)), described, multiply_adds, peak_bytes, [], 1, context)
+    multiply_adds = sum(step["multiply_adds"] for step in described)
+    path, sliced = list(path_from_tree(tree)), names(list(widths))
+    return Plan(path, described, multiply_adds, peak_bytes, sliced, slice_count, context)

@@ -1,7 +1,7 @@
 """A plan as text."""
 
 from collections.abc import Mapping
-from math import log10
+from math import log10, prod
 from typing import Any
 
 from einfold.planner.parse import spell
@@ -18,6 +18,8 @@ def render(plan: Mapping[str, Any]) -> str:
         f"{_clip(plan['equation'])}  {output['dtype']} on {plan['backend']}",
         f"{format_count(total)} multiply-adds, {format_bytes(plan['peak_bytes'])} working memory",
     ]
+    if is_sliced := bool(plan["sliced_labels"]):
+        lines.append(_slices(plan))
     for number, operand in enumerate(plan["operands"]):
         lines += [
             f"operand {number} {wording} {spell(operand[key])}"
@@ -28,12 +30,14 @@ def render(plan: Mapping[str, Any]) -> str:
             if operand[key]
         ]
     groups = [group for group in _GROUPS if any(step[group] for step in plan["steps"])]
-    table = [["step", "equation", *groups, "multiply-adds", "share", "result", "kernel"]]
+    runs = ["runs"] * is_sliced
+    table = [["step", "equation", *groups, *runs, "multiply-adds", "share", "result", "kernel"]]
     table += [
         [
             f"#{step['result']} = {' * '.join(f'#{tensor}' for tensor in step['inputs'])}",
             _clip(step["equation"]),
             *(_clip(spell(step[group])) or "-" for group in groups),
+            *("each pass" if step["repeated"] else "once" for _ in runs),
             format_count(step["multiply_adds"]),
             f"{step['multiply_adds'] / (total or 1):.0%}",
             format_bytes(step["result_bytes"]),
@@ -45,6 +49,17 @@ def render(plan: Mapping[str, Any]) -> str:
         widths = [max(map(len, column)) for column in zip(*table)]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     return "\n".join(lines)
+
+
+def _slices(plan: Mapping[str, Any]) -> str:
+    sizes = dict(zip(plan["labels"], plan["sizes"]))
+    widths = dict(zip(plan["sliced_labels"], plan["slice_widths"]))
+    passes = prod([-(-sizes[label] // width) for label, width in widths.items()])
+    wide = [f"{width:,} of {spell([label])}" for label, width in widths.items() if width > 1]
+    return (
+        f"{format_count(plan['slice_count'])} slices of {spell(list(widths))}, in "
+        f"{format_count(passes)} passes{' that take ' * bool(wide)}{' and '.join(wide)}"
+    )
 
 
 def format_count(count: int) -> str:

@@ -10,8 +10,9 @@ from einfold.errors import ShapeError, TraceError
 from einfold.options import DEFAULTS, ByLabel, Options, read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, read_dtype, working_dtype
+from einfold.planner.order.goal import Goal
 from einfold.planner.order.paths import path_from_tree
-from einfold.planner.order.search import choose_tree, read_strategy
+from einfold.planner.order.search import choose_order, read_strategy
 from einfold.planner.parse import Equation, parse
 from einfold.program.primitives.einsum import STORED_OPTIONS, Einsum
 from einfold.program.primitives.elementwise import where
@@ -55,7 +56,7 @@ def _bound(
     shapes, dtypes = zip(*forms)
     network = bind(equation, shapes, dtypes, dtype, options)
     if not isinstance(options.optimize, str | bool):  # A plan or an optimiser is stored as a path.
-        tree = choose_tree(network, options.optimize, options.minimize, frozenset())
+        tree = choose_order(network, options.optimize, Goal(options.minimize)).tree
         options = options._replace(optimize=path_from_tree(tree))
     stored = ByLabel(
         (name, value)

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any, NamedTuple
 
-from einfold.errors import DeviceError, OptionError, RequestError, ShapeError
+from einfold.errors import ArgumentError, DeviceError, OptionError, RequestError, ShapeError
 from einfold.options import read_options
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation, parse, parse_interleaved
@@ -115,6 +115,8 @@ def _read_spec(
     settings.require("max_operands", count, "the request has {} operands")
     equation = _read_equation(request.equation, count, settings)
     options = read_options(request.model_extra or {})
+    if options.progress:
+        raise ArgumentError("progress cannot cross the wire; submit a job, and ask how far it is")
     strategy = read_strategy(options.optimize)
     if isinstance(strategy, str) and strategy.lower() in _EXHAUSTIVE:
         subject = f"optimize={strategy!r} would try every order of {{}} operands"

@@ -75,11 +75,6 @@ def choose_order(
     return slice_further(network, order, goal)
 
 
-def choose_tree(network: Network, strategy: Any, minimize: str, constants: frozenset[int]) -> Tree:
-    """The tree of `choose_order`, with nothing sliced."""
-    return choose_order(network, strategy, Goal(minimize, constants)).tree
-
-
 def _search(network: Network, graph: Graph) -> Tree:
     count = len(graph.terms)
 

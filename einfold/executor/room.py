@@ -1,0 +1,49 @@
+"""How much memory a device has to spare now."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from einfold.executor.backend import Backend
+
+_TOO_LITTLE_TO_ASK = 2**26  # Bytes. No limit that the device sets is lower.
+_USABLE_SHARE = 0.8  # The rest is for gaps in the allocators, and for whatever else is running.
+
+
+def budget(backend: Backend, needed: int, present: int = 0, coming: int = 0) -> int | None:
+    """The bytes of working memory that the device has room for, or None if it has those `needed`.
+
+    `present` counts arrays that may be on the device already, and `coming` those that are not.
+    """
+    least = min(_TOO_LITTLE_TO_ASK, backend.capacity // 16)
+    if needed <= least:
+        return None
+    free = _free_on_host() if backend.device is None else _free_on_gpu(backend)
+    room = max(int((min(free, backend.capacity - present) - coming) * _USABLE_SHARE), least)
+    return room if needed > room else None
+
+
+def _free_on_gpu(backend: Backend) -> float:
+    cupy = backend.arrays
+    with cupy.cuda.Device(backend.device):
+        pool = cupy.get_default_memory_pool()
+        free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+        return float(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
+
+
+def _free_on_host() -> float:
+    """The least of what the system, a container and an address-space limit leave, on Linux."""
+    free = [float("inf")]
+    with suppress(OSError, ValueError):
+        free.append(_field("/proc/meminfo", "MemAvailable:") * 1024)
+    with suppress(OSError, ValueError):  # Without a limit, the file says "max".
+        most = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free.append(most - _field("/sys/fs/cgroup/memory.stat", "anon"))
+    with suppress(OSError, ValueError):
+        most = _field("/proc/self/limits", "space")
+        free.append(most - _field("/proc/self/status", "VmSize:") * 1024)
+    return min(free)
+
+
+def _field(path: str, name: str) -> int:
+    words = Path(path).read_text().split()
+    return int(words[words.index(name) + 1])

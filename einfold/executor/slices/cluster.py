@@ -1,0 +1,167 @@
+"""Slices on a Dask cluster: boxes of them as tasks, and their sums as a tree."""
+
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from itertools import pairwise, product
+from math import prod
+from queue import SimpleQueue
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from einfold.errors import ArgumentError, DeviceError
+from einfold.executor.backend import Array
+from einfold.executor.slices import remote
+from einfold.executor.slices.remote import Box, Errand
+from einfold.executor.views import view_by_strides
+from einfold.planner.lowering import Problem, Tensor, dense_strides
+from einfold.planner.slicing.fit import Limits
+from einfold.planner.slicing.lower import Slices
+from einfold.planner.slicing.split import Widths, axes_of, part_of, split, turns
+from einfold.progress import Report
+
+# Enough tasks to keep every thread busy to the end and to lose little with a worker, and few enough
+# that the scheduler's millisecond for each does not show.
+_LEAST_TASKS_PER_THREAD, _MOST_TASKS_PER_THREAD, _TASKS_FOR_PROGRESS = 2, 16, 64
+_TERMS_PER_SUM = 4
+_ATTEMPTS = 4  # Dask repeats lost tasks itself, but cannot bring back operands that it has lost.
+_SECONDS_FOR_A_WORKER = 60
+
+
+class ClusterExecutable:
+    """Has the interface of `SlicedExecutable`, for arrays on the host."""
+
+    def __init__(self, slices: Slices, limits: Limits, backend: str, client: Any) -> None:
+        if getattr(client, "asynchronous", False):
+            raise ArgumentError("executor must be a blocking Dask client, not an asynchronous one")
+        self._slices, self._client = slices, client
+        source, problem = slices.source, slices.source.problem
+        has_windows = any(pairing.windowing for pairing in problem.pairings)
+
+        def errand(part: Problem, widths: Widths) -> Errand:
+            return Errand(part, source.promoted, source.whole, widths, limits, backend, has_windows)
+
+        known = {tensor.number: tensor for tensor in problem.operands}
+        self._once = []
+        for schedule in slices.once:
+            root = schedule.problem.pairings[-1].result
+            known[root] = Tensor(root, schedule.result, schedule.problem.dtype)
+            self._once.append(errand(schedule.problem._replace(result=schedule.result), {}))
+        repeated = part_of(problem, split(problem, slices.widths)[1], known)
+        result = dense_strides(axes_of(slices.result), problem.sizes)
+        self._errand = errand(repeated._replace(result=result), slices.widths)
+
+    def run(self, operands: Sequence[Array], result: Array, report: Report) -> None:
+        from distributed import KilledWorker
+
+        source = self._slices.source
+        arrays = {}
+        for tensor, array in zip(source.problem.operands, operands):
+            if tensor.number not in source.staged | source.copied:
+                moving = {label: tensor.strides[label] for label in axes_of(tensor.strides)}
+                array = view_by_strides(array, moving, source.problem.sizes)
+            arrays[tensor.number] = array
+        run = _Run(self._client, self._blocks(self._count_threads()), result, report)
+        for _ in range(_ATTEMPTS):
+            try:
+                return run.attempt(self._errand, self._once, arrays)
+            except (CancelledError, KilledWorker) as error:
+                cause = error
+                self._count_threads()
+        raise DeviceError(f"the cluster lost the work {_ATTEMPTS} times: {cause}")
+
+    def _count_threads(self) -> int:
+        if self._client.status != "running":
+            raise DeviceError(f"the executor's Dask client is {self._client.status}")
+        try:
+            self._client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
+        except TimeoutError:
+            raise DeviceError(
+                f"the cluster has had no worker for {_SECONDS_FOR_A_WORKER} seconds"
+            ) from None
+        return max(sum(self._client.nthreads().values()), 1)
+
+    def _blocks(self, threads: int) -> dict[Box, list[Box]]:
+        """For each part of the result, the boxes whose sum it is."""
+        slices, sizes = self._slices, self._slices.source.problem.sizes
+        passes = prod([turns(sizes[label], width) for label, width in slices.widths.items()])
+        most = max(_MOST_TASKS_PER_THREAD * threads, _TASKS_FOR_PROGRESS)
+        wanted = max(min(passes, most), _LEAST_TASKS_PER_THREAD * threads)
+        # Whole passes are shared out if there are enough of them, and otherwise single slices.
+        grains = slices.widths if passes >= wanted else dict.fromkeys(slices.widths, 1)
+        spans: dict[int, list[tuple[int, int, int]]] = {}
+        for label, grain in grains.items():
+            size, count = sizes[label], turns(sizes[label], grain)
+            parts = min(count, wanted)
+            edges = [min(count * at // parts * grain, size) for at in range(parts + 1)]
+            spans[label] = [(label, start, stop - start) for start, stop in pairwise(edges)]
+            wanted = turns(wanted, parts)
+        kept = [each for label, each in spans.items() if label in slices.result]
+        summed = [each for label, each in spans.items() if label not in slices.result]
+        return {block: [block + rest for rest in product(*summed)] for block in product(*kept)}
+
+
+class _Run:
+    """One call. The parts of the result that have arrived outlast a failed attempt."""
+
+    def __init__(
+        self, client: Any, blocks: dict[Box, list[Box]], result: Array, report: Report
+    ) -> None:
+        self._client, self._blocks, self._result, self._report = client, blocks, result, report
+        self._counted: set[Box] = set()
+        self._slices_done = 0
+
+    def attempt(self, errand: Errand, once: Sequence[Errand], arrays: dict[int, Array]) -> None:
+        client, name = self._client, uuid4().hex
+        finished: SimpleQueue[Any] = SimpleQueue()
+        boxes: dict[str, Box] = {}
+        totals: dict[str, Box] = {}
+        futures = dict(client.scatter({f"einfold-operands-{name}": arrays, name: errand}))
+        try:
+            operands, sent = futures[f"einfold-operands-{name}"], futures[name]
+            fixed = client.submit(remote.prepare, once, operands, key=f"einfold-once-{name}")
+            for block, members in self._blocks.items():
+                level = [
+                    client.submit(remote.contract, sent, box, operands, fixed, pure=False)
+                    for box in members
+                ]
+                boxes |= {future.key: box for future, box in zip(level, members)}
+                total = _add_as_a_tree(client, errand.problem.semiring.add, level)
+                totals[total.key] = block
+                futures |= {future.key: future for future in (*level, total)}
+            del fixed, level, total
+            for key in {*boxes, *totals}:
+                futures[key].add_done_callback(finished.put)
+            while totals:
+                future = finished.get()
+                if future.key in totals or future.status in ("error", "cancelled"):
+                    self._deliver(errand, totals, future)
+                if future.key in boxes:
+                    self._count([boxes[future.key]])
+                futures.pop(future.key).release()  # Its sum keeps it for as long as it is needed.
+        finally:
+            for future in futures.values():
+                future.release()
+
+    def _deliver(self, errand: Errand, totals: dict[str, Box], future: Any) -> None:
+        value = future.result()
+        block = totals.pop(future.key)
+        spans = {label: slice(start, start + count) for label, start, count in block}
+        index = [spans.get(label, slice(None)) for label in axes_of(errand.problem.result or {})]
+        with np.errstate(all="ignore"):
+            self._result[(*index, ...)] = value
+        self._count(self._blocks.pop(block))
+
+    def _count(self, boxes: Sequence[Box]) -> None:
+        if fresh := [box for box in boxes if box not in self._counted]:
+            self._counted.update(fresh)
+            self._slices_done += sum(prod([count for _, _, count in box]) for box in fresh)
+            self._report(self._slices_done)
+
+
+def _add_as_a_tree(client: Any, add: str, level: list[Any]) -> Any:
+    while len(level) > 1:
+        groups = [level[at : at + _TERMS_PER_SUM] for at in range(0, len(level), _TERMS_PER_SUM)]
+        level = [client.submit(remote.add_up, add, *group, pure=False) for group in groups]
+    return level[0]

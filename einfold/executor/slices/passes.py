@@ -1,0 +1,250 @@
+"""The loop over a sliced problem's passes, on any backend."""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+
+import numpy as np
+
+from einfold.executor.backend import Array, Backend
+from einfold.executor.slices.sums import Cascade
+from einfold.executor.views import view_by_strides
+from einfold.planner.bind import Labels
+from einfold.planner.dtypes import DType
+from einfold.planner.lowering import Strides
+from einfold.planner.slicing.lower import Slices, Target
+from einfold.planner.slicing.split import Widths, axes_of, turns
+from einfold.progress import Report
+
+_LEAST_REPORTS = 100
+_MOST_TERMS_PER_REPORT = 2**32  # A tenth of a second on a CPU. A GPU's queue stays as short.
+_MOST_PASSES_PER_REPORT = 2**13
+
+
+def target_of(backend: Backend) -> Target:
+    return Target(backend.lower, backend.device is not None)
+
+
+class SlicedExecutable:
+    """Slices that are ready to run, from any number of threads at once."""
+
+    def __init__(self, slices: Slices, backend: Backend) -> None:
+        self._slices, self._backend = slices, backend
+        self._once = [backend.load(schedule) for schedule in slices.once]
+        self._passes = {key: backend.load(schedule) for key, schedule in slices.passes.items()}
+        sizes, one = slices.source.problem.sizes, slices.full_pass.problem
+        passes = prod([turns(sizes[label], width) for label, width in slices.widths.items()])
+        terms = sum(pairing.terms(one.sizes) for pairing in one.pairings)
+        self._passes_per_report = max(
+            min(passes // _LEAST_REPORTS, _MOST_TERMS_PER_REPORT // terms, _MOST_PASSES_PER_REPORT),
+            1,
+        )
+
+    def run(self, operands: Sequence[Array], result: Array, report: Report) -> None:
+        """Staged and copied operands, and the result, have an axis for each of `axes_of` their
+        strides, and may be on the host. Of the others only the address matters. `report` is told
+        how many slices are done, and an exception in it stops the run."""
+        slices, source = self._slices, self._slices.source
+        given = {tensor.number: array for tensor, array in zip(source.problem.operands, operands)}
+        buffers = {n: self._backend.arrays.empty(*each) for n, each in slices.buffers.items()}
+        position = _Position(slices.widths, source.problem.sizes)
+        with np.errstate(all="ignore"):  # As in `numpy.einsum`, overflow is silent.
+            for number in source.copied:
+                _stage(given[number], buffers[number], source.promoted)
+                given[number] = buffers.pop(number)
+            for schedule, executable in zip(slices.once, self._once):
+                tensors = schedule.problem.operands
+                for number in source.staged.intersection(tensor.number for tensor in tensors):
+                    _stage(given[number], buffers[number], source.promoted)
+                inputs = [buffers.get(tensor.number, given[tensor.number]) for tensor in tensors]
+                executable.run(inputs, buffers[schedule.problem.pairings[-1].result])
+            self._run_passes(given, buffers, result, position, report)
+
+    def _run_passes(
+        self,
+        given: dict[int, Array],
+        buffers: dict[int, Array],
+        result: Array,
+        position: "_Position",
+        report: Report,
+    ) -> None:
+        slices, backend = self._slices, self._backend
+        source, sizes = slices.source, slices.source.problem.sizes
+        whole = {tensor.number: tensor.strides for tensor in source.problem.operands}
+        numbers = [tensor.number for tensor in slices.full_pass.problem.operands]
+        arrays = [buffers[number] if number in buffers else given[number] for number in numbers]
+
+        # For each loop, what must be moved or copied again when it turns. The last is the start.
+        moves: list[list[tuple[int, _Cursor, int]]] = [[] for _ in range(position.depth + 1)]
+        copies: list[list[tuple[Array, Labels, Array]]] = [[] for _ in moves]
+        for at, number in enumerate(numbers):
+            if number in source.staged:
+                axes = axes_of(whole[number])
+                for loop in (*position.loops_that_change(axes), -1):
+                    copies[loop].append((given[number], axes, buffers[number]))
+            elif number in given and position.loops_that_change(axes_of(whole[number])):
+                cursor = _Cursor(given[number], whole[number], sizes, backend)
+                for loop, jump in position.jumps(whole[number]):
+                    moves[loop].append((at, cursor, jump))
+
+        output = (_Gathered if slices.sums else _InPlace)(slices, backend, result, position)
+        executable = next(iter(self._passes.values()))
+        countdown = self._passes_per_report
+        for loop in position.walk():
+            for at, cursor, jump in moves[loop]:
+                arrays[at] = cursor.move(jump)
+            for array, axes, buffer in copies[loop]:
+                _stage(array[position.box(axes)], buffer, source.promoted)
+            if not countdown:  # After the copies, which a GPU's last pass can overlap.
+                self._wait()
+                report(position.slices_done())
+                countdown = self._passes_per_report
+            if slices.ragged:
+                executable = self._passes[tuple(map(position.extent, slices.ragged))]
+            executable.run(arrays, output.target(loop))
+            output.take()
+            countdown -= 1
+        output.finish()
+        self._wait()
+        report(prod([sizes[label] for label in slices.widths]))
+
+    def _wait(self) -> None:
+        if self._backend.device is not None:  # A launch returns before the work is done.
+            self._backend.arrays.cuda.get_current_stream().synchronize()
+
+
+class _Position:
+    """The loops over the sliced labels, and where they are."""
+
+    def __init__(self, widths: Widths, sizes: Sequence[int]) -> None:
+        self.depth = len(widths)
+        self._widths, self._sizes = widths, sizes
+        self._starts = dict.fromkeys(widths, 0)
+
+    def walk(self) -> Iterator[int]:
+        """For each pass, the outermost loop that has turned, or -1 for the first."""
+        starts = self._starts
+        loops = [(at, n, self._widths[n], self._sizes[n]) for at, n in enumerate(starts)][::-1]
+        yield -1
+        while True:
+            for at, label, width, size in loops:
+                if starts[label] + width < size:
+                    starts[label] += width
+                    yield at
+                    break
+                starts[label] = 0
+            else:
+                return
+
+    def extent(self, label: int) -> int:
+        return min(self._widths[label], self._sizes[label] - self._starts[label])
+
+    def box(self, axes: Labels) -> tuple[object, ...]:
+        """The index of this pass's piece of an array."""
+        starts, widths = self._starts, self._widths
+        spans = [
+            slice(starts[n], starts[n] + widths[n]) if n in starts else slice(None) for n in axes
+        ]
+        return (*spans, ...)
+
+    def slices_done(self) -> int:
+        """Before this pass."""
+        done, across = 0, 1
+        for label, start in self._starts.items():
+            done = done * self._sizes[label] + across * start
+            across *= self.extent(label)
+        return done
+
+    def loops_that_change(self, labels: Labels) -> range:
+        """A loop that turns starts those inside it again."""
+        return range(max((at + 1 for at, n in enumerate(self._widths) if n in labels), default=0))
+
+    def jumps(self, strides: Strides) -> Iterator[tuple[int, int]]:
+        """The loops whose turns move a tensor's address, and by how many elements."""
+        rewind = 0
+        for at, (label, width) in reversed(list(enumerate(self._widths.items()))):
+            step = strides.get(label, 0) * width
+            if step != rewind:
+                yield at, step - rewind
+            rewind += step * (turns(self._sizes[label], width) - 1)
+
+
+class _Cursor:
+    """An address that moves through a tensor."""
+
+    def __init__(
+        self, array: Array, strides: Strides, sizes: Sequence[int], backend: Backend
+    ) -> None:
+        self._offset = 0
+        self._at: Callable[[int], Array]
+        if backend.device is not None:
+            new, dtype, memory = backend.arrays.ndarray, array.dtype, array.data
+            self._at = lambda offset: new((), dtype, memory + offset * dtype.itemsize)
+            return
+        reaches = [stride * (sizes[label] - 1) for label, stride in strides.items()]
+        self._offset = -sum(reach for reach in reaches if reach < 0)
+        lowest = view_by_strides(array, {0: -self._offset}, [2])[1:]
+        # NumPy takes a contiguous array's start for a bound, which negative strides would cross.
+        lengths = [1 + sum(map(abs, reaches)), 2 if self._offset else 1]
+        flat = view_by_strides(lowest, {0: 1, 1: 0}, lengths)
+        self._at = lambda offset: flat[offset:]
+
+    def move(self, elements: int) -> Array:
+        self._offset += elements
+        return self._at(self._offset)
+
+
+class _InPlace:
+    """Each pass writes its own part of the result."""
+
+    def __init__(self, slices: Slices, backend: Backend, result: Array, position: _Position):
+        self._result = result
+        self._cursor = _Cursor(result, slices.result, slices.source.problem.sizes, backend)
+        self._jumps = dict(position.jumps(slices.result))
+
+    def target(self, loop: int) -> Array:
+        return self._result if loop < 0 else self._cursor.move(self._jumps.get(loop, 0))
+
+    def take(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+
+class _Gathered:
+    """Passes write to buffers, and each part of the result is delivered when its sum is whole."""
+
+    def __init__(self, slices: Slices, backend: Backend, result: Array, position: _Position):
+        self._result, self._position, self._axes = result, position, axes_of(slices.result)
+        self._outer_loops = len(position.loops_that_change(self._axes))
+        self._buffers = [backend.arrays.empty(*buffer) for buffer in slices.sums]
+        self._add = getattr(backend.arrays, slices.source.problem.semiring.add)
+        self._begin()
+
+    def target(self, loop: int) -> Array:
+        if 0 <= loop < self._outer_loops:
+            self.finish()
+            self._begin()
+        return self._cascade.target
+
+    def finish(self) -> None:
+        total = self._cascade.total()
+        if isinstance(self._part, np.ndarray) and not isinstance(total, np.ndarray):
+            total = total.get()
+        self._part[...] = total.reshape(self._part.shape)
+
+    def _begin(self) -> None:
+        self._part = part = self._result[self._position.box(self._axes)]
+        self._cascade = Cascade([buffer[: part.size] for buffer in self._buffers], self._add)
+        self.take = self._cascade.take
+
+
+def _stage(piece: Array, buffer: Array, promoted: DType) -> None:
+    """Copy a piece of an operand to the start of a flat buffer."""
+    if promoted != buffer.dtype:  # Rounded to half precision before it is widened.
+        piece = piece.astype(promoted, copy=False)
+    start = buffer[: piece.size]
+    if isinstance(piece, np.ndarray) and not isinstance(buffer, np.ndarray):
+        start.set(piece.astype(buffer.dtype, order="C", copy=False).reshape(-1))
+    else:
+        start.reshape(piece.shape)[...] = piece

@@ -1,0 +1,149 @@
+"""What a cluster's worker does: it gets a problem as data, and lowers it for its own device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, reduce
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from einfold.executor.backend import Array, ArrayForm, Backend, get_backend
+from einfold.executor.room import budget
+from einfold.executor.slices.passes import SlicedExecutable, target_of
+from einfold.planner.dtypes import DType, working_dtype
+from einfold.planner.lowering import Problem, Tensor, dense_strides
+from einfold.planner.slicing.fit import Limits, fit
+from einfold.planner.slicing.split import Sliceable, Widths, axes_of, packed, restrict
+
+Box = tuple[tuple[int, int, int], ...]
+"""For some of the sliced labels: the label, its first index, and how many indices there are."""
+
+_SHARE_OF_WORKER = 0.5  # Dask starts to spill at 0.6 of a worker's memory, and pauses it at 0.8.
+
+
+class AbandonedError(Exception):
+    """Nobody waits for the task's result any more."""
+
+
+@dataclass(frozen=True, eq=False)
+class Errand:
+    """A problem for workers. Its arrays have an axis for each of `axes_of` their strides."""
+
+    problem: Problem
+    """The strides only name the axes. Each worker takes the real ones from the arrays it gets."""
+    promoted: DType
+    whole: frozenset[int]
+    widths: Widths
+    limits: Limits
+    backend: str
+    has_windows: bool
+    token: str = field(default_factory=lambda: uuid4().hex)
+    """Stands for all the rest, so that a worker lowers once for all the copies that reach it."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Errand) and other.token == self.token
+
+    def __hash__(self) -> int:
+        return hash(self.token)
+
+
+def prepare(errands: Sequence[Errand], operands: Mapping[int, Array]) -> dict[int, Array]:
+    """Contract the subtrees that no slice changes. Returns their results by number."""
+    return {each.problem.pairings[-1].result: contract(each, (), operands) for each in errands}
+
+
+def contract(errand: Errand, box: Box, *sources: Mapping[int, Array]) -> Array:
+    """The sum of the slices in a box, on the host, in the working dtype."""
+    problem = errand.problem
+    assert problem.result is not None
+    known = {number: array for source in sources for number, array in source.items()}
+    # A label that has one index loses its axis, as it does in `restrict`.
+    spans = {n: slice(start, start + count) if count > 1 else start for n, start, count in box}
+    arrays = [
+        known[t.number][(*(spans.get(label, slice(None)) for label in axes_of(t.strides)), ...)]
+        for t in problem.operands
+    ]
+    extents = {label: count for label, _, count in box}
+    forms = tuple((ArrayForm(a.shape, a.strides, a.dtype), a.flags.aligned) for a in arrays)
+    executable = _executable(errand, tuple(extents.items()), forms)
+    lengths = {n: extents.get(n, problem.sizes[n]) for n in axes_of(problem.result)}
+    result = np.empty(list(lengths.values()), working_dtype(problem.dtype))
+    executable.run(arrays, result.squeeze(), _stop_if_abandoned)
+    return result
+
+
+def add_up(name: str, *terms: Array) -> Array:
+    """`name` is the ufunc's."""
+    with np.errstate(all="ignore"):
+        return np.asarray(reduce(getattr(np, name), terms), terms[0].dtype)
+
+
+@lru_cache(maxsize=32)
+def _executable(
+    errand: Errand, extents: tuple[tuple[int, int], ...], forms: tuple[tuple[ArrayForm, bool], ...]
+) -> SlicedExecutable:
+    backend, problem = _open(errand), restrict(errand.problem, dict(extents))
+    assert problem.result is not None
+    tensors, staged = [], set()
+    for tensor, (form, is_aligned) in zip(problem.operands, forms):
+        dtype = backend.storage_dtype(tensor.dtype)
+        steps, rests = zip((0, 0), *(divmod(stride, dtype.itemsize) for stride in form.strides))
+        strides = packed(tensor.strides, problem.sizes)
+        if backend.device is None and is_aligned and form.dtype == dtype and not any(rests):
+            strides |= dict(zip(axes_of(tensor.strides), steps[1:]))
+        else:
+            staged.add(tensor.number)
+        tensors.append(Tensor(tensor.number, strides, dtype))
+
+    result = dense_strides(axes_of(problem.result), problem.sizes)
+    source = Sliceable(
+        problem._replace(
+            operands=tuple(tensors), dtype=working_dtype(problem.dtype), result=result
+        ),
+        errand.promoted,
+        staged=frozenset(staged),
+        stages_result=backend.device is not None,
+        whole=errand.whole,
+    )
+    widths = {n: width for n, width in errand.widths.items() if width < problem.sizes[n]}
+    limits = errand.limits._replace(nbytes=_memory_limit(errand.limits.nbytes, backend))
+    return SlicedExecutable(fit(source, widths, limits, target_of(backend), True), backend)
+
+
+def _open(errand: Errand) -> Backend:
+    if errand.backend == "cuda":
+        from einfold.executor.cuda.backend import current_device
+
+        backend = get_backend("cuda", current_device())
+    else:
+        backend = get_backend(errand.backend)
+    if not errand.has_windows:
+        return backend
+    from einfold.executor.windows import WindowBackend
+
+    return WindowBackend(backend)
+
+
+def _memory_limit(given: int | None, backend: Backend) -> int | None:
+    """Each of a worker's threads may be running a task."""
+    worker = _worker()
+    room = budget(backend, backend.capacity) or backend.capacity
+    if backend.device is None and worker.memory_manager.memory_limit:
+        room = min(room, int(worker.memory_manager.memory_limit * _SHARE_OF_WORKER))
+    share: int = room // worker.state.nthreads
+    return min(share, given or share)
+
+
+def _stop_if_abandoned(done: int) -> None:
+    """Dask cannot interrupt a task, so the task looks between passes."""
+    worker = _worker()
+    task = worker.state.tasks.get(worker.get_current_task())
+    if task is None or task.state == "cancelled":
+        raise AbandonedError
+
+
+def _worker() -> Any:
+    from distributed import get_worker
+
+    return get_worker()

@@ -1,0 +1,1 @@
+"""Cut a problem into passes that fit a limit."""

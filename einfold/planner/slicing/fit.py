@@ -1,0 +1,200 @@
+"""Make a problem fit its limits: slice labels until it does, then widen the passes while it does.
+
+The order search has mostly chosen the labels already, by the size of the largest intermediate. Here
+everything counts that takes memory, and the estimates are checked by lowering.
+"""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from itertools import accumulate
+from math import inf, log2, prod
+from typing import NamedTuple
+
+from einfold.errors import OutOfMemoryError
+from einfold.planner.render import format_bytes
+from einfold.planner.slicing.estimate import Estimator
+from einfold.planner.slicing.lower import Slices, Target, lower_slices, stored_elements
+from einfold.planner.slicing.split import Sliceable, Widths, turns
+
+_LEAST_HARM = 1e-3  # Among labels that repeat next to nothing, the one that frees most wins.
+_LEAST_SAVING = log2(1.01)  # Wider passes that are not this much quicker only take more memory.
+_MOST_RAGGED = 3  # Each doubles the number of schedules.
+_DIVISORS_TRIED = 4096
+_SHARE_FOR_COPIES, _UNLIMITED_COPIES_BYTES = 4, 2**22
+_UNBOUNDED = 2.0**1020
+
+
+class Limits(NamedTuple):
+    nbytes: int | None = None
+    """Of working memory."""
+    max_size: int | None = None
+    """Elements in an intermediate."""
+
+    def admit(self, slices: Slices) -> bool:
+        return (self.nbytes is None or slices.peak_bytes <= self.nbytes) and (
+            self.max_size is None or largest_piece(slices) <= self.max_size
+        )
+
+
+def largest_piece(slices: Slices) -> int:
+    """The most elements in an intermediate or a partial sum."""
+    sizes, steps = slices.full_pass.problem.sizes, slices.source.problem.pairings
+    stored = steps if slices.sums else steps[:-1]
+    return max((prod([sizes[label] for label in step.kept]) for step in stored), default=0)
+
+
+def fit(
+    source: Sliceable,
+    start: Widths,
+    limits: Limits,
+    target: Target,
+    is_pinned: bool = False,
+    unsliced_bytes: float = inf,
+) -> Slices:
+    """The quickest passes found within the limits. If `start` is pinned, it is taken as it is if
+    it fits, and its labels stay sliced if not. `unsliced_bytes` is the caller's other way out."""
+    lighter = _with_whole_copies(source, limits)
+    if lighter.copied:
+        with suppress(OutOfMemoryError):
+            return _fit(lighter, start, limits, target, is_pinned, unsliced_bytes)
+    return _fit(source, start, limits, target, is_pinned, unsliced_bytes)
+
+
+def _with_whole_copies(source: Sliceable, limits: Limits) -> Sliceable:
+    """Copying a small operand once is quicker than copying a piece of it for every pass."""
+    room = _UNLIMITED_COPIES_BYTES if limits.nbytes is None else limits.nbytes // _SHARE_FOR_COPIES
+    nbytes = {
+        tensor.number: stored_elements(tensor, source.problem.sizes) * tensor.dtype.itemsize
+        for tensor in source.problem.operands
+        if tensor.number in source.staged
+    }
+    smallest = sorted(nbytes, key=nbytes.__getitem__)
+    totals = accumulate(nbytes[number] for number in smallest)
+    copied = frozenset(number for number, total in zip(smallest, totals) if total <= room)
+    return source._replace(staged=source.staged - copied, copied=copied)
+
+
+def _fit(
+    source: Sliceable,
+    start: Widths,
+    limits: Limits,
+    target: Target,
+    is_pinned: bool,
+    unsliced_bytes: float,
+) -> Slices:
+    if is_pinned and limits.admit(given := lower_slices(source, start, target)):
+        return given
+    fitter = _Fitter(source, limits, target, start.keys() if is_pinned else ())
+    fitter.require_possible(unsliced_bytes)
+    narrow = fitter.narrow(dict.fromkeys(start, 1))
+    hopeful = fitter.widen(narrow.widths, lambda widths: True)
+    if hopeful == narrow.widths:
+        return narrow
+    if limits.admit(wide := fitter.lower(hopeful)):
+        return wide
+    return fitter.lower(fitter.widen(narrow.widths, lambda w: limits.admit(fitter.lower(w))))
+
+
+class _Fitter:
+    def __init__(
+        self, source: Sliceable, limits: Limits, target: Target, pinned: Collection[int]
+    ) -> None:
+        self._source, self._limits, self._target, self._pinned = source, limits, target, pinned
+        self._sizes = source.problem.sizes
+        self._estimator = Estimator(source, target.is_gpu)
+        self._nbytes, self._max_size = (
+            _UNBOUNDED if limit is None else min(limit, _UNBOUNDED) + 0.25 for limit in limits
+        )
+
+    def lower(self, widths: Widths) -> Slices:
+        return lower_slices(self._source, widths, self._target)
+
+    def require_possible(self, unsliced_bytes: float) -> None:
+        """Raise unless the limits hold with every label sliced."""
+        finest = self.lower(dict.fromkeys(self._estimator.sliceable, 1))
+        nbytes, max_size = self._limits
+        if max_size is not None and largest_piece(finest) > max_size:
+            raise OutOfMemoryError(
+                f"max_size={max_size} cannot be met, because a window's labels are never sliced; "
+                f"the least that would do is {largest_piece(finest)}"
+            )
+        if nbytes is not None and finest.peak_bytes > nbytes:
+            least = int(min(finest.peak_bytes, unsliced_bytes))
+            rounded = f" ({format_bytes(least)})" if least >= 1024 else ""
+            raise OutOfMemoryError(
+                f"the working memory cannot be held to {format_bytes(nbytes)} by slicing; "
+                f"the least memory_limit that would do is {least} bytes{rounded}"
+            )
+
+    def narrow(self, widths: dict[int, int]) -> Slices:
+        """Slice one more label at a time."""
+        estimator = self._estimator
+        while True:
+            while labels := estimator.culprits(widths, self._nbytes, self._max_size):
+                widths[self._most_useful(labels, widths, self._nbytes)] = 1
+            slices = self.lower(widths)
+            if self._limits.admit(slices):
+                return slices
+            # Gaps in the workspace make the estimate somewhat low. If it is far too low, the memory
+            # is the kernels' own, and that shrinks with the tensors that they work on.
+            half = max(float(estimator.memory(widths).alive.max()), 1) / 2
+            labels = estimator.culprits(widths, half, self._max_size)
+            if not labels or 4 * half < slices.peak_bytes:
+                labels = estimator.bulkiest(widths)
+            widths[self._most_useful(labels, widths, half)] = 1
+
+    def widen(self, widths: Widths, fits: Callable[[Widths], bool]) -> Widths:
+        """Restore the labels that later ones made needless, then double widths while that pays."""
+        estimator = self._estimator
+
+        def is_allowed(wider: Widths) -> bool:
+            ragged = sum(self._sizes[label] % width > 0 for label, width in wider.items())
+            excess = estimator.excess(wider, self._nbytes, self._max_size)
+            return ragged <= _MOST_RAGGED and not excess and fits(wider)
+
+        def without(label: int) -> Widths:
+            return {other: width for other, width in widths.items() if other != label}
+
+        loose = [label for label in widths if label not in self._pinned]
+        for label in sorted(loose, key=lambda label: estimator.time(without(label))):
+            if is_allowed(without(label)):
+                widths = without(label)
+
+        growing = list(widths)
+        while growing:
+            options = {}
+            for label in growing:
+                width = _next_width(self._sizes[label], widths[label])
+                is_sliced = width < self._sizes[label] or label in self._pinned
+                options[label] = {**widths, label: width} if is_sliced else without(label)
+            label = min(growing, key=lambda label: estimator.time(options[label]))
+            if estimator.time(options[label]) > estimator.time(widths) - _LEAST_SAVING:
+                break
+            if is_allowed(options[label]):
+                widths = options[label]
+                if label in widths:
+                    continue
+            growing.remove(label)
+        return widths
+
+    def _most_useful(self, labels: Collection[int], widths: Widths, nbytes: float) -> int:
+        """The label that does most to meet the bounds, for the work that it repeats."""
+        estimator = self._estimator
+        excess = estimator.excess(widths, nbytes, self._max_size)
+        work = estimator.multiply_adds(widths)
+
+        def merit(label: int) -> tuple[float, bool, int]:
+            sliced = {**widths, label: 1}
+            gain = max(excess - estimator.excess(sliced, nbytes, self._max_size), _LEAST_HARM)
+            harm = max(estimator.multiply_adds(sliced) - work, _LEAST_HARM)
+            return gain / harm, label in self._source.kept, self._sizes[label]
+
+        return max(labels, key=merit)
+
+
+def _next_width(size: int, width: int) -> int:
+    """About twice as wide, and if possible a divisor, which leaves no narrower last turn."""
+    if 2 * width >= size:
+        return size
+    candidates = range(2 * width, width + width // 3, -1)[:_DIVISORS_TRIED]
+    return next((n for n in candidates if size % n == 0), turns(size, turns(size, 2 * width)))

@@ -1,0 +1,166 @@
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import einfold
+from tests import loops
+from tests.oracle import DTYPES, LAYOUTS, assert_same, expected, random_array, random_equation
+
+CLIQUE = "ab,ac,ad,bc,bd,cd->"
+
+
+def with_random_slices(rng, plan):
+    """A plan's dict in which any labels are sliced, whether or not that helps."""
+    saved = plan.to_dict()
+    sizes = dict(zip(saved["labels"], saved["sizes"]))
+    labels = [label for label in sizes if rng.random() < 0.5][:4]
+    widths = [int(rng.integers(1, sizes[label] + 1)) for label in labels]
+    return saved | {"sliced_labels": labels, "slice_widths": widths}
+
+
+def random_operands(rng, shapes, dtypes):
+    return [random_array(rng, shape, rng.choice(dtypes), rng.choice(LAYOUTS)) for shape in shapes]
+
+
+def test_any_slices_of_any_operands_give_numpys_answer(backend):
+    rng = np.random.default_rng(0)
+    for _ in range(25 if backend == "cuda" else 150):
+        equation, shapes = random_equation(rng, most_terms=2000)
+        dtypes = [DTYPES[rng.integers(len(DTYPES))]] if rng.random() < 0.7 else DTYPES[:-1]
+        operands = random_operands(rng, shapes, dtypes)
+        saved, order = (
+            with_random_slices(rng, einfold.plan(equation, *operands)),
+            rng.choice([*"KCF"]),
+        )
+        got = einfold.einsum(equation, *operands, optimize=saved, backend=backend, order=order)
+        assert_same(got, expected(equation, *operands), f"{equation} {shapes} {saved}")
+        assert order == "K" or np.asarray(got).flags[order]
+
+
+def test_random_limits_are_met_or_refused(backend):
+    rng = np.random.default_rng(1)
+    sliced = 0
+    for _ in range(12 if backend == "cuda" else 50):
+        equation, shapes = random_equation(rng, (2, 5), (2, 3, 7, 12, 29))
+        operands = random_operands(rng, shapes, ["f8", "f8", "i4"])
+        limit = int(2 ** rng.uniform(6, 14)) + 4096 * (backend == "cuda")
+        try:
+            contraction = einfold.compile(equation, *operands, memory_limit=limit, backend=backend)
+        except einfold.OutOfMemoryError:
+            continue
+        assert contraction.plan.peak_bytes <= limit
+        assert_same(contraction(*operands), expected(equation, *operands), equation)
+        sliced += contraction.plan.slice_count > 1
+    assert sliced >= (1 if backend == "cuda" else 15)
+
+
+@pytest.mark.parametrize("semiring", loops.OPERATIONS)
+def test_slices_go_with_windows_and_semirings(backend, semiring):
+    rng = np.random.default_rng(2)
+    for _ in range(4 if backend == "cuda" else 15):
+        case = loops.random_case(rng, most_terms=200)
+        operands = [
+            abs(random_array(rng, shape))[..., ::-1] if shape else np.float64(2)
+            for shape in case.shapes
+        ]
+        options = case.options | {"semiring": semiring}
+        saved = with_random_slices(rng, einfold.plan(case.equation, *operands, **options))
+        got = einfold.einsum(case.equation, *operands, optimize=saved, backend=backend, **options)
+        np.testing.assert_allclose(got, loops.by_loops(case, operands, semiring), err_msg=str(case))
+
+
+def test_slices_write_to_out_and_to_a_diagonal():
+    rng = np.random.default_rng(3)
+    a, b, c = (random_array(rng, (12, 12)) for _ in range(3))
+    out = np.zeros((12, 24))[::-1, ::2]
+    assert einfold.einsum("ij,jk,kl->il", a, b, c, out=out, max_size=30) is out
+    assert_same(out, a @ b @ c)
+    diagonal = einfold.einsum("ij,jk,ki->ii", a, b, c, max_size=5)
+    assert_same(diagonal, np.diag(np.diag(a @ b @ c)))
+    want = a @ b @ c
+    assert_same(einfold.einsum("ij,jk,kl->il", a, b, c, out=a, max_size=30), want)
+
+
+def test_python_objects_are_sliced():
+    a = np.arange(16).reshape(4, 4).astype(object) * 10**20
+    assert einfold.einsum("ij,jk,ki->", a, a[::-1], a, max_size=2) == np.trace(a @ a[::-1] @ a)
+
+
+def test_constants_are_sliced_and_never_multiplied_out_past_the_limit(backend):
+    rng = np.random.default_rng(4)
+    operands = [random_array(rng, (24, 24)) for _ in range(6)]
+    contraction = einfold.compile(
+        CLIQUE,
+        operands[-1],
+        constants=dict(enumerate(operands[:-1])),
+        max_size=600,
+        backend=backend,
+    )
+    assert max(step["result_bytes"] for step in contraction.plan.steps) <= 600 * 8
+    assert contraction(operands[-1]) == np.einsum(CLIQUE, *operands)
+
+
+def test_a_sum_over_many_slices_keeps_its_digits():
+    tenths = np.full(100_000, 0.1, np.float32)
+    saved = einfold.plan("i,i->", tenths, tenths).to_dict() | {"sliced_labels": ["i"]}
+    total = einfold.einsum("i,i->", tenths, np.ones_like(tenths), optimize=saved)
+    assert total == pytest.approx(10_000, rel=1e-5)  # One running sum is off by 1.4e-4.
+
+
+def test_half_precision_is_rounded_once(backend):
+    ones = np.ones(3000, np.float16)  # A running sum in float16 would stop at 2048.
+    saved = einfold.plan("i,i->", ones, ones).to_dict() | {"sliced_labels": ["i"]}
+    assert einfold.einsum("i,i->", ones, ones, optimize=saved, backend=backend) == 3000
+
+
+def test_an_operand_is_converted_a_piece_at_a_time():
+    large, vector = np.ones((2000, 2000), np.int8), np.ones(2000)
+    contraction = einfold.compile("ij,j->i", large, vector, memory_limit="1MiB")
+    tracemalloc.start()
+    try:
+        result = contraction(large, vector)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_same(result, np.full(2000, 2000.0))
+    assert peak <= 1.1 * 2**20
+
+
+def test_progress_counts_slices_up_to_all_of_them():
+    calls, operands = [], [np.ones((13, 13))] * 6
+    contraction = einfold.compile(
+        CLIQUE, *operands, max_size=60, progress=lambda *call: calls.append(call)
+    )
+    assert contraction(*operands) == 13**4
+    done, totals = zip(*calls)
+    assert set(totals) == {contraction.plan.slice_count} == {done[-1]}
+    assert len(done) > 10 and list(done) == sorted(set(done))
+
+
+def test_a_plan_without_slices_reports_one():
+    calls = []
+    assert einfold.einsum("i,i", [1, 2], [3, 4], progress=lambda *call: calls.append(call)) == 11
+    assert calls == [(1, 1)]
+
+
+def test_the_progress_bar_goes_to_standard_error(capsys):
+    einfold.einsum(CLIQUE, *[np.ones((5, 5))] * 6, max_size=25, progress=True)
+    printed = capsys.readouterr()
+    assert not printed.out and "5/5" in printed.err
+
+
+def test_an_exception_in_the_callback_stops_the_run_and_harms_nothing():
+    calls, operands = [], [np.ones((9, 9))] * 6
+
+    def stop_once(done, total):
+        calls.append(done)
+        if len(calls) == 1:
+            raise KeyboardInterrupt
+
+    contraction = einfold.compile(CLIQUE, *operands, max_size=9, progress=stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        contraction(*operands)
+    assert calls == [1]
+    assert contraction(*operands) == math.prod([9] * 4)
