@@ -66,7 +66,7 @@ class ClusterExecutable:
         for _ in range(_ATTEMPTS):
             try:
                 return run.attempt(self._errand, self._once, arrays)
-            except (CancelledError, KilledWorker) as error:
+            except (CancelledError, KilledWorker, remote.AbandonedError) as error:
                 cause = error
                 self._count_threads()
         raise DeviceError(f"the cluster lost the work {_ATTEMPTS} times: {cause}")

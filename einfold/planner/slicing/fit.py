@@ -18,6 +18,7 @@ from einfold.planner.slicing.split import Sliceable, Widths, turns
 
 _LEAST_HARM = 1e-3  # Among labels that repeat next to nothing, the one that frees most wins.
 _LEAST_SAVING = log2(1.01)  # Wider passes that are not this much quicker only take more memory.
+_LEAST_GROWTH = 1.4
 _MOST_RAGGED = 3  # Each doubles the number of schedules.
 _DIVISORS_TRIED = 4096
 _SHARE_FOR_COPIES, _UNLIMITED_COPIES_BYTES = 4, 2**22
@@ -160,11 +161,11 @@ class _Fitter:
             if is_allowed(without(label)):
                 widths = without(label)
 
-        growing = list(widths)
+        growing = dict.fromkeys(widths, 2.0)  # By how much. A label that cannot double grows less.
         while growing:
             options = {}
-            for label in growing:
-                width = _next_width(self._sizes[label], widths[label])
+            for label, factor in growing.items():
+                width = _next_width(self._sizes[label], widths[label], factor)
                 is_sliced = width < self._sizes[label] or label in self._pinned
                 options[label] = {**widths, label: width} if is_sliced else without(label)
             label = min(growing, key=lambda label: estimator.time(options[label]))
@@ -172,9 +173,10 @@ class _Fitter:
                 break
             if is_allowed(options[label]):
                 widths = options[label]
-                if label in widths:
-                    continue
-            growing.remove(label)
+                if label not in widths:
+                    del growing[label]
+            elif growing.pop(label) > _LEAST_GROWTH:
+                growing[label] = _LEAST_GROWTH
         return widths
 
     def _most_useful(self, labels: Collection[int], widths: Widths, nbytes: float) -> int:
@@ -192,9 +194,11 @@ class _Fitter:
         return max(labels, key=merit)
 
 
-def _next_width(size: int, width: int) -> int:
-    """About twice as wide, and if possible a divisor, which leaves no narrower last turn."""
-    if 2 * width >= size:
+def _next_width(size: int, width: int, factor: float) -> int:
+    """About `factor` times as wide, and if possible a divisor, which leaves no narrower turn."""
+    aim = max(int(width * factor), width + 1)
+    if aim >= size:
         return size
-    candidates = range(2 * width, width + width // 3, -1)[:_DIVISORS_TRIED]
-    return next((n for n in candidates if size % n == 0), turns(size, turns(size, 2 * width)))
+    candidates = range(aim, (width + aim) // 2, -1)[:_DIVISORS_TRIED]
+    even = turns(size, turns(size, aim))
+    return next((n for n in candidates if size % n == 0), even if even > width else aim)
