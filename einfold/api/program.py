@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from einfold.api.placement import move
 from einfold.api.routine import Routine
 from einfold.errors import ArgumentError, DTypeError, ProgramError, ShapeError, TraceError
@@ -31,7 +33,7 @@ class Program:
         does. Any other array that it uses is copied into the program."""
         leaves: list[Any] = []
         arguments = flatten(arrays, leaves)
-        stored = record(fn, arguments, leaves, [form_of(as_numbers(leaf)) for leaf in leaves])
+        stored = record(fn, arguments, leaves)
         return cls(stored._replace(constants=tuple(x.copy() for x in stored.constants)))
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
@@ -82,10 +84,13 @@ def traced(
     return close(level, inputs, outputs), results
 
 
-def record(
-    fn: Callable[..., Any], arguments: Nest, leaves: Sequence[Any], forms: Sequence[Form]
-) -> Stored:
-    """`traced`, for a function that must stand alone. Its constants are not copied."""
+def record(fn: Callable[..., Any], arguments: Nest, leaves: Sequence[Any]) -> Stored:
+    """`traced`, for a function that must stand alone. Its constants are not copied. A leaf needs
+    only a shape and a dtype, as a handle has."""
+    forms = [
+        form_of(x if isinstance(getattr(x, "dtype", None), np.dtype) else as_numbers(x))
+        for x in leaves
+    ]
     (graph, captured), results = traced(fn, arguments, leaves, forms)
     if Tracer in map(type, captured):
         raise TraceError("a program cannot use a value of another trace; make that an argument")

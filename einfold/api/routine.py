@@ -13,6 +13,7 @@ from einfold.api.placement import Device, common_device, current, is_cupy, move
 from einfold.executor.backend import Array
 from einfold.options import ByLabel
 from einfold.planner.order.graph import Tree
+from einfold.planner.plan import Plan
 from einfold.program.execution import Executable
 from einfold.program.graph import Closure, Graph, replay
 from einfold.program.planning import planned
@@ -68,6 +69,10 @@ def transformed(transform: Callable[..., Closure], *arguments: Any) -> Routine:
 
 def plan_tree(primitive: Contracting, operands: Sequence[Form]) -> Tree:
     return _contraction(None, primitive, operands)._blueprint.tree
+
+
+def plan_of(primitive: Contracting, operands: Sequence[Form]) -> Plan:
+    return _contraction(None, primitive, operands).plan
 
 
 def load(graph: Graph, device: Device) -> Executable:

@@ -11,7 +11,7 @@ from einfold.planner.dtypes import working_dtype
 from einfold.program import derivatives
 from einfold.program.batching import batched
 from einfold.program.graph import Graph
-from einfold.program.nests import LEAF, Nest, flatten
+from einfold.program.nests import LEAF, Nest, flatten, row
 from einfold.program.primitives.elementwise import StopGradient
 from einfold.program.primitives.shapes import integers, read_axis
 from einfold.program.tracer import Form, Tracer, as_numbers, form_of
@@ -47,7 +47,7 @@ def vmap(fn: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:
             samples = dict(zip(arrays, inputs))
             return fn(*nest.filled(map(samples.get, range(len(leaves)), leaves)), **keywords)
 
-        (graph, captured), results = traced(of_one, _row(len(forms)), (), forms)
+        (graph, captured), results = traced(of_one, row(len(forms)), (), forms)
         targets = results.leaves_of(out_axes, "out_axes", spreads=True)
         targets = [None if axis is None else integers([axis], "out_axes")[0] for axis in targets]
         sources = (*axes, *[None] * len(captured))
@@ -175,10 +175,6 @@ class _Call(NamedTuple):
     ) -> list[Any]:
         routine = transformed(derivative, self.graph, plan_tree, varying)
         return routine(self.arrays, self.captured, seeds)
-
-
-def _row(count: int) -> Nest:
-    return Nest(tuple, (), (LEAF,) * count)
 
 
 def _require_real_scalar(call: _Call) -> None:

@@ -51,18 +51,23 @@ def contraction_request(
         )
         request["order"] = "F" if is_fortran else "C"
 
-    keys: dict[int, str] = {}  # An array that is given twice is sent once.
-    attached: dict[str, HostArray] = {}
-    request["operands"] = []
-    for position, array in enumerate(arrays):
-        if position in handles:
-            request["operands"].append({"ref": handles[position].name})
-            continue
-        key = keys.setdefault(id(array), str(position))
-        if key not in attached:
-            attached[key] = move(array, None)
-        request["operands"].append({"tensor": key})
+    request["operands"], attached = attach([handles.get(at, x) for at, x in enumerate(arrays)])
     return encode(attached, request | extra), Delivery(request.get("order", "C"), device)
+
+
+def attach(operands: Sequence[Any]) -> tuple[list[dict[str, str]], dict[str, HostArray]]:
+    """How a request names each array or handle, and the arrays by their keys."""
+    keys: dict[int, str] = {}  # An array that is given twice is sent once.
+    entries, attached = [], {}
+    for position, operand in enumerate(operands):
+        if isinstance(operand, Handle):
+            entries.append({"ref": operand.name})
+            continue
+        key = keys.setdefault(id(operand), str(position))
+        if key not in attached:
+            attached[key] = move(operand, None)
+        entries.append({"tensor": key})
+    return entries, attached
 
 
 def plan_request(

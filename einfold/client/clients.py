@@ -62,7 +62,7 @@ class _BaseJob:
 
 
 class Job(_BaseJob):
-    """A contraction that the server runs by itself."""
+    """A contraction or a program that the server runs by itself."""
 
     progress = _blocking(operations.job_progress)
     cancel = _blocking(operations.job_cancel)
@@ -121,6 +121,7 @@ class Client(_BaseClient):
 
     einsum = _blocking(operations.einsum)
     einsum_into = _blocking(operations.einsum_into)
+    run = _blocking(operations.run)
     plan = _blocking(operations.plan)
     put = _blocking(operations.put)
     get = _blocking(operations.get)
@@ -148,6 +149,7 @@ class AsyncClient(_BaseClient):
 
     einsum = _awaitable(operations.einsum)
     einsum_into = _awaitable(operations.einsum_into)
+    run = _awaitable(operations.run)
     plan = _awaitable(operations.plan)
     put = _awaitable(operations.put)
     get = _awaitable(operations.get)

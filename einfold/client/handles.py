@@ -21,7 +21,7 @@ class Handle:
         """Without this, NumPy would take a handle for a scalar of dtype object."""
         raise ArgumentError(
             f"{self.name!r} is a handle to a tensor on a server, not an array: give it as an "
-            "operand to that client's einsum, einsum_into or submit, or download it with get"
+            "operand to that client's einsum, einsum_into, run or submit, or download it with get"
         )
 
     @classmethod

@@ -9,11 +9,13 @@ from einfold.api.placement import as_arrays, move
 from einfold.client.calls import Delivery, contraction_request, plan_request
 from einfold.client.exchange import Pause, Request, Session, Steps, send
 from einfold.client.handles import Handle, Progress
+from einfold.client.programs import program_request
 from einfold.errors import DeadlineError, NotFoundError
 from einfold.planner.plan import Plan, plan_from_dict
 from einfold.schemas.binary import BINARY, Encoded, sole_header
 from einfold.schemas.forms import form_of
 from einfold.schemas.names import checked_name
+from einfold.schemas.programs import decode_results
 
 # A job is polled at a tenth of the time that it has been waited for, within these bounds.
 _SHORTEST_POLL_SECONDS = 0.01
@@ -61,6 +63,16 @@ def einsum_into(
     return Handle._read((yield from send(session, request, progress)).json())
 
 
+def run(
+    session: Session, /, fn: Any, *operands: Any, progress: bool | None = None, **options: Any
+) -> Steps[Any]:
+    """What a `Program` or a traceable function returns, computed on the server in one request.
+    An operand may be a handle. The options go to each einsum that does not set them."""
+    body, deliver = program_request(fn, operands, options)
+    reply = yield from send(session, Request("POST", "/v1/programs", body, BINARY), progress)
+    return _results(reply.body, deliver)
+
+
 def plan(
     session: Session, /, equation: Any, *shapes: Any, dtypes: Any = None, **options: Any
 ) -> Steps[Plan]:
@@ -101,8 +113,10 @@ def capabilities(session: Session) -> Steps[dict[str, Any]]:
 def submit(
     session: Session, /, equation: Any, *operands: Any, progress: bool | None = None, **options: Any
 ) -> Steps[Ticket]:
-    """Start a contraction as a job, which goes on without this client and survives restarts."""
-    body, deliver = contraction_request(equation, operands, options)
+    """Start a job, which goes on without this client and survives restarts. It takes the arguments
+    of `einsum` or of `run`."""
+    make_request = program_request if callable(equation) else contraction_request
+    body, deliver = make_request(equation, operands, options)
     reply = yield from send(
         session, Request("POST", "/v1/jobs", body, is_repeatable=False), progress
     )
@@ -130,7 +144,7 @@ def job_cancel(ticket: Ticket) -> Steps[Progress]:
 def job_result(
     ticket: Ticket, timeout: float | None = None, *, progress: bool | None = None
 ) -> Steps[Any]:
-    """Wait for the job, and return or raise what `einsum` would. A timeout leaves it running."""
+    """Wait for the job, and return or raise what the call would. A timeout leaves it running."""
     start = monotonic()
     with ticket.session.meter(progress) as meter:
         while True:
@@ -144,7 +158,12 @@ def job_result(
             pause = min(max(waited / 10, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
             yield Pause(pause if timeout is None else min(pause, timeout - waited))
     request = Request("GET", f"{ticket.path}/result", accept=BINARY)
-    return ticket.delivery((yield from send(ticket.session, request, progress)).array())
+    return _results((yield from send(ticket.session, request, progress)).body, ticket.delivery)
+
+
+def _results(file: memoryview, deliver: Delivery) -> Any:
+    arrays, nest = decode_results(file)
+    return nest.filled(deliver(array) for array in arrays)
 
 
 def _name_of(name: str | Handle) -> str:

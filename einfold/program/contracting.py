@@ -21,17 +21,14 @@ from einfold.program.promotion import astype
 from einfold.program.subscripts import has_window, subscripts_of
 from einfold.program.tracer import Form, Tracer, as_tracer, provides
 
-_ONLY_WHEN_RUN = ("executor", "progress")
-
 
 def einsum(
     equation: Equation, given: Sequence[Any], out: Any, dtype: Any, options: Mapping[str, Any]
 ) -> Tracer:
     """What `einfold.einsum` does when an operand is traced."""
-    for name, value in (("out", out), *((name, options.get(name)) for name in _ONLY_WHEN_RUN)):
-        if value is not None:
-            raise TraceError(f"einsum with {name}= is not supported on a traced value")
     checked = read_options(options)
+    if out is not None or checked.is_watched:
+        raise TraceError("einsum takes none of out, executor and progress with a traced value")
     checked = checked._replace(optimize=read_strategy(checked.optimize))
     operands = list(map(as_tracer, given))
     requested = None if dtype is None else read_dtype(dtype)

@@ -49,6 +49,11 @@ class Nest(NamedTuple):
 LEAF, NOTHING = Nest(None), Nest(type(None))
 
 
+def row(count: int) -> Nest:
+    """A tuple of arrays."""
+    return Nest(tuple, (), (LEAF,) * count)
+
+
 def flatten(value: Any, leaves: list[Any]) -> Nest:
     """Append the arrays to `leaves`. A nested list that holds only numbers is one array."""
     if value is None:

@@ -14,7 +14,7 @@ from einfold.executor.backend import Array
 from einfold.options import ByLabel
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.program.graph import Graph, Step
-from einfold.program.nests import LEAF, NOTHING, Nest
+from einfold.program.nests import LEAF, NOTHING, Nest, row
 from einfold.program.primitive import PRIMITIVES, checked_form, require_possible
 from einfold.program.tracer import Form
 
@@ -76,6 +76,11 @@ def to_document(stored: Stored) -> dict[str, Any]:
         results,
     )
     return dict(_write(document))
+
+
+def open_document(graph: Graph, results: Nest) -> dict[str, Any]:
+    """For a graph all of whose inputs will be given, one by one."""
+    return to_document(Stored(graph, (), row(len(graph.inputs)), results))
 
 
 def from_document(data: Any) -> Stored:
@@ -141,7 +146,7 @@ def _decoded(constant: _Constant) -> Array:
 
 def _write(value: Any) -> Any:
     if isinstance(value, Nest):
-        return _write_nest(value)
+        return write_nest(value)
     if isinstance(value, np.dtype):
         if value.name not in _DTYPES:
             raise DTypeError(f"a program with dtype {value} cannot be written as JSON")
@@ -159,7 +164,7 @@ def _read(kind: Any, data: Any, place: str) -> Any:
         plain = [part for part in parts if part is type(data)]
         return _read(plain[0] if plain else next(p for p in parts if p is not int), data, place)
     if origin is Nest:
-        return _read_nest(data, place, 0)
+        return read_nest(data, place)
     if origin is np.dtype and data in _DTYPES:
         return read_dtype(data)
     if hasattr(origin, "_fields"):
@@ -190,10 +195,10 @@ def _read_option(data: Any, place: str) -> Any:
     )
 
 
-def _write_nest(nest: Nest) -> Any:
+def write_nest(nest: Nest) -> Any:
     if nest in (LEAF, NOTHING):
         return "array" if nest == LEAF else None
-    children = list(map(_write_nest, nest.children))
+    children = list(map(write_nest, nest.children))
     if nest.kind is not dict:
         return {"tuple" if issubclass(nest.kind, tuple) else "list": children}
     if not all(isinstance(key, str) for key in nest.keys):
@@ -201,7 +206,7 @@ def _write_nest(nest: Nest) -> Any:
     return {"dict": dict(zip(nest.keys, children))}
 
 
-def _read_nest(data: Any, place: str, depth: int) -> Nest:
+def read_nest(data: Any, place: str, depth: int = 0) -> Nest:
     kind: type
     match data:
         case "array" | None:
@@ -214,4 +219,4 @@ def _read_nest(data: Any, place: str, depth: int) -> Nest:
             raise ProgramError(f'{place} must be made of "array", null, tuple, list and dict')
     if depth >= _DEEPEST_NEST:
         raise ProgramError(f"{place} is nested more than {_DEEPEST_NEST} deep")
-    return Nest(kind, keys, tuple(_read_nest(child, place, depth + 1) for child in children))
+    return Nest(kind, keys, tuple(read_nest(child, place, depth + 1) for child in children))

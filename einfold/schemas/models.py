@@ -89,6 +89,20 @@ class EinsumRequest(JobRequest):
     into: str | None = Field(None, description="Store the result under this name.")
 
 
+class ProgramRequest(_Strict):
+    """A program and an operand for each of its inputs. Any other member is an option for each of
+    its einsums that does not set it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    program: dict[str, Any] = Field(description="The object that `Program.to_json` writes.")
+    operands: list[Operand]
+
+
+class ProgramReply(BaseModel):
+    outputs: list[Dense]
+
+
 class EinsumReply(BaseModel):
     result: Dense
 

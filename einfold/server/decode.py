@@ -3,7 +3,9 @@
 import reprlib
 from typing import Any, NamedTuple
 
-from einfold.errors import ArgumentError, DeviceError, OptionError, RequestError, ShapeError
+from pydantic import BaseModel
+
+from einfold.errors import ArgumentError, OptionError, RequestError, ShapeError
 from einfold.options import read_options
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation, parse, parse_interleaved
@@ -12,10 +14,9 @@ from einfold.schemas.binary import read_header
 from einfold.schemas.forms import Form, HostArray, checked_form, form_of, wire_dtype
 from einfold.schemas.names import checked_name
 from einfold.schemas.text import Text, array_from_flat, array_from_lists, read_json
+from einfold.server.programs import ProgramSpec, read_program, require_allowed
 from einfold.server.settings import Settings
 from einfold.server.spec import Spec
-
-_EXHAUSTIVE = ("optimal", "branch-all")  # opt_einsum's searches that take factorial time.
 
 
 class Tensors(NamedTuple):
@@ -32,9 +33,9 @@ class Tensors(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A request to contract."""
+    """A request to contract, or to run a program."""
 
-    spec: Spec
+    spec: Spec | ProgramSpec
     """Still without forms: those of resident tensors are not known here."""
     operands: list[int | str]
     """Each is the number of one of `tensors`, or the name of a resident tensor."""
@@ -56,9 +57,7 @@ def decode_plan(text: Text, settings: Settings) -> Spec:
     return spec._replace(forms=tuple(forms))
 
 
-def decode_call(
-    text: Text, settings: Settings, is_binary: bool, model: type[models.JobRequest]
-) -> Call:
+def decode_call(text: Text, settings: Settings, is_binary: bool, model: type[BaseModel]) -> Call:
     """`text` is a JSON body, or the header of a binary one."""
     attached: dict[str, Form] = {}
     if is_binary:
@@ -67,8 +66,15 @@ def decode_call(
             raise RequestError("the safetensors metadata has no key 'einfold' with the request")
     else:
         document = read_json(text, "the body", settings.max_nesting)
-    request = models.validate(model, document, "the request")
-    spec = _read_spec(request, len(request.operands), settings)
+    if model is models.JobRequest and isinstance(document, dict) and "program" in document:
+        model = models.ProgramRequest
+    request: Any = models.validate(model, document, "the request")
+    spec: Spec | ProgramSpec
+    count = len(request.operands)
+    if model is models.ProgramRequest:
+        spec, constants = read_program(request.program, count, request.model_extra, settings)
+    else:
+        spec, constants = _read_spec(request, count, settings), ()
     numbers = {key: number for number, key in enumerate(attached)}
     operands: list[int | str] = []
     inline: list[HostArray] = []
@@ -84,6 +90,9 @@ def decode_call(
         else:
             operands.append(len(attached) + len(inline))
             inline.append(_read_array(operand, owner))
+    for constant in constants:
+        operands.append(len(attached) + len(inline))
+        inline.append(constant)
     into = getattr(request, "into", None) if model is models.EinsumRequest else None
     tensors = Tensors(list(attached.values()), inline)
     return Call(spec, operands, None if into is None else checked_name(into), tensors)
@@ -118,12 +127,8 @@ def _read_spec(
     if options.progress:
         raise ArgumentError("progress cannot cross the wire; submit a job, and ask how far it is")
     strategy = read_strategy(options.optimize)
-    if isinstance(strategy, str) and strategy.lower() in _EXHAUSTIVE:
-        subject = f"optimize={strategy!r} would try every order of {{}} operands"
-        settings.require("max_exhaustive_operands", count, subject, "; use 'auto'")
     backend = settings.backend if options.backend == "auto" else options.backend
-    if backend == "cuda" != settings.backend:
-        raise DeviceError(f"backend 'cuda' is off: this server has --backend {settings.backend}")
+    require_allowed(strategy, backend, count, settings)
     dtype = None if request.dtype is None else wire_dtype(request.dtype)
     return Spec(equation, (), dtype, options._replace(optimize=strategy, backend=backend))
 

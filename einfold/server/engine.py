@@ -1,7 +1,7 @@
 """Admission and scheduling: what may run, and on which thread or process."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -12,14 +12,18 @@ from einfold.api.contraction import Contraction
 from einfold.errors import LimitError, MemoryLimitError, OutOfMemoryError
 from einfold.executor.backend import Array
 from einfold.planner.render import format_bytes
-from einfold.schemas.forms import HostArray, checked_form
+from einfold.program.primitives.einsum import Contracting
+from einfold.schemas.forms import Form, HostArray, checked_form
 from einfold.server.body import Body
 from einfold.server.budget import Budget, Share
+from einfold.server.programs import ProgramCost, ProgramSpec, assess_program, run_program
 from einfold.server.settings import Settings
 from einfold.server.spec import Cost, Spec, assess, contract, on_host, prepare
 from einfold.server.workers import WorkerDiedError, Workers
 
 _Value = TypeVar("_Value")
+_Spec = TypeVar("_Spec", bound=Spec | ProgramSpec)
+_HasLeft = Callable[[], Awaitable[bool]]
 
 # Decoding holds the interpreter's lock for some 50 ns a byte.
 _TEXT_BYTES_ON_LOOP = 4 * 2**10
@@ -28,6 +32,7 @@ _MEMORY_PER_TEXT_BYTE = 32  # At worst: "[]," is 3 bytes, and an empty list with
 # Within these, einfold's own search takes a few milliseconds, and needs no process to stop it.
 _QUICK_OPERANDS = 6
 _QUICK_AXES = 128
+_QUICK_STEPS = 64  # Of a program.
 # Contractions of a few milliseconds have threads of their own, and never queue behind long ones.
 _LIGHT_MULTIPLY_ADDS = 10**7
 _LIGHT_BYTES = 4 * 2**20
@@ -54,7 +59,7 @@ class Engine:
         self._light = ThreadPoolExecutor(_LIGHT_THREADS, "einfold-light")
         self._heavy = ThreadPoolExecutor(settings.max_running, "einfold-heavy")
         self._workers = Workers()
-        self._costs: dict[Spec, Cost] = {}
+        self._costs: dict[Spec | ProgramSpec, Cost | ProgramCost] = {}
         self._tiny: dict[Spec, Contraction] = {}
         # Calls that differ only in their data have the same header.
         self._decode_header = lru_cache(_CALLS_KEPT)(self._decode)
@@ -90,15 +95,10 @@ class Engine:
         decoding = self._in_worker(self._decoding, None, decoder, *arguments)
         return await body.unless_client_leaves(decoding)
 
-    async def search(self, planner: Callable[[Spec], _Value], spec: Spec, body: Body) -> _Value:
+    async def search(self, planner: Callable[[_Spec], _Value], spec: _Spec, body: Body) -> _Value:
         """Call a function that plans, within the limit on search time, while the client stays."""
-        strategy, seconds = spec.options.optimize, self._settings.max_search_seconds
-        if (
-            (strategy == "auto" or not isinstance(strategy, str))
-            and len(spec.forms) <= _QUICK_OPERANDS
-            and sum(len(form.shape) for form in spec.forms) <= _QUICK_AXES
-            and len(spec.equation) <= _TEXT_BYTES_ON_LOOP
-        ):
+        seconds = self._settings.max_search_seconds
+        if _is_quick(spec):
             return await self._run_light(planner, spec)
         try:
             searching = self._in_worker(self._searching, seconds, planner, spec)
@@ -110,26 +110,30 @@ class Engine:
                 "max_search_seconds",
             ) from None
 
-    async def cost(self, spec: Spec, body: Body) -> Cost:
-        cost = self._costs.get(spec) or await self.search(assess, spec, body)
+    async def cost(self, spec: Any, body: Body) -> Any:
+        """The `Cost` of a `Spec`, or the `ProgramCost` of a `ProgramSpec`."""
+        planner: Any = assess if isinstance(spec, Spec) else assess_program
+        cost = self._costs.get(spec) or await self.search(planner, spec, body)
         _remember(self._costs, spec, cost)
         return cost
 
-    def memory_needed(self, operand_bytes: int, working_bytes: int, cost: Cost) -> int:
+    def memory_needed(self, operand_bytes: int, working_bytes: int, *results: Form) -> int:
         """The total, if the budget could ever hold it."""
-        total = operand_bytes + working_bytes + cost.result.nbytes
+        result_bytes = sum(form.nbytes for form in results)
+        total = operand_bytes + working_bytes + result_bytes
         if total > self.memory.capacity:
             raise MemoryLimitError(
-                f"the result needs {format_bytes(cost.result.nbytes)}, the steps "
+                f"the result needs {format_bytes(result_bytes)}, the steps "
                 f"{format_bytes(working_bytes)} and the operands {format_bytes(operand_bytes)}, "
                 f"past max_memory_bytes={format_bytes(self.memory.capacity)}",
                 "max_memory_bytes",
             )
-        checked_form(*cost.result, "the result")
+        for form in results:
+            checked_form(*form, "the result")
         return total
 
     async def contract(
-        self, spec: Spec, cost: Cost, operands: list[Array], has_left: Callable[[], Awaitable[bool]]
+        self, spec: Spec, cost: Cost, operands: list[Array], has_left: _HasLeft
     ) -> HostArray:
         """Its memory is reserved already. `has_left` says if the client has given up."""
         nbytes = cost.peak_bytes + cost.result.nbytes + sum(each.nbytes for each in operands)
@@ -142,14 +146,29 @@ class Engine:
             ready = self._tiny.get(spec) or await self._run_light(prepare, spec, cost.path)
             _remember(self._tiny, spec, ready)
             return on_host(ready(*operands))
-        if cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES:
-            return await self._run_light(contract, spec, cost.path, operands)
+        is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
+        return await self._run(is_light, has_left, contract, spec, cost.path, operands)
+
+    async def run_program(
+        self, spec: ProgramSpec, cost: ProgramCost, operands: list[Array], has_left: _HasLeft
+    ) -> list[HostArray]:
+        """As `contract`."""
+        nbytes = cost.peak_bytes + sum(each.nbytes for each in (*cost.outputs, *operands))
+        is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
+        arguments = cost.graph, spec.options["backend"], operands
+        return await self._run(is_light and _is_quick(spec), has_left, run_program, *arguments)
+
+    async def _run(
+        self, is_light: bool, has_left: _HasLeft, function: Callable[..., _Value], *arguments: Any
+    ) -> _Value:
+        if is_light:
+            return await self._run_light(function, *arguments)
         with self.share(self._running) as slot:
             await slot.resize(1)
             if await has_left():
                 raise ClientDisconnect
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._heavy, contract, spec, cost.path, operands)
+            return await loop.run_in_executor(self._heavy, function, *arguments)
 
     async def _run_light(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
         return await asyncio.get_running_loop().run_in_executor(self._light, function, *arguments)
@@ -171,7 +190,28 @@ class Engine:
                 ) from None
 
 
-def _remember(latest: dict[Spec, _Value], spec: Spec, value: _Value) -> None:
+def _is_quick(spec: Spec | ProgramSpec) -> bool:
+    """Whether planning needs no process to stop it."""
+    if isinstance(spec, Spec):
+        is_short = len(spec.equation) <= _TEXT_BYTES_ON_LOOP
+        searches: list[tuple[Any, Sequence[Any]]]
+        searches = [(spec.options.optimize, [form.shape for form in spec.forms])]
+    else:
+        is_short = len(spec.graph.steps) <= _QUICK_STEPS
+        searches = [
+            ({**spec.options, **step.options}.get("optimize", "auto"), step.subscripts.terms)
+            for step, _, _ in spec.graph.steps
+            if isinstance(step, Contracting)
+        ]
+    return is_short and all(
+        (strategy == "auto" or not isinstance(strategy, str))
+        and len(terms) <= _QUICK_OPERANDS
+        and sum(map(len, terms)) <= _QUICK_AXES
+        for strategy, terms in searches
+    )
+
+
+def _remember(latest: dict[_Spec, _Value], spec: _Spec, value: _Value) -> None:
     latest.pop(spec, None)
     latest[spec] = value
     if len(latest) > _CALLS_KEPT:

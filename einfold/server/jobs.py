@@ -40,6 +40,7 @@ class Status:
     attempts: int = 0
     finished_at: float | None = None
     error: dict[str, Any] | None = None
+    is_program: bool = False
 
 
 @dataclass

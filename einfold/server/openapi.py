@@ -15,30 +15,50 @@ _MODELS = (
     models.PlanRequest,
     models.EinsumRequest,
     models.JobRequest,
+    models.ProgramRequest,
     models.EinsumReply,
+    models.ProgramReply,
     models.TensorList,
     models.JobInfo,
 )
 _REFERENCE = "#/components/schemas/{model}"
 _SAFETENSORS = {"schema": {"type": "string", "format": "binary", "title": "A safetensors file"}}
 _PRODUCT = {"equation": "ij,jk->ik", "operands": [[[1, 2], [3, 4]], [[5], [6]]]}
+_PAIR = {"shape": [2], "dtype": "float64"}
 _EXAMPLES: dict[type[BaseModel], Any] = {
     models.PlanRequest: {"equation": "ij,jk,kl->il", "shapes": [[900, 8], [8, 900], [900, 2]]},
     models.EinsumRequest: _PRODUCT,
     models.JobRequest: _PRODUCT,
+    models.ProgramRequest: {
+        "program": {
+            "version": 1,
+            "inputs": [_PAIR],
+            "constants": [],
+            "steps": [{"primitive": "exp", "operands": [0], "parameters": {}, **_PAIR}],
+            "outputs": [1],
+            "arguments": {"tuple": ["array"]},
+            "results": "array",
+        },
+        "operands": [{**_PAIR, "data": [0, 1]}],
+    },
     models.Dense: {"shape": [2, 2], "dtype": "float32", "data": [1, 2, 3, 4]},
 }
 
 
-def content(model: type[BaseModel], or_binary: bool = False) -> dict[str, Any]:
+def content(
+    model: type[BaseModel], or_binary: bool = False, other: type[BaseModel] | None = None
+) -> dict[str, Any]:
+    schema = {"oneOf": [_reference(model), _reference(other)]} if other else _reference(model)
     example = {"example": _EXAMPLES[model]} if model in _EXAMPLES else {}
-    kinds: dict[str, Any] = {JSON: {"schema": _reference(model), **example}}
+    kinds: dict[str, Any] = {JSON: {"schema": schema, **example}}
     return {"content": kinds | ({BINARY: _SAFETENSORS} if or_binary else {})}
 
 
-def takes(model: type[BaseModel], or_binary: bool = True) -> dict[str, Any]:
+def takes(
+    model: type[BaseModel], or_binary: bool = True, other: type[BaseModel] | None = None
+) -> dict[str, Any]:
     """A route's `openapi_extra`."""
-    return {"requestBody": {"required": True, **content(model, or_binary)}}
+    return {"requestBody": {"required": True, **content(model, or_binary, other)}}
 
 
 def refusals() -> dict[int | str, dict[str, Any]]:

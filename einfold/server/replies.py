@@ -8,9 +8,11 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from einfold.program.nests import Nest
 from einfold.schemas.binary import BINARY, Encoded, sole_header
 from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray, form_of
 from einfold.schemas.problems import PROBLEM
+from einfold.schemas.programs import outputs_as_json, outputs_header
 from einfold.schemas.text import JSON, json_chunks, write_json
 from einfold.server import disk
 from einfold.server.files import File
@@ -43,14 +45,28 @@ def json_array_reply(array: HostArray, key: str | None) -> Response:
     chunks: Iterable[str] = json_chunks(array)
     if key:
         chunks = chain([f'{{"{key}":'], chunks, ["}"])
-    if array.size <= _NUMBERS_ON_LOOP:
+    return _json_stream(chunks, array.size)
+
+
+def outputs_reply(arrays: list[HostArray], results: Nest | None) -> Response:
+    """A program's outputs: in safetensors, which says how they nest, or else in JSON."""
+    if results is None:
+        return _json_stream(outputs_as_json(arrays), sum(array.size + 1 for array in arrays))
+    return _encoded_reply(Encoded(outputs_header(list(map(form_of, arrays)), results), arrays))
+
+
+def _json_stream(chunks: Iterable[str], numbers: int) -> Response:
+    if numbers <= _NUMBERS_ON_LOOP:
         return Response("".join(chunks), media_type=JSON)
     return StreamingResponse(chunks, media_type=JSON)  # It makes each chunk on a thread.
 
 
 def binary_array_reply(array: HostArray) -> Response:
-    encoded = Encoded(sole_header("result", form_of(array)), [array])
-    if array.nbytes <= CHUNK_BYTES:
+    return _encoded_reply(Encoded(sole_header("result", form_of(array)), [array]))
+
+
+def _encoded_reply(encoded: Encoded) -> Response:
+    if encoded.nbytes <= CHUNK_BYTES:
         return Response(b"".join(encoded.chunks()), media_type=BINARY)
 
     async def chunks() -> AsyncIterator[Chunk]:

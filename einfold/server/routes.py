@@ -5,6 +5,7 @@ from fastapi import APIRouter, Request, Response
 from einfold import __version__
 from einfold.errors import JobError
 from einfold.options import CHOICES
+from einfold.program.primitive import manifest
 from einfold.schemas import models
 from einfold.schemas.binary import BINARY
 from einfold.schemas.forms import SAFETENSORS_CODES
@@ -44,6 +45,22 @@ async def einsum(request: Request) -> Response:
     if wants_binary(request, body.is_binary):
         return replies.binary_array_reply(result)
     return replies.json_array_reply(result, "result")
+
+
+@router.post(
+    "/programs",
+    tags=["contractions"],
+    openapi_extra=takes(models.ProgramRequest),
+    responses={200: content(models.ProgramReply, True)},
+)
+async def run_program(request: Request) -> Response:
+    """Run a program. The reply has the request's format, unless `Accept` names the other."""
+    service, visit = _context(request)
+    body = Body(request, service.settings)
+    outputs, results = await service.run_program(visit, body, request.is_disconnected)
+    return replies.outputs_reply(
+        outputs, results if wants_binary(request, body.is_binary) else None
+    )
 
 
 @router.post("/plan", tags=["contractions"], openapi_extra=takes(models.PlanRequest, False))
@@ -96,11 +113,12 @@ async def delete_tensor(name: str, request: Request) -> Response:
     "/jobs",
     tags=["jobs"],
     status_code=202,
-    openapi_extra=takes(models.JobRequest),
+    openapi_extra=takes(models.JobRequest, other=models.ProgramRequest),
     responses={202: content(models.JobInfo)},
 )
 async def submit_job(request: Request) -> Response:
-    """Accept a contraction to run later. It and its operands are on disk when the reply comes."""
+    """Accept a contraction or a program to run later. All of it is on disk when the reply
+    comes."""
     service, visit = _context(request)
     job = await service.submit(visit, Body(request, service.settings))
     return json_reply(service.jobs.info(job), 202, {"location": f"/v1/jobs/{job.id}"})
@@ -123,21 +141,28 @@ async def cancel_job(id: str, request: Request) -> Response:
     return json_reply(service.jobs.info(job))
 
 
-@router.get("/jobs/{id}/result", tags=["jobs"], responses={200: content(models.EinsumReply, True)})
+@router.get(
+    "/jobs/{id}/result",
+    tags=["jobs"],
+    responses={200: content(models.EinsumReply, True, models.ProgramReply)},
+)
 async def get_job_result(id: str, request: Request) -> Response:
-    """What `/v1/einsum` would have replied, or 409 if the job is unfinished or cancelled."""
+    """What `/v1/einsum` or `/v1/programs` would have replied, or 409 if the job is unfinished or
+    cancelled."""
     service, visit = _context(request)
     job = service.jobs.get(visit.owner, id)
     if job.status.error:
         return replies.problem_reply(job.status.error)
     if job.status.state != "done" or job.result is None:
         raise JobError(f"job {job.id} is {job.status.state}, and has no result")
-    return await _download(request, job.result, "result", job.status.is_binary)
+    return await _download(
+        request, job.result, "outputs" if job.status.is_program else "result", job.status.is_binary
+    )
 
 
 @router.get("/capabilities", tags=["operations"])
 async def capabilities(request: Request) -> Response:
-    """The server's devices, dtypes, options and limits, and your use of its storage."""
+    """The server's devices, dtypes, options, rules and limits, and your use of its storage."""
     service, visit = _context(request)
     settings = service.settings
     backends = [name for name in CHOICES["backend"] if name != "cuda" or service.device is not None]
@@ -149,6 +174,7 @@ async def capabilities(request: Request) -> Response:
             "dtypes": list(SAFETENSORS_CODES),
             "formats": [JSON, BINARY],
             "options": {**CHOICES, "backend": backends},
+            "primitives": manifest(),
             "limits": {name: getattr(settings, name) for name in Limits.model_fields},
             "owner": visit.owner,
             "storage_bytes": service.files.bytes_of[visit.owner],
@@ -161,4 +187,7 @@ async def _download(request: Request, file: File, key: str | None, is_binary: bo
     visit.held.enter_context(file.hold())
     if wants_binary(request, is_binary):
         return await replies.file_reply(file)
-    return replies.json_array_reply(await service.load(visit, file), key)
+    arrays = await service.load(visit, file)
+    if key == "outputs":
+        return replies.outputs_reply(arrays, None)
+    return replies.json_array_reply(arrays[0], key)

@@ -4,20 +4,24 @@ A binary body's data is read last, so a request is refused on its header alone.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
+from pydantic import BaseModel
 
 from einfold.api.placement import choose_backend
 from einfold.errors import OverloadError
+from einfold.executor.backend import Array
+from einfold.program.nests import Nest
 from einfold.schemas.binary import sole_header, write_header
 from einfold.schemas.forms import Chunk, Form, HostArray, chunks_of
-from einfold.schemas.models import EinsumRequest, JobRequest
+from einfold.schemas.models import EinsumRequest, JobRequest, ProgramRequest
+from einfold.schemas.programs import outputs_header
 from einfold.server import decode, disk
 from einfold.server.body import Body
 from einfold.server.budget import Share
@@ -25,11 +29,12 @@ from einfold.server.database import Database
 from einfold.server.engine import Engine
 from einfold.server.files import File, Files
 from einfold.server.jobs import Job, Jobs, Status
+from einfold.server.programs import ProgramSpec, describe_program
 from einfold.server.settings import Settings, fit_to_machine
-from einfold.server.spec import Cost, Spec, plan_as_json
+from einfold.server.spec import plan_as_json
 from einfold.server.stages import is_worth_staging
 from einfold.server.tensors import Cache, Stored, Tensors
-from einfold.server.work import describe_work
+from einfold.server.work import Work, describe_work
 
 
 @dataclass
@@ -45,8 +50,9 @@ class Visit:
 
 class _Admitted(NamedTuple):
     call: decode.Call
-    spec: Spec
-    cost: Cost
+    spec: Any
+    cost: Any
+    """A `Spec` and its `Cost`, or a `ProgramSpec` and its `ProgramCost`."""
     resident: dict[str, Stored]
     memory: Share
 
@@ -80,36 +86,28 @@ class Service:
         self, visit: Visit, body: Body, has_left: Callable[[], Awaitable[bool]]
     ) -> HostArray | Stored:
         """The result, or where it was stored. `has_left` says if the client has given up."""
-        engine = self.engine
-        call, spec, cost, resident, memory = await self._admit(visit, body, EinsumRequest)
-        subject, advice = "the plan has {} multiply-adds", "; submit it as a job"
-        self.settings.require("max_multiply_adds", cost.multiply_adds, subject, advice)
-        # Only what an idle server could not do is refused for good.
-        overflow = self.cache.overflow(resident.values())
-        needed = engine.memory_needed(_bytes(call.tensors.forms) + overflow, cost.peak_bytes, cost)
+        admitted = await self._admit(visit, body, EinsumRequest)
+        call, spec, cost, _, _ = admitted
+        needed = self._needed_now(admitted, cost.result)
         target = None if call.into is None else self._allot(visit, call.into, cost.result)
-        copies = visit.held.enter_context(self.cache.use(resident.values())) if resident else {}
-        needed += _bytes([c.stored.form for c in copies.values() if not c.is_cached]) - overflow
-        if needed > engine.memory.capacity:
-            raise OverloadError(
-                "other requests are using the part of max_cache_bytes that the resident operands "
-                "need, and they do not fit max_memory_bytes",
-                "max_cache_bytes",
-            )
-        await memory.resize(needed)
-
-        arrays = [await body.read_array(form) for form in call.tensors.streamed]
-        await body.finish()
-        arrays += call.tensors.inline
-        loaded = {name: await copy.array() for name, copy in copies.items()}
-        operands = [loaded[n] if isinstance(n, str) else arrays[n] for n in call.operands]
-        result = await engine.contract(spec, cost, operands, has_left)
+        operands = await self._operands(visit, body, admitted, needed)
+        result = await self.engine.contract(spec, cost, operands, has_left)
         if target is None:
             return result
         await _write(target.file, sole_header("tensor", target.form), body, [], [result])
         visit.may_have_committed = True
         await self.tensors.assign(target)
         return target
+
+    async def run_program(
+        self, visit: Visit, body: Body, has_left: Callable[[], Awaitable[bool]]
+    ) -> tuple[list[HostArray], Nest]:
+        """The outputs, and how they nest."""
+        admitted = await self._admit(visit, body, ProgramRequest)
+        _, spec, cost, _, _ = admitted
+        needed = self._needed_now(admitted, *cost.outputs)
+        operands = await self._operands(visit, body, admitted, needed)
+        return await self.engine.run_program(spec, cost, operands, has_left), spec.results
 
     async def put(self, visit: Visit, body: Body, name: str) -> Stored:
         memory = self._memory(visit)
@@ -128,14 +126,17 @@ class Service:
         self.settings.require("max_job_multiply_adds", cost.multiply_adds, subject)
         forms = call.tensors.forms
         operand_bytes = _bytes(forms + [each.form for each in resident.values()])
-        needed = self.engine.memory_needed(operand_bytes, cost.peak_bytes, cost)
-        in_stages = is_worth_staging(cost, self.engine.memory.capacity - needed)
-        needed += cost.intermediate_bytes * in_stages
+        is_program = isinstance(spec, ProgramSpec)
+        outputs = cost.outputs if is_program else [cost.result]
+        needed = self.engine.memory_needed(operand_bytes, cost.peak_bytes, *outputs)
 
         def allot(nbytes: int) -> File:
             return visit.held.enter_context(self.files.allot(visit.owner, nbytes))
 
-        result = allot(len(sole_header("result", cost.result)) + cost.result.nbytes)
+        header = (
+            outputs_header(outputs, spec.results) if is_program else sole_header("result", *outputs)
+        )
+        result = allot(len(header) + _bytes(outputs))
         inputs = [each.file for each in resident.values()]
         if forms:
             header = write_header({str(number): form for number, form in enumerate(forms)}, {})
@@ -149,19 +150,30 @@ class Service:
         # Only what the saved work names would be found again after a restart.
         named = dict(operands)
         inputs = [file for file in inputs if file.path.name in named]
-        status = Status(result.path.name, result.nbytes, spec.options.order, body.is_binary)
+        if is_program:
+            work = Work(
+                "", None, spec.options, operands, needed, False, describe_program(spec, cost)
+            )
+        else:
+            in_stages = is_worth_staging(cost, self.engine.memory.capacity - needed)
+            needed += cost.intermediate_bytes * in_stages
+            work = describe_work(spec, cost.path, operands, needed, in_stages)
+        order = work.options.get("order", "C")
+        status = Status(
+            result.path.name, result.nbytes, order, body.is_binary, is_program=is_program
+        )
         job = Job(uuid4().hex, visit.owner, status, result, inputs)
         visit.may_have_committed = True
-        await self.jobs.accept(job, describe_work(spec, cost.path, operands, needed, in_stages))
+        await self.jobs.accept(job, work)
         return job
 
-    async def load(self, visit: Visit, file: File) -> HostArray:
-        """A stored tensor or result, for a reply in JSON."""
+    async def load(self, visit: Visit, file: File) -> list[HostArray]:
+        """A stored tensor, or what a job made, for a reply in JSON."""
         self.settings.require("max_memory_bytes", file.nbytes, "the tensor takes {}")
         await self._memory(visit).resize(file.nbytes)
-        return (await asyncio.to_thread(disk.load, file.path))[0]
+        return await asyncio.to_thread(disk.load, file.path)
 
-    async def _admit(self, visit: Visit, body: Body, model: type[JobRequest]) -> _Admitted:
+    async def _admit(self, visit: Visit, body: Body, model: type[BaseModel]) -> _Admitted:
         """Decode and plan. The resident operands are held at the values that they have now."""
         memory = self._memory(visit)
         call = await self.engine.decode(body, memory, decode.decode_call, body.is_binary, model)
@@ -176,6 +188,37 @@ class Service:
             forms=tuple(resident[n].form if isinstance(n, str) else forms[n] for n in call.operands)
         )
         return _Admitted(call, spec, await self.engine.cost(spec, body), resident, memory)
+
+    def _needed_now(self, admitted: _Admitted, *results: Form) -> int:
+        """The memory for a request, apart from its resident operands. Only what an idle server
+        could not do is refused for good."""
+        call, _, cost, resident, _ = admitted
+        subject, advice = "the plan has {} multiply-adds", "; submit it as a job"
+        self.settings.require("max_multiply_adds", cost.multiply_adds, subject, advice)
+        overflow = self.cache.overflow(resident.values())
+        operand_bytes = _bytes(call.tensors.forms) + overflow
+        return self.engine.memory_needed(operand_bytes, cost.peak_bytes, *results) - overflow
+
+    async def _operands(
+        self, visit: Visit, body: Body, admitted: _Admitted, needed: int
+    ) -> list[Array]:
+        """Reserve the memory, and then read them."""
+        call, _, _, resident, memory = admitted
+        copies = visit.held.enter_context(self.cache.use(resident.values())) if resident else {}
+        needed += _bytes([c.stored.form for c in copies.values() if not c.is_cached])
+        if needed > self.engine.memory.capacity:
+            raise OverloadError(
+                "other requests are using the part of max_cache_bytes that the resident operands "
+                "need, and they do not fit max_memory_bytes",
+                "max_cache_bytes",
+            )
+        await memory.resize(needed)
+
+        arrays = [await body.read_array(form) for form in call.tensors.streamed]
+        await body.finish()
+        arrays += call.tensors.inline
+        loaded = {name: await copy.array() for name, copy in copies.items()}
+        return [loaded[n] if isinstance(n, str) else arrays[n] for n in call.operands]
 
     async def _settle(self, body: Body, tensors: decode.Tensors, memory: Share) -> None:
         """After decoding, only the arrays that came of it take up memory."""
@@ -208,5 +251,5 @@ async def _write(
     await file.write(pieces(), chain.from_iterable(map(chunks_of, arrays)))
 
 
-def _bytes(forms: list[Form]) -> int:
+def _bytes(forms: Sequence[Form]) -> int:
     return sum(form.nbytes for form in forms)

@@ -36,6 +36,7 @@ class Limits(BaseSettings):
     max_nesting: Annotated[int, Field(ge=4, le=200)] = NESTING
     max_equation_length: PositiveInt = 1_000_000
     max_operands: PositiveInt = 20_000
+    max_program_steps: PositiveInt = 100_000
     max_exhaustive_operands: PositiveInt = 12
     max_search_seconds: Positive = 30
     max_multiply_adds: Positive = 1e13

@@ -9,8 +9,10 @@ from einfold.planner.dtypes import read_dtype
 from einfold.planner.order.paths import Path
 from einfold.planner.parse import Equation
 from einfold.schemas.binary import Encoded, sole_header
-from einfold.schemas.forms import dtype_name, form_of
+from einfold.schemas.forms import HostArray, dtype_name, form_of
+from einfold.schemas.programs import outputs_header
 from einfold.server import disk
+from einfold.server.programs import run_as_job
 from einfold.server.spec import Spec, contract
 from einfold.server.stages import contract_in_stages
 
@@ -27,6 +29,8 @@ class Work(NamedTuple):
     """For each, the name of a file and the number of a tensor in it."""
     memory_bytes: int
     in_stages: bool
+    program: dict[str, Any] | None = None
+    """If there is one it runs, and `equation`, `dtype` and `in_stages` mean nothing."""
 
 
 def describe_work(
@@ -45,6 +49,17 @@ def perform(work: Work, result: FilePath, report: Callable[[float], None]) -> No
     """Read the operands from the files beside `result`, and write that."""
     loaded = {name: disk.load(result.with_name(name)) for name in dict(work.operands)}
     operands = [loaded[name][number] for name, number in work.operands]
+    if work.program:
+        arrays, results = run_as_job(work.program, work.options["backend"], operands, report)
+        header = outputs_header(list(map(form_of, arrays)), results)
+    else:
+        arrays = [_contract(work, operands, report)]
+        header = sole_header("result", form_of(arrays[0]))
+    result.unlink(missing_ok=True)  # An interrupted attempt may have written part of it.
+    disk.append(result, Encoded(header, arrays).chunks(), True)
+
+
+def _contract(work: Work, operands: list[HostArray], report: Callable[[float], None]) -> HostArray:
     equation: Any = work.equation
     if not isinstance(equation, str):
         *terms, output = (tuple(... if n is None else n for n in term) for term in equation)
@@ -52,6 +67,4 @@ def perform(work: Work, result: FilePath, report: Callable[[float], None]) -> No
     dtype = None if work.dtype is None else read_dtype(work.dtype)
     spec = Spec(equation, tuple(map(form_of, operands)), dtype, read_options(work.options))
     call = (spec, tuple(map(tuple, spec.options.optimize)), operands)
-    array = contract_in_stages(*call, report) if work.in_stages else contract(*call)
-    result.unlink(missing_ok=True)  # An interrupted attempt may have written part of it.
-    disk.append(result, Encoded(sole_header("result", form_of(array)), [array]).chunks(), True)
+    return contract_in_stages(*call, report) if work.in_stages else contract(*call)

@@ -185,8 +185,6 @@ RECIPES = {
         "x,k->[x+k]", positive(4), positive(3), semiring="max-times"
     ),
 }
-for _name in [n for n in RECIPES if "window" in n or "fixed" in n or "only" in n]:
-    del RECIPES[_name]  # Until the engine runs windows.
 
 
 def draw(name, seed=0):

@@ -52,6 +52,11 @@ class Contracting(Primitive, is_abstract=True):
         return equation, {**self.options, **options, **planned, "semiring": self.semiring}
 
     @property
+    def runs(self) -> int:
+        """At most how many times it runs that einsum."""
+        return 1
+
+    @property
     def is_limited(self) -> bool:
         """If so it is never cut into steps, whose results would have to be kept whole."""
         return any(self.options.get(limit) is not None for limit in LIMITS)
@@ -153,6 +158,10 @@ class WeightedSum(Contracting):
 
     factors: int
 
+    @property
+    def runs(self) -> int:
+        return 1 << self.factors
+
     def infer(self, *operands: Form) -> Form:
         if self.semiring != "log" or not 0 < self.factors < len(operands):
             raise OptionError(f"{self.name} needs the log semiring, a factor and a logarithm")
@@ -163,7 +172,7 @@ class WeightedSum(Contracting):
     def cost(self, result: Form, *operands: Form) -> tuple[int, int]:
         factors = operands[: self.factors]
         nbytes = 3 * (result.nbytes + sum(form.nbytes for form in factors))
-        return nbytes // result.dtype.itemsize * 2**self.factors, nbytes
+        return nbytes // result.dtype.itemsize * self.runs, nbytes
 
     def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
         xp, contract = machine.arrays, machine.contraction(self, operands)

@@ -1,0 +1,36 @@
+"""From a function or a program and its operands to a request."""
+
+from functools import lru_cache
+from typing import Any
+
+from einfold.api.placement import common_device, is_cupy
+from einfold.api.program import Program, fitted, read_defaults, record
+from einfold.client.calls import Delivery, attach
+from einfold.client.handles import Handle
+from einfold.program.nests import flatten
+from einfold.program.stored import open_document
+from einfold.schemas.binary import Encoded, encode
+
+_document = lru_cache(maxsize=64)(open_document)
+
+
+def program_request(
+    fn: Any, operands: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Encoded, Delivery]:
+    """The program's constants go as tensors, like its operands."""
+    defaults = read_defaults(options)
+    leaves: list[Any] = []
+    if isinstance(fn, Program):
+        graph, constants, arguments, results = fn._stored
+        leaves = arguments.leaves_of(operands, "the program's arguments")
+    else:
+        arguments = flatten(operands, leaves)
+        graph, constants, _, results = record(fn, arguments, leaves)
+    for at, (leaf, form) in enumerate(zip(leaves, graph.inputs)):
+        if not isinstance(leaf, Handle):  # That may be stale, so the server checks it.
+            leaves[at] = fitted(leaf, form, at)
+    arrays = [leaf for leaf in leaves if not isinstance(leaf, Handle)]
+    device = common_device([*arrays, *filter(is_cupy, constants)])
+    entries, attached = attach([*leaves, *constants])
+    request = {**defaults, "program": _document(graph, results), "operands": entries}
+    return encode(attached, request), Delivery("C", device)

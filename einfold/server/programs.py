@@ -1,0 +1,134 @@
+"""A program without its data: what it may be, what it costs, and running it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einfold.api.placement import current, move
+from einfold.api.program import read_defaults, require_form
+from einfold.api.routine import load, plan_of, plan_tree
+from einfold.errors import DeviceError, ShapeError
+from einfold.executor.backend import Array
+from einfold.options import ByLabel
+from einfold.program.costs import tally
+from einfold.program.graph import Graph
+from einfold.program.nests import Nest
+from einfold.program.planning import planned
+from einfold.program.primitives.einsum import Contracting
+from einfold.program.stored import from_document, open_document
+from einfold.program.tracer import form_of
+from einfold.schemas.forms import Form, HostArray
+from einfold.server.settings import Settings
+from einfold.server.spec import device_for, on_host
+
+_EXHAUSTIVE = ("optimal", "branch-all")  # opt_einsum's searches that take factorial time.
+_PROGRAMS_KEPT = 64
+_REPORTS = 100  # Of a job's progress. Each waits for the GPU.
+_loaded = lru_cache(_PROGRAMS_KEPT)(load)
+
+
+class ProgramSpec(NamedTuple):
+    """Hashable, so that it keys the cache of costs."""
+
+    graph: Graph
+    results: Nest
+    forms: tuple[Form, ...]
+    """Of the operands, and then of the constants."""
+    options: ByLabel
+    """With a backend that is not `"auto"`."""
+
+
+class ProgramCost(NamedTuple):
+    """What admission needs of a planned program."""
+
+    graph: Graph
+    done_after: tuple[int, ...]
+    """The multiply-adds up to and including each step."""
+    multiply_adds: int
+    peak_bytes: int
+    """Beyond the operands and the outputs."""
+    outputs: tuple[Form, ...]
+
+
+def read_program(
+    document: Mapping[str, Any], count: int, given: Mapping[str, Any], settings: Settings
+) -> tuple[ProgramSpec, Sequence[HostArray]]:
+    """Also returns its constants. `count` is the number of the request's operands."""
+    if isinstance(steps := document.get("steps"), list):
+        settings.require("max_program_steps", len(steps), "the program has {} steps")
+    graph, constants, _, results = from_document(document)
+    settings.require("max_operands", len(graph.inputs), "the program has {} inputs")
+    settings.require("max_operands", len(graph.outputs), "the program has {} outputs")
+    if count != (expected := len(graph.inputs) - len(constants)):
+        raise ShapeError(f"the program takes {expected} operand(s), but {count} were given")
+    options = read_defaults(given)
+    if options.get("backend", "auto") == "auto":
+        options = ByLabel({**options, "backend": settings.backend})
+    require_allowed(options.get("optimize"), options["backend"], 0, settings)
+    labels = 0
+    for primitive, operands, _ in graph.steps:
+        settings.require("max_operands", len(operands), "a step has {} operands")
+        if isinstance(primitive, Contracting):
+            labels += len(primitive.subscripts.axes)
+            own = {**options, **primitive.options}
+            require_allowed(own.get("optimize"), own["backend"], len(operands), settings)
+    settings.require("max_equation_length", labels, "the equations' lengths add up to {}")
+    return ProgramSpec(graph, results, (), options), constants
+
+
+def require_allowed(strategy: Any, backend: str, count: int, settings: Settings) -> None:
+    """Raise unless the server may plan and run a contraction of `count` operands in this way."""
+    if isinstance(strategy, str) and strategy.lower() in _EXHAUSTIVE:
+        subject = f"optimize={strategy!r} would try every order of {{}} operands"
+        settings.require("max_exhaustive_operands", count, subject, "; use 'auto'")
+    if backend == "cuda" != settings.backend:
+        raise DeviceError(f"backend 'cuda' is off: this server has --backend {settings.backend}")
+
+
+def assess_program(spec: ProgramSpec) -> ProgramCost:
+    for position, (given, form) in enumerate(zip(spec.forms, spec.graph.inputs)):
+        require_form(form_of(given), form, position)
+    graph = planned(spec.graph, plan_tree, spec.options)
+    work, peak_bytes = tally(graph, plan_of)
+    outputs = tuple(Form(*form) for form in graph.results)
+    return ProgramCost(graph, tuple(accumulate(work)), sum(work), peak_bytes, outputs)
+
+
+def run_program(
+    graph: Graph,
+    backend: str,
+    operands: Sequence[Array],
+    after_step: Callable[[int], None] | None = None,
+) -> list[HostArray]:
+    """Run the graph of `assess_program`. The operands may be on the host or the device."""
+    device = device_for(backend)
+    with current(device):
+        placed = [move(operand, device) for operand in operands]
+        outputs = _loaded(graph, device).run(placed, after_step=after_step)
+        return [on_host(outputs.pop(0)) for _ in graph.outputs]
+
+
+def describe_program(spec: ProgramSpec, cost: ProgramCost) -> dict[str, Any]:
+    """What a job saves, in JSON's types."""
+    shares = [done * _REPORTS // max(cost.multiply_adds, 1) for done in cost.done_after]
+    return {"document": open_document(cost.graph, spec.results), "shares": shares}
+
+
+def run_as_job(
+    saved: Mapping[str, Any],
+    backend: str,
+    operands: Sequence[HostArray],
+    report: Callable[[float], None],
+) -> tuple[list[HostArray], Nest]:
+    graph, _, _, results = from_document(saved["document"])
+    shares, device = [0, *saved["shares"]], device_for(backend)
+
+    def after_step(count: int) -> None:
+        if shares[count] > shares[count - 1]:
+            move(move(np.zeros(()), device), None)  # A launch returns before the work is done.
+            report(shares[count] / _REPORTS)
+
+    return run_program(graph, backend, operands, after_step), results
