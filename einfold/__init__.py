@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from einfold.api.axes import tensordot, transpose
 from einfold.api.compile import compile, plan
 from einfold.api.contraction import Contraction
-from einfold.api.einsum import einsum, tensordot, transpose
+from einfold.api.einsum import einsum
 from einfold.errors import (
     AccessError,
     ArgumentError,

@@ -1,20 +1,21 @@
-"""One-shot calls with NumPy's signatures, served from two bounded caches."""
+"""The one-shot call, with NumPy's signature, served from bounded caches."""
 
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from operator import index
 from typing import Any
 
 import numpy as np
 
 from einfold.api.blueprint import draw_up
 from einfold.api.contraction import Contraction, require_array
-from einfold.api.dispatch import stand_in_for, with_shapes
+from einfold.api.dispatch import stand_in_for
 from einfold.api.intake import form_of
 from einfold.api.placement import Device, as_arrays, common_device
-from einfold.api.shortcuts import Shortcuts, with_shortcut
-from einfold.errors import ArgumentError, EquationError, ShapeError
+from einfold.api.recall import latest, learn, recall
+from einfold.api.shortcuts import taking_numbers
+from einfold.errors import EquationError
 from einfold.executor.backend import ArrayForm
+from einfold.executor.cpu.drafts import draft_for
 from einfold.options import Options, read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, promote, read_dtype, require_cast, result_dtype
@@ -24,9 +25,6 @@ from einfold.planner.parse import Equation, parse, parse_interleaved
 _CALLS_KEPT = 512
 _MISSING: Any = object()
 _TEXT = (str, bytes)
-
-_shortcuts: dict[Hashable, Shortcuts] = {}
-"""By equation and options, the shortcuts of the latest calls."""
 
 
 def einsum(
@@ -56,7 +54,7 @@ def einsum(
             key, arrays = (key, "out"), (*arrays, out)
         if not is_plain:
             key = (key, dtype, order, casting, *options.items())
-        shortcuts = _shortcuts.get(key, ())
+        shortcuts = latest.get(key, ())
     except TypeError:  # Something cannot be hashed, such as a path in a list.
         key, shortcuts = None, ()
     for shortcut in shortcuts:
@@ -65,6 +63,13 @@ def einsum(
             return result
 
     parsed, operands = read_call(equation, operands)
+    if is_plain and out is None and len(operands) == 2 and type(operands[0]) is np.ndarray:
+        draft = draft_for(parsed)
+        if draft and (result := draft(operands)) is not None:
+            return result
+    if shortcuts and (result := recall(key, arrays)) is not None:
+        return result
+
     options = {**options, "order": order, "casting": casting}
     if stand_in := stand_in_for(operands):
         return stand_in(parsed, operands, out, dtype, options)
@@ -80,49 +85,8 @@ def einsum(
     result = contraction(*given, out=out)
     learnt = contraction._shortcuts if out is None else contraction._shortcuts_into
     if key is not None and learnt:
-        if len(_shortcuts) >= _CALLS_KEPT:
-            _shortcuts.clear()
-        _shortcuts[key] = with_shortcut(shortcuts, learnt[0])
+        learn(key, arrays, taking_numbers(learnt[0], arrays))
     return result
-
-
-def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
-    """Sum products over paired axes, as `numpy.tensordot` does. It takes `einsum`'s options."""
-    a, b = with_shapes((a, b))
-    try:
-        count = index(axes)
-    except TypeError:
-        try:
-            a_axes, b_axes = axes
-        except (TypeError, ValueError):
-            raise ArgumentError("axes must be a count, or a pair of sequences of axes") from None
-    else:
-        if count < 0:
-            raise ShapeError(f"axes={count} is negative")
-        a_axes, b_axes = range(-count, 0), range(count)
-    a_axes, b_axes = _read_axes(a_axes, a.ndim), _read_axes(b_axes, b.ndim)
-    a_sizes, b_sizes = [a.shape[n] for n in a_axes], [b.shape[n] for n in b_axes]
-    if a_sizes != b_sizes:
-        raise ShapeError(
-            f"axes {a_axes} of operand 0 have sizes {a_sizes}, "
-            f"but axes {b_axes} of operand 1 have sizes {b_sizes}"
-        )
-    left = list(range(a.ndim))
-    right = [a_axes[b_axes.index(n)] if n in b_axes else a.ndim + n for n in range(b.ndim)]
-    output = [label for label in left + right if label not in a_axes]
-    result = einsum(f"{_letters(left)},{_letters(right)}->{_letters(output)}", a, b, **options)
-    return np.asarray(result) if isinstance(result, np.generic) else result
-
-
-def transpose(a: Any, axes: Any = None) -> Any:
-    """A view with its axes permuted, as `numpy.transpose` gives."""
-    array = a if isinstance(a, np.ndarray) else with_shapes((a,))[0]  # A subclass stays one.
-    order = range(array.ndim)[::-1] if axes is None else _read_axes(axes, array.ndim)
-    if len(order) != array.ndim:
-        raise ShapeError(f"axes {order} do not name all {array.ndim} axes of the operand")
-    if not isinstance(a, np.ndarray) and stand_in_for([a]):
-        return einsum(f"{_letters(range(a.ndim))}->{_letters(order)}", a)
-    return array.transpose(tuple(order))
 
 
 def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Equation, tuple[Any, ...]]:
@@ -166,19 +130,3 @@ def _dtype_with_out(arrays: Sequence[Any], out: Any, dtype: DType | None, castin
         dtype = promote([result_dtype(dtypes, None, "unsafe"), out.dtype])
     require_cast(out.dtype, dtype, casting, "out")
     return dtype
-
-
-def _read_axes(axes: Any, rank: int) -> list[int]:
-    try:
-        given = [index(axis) for axis in axes] if hasattr(axes, "__iter__") else [index(axes)]
-    except TypeError:
-        raise ArgumentError(f"axes must be integers, not {axes!r}") from None
-    if any(not -rank <= axis < rank for axis in given) or len({n % rank for n in given}) < len(
-        given
-    ):
-        raise ShapeError(f"axes {given} are not distinct axes of an operand with {rank}")
-    return [axis % rank for axis in given]
-
-
-def _letters(labels: Sequence[int]) -> str:
-    return "".join(chr(0x100 + label) for label in labels)

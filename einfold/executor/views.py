@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import lru_cache
+from operator import methodcaller
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -28,6 +29,8 @@ def viewer(axes: Labels, labels: Labels) -> Callable[[Array], Array]:
             del remaining[second], remaining[first]
             remaining.append(label)
     order = tuple(map(remaining.index, labels))
+    if not drops and not diagonals:
+        return methodcaller("transpose", order)
 
     def view_of(array: Array) -> Array:
         view = array[index] if drops else array

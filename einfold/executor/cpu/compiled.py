@@ -5,10 +5,12 @@ from functools import partial
 
 from einfold.executor.allocation import BYTES_WORTH_RECYCLING
 from einfold.executor.backend import Array, ArrayForm, Shortcut
-from einfold.executor.cpu import loader, records
+from einfold.executor.cpu import kits, loader, records
 from einfold.executor.cpu.encode import Words, encode
+from einfold.planner.cpu.light import LIGHT_DTYPES
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Schedule
+from einfold.planner.semiring import SUM_PRODUCT
 
 
 class CompiledExecutable:
@@ -19,6 +21,8 @@ class CompiledExecutable:
         self._runtime = loader.runtime()
         address = partial(loader.kernel_address, program.machine.isa)
         self._words = encode(program, working_dtype(problem.dtype), len(problem.operands), address)
+        if problem.dtype.char in LIGHT_DTYPES and problem.semiring == SUM_PRODUCT:
+            kits.admit(problem.dtype)
         self._run = self._runtime.bind("run", self._words)
 
     def run(self, operands: Sequence[Array], result: Array) -> None:

@@ -11,7 +11,7 @@ from einfold.executor.cpu.records import WORD, size_of
 from einfold.executor.cpu.tables import BlockTables, Table
 from einfold.executor.cpu.tasks import cut_into_tasks
 from einfold.planner.cpu.costs import cover
-from einfold.planner.cpu.machine import CACHE_LINE, pack_name, tile_name
+from einfold.planner.cpu.machine import CACHE_LINE, CYCLES_WORTH_THE_GIL, pack_name, tile_name
 from einfold.planner.cpu.nest import (
     RESULT,
     TENSORS,
@@ -23,8 +23,6 @@ from einfold.planner.cpu.nest import (
     Tiling,
 )
 from einfold.planner.dtypes import DType
-
-_CYCLES_WORTH_THE_GIL = 20_000  # A shorter run keeps it, and uses no workers.
 
 Addresses = Callable[[DType, str], int]
 
@@ -72,7 +70,7 @@ class _Encoder:
             tasks=self._words.add(tasks)[0],
             task_count=len(tasks),
             workers=program.workers,
-            releases_gil=cycles > _CYCLES_WORTH_THE_GIL,
+            releases_gil=cycles > CYCLES_WORTH_THE_GIL,
             operands=self._operands,
             workspace_bytes=program.workspace_bytes,
             private_offset=program.shared_bytes,

@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import binding
 
 from einfold.executor.backend import Array, ArrayForm
-from einfold.planner.cpu import machine
+from einfold.planner.cpu import light, machine
 from einfold.planner.cpu.machine import Isa
 from einfold.planner.dtypes import DType
 
@@ -89,7 +89,7 @@ class Runtime:
         self._new_function.restype = ctypes.py_object
         self._definitions = {
             name: _MethodDefinition(name.encode(), library.address(name), _METH_O, None)
-            for name in ("run", "shortcut", "shortcut_into")
+            for name in ("run", "shortcut", "shortcut_into", "draft")
         }
         self._handler = _MemoryHandler(
             b"einfold", 1, None, *map(library.address, _ALLOCATOR_FUNCTIONS)
@@ -181,7 +181,8 @@ def _object_code(isa: Isa, dtype: DType | None) -> bytes:
 def _cache_folder() -> Path:
     """A folder for this very source, LLVM, Python and processor family."""
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("kernels/*.py")), here / "records.py", Path(machine.__file__)]
+    planned = (Path(str(module.__file__)) for module in (machine, light))
+    sources = [*sorted(here.glob("kernels/*.py")), here / "records.py", *planned]
     versions = f"{llvmlite.__version__} {sys.version} {binding.get_process_triple()}"
     digest = _checksum(b"".join([versions.encode(), *map(Path.read_bytes, sources)])).hex()
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

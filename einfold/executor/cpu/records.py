@@ -7,6 +7,8 @@ and a kernel gets the same records filled with the values that it loaded.
 
 from typing import Any, NamedTuple, TypeAlias
 
+from einfold.planner.cpu.machine import MOST_ROWS
+
 Field: TypeAlias = Any
 WORD = 8
 DOT_WAYS = 4
@@ -218,6 +220,59 @@ class Signature(NamedTuple):
     """The addresses of the program's remaining operands."""
     allocator: Field
     """The address of a NumPy memory handler for the result, or 0 for the usual one."""
+
+
+class Pair(NamedTuple):
+    """The head of a draft: an equation of two operands, for any shapes."""
+
+    first_rank: Field
+    second_rank: Field
+    result_rank: Field
+    batch: Field
+    """Four tables of `Label`s, each of which ends where the next starts."""
+    first: Field
+    """The labels that only the first operand and the result have."""
+    second: Field
+    summed: Field
+    end: Field
+    kits: Field
+    """The address of a `Kit` for each of the light dtypes."""
+    allocator: Field
+
+
+class Label(NamedTuple):
+    """The axis that has a label in each tensor, or -1."""
+
+    first: Field
+    second: Field
+    result: Field
+
+
+class Kit(NamedTuple):
+    """One dtype's kernels and figures. Its fields are addresses, and all 0 until it is loaded."""
+
+    dtype: Field
+    itemsize: Field
+    parts: Field
+    lanes: Field
+    packed_bytes: Field
+    """How much of the right operand is packed at a time."""
+    copy: Field
+    transpose: Field
+    gather: Field
+    scalar_tiles: Field
+    """A `Tiles` record."""
+    outer_tiles: Field
+
+
+class Tiles(NamedTuple):
+    """A table follows, with a row of `TILES_ROW` words for each width from 1 on: the height of
+    the tallest tile, and then the function of each height from 1 on."""
+
+    widest: Field
+
+
+TILES_ROW = 1 + MOST_ROWS
 
 
 def size_of(record: Any) -> int:

@@ -36,7 +36,7 @@ _BLOCKS_PER_CACHE = 8
 # picked by timing products beside OpenBLAS; half or twice any of them costs a few per cent.
 _OUTER_TERM_BYTES, _OUTER_LEAST_TERMS = 2048, 256
 _OUTER_VECTORS, _OUTER_ROWS = 64, 96
-_RIGHT_SHARE = 0.4
+RIGHT_SHARE = 0.4
 _ROWS_PER_CACHE = 128  # With fewer rows the right block is used up at once, so it can be smaller.
 _OTHER_SIDE = 32  # Rows and columns of the other kinds: enough to pay for packing.
 
@@ -105,6 +105,8 @@ class Block:
             only_reads = product.cold[RIGHT] and volume(self._groups[ROWS]) <= 2
             self._limits[SUMMED] = _FEW_STREAMS if only_reads else _MOST_STREAMS
 
+        if product.is_chained:
+            self._grow(SUMMED, volume(summed))
         self._grow(self._along, _TILE_VECTORS * self._lanes)
         for tensor in large:
             self._lengthen(tensor, _SHORTEST_RUN_BYTES // self._itemsize)
@@ -127,7 +129,7 @@ class Block:
     def _grow_for_outer_tiles(self) -> None:
         terms = max(_OUTER_TERM_BYTES // self._itemsize, _OUTER_LEAST_TERMS)
         self._grow(SUMMED, min(terms, self._limits[SUMMED]))
-        share = min(_RIGHT_SHARE, volume(self._groups[ROWS]) / _ROWS_PER_CACHE)
+        share = min(RIGHT_SHARE, volume(self._groups[ROWS]) / _ROWS_PER_CACHE)
         vectors = int(self._cache * share) // self._volumes[SUMMED] // self._lanes
         self._grow(COLUMNS, min(max(vectors, 2 * _TILE_VECTORS), _OUTER_VECTORS) * self._lanes)
         self._grow(ROWS, _OUTER_ROWS)

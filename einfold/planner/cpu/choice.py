@@ -49,6 +49,8 @@ class Product(NamedTuple):
     """Whether the result's strides are still to be chosen."""
     cold: tuple[bool, ...]
     """Whether each tensor is likely to be far from the core."""
+    is_chained: bool = False
+    """Whether each sum must be one chain of multiply-adds, in the order of the summed group."""
     is_swapped: bool = False
     """Whether left and right are the step's second and first input."""
 
@@ -96,7 +98,7 @@ def best_choice(product: Product, isa: Isa) -> Choice:
     """The cheapest of all the sensible ways."""
     best = scalar_choice(product)
     best = best._replace(cycles=best.cycles * term_cycles(isa.semiring) / term_cycles(SUM_PRODUCT))
-    if product.converted():  # The scalar tile packs nothing.
+    if product.converted() or product.is_chained:  # The scalar tile neither packs nor fuses.
         best = best._replace(cycles=inf)
     for unpacked in sorted(_unpacked_choices(product, isa), key=lambda choice: choice.cycles):
         if unpacked.cycles < best.cycles:
@@ -142,7 +144,7 @@ def _unpacked_choices(product: Product, isa: Isa) -> Iterator[Choice]:
     batch, rows, columns, summed = product.groups
     if batch and (rows or columns):
         yield from _vector_choices("lanes", product, product.groups, isa)
-    if summed:
+    if summed and not product.is_chained:
         yield from _vector_choices("dot", product, product.groups, isa)
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from einfold.planner import reference
 from einfold.planner.cpu.choice import Product, is_better_summed_last
 from einfold.planner.cpu.fusion import Cluster, clusters
-from einfold.planner.cpu.machine import CACHE_LINE, Machine
+from einfold.planner.cpu.light import TINY_TERMS, settle
+from einfold.planner.cpu.machine import CACHE_LINE, CYCLES_WORTH_WAKING, Machine
 from einfold.planner.cpu.nest import (
     RIGHT,
     SUMMED,
@@ -26,8 +27,6 @@ from einfold.planner.pairing import Pairing
 from einfold.planner.semiring import SUM_PRODUCT
 from einfold.planner.workspace import Workspace
 
-_TINY_TERMS = 1024
-_CYCLES_WORTH_WAKING = 40_000  # Waking a sleeping worker costs the caller several microseconds.
 _ADDRESSABLE_ELEMENTS, _COUNTABLE_TERMS = 2**48, 2**70
 # Data of this many caches' size comes mostly from main memory. Below that, fetching ahead costs
 # more than it saves, as it does for any tensor smaller than this share of the cache.
@@ -52,24 +51,24 @@ def lower(problem: Problem, machine: Machine) -> Schedule:
         unrunnable = reference.lower(problem)
         steps = tuple(step._replace(kernel="none: too large") for step in unrunnable.steps)
         return unrunnable._replace(steps=steps)
-    return _Lowering(problem, machine).schedule()
+    light = settle(problem, machine.isa)
+    return _Lowering(light or problem, machine, light is not None).schedule()
 
 
 def is_tiny(problem: Problem) -> bool:
     """Whether each step is one block of scalar tiles, whose bits NumPy can reproduce."""
     terms = sum(pairing.terms(problem.sizes) for pairing in problem.pairings)
     dtypes = {problem.dtype, *(tensor.dtype for tensor in problem.operands)}
-    return (
-        terms <= _TINY_TERMS and not any(map(is_half, dtypes)) and problem.semiring == SUM_PRODUCT
-    )
+    return terms <= TINY_TERMS and not any(map(is_half, dtypes)) and problem.semiring == SUM_PRODUCT
 
 
 class _Lowering:
-    def __init__(self, problem: Problem, machine: Machine) -> None:
+    def __init__(self, problem: Problem, machine: Machine, is_light: bool) -> None:
         self._problem, self._machine = problem, machine
         self._dtype = working_dtype(problem.dtype)
         self._ones = _Stored(Place("ones"), {}, self._dtype)
         self._is_tiny = is_tiny(problem)
+        self._is_chained = is_light and not self._is_tiny
         self._spaces = {"shared": Workspace(CACHE_LINE), "private": Workspace(CACHE_LINE)}
         outer = [*(tensor.strides for tensor in problem.operands), problem.pairings[-1].kept]
         self._outer_bytes = sum(self._bytes(labels, problem.sizes) for labels in outer)
@@ -103,7 +102,7 @@ class _Lowering:
             self._release("shared", (n for step in cluster.pairings for n in step.inputs))
 
         shared_cycles = sum(stage.cycles for stage in self._stages if stage.is_shared)
-        workers = min(self._machine.workers, 1 + int(shared_cycles / _CYCLES_WORTH_WAKING))
+        workers = min(self._machine.workers, 1 + int(shared_cycles / CYCLES_WORTH_WAKING))
         shared, private = self._spaces["shared"].size, self._spaces["private"].size
         program = Program(self._machine, tuple(self._stages), workers, shared, private)
         result = self._tensors[problem.pairings[-1].result].strides or {}
@@ -208,6 +207,7 @@ class _Lowering:
             ones=RIGHT if right is self._ones else None,
             is_free=target.strides is None,
             cold=(left.is_cold, right.is_cold, target.is_cold),
+            is_chained=self._is_chained,
         )
         tiling, is_swapped, chosen = tile(product, setting)
         places = (right.place, left.place) if is_swapped else (left.place, right.place)

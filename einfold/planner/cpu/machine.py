@@ -19,11 +19,13 @@ from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 KINDS = ("outer", "lanes", "stream", "dot", "scalar")
 MOST_WORKERS = 256
+CYCLES_WORTH_THE_GIL = 20_000  # A shorter run keeps it, and uses no workers.
+CYCLES_WORTH_WAKING = 40_000  # Waking a sleeping worker costs the caller several microseconds.
 RECYCLED_BYTES = 2**29  # How much of freed results' memory is kept for later ones.
 CACHE_LINE = 64  # Bytes. No vector is wider.
 _MOST_LANES = 32  # A square of vectors should about fit the registers, to be transposed.
 _MOST_SHUFFLED_LANES = 16  # A `Window` has a byte for each.
-_MOST_ROWS = 8  # Each row of a tile holds one of x86's 15 address registers.
+MOST_ROWS = 8  # Each row of a tile holds one of x86's 15 address registers.
 _MOST_COLUMNS = 4
 
 
@@ -71,7 +73,7 @@ def tile_shapes(isa: Isa, dtype: DType, kind: str) -> tuple[tuple[int, int], ...
         heights, widths = [1, 2], [1, 2]
     elif kind != "dot" and dtype.kind in "fc" and isa.semiring == SUM_PRODUCT:
         widths = list(range(1, _MOST_COLUMNS + 1))
-        heights = list(range(1, _MOST_ROWS + 1)) if kind == "outer" else widths
+        heights = list(range(1, MOST_ROWS + 1)) if kind == "outer" else widths
     return tuple(
         (height, width)
         for width in widths

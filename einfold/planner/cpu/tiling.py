@@ -95,7 +95,7 @@ def _in_memory_order(choice: Choice) -> Groups:
     product, elements = choice.product, choice.product.elements()
     ranked = sorted(TENSORS, key=lambda tensor: (tensor not in choice.packed, -elements[tensor]))
     groups = list(choice.groups)
-    for at, group in enumerate(groups):
+    for at, group in enumerate(groups[:SUMMED] if product.is_chained else groups):
         if len(group) > 1 and (at != VECTOR_GROUP[choice.kind] or choice.kind == "scalar"):
             holders = (
                 tensor

@@ -151,6 +151,9 @@ class Function:
     def minimum(self, a: Word, b: Word | int) -> Word:
         return self.select(a < b, a, b)
 
+    def low_bits(self, count: Word) -> Word:
+        return Word(self, self.ir.shl(I64(1), count.value)) - 1
+
     def leave(self, result: Word | int = 0) -> None:
         self.ir.ret(raw(result))
 

@@ -60,18 +60,9 @@ class _Shortcut:
         f, signature = self._f, self._signature
         self._require_forms(signature.variables)
         form = self._form(signature.variables)
-        usual = f.variable(0)
-        with f.when(signature.allocator):
-            usual.value = f.call("einfold_set_allocator", signature.allocator)
-        f.call("Py_IncRef", form.dtype)
         shape = self._words + form.axes
-        result = objects.new_array(f, form.dtype, form.rank, shape, shape + form.rank * WORD)
-        with f.when(result.equals(0)):
-            f.call("PyErr_Clear")  # The general path fails in the same way, with a better message.
-        with f.when(usual.value):
-            f.call("Py_DecRef", f.call("einfold_set_allocator", usual.value))
-            f.call("Py_DecRef", usual.value)
-        self._decline_if(result.equals(0))
+        strides = shape + form.rank * WORD
+        result = new_result(f, signature.allocator, form.dtype, form.rank, shape, strides)
         self._run(result)
         f.leave(f.call("einfold_array_or_scalar", result))
 
@@ -79,44 +70,35 @@ class _Shortcut:
         f, count = self._f, self._signature.variables
         self._require_forms(count + 1)
         out = tuple_item(f, self._arrays, count)
-        self._decline_if((read_array(f, out).flags & objects.IS_WRITEABLE).equals(0))
+        decline_if(f, (read_array(f, out).flags & objects.IS_WRITEABLE).equals(0))
         out_start, out_end = self._span(count)
         for position in f.range(0, count):
             start, end = self._span(position)
-            self._decline_if((start < out_end) & (out_start < end))
+            decline_if(f, (start < out_end) & (out_start < end))
         f.call("Py_IncRef", out)
         self._run(out)
         f.leave(out)
 
     def _run(self, result: Word) -> None:
-        """If it fails, it drops a reference to the result and leaves."""
         f, signature = self._f, self._signature
         operands = self._arrays, signature.variables, self._words + signature.constants
-        with f.when(f.call("execute", signature.program, *operands, result)):
-            f.call("Py_DecRef", result)
-            with f.when(f.call_int("PyErr_ExceptionMatches", known_object(f, "memory_error"))):
-                f.call("PyErr_Clear")
-                objects.leave_with(f, known_object(f, "none"))
-            f.leave(0)
+        leave_if_failed(f, f.call("execute", signature.program, *operands, result), result)
 
     def _require_forms(self, count: Word) -> None:
         f = self._f
-        self._decline_if(objects.tuple_length(f, self._arrays).differs(count))
+        decline_if(f, objects.tuple_length(f, self._arrays).differs(count))
         for position in f.range(0, count):
             given, form = tuple_item(f, self._arrays, position), self._form(position)
-            self._decline_if(objects.type_of(f, given).differs(known_object(f, "ndarray_type")))
+            decline_unless_array(f, given, form.rank)
             array = read_array(f, given)
-            self._decline_if(
-                array.rank.differs(form.rank) | (array.flags & objects.IS_ALIGNED).equals(0)
-            )
             with f.when(array.dtype.differs(form.dtype)):
                 is_same = f.call("einfold_equivalent_dtypes", array.dtype, form.dtype) & 0xFF
-                self._decline_if(is_same.equals(0))
+                decline_if(f, is_same.equals(0))
             shape = self._words + form.axes
             strides = shape + form.rank * WORD
             for axis in f.range(0, form.rank * WORD, WORD):
-                self._decline_if(f.load(array.shape + axis).differs(f.load(shape + axis)))
-                self._decline_if(f.load(array.strides + axis).differs(f.load(strides + axis)))
+                decline_if(f, f.load(array.shape + axis).differs(f.load(shape + axis)))
+                decline_if(f, f.load(array.strides + axis).differs(f.load(strides + axis)))
 
     def _span(self, position: Word) -> tuple[Word, Word]:
         data, form = (
@@ -128,9 +110,44 @@ class _Shortcut:
     def _form(self, position: Word) -> Form:
         return self._f.read(Form, self._words + self._signature.forms + position * size_of(Form))
 
-    def _decline_if(self, condition: Word) -> None:
-        with self._f.when(condition):
-            objects.leave_with(self._f, known_object(self._f, "none"))
+
+def decline_if(f: Function, condition: Word) -> None:
+    with f.when(condition):
+        objects.leave_with(f, known_object(f, "none"))
+
+
+def decline_unless_array(f: Function, given: Word, rank: Word) -> None:
+    decline_if(f, objects.type_of(f, given).differs(known_object(f, "ndarray_type")))
+    array = read_array(f, given)
+    decline_if(f, array.rank.differs(rank) | (array.flags & objects.IS_ALIGNED).equals(0))
+
+
+def new_result(
+    f: Function, allocator: Word, dtype: Word, rank: Word, shape: Word, strides: Word
+) -> Word:
+    """An array from `allocator`, or from the usual one for 0. It declines if there is no memory."""
+    usual = f.variable(0)
+    with f.when(allocator):
+        usual.value = f.call("einfold_set_allocator", allocator)
+    f.call("Py_IncRef", dtype)
+    result = objects.new_array(f, dtype, rank, shape, strides)
+    with f.when(result.equals(0)):
+        f.call("PyErr_Clear")  # The general path fails in the same way, with a better message.
+    with f.when(usual.value):
+        f.call("Py_DecRef", f.call("einfold_set_allocator", usual.value))
+        f.call("Py_DecRef", usual.value)
+    decline_if(f, result.equals(0))
+    return result
+
+
+def leave_if_failed(f: Function, failed: Word, result: Word) -> None:
+    """Drop the result of an `execute` that failed, and decline if it only lacked memory."""
+    with f.when(failed):
+        f.call("Py_DecRef", result)
+        with f.when(f.call_int("PyErr_ExceptionMatches", known_object(f, "memory_error"))):
+            f.call("PyErr_Clear")
+            objects.leave_with(f, known_object(f, "none"))
+        f.leave(0)
 
 
 def _emit_execute(module: ir.Module) -> None:

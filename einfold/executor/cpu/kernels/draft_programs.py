@@ -1,0 +1,279 @@
+"""The program of a draft, written in machine code: the records of `encode.py`, for one step.
+
+The columns are cut into chunks that fit the cache once packed, and the rows into parts for the
+workers. Each part of each chunk is a task of one nest, with one block and no loops.
+"""
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from einfold.executor.cpu import records
+from einfold.executor.cpu.kernels.emit import Function, Word
+from einfold.executor.cpu.kernels.pairs import FIRST, SECOND, Group
+from einfold.executor.cpu.records import (
+    NEST_BYTES,
+    TILES_ROW,
+    WORD,
+    Block,
+    Entry,
+    Kit,
+    Line,
+    Nest,
+    PackCall,
+    Place,
+    Program,
+    Run,
+    Task,
+    Term,
+    TileCall,
+    Tiles,
+    size_of,
+)
+from einfold.planner.cpu.machine import CYCLES_WORTH_THE_GIL
+
+_ENTRY = size_of(Entry)
+_ROWS_WORTH_COPYING = 24  # Fewer read the vectors in place, since each is used only a few times.
+_MOST_CHUNK_PANELS = 16  # A row of the result is then written in runs of up to a page.
+_TASK_BYTES = (
+    NEST_BYTES + size_of(Task) + size_of(Block) + size_of(PackCall) + 4 * size_of(TileCall)
+)
+
+Table = tuple[Word, Word]
+"""The addresses of its start and its end."""
+
+
+class Method(IntEnum):
+    """How the tiles get at the columns."""
+
+    SCALAR, COPY, TRANSPOSE, GATHER = range(4)
+
+
+class Product(NamedTuple):
+    """A step for outer tiles or, with all its kept labels as columns, for scalar ones."""
+
+    rows: Group
+    columns: Group
+    summed: Group
+    left: Word
+    """`FIRST` or `SECOND`."""
+    method: Word
+
+
+def write_program(f: Function, kit: Kit, product: Product, cycles: Word, workers: Word) -> Word:
+    """A program that the caller must `free`, or 0 if there was no memory."""
+    writer = _Writer(f, kit, product, workers)
+    with f.when(writer.program):
+        writer.write(cycles)
+    return writer.program
+
+
+class _Writer:
+    def __init__(self, f: Function, kit: Kit, product: Product, workers: Word) -> None:
+        self._f, self._kit, self._product, self._workers = f, kit, product, workers
+        rows, columns, terms = (group.volume(f) for group in product[:3])
+        self._terms, self._rows = terms, rows
+        method, self._right = product.method, f.select(product.left.equals(FIRST), SECOND, FIRST)
+        is_scalar, self._copies = method.equals(Method.SCALAR), method.equals(Method.COPY)
+        self._packs = (method > Method.COPY) | (self._copies & (rows >= _ROWS_WORTH_COPYING))
+        self._lanes = lanes = f.select(is_scalar, 1, kit.lanes)
+        self._tiles = f.select(is_scalar, kit.scalar_tiles, kit.outer_tiles)
+        neighbours = product.columns.run(f, self._right, kit.itemsize)
+        self._run = f.select(self._copies, neighbours, columns)
+        self._vectors = columns // self._run * _ceiling(self._run, lanes)
+        self._width = f.minimum(self._vectors, f.read(Tiles, self._tiles).widest)
+        self._term_bytes = self._width * lanes * kit.itemsize
+        # One spare vector keeps the panels from meeting in the same sets of the cache.
+        self._panel_bytes = self._term_bytes * terms + lanes * kit.itemsize
+        self._panels = _ceiling(self._vectors, self._width)
+
+        fitting = kit.packed_bytes // self._panel_bytes + 1
+        most = f.minimum(fitting, _MOST_CHUNK_PANELS)
+        chunks = f.select(is_scalar, 1, _ceiling(self._panels, most))
+        # Workers that share rows each pack the same columns, so the longer side is shared.
+        shared = f.minimum(_ceiling(chunks, workers) * workers, self._panels)
+        self._chunks = f.select(columns >= rows, shared, chunks)
+        self._parts = f.select(self._chunks % workers, f.minimum(workers, rows), 1)
+
+        self._tasks = self._chunks * self._parts
+        entries = rows + columns + terms * 3 + self._vectors + 1
+        self._pack_row = f.select(self._copies, size_of(Run), (lanes + 1) * WORD)
+        nbytes = entries * _ENTRY + self._vectors * self._pack_row + self._tasks * _TASK_BYTES
+        self.program = f.call("malloc", nbytes + size_of(Program))
+        self._free = f.variable(self.program + size_of(Program))
+
+    def write(self, cycles: Word) -> None:
+        f, product = self._f, self._product
+        rows, columns, summed = (self._tabulate(group) for group in product[:3])
+        origin = self._add(Entry(0, 0, 0, 0))
+        terms, lines = self._term_tables(summed)
+        first_task = self._take(self._tasks * size_of(Task))
+        tiles, packs = (
+            self._take(self._vectors * _ENTRY),
+            self._take(self._vectors * self._pack_row),
+        )
+        for vector, (first, count) in self._runs(columns, self._run):
+            self._write_vector(tiles + vector * _ENTRY, first, count)
+
+        for chunk in f.range(0, self._chunks):
+            start, end = (
+                self._panels * n // self._chunks * self._width for n in (chunk, chunk + 1)
+            )
+            end = f.minimum(end, self._vectors)
+            pack = f.variable(0)
+            with f.when(self._packs):
+                rows_of_pack = packs + start * self._pack_row, packs + end * self._pack_row
+                self._pack_vectors((tiles + start * _ENTRY, tiles + end * _ENTRY), rows_of_pack[0])
+                pack.value = self._pack_call(rows_of_pack, lines, origin) - self.program
+            for part in f.range(0, self._parts):
+                top, bottom = (
+                    rows[0] + self._rows * n // self._parts * _ENTRY for n in (part, part + 1)
+                )
+                calls = self._cover(
+                    origin, (top, bottom), (tiles + start * _ENTRY, tiles + end * _ENTRY), terms
+                )
+                nest = self._nest(pack.value, calls) - self.program
+                task = first_task + (chunk * self._parts + part) * size_of(Task)
+                f.write(task, Task(nest, nest + NEST_BYTES, 0, 1, 0, 1, self._tasks))
+
+        private = self._packs * _ceiling(self._panels, self._chunks) * self._panel_bytes
+        head = Program(
+            tasks=first_task - self.program,
+            task_count=self._tasks,
+            workers=self._workers,
+            releases_gil=cycles > CYCLES_WORTH_THE_GIL,
+            operands=2,
+            workspace_bytes=private * self._workers,
+            private_offset=0,
+            private_bytes=private,
+        )
+        f.write(self.program, head)
+
+    def _tabulate(self, group: Group) -> Table:
+        start = self._free.value
+        self._free.value = group.tabulate(self._f, start, self._product.left)
+        return start, self._free.value
+
+    def _runs(self, table: Table, run: Word) -> Iterator[tuple[Word, tuple[Word, Word]]]:
+        """For each vector its number, its first `Entry`, and how many it holds."""
+        f = self._f
+        number = f.variable(0)
+        for start in f.range(*table, run * _ENTRY):
+            for done in f.range(0, run, self._lanes):
+                yield number.value, (start + done * _ENTRY, f.minimum(run - done, self._lanes))
+                number.value += 1
+
+    def _mask(self, count: Word) -> Word:
+        return self._f.low_bits(count * self._kit.parts)
+
+    def _write_vector(self, row: Word, first: Word, count: Word) -> None:
+        """A vector's `Entry`. Until it is packed, outer tiles' unused `left` says where it is."""
+        f = self._f
+        entry = f.read(Entry, first)._replace(mask=self._mask(count))
+        f.write(row, entry._replace(left=f.select(self._packs, first, entry.left)))
+
+    def _pack_vectors(self, vectors: Table, into: Word) -> None:
+        """Write the pack's row for each vector of a chunk, and point the tiles at the copy."""
+        f, vector_bytes = self._f, self._lanes * self._kit.itemsize
+        row, panel = f.variable(into), f.variable(0)
+        for start in f.range(*vectors, self._width * _ENTRY):
+            packed = f.variable(panel.value)
+            for at in f.range(start, f.minimum(start + self._width * _ENTRY, vectors[1]), _ENTRY):
+                vector = f.read(Entry, at)
+                for copies in f.either(self._copies):
+                    if copies:
+                        f.write(row.value, Run(vector.right, packed.value, vector.mask, 0))
+                    else:
+                        self._write_lanes(row.value, vector, packed.value)
+                f.write(at, vector._replace(left=0, right=packed.value))
+                row.value += self._pack_row
+                packed.value += vector_bytes
+            panel.value += self._panel_bytes
+
+    def _write_lanes(self, row: Word, vector: Entry, packed: Word) -> None:
+        """Spare lanes repeat the last one's offset."""
+        f = self._f
+        f.store(row, packed)
+        source = f.variable(vector.left)
+        for lane in f.range(1, self._lanes + 1):
+            f.store(row + lane * WORD, f.read(Entry, source.value).right)
+            source.value += (vector.mask > self._mask(lane)) * _ENTRY
+
+    def _term_tables(self, summed: Table) -> tuple[Table, Table]:
+        """The tiles' terms, and the pack's inner lines."""
+        f, terms = self._f, self._free.value
+        for number in f.range(0, self._terms):
+            entry = f.read(Entry, summed[0] + number * _ENTRY)
+            self._add(
+                Term(entry.left, f.select(self._packs, number * self._term_bytes, entry.right))
+            )
+        lines = self._free.value
+        for transposes in f.either(self._product.method.equals(Method.TRANSPOSE)):
+            if transposes:
+                run = self._product.summed.run(f, self._right, self._kit.itemsize)
+                for _, (first, count) in self._runs(summed, run):
+                    packed = (first - summed[0]) // _ENTRY * self._term_bytes
+                    self._add(Run(f.read(Entry, first).right, packed, self._mask(count), count))
+            else:
+                for number in f.range(0, self._terms * self._packs):
+                    entry = f.read(Entry, summed[0] + number * _ENTRY)
+                    self._add(Line(entry.right, number * self._term_bytes))
+        return (terms, lines), (lines, self._free.value)
+
+    def _pack_call(self, vectors: Table, lines: Table, origin: Word) -> Word:
+        f, kit, method = self._f, self._kit, self._product.method
+        scatter = f.select(method.equals(Method.TRANSPOSE), kit.transpose, kit.gather)
+        call = PackCall(
+            f.select(self._copies, kit.copy, scatter),
+            *self._offsets(vectors),
+            self._pack_row,
+            *self._offsets(lines, (origin, origin + size_of(Line))),
+            self._term_bytes,
+        )
+        return self._add(call)
+
+    def _cover(self, origin: Word, rows: Table, vectors: Table, terms: Table) -> Table:
+        """The calls that cover a block: whole tiles, and then what is left of each side."""
+        f, calls = self._f, self._free.value
+        for width, across in self._strips(vectors, self._width):
+            functions = self._tiles + size_of(Tiles) + (width - 1) * (TILES_ROW * WORD)
+            for height, down in self._strips(rows, f.load(functions)):
+                tables = self._offsets((origin, origin + _ENTRY), down, across, terms)
+                self._add(TileCall(f.load(functions + height * WORD), *tables))
+        return calls, self._free.value
+
+    def _strips(self, table: Table, side: Word) -> Iterator[tuple[Word, Table]]:
+        f = self._f
+        start = f.variable(table[0])
+        for _ in f.while_(lambda: start.value < table[1]):
+            count = (table[1] - start.value) // _ENTRY
+            fitting = f.minimum(count, side)
+            end = table[1] - count % fitting * _ENTRY
+            yield fitting, (start.value, end)
+            start.value = end
+
+    def _nest(self, pack: Word, calls: Table) -> Word:
+        block = self._add(Block(0, pack, 0, *self._offsets(calls), 0, 0, 0, 0))
+        blank = Nest(*[0] * len(Nest._fields))
+        nest = self._add(blank._replace(blocks=block - self.program, first_write=records.STORE))
+        left_slot = self._product.left.equals(SECOND)
+        for slot in (left_slot, left_slot.equals(0), 2 + records.RESULT_SLOT):
+            self._add(Place(slot, 0, 0))
+        return nest
+
+    def _offsets(self, *tables: Table) -> list[Word]:
+        return [address - self.program for table in tables for address in table]
+
+    def _take(self, nbytes: Word | int) -> Word:
+        start: Word = self._free.value
+        self._free.value = start + nbytes
+        return start
+
+    def _add(self, record: Sequence[Word | int]) -> Word:
+        start = self._take(len(record) * WORD)
+        self._f.write(start, record)
+        return start
+
+
+def _ceiling(count: Word, unit: Word) -> Word:
+    return (count + unit - 1) // unit

@@ -1,0 +1,180 @@
+"""`draft(closure, arrays)`: plan a light product and run it, for any shapes, in one call.
+
+The closure holds a `Pair`, and the Python function that counts the workers. Like a shortcut it
+returns None for whatever the general path should handle, which includes a product that has
+recurred often enough to earn a tuned plan. `planner.cpu.light` has the rules that both follow.
+"""
+
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from einfold.executor.allocation import BYTES_WORTH_RECYCLING
+from einfold.executor.cpu.kernels import objects
+from einfold.executor.cpu.kernels.draft_programs import Method, Product, write_program
+from einfold.executor.cpu.kernels.emit import Function, Word
+from einfold.executor.cpu.kernels.entry import (
+    decline_if,
+    decline_unless_array,
+    leave_if_failed,
+    new_result,
+)
+from einfold.executor.cpu.kernels.objects import read_array, tuple_item
+from einfold.executor.cpu.kernels.pairs import (
+    AXIS_BYTES,
+    FIRST,
+    MOST_AXES,
+    SECOND,
+    Axis,
+    Group,
+    emit_groups,
+    read_group,
+)
+from einfold.executor.cpu.records import WORD, Field, Kit, Pair, size_of
+from einfold.planner.cpu import light
+from einfold.planner.cpu.machine import CYCLES_WORTH_WAKING
+
+# A tuned plan takes about this many cycles to make, and saves up to a quarter of a draft's. Short
+# products gain little in all, but are tuned after some tens of calls to shave the last microsecond.
+_PLANNING_CYCLES, _SAVED_SHARE, _MOST_CALLS = 3_000_000, 4, 64
+_TALLIES_BITS = 12
+_MIXER = 0x1E3779B97F4A7C15  # Odd, with no pattern in its bits.
+
+
+class _Tally(NamedTuple):
+    """What a tuned plan would have saved so far. Products that collide start each other again."""
+
+    digest: Field
+    saved: Field
+
+
+def emit_draft(module: ir.Module) -> None:
+    emit_groups(module)
+    _Draft(module).emit()
+
+
+class _Draft:
+    def __init__(self, module: ir.Module) -> None:
+        self._f = f = Function(module, "draft", 2)
+        self._closure, self._given = f.arguments
+        self._words = read_array(f, tuple_item(f, self._closure, 0)).data
+        self._pair = f.read(Pair, self._words)
+        decline_if(f, objects.tuple_length(f, self._given).differs(2))
+        self._arrays = tuple(tuple_item(f, self._given, position) for position in range(2))
+        for array, rank in zip(self._arrays, (self._pair.first_rank, self._pair.second_rank)):
+            decline_unless_array(f, array, rank)
+        self._kit = self._find_kit()
+
+    def emit(self) -> None:
+        f, pair, kit = self._f, self._pair, self._kit
+        # The kept groups lie in the order of a tiny result, fastest first.
+        bounds = [(pair.second, pair.summed), (pair.first, pair.second), (pair.batch, pair.first)]
+        groups, end = [], f.local(2 * MOST_AXES * AXIS_BYTES)
+        for start, stop in (*bounds, (pair.summed, pair.end)):
+            labels = self._words + start, self._words + stop
+            groups.append(read_group(f, labels, self._arrays, kit.itemsize, end))
+            end = groups[-1].end
+            decline_if(f, end.equals(0))
+        product, cycles = self._settle(*groups)
+        self._tally(Group(groups[0].start, end), cycles)
+        workers = self._workers(cycles)
+
+        result = self._allocate(product)
+        program = write_program(f, kit, product, cycles, workers)
+        with f.when(program.equals(0)):
+            f.call("Py_DecRef", result)
+            decline_if(f, program.equals(0))
+        failed = f.call("execute", program, self._given, 2, 0, result)
+        f.call("free", program)
+        leave_if_failed(f, failed, result)
+        f.leave(f.call("einfold_array_or_scalar", result))
+
+    def _find_kit(self) -> Kit:
+        f, kits = self._f, self._pair.kits
+        first, second = (read_array(f, array).dtype for array in self._arrays)
+        found = f.variable(0)
+        for at_kit in f.range(kits, kits + len(light.LIGHT_DTYPES) * size_of(Kit), size_of(Kit)):
+            found.value = f.select(f.read(Kit, at_kit).dtype.equals(first), at_kit, found.value)
+        decline_if(f, found.value.equals(0) | first.differs(second))
+        return f.read(Kit, found.value)
+
+    def _settle(
+        self, second: Group, first: Group, batch: Group, summed: Group
+    ) -> tuple[Product, Word]:
+        """The product as `light.settle` has it, and its cycles."""
+        f, kit = self._f, self._kit
+        rows, columns, batches, terms = (g.volume(f) for g in (first, second, batch, summed))
+        summed.sort(f, f.select(rows >= columns, FIRST, SECOND))
+        count = rows * columns * terms
+        kept, nothing = Group(second.start, batch.end), Group(batch.end, batch.end)
+        tiny = [f.variable(n) for n in (*nothing, *kept, FIRST, Method.SCALAR)]
+        cycles = f.variable(count * batches)
+        with f.when((count > light.TINY_TERMS) | (count * batches > light.TINY_TERMS)):
+            decline_if(f, (batches > 1) | light.is_light(rows, columns, terms, kit.lanes).equals(0))
+            costs = []
+            for group, operand, own, other in (
+                (first, FIRST, rows, columns),
+                (second, SECOND, columns, rows),
+            ):
+                group.sort(f, operand)
+                runs = (each.run(f, operand, kit.itemsize) for each in (group, summed))
+                costs.append(
+                    light.costs(light.Side(own, *runs), other, terms, kit.lanes, kit.parts)
+                )
+            swaps = light.prefers_first(*costs)
+            chosen = light.Costs(*(f.select(swaps, *both) for both in zip(*costs)))
+            cycles.value = chosen.least
+            scatters = f.select(chosen.transpose < chosen.gather, Method.TRANSPOSE, Method.GATHER)
+            sides = zip((*second, *first, SECOND), (*first, *second, FIRST))
+            for variable, both in zip(tiny, sides):
+                variable.value = f.select(swaps, *both)
+            tiny[-1].value = f.select(chosen.copy.equals(cycles.value), Method.COPY, scatters)
+        *ends, left, method = (variable.value for variable in tiny)
+        return Product(Group(*ends[:2]), Group(*ends[2:]), summed, left, method), cycles.value
+
+    def _tally(self, axes: Group, cycles: Word) -> None:
+        """Decline once a tuned plan would have paid for itself."""
+        f = self._f
+        digest = f.variable(self._words + self._kit.dtype)
+        for word in f.range(*axes, WORD):
+            digest.value = (digest.value + f.load(word)) * _MIXER
+            digest.value += digest.value // 2**32
+        tallies = f.shared("tallies", size_of(_Tally) << _TALLIES_BITS)
+        at_tally = tallies + digest.value // 2 ** (64 - _TALLIES_BITS) * size_of(_Tally)
+        tally = f.read(_Tally, at_tally)
+        saved = tally.saved * tally.digest.equals(digest.value)
+        is_due = saved >= _PLANNING_CYCLES
+        saved += cycles // _SAVED_SHARE + _PLANNING_CYCLES // _MOST_CALLS
+        f.write(at_tally, _Tally(digest.value, f.select(is_due, 0, saved)))
+        decline_if(f, is_due)
+
+    def _workers(self, cycles: Word) -> Word:
+        f = self._f
+        workers = f.variable(1)
+        with f.when(cycles >= CYCLES_WORTH_WAKING):
+            allowed = f.call("PyObject_CallNoArgs", tuple_item(f, self._closure, 1))
+            with f.when(allowed.equals(0)):
+                f.leave(0)
+            useful = cycles // CYCLES_WORTH_WAKING + 1
+            workers.value = f.minimum(f.call("PyLong_AsLong", allowed), useful)
+            f.call("Py_DecRef", allowed)
+        counted: Word = workers.value
+        return counted
+
+    def _allocate(self, product: Product) -> Word:
+        """The result, with the columns fastest. Its strides go into the axes too."""
+        f, kit, rank = self._f, self._kit, self._pair.result_rank
+        shape, strides = f.local(MOST_AXES * WORD), f.local(MOST_AXES * WORD)
+        for place in f.range(0, rank * WORD, WORD):
+            f.store(shape + place, 1)
+            f.store(strides + place, kit.itemsize)
+        nbytes = f.variable(kit.itemsize)
+        for group in (product.columns, product.rows):
+            for at_axis in group.axes(f):
+                axis = f.read(Axis, at_axis)
+                f.store(shape + axis.result_axis * WORD, axis.size)
+                f.store(strides + axis.result_axis * WORD, nbytes.value)
+                f.store(f.fields(Axis, at_axis).result, nbytes.value)
+                nbytes.value *= axis.size
+        allocator = f.select(nbytes.value >= BYTES_WORTH_RECYCLING, self._pair.allocator, 0)
+        return new_result(f, allocator, kit.dtype, rank, shape, strides)
