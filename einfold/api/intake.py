@@ -9,10 +9,12 @@ import numpy as np
 
 from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.views import view_by_strides, viewer
-from einfold.planner.bind import Network
+from einfold.planner.bind import Labels, Network
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Tensor, dense_strides, label_strides
 from einfold.planner.slicing.split import axes_of
+
+_MOST_CAST = 4096  # Elements. A shortcut may cast an operand and then decline another.
 
 
 class Intake(NamedTuple):
@@ -44,6 +46,20 @@ def convert(array: Array, dtype: DType, **how: Any) -> Array:
 
 def form_of(array: Array) -> ArrayForm:
     return ArrayForm(array.shape, array.strides, array.dtype)
+
+
+def cast_form(form: ArrayForm, axes: Labels, intake: Intake) -> ArrayForm | None:
+    """The form that `astype` gives a small operand, if that is the copy that `intake` makes."""
+    dtype = intake.tensor.dtype
+    is_silent = form.dtype != dtype and np.can_cast(form.dtype, dtype)
+    if prod(form.shape) > _MOST_CAST or not is_silent:
+        return None
+    order = sorted(range(len(axes)), key=lambda axis: -abs(form.strides[axis]))
+    dense = dense_strides(order, form.shape)
+    strides = [dense[axis] for axis in range(len(axes))]
+    if 1 in form.shape or label_strides(axes, form.shape, strides) != intake.tensor.strides:
+        return None
+    return ArrayForm(form.shape, tuple(n * dtype.itemsize for n in strides), dtype)
 
 
 def is_aligned(array: Array) -> bool:

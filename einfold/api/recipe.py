@@ -5,8 +5,8 @@ from math import prod
 from weakref import WeakMethod
 
 from einfold.api.blueprint import Blueprint
-from einfold.api.intake import convert, plan_intake
-from einfold.api.shortcuts import host_shortcut
+from einfold.api.intake import cast_form, convert, plan_intake
+from einfold.api.shortcuts import converting_shortcut, host_shortcut, view_shortcut
 from einfold.errors import OutOfMemoryError, ShapeError
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shortcut, WritesQuickly
@@ -91,23 +91,53 @@ class Recipe:
         executable = self._executable if self.schedule else None
         if not self._forms and blueprint.home != blueprint.backend.device:
             return None  # With no operand to decline, it would leave the result where it was made.
-        copies = any(intake.select is not None for intake in self.intakes)
         is_direct = self._storage == network.dtype and network.is_plain
-        if executable is None or copies or not is_direct or self._writes_diagonal:
-            # An object result may be None, which is how a shortcut declines.
-            applies = blueprint.backend.device is None and network.dtype.kind != "O"
-            return (
-                host_shortcut(self._forms, WeakMethod(self.run))
-                if applies and self._out_strides is None
-                else None
-            )
+        if executable is None or not is_direct or self._writes_diagonal:
+            return self._host_shortcut()
         constants = [array for _, array in blueprint.constants]
+        if any(intake.select is not None for intake in self.intakes):
+            return self._converting_shortcut(executable, constants) or self._host_shortcut()
         if self._out_strides is None:
             return executable.shortcut(self._forms, constants, self._result_form)
         if isinstance(executable, WritesQuickly):
             out = ArrayForm(network.shape, self._out_strides, network.dtype)
             return executable.shortcut_into(self._forms, constants, out)
         return None
+
+    def _host_shortcut(self) -> Shortcut | None:
+        blueprint, network = self.blueprint, self.blueprint.network
+        # An object result may be None, which is how a shortcut declines.
+        if (
+            blueprint.backend.device is not None
+            or network.dtype.kind == "O"
+            or self._out_strides is not None
+        ):
+            return None
+        is_view = blueprint.rearranges and self._may_alias and not self._writes_diagonal
+        if (
+            is_view
+            and network.output
+            and (self.order, self._forms[0].dtype) == ("K", network.dtype)
+        ):
+            return view_shortcut(self._forms[0], self._viewer)
+        return host_shortcut(self._forms, WeakMethod(self.run))
+
+    def _converting_shortcut(
+        self, executable: Executable, constants: list[Array]
+    ) -> Shortcut | None:
+        """The executable's own shortcut, if a plain `astype` makes each copy that it needs."""
+        network = self.blueprint.network
+        if self.blueprint.backend.device is not None or self._out_strides is not None:
+            return None
+        forms, cast = list(self._forms), {}
+        for at, (position, intake) in enumerate(zip(self.blueprint.variables, self.intakes)):
+            if intake.select is not None:
+                form = cast_form(self._forms[at], network.operands[position].axes, intake)
+                if form is None:
+                    return None
+                cast[at], forms[at] = forms[at], form
+        shortcut = executable.shortcut(forms, constants, self._result_form)
+        return shortcut and converting_shortcut(shortcut, cast, network.dtype, len(forms))
 
     def run(self, arrays: Sequence[Array], out: Array | None = None) -> Array:
         """The result as an array: `out`, a view of an operand, or else a new one."""

@@ -174,3 +174,31 @@ def test_a_view_keeps_its_byte_order_and_a_transpose_its_mask():
 def test_overflow_in_a_cast_is_as_silent_as_in_numpy():
     out = np.zeros((), "f4")
     assert einfold.einsum("i,i", [1e200], [1.0], out=out, casting="same_kind") == np.inf
+
+
+@pytest.mark.parametrize(
+    ("equation", "make"),
+    [
+        ("ij,j->i", lambda a: (a.astype("f4"), np.arange(4))),
+        ("ij,j->i", lambda a: (np.asfortranarray(a, "i2")[::-1], a[0])),
+        ("ij,->ij", lambda a: (a, float(a[1, 1]))),
+        ("ij,->ij", lambda a: (a, int(a[1, 1]))),
+        ("ij,->ij", lambda a: (a.astype("f4"), np.float32(a[1, 1]))),
+        ("ij->ji", lambda a: (a,)),
+        ("ii->i", lambda a: (a[:, :3],)),
+    ],
+)
+def test_repeated_calls_with_casts_numbers_and_views_follow_their_operands(equation, make):
+    for step in range(50):
+        operands = make(np.arange(12.0).reshape(3, 4) + step)
+        got, want = einfold.einsum(equation, *operands), np.einsum(equation, *operands)
+        assert got.dtype == want.dtype
+        assert np.array_equal(got, want)
+
+
+def test_an_equation_keeps_its_plans_for_many_shapes(monkeypatch):
+    vectors = [np.ones(2000 + n) for n in range(40)]
+    for vector in vectors:
+        einfold.einsum("i,i->", vector, vector)
+    monkeypatch.setattr("einfold.api.contraction.Contraction.__call__", None)
+    assert [einfold.einsum("i,i->", v, v) for v in vectors] == list(map(len, vectors))

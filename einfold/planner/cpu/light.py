@@ -70,10 +70,11 @@ def costs(side: Side, rows: Integer, summed: Integer, lanes: Integer, parts: Int
     tiles = rows * (summed * parts + 3) // 2
     whole = _vectors(side.kept, side.kept, lanes)
     squares = _vectors(summed, side.summed_run, lanes)
+    # Loading the rows costs as much as one more vector, which counts against a narrow side.
     return Costs(
-        _vectors(side.kept, side.kept_run, lanes) * (tiles + summed * 2),
-        whole * (tiles + squares * lanes * _TRANSPOSE),
-        whole * (tiles + summed * lanes),
+        tiles + _vectors(side.kept, side.kept_run, lanes) * (tiles + summed * 2),
+        tiles + whole * (tiles + squares * lanes * _TRANSPOSE),
+        tiles + whole * (tiles + summed * lanes),
     )
 
 
