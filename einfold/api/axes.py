@@ -65,7 +65,8 @@ def _pairing(a_rank: int, b_rank: int, axes: Any) -> _Pairing:
     left, right = range(a_rank), [shared.get(n, a_rank + n) for n in range(b_rank)]
     output = [label for label in (*left, *right) if label not in a_axes]
     equation = f"{_letters(left)},{_letters(right)}->{_letters(output)}"
-    a_sizes, b_sizes = (itemgetter(*own or [slice(0)]) for own in (a_axes, b_axes))
+    # The empty slice stands in where no axis is paired.
+    a_sizes, b_sizes = (itemgetter(slice(0), *own) for own in (a_axes, b_axes))
     return _Pairing(equation, (a_axes, b_axes), a_sizes, b_sizes)
 
 

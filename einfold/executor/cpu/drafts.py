@@ -33,7 +33,8 @@ def _draft(equation: Equation) -> Shortcut | None:
         or not set(map(type, (*a, *b))) <= {str, int}  # Neither an ellipsis nor a window.
     ):
         return None
-    batch, first, summed = [], [], []
+    groups: list[list[tuple[int, int, int]]] = [[], [], []]
+    batch, first, summed = groups
     for label, axis in a.items():
         group = first if label not in b else batch if label in c else summed
         group.append((axis, b.get(label, -1), c.get(label, -1)))

@@ -50,14 +50,17 @@ def admit(dtype: DType) -> None:
     _, (_, widest) = best_tile("outer", isa, dtype, 1, _LONG, _LONG, _LONG)
     scalar, outer = tiles("scalar", 1), tiles("outer", widest)
     _tile_tables.extend((scalar, outer))
-    packs = (pack_name(method, inward=True) for method in ("copy", "transpose", "gather"))
+    packs = {
+        method: loader.kernel_address(isa, dtype, pack_name(method, inward=True))
+        for method in ("copy", "transpose", "gather")
+    }
     _kits[LIGHT_DTYPES.index(dtype.char)] = Kit(
         id(np.dtype(dtype.char)),
         dtype.itemsize,
         2 if dtype.kind == "c" else 1,
         isa.lanes(dtype),
         int(cache_bytes() * RIGHT_SHARE),
-        *(loader.kernel_address(isa, dtype, name) for name in packs),
-        scalar.ctypes.data,
-        outer.ctypes.data,
+        scalar_tiles=scalar.ctypes.data,
+        outer_tiles=outer.ctypes.data,
+        **packs,
     )

@@ -6,7 +6,7 @@ workers. Each part of each chunk is a task of one nest, with one block and no lo
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from einfold.executor.cpu import records
 from einfold.executor.cpu.kernels.emit import Function, Word
@@ -223,14 +223,10 @@ class _Writer:
     def _pack_call(self, vectors: Table, lines: Table, origin: Word) -> Word:
         f, kit, method = self._f, self._kit, self._product.method
         scatter = f.select(method.equals(Method.TRANSPOSE), kit.transpose, kit.gather)
-        call = PackCall(
-            f.select(self._copies, kit.copy, scatter),
-            *self._offsets(vectors),
-            self._pack_row,
-            *self._offsets(lines, (origin, origin + size_of(Line))),
-            self._term_bytes,
-        )
-        return self._add(call)
+        function = f.select(self._copies, kit.copy, scatter)
+        tables = self._offsets(lines, (origin, origin + size_of(Line)))
+        call = function, *self._offsets(vectors), self._pack_row, *tables, self._term_bytes
+        return self._add(PackCall._make(call))
 
     def _cover(self, origin: Word, rows: Table, vectors: Table, terms: Table) -> Table:
         """The calls that cover a block: whole tiles, and then what is left of each side."""
@@ -253,9 +249,11 @@ class _Writer:
             start.value = end
 
     def _nest(self, pack: Word, calls: Table) -> Word:
-        block = self._add(Block(0, pack, 0, *self._offsets(calls), 0, 0, 0, 0))
-        blank = Nest(*[0] * len(Nest._fields))
-        nest = self._add(blank._replace(blocks=block - self.program, first_write=records.STORE))
+        start, end = self._offsets(calls)
+        block = self._add(_zeros(Block)._replace(pack_right=pack, calls=start, calls_end=end))
+        nest = self._add(
+            _zeros(Nest)._replace(blocks=block - self.program, first_write=records.STORE)
+        )
         left_slot = self._product.left.equals(SECOND)
         for slot in (left_slot, left_slot.equals(0), 2 + records.RESULT_SLOT):
             self._add(Place(slot, 0, 0))
@@ -277,3 +275,7 @@ class _Writer:
 
 def _ceiling(count: Word, unit: Word) -> Word:
     return (count + unit - 1) // unit
+
+
+def _zeros(record: Any) -> Any:
+    return record._make([0] * len(record._fields))

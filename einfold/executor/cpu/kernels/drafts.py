@@ -107,30 +107,32 @@ class _Draft:
         summed.sort(f, f.select(rows >= columns, FIRST, SECOND))
         count = rows * columns * terms
         kept, nothing = Group(second.start, batch.end), Group(batch.end, batch.end)
-        tiny = [f.variable(n) for n in (*nothing, *kept, FIRST, Method.SCALAR)]
-        cycles = f.variable(count * batches)
+        chosen = [f.variable(n) for n in (*nothing, *kept, FIRST, Method.SCALAR, count * batches)]
         with f.when((count > light.TINY_TERMS) | (count * batches > light.TINY_TERMS)):
             decline_if(f, (batches > 1) | light.is_light(rows, columns, terms, kit.lanes).equals(0))
-            costs = []
-            for group, operand, own, other in (
-                (first, FIRST, rows, columns),
-                (second, SECOND, columns, rows),
-            ):
-                group.sort(f, operand)
-                runs = (each.run(f, operand, kit.itemsize) for each in (group, summed))
-                costs.append(
-                    light.costs(light.Side(own, *runs), other, terms, kit.lanes, kit.parts)
-                )
-            swaps = light.prefers_first(*costs)
-            chosen = light.Costs(*(f.select(swaps, *both) for both in zip(*costs)))
-            cycles.value = chosen.least
-            scatters = f.select(chosen.transpose < chosen.gather, Method.TRANSPOSE, Method.GATHER)
-            sides = zip((*second, *first, SECOND), (*first, *second, FIRST))
-            for variable, both in zip(tiny, sides):
-                variable.value = f.select(swaps, *both)
-            tiny[-1].value = f.select(chosen.copy.equals(cycles.value), Method.COPY, scatters)
-        *ends, left, method = (variable.value for variable in tiny)
-        return Product(Group(*ends[:2]), Group(*ends[2:]), summed, left, method), cycles.value
+            along_first = self._costs(first, FIRST, columns, summed)
+            along_second = self._costs(second, SECOND, rows, summed)
+            swaps = light.prefers_first(along_first, along_second)
+            swapped = [*second, *first, SECOND, self._method(along_first), along_first.least]
+            plain = [*first, *second, FIRST, self._method(along_second), along_second.least]
+            for variable, yes, no in zip(chosen, swapped, plain):
+                variable.value = f.select(swaps, yes, no)
+        *ends, left, method, cycles = (variable.value for variable in chosen)
+        return Product(Group(*ends[:2]), Group(*ends[2:]), summed, left, method), cycles
+
+    def _costs(self, kept: Group, operand: int, rows: Word, summed: Group) -> light.Costs:
+        """Of vectors along an operand's kept axes, which are put in its order."""
+        f, kit = self._f, self._kit
+        kept.sort(f, operand)
+        side = light.Side(
+            kept.volume(f), *(g.run(f, operand, kit.itemsize) for g in (kept, summed))
+        )
+        return light.costs(side, rows, summed.volume(f), kit.lanes, kit.parts)
+
+    def _method(self, costs: light.Costs) -> Word:
+        f = self._f
+        scatters = f.select(costs.transpose < costs.gather, Method.TRANSPOSE, Method.GATHER)
+        return f.select(costs.copy.equals(costs.least), Method.COPY, scatters)
 
     def _tally(self, axes: Group, cycles: Word) -> None:
         """Decline once a tuned plan would have paid for itself."""
