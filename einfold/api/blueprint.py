@@ -137,14 +137,19 @@ def _search(network: Network, options: Options, goal: Goal) -> _Found:
 @lru_cache(maxsize=128)
 def _ordered(network: Network, strategy: Hashable, goal: Goal, report: Any = None) -> _Found:
     if network.is_plain:
-        order = choose_order(network, strategy, goal, worker_count(), report)
+        order = _as_saved(choose_order(network, strategy, goal, worker_count(), report))
         pairings = pair_up(network, order.tree)
     else:
         from einfold.planner.windows.joining import Joiner
         from einfold.planner.windows.order import choose_windowed_order
 
-        order = choose_windowed_order(network, strategy, goal)
+        order = _as_saved(choose_windowed_order(network, strategy, goal))
         pairings = Joiner(network).pairings(order.tree)
     sizes = sizes_within(network.sizes, dict.fromkeys(order.sliced, 1))
     largest = max((prod([sizes[n] for n in step.kept]) for step in pairings[:-1]), default=0)
     return _Found(order, pairings, largest)
+
+
+def _as_saved(order: Order) -> Order:
+    """A path does not say which tensor is on the left, and a saved plan should lower the same."""
+    return order._replace(tree=tuple((min(pair), max(pair)) for pair in order.tree))

@@ -10,7 +10,7 @@ import numpy as np
 from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.views import view_by_strides, viewer
 from einfold.planner.bind import Labels, Network
-from einfold.planner.dtypes import DType
+from einfold.planner.dtypes import DType, is_rounded_first
 from einfold.planner.lowering import Tensor, dense_strides, label_strides
 from einfold.planner.slicing.split import axes_of
 
@@ -31,7 +31,7 @@ class Intake(NamedTuple):
         if self.select is None:
             return array
         view = self.select(array)
-        if self.promoted != self.tensor.dtype:  # Rounded to half precision before it is widened.
+        if is_rounded_first(view.dtype, self.promoted, self.tensor.dtype):
             view = convert(view, self.promoted, copy=False)
         return convert(view, self.tensor.dtype, order="C")
 

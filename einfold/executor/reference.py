@@ -17,11 +17,6 @@ from einfold.planner.lowering import Problem, Schedule
 from einfold.planner.pairing import Pairing
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
-# BLAS adds terms one after another, which loses digits on a very long sum. Cutting the sum into
-# pieces of this many terms, and adding those in pairs, keeps the accuracy of `numpy.sum`.
-_TERMS_PER_PIECE = 1024
-_TERMS_PER_BLOCK = 2**15  # Of another semiring. They are multiplied at once, and fit a cache.
-
 
 class ReferenceExecutable:
     """Runs a schedule one NumPy call at a time."""
@@ -63,7 +58,7 @@ class ReferenceExecutable:
         else:
             right = np.broadcast_to(left.dtype.type(semiring.one), (1, left.shape[-1], 1))
         if not pairing.summed:
-            return getattr(np, semiring.multiply)(left, right)
+            return getattr(np, semiring.multiply)(left, right, order="C")
         if semiring == SUM_PRODUCT:
             return _matmul(left, right)
         result = np.empty((*left.shape[:2], right.shape[2]), left.dtype)
@@ -84,7 +79,7 @@ def _sum_last_axis(array: Array) -> Array:
 def _matmul(left: Array, right: Array) -> Array:
     terms = left.shape[-1]
     # Halving a sum costs a pass over its result, so a large result takes longer pieces.
-    if terms <= max(_TERMS_PER_PIECE, left.shape[-2] * right.shape[-1]):
+    if terms <= max(reference.TERMS_PER_PIECE, left.shape[-2] * right.shape[-1]):
         return left @ right
     half = terms // 2
     return _matmul(left[..., :half], right[:, :half]) + _matmul(left[..., half:], right[:, half:])
@@ -95,7 +90,7 @@ def _matmul_in_blocks(semiring: Semiring, left: Array, right: Array, out: Array)
     batch, rows, _, terms = sides = (*out.shape, left.shape[-1])
     longest = max(sides)
     first, second = halves = slice(longest // 2), slice(longest // 2, None)
-    if prod(sides) <= _TERMS_PER_BLOCK:
+    if prod(sides) <= reference.TERMS_PER_BLOCK:
         multiply = getattr(np, semiring.multiply)
         products = multiply(left[:, :, None], right.swapaxes(1, 2)[:, None], order="C")
         out[...] = add_up(semiring, products, -1)

@@ -36,6 +36,11 @@ def working_dtype(dtype: DType) -> DType:
     return np.dtype(np.float32) if is_half(dtype) else dtype
 
 
+def is_rounded_first(given: DType, promoted: DType, stored: DType) -> bool:
+    """Whether an operand loses digits to half precision before it is widened to be stored."""
+    return promoted != stored and not np.can_cast(given, promoted)
+
+
 def result_dtype(dtypes: Sequence[DType], requested: DType | None, casting: str) -> DType:
     """Promote the operands' dtypes, or check that they can be cast to the requested one."""
     distinct = {dtype: position for position, dtype in reversed(list(enumerate(dtypes)))}

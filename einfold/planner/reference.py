@@ -5,7 +5,15 @@ from math import prod
 
 from einfold.planner.bind import Labels
 from einfold.planner.lowering import Problem, Schedule, Step, Strides, dense_strides
+from einfold.planner.pairing import Pairing
 from einfold.planner.semiring import SUM_PRODUCT
+
+# BLAS adds terms one after another, which loses digits on a very long sum. Cutting the sum into
+# pieces of this many terms, and adding those in pairs, keeps the accuracy of `numpy.sum`.
+TERMS_PER_PIECE = 1024
+TERMS_PER_BLOCK = 2**15  # Of another semiring. They are multiplied at once, and fit a cache.
+_BLOCKS_ALIVE = 4  # The products, and the temporaries of a logarithm of summed exponentials.
+_UFUNC_BUFFER = 8192  # Elements of each input that a ufunc may copy at a time.
 
 
 def lower(problem: Problem) -> Schedule:
@@ -23,6 +31,11 @@ def lower(problem: Problem) -> Schedule:
         )
         return 0 if merges else nbytes(tuple(strides))
 
+    def gathered_bytes(strides: Strides, *sides: Labels) -> int:
+        """`matmul` copies each matrix that BLAS cannot step through, unless the other is a vector."""
+        steps = sorted(strides[side[-1]] for side in sides if side)
+        return 0 if steps[0] == 1 and steps.count(1) == 1 else nbytes(sum(sides, ()))
+
     steps = []
     tensors = {tensor.number: tensor.strides for tensor in problem.operands}
     held: dict[int, int] = {}
@@ -30,15 +43,25 @@ def lower(problem: Problem) -> Schedule:
     for pairing in problem.pairings:
         batch, rows, columns, summed = pairing.batch, pairing.rows, pairing.columns, pairing.summed
         left, *right = map(tensors.pop, pairing.inputs)
-        if right:
-            kernel = "matmul" if summed else "multiply"
-            copies = copied_bytes(left, batch, rows, summed) + copied_bytes(
-                right[0], batch, summed, columns
+        inputs = list(zip((left, *right), (rows, columns)))
+        if problem.semiring == SUM_PRODUCT and not right:
+            is_dense = left == dense_strides(rows + summed, problem.sizes)
+            kernel, copies = "sum", 0 if is_dense else nbytes(rows + summed)
+        elif problem.semiring == SUM_PRODUCT and summed:
+            kernel = "matmul"
+            copies = _halves_bytes(problem, pairing) + sum(
+                copied_bytes(strides, batch, own, summed)
+                or gathered_bytes(strides, own, summed) * bool(rows and columns)
+                for strides, own in inputs
             )
         else:
-            kernel, copies = "sum", copied_bytes(left, rows + summed)
-        if problem.semiring != SUM_PRODUCT:
-            kernel = "broadcast and reduce, in blocks"
+            kernel = "broadcast and reduce, in blocks" if summed else "multiply"
+            most = _BLOCKS_ALIVE * TERMS_PER_BLOCK if summed else 2 * _UFUNC_BUFFER
+            copies = (
+                min(_BLOCKS_ALIVE * pairing.terms(problem.sizes), most) * problem.dtype.itemsize
+            )
+            copies += sum(copied_bytes(strides, batch, own, summed) for strides, own in inputs)
+            copies += _halves_bytes(problem, pairing)
         steps.append(Step(pairing, kernel, pairing.kept, None))
         tensors[pairing.result] = dense_strides(pairing.kept, problem.sizes)
         held[pairing.result] = nbytes(pairing.kept)
@@ -47,3 +70,18 @@ def lower(problem: Problem) -> Schedule:
         live -= sum(held.pop(tensor, 0) for tensor in pairing.inputs)
     result = problem.result or dense_strides(steps[-1].layout, problem.sizes)
     return Schedule(problem, tuple(steps), result, peak)
+
+
+def _halves_bytes(problem: Problem, pairing: Pairing) -> int:
+    """Each halving of a long sum keeps one half's result while the other's is made."""
+    batch, rows, columns, terms = (
+        prod([problem.sizes[label] for label in group])
+        for group in (pairing.batch, pairing.rows, pairing.columns, pairing.summed)
+    )
+    if problem.semiring == SUM_PRODUCT:
+        halvings = ((terms - 1) // max(TERMS_PER_PIECE, rows * columns)).bit_length()
+        elements = batch * rows * columns * (halvings + (halvings > 0))
+    else:  # The longest side is halved first, so the others shrink with the sum.
+        lengths = [terms >> level for level in range(terms.bit_length() - 1)]
+        elements = sum(min(batch, n) * min(rows, n) * min(columns, n) for n in lengths)
+    return elements * problem.dtype.itemsize

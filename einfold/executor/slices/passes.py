@@ -9,7 +9,7 @@ from einfold.executor.backend import Array, Backend
 from einfold.executor.slices.sums import Cascade
 from einfold.executor.views import view_by_strides
 from einfold.planner.bind import Labels
-from einfold.planner.dtypes import DType
+from einfold.planner.dtypes import DType, is_rounded_first
 from einfold.planner.lowering import Strides
 from einfold.planner.slicing.lower import Slices, Target
 from einfold.planner.slicing.split import Widths, axes_of, turns
@@ -241,7 +241,7 @@ class _Gathered:
 
 def _stage(piece: Array, buffer: Array, promoted: DType) -> None:
     """Copy a piece of an operand to the start of a flat buffer."""
-    if promoted != buffer.dtype:  # Rounded to half precision before it is widened.
+    if is_rounded_first(piece.dtype, promoted, buffer.dtype):
         piece = piece.astype(promoted, copy=False)
     start = buffer[: piece.size]
     if isinstance(piece, np.ndarray) and not isinstance(buffer, np.ndarray):

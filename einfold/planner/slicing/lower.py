@@ -25,7 +25,7 @@ TERMS_PER_SUM = 256
 the logarithm of the number of passes. `numpy.sum` starts pairing at 128."""
 
 _GPU_GRANULE_BYTES = 512  # CuPy's pool rounds every allocation up to this.
-_GPU_VECTOR_BYTES = 16
+_ADDRESS_BYTES = 8
 
 
 class Target(NamedTuple):
@@ -111,12 +111,10 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
 
     held = [each.elements * each.dtype.itemsize for each in (*buffers.values(), *sums)]
     workspaces = [schedule.peak_bytes for schedule in (*once, *passes.values())]
-    if target.is_gpu:
-        # Each graph keeps a workspace, and operands at unaligned addresses get a second graph.
-        if _loses_alignment(every, widths, source.staged, bool(sums)):
-            workspaces += workspaces[len(once) :]
+    if target.is_gpu:  # Each schedule's graph keeps a workspace, and a table of addresses after it.
+        workspaces = [n + _ADDRESS_BYTES * (len(problem.operands) + 2) for n in workspaces]
         peak = sum(turns(n, _GPU_GRANULE_BYTES) * _GPU_GRANULE_BYTES for n in held + workspaces)
-    else:
+    else:  # They take turns in one workspace.
         peak = sum(held) + max(workspaces)
     return Slices(source, widths, tuple(once), passes, ragged, result, buffers, sums, peak)
 
@@ -150,18 +148,6 @@ def _in_buffers(problem: Problem, staged: frozenset[int], has_sums: bool) -> Pro
             for tensor in problem.operands
         ),
         result=packed(problem.result, problem.sizes) if has_sums else problem.result,
-    )
-
-
-def _loses_alignment(
-    problem: Problem, widths: Widths, staged: frozenset[int], has_sums: bool
-) -> bool:
-    in_place = [(t.strides, t.dtype) for t in problem.operands if t.number not in staged]
-    in_place += [] if has_sums else [(problem.result or {}, problem.dtype)]
-    return any(
-        stride * widths.get(label, 0) * dtype.itemsize % _GPU_VECTOR_BYTES
-        for strides, dtype in in_place
-        for label, stride in strides.items()
     )
 
 

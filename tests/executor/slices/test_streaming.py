@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import einfold
+from einfold.executor.backend import get_backend
+from tests.oracle import BFLOAT16, assert_same, expected, random_array
+
+pytestmark = pytest.mark.gpu
+LIMIT = 2**19
+
+
+@pytest.fixture
+def pool():
+    """Empty at first, so that its size at the end is the most that was used."""
+    import cupy
+
+    fresh = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(fresh.malloc):
+        yield fresh
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "dtype", "layout"),
+    [
+        ("ij,jk->ik", [(401, 400), (400, 402)], "f8", "F"),
+        ("ij,j->i", [(1000, 700), (700,)], "f4", "reversed"),
+        ("ij,ij->", [(700, 700)] * 2, "c8", "byte-swapped"),
+        ("ij,ij->j", [(90, 9000)] * 2, "f2", "stepped"),
+        ("ij,ij->j", [(90, 9000)] * 2, BFLOAT16, "C"),
+    ],
+)
+def test_host_operands_past_the_limit_are_streamed(pool, equation, shapes, dtype, layout):
+    rng = np.random.default_rng(0)
+    operands = [random_array(rng, shape, dtype, layout) for shape in shapes]
+    got = einfold.einsum(equation, *operands, backend="cuda", memory_limit=LIMIT)
+    assert isinstance(got, np.ndarray | np.generic)
+    assert_same(got, expected(equation, *operands))
+    assert 0 < pool.total_bytes() <= 1.1 * LIMIT
+
+
+def test_host_operands_larger_than_the_gpu_are_streamed_unasked(pool, monkeypatch):
+    monkeypatch.setattr(get_backend("cuda", 0), "capacity", 4 * LIMIT)
+    a, b = (random_array(np.random.default_rng(n), (600, 600)) for n in range(2))
+    out = np.empty((600, 600))
+    assert einfold.einsum("ij,jk->ik", a, b, backend="cuda", out=out) is out
+    assert_same(out, a @ b)
+    assert pool.total_bytes() <= 4 * LIMIT
+
+
+def test_operands_on_the_gpu_are_sliced_in_place():
+    import cupy
+
+    operands = [random_array(np.random.default_rng(n), (47, 47)) for n in range(6)]
+    placed = [cupy.asarray(operand[::-1].copy())[::-1] for operand in operands]
+    for output in ("", "da"):
+        equation = f"ab,ac,ad,bc,bd,cd->{output}"
+        contraction = einfold.compile(equation, *placed, max_size=5000)
+        assert contraction.plan.slice_count > 1
+        assert_same(contraction(*placed).get(), expected(equation, *operands))
