@@ -5,7 +5,7 @@ from math import prod
 from numbers import Integral
 from typing import Any
 
-from einfold.api.blueprint import draw_up
+from einfold.api.blueprint import Blueprint, draw_up
 from einfold.api.constants import fold
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import read_call
@@ -88,11 +88,17 @@ def _contraction(
         checked,
     )
     blueprint = draw_up(network, checked, common_device(arrays), fixed, fits_device)
-    nbytes = sum(prod(form.shape) * form.dtype.itemsize for form in forms)
-    if shapes and len(shapes) == len(given) and nbytes <= blueprint.backend.capacity:
-        blueprint = blueprint._replace(home=blueprint.backend.device)  # Where they would best be.
+    if shapes and len(shapes) == len(given) and (not fits_device or _could_hold(blueprint)):
+        blueprint = blueprint._replace(home=blueprint.backend.device)  # Not known to be elsewhere.
     with current(blueprint.backend.device):
         return Contraction(fold(blueprint, fixed) if fixed else blueprint, tuple(forms), aligned)
+
+
+def _could_hold(blueprint: Blueprint) -> bool:
+    """Whether the backend's device has room for the operands and the result."""
+    network = blueprint.network
+    nbytes = sum(prod(each.shape) * each.dtype.itemsize for each in (*network.operands, network))
+    return nbytes <= blueprint.backend.capacity
 
 
 def is_shape(operand: Any) -> bool:
