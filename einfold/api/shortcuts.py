@@ -58,7 +58,7 @@ def view_shortcut(form: ArrayForm, view_of: Callable[[Array], Array]) -> Shortcu
 
     def shortcut(operands: Sequence[Any]) -> Any:
         if len(operands) == 1 and type(array := operands[0]) is np.ndarray:
-            return view_of(array) if array.shape == shape and array.dtype is dtype else None
+            return view_of(array) if array.shape == shape and array.dtype == dtype else None
         return None
 
     return shortcut

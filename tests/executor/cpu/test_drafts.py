@@ -1,5 +1,7 @@
 """A draft must be indistinguishable from the tuned plan that later replaces it."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -83,6 +85,11 @@ def test_drafts_give_numpys_answers():
 )
 def test_a_draft_leaves_everything_else_to_the_planner(equation, a, b):
     assert draft(equation, a, b) is None
+
+
+def test_a_draft_takes_a_dtype_that_was_pickled():
+    a = pickle.loads(pickle.dumps(np.ones((20, 20))))
+    assert np.array_equal(draft("ij,jk", a, np.ones((20, 20))), 20 * a)
 
 
 def test_a_product_that_recurs_earns_a_tuned_plan_and_no_call_can_tell():

@@ -5,7 +5,7 @@ returns None for whatever the general path should handle, which includes a produ
 recurred often enough to earn a tuned plan. `planner.cpu.light` has the rules that both follow.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -94,8 +94,11 @@ class _Draft:
         first, second = (read_array(f, array).dtype for array in self._arrays)
         found = f.variable(0)
         for at_kit in f.range(kits, kits + len(light.LIGHT_DTYPES) * size_of(Kit), size_of(Kit)):
-            found.value = f.select(f.read(Kit, at_kit).dtype.equals(first), at_kit, found.value)
-        decline_if(f, found.value.equals(0) | first.differs(second))
+            dtype = f.read(Kit, at_kit).dtype
+            is_sought = dtype.differs(0) & found.value.equals(0)
+            with f.when(is_sought), f.when(objects.is_same_dtype(f, first, dtype)):
+                found.value = at_kit
+        decline_if(f, found.value.equals(0) | objects.is_same_dtype(f, first, second).equals(0))
         return f.read(Kit, found.value)
 
     def _settle(
@@ -113,8 +116,20 @@ class _Draft:
             along_first = self._costs(first, FIRST, columns, summed)
             along_second = self._costs(second, SECOND, rows, summed)
             swaps = light.prefers_first(along_first, along_second)
-            swapped = [*second, *first, SECOND, self._method(along_first), along_first.least]
-            plain = [*first, *second, FIRST, self._method(along_second), along_second.least]
+            swapped: list[Any] = [
+                *second,
+                *first,
+                SECOND,
+                self._method(along_first),
+                along_first.least,
+            ]
+            plain: list[Any] = [
+                *first,
+                *second,
+                FIRST,
+                self._method(along_second),
+                along_second.least,
+            ]
             for variable, yes, no in zip(chosen, swapped, plain):
                 variable.value = f.select(swaps, yes, no)
         *ends, left, method, cycles = (variable.value for variable in chosen)

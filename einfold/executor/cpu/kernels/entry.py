@@ -91,9 +91,7 @@ class _Shortcut:
             given, form = tuple_item(f, self._arrays, position), self._form(position)
             decline_unless_array(f, given, form.rank)
             array = read_array(f, given)
-            with f.when(array.dtype.differs(form.dtype)):
-                is_same = f.call("einfold_equivalent_dtypes", array.dtype, form.dtype) & 0xFF
-                decline_if(f, is_same.equals(0))
+            decline_if(f, objects.is_same_dtype(f, array.dtype, form.dtype).equals(0))
             shape = self._words + form.axes
             strides = shape + form.rank * WORD
             for axis in f.range(0, form.rank * WORD, WORD):

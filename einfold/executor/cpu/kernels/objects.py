@@ -40,6 +40,15 @@ def read_array(f: Function, array: Word) -> Array:
     return words._replace(rank=f.load_int(fields.rank), flags=f.load_int(fields.flags))
 
 
+def is_same_dtype(f: Function, a: Word, b: Word) -> Word:
+    """An unpickled dtype, such as numba gives its results, is another object than NumPy's own."""
+    is_same = f.variable(a.equals(b))
+    with f.when(a.differs(b)):
+        is_same.value = (f.call("einfold_equivalent_dtypes", a, b) & 0xFF).differs(0)
+    answer: Word = is_same.value
+    return answer
+
+
 def new_array(f: Function, dtype: Word, rank: Word | int, shape: Word, strides: Word | int) -> Word:
     """It takes over the reference to `dtype`, and is 0 if there was no memory."""
     array_type = known_object(f, "ndarray_type")
