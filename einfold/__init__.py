@@ -53,6 +53,7 @@ __all__ = [
     "LimitError",
     "NetworkError",
     "NotFoundError",
+    "Optimizer",
     "OptionError",
     "OutOfMemoryError",
     "OverloadError",
@@ -87,6 +88,7 @@ __all__ = [
 # A plain einsum should wait neither for the rules of programs, nor for httpx and rich.
 _LAZY = {
     "api.indexing": "concatenate put_along_axis scatter_add split stack take take_along_axis",
+    "api.optimizer": "Optimizer",
     "api.program": "Program",
     "api.transforms": "grad jvp stop_gradient vjp vmap",
     "client.clients": "AsyncClient Client",
@@ -102,6 +104,7 @@ if TYPE_CHECKING:
         take,
         take_along_axis,
     )
+    from einfold.api.optimizer import Optimizer
     from einfold.api.program import Program
     from einfold.api.transforms import grad, jvp, stop_gradient, vjp, vmap
     from einfold.client.clients import AsyncClient, Client

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from einfold.planner.bind import Labels
 from einfold.planner.order.graph import Tree
 
-RESULT = -1
-
 Report = Callable[[float, float], None]
 """Takes the share of a search that is done, and log2 of the best cost so far."""
 
@@ -19,9 +17,7 @@ class Goal(NamedTuple):
     constants: frozenset[int] = frozenset()
     """Operands that every call shares, so that steps on them alone run once."""
     max_size: int | None = None
-    """The most elements in an intermediate. A slice of the result is one if it is a partial sum."""
-    bounded: frozenset[int] = frozenset()
-    """Operands whose slices must fit `max_size` too. `RESULT` stands for the result."""
+    """The most elements in an intermediate. The operands and the result may have more."""
     whole: frozenset[int] = frozenset()
     """Labels that must not be sliced."""
     time_limit: float | None = None

@@ -1,11 +1,14 @@
-"""A network as the searches see it: sets of labels as bit masks, and what a step costs."""
+"""A network as the searches see it: sets of labels, and what a step costs."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 from math import prod
+from typing import NamedTuple
 
 from einfold.planner.bind import Network
 
+LabelSet = frozenset[int]
 Tree = tuple[tuple[int, int], ...]
 """Pairs of tensors in the order they are contracted. The operands are tensors 0 to n - 1, and
 each pair's result takes the next number."""
@@ -13,89 +16,103 @@ each pair's result takes the next number."""
 # Moving an element through memory takes as long as about this many multiply-adds: some 4 within
 # a CPU's caches, 16 from its main memory and 30 on a GPU.
 MULTIPLY_ADDS_PER_ELEMENT = 12
+# A step on constants runs once. It keeps a little of its cost, so that it cannot be any size.
+CONSTANT_DISCOUNT = 1024
 # A sum of sizes to this power is all but their maximum, and still adds up step by step.
 _SIZE_POWER = 32
 
 
-def bits(mask: int) -> Iterator[int]:
-    """The positions of the set bits."""
-    while mask:
-        lowest = mask & -mask
-        yield lowest.bit_length() - 1
-        mask ^= lowest
+class Graph(NamedTuple):
+    """Tensors to contract, and the objective. Costs are exact integers, summed over all slices."""
 
+    terms: Sequence[LabelSet]
+    """Each label is in two terms or more, or else in the output."""
+    output: LabelSet
+    sizes: Sequence[int]
+    minimize: str
+    constants: frozenset[int] = frozenset()
+    sliced: LabelSet = frozenset()
+    """These are in the output too, so a tensor's labels say whether it varies between slices."""
+    max_size: int = 0
+    fine: int = 0
+    """What each element costs in a slice of a tensor that has more than `max_size`."""
 
-def mask_of(labels: Iterable[int]) -> int:
-    """The mask with these distinct positions set."""
-    return sum(1 << label for label in labels)
+    @property
+    def traffic(self) -> int:
+        """What it costs to read or write one element."""
+        return MULTIPLY_ADDS_PER_ELEMENT if self.minimize == "time" else 0
 
+    def slicing(self, labels: Iterable[int]) -> "Graph":
+        """The same graph with these labels sliced."""
+        sliced = frozenset(labels)
+        return self._replace(output=self.output | sliced, sliced=sliced)
 
-def labels_along(tree: Tree, terms: Sequence[int], output: int) -> list[int]:
-    """The labels of every tensor of a tree: the terms, then each pair's result."""
-    below = list(terms)
-    for left, right in tree:
-        below.append(below[left] | below[right])
-    outside = [output] * len(below)
-    for node, (left, right) in reversed(list(enumerate(tree, len(terms)))):
-        outside[left] = outside[node] | below[right]
-        outside[right] = outside[node] | below[left]
-    return [inner & outer for inner, outer in zip(below, outside)]
+    def size(self, labels: Iterable[int]) -> int:
+        """The product of the labels' sizes."""
+        return prod(map(self.sizes.__getitem__, labels))
 
+    def volume(self, labels: LabelSet) -> int:
+        """The elements of a tensor in all slices together. One that never varies counts once:
+        it is computed once, and neighbouring slices run together and share their reads of it."""
+        return self.size(labels if self.sliced.isdisjoint(labels) else labels | self.sliced)
 
-class Graph:
-    """The operands' label sets, and the cost of contracting any two sets."""
+    def surcharge(self, elements: int) -> int:
+        """What a result of this size per slice costs, beyond arithmetic and traffic."""
+        if self.minimize == "size":
+            return int(elements**_SIZE_POWER)
+        return elements * self.fine if elements > self.max_size else 0
 
-    def __init__(self, network: Network, minimize: str, constants: Collection[int] = ()) -> None:
-        self.output = mask_of(network.kept)
-        holders = Counter(label for operand in network.operands for label in operand.labels)
-        # A label of one operand alone is summed before any pair is contracted.
-        live = self.output | mask_of(label for label, count in holders.items() if count > 1)
-        self.operands = [mask_of(operand.labels) for operand in network.operands]
-        self.terms = [labels & live for labels in self.operands]
-        self.constants = frozenset(constants)
-        self.minimize = minimize
-        self.cost: Callable[[int, int, int], int] = getattr(self, f"_{minimize}_cost")
-        self.label_sizes = network.sizes
-        self._labels_by_size: dict[int, int] = {}
-        for label, size in enumerate(network.sizes):
-            self._labels_by_size[size] = self._labels_by_size.get(size, 0) | 1 << label
-        self._known_sizes: dict[int, int] = {}
+    def cost(self, left: LabelSet, right: LabelSet, result: LabelSet) -> int:
+        """The cost of one step."""
+        cost = self.volume(left | right)
+        if self.minimize == "time":
+            cost += MULTIPLY_ADDS_PER_ELEMENT * sum(map(self.volume, (left, right, result)))
+        if self.fine or self.minimize == "size":
+            cost += self.surcharge(self.size(result - self.sliced))
+        return cost
 
-    def size(self, labels: int) -> int:
-        """How many elements a tensor with these labels has."""
-        size = self._known_sizes.get(labels)
-        if size is None:
-            groups = self._labels_by_size
-            if len(groups) < labels.bit_count():
-                size = prod([n ** (labels & group).bit_count() for n, group in groups.items()])
-            else:
-                size = prod([self.label_sizes[label] for label in bits(labels)])
-            self._known_sizes[labels] = size
-        return size
+    def labels_along(self, tree: Tree) -> list[LabelSet]:
+        """The labels of every tensor of a tree: the terms, then each pair's result."""
+        labels = list(self.terms)
+        holders = Counter(chain(self.output, *labels))
+        for left, right in tree:
+            shared = labels[left] & labels[right]
+            for label in shared:
+                holders[label] -= 1
+            summed = [label for label in shared if holders[label] == 1]
+            labels.append((labels[left] | labels[right]).difference(summed))
+        return labels
 
-    def total(self, tree: Tree, cost: Callable[[int, int, int], int] | None = None) -> int:
-        """The cost of a whole tree, by the objective or else by `cost`."""
-        labels, cost = labels_along(tree, self.terms, self.output), cost or self.cost
-        return sum(
-            cost(labels[left], labels[right], labels[node])
-            for node, (left, right) in enumerate(tree, len(self.terms))
-        )
+    def constant_along(self, tree: Tree) -> list[bool]:
+        """Which tensors of a tree are made of constants alone."""
+        constant = [term in self.constants for term in range(len(self.terms))]
+        for left, right in tree:
+            constant.append(constant[left] and constant[right])
+        return constant
+
+    def step_costs(self, tree: Tree, labels: Sequence[LabelSet]) -> list[int]:
+        """The cost of making each tensor of a tree, which for a term is 0."""
+        costs, constant = [0] * len(self.terms), self.constant_along(tree)
+        for node, (left, right) in enumerate(tree, len(self.terms)):
+            cost = self.cost(labels[left], labels[right], labels[node])
+            costs.append(cost // CONSTANT_DISCOUNT if constant[node] else cost)
+        return costs
+
+    def total(self, tree: Tree) -> int:
+        """The cost of a whole tree."""
+        return sum(self.step_costs(tree, self.labels_along(tree)))
 
     def running_time(self, tree: Tree) -> int:
         """How long a tree takes to run, counted in multiply-adds."""
-        return self.total(tree, self._time_cost)
+        return self._replace(minimize="time").total(tree)
 
-    def multiply_adds(self, left: int, right: int, result: int) -> int:
-        """A step's arithmetic, whatever the objective."""
-        return self._flops_cost(left, right, result)
 
-    def _flops_cost(self, left: int, right: int, result: int) -> int:
-        return self.size(left | right)
-
-    def _time_cost(self, left: int, right: int, result: int) -> int:
-        size = self.size
-        moved = size(left) + size(right) + size(result)
-        return size(left | right) + MULTIPLY_ADDS_PER_ELEMENT * moved
-
-    def _size_cost(self, left: int, right: int, result: int) -> int:
-        return int(self.size(result) ** _SIZE_POWER) + self.size(left | right)
+def graph_of(network: Network, minimize: str, constants: Collection[int] = ()) -> Graph:
+    """A label of one operand alone is left out: it is summed before any pair is contracted."""
+    output = frozenset(network.kept)
+    seen, live = set(output), set(output)
+    for operand in network.operands:
+        live.update(seen.intersection(operand.labels))
+        seen.update(operand.labels)
+    terms = [frozenset(live.intersection(operand.labels)) for operand in network.operands]
+    return Graph(terms, output, network.sizes, minimize, frozenset(constants))

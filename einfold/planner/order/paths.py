@@ -3,11 +3,21 @@ and appends their result."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from operator import index
+from typing import Any
 
 from einfold.errors import PathError
 from einfold.planner.order.graph import Tree
 
 Path = tuple[tuple[int, ...], ...]
+
+
+def read_path(entries: Any) -> Path:
+    """A path from any nested sequences of integers."""
+    try:
+        return tuple(tuple(map(index, entry)) for entry in entries)
+    except TypeError:
+        raise PathError("a path must be a list of tuples of positions, such as [(0, 1)]") from None
 
 
 def tree_from_path(path: Sequence[Sequence[int]], count: int) -> Tree:
@@ -47,7 +57,7 @@ def path_from_tree(tree: Tree) -> Path:
     return tuple(path) or ((0,),)
 
 
-def depth_first(children: Mapping[int, tuple[int, int]], root: int, count: int) -> Tree:
+def depth_first(children: Mapping[int, Sequence[int]], root: int, count: int) -> Tree:
     """Number the steps so that each subtree is finished before the next is begun."""
     backwards, pending = [], [root]
     while pending:

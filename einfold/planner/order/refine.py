@@ -1,59 +1,98 @@
-"""Improve a tree by solving small windows of it exactly, the costliest first."""
+"""Improve a tree piece by piece. A piece is a few connected steps, and a small graph itself."""
 
-from einfold.planner.order.exact import CONSTANT_DISCOUNT, cheapest_tree, splits
-from einfold.planner.order.graph import Graph, Tree, labels_along, mask_of
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from einfold.planner.order.exact import cheapest_tree, exact_effort
+from einfold.planner.order.graph import Graph, LabelSet, Tree
 from einfold.planner.order.paths import depth_first
 
 
+class Piece(NamedTuple):
+    """Connected steps of a draft, each before its inputs, and the tensors that feed them."""
+
+    steps: list[int]
+    leaves: list[int]
+
+
+class Draft:
+    """A tree whose pieces can be replaced."""
+
+    def __init__(self, graph: Graph, tree: Tree) -> None:
+        self._graph = graph
+        self.children = dict(enumerate(tree, len(graph.terms)))
+        self.labels = graph.labels_along(tree)
+        self.costs = graph.step_costs(tree, self.labels)
+        self._constant = graph.constant_along(tree)
+        self.root = len(self.labels) - 1
+
+    def tree(self) -> Tree:
+        """The steps as they stand."""
+        return depth_first(self.children, self.root, len(self._graph.terms))
+
+    def piece(self, top: int, width: int) -> Piece:
+        """The steps from `top` down towards the costly ones, until they have `width` inputs."""
+        steps: list[int] = []
+        leaves, waiting = [], [(0, top)]
+        while waiting and len(steps) < width - 1:
+            steps.append(heappop(waiting)[1])
+            for child in self.children[steps[-1]]:
+                if child in self.children:
+                    heappush(waiting, (-self.costs[child], child))
+                else:
+                    leaves.append(child)
+        return Piece(steps, leaves + [node for _, node in waiting])
+
+    def cost(self, piece: Piece) -> int:
+        """The cost of a piece's steps."""
+        return sum([self.costs[step] for step in piece.steps])
+
+    def graph(self, piece: Piece) -> Graph:
+        """What a piece contracts."""
+        return self._graph._replace(
+            terms=[self.labels[leaf] for leaf in piece.leaves],
+            output=self.labels[piece.steps[0]],
+            constants=frozenset(at for at, leaf in enumerate(piece.leaves) if self._constant[leaf]),
+        )
+
+    def subtree(self, piece: Piece) -> Tree:
+        """A piece's steps, as a tree over its graph."""
+        steps = piece.steps[::-1]
+        numbers = {node: number for number, node in enumerate(piece.leaves + steps)}
+        pairs = (self.children[step] for step in steps)
+        return tuple((numbers[left], numbers[right]) for left, right in pairs)
+
+    def replace(self, piece: Piece, tree: Tree) -> None:
+        """Put a tree over the piece's graph in its place."""
+        graph, count = self.graph(piece), len(piece.leaves)
+        labels = graph.labels_along(tree)
+        costs = graph.step_costs(tree, labels)
+        nodes = piece.leaves + piece.steps[::-1]  # The numbers are used again, the top one last.
+        for local, (left, right) in enumerate(tree, count):
+            node = nodes[local]
+            self.children[node] = (nodes[left], nodes[right])
+            self.labels[node], self.costs[node] = labels[local], costs[local]
+            self._constant[node] = self._constant[nodes[left]] and self._constant[nodes[right]]
+
+
 def refine(graph: Graph, tree: Tree, width: int, effort: int) -> Tree:
-    """Solve windows of `width` tensors until none improves or `effort` splits are weighed."""
-    count = len(graph.terms)
-    labels = labels_along(tree, graph.terms, graph.output)
-    children = dict(enumerate(tree, count))
-    constant = [tensor in graph.constants for tensor in range(count)]
-    for left, right in tree:
-        constant.append(constant[left] and constant[right])
-    root = len(labels) - 1
-
-    def cost(node: int) -> int:
-        left, right = children[node]
-        full = graph.cost(labels[left], labels[right], labels[node])
-        return full // CONSTANT_DISCOUNT if constant[node] else full
-
-    def window(top: int) -> tuple[list[int], list[int]]:
-        """Steps below `top`, grown towards the costly ones, and the tensors that feed them."""
-        steps, leaves = [top], list(children[top])
-        while len(leaves) < width and (inner := [leaf for leaf in leaves if leaf in children]):
-            steps.append(max(inner, key=cost))
-            leaves.remove(steps[-1])
-            leaves += children[steps[-1]]
-        return steps, leaves
-
-    def replace(steps: list[int], leaves: list[int], better: Tree) -> None:
-        nodes = leaves + steps[::-1]  # The old steps' numbers are used again, the top one last.
-        for local, (left, right) in enumerate(better, len(leaves)):
-            children[nodes[local]] = (nodes[left], nodes[right])
-            constant[nodes[local]] = constant[nodes[left]] and constant[nodes[right]]
-        terms = [labels[leaf] for leaf in leaves]
-        for node, new in zip(nodes, labels_along(better, terms, labels[steps[0]])):
-            labels[node] = new
-
-    solved: set[frozenset[int]] = set()
+    """Solve pieces of `width` tensors exactly, the costliest first, until none improves or
+    `effort` splits are weighed."""
+    draft = Draft(graph, tree)
+    solved: set[frozenset[LabelSet]] = set()
     improved = True
     while improved and effort > 0:
         improved = False
-        for top in sorted(children, key=cost, reverse=True):
-            steps, leaves = window(top)
-            terms = [labels[leaf] for leaf in leaves]
-            if len(leaves) < 3 or (seen := frozenset(terms)) in solved:
+        for top in sorted(draft.children, key=draft.costs.__getitem__, reverse=True):
+            piece = draft.piece(top, width)
+            terms = frozenset([draft.labels[leaf] for leaf in piece.leaves])
+            if len(piece.leaves) < 3 or terms in solved:
                 continue
-            solved.add(seen)
-            constants = mask_of(at for at, leaf in enumerate(leaves) if constant[leaf])
-            better = cheapest_tree(graph, terms, labels[top], constants, sum(map(cost, steps)))
-            if better is not None:
-                replace(steps, leaves, better)
+            solved.add(terms)
+            if better := cheapest_tree(draft.graph(piece), draft.cost(piece)):
+                draft.replace(piece, better)
                 improved = True
-            effort -= splits(len(leaves))
+            effort -= exact_effort(len(piece.leaves)) + sum(map(len, terms))
             if effort <= 0:
                 break
-    return depth_first(children, root, count)
+    return draft.tree()

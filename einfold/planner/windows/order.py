@@ -5,9 +5,8 @@ from math import prod
 from typing import Any
 
 from einfold.planner.bind import Network
-from einfold.planner.order.exact import CONSTANT_DISCOUNT
 from einfold.planner.order.goal import Goal, Order
-from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT, Tree
+from einfold.planner.order.graph import CONSTANT_DISCOUNT, MULTIPLY_ADDS_PER_ELEMENT, Tree
 from einfold.planner.order.paths import depth_first
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing

@@ -1,0 +1,65 @@
+"""The search behind `"anneal"`: which graph is annealed, from which trees, and for how long."""
+
+from collections.abc import Iterator
+from random import Random
+
+from einfold.planner.order import greedy, spectral
+from einfold.planner.order.arena import Arena
+from einfold.planner.order.budget import Budget
+from einfold.planner.order.goal import Goal, Order
+from einfold.planner.order.graph import Graph, Tree
+from einfold.planner.order.refine import Draft, Piece
+from einfold.planner.order.tournament import Tournament
+
+# Rows of bits take memory for each tensor and each label, so larger trees go piece by piece.
+_MOST_TENSORS = 6000
+_PIECE_TENSORS = 1024
+_LEAST_PIECE_SHARE = 1e-3  # Of the cost.
+_NEGLIGIBLE_BITS = 10  # Absorbing steps are left alone if they cost this much less than the rest.
+_POLISH_SHARE = 0.08
+_SECONDS_PER_CUBED_TENSOR = 20e-6  # More than this has never been seen to help.
+
+
+def anneal(graph: Graph, start: Order, goal: Goal, budget: Budget) -> Iterator[Order]:
+    """Ever better orders, by the kernel's rounded costs. `start` is any fair order."""
+    random = Random(goal.seed)
+    core, extend = greedy.absorb(graph, goal.max_size)
+    budget.log_cost = log_cost = greedy.log_multiply_adds(graph, start.tree)
+    is_absorbing_cheap = greedy.log_multiply_adds(graph, extend(())) + _NEGLIGIBLE_BITS < log_cost
+    searched = core if is_absorbing_cheap and len(core.terms) > 3 else graph
+    if len(searched.terms) > _MOST_TENSORS:
+        yield Order(_by_pieces(graph, start.tree, budget, random))
+        return
+
+    seconds = min(budget.left(), _SECONDS_PER_CUBED_TENSOR * len(searched.terms) ** 3)
+    tournament = Tournament(Arena(searched, goal, log_cost, budget.stop), budget, random)
+    if searched is graph:
+        order = tournament.compete(start, seconds * (1 - _POLISH_SHARE))
+    else:
+        sweep = Order(spectral.sweep_tree(core, random))
+        order = tournament.compete(sweep, seconds * (1 - _POLISH_SHARE))
+        order = Order(extend(order.tree), order.sliced)
+    yield order
+    if len(graph.terms) <= _MOST_TENSORS:
+        tournament = Tournament(Arena(graph, goal, log_cost, budget.stop), budget, random)
+        yield tournament.polish(order, seconds * _POLISH_SHARE)
+
+
+def _by_pieces(graph: Graph, tree: Tree, budget: Budget, random: Random) -> Tree:
+    """Each piece gets time in proportion to its cost, the costliest first."""
+    draft = Draft(graph, tree)
+    pieces: list[Piece] = []
+    tops = [draft.root]
+    for top in tops:
+        pieces.append(draft.piece(top, _PIECE_TENSORS))
+        tops += [leaf for leaf in pieces[-1].leaves if leaf in draft.children]
+    total = sum(draft.costs)
+    shares = [(draft.cost(piece) / total, piece) for piece in pieces if len(piece.steps) > 1]
+    chosen = sorted((each for each in shares if each[0] > _LEAST_PIECE_SHARE), reverse=True)
+    for number, (share, piece) in enumerate(chosen):
+        if not (seconds := budget.left() * share / sum(share for share, _ in chosen[number:])):
+            break
+        part, subtree = draft.graph(piece), draft.subtree(piece)
+        arena = Arena(part, Goal(), greedy.log_multiply_adds(part, subtree), budget.stop)
+        draft.replace(piece, Tournament(arena, budget, random).polish(Order(subtree), seconds).tree)
+    return draft.tree()

@@ -1,0 +1,93 @@
+"""How much searching is left, and the threads that do it."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from math import inf
+from time import perf_counter
+from typing import TypeVar
+
+import numpy as np
+
+from einfold.planner.order.goal import Report
+
+_Result = TypeVar("_Result")
+
+_COUNTED_LANES = 4  # The same on every machine, so that the result is.
+_SECONDS_PER_REPORT = 0.1
+
+
+class Budget:
+    """Work is counted in nominal seconds, which stand for numbers of moves. So unless a deadline
+    cuts it short, a search finds the same order at any speed and on any number of cores."""
+
+    def __init__(
+        self,
+        earned: Callable[[float], float],
+        time_limit: float | None,
+        workers: int,
+        report: Report | None,
+    ) -> None:
+        """`earned` gives the nominal seconds that a contraction is worth, from log2 of its cost."""
+        self._earned, self._workers, self._report = earned, workers, report
+        self._began, self._time_limit = perf_counter(), time_limit or inf
+        self._spent = self._reported = 0.0
+        self._timed = [1e-3, 1e-3]  # Nominal and real seconds, mostly of the last runs.
+        self.log_cost = inf
+        """Of the best order so far."""
+        self.stop = np.zeros(1, np.uint8)
+        """Set when time is up. The kernel reads it."""
+
+    @property
+    def lanes(self) -> int:
+        """How many runs should go side by side."""
+        return self._workers if self._on_the_clock() < self._counted() else _COUNTED_LANES
+
+    def left(self) -> float:
+        """Nominal seconds, over all cores."""
+        return max(min(self._counted(), self._on_the_clock()), 0.0)
+
+    def due(self, seconds: float) -> float:
+        """The clock's reading by which this many nominal seconds should be done. There is no
+        hurry unless the deadline is what ends the search."""
+        if self._counted() <= self._on_the_clock():
+            return inf
+        return perf_counter() + seconds / self._rate()
+
+    def charge(self, seconds: float, annealed: float, took: float) -> None:
+        """Count work, and learn how fast this machine is from how long its annealing took."""
+        self._spent += seconds
+        self._timed = [self._timed[0] / 4 + annealed, self._timed[1] / 4 + took]
+
+    def run(self, jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
+        """Share out the jobs, while this thread keeps time and reports."""
+        with ThreadPoolExecutor(self._workers, "einfold-order") as pool:
+            try:
+                waiting = futures = [pool.submit(job) for job in jobs]
+                while waiting:
+                    seconds = self._began + self._time_limit - perf_counter()
+                    self.stop[0] = seconds <= 0
+                    pause = min(seconds, _SECONDS_PER_REPORT) if seconds > 0 else None
+                    waiting = list(wait(waiting, pause).not_done)
+                    self._tell()
+                return [future.result() for future in futures]
+            except BaseException:
+                self.stop[0] = True
+                pool.shutdown(cancel_futures=True)
+                raise
+
+    def _counted(self) -> float:
+        return self._earned(self.log_cost) - self._spent
+
+    def _on_the_clock(self) -> float:
+        seconds = self._began + self._time_limit - perf_counter()
+        return seconds * self._rate()
+
+    def _rate(self) -> float:
+        return self._workers * self._timed[0] / self._timed[1]
+
+    def _tell(self) -> None:
+        by_clock = (perf_counter() - self._began) / self._time_limit
+        by_count = self._spent / self._earned(self.log_cost)
+        self._reported = min(max(self._reported, by_clock, by_count), 1.0)
+        if self._report is not None:
+            self._report(self._reported, self.log_cost)
