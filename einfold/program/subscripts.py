@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from string import ascii_letters
 from typing import Any, NamedTuple, TypeAlias
 
+from einfold.errors import ShapeError
 from einfold.planner.bind import Labels, Network, Shape
 from einfold.planner.brackets import Affine
 from einfold.planner.parse import Equation
@@ -47,6 +48,18 @@ class Subscripts(NamedTuple):
 
     def shape_of(self, term: Iterable[Axis]) -> Shape:
         return tuple(n.length if isinstance(n, Window) else self.sizes[n] for n in term)
+
+    def require_fit(self, shapes: Sequence[Shape]) -> None:
+        if sorted(labels_of(self.axes)) != list(range(len(self.sizes))):
+            raise ShapeError("the labels must count from 0, and each must have one size")
+        if list(shapes) != list(map(self.shape_of, self.terms)):
+            raise ShapeError(f"operands of shapes {shapes} do not fit the terms")
+
+    def batched(self, size: int, is_mapped: Sequence[bool]) -> "Subscripts":
+        """With one more label, which leads the output and each mapped term."""
+        batch = (len(self.sizes),)
+        terms = tuple(batch * mapped + term for term, mapped in zip(self.terms, is_mapped))
+        return Subscripts(terms, batch + self.output, (*self.sizes, size)).renumbered()
 
     def renumbered(self) -> "Subscripts":
         """With the labels counted in order of appearance, so that equal equations look alike."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from einfold.errors import DTypeError, OptionError, ShapeError, TraceError
+from einfold.errors import DTypeError, OptionError, TraceError
 from einfold.executor.backend import Array
 from einfold.options import ByLabel, read_options
 from einfold.planner.bind import bind
@@ -20,9 +20,9 @@ from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import parse
 from einfold.program.primitive import ZERO, Machine, Planner, Primitive, Tangent
 from einfold.program.primitives.elementwise import where
+from einfold.program.primitives.selection import SELECTING, is_plain, made_plain, selected_tangent
 from einfold.program.primitives.shapes import broadcast_to, reshape, same_dtype, transpose
 from einfold.program.promotion import astype
-from einfold.program.selection import by_selection
 from einfold.program.subscripts import Subscripts, Term, has_window, labels_of
 from einfold.program.tracer import Form, Tracer
 from einfold.program.trees import along_tree
@@ -62,11 +62,8 @@ class Contracting(Primitive, is_abstract=True):
         return any(self.options.get(limit) is not None for limit in LIMITS)
 
     def infer(self, *operands: Form) -> Form:
-        subscripts, shapes = self.subscripts, [form.shape for form in operands]
-        if sorted(labels_of(subscripts.axes)) != list(range(len(subscripts.sizes))):
-            raise ShapeError(f"{self.name} needs one size for each label, and labels from 0 up")
-        if shapes != list(map(subscripts.shape_of, subscripts.terms)):
-            raise ShapeError(f"operands of shapes {shapes} do not fit the terms of {self.name}")
+        shapes = [form.shape for form in operands]
+        self.subscripts.require_fit(shapes)
         require_stored(self.options)
         if self.path is not None:
             tree_from_path(self.path, len(operands))
@@ -76,11 +73,7 @@ class Contracting(Primitive, is_abstract=True):
         return Form(network.shape, dtype)
 
     def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
-        terms, output, sizes = self.subscripts
-        batch = (len(sizes),)
-        terms = tuple(batch * mapped + term for term, mapped in zip(terms, is_mapped))
-        sizes = (*sizes, len(operands[is_mapped.index(True)]))
-        subscripts = Subscripts(terms, batch + output, sizes).renumbered()
+        subscripts = self.subscripts.batched(len(operands[is_mapped.index(True)]), is_mapped)
         return replace(self, subscripts=subscripts, path=None)(*operands)
 
     def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
@@ -117,20 +110,22 @@ class Einsum(Contracting):
         if self.semiring != "sum-product" and is_half(dtype := operands[0].dtype):
             wide = partial(astype, dtype=working_dtype(dtype))
             return lambda *given: astype(self(*map(wide, given)), dtype)
-        if self.semiring in ("sum-product", "log"):
+        if self.semiring not in SELECTING:
             return None
         if self.is_limited:
             raise TraceError(
                 f"the derivative of a {self.semiring} einsum keeps every step's result, "
                 f"so it takes neither of {' and '.join(LIMITS)}"
             )
-        return partial(by_selection, self)
+        return None if is_plain(self.subscripts) else partial(made_plain, self)
 
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
         terms, output, _ = self.subscripts
         varying = [(at, tangent) for at, tangent in enumerate(tangents) if tangent is not ZERO]
         if self.semiring == "sum-product":
             return sum((self(*_with(operands, *each)) for each in varying), ZERO)
+        if self.semiring in SELECTING:
+            return selected_tangent(self, result, operands, tangents)
         # Under "log" a term weighs exp(term - result), or nothing if no term is possible.
         logs = (where(result == -np.inf, result, -result), *operands)
         mean = WeightedSum(self.subscripts, "log", self.options, None, 1)
@@ -140,9 +135,9 @@ class Einsum(Contracting):
     def over(self, terms: Sequence[Term], output: Term, operands: Sequence[Tracer]) -> Tracer:
         """What only permutes or broadcasts is left to views."""
         held = labels_of(axis for term in terms for axis in term)
-        is_plain = not has_window(output) and len(set(output)) == len(output)
-        core = tuple(axis for axis in output if axis in held or not is_plain)
-        if is_plain and len(terms) == 1 and Counter(terms[0]) == Counter(core):
+        is_simple = not has_window(output) and len(set(output)) == len(output)
+        core = tuple(axis for axis in output if axis in held or not is_simple)
+        if is_simple and len(terms) == 1 and Counter(terms[0]) == Counter(core):
             result = transpose(operands[0], map(terms[0].index, core))
         else:
             result = super().over(terms, core, operands)

@@ -9,9 +9,8 @@ import numpy as np
 
 from einfold.errors import ShapeError
 from einfold.executor.backend import Array
-from einfold.planner.bind import Shape
 from einfold.planner.dtypes import working_dtype
-from einfold.program.primitive import DISCRETE, NOT_LINEAR, Lack, Machine, Primitive, Tangent
+from einfold.program.primitive import NOT_LINEAR, Lack, Machine, Primitive, Tangent
 from einfold.program.primitives.shapes import read_axes, require_axis, reshape
 from einfold.program.promotion import astype
 from einfold.program.tracer import Form, Tracer, provides
@@ -26,7 +25,12 @@ class Max(Primitive):
     lacks: ClassVar[Mapping[str, Lack]] = {"transposition": NOT_LINEAR}
 
     def infer(self, x: Form) -> Form:
-        return Form(_reduced(self.name, x.shape, self.axes), x.dtype)
+        shape, axes = x.shape, self.axes
+        if len(set(axes)) < len(axes) or not all(shape[require_axis(n, shape)] for n in axes):
+            raise ShapeError(
+                f"{self.name} needs distinct axes with elements, not {axes} of {shape}"
+            )
+        return Form(tuple(1 if n in axes else length for n, length in enumerate(shape)), x.dtype)
 
     def evaluate(self, machine: Machine, x: Form) -> Callable[..., Array]:
         return methodcaller(self.name, axis=self.axes, keepdims=True)
@@ -42,33 +46,6 @@ class Max(Primitive):
 
 class Min(Max):
     pass
-
-
-@dataclass(frozen=True)
-class Argmax(Primitive):
-    """The first position of the largest element. The axis stays, with length 1."""
-
-    axis: int
-
-    lacks: ClassVar[Mapping[str, Lack]] = {"linearisation": DISCRETE, "transposition": DISCRETE}
-
-    def infer(self, x: Form) -> Form:
-        return Form(_reduced(self.name, x.shape, (self.axis,)), np.dtype(np.int64))
-
-    def cost(self, result: Form, x: Form) -> tuple[int, int]:
-        return super().cost(result, x)[0], result.nbytes + x.nbytes  # NumPy makes it contiguous.
-
-    def evaluate(self, machine: Machine, x: Form) -> Callable[..., Array]:
-        return methodcaller("argmax", axis=self.axis, keepdims=True)
-
-    def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
-        return Argmax(self.axis + 1)(*operands)
-
-
-def _reduced(name: str, shape: Shape, axes: tuple[int, ...]) -> Shape:
-    if len(set(axes)) < len(axes) or not all(shape[require_axis(n, shape)] for n in axes):
-        raise ShapeError(f"{name} needs distinct axes that are not empty, not {axes} of {shape}")
-    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
 
 def _reduction(kind: type[Max]) -> Callable[..., Tracer]:

@@ -1,0 +1,197 @@
+"""The derivative of an einsum whose sum picks one term, as max-plus does.
+
+A step picks the same term for both its operands, so the gradient of a whole tree marks one
+assignment even where several are best.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from einfold.errors import ShapeError
+from einfold.executor.backend import Array
+from einfold.planner.bind import Labels
+from einfold.planner.lowering import dense_strides
+from einfold.planner.semiring import SEMIRINGS
+from einfold.program.primitive import ZERO, Machine, Primitive, Tangent
+from einfold.program.primitives.elementwise import StopGradient, where
+from einfold.program.primitives.indexing import positions
+from einfold.program.primitives.shapes import broadcast_to, same_dtype
+from einfold.program.promotion import astype
+from einfold.program.subscripts import Subscripts, Term, has_window, labels_of
+from einfold.program.tracer import Form, Tracer
+
+if TYPE_CHECKING:
+    from einfold.program.primitives.einsum import Einsum
+
+SELECTING = ("max-plus", "min-plus", "max-times")
+_TERMS_AT_ONCE = 2**16  # So that they stay in the core's own cache.
+_GPU_TERMS_AT_ONCE = 2**22  # So that a launch takes longer than asking for it.
+_INDEX_BYTES = 8
+_fixed = StopGradient()
+
+
+@dataclass(frozen=True)
+class Select(Primitive):
+    """For each element of a result, the first operand at that element's best term among the
+    others, which are an einsum's. Transposed, it adds each element at that place instead."""
+
+    subscripts: Subscripts
+    semiring: str
+    is_transposed: bool
+
+    arity = None
+
+    @property
+    def _einsum(self) -> Subscripts:
+        (first, *terms), output, sizes = self.subscripts
+        return Subscripts(tuple(terms), first if self.is_transposed else output, sizes)
+
+    def infer(self, *operands: Form) -> Form:
+        self.subscripts.require_fit([form.shape for form in operands])
+        terms, output, sizes = self.subscripts
+        picked = output if self.is_transposed else terms[0]
+        if not (
+            self.semiring in SELECTING
+            and same_dtype(*operands).name in ("float32", "float64")
+            and len(operands) > 1
+            and is_plain(self._einsum)
+            and labels_of(picked) == picked
+            and set(picked) <= set(labels_of(self._einsum.axes))
+            and all(size > 0 for n, size in enumerate(sizes) if n not in self._einsum.output)
+        ):
+            raise ShapeError(f"{self.name} needs a plain einsum of floats that picks a term")
+        return Form(self.subscripts.shape_of(output), operands[0].dtype)
+
+    def cost(self, result: Form, *operands: Form) -> tuple[int, int]:
+        terms, places = (
+            prod(self.subscripts.sizes),
+            prod(self._einsum.shape_of(self._einsum.output)),
+        )
+        at_once = min(terms, max(terms // max(places, 1), _GPU_TERMS_AT_ONCE))
+        words = 2 * places + at_once * (len(operands) + len(self.subscripts.sizes))
+        return terms * len(operands), result.nbytes + words * _INDEX_BYTES
+
+    def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
+        """Transposed, it searches only where the cotangent is not zero: from a scalar result, that
+        is once in each step."""
+        xp, semiring, sizes = machine.arrays, SEMIRINGS[self.semiring], self.subscripts.sizes
+        terms, kept = list(map(labels_of, self._einsum.terms)), labels_of(self._einsum.output)
+        summed = tuple(label for label in terms[0] if label not in kept)
+        source, target = labels_of(self.subscripts.terms[0]), labels_of(self.subscripts.output)
+        strides = {labels: dense_strides(labels, sizes) for labels in (kept, summed, target)}
+        own = [[label for label in term if label in kept] for term in terms]
+        orders = [[*map(term.index, (*first, *summed))] for term, first in zip(terms, own)]
+        width, places = (prod(sizes[label] for label in labels) for labels in (summed, kept))
+        chunk = max((_TERMS_AT_ONCE if xp is np else _GPU_TERMS_AT_ONCE) // width, 1)
+        times = getattr(xp, semiring.multiply)
+        find = xp.argmax if semiring.add == "maximum" else xp.argmin
+
+        def unravel(flat: Array, labels: Labels) -> dict[int, Array]:
+            return {label: flat // strides[labels][label] % sizes[label] for label in labels}
+
+        def select(values: Array, *factors: Array) -> Array:
+            result = xp.zeros([sizes[label] for label in target], values.dtype)
+            wanted = xp.flatnonzero(values != 0) if self.is_transposed else xp.arange(places)
+            for start in range(0, len(wanted), chunk):
+                some = wanted[start : start + chunk]
+                at = unravel(some, kept)
+                rows = (
+                    factor.transpose(order)[tuple(map(at.get, labels))].reshape(-1, width)
+                    for factor, order, labels in zip(factors, orders, own)
+                )
+                at |= unravel(find(reduce(times, rows), axis=1), summed)
+                offsets = sum((at[n] * strides[target][n] for n in target), xp.zeros_like(some))
+                xp.add.at(result.reshape(-1), offsets, values[tuple(map(at.get, source))])
+            return result
+
+        return select
+
+    def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
+        size, (values, *factors) = len(operands[is_mapped.index(True)]), operands
+        if not any(is_mapped[1:]):  # The search is over the factors' labels.
+            factors[0] = broadcast_to(factors[0], (size, *factors[0].shape))
+            is_mapped = (is_mapped[0], True, *is_mapped[2:])
+        values = values if is_mapped[0] else broadcast_to(values, (size, *values.shape))
+        subscripts = self.subscripts.batched(size, (True, *is_mapped[1:]))
+        return replace(self, subscripts=subscripts)(values, *factors)
+
+    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        """Which term is best does not change with a small change of the factors."""
+        return ZERO if tangents[0] is ZERO else self(tangents[0], *operands[1:])
+
+    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
+        (first, *terms), output, sizes = self.subscripts
+        swapped = Subscripts((output, *terms), first, sizes)
+        return Select(swapped, self.semiring, not self.is_transposed)(cotangent, *operands[1:])
+
+
+def is_plain(subscripts: Subscripts) -> bool:
+    """Whether it has no window or diagonal, and each label is either kept or in every operand."""
+    terms, output, _ = subscripts
+    summed = [set(term) - set(output) for term in terms]
+    return (
+        all(labels_of(term) == term for term in (*terms, output))
+        and set(output) <= {label for term in terms for label in term}
+        and all(labels == summed[0] for labels in summed)
+    )
+
+
+def selected_tangent(einsum: "Einsum", result: Tracer, operands: Any, tangents: Any) -> Tangent:
+    """For an einsum that `is_plain`. A product varies by its factors' relative changes."""
+    terms, output, sizes = einsum.subscripts
+    if 0 in sizes:
+        return ZERO
+    is_product, total = einsum.semiring == "max-times", ZERO
+    for term, x, dx in zip(terms, operands, tangents):
+        if dx is not ZERO:
+            select = Select(Subscripts((term, *terms), output, sizes), einsum.semiring, False)
+            total = total + select(
+                dx / where(x == 0, 1, x) if is_product else dx, *map(_fixed, operands)
+            )
+    return total * result if is_product else total
+
+
+def made_plain(einsum: "Einsum", *operands: Tracer) -> Tracer:
+    """An einsum of one or two operands, from plain ones and sum-products that only move values."""
+    terms, output, _ = einsum.subscripts
+    wanted, labels = labels_of(output), list(map(labels_of, terms))
+    kept = [
+        tuple(n for n in own if n in wanted or sum(n in each for each in labels) > 1)
+        for own in labels
+    ]
+    reduced = [
+        einsum.over([own], target, [_read(einsum, x, term)])
+        for x, term, own, target in zip(operands, terms, labels, kept)
+    ]
+    x = einsum.over(kept, wanted, reduced)
+    return x if wanted == output else _written(einsum, x)
+
+
+def _read(einsum: "Einsum", x: Tracer, term: Term) -> Tracer:
+    """With one axis for each label."""
+    plain = _moved(einsum, x, term, labels_of(term))
+    if not has_window(term):
+        return plain
+    is_inside = _moved(einsum, broadcast_to(astype(1, x.dtype), x.shape), term, labels_of(term))
+    return where(is_inside, plain, SEMIRINGS[einsum.semiring].zero)
+
+
+def _written(einsum: "Einsum", x: Tracer) -> Tracer:
+    """Where several elements land on one place of the output, the last of the best counts."""
+    output = einsum.subscripts.output
+    labels = labels_of(output)
+    best = einsum.over([labels], output, [_fixed(x)])
+    turns = astype(positions(x.shape) + 1, np.float64)
+    rivals = where(_moved(einsum, best, output, labels) == x, turns, 0)
+    winners = replace(einsum, semiring="max-times").over([labels], output, [rivals])
+    chosen = where(_moved(einsum, winners, output, labels) == turns, x, 0)
+    return where(winners, _moved(einsum, chosen, labels, output), best)
+
+
+def _moved(einsum: "Einsum", x: Tracer, source: Term, target: Term) -> Tracer:
+    return replace(einsum, semiring="sum-product").over([source], target, [x])
