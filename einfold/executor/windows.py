@@ -1,6 +1,7 @@
 """Networks with windows on any backend: its plain schedules, and copies at the edges."""
 
 from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -28,6 +29,14 @@ from einfold.planner.windows.script import (
 _TAPS_KEPT = 64  # Most taps of a step are the same problem at another address.
 
 
+@runtime_checkable
+class JoinsScripts(Protocol):
+    """A backend that can run some scripts whole."""
+
+    def join(self, schedule: Schedule) -> Schedule:
+        """With its own kind of code in place of the script, if it has kernels for every action."""
+
+
 class WindowBackend:
     """A backend that also takes pairings with windows."""
 
@@ -40,10 +49,13 @@ class WindowBackend:
         return self._plain.storage_dtype(dtype)
 
     def lower(self, problem: Problem) -> Schedule:
-        return lower(problem, self._plain.lower)
+        schedule = lower(problem, self._plain.lower)
+        return self._plain.join(schedule) if isinstance(self._plain, JoinsScripts) else schedule
 
     def load(self, schedule: Schedule) -> Executable:
-        return ScriptExecutable(schedule, self._plain)
+        if isinstance(schedule.code, Script):
+            return ScriptExecutable(schedule, self._plain)
+        return self._plain.load(schedule)
 
 
 class ScriptExecutable:

@@ -5,6 +5,7 @@ from types import ModuleType
 from einfold.errors import DeviceError
 from einfold.executor.backend import Backend, Executable
 from einfold.planner.cuda.lower import lower
+from einfold.planner.cuda.scripts import join
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Problem, Schedule
 
@@ -27,6 +28,9 @@ class CudaBackend:
 
     def lower(self, problem: Problem) -> Schedule:
         return lower(problem, self._device.gpu)
+
+    def join(self, schedule: Schedule) -> Schedule:
+        return join(schedule, self._device.gpu)
 
     def load(self, schedule: Schedule) -> Executable:
         from einfold.executor.cuda.executable import CudaExecutable

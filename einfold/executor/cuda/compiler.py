@@ -19,7 +19,7 @@ _KERNELS_KEPT = 1024  # Of some 20 KiB each. A kernel that a contraction still u
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _TEMPLATES_WITH_DYNAMIC_SHARED_MEMORY = ("tiled.cu", "merged.cu")
 _CORES = os.cpu_count() or 1
-_free_cores = Semaphore(_CORES)
+_background_cores = Semaphore(max(_CORES // 2, 1))  # The rest are for callers who are waiting.
 
 
 def compile_source(source: Source, capability: tuple[int, int]) -> bytes:
@@ -50,10 +50,12 @@ def _path_on_disk(source: Source, capability: tuple[int, int]) -> Path:
 
 
 class Compilation:
-    """Machine code on its way from the disk or the compiler, on all cores."""
+    """Machine code on its way from the disk or the compiler, as many at once as `cores` allows."""
 
-    def __init__(self, sources: Iterable[Source], capability: tuple[int, int]) -> None:
-        self._capability = capability
+    def __init__(
+        self, sources: Iterable[Source], capability: tuple[int, int], cores: Semaphore
+    ) -> None:
+        self._capability, self._cores = capability, cores
         self._pending = deque(sources)
         self._codes: dict[Source, bytes] = {}
         self._threads = [Thread(target=self._work) for _ in range(min(len(self._pending), _CORES))]
@@ -71,9 +73,11 @@ class Compilation:
 
     def _work(self) -> None:
         with suppress(IndexError, DeviceError):
-            while main_thread().is_alive():  # A script that has ended waits for no more kernels.
-                source = self._pending.popleft()
-                with _free_cores:
+            while True:
+                with self._cores:
+                    if not main_thread().is_alive():  # A script that has ended needs no more.
+                        return
+                    source = self._pending.popleft()
                     self._codes[source] = self._make(source)
 
     def _make(self, source: Source) -> bytes:
@@ -108,7 +112,7 @@ class Functions:
 
     def start(self, sources: Iterable[Source]) -> Compilation:
         """Compile in the background, for a later `get`."""
-        return Compilation(self._missing(sources), self._gpu.capability)
+        return Compilation(self._missing(sources), self._gpu.capability, _background_cores)
 
     def get(
         self, sources: Iterable[Source], started: Compilation | None = None
@@ -116,7 +120,9 @@ class Functions:
         """The kernels, compiled and loaded where they are not in the cache."""
         found = {source: self._kept.get(source) for source in sources}
         functions = {source: function for source, function in found.items() if function}
-        compilation = started or self.start(found)
+        compilation = started or Compilation(
+            found.keys() - functions.keys(), self._gpu.capability, Semaphore(_CORES)
+        )
         for source in found.keys() - functions.keys():
             shared_bytes = self._gpu.shared_bytes * (
                 source.template in _TEMPLATES_WITH_DYNAMIC_SHARED_MEMORY

@@ -10,13 +10,14 @@ from einfold.executor.cuda.compiler import Function
 from einfold.executor.cuda.libraries import driver, driver_error
 from einfold.executor.cuda.source import Source
 from einfold.executor.cuda.tables import build_table
-from einfold.planner.cuda import merging
+from einfold.planner.cuda import merging, repair
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.loops import (
     LEFT,
     RESULT,
     RIGHT,
+    VECTOR_BYTES,
     WARP,
     Loop,
     count,
@@ -27,6 +28,7 @@ from einfold.planner.cuda.loops import (
 from einfold.planner.cuda.lower import MOST_ADDRESSES
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.program import Launch, Place, Program
+from einfold.planner.cuda.repair import Repair
 from einfold.planner.cuda.tiled import Tiled
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ _FEW_ADDRESSES = 16  # Arguments cost time by the byte, so most launches take a 
 _CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig.
 # A CUlaunchAttribute that lets a kernel start early. See `await_predecessors` in hardware.cuh.
 _START_EARLY = create_string_buffer(struct.pack("I4xi60x", 6, 1))
-_THREE_ADDRESSES = struct.Struct("3q")
+_THREE_ADDRESSES = struct.Struct("6q")  # Each as a base and an offset.
 _GENERAL_FULL = 2**18  # Threads that fill a GPU.
 
 
@@ -61,6 +63,8 @@ def bind_program(program: Program, variant: Variant, device: "Device") -> list[E
         assert source
         if isinstance(kernel, Merged):
             bound.append(_bind_merged(kernel, functions[source], program, device))
+        elif isinstance(kernel, Repair):
+            bound.append(_bind_repair(kernel, functions[source], launch, program, device))
         else:
             bind = _bind_general if source.template == "general.cu" else bind_step
             bound.append(bind(kernel, functions[source], _places(launch, program), device))
@@ -76,10 +80,13 @@ def program_sources(program: Program, variant: Variant) -> list[Source | None]:
             return None
         if isinstance(kernel, Merged):
             return sources.merged_source(kernel, _merged_capacity(program))
+        if isinstance(kernel, Repair):
+            return sources.repair_source(kernel)
         if variant == "general":
             return sources.general_source(kernel.types)
         sides = zip((LEFT, RIGHT, RESULT), _places(launch, program))
-        return sources.step_source(kernel, [side for side, (slot, _) in sides if slot in variant])
+        unaligned = [side for side, (slot, at) in sides if slot in variant or at % VECTOR_BYTES]
+        return sources.step_source(kernel, unaligned)
 
     return list(map(source_of, program.launches))
 
@@ -121,9 +128,7 @@ def bind_step(
     pack = _THREE_ADDRESSES.pack
 
     def enqueue(stream: int, slots: Sequence[int]) -> None:
-        launch(
-            stream, pack(slots[left] + left_at, slots[right] + right_at, slots[result] + result_at)
-        )
+        launch(stream, pack(slots[left], left_at, slots[right], right_at, slots[result], result_at))
 
     return enqueue
 
@@ -132,7 +137,7 @@ def _bind_general(
     kernel: Direct | Tiled, function: Function, places: Sequence[Place], device: "Device"
 ) -> Enqueue:
     kept, summed = (merged(n for n in kernel.loops if bool(n.result) == k) for k in (True, False))
-    outputs, terms = count(kept), count(summed)
+    outputs, terms = count(kept), count(n for n in kernel.loops if not n.result)
     sharers = power_of_two_above(min(_GENERAL_FULL / outputs, terms / kernel.splits, WARP))
     header = (
         outputs,
@@ -151,9 +156,24 @@ def _bind_general(
     constant = struct.pack(f"{len(fields)}i", *fields)
     blocks = divide_up(outputs, sources.GENERAL_THREADS // sharers) * kernel.splits
     launch = launcher(function, blocks, sources.GENERAL_THREADS, 0, device.gpu.starts_kernels_early)
+    return _with_addresses(launch, places, constant)
+
+
+def _bind_repair(
+    kernel: Repair, function: Function, launch: Launch, program: Program, device: "Device"
+) -> Enqueue:
+    start = launcher(function, kernel.blocks, repair.THREADS, 0, device.gpu.starts_kernels_early)
+    left, right, total, result = (program.places[n] for n in launch.reads + launch.writes)
+    return _with_addresses(start, (left, right, result, total))
+
+
+def _with_addresses(
+    launch: Callable[[int, bytes], None], places: Sequence[Place], rest: bytes = b""
+) -> Enqueue:
+    pack = struct.Struct(f"{2 * len(places)}q").pack
 
     def enqueue(stream: int, slots: Sequence[int]) -> None:
-        launch(stream, _THREE_ADDRESSES.pack(*(slots[slot] + at for slot, at in places)) + constant)
+        launch(stream, pack(*[n for slot, at in places for n in (slots[slot], at)]) + rest)
 
     return enqueue
 

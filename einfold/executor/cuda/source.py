@@ -9,10 +9,11 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from einfold.planner.cuda import merging
+from einfold.planner.cuda import merging, repair
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loop, Loops, Types, count, reach
 from einfold.planner.cuda.merging import Merged
+from einfold.planner.cuda.repair import Repair
 from einfold.planner.cuda.tiled import Tiled
 from einfold.planner.dtypes import DType
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
@@ -129,6 +130,23 @@ def merged_source(kernel: Merged, addresses: int) -> Source:
     )
     constants = _constants({"THREADS": merging.THREADS, "ADDRESSES": addresses})
     return Source("merged.cu", f"{types}\n{constants}")
+
+
+def repair_source(kernel: Repair) -> Source:
+    groups, tests = {"outputs": kernel.outputs, "terms": kernel.terms}, []
+    constants = {name.upper(): count(loops) for name, loops in groups.items()}
+    for at, (start, length, outputs, terms) in enumerate(kernel.bounds):
+        groups |= {f"kept{at}": outputs, f"summed{at}": terms}
+        position = f"{start} + kept{at}_at(output).left + summed{at}_at(term).left"
+        tests.append(f"Count({position}) < {length}")
+    lines = [
+        "using Offset = long long;\nusing Count = unsigned long long;",
+        _type_definitions(kernel.types),
+        _constants(constants | {"THREADS": repair.THREADS, "BLOCKS": kernel.blocks}),
+        *(_offsets_function(name, loops) for name, loops in groups.items()),
+        f"DEVICE bool is_inside(Count output, Count term) {{ return {' && '.join(tests)}; }}",
+    ]
+    return Source("repair.cu", "\n".join(lines))
 
 
 def addresses_source(addresses: int) -> Source:

@@ -46,8 +46,8 @@ _BYTES_IN_FLIGHT = 128  # Per thread. With 1,000 threads, twice a multiprocessor
 _PLAIN_TERMS = 32  # A longer sum in float32 is added up in chunks, to keep its digits.
 _MOST_SERIAL_TERMS = 2**14  # Two levels of 128 terms each lose about as much as `numpy.sum`.
 _CACHED_BYTES = 2**14  # A tensor this small stays in the first-level cache in any order.
-_MOST_SLIDING_BYTES = 640  # Of a thread's 1,020 bytes of registers.
-_MOST_SLIDING_INSTRUCTIONS = 512  # Longer code takes tenths of a second more to compile.
+_MOST_SLIDING_BYTES = 512  # For sums and the left input, of a thread's 1,020 in registers.
+_MOST_SLIDING_INSTRUCTIONS = 800  # Longer code takes tenths of a second more to compile.
 
 _Grouping = tuple[Loops, Loops, Loops, Loops]
 """A kernel's `outputs`, `tile`, `terms` and `tile_terms`."""
@@ -103,7 +103,7 @@ class Direct(NamedTuple):
     @property
     def unroll(self) -> int:
         steps = _BYTES_IN_FLIGHT // (self.loads * self.types.register_bytes)
-        return min(max(steps, 2), self.steps)
+        return min(max(steps, 2), max(self.steps, 1))
 
     @property
     def chunk(self) -> int:
@@ -164,7 +164,7 @@ def _sliding_groupings(kept: Loops, summed: Loops, types: Types) -> Iterator[_Gr
         spread, tile = _tiled_outputs(slide.outputs, (1, columns), vectors, types, False)
         tile = merged(by_stride(tile + slide.neighbours, RESULT))
         inner = tile + slide.taps
-        held = count(tile) + footprint(inner, LEFT) + footprint(inner, RIGHT)
+        held = count(tile) + footprint(inner, LEFT)
         is_short = count(inner) * types.instructions <= _MOST_SLIDING_INSTRUCTIONS
         if is_short and held * types.register_bytes <= _MOST_SLIDING_BYTES:
             yield spread, tile, slide.terms, slide.taps

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from einfold.planner.cuda.loops import round_up
 from einfold.planner.cuda.merging import Merged
+from einfold.planner.cuda.repair import Repair
 from einfold.planner.cuda.route import Kernel
 from einfold.planner.workspace import Workspace
 
-_ALIGNMENT = 256  # What cuBLAS asks of its scratch space.
+ALIGNMENT = 256  # What cuBLAS asks of its scratch space.
 # A step that writes more fills the GPU alone, so it loses nothing by waiting for used space.
 _LARGE_BYTES = 2**24
 
@@ -22,9 +23,9 @@ class Place(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A kernel and the numbers of its buffers. Each buffer is read by one later launch."""
+    """A kernel and the numbers of its buffers."""
 
-    kernel: Kernel | Merged
+    kernel: Kernel | Merged | Repair
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     scratch: int | None = None
@@ -45,12 +46,13 @@ class Program(NamedTuple):
 def arrange(
     launches: Sequence[Launch], given: Sequence[int], nbytes: Mapping[int, int], graphed: int
 ) -> Program:
-    """Place every buffer but the `given` ones, which are the operands and the result.
+    """Place every buffer but the `given` ones, which are the operands and the result. Each
+    of the others is read by one later launch.
 
     In a graph, taking over a dead buffer means waiting for its reader. So small buffers are reused
     only by launches that wait for that reader anyway, which keeps subtrees independent.
     """
-    shared, private_bytes = Workspace(_ALIGNMENT), 0
+    shared, private_bytes = Workspace(ALIGNMENT), 0
     offsets: dict[int, int] = {}
     private: dict[int, tuple[int, int]] = {}  # The length and offset of each small buffer.
     spare: dict[int, list[tuple[int, int]]] = {}  # Such spans that are free once a launch is done.
@@ -65,7 +67,7 @@ def arrange(
             writers[number] = at
             if number not in nbytes:
                 continue
-            size = round_up(nbytes[number], _ALIGNMENT)
+            size = round_up(nbytes[number], ALIGNMENT)
             if graphed and size < _LARGE_BYTES:
                 span = next((span for span in free if span[0] >= size), None)
                 if span:

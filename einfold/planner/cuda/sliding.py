@@ -12,7 +12,7 @@ from einfold.planner.cuda.loops import LEFT, Loop, Loops, by_stride, count, cut,
 
 _NEIGHBOURS = (1, 2, 4, 8)  # Along each of the two fastest axes that have a window.
 _MOST_NEIGHBOURS = 16
-_MOST_TAPS = 64
+_MOST_TAPS = 128
 
 
 class Slide(NamedTuple):

@@ -205,7 +205,8 @@ class _Lowering:
                 self._copy(copy.outside, copy.inside)
                 self._actions += copy.filling()
                 inputs[at] = copy.access
-        schedule = self._run(*plain_problem(part._replace(inputs=tuple(inputs)), self._problem))
+        problem, slabs = plain_problem(part._replace(inputs=tuple(inputs)), self._problem)
+        schedule = self._run(problem, slabs, part)
         self._release(copies)
         return schedule.steps[0].kernel + ", read with margins" * bool(copies)
 
@@ -232,9 +233,9 @@ class _Lowering:
         )
         self._run(problem, [slab._replace(shape=(), strides=()) for slab in (source, target)])
 
-    def _run(self, problem: Problem, slabs: Sequence[Slab]) -> Schedule:
+    def _run(self, problem: Problem, slabs: Sequence[Slab], part: Region | None = None) -> Schedule:
         schedule = self._lower_plain(problem)
-        self._actions.append(Run(schedule, tuple(slabs[:-1]), slabs[-1]))
+        self._actions.append(Run(schedule, tuple(slabs[:-1]), slabs[-1], part))
         self._other_bytes = max(self._other_bytes, schedule.peak_bytes)
         return schedule
 

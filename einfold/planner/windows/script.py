@@ -34,6 +34,8 @@ class Run(NamedTuple):
     schedule: Schedule
     operands: tuple[Slab, ...]
     result: Slab
+    part: Region | None = None
+    """What it works out of a step with windows, with the inputs as they are without margins."""
 
 
 class Clear(NamedTuple):

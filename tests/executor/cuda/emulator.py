@@ -14,6 +14,7 @@ from einfold.executor.cuda import cublas, launches
 from einfold.executor.cuda.source import _read
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.lower import lower
+from einfold.planner.cuda.scripts import join
 from einfold.planner.dtypes import read_dtype
 
 _HARDWARE = Path(__file__).with_name("emulated_hardware.h").read_text()
@@ -86,6 +87,9 @@ class EmulatedBackend:
 
     def lower(self, problem):
         return lower(problem, self.gpu)
+
+    def join(self, schedule):
+        return join(schedule, self.gpu)
 
     def upload(self, data):
         array = np.frombuffer(data, np.uint8).copy()

@@ -1,31 +1,19 @@
 """The generated kernels, run on a CPU. Each takes a fifth of a second to compile, so few are."""
 
 import random
-import shutil
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
-from einfold.api import blueprint
 from einfold.planner.cuda import gemm, lower, route
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.tiled import Tiled
-from tests.executor.cuda.emulator import EmulatedBackend
 from tests.executor.test_semirings import SEMIRINGS, random_operand, whole_product_reduced
 from tests.oracle import BFLOAT16, LAYOUTS, assert_same, expected, random_array, random_equation
-
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-
-
-@pytest.fixture
-def emulated(monkeypatch):
-    backend = EmulatedBackend(monkeypatch)
-    monkeypatch.setattr(blueprint, "choose_backend", lambda *arguments: backend)
-    return backend
 
 
 def check(equation, operands, **options):

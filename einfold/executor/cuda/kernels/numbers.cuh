@@ -53,14 +53,15 @@ DEVICE Complex<Real> exchange(Complex<Real> value, int mask) {
     return {exchange(value.real, mask), exchange(value.imag, mask)};
 }
 
-// A step's tensors. A graph outlives the arrays of one call, so there an operand's or the result's
-// entry is negative: the complement of the place in a table where each call leaves its address.
-struct Addresses { long long left, right, result; };
+// A graph outlives the arrays of one call, so there an operand's or the result's base is negative:
+// the complement of the place in a table where each call leaves its address.
+struct Address { long long base, byte_offset; };
+struct Addresses { Address left, right, result; };
 
 template <class T>
-DEVICE T* resolve(long long address) {
-    if (address < 0) address = *(const long long*)global_pointer(~address);
-    return (T*)global_pointer(address);
+DEVICE T* resolve(Address address) {
+    if (address.base < 0) address.base = *(const long long*)global_pointer(~address.base);
+    return (T*)global_pointer(address.base + address.byte_offset);
 }
 
 // Where an index of some loops leads in each tensor, in elements.

@@ -1,0 +1,40 @@
+"""Equations with windows as one program, run on a CPU."""
+
+import numpy as np
+import pytest
+
+import einfold
+from einfold.planner.cuda.repair import Repair
+from tests.executor.cuda.test_kernels import kernels
+from tests.loops import Case, Index, by_loops, random_case
+from tests.oracle import LAYOUTS, random_array
+
+
+def check(case, operands, semiring="sum-product"):
+    contraction = einfold.compile(case.equation, *operands, semiring=semiring, **case.options)
+    want = by_loops(case, operands, semiring)
+    np.testing.assert_array_equal(contraction(*operands), want, case.equation)
+
+
+def test_random_windows_agree_with_nested_loops(emulated):
+    emulated.general = True
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        case = random_case(rng, most_terms=300)
+        check(case, [random_array(rng, s, "i8", rng.choice(LAYOUTS[:6])) for s in case.shapes])
+    assert sum(program.graphed > 2 for program in emulated.programs) > 10
+
+
+@pytest.mark.parametrize(
+    ("semiring", "dtype", "value"),
+    [("sum-product", "f2", np.inf), ("sum-product", "c16", np.nan), ("min-plus", "f4", -np.inf)],
+)
+def test_a_weight_that_meets_only_padding_is_left_out(emulated, semiring, dtype, value):
+    sizes = {"y": 6, "x": 5, "i": 3, "j": 3, "o": 2}
+    y, x, i, j, o = (Index({label: 1}, None, size) for label, size in sizes.items())
+    image = [Index({"y": 1, "i": 1}, -1, 6), Index({"x": 2, "j": -1}, 1, 9)]
+    case = Case([image, [o, i, j]], [o, y, x], sizes, set())
+    operands = [np.ones(shape, dtype) for shape in case.shapes]
+    operands[1][1, 0, 0] = value
+    check(case, operands, semiring)
+    assert isinstance(kernels(emulated)[-1], Repair)
