@@ -7,9 +7,10 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_examples_on_the_api_page_run():
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/api.md").read_text("utf-8"))
-    assert len(blocks) == 3
+@pytest.mark.parametrize("name", ["api", "windows"])
+def test_the_examples_on_a_page_run(name):
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text("utf-8"))
+    assert blocks
     exec("\n".join(blocks), {})
 
 

@@ -5,12 +5,12 @@ from math import prod
 from numbers import Integral
 from typing import Any
 
+from einfold.api.assembly import contraction_of
 from einfold.api.blueprint import Blueprint, draw_up
-from einfold.api.constants import fold
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import read_call
 from einfold.api.intake import form_of, is_aligned
-from einfold.api.placement import as_arrays, common_device, current
+from einfold.api.placement import as_arrays, common_device
 from einfold.api.recipe import contiguous_strides
 from einfold.errors import ArgumentError, OptionError, ShapeError
 from einfold.executor.backend import Array, ArrayForm
@@ -90,8 +90,7 @@ def _contraction(
     blueprint = draw_up(network, checked, common_device(arrays), fixed, fits_device)
     if shapes and len(shapes) == len(given) and (not fits_device or _could_hold(blueprint)):
         blueprint = blueprint._replace(home=blueprint.backend.device)  # Not known to be elsewhere.
-    with current(blueprint.backend.device):
-        return Contraction(fold(blueprint, fixed) if fixed else blueprint, tuple(forms), aligned)
+    return contraction_of(blueprint, tuple(forms), aligned, fixed)
 
 
 def _could_hold(blueprint: Blueprint) -> bool:

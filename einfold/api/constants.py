@@ -15,6 +15,8 @@ from einfold.planner.pairing import Pairing
 
 def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
     """Copy the constants, and contract every subtree that holds nothing else."""
+    if not constants:
+        return blueprint
     network, backend = blueprint.network, blueprint.backend
     known: dict[int, tuple[Tensor, Array]] = {}
     for position, given in constants.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from einfold.api.assembly import contraction_of
 from einfold.api.blueprint import draw_up
 from einfold.api.contraction import Contraction, require_array
 from einfold.api.dispatch import stand_in_for
@@ -119,7 +120,7 @@ def _contraction(
 ) -> Contraction:
     shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
     network = bind(equation, shapes, dtypes, dtype, options)
-    return Contraction(draw_up(network, options, device, {}), forms)
+    return contraction_of(draw_up(network, options, device, {}), forms)
 
 
 def _dtype_with_out(arrays: Sequence[Any], out: Any, dtype: DType | None, casting: str) -> DType:

@@ -55,6 +55,7 @@ class Network(NamedTuple):
     """Each one's axis is a label among the operands' axes, or else among the output's."""
     spread: Labels = ()
     """The labels of the output and of its windows that no operand has."""
+    normalizes: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -136,6 +137,7 @@ def bind(
         SEMIRINGS[options.semiring],
         windows,
         spread,
+        options.boundary == "normalize",
     )
     _require_arithmetic(network, options)
     return network

@@ -212,6 +212,17 @@ def describe(
             "dtype": network.dtype.name,
         },
         "slice_widths": list(widths.values()),
+        "semiring": network.semiring.name,
+        "windows": [
+            {
+                "index": str(network.names[window.axis]),
+                "length": sizes[window.axis],
+                "is_written": window.axis in network.output,
+                "boundary": "clamp" if window.clamps else "zero",
+            }
+            for window in network.windows
+        ],
+        "normalizes": network.normalizes,
     }
     multiply_adds = sum(step["multiply_adds"] for step in described)
     path, sliced = list(path_from_tree(tree)), names(list(widths))

@@ -14,8 +14,10 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 def render(plan: Mapping[str, Any]) -> str:
     """A summary and a table of steps, from `Plan.to_dict()`."""
     output, total = plan["output"], plan["multiply_adds"]
+    semiring = plan.get("semiring", "sum-product")  # An older server sends none.
+    arithmetic = output["dtype"] + f", {semiring}," * (semiring != "sum-product")
     lines = [
-        f"{_clip(plan['equation'])}  {output['dtype']} on {plan['backend']}",
+        f"{_clip(plan['equation'])}  {arithmetic} on {plan['backend']}",
         f"{format_count(total)} multiply-adds, {format_bytes(plan['peak_bytes'])} working memory",
     ]
     if is_sliced := bool(plan["sliced_labels"]):
@@ -29,6 +31,13 @@ def render(plan: Mapping[str, Any]) -> str:
             )
             if operand[key]
         ]
+    lines += [
+        f"window [{_clip(window['index'])}] {'writes' if window['is_written'] else 'reads'} "
+        f"an axis of {window['length']}, with boundary {window['boundary']}"
+        for window in plan.get("windows", ())
+    ]
+    if plan.get("normalizes"):
+        lines.append("the result is divided by the weight of the terms that are in bounds")
     groups = [group for group in _GROUPS if any(step[group] for step in plan["steps"])]
     runs = ["runs"] * is_sliced
     table = [["step", "equation", *groups, *runs, "multiply-adds", "share", "result", "kernel"]]

@@ -75,6 +75,16 @@ def test_it_marks_diagonals_broadcasts_and_early_sums(server, visit):
     expect(notes).to_have_text(["diagonal i", "broadcast j", "early sum k"])
 
 
+def test_it_shows_windows_and_semirings(server, visit):
+    page = visit(server, equation="[y+i-1][x+j],i,j->yx", shapes="8x9 3 4", sizes="y=8")
+    page.get_by_label("Semiring").select_option("max-plus")
+    page.get_by_label("Boundary").select_option("clamp")
+    expect(page.locator("#left dd").last).to_have_text("max-plus")
+    expect(page.locator("#left .window")).to_have_text(
+        [f"[{n}] reads an axis of {m}, with boundary clamp" for n, m in (("y+i-1", 8), ("x+j", 9))]
+    )
+
+
 def test_shapes_may_be_typed_in_several_ways_and_every_example_has_a_plan(server, visit):
     page = visit(server)
     for link in page.locator("nav a").all()[::-1]:

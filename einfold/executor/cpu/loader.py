@@ -16,6 +16,7 @@ import numpy as np
 from llvmlite import binding
 
 from einfold.executor.backend import Array, ArrayForm
+from einfold.executor.host import cache_folder
 from einfold.planner.cpu import light, machine
 from einfold.planner.cpu.machine import Isa
 from einfold.planner.dtypes import DType
@@ -185,8 +186,7 @@ def _cache_folder() -> Path:
     sources = [*sorted(here.glob("kernels/*.py")), here / "records.py", *planned]
     versions = f"{llvmlite.__version__} {sys.version} {binding.get_process_triple()}"
     digest = _checksum(b"".join([versions.encode(), *map(Path.read_bytes, sources)])).hex()
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("EINFOLD_CACHE_DIR") or Path(user_cache, "einfold"), f"cpu-{digest}")
+    return cache_folder() / f"cpu-{digest}"
 
 
 def _checksum(data: bytes) -> bytes:

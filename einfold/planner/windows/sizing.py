@@ -69,7 +69,7 @@ def clamped(indices: Sequence[Affine], boundary: str | Mapping[Any, str]) -> lis
 
 def _meant_by(key: Any, names: Sequence[Hashable]) -> Hashable:
     """The label that a key of `sizes` stands for, or the output's window in sorted form."""
-    if key in names:
+    if key in names and not isinstance(key, Affine):
         return key  # type: ignore[no-any-return]
     meant = key
     with suppress(BracketError):

@@ -1,7 +1,7 @@
 // The form, the address that shares it, and the requests for plans.
 
 import { element } from "./dom.js";
-import { readShapes, readStrategy } from "./read.js";
+import { readShapes, readSizes, readStrategy } from "./read.js";
 import { showComparison, showPlan } from "./view.js";
 
 const TYPING_MILLISECONDS = 300;
@@ -20,10 +20,26 @@ const EXAMPLES = {
     shapes: "b=16 query=4096 key=4096 d=64 v=64",
     dtype: "float32",
   },
+  "Separable blur": {
+    equation: "[y+i-6][x+j-6],i,j->yx",
+    shapes: "1080x1920 13 13",
+    sizes: "y=1080 x=1920",
+    boundary: "clamp",
+    right: "(1, 2), (0, 1)",
+  },
+  "Shortest paths": {
+    equation: "a,ab,bc,cd->d",
+    shapes: "a=500 b=500 c=500 d=500",
+    semiring: "min-plus",
+    right: "(1, 2), (1, 2), (0, 1)",
+  },
 };
 const DEFAULTS = {
   ...Object.values(EXAMPLES)[0],
   dtype: "float64",
+  semiring: "sum-product",
+  boundary: "zero",
+  sizes: "",
   left: "auto",
   right: "left-to-right",
   "left-minimize": "time",
@@ -60,9 +76,10 @@ function refresh() {
   const fields = Object.fromEntries(new FormData(form));
   history.replaceState(null, "", `#${new URLSearchParams(fields)}`);
   mistake.hidden = true;
-  let shapes;
+  let shapes, sizes;
   try {
     shapes = readShapes(fields.shapes, fields.equation);
+    sizes = Object.fromEntries(readSizes(fields.sizes));
   } catch (error) {
     mistake.textContent = error.message;
     mistake.hidden = false;
@@ -74,6 +91,9 @@ function refresh() {
       equation: fields.equation,
       shapes,
       dtypes: fields.dtype,
+      semiring: fields.semiring,
+      boundary: fields.boundary,
+      sizes,
       optimize: readStrategy(fields[panel.side]),
       minimize: fields[`${panel.side}-minimize`],
     };

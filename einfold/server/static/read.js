@@ -14,9 +14,14 @@ function shapesWithoutBrackets(text) {
   return tight.split(tight.includes("x") ? /[\s;,]+/ : /[\s;]+/).filter(Boolean);
 }
 
-function shapesByLabel(text, equation) {
+export function readSizes(text) {
   const pairs = [...text.matchAll(/([^\s,;=:[\]{}"']+)[\]"']?\s*[=:]\s*([^\s,;}]*)/g)];
-  const sizes = new Map(pairs.map(([, label, length]) => [label, readLength(length)]));
+  if (text.trim() && !pairs.length) throw new Error("Write sizes by label, as in y=64 x=64.");
+  return new Map(pairs.map(([, label, length]) => [label, readLength(length)]));
+}
+
+function shapesByLabel(text, equation) {
+  const sizes = readSizes(text);
   const inputs = equation.split(/-\s*>/)[0];
   if (inputs.includes(".")) throw new Error("With an ellipsis, give each shape, as in 9x8 8x7.");
   return inputs.split(",").map((term) =>

@@ -11,7 +11,7 @@ export function showPlan(container, plan) {
   const tensors = describeTensors(plan);
   const steps = tensors.filter((tensor) => tensor.step);
   const largest = Math.max(0, ...steps.slice(0, -1).map((tensor) => tensor.bytes));
-  container.replaceChildren(
+  const parts = [
     element(
       "dl",
       {},
@@ -19,11 +19,14 @@ export function showPlan(container, plan) {
       figure("working memory", bytes(plan.peak_bytes)),
       figure("largest intermediate", bytes(largest)),
       figure("backend", plan.backend),
+      plan.semiring === "sum-product" ? [] : figure("semiring", plan.semiring),
     ),
+    describeWindows(plan).map((line) => element("p", { class: "window" }, line)),
     element("p", { class: "comparison" }),
     element("div", { class: "tree" }, drawTree(tensors)),
     element("div", { class: "steps" }, table(steps)),
-  );
+  ];
+  container.replaceChildren(...parts.flat());
   container.onmouseover = (event) => {
     const number = event.target.closest("[data-tensor]")?.dataset.tensor;
     for (const node of container.querySelectorAll("[data-tensor]")) {
@@ -72,6 +75,14 @@ function describeTensors(plan) {
     };
   }
   return tensors;
+}
+
+function describeWindows({ windows, normalizes }) {
+  return windows.map(
+    ({ index, length, is_written, boundary }) =>
+      `[${index}] ${is_written ? "writes" : "reads"} an axis of ${count(length)}, ` +
+      `with boundary ${normalizes ? "normalize" : boundary}`,
+  );
 }
 
 function figure(name, value) {

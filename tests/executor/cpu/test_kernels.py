@@ -37,6 +37,21 @@ def test_small_caches_and_many_workers_change_no_answer(monkeypatch, isa, dtype)
     assert used >= {*KINDS, "left", "right", "result", "gather", "split", "fused"}
 
 
+@pytest.mark.parametrize("semiring", ["min-plus", "log"])
+def test_other_semirings_run_in_every_kind_of_tile(monkeypatch, semiring):
+    rng = np.random.default_rng(5)
+    used = set()
+    for number in range(90):
+        pretend(monkeypatch, RUNNABLE[-2], 2**12, 3)
+        equation, shapes = random_equation(rng, (2, 3), LENGTHS[number % 3], most_terms=100_000)
+        operands = [random_array(rng, shape, "f4", rng.choice(LAYOUTS[:6])) for shape in shapes]
+        contraction = einfold.compile(equation, *operands, semiring=semiring)
+        want = einfold.einsum(equation, *operands, semiring=semiring, backend="numpy")
+        np.testing.assert_allclose(contraction(*operands), want, 1e-5, 1e-5, err_msg=equation)
+        used.update(re.findall(r"\w+", " ".join(step["kernel"] for step in contraction.plan.steps)))
+    assert used >= {*KINDS, "split"}
+
+
 @pytest.mark.parametrize("dtype", ["f8", "f4", "c8", "i1", "?"])
 def test_vectors_never_touch_memory_beyond_out(dtype):
     rng = np.random.default_rng(6)

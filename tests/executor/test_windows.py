@@ -1,0 +1,177 @@
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage, signal
+from torch.nn import functional
+
+import einfold
+from einfold.planner.windows import lower, parts
+from tests.loops import OPERATIONS, Case, Index, by_loops, random_case
+from tests.oracle import LAYOUTS, random_array
+
+
+def check(case, operands, want, **options):
+    got = einfold.einsum(case.equation, *operands, **(case.options | options))
+    assert np.shape(got) == want.shape
+    np.testing.assert_allclose(got, want, 1e-6, 1e-12, err_msg=f"{case.equation} {case.options}")
+
+
+@pytest.mark.parametrize("semiring", OPERATIONS)
+def test_random_windows_agree_with_nested_loops(backend, semiring):
+    rng = np.random.default_rng(len(semiring))
+    for _ in range(120 if semiring == "sum-product" else 20):
+        case = random_case(rng, most_terms=400)
+        dtype = rng.choice(["f8", "f4", "c16", "i4", "?"]) if semiring == "sum-product" else "f8"
+        operands = [random_array(rng, shape, dtype, rng.choice(LAYOUTS)) for shape in case.shapes]
+        if semiring == "max-times":
+            operands = [np.asarray(abs(operand)) for operand in operands]
+        options = {"order": rng.choice(["K", "C", "F"]), "optimize": rng.random() < 0.7}
+        want = by_loops(case, operands, semiring)
+        check(case, operands, want, semiring=semiring, backend=backend, **options)
+
+
+def test_cutting_off_the_edges_changes_no_answer(backend, monkeypatch):
+    for name in ("_LEAST_ELEMENTS_SPARED", "_LEAST_RUN", "_LEAST_INTERIOR_SHARE"):
+        monkeypatch.setattr(parts, name, 0.1)
+    monkeypatch.setattr(lower, "_ELEMENTS_WORTH_A_KERNEL", 4)
+    rng = np.random.default_rng(11)
+    for _ in range(60):
+        case = random_case(rng, (2, 3, 9), most_terms=400)
+        operands = [random_array(rng, shape) for shape in case.shapes]
+        check(case, operands, by_loops(case, operands), backend=backend)
+
+
+def test_normalize_divides_by_the_contraction_of_ones(backend):
+    rng, checked = np.random.default_rng(12), 0
+    while checked < 40:
+        case = random_case(rng, most_terms=300)._replace(clamped=set())
+        windowed = [any(axis.offset is not None for axis in term) for term in case.terms]
+        if sum(windowed) == 1:
+            operands = [random_array(rng, shape) for shape in case.shapes]
+            ones = [np.ones_like(x) if is_it else x for x, is_it in zip(operands, windowed)]
+            sums, weights = by_loops(case, operands), by_loops(case, ones)
+            want = np.divide(sums, weights, out=np.zeros_like(sums), where=weights != 0)
+            check(case, operands, want, boundary="normalize", backend=backend)
+            checked += 1
+
+
+def test_normalize_takes_constants_and_out_and_sums_halves_past_their_range(backend):
+    image, taps = np.full((2, 40), 60_000, "f2"), np.ones(9, "f2")
+    options = {"sizes": {"x": 40}, "boundary": "normalize", "backend": backend}
+    blur = einfold.compile("...[x+k-4],k->...x", image, constants={1: taps}, **options)
+    taps[...] = 0
+    out = np.zeros_like(image)
+    assert blur(image).dtype == "f2"
+    assert blur(image, out=out) is out
+    assert np.array_equal(out, image)
+
+
+@pytest.mark.parametrize("semiring", ["sum-product", "max-plus"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_term_that_is_left_out_spoils_nothing(backend, semiring, value, is_transposed):
+    window, x, k = (
+        Index({"x": 2, "k": 1}, -1, 11),
+        Index({"x": 1}, None, 6),
+        Index({"k": 1}, None, 4),
+    )
+    read, written = (x, window) if is_transposed else (window, x)
+    case = Case([[read], [k]], [written], {"x": 6, "k": 4}, set())
+    for spoiled in (0, 1):
+        for place in (0, -1):
+            operands = [np.ones(shape) for shape in case.shapes]
+            operands[spoiled][place] = value
+            want = by_loops(case, operands, semiring)
+            check(case, operands, want, semiring=semiring, backend=backend)
+
+
+def test_constants_and_slices_go_with_windows(backend):
+    rng = np.random.default_rng(13)
+    x, w, v = rng.random((16, 8, 50)), rng.random((8, 8, 3)), rng.random((8, 8, 5))
+    tensors = [torch.from_numpy(array) for array in (x, w, v)]
+    want = functional.conv1d(tensors[0], tensors[1], padding=1).numpy()
+    want = np.einsum("box,po->bpx", want, v.sum(2))
+    equation, options = "bc[x+k-1],ock,poj->bpx", {"sizes": {"x": 50}, "backend": backend}
+    folded = einfold.compile(equation, x, constants={1: w, 2: v}, **options)
+    np.testing.assert_allclose(folded(x), want)
+    sliced = einfold.compile(equation, x, w, v, max_size=1000, optimize=False, **options)
+    assert sliced.plan.slice_count > 1
+    np.testing.assert_allclose(sliced(x, w, v), want)
+
+
+def test_objects_take_windows():
+    values = np.array([10**30, 2, 3], object)
+    got = einfold.einsum("x,k->[x+k]", values, np.array([1, 1], object))
+    assert got.tolist() == [10**30, 10**30 + 2, 5, 3]
+
+
+LAYERS = {
+    "strided": ("bc[2*y+i][2*x+j],ocij->boyx", {}, {"stride": 2}),
+    "dilated": ("bc[y+3*i][x+2*j],ocij->boyx", {}, {"dilation": (3, 2)}),
+    "padded": ("bc[y+i-1][x+j-2],ocij->boyx", {"y": 17, "x": 21}, {"padding": (1, 2)}),
+}
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_convolution_layers_agree_with_pytorch(backend, layer, dtype):
+    rng, (equation, sizes, arguments) = np.random.default_rng(14), LAYERS[layer]
+    x, w = random_array(rng, (2, 5, 17, 20), dtype), random_array(rng, (24, 5, 3, 4), dtype)
+    want = functional.conv2d(torch.tensor(x).float(), torch.tensor(w).float(), **arguments)
+    assert np.array_equal(einfold.einsum(equation, x, w, sizes=sizes, backend=backend), want)
+
+
+def test_grouped_transposed_and_pooling_layers_agree_with_pytorch(backend):
+    rng = np.random.default_rng(15)
+    x, w = random_array(rng, (2, 3, 4, 9, 9)), random_array(rng, (3, 5, 4, 3, 3))
+    flat = torch.tensor(x).flatten(1, 2)
+
+    def einsum(*arguments, **options):
+        return torch.tensor(einfold.einsum(*arguments, backend=backend, **options)).flatten(1, 2)
+
+    grouped = functional.conv2d(flat, torch.tensor(w).flatten(0, 1), groups=3)
+    assert torch.equal(einsum("bgc[y+i][x+j],gocij->bgoyx", x, w), grouped)
+    weights = torch.tensor(w).transpose(1, 2).flatten(0, 1)
+    transposed = functional.conv_transpose2d(flat, weights, None, 2, 1, 1, 3, (1, 3))
+    sizes = {"2*y+i-1": 18, "[3*j + 2*x - 1]": 22}
+    got = einsum("bgcyx,gocij->bgo[2*y+i-1][2*x+3*j-1]", x, w, sizes=sizes)
+    assert torch.equal(got, transposed)
+    sizes = {"y": 5, "x": 5, "i": 3, "j": 3}
+    pooled = einsum("bgc[2*y+i-1][2*x+j-1]->bgcyx", x, sizes=sizes, semiring="max-plus")
+    assert torch.equal(pooled, functional.max_pool2d(flat, 3, 2, 1))
+
+
+def test_filters_agree_with_scipy(backend):
+    rng = np.random.default_rng(16)
+    volume, taps = random_array(rng, (6, 300, 320)), [random_array(rng, n) for n in (3, 7, 5)]
+    want = volume
+    for axis, mode in enumerate(("nearest", "constant", "nearest")):
+        want = ndimage.correlate1d(want, taps[axis], axis, mode=mode)
+    options = {"sizes": dict(zip("zyx", volume.shape)), "boundary": {"z": "clamp", "j": "clamp"}}
+    equation = "[z+h-1][y+i-3][x+j-2],h,i,j->zyx"
+    assert np.array_equal(einfold.einsum(equation, volume, *taps, backend=backend, **options), want)
+    full = einfold.einsum("yx,i,j->[y+i][x+j]", volume[0], *taps[1:], backend=backend)
+    assert np.array_equal(full, signal.convolve2d(volume[0], np.outer(*taps[1:])))
+    dilated = einfold.einsum(
+        "[4][y+i-4][x+j-4]->yx",
+        volume,
+        sizes={"y": 300, "x": 320, "i": 9, "j": 9},
+        semiring="max-plus",
+        backend=backend,
+    )
+    assert np.array_equal(dilated, ndimage.maximum_filter(volume[4], 9))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("boundary", ["zero", "clamp", "normalize"])
+def test_cupy_operands_give_what_numpy_operands_do(boundary):
+    import cupy
+
+    rng = np.random.default_rng(17)
+    image, taps = rng.random((300, 500)), rng.random(5)
+    equation, options = "[y+i-7][x+j-2],i,j->yx", {"sizes": {"y": 300, "x": 500}}
+    want = einfold.einsum(equation, image, taps, taps, boundary=boundary, **options)
+    operands = list(map(cupy.asarray, (image, taps, taps)))
+    for _ in range(3):
+        got = einfold.einsum(equation, *operands, boundary=boundary, **options)
+        np.testing.assert_allclose(got.get(), want)
