@@ -3,7 +3,7 @@
 import pytest
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
     """A client of two worker processes, which are started again if they die."""
     distributed = pytest.importorskip("distributed")

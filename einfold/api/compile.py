@@ -96,8 +96,8 @@ def _contraction(
 def _could_hold(blueprint: Blueprint) -> bool:
     """Whether the backend's device has room for the operands and the result."""
     network = blueprint.network
-    nbytes = sum(prod(each.shape) * each.dtype.itemsize for each in (*network.operands, network))
-    return nbytes <= blueprint.backend.capacity
+    nbytes = sum(prod(each.shape) * each.dtype.itemsize for each in network.operands)
+    return nbytes + prod(network.shape) * network.dtype.itemsize <= blueprint.backend.capacity
 
 
 def is_shape(operand: Any) -> bool:

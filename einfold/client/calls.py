@@ -16,7 +16,7 @@ from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation
-from einfold.planner.plan import FORMAT_VERSION, SavedOrder
+from einfold.planner.plan import SavedOrder
 from einfold.schemas.binary import Encoded, encode
 from einfold.schemas.forms import Form, HostArray, dtype_name, form_of
 
@@ -117,14 +117,7 @@ def _write_strategy(strategy: Hashable) -> Any:
         raise ArgumentError(
             "an optimiser object cannot cross the wire; pass optimize=einfold.plan(...) instead"
         )
-    if not isinstance(strategy, SavedOrder):
-        return strategy
-    return {
-        "version": FORMAT_VERSION,
-        "path": strategy.path,
-        "operands": [{"axes": axes, "shape": shape} for axes, shape in strategy.operands],
-        "output": {"axes": strategy.output},
-    }
+    return strategy.to_dict() if isinstance(strategy, SavedOrder) else strategy
 
 
 def _write_labels(equation: Equation) -> dict[str, Any]:

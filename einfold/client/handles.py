@@ -41,8 +41,12 @@ class Progress:
     """How many times it has been started."""
     error: str | None
     """Why it failed."""
+    slices_done: int = 0
+    slice_count: int = 1
+    """As in its plan, so 1 if it is not sliced."""
 
     @classmethod
     def _read(cls, info: dict[str, Any]) -> Self:
         error = info["error"] and info["error"]["detail"]
-        return cls(info["state"], info["fraction"], info["attempts"], error)
+        slices = {name: info[name] for name in ("slices_done", "slice_count") if name in info}
+        return cls(info["state"], info["fraction"], info["attempts"], error, **slices)

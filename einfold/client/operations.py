@@ -149,7 +149,8 @@ def job_result(
     with ticket.session.meter(progress) as meter:
         while True:
             now = yield from job_progress(ticket)
-            meter.show(f"job {ticket.id[:8]}", now.fraction, 1, now.state)
+            slices = f", {now.slices_done:,}/{now.slice_count:,} slices" * (now.slice_count > 1)
+            meter.show(f"job {ticket.id[:8]}", now.fraction, 1, now.state + slices)
             if now.state not in ("queued", "running"):
                 break
             waited = monotonic() - start

@@ -14,7 +14,8 @@ from einfold.planner.lowering import Step
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import Path, path_from_tree
 from einfold.planner.parse import spell
-from einfold.planner.render import render
+from einfold.planner.render import count_passes, render
+from einfold.planner.slicing.estimate import MULTIPLY_ADDS_PER_PASS, MULTIPLY_ADDS_PER_STEP
 from einfold.planner.slicing.split import Widths, sizes_within
 
 FORMAT_VERSION = 1
@@ -66,6 +67,15 @@ class Plan:
         )
 
 
+def effort_of(plan: Plan) -> int:
+    """Its multiply-adds, plus as many as could be done in the time that starting passes takes."""
+    if not plan.sliced_labels:
+        return plan.multiply_adds
+    steps = sum(step["repeated"] for step in plan.steps)
+    each = MULTIPLY_ADDS_PER_PASS[False] + MULTIPLY_ADDS_PER_STEP[False] * steps
+    return plan.multiply_adds + count_passes(plan._as_data()) * each
+
+
 def plan_from_dict(data: Mapping[str, Any]) -> Plan:
     """The inverse of `Plan.to_dict`."""
     path = list(saved_order(data).path)
@@ -82,6 +92,19 @@ class SavedOrder(NamedTuple):
     output: Labels
     slices: tuple[tuple[int, int], ...] = ()
     """Each sliced label, and how many of its indices a pass covers."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The least that `saved_order` reads back. A label's number is its name."""
+        sliced = dict(self.slices)
+        return {
+            "version": FORMAT_VERSION,
+            "path": self.path,
+            "operands": [{"axes": axes, "shape": shape} for axes, shape in self.operands],
+            "output": {"axes": self.output},
+            "labels": list(range(max(sliced, default=-1) + 1)),
+            "sliced_labels": list(sliced),
+            "slice_widths": list(sliced.values()),
+        }
 
     def require_fit(self, network: Network) -> None:
         """Raise unless `network` is the same, whatever its labels' names and its dtypes."""

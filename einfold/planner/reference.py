@@ -32,7 +32,7 @@ def lower(problem: Problem) -> Schedule:
         return 0 if merges else nbytes(tuple(strides))
 
     def gathered_bytes(strides: Strides, *sides: Labels) -> int:
-        """`matmul` copies each matrix that BLAS cannot step through, unless the other is a vector."""
+        """`matmul` copies a matrix that BLAS cannot step through, unless it meets a vector."""
         steps = sorted(strides[side[-1]] for side in sides if side)
         return 0 if steps[0] == 1 and steps.count(1) == 1 else nbytes(sum(sides, ()))
 

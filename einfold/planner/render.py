@@ -60,10 +60,15 @@ def render(plan: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _slices(plan: Mapping[str, Any]) -> str:
+def count_passes(plan: Mapping[str, Any]) -> int:
+    """How many times the repeated steps run."""
     sizes = dict(zip(plan["labels"], plan["sizes"]))
-    widths = dict(zip(plan["sliced_labels"], plan["slice_widths"]))
-    passes = prod([-(-sizes[label] // width) for label, width in widths.items()])
+    widths = zip(plan["sliced_labels"], plan["slice_widths"])
+    return prod([-(-sizes[label] // width) for label, width in widths])
+
+
+def _slices(plan: Mapping[str, Any]) -> str:
+    widths, passes = dict(zip(plan["sliced_labels"], plan["slice_widths"])), count_passes(plan)
     wide = [f"{width:,} of {spell([label])}" for label, width in widths.items() if width > 1]
     return (
         f"{format_count(plan['slice_count'])} slices of {spell(list(widths))}, in "

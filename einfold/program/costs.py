@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT
-from einfold.planner.plan import Plan
+from einfold.planner.plan import Plan, effort_of
 from einfold.program.execution import Lifetimes
 from einfold.program.graph import Graph
 from einfold.program.primitives.einsum import Contracting
@@ -24,7 +24,7 @@ def tally(graph: Graph, plan_of: Callable[..., Plan]) -> tuple[list[int], int]:
         kept = min(nbytes, form.nbytes)
         if isinstance(primitive, Contracting):
             plan = plan_of(primitive, given)
-            work[-1] += plan.multiply_adds * primitive.runs
+            work[-1] += effort_of(plan) * primitive.runs
             # The plan is for dense operands, and a backend may have to copy a view.
             views = {n for n in operands if lifetimes.owners[n] != n}
             nbytes += plan.peak_bytes + sum(forms[n].nbytes for n in views)

@@ -59,6 +59,10 @@ class _Call(_Strict):
         extra="allow",
         json_schema_extra=lambda schema: schema["properties"].update(
             {"optimize": {"description": "A strategy's name, a bool, a path or a plan."}},
+            time_limit={"type": "number", "description": "Seconds of search."},
+            seed={"type": "integer", "description": "The search's seed."},
+            memory_limit={"description": "Bytes of working memory, or a size such as `2GiB`."},
+            max_size={"type": "integer", "description": "Elements in the largest intermediate."},
             **{
                 name: {"enum": list(choices), "default": Options._field_defaults[name]}
                 for name, choices in CHOICES.items()
@@ -132,6 +136,8 @@ class JobInfo(BaseModel):
     id: str
     state: JobState
     fraction: float = Field(description="The share of the multiply-adds that are done.")
+    slices_done: int
+    slice_count: int = Field(description="As in its plan, so 1 if it is not sliced.")
     attempts: int = Field(description="How many times it has been started.")
     order: str = Field(description="The layout that was asked for. The wire is always row-major.")
     submitted_at: float = Field(description="Seconds since 1970, like `expires_at`.")

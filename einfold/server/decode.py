@@ -126,11 +126,11 @@ def _read_spec(
     options = read_options(request.model_extra or {})
     if options.progress:
         raise ArgumentError("progress cannot cross the wire; submit a job, and ask how far it is")
-    strategy = read_strategy(options.optimize)
     backend = settings.backend if options.backend == "auto" else options.backend
-    require_allowed(strategy, backend, count, settings)
+    options = options._replace(optimize=read_strategy(options.optimize), backend=backend)
+    require_allowed(options._asdict(), count, settings)
     dtype = None if request.dtype is None else wire_dtype(request.dtype)
-    return Spec(equation, (), dtype, options._replace(optimize=strategy, backend=backend))
+    return Spec(equation, (), dtype, options)
 
 
 def _read_equation(

@@ -1,7 +1,7 @@
 """Admission and scheduling: what may run, and on which thread or process."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -33,6 +33,7 @@ _MEMORY_PER_TEXT_BYTE = 32  # At worst: "[]," is 3 bytes, and an empty list with
 _QUICK_OPERANDS = 6
 _QUICK_AXES = 128
 _QUICK_STEPS = 64  # Of a program.
+_SLOW_OPTIONS = ("time_limit", "memory_limit", "max_size")  # Fitting a limit lowers many times.
 # Contractions of a few milliseconds have threads of their own, and never queue behind long ones.
 _LIGHT_MULTIPLY_ADDS = 10**7
 _LIGHT_BYTES = 4 * 2**20
@@ -122,10 +123,13 @@ class Engine:
         result_bytes = sum(form.nbytes for form in results)
         total = operand_bytes + working_bytes + result_bytes
         if total > self.memory.capacity:
+            could_slice = total - working_bytes < self.memory.capacity
             raise MemoryLimitError(
                 f"the result needs {format_bytes(result_bytes)}, the steps "
                 f"{format_bytes(working_bytes)} and the operands {format_bytes(operand_bytes)}, "
-                f"past max_memory_bytes={format_bytes(self.memory.capacity)}",
+                f"past max_memory_bytes={format_bytes(self.memory.capacity)}"
+                + "; memory_limit would slice the steps to fit"
+                * could_slice,
                 "max_memory_bytes",
             )
         for form in results:
@@ -143,11 +147,11 @@ class Engine:
             and len(operands) <= _QUICK_OPERANDS
             and spec.options.backend == self._settings.backend == "cpu"
         ):
-            ready = self._tiny.get(spec) or await self._run_light(prepare, spec, cost.path)
+            ready = self._tiny.get(spec) or await self._run_light(prepare, spec, cost.order)
             _remember(self._tiny, spec, ready)
             return on_host(ready(*operands))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
-        return await self._run(is_light, has_left, contract, spec, cost.path, operands)
+        return await self._run(is_light, has_left, contract, spec, cost.order, operands)
 
     async def run_program(
         self, spec: ProgramSpec, cost: ProgramCost, operands: list[Array], has_left: _HasLeft
@@ -194,20 +198,21 @@ def _is_quick(spec: Spec | ProgramSpec) -> bool:
     """Whether planning needs no process to stop it."""
     if isinstance(spec, Spec):
         is_short = len(spec.equation) <= _TEXT_BYTES_ON_LOOP
-        searches: list[tuple[Any, Sequence[Any]]]
-        searches = [(spec.options.optimize, [form.shape for form in spec.forms])]
+        searches: list[tuple[Mapping[str, Any], Sequence[Any]]]
+        searches = [(spec.options._asdict(), [form.shape for form in spec.forms])]
     else:
         is_short = len(spec.graph.steps) <= _QUICK_STEPS
         searches = [
-            ({**spec.options, **step.options}.get("optimize", "auto"), step.subscripts.terms)
+            ({"optimize": "auto", **spec.options, **step.options}, step.subscripts.terms)
             for step, _, _ in spec.graph.steps
             if isinstance(step, Contracting)
         ]
     return is_short and all(
-        (strategy == "auto" or not isinstance(strategy, str))
+        (options["optimize"] == "auto" or not isinstance(options["optimize"], str))
+        and not any(map(options.get, _SLOW_OPTIONS))
         and len(terms) <= _QUICK_OPERANDS
         and sum(map(len, terms)) <= _QUICK_AXES
-        for strategy, terms in searches
+        for options, terms in searches
     )
 
 

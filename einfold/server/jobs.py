@@ -8,6 +8,7 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,7 @@ class Status:
     finished_at: float | None = None
     error: dict[str, Any] | None = None
     is_program: bool = False
+    slice_count: int = 1
 
 
 @dataclass
@@ -50,7 +52,8 @@ class Job:
     status: Status
     result: File | None
     inputs: list[File]
-    fraction: float = 0.0
+    fraction: float | Fraction = 0.0
+    """Exact if it counts slices."""
     task: asyncio.Task[None] | None = None
     """It runs the job, and then waits to forget it."""
     cancelling: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -97,10 +100,13 @@ class Jobs:
 
     def info(self, job: Job) -> dict[str, Any]:
         status, expiry = job.status, self._settings.job_expiry_seconds
+        fraction = 1 if status.state == "done" else job.fraction
         return {
             "id": job.id,
             "state": status.state,
-            "fraction": 1.0 if status.state == "done" else job.fraction,
+            "fraction": float(fraction),
+            "slices_done": int(fraction * status.slice_count),
+            "slice_count": status.slice_count,
             "attempts": status.attempts,
             "order": status.order,
             "submitted_at": status.submitted_at,
@@ -163,11 +169,13 @@ class Jobs:
 
     async def _attempt(self, job: Job, work: Work) -> None:
         settings = self._settings
-        settings.require("max_memory_bytes", work.memory_bytes, "the job needs {}")
+        # The server may have been restarted without the cluster that the job was admitted for.
+        nbytes = work.memory_bytes + (0 if settings.cluster else work.remote_bytes)
+        settings.require("max_memory_bytes", nbytes, "the job needs {}")
         on_gpu = work.options["backend"] == "cuda"
         assert job.result
         with Share(self._memory, None) as memory:
-            await memory.resize(work.memory_bytes)
+            await memory.resize(nbytes)
             while job.status.attempts < settings.max_job_attempts:
                 # Counted before it starts, in case it takes the server down with it.
                 await self._change(job, state="running", attempts=job.status.attempts + 1)
@@ -181,8 +189,9 @@ class Jobs:
                         perform,
                         work,
                         job.result.path,
+                        settings.cluster,
                         on_progress=partial(setattr, job, "fraction"),
-                        reuse=work.memory_bytes <= _REUSE_BYTES and not on_gpu,
+                        reuse=nbytes <= _REUSE_BYTES and not on_gpu,
                     )
         raise JobError(
             f"the job was interrupted max_job_attempts={settings.max_job_attempts} times, "

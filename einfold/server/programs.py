@@ -10,7 +10,7 @@ import numpy as np
 from einfold.api.placement import current, move
 from einfold.api.program import read_defaults, require_form
 from einfold.api.routine import load, plan_of, plan_tree
-from einfold.errors import DeviceError, ShapeError
+from einfold.errors import DeviceError, LimitError, ShapeError
 from einfold.executor.backend import Array
 from einfold.options import ByLabel
 from einfold.program.costs import tally
@@ -67,24 +67,31 @@ def read_program(
     options = read_defaults(given)
     if options.get("backend", "auto") == "auto":
         options = ByLabel({**options, "backend": settings.backend})
-    require_allowed(options.get("optimize"), options["backend"], 0, settings)
+    require_allowed(options, 0, settings)
     labels = 0
     for primitive, operands, _ in graph.steps:
         settings.require("max_operands", len(operands), "a step has {} operands")
         if isinstance(primitive, Contracting):
             labels += len(primitive.subscripts.axes)
-            own = {**options, **primitive.options}
-            require_allowed(own.get("optimize"), own["backend"], len(operands), settings)
+            require_allowed({**options, **primitive.options}, len(operands), settings)
     settings.require("max_equation_length", labels, "the equations' lengths add up to {}")
     return ProgramSpec(graph, results, (), options), constants
 
 
-def require_allowed(strategy: Any, backend: str, count: int, settings: Settings) -> None:
+def require_allowed(options: Mapping[str, Any], count: int, settings: Settings) -> None:
     """Raise unless the server may plan and run a contraction of `count` operands in this way."""
+    strategy, seconds = options.get("optimize"), options.get("time_limit")
+    most = settings.max_search_seconds
+    if seconds is not None and seconds > most:
+        raise LimitError(
+            f"time_limit={seconds:g} is past max_search_seconds={most:g}; "
+            "search on your own machine, and send the plan",
+            "max_search_seconds",
+        )
     if isinstance(strategy, str) and strategy.lower() in _EXHAUSTIVE:
         subject = f"optimize={strategy!r} would try every order of {{}} operands"
         settings.require("max_exhaustive_operands", count, subject, "; use 'auto'")
-    if backend == "cuda" != settings.backend:
+    if options["backend"] == "cuda" != settings.backend:
         raise DeviceError(f"backend 'cuda' is off: this server has --backend {settings.backend}")
 
 

@@ -171,6 +171,7 @@ async def capabilities(request: Request) -> Response:
             "version": __version__,
             "backend": settings.backend,
             "devices": ["cpu"] + [f"cuda:{service.device}"] * (service.device is not None),
+            "has_cluster": settings.cluster is not None,
             "dtypes": list(SAFETENSORS_CODES),
             "formats": [JSON, BINARY],
             "options": {**CHOICES, "backend": backends},

@@ -128,7 +128,9 @@ class Service:
         operand_bytes = _bytes(forms + [each.form for each in resident.values()])
         is_program = isinstance(spec, ProgramSpec)
         outputs = cost.outputs if is_program else [cost.result]
-        needed = self.engine.memory_needed(operand_bytes, cost.peak_bytes, *outputs)
+        slice_count = 1 if is_program else cost.slice_count
+        remote_bytes = cost.peak_bytes if self.settings.cluster and slice_count > 1 else 0
+        needed = self.engine.memory_needed(operand_bytes, cost.peak_bytes - remote_bytes, *outputs)
 
         def allot(nbytes: int) -> File:
             return visit.held.enter_context(self.files.allot(visit.owner, nbytes))
@@ -155,13 +157,13 @@ class Service:
                 "", None, spec.options, operands, needed, False, describe_program(spec, cost)
             )
         else:
-            in_stages = is_worth_staging(cost, self.engine.memory.capacity - needed)
+            in_stages = is_worth_staging(spec, cost, self.engine.memory.capacity - needed)
             needed += cost.intermediate_bytes * in_stages
-            work = describe_work(spec, cost.path, operands, needed, in_stages)
+            work = describe_work(spec, cost.order, operands, needed, in_stages)
+            work = work._replace(remote_bytes=remote_bytes)
         order = work.options.get("order", "C")
-        status = Status(
-            result.path.name, result.nbytes, order, body.is_binary, is_program=is_program
-        )
+        status = Status(result.path.name, result.nbytes, order, body.is_binary)
+        status.is_program, status.slice_count = is_program, slice_count
         job = Job(uuid4().hex, visit.owner, status, result, inputs)
         visit.may_have_committed = True
         await self.jobs.accept(job, work)

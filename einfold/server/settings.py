@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -24,6 +25,7 @@ from einfold.planner.render import format_bytes, format_count
 from einfold.schemas.text import NESTING
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_SCHEDULER = re.compile(r"(\w+://)?[^\s/]+:\d{1,5}")
 _TOKEN = re.compile(r"\s*([^\s:]+):([!-~]+)\s*")
 
 
@@ -72,6 +74,8 @@ class Settings(Limits):
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     data_dir: Path = Path("einfold-data")
     backend: Literal["auto", "numpy", "cpu", "cuda"] = "cpu"
+    cluster: str | None = None
+    """The address of a Dask scheduler, for jobs that have slices."""
     tokens: Annotated[list[tuple[str, SecretStr]], NoDecode] = []
     """Owners and their secrets. An owner may have several."""
     allow_anonymous: bool = False
@@ -83,6 +87,17 @@ class Settings(Limits):
     @classmethod
     def _where_operands_arrive(cls, backend: str) -> str:
         return "cpu" if backend == "auto" else backend
+
+    @field_validator("cluster")
+    @classmethod
+    def _require_dask(cls, address: str | None) -> str | None:
+        if not address:
+            return None
+        if not find_spec("distributed"):
+            raise ValueError("a cluster needs Dask, which einfold's extra 'dask' installs")
+        if not _SCHEDULER.fullmatch(address):
+            raise ValueError("give the scheduler's address, such as tcp://scheduler:8786")
+        return address
 
     @field_validator("tokens", mode="before")
     @classmethod

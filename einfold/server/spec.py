@@ -16,6 +16,7 @@ from einfold.options import Options
 from einfold.planner.dtypes import DType
 from einfold.planner.order.paths import Path
 from einfold.planner.parse import Equation
+from einfold.planner.plan import SavedOrder, effort_of, saved_order
 from einfold.schemas.forms import Form, HostArray, read_form
 from einfold.schemas.text import write_json
 
@@ -41,17 +42,19 @@ class Spec(NamedTuple):
 class Cost(NamedTuple):
     """What admission needs of a plan."""
 
-    path: Path
+    order: SavedOrder
     multiply_adds: int
+    """With an allowance for each pass over slices."""
     peak_bytes: int
     intermediate_bytes: int
     """The most that the steps' results take up at once, the last apart."""
     result: Form
+    slice_count: int
 
 
-def prepare(spec: Spec, path: Path) -> Contraction:
+def prepare(spec: Spec, order: SavedOrder) -> Contraction:
     """What `contract` would run, with its kernels loaded."""
-    return _from_forms(compile, spec, optimize=path, order="C")
+    return _from_forms(compile, spec, optimize=order, order="C")
 
 
 def _from_forms(function: Callable[..., _Value], spec: Spec, **changes: Any) -> _Value:
@@ -82,17 +85,17 @@ def assess(spec: Spec) -> Cost:
         most = max(most, held)
         held -= sum(alive.pop(tensor, 0) for tensor in step["inputs"])
     result = read_form(made.to_dict()["output"])
-    return Cost(tuple(made.path), made.multiply_adds, made.peak_bytes, most, result)
+    return Cost(saved_order(made), effort_of(made), made.peak_bytes, most, result, made.slice_count)
 
 
 def device_for(backend: str) -> Device:
     return choose_backend(backend, None, np.dtype(float)).device if backend == "cuda" else None
 
 
-def contract(spec: Spec, path: Path, operands: Sequence[Array]) -> HostArray:
+def contract(spec: Spec, order: SavedOrder | Path, operands: Sequence[Array]) -> HostArray:
     """Run in the order that `assess` found. The operands may be on the host or the device."""
-    device = device_for(spec.options.backend)
-    options = spec.options._replace(optimize=path, order="C")._asdict()
+    device = device_for(spec.options.backend) if spec.options.executor is None else None
+    options = spec.options._replace(optimize=order, order="C")._asdict()
     placed = [move(operand, device) for operand in operands]
     return on_host(einsum(*spec.arguments(placed), dtype=spec.dtype, **options))
 

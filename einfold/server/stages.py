@@ -33,9 +33,11 @@ class _Subtree(NamedTuple):
     children: tuple["_Subtree", ...] = ()
 
 
-def is_worth_staging(cost: Cost, spare_bytes: int) -> bool:
+def is_worth_staging(spec: Spec, cost: Cost, spare_bytes: int) -> bool:
     """Stages keep their results whole. A plan that fuses its steps never stores those, and would
-    lose its speed and its small footprint, so it runs in one piece."""
+    lose its speed and its small footprint, so it runs in one piece, as does one under a limit."""
+    if cost.slice_count > 1 or spec.options.memory_limit or spec.options.max_size:
+        return False
     return cost.intermediate_bytes <= min(max(2 * cost.peak_bytes, _HARMLESS_BYTES), spare_bytes)
 
 

@@ -1,13 +1,17 @@
 """What a job does: the record that is saved with it, and running that in a worker process."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from fractions import Fraction
 from pathlib import Path as FilePath
 from typing import Any, NamedTuple
 
+from einfold.errors import DeviceError
 from einfold.options import read_options
 from einfold.planner.dtypes import read_dtype
-from einfold.planner.order.paths import Path
+from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation
+from einfold.planner.plan import SavedOrder
 from einfold.schemas.binary import Encoded, sole_header
 from einfold.schemas.forms import HostArray, dtype_name, form_of
 from einfold.schemas.programs import outputs_header
@@ -15,6 +19,9 @@ from einfold.server import disk
 from einfold.server.programs import run_as_job
 from einfold.server.spec import Spec, contract
 from einfold.server.stages import contract_in_stages
+
+_Report = Callable[[Any], None]
+"""Takes the fraction that is done."""
 
 
 class Work(NamedTuple):
@@ -24,28 +31,34 @@ class Work(NamedTuple):
     """Text, or else the terms and then the output, with None for an ellipsis."""
     dtype: str | None
     options: dict[str, Any]
-    """With the path that was admitted as `optimize`."""
+    """With the plan that was admitted as `optimize`, or in older jobs its path."""
     operands: list[tuple[str, int]]
     """For each, the name of a file and the number of a tensor in it."""
     memory_bytes: int
     in_stages: bool
     program: dict[str, Any] | None = None
     """If there is one it runs, and `equation`, `dtype` and `in_stages` mean nothing."""
+    remote_bytes: int = 0
+    """Working memory that is not in `memory_bytes`, since a cluster is to provide it."""
 
 
 def describe_work(
-    spec: Spec, path: Path, operands: list[tuple[str, int]], memory_bytes: int, in_stages: bool
+    spec: Spec,
+    order: SavedOrder,
+    operands: list[tuple[str, int]],
+    memory_bytes: int,
+    in_stages: bool,
 ) -> Work:
     equation: Any = spec.equation
     if isinstance(equation, Equation):
         terms = (*equation.terms, equation.output)
         equation = [[None if label is ... else label for label in term] for term in terms]
     dtype = None if spec.dtype is None else dtype_name(spec.dtype)
-    options = spec.options._replace(optimize=path)._asdict()
+    options = spec.options._replace(optimize=order.to_dict())._asdict()
     return Work(equation, dtype, options, operands, memory_bytes, in_stages)
 
 
-def perform(work: Work, result: FilePath, report: Callable[[float], None]) -> None:
+def perform(work: Work, result: FilePath, cluster: str | None, report: _Report) -> None:
     """Read the operands from the files beside `result`, and write that."""
     loaded = {name: disk.load(result.with_name(name)) for name in dict(work.operands)}
     operands = [loaded[name][number] for name, number in work.operands]
@@ -53,18 +66,39 @@ def perform(work: Work, result: FilePath, report: Callable[[float], None]) -> No
         arrays, results = run_as_job(work.program, work.options["backend"], operands, report)
         header = outputs_header(list(map(form_of, arrays)), results)
     else:
-        arrays = [_contract(work, operands, report)]
+        arrays = [_contract(work, operands, cluster, report)]
         header = sole_header("result", form_of(arrays[0]))
     result.unlink(missing_ok=True)  # An interrupted attempt may have written part of it.
     disk.append(result, Encoded(header, arrays).chunks(), True)
 
 
-def _contract(work: Work, operands: list[HostArray], report: Callable[[float], None]) -> HostArray:
+def _contract(
+    work: Work, operands: list[HostArray], cluster: str | None, report: _Report
+) -> HostArray:
     equation: Any = work.equation
     if not isinstance(equation, str):
         *terms, output = (tuple(... if n is None else n for n in term) for term in equation)
         equation = Equation(tuple(terms), output)
     dtype = None if work.dtype is None else read_dtype(work.dtype)
     spec = Spec(equation, tuple(map(form_of, operands)), dtype, read_options(work.options))
-    call = (spec, tuple(map(tuple, spec.options.optimize)), operands)
-    return contract_in_stages(*call, report) if work.in_stages else contract(*call)
+    order: Any = read_strategy(spec.options.optimize)
+    is_saved = isinstance(order, SavedOrder)
+    if work.in_stages:
+        return contract_in_stages(spec, order.path if is_saved else order, operands, report)
+    if not (is_saved and order.slices):
+        return contract(spec, order, operands)
+    with _connect(cluster) if cluster else nullcontext() as client:
+        options = spec.options._replace(
+            executor=client, progress=lambda done, total: report(Fraction(done, total))
+        )
+        return contract(spec._replace(options=options), order, operands)
+
+
+def _connect(address: str) -> Any:
+    """When this process is killed, the scheduler drops the client's tasks."""
+    from distributed import Client
+
+    try:
+        return Client(address, set_as_default=False)
+    except OSError:
+        raise DeviceError("the server's cluster cannot be reached; submit the job again") from None

@@ -20,7 +20,9 @@ def test_stages_give_numpys_answer_and_count_up_to_one(backend, count, monkeypat
         operands = [random_array(rng, shape, dtype) for shape in shapes]
         spec = Spec(equation, tuple(map(form_of, operands)), None, Options(backend=backend))
         fractions = []
-        result = stages.contract_in_stages(spec, assess(spec).path, operands, fractions.append)
+        result = stages.contract_in_stages(
+            spec, assess(spec).order.path, operands, fractions.append
+        )
         assert_same(result, expected(equation, *operands), equation)
         assert result.flags.c_contiguous
         assert fractions == sorted(fractions)

@@ -21,9 +21,10 @@ Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
 
 # What else takes time, in multiply-adds: at 1e11 a second on a CPU, and 1e13 on a GPU.
-_PER_PASS = {False: 3e5, True: 2e8}  # 3 and 20 microseconds of Python.
+# The key says whether it is a GPU.
+MULTIPLY_ADDS_PER_PASS = {False: 300_000, True: 200_000_000}  # 3 and 20 microseconds of Python.
+MULTIPLY_ADDS_PER_STEP = {False: 10_000, True: 20_000_000}  # Setting up a nest, or a launch.
 _PER_STAGED_ELEMENT = {False: 100, True: 10_000}  # About a nanosecond.
-_PER_STEP = {False: 1e4, True: 2e7}
 _LARGEST_LOG = 1000  # A sum of many such powers of two is still a float.
 _TENSORS_TRIED = 3
 
@@ -136,7 +137,8 @@ class Estimator:
             staged += count * (refreshes & ~has)
             refreshes |= has
             passes += count
-        overhead = _PER_PASS[is_gpu] + _PER_STEP[is_gpu] * varies[self._first :].sum()
+        steps = int(varies[self._first :].sum())
+        overhead = MULTIPLY_ADDS_PER_PASS[is_gpu] + MULTIPLY_ADDS_PER_STEP[is_gpu] * steps
         costs = [
             self._work(widths, varies),
             moved + log2(MULTIPLY_ADDS_PER_ELEMENT),

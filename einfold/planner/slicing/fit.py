@@ -83,8 +83,11 @@ def _fit(
     is_pinned: bool,
     unsliced_bytes: float,
 ) -> Slices:
-    if is_pinned and limits.admit(given := lower_slices(source, start, target)):
-        return given
+    if is_pinned:
+        ragged = [label for label, width in start.items() if source.problem.sizes[label] % width]
+        given = lower_slices(source, {**start, **dict.fromkeys(ragged[_MOST_RAGGED:], 1)}, target)
+        if limits.admit(given):
+            return given
     fitter = _Fitter(source, limits, target, start.keys() if is_pinned else ())
     fitter.require_possible(unsliced_bytes)
     narrow = fitter.narrow(dict.fromkeys(start, 1))

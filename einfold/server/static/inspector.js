@@ -20,6 +20,12 @@ const EXAMPLES = {
     shapes: "b=16 query=4096 key=4096 d=64 v=64",
     dtype: "float32",
   },
+  "Sliced to fit": {
+    equation: "ab,ac,ad,bc,bd,cd->",
+    shapes: "a=1000 b=1000 c=1000 d=1000",
+    right: "auto",
+    "right-limit": "16MiB",
+  },
   "Separable blur": {
     equation: "[y+i-6][x+j-6],i,j->yx",
     shapes: "1080x1920 13 13",
@@ -44,6 +50,8 @@ const DEFAULTS = {
   right: "left-to-right",
   "left-minimize": "time",
   "right-minimize": "time",
+  "left-limit": "",
+  "right-limit": "",
 };
 
 const form = document.getElementById("query");
@@ -54,6 +62,7 @@ const panels = ["left", "right"].map((side) => {
   section.append(document.getElementById("panel").content.cloneNode(true));
   section.querySelector(".strategy").name = side;
   section.querySelector(".minimize").name = `${side}-minimize`;
+  section.querySelector(".limit").name = `${side}-limit`;
   for (const button of section.querySelectorAll(".names button")) {
     button.addEventListener("click", () => {
       form.elements[side].value = button.textContent;
@@ -96,6 +105,7 @@ function refresh() {
       sizes,
       optimize: readStrategy(fields[panel.side]),
       minimize: fields[`${panel.side}-minimize`],
+      memory_limit: fields[`${panel.side}-limit`].trim() || undefined,
     };
     load(panel, JSON.stringify(request));
   }

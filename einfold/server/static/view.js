@@ -18,11 +18,13 @@ export function showPlan(container, plan) {
       figure("multiply-adds", count(plan.multiply_adds)),
       figure("working memory", bytes(plan.peak_bytes)),
       figure("largest intermediate", bytes(largest)),
+      plan.sliced_labels.length ? figure("slices", count(plan.slice_count)) : [],
       figure("backend", plan.backend),
       plan.semiring === "sum-product" ? [] : figure("semiring", plan.semiring),
     ),
     describeWindows(plan).map((line) => element("p", { class: "window" }, line)),
     element("p", { class: "comparison" }),
+    ...(plan.sliced_labels.length ? [element("p", { class: "slices" }, describeSlices(plan))] : []),
     element("div", { class: "tree" }, drawTree(tensors)),
     element("div", { class: "steps" }, table(steps)),
   ];
@@ -71,7 +73,10 @@ function describeTensors(plan) {
       bytes: step.result_bytes,
       share: step.multiply_adds / plan.multiply_adds || 0,
       inputs: step.inputs.map((number) => tensors[number]),
-      notes: isEarlySum ? [`early sum ${spell(step.summed)}`] : [],
+      notes: [
+        ...(isEarlySum ? [`early sum ${spell(step.summed)}`] : []),
+        ...(plan.sliced_labels.length && !step.repeated ? ["once for all slices"] : []),
+      ],
     };
   }
   return tensors;
@@ -83,6 +88,16 @@ function describeWindows({ windows, normalizes }) {
       `[${index}] ${is_written ? "writes" : "reads"} an axis of ${count(length)}, ` +
       `with boundary ${normalizes ? "normalize" : boundary}`,
   );
+}
+
+function describeSlices({ labels, sizes, sliced_labels: sliced, slice_widths: widths }) {
+  const turns = sliced.map((label, at) => Math.ceil(sizes[labels.indexOf(label)] / widths[at]));
+  const wide = sliced.flatMap((label, at) =>
+    widths[at] > 1 ? [`${count(widths[at])} of ${spell([label])}`] : [],
+  );
+  const passes = `${count(turns.reduce((total, each) => total * each, 1))} passes`;
+  const taken = wide.length ? ` that take ${wide.join(" and ")}` : "";
+  return `Sliced along ${spell(sliced)}, in ${passes}${taken}. Sizes are those of one pass.`;
 }
 
 function figure(name, value) {

@@ -1,1 +1,3 @@
-from tests.clusters import cluster  # noqa: F401
+from tests.clusters import cluster
+
+__all__ = ["cluster"]

@@ -1,0 +1,97 @@
+import json
+import socket
+import sqlite3
+
+import numpy as np
+import pytest
+
+import einfold
+from tests.oracle import random_array
+from tests.serving import PRODUCT, problem, until
+
+CLIQUE = "ab,ac,ad,bc,bd,cd->"
+OPERANDS = [random_array(np.random.default_rng(seed), (30, 30)) for seed in range(6)]
+TOTAL = np.einsum(CLIQUE, *OPERANDS)
+ENDLESS = [np.ones((150, 150))] * 6  # With max_size=1, half a billion passes.
+
+
+@pytest.mark.parametrize("limit", [{"memory_limit": "40KiB"}, {"max_size": 900}])
+def test_limits_cross_the_wire_and_so_does_the_sliced_plan(client, limit):
+    local = einfold.plan(CLIQUE, *OPERANDS, seed=3, **limit)
+    remote = client.plan(CLIQUE, *OPERANDS, seed=3, **limit)
+    assert remote.slice_count > 1 and str(remote) == str(local)
+    assert str(client.plan(CLIQUE, *OPERANDS, optimize=remote)) == str(local)
+    assert client.einsum(CLIQUE, *OPERANDS, **limit) == TOTAL
+    assert client.einsum(CLIQUE, *OPERANDS, optimize=remote) == TOTAL
+
+
+def test_a_limit_that_cannot_be_met_raises_what_a_local_call_would(client):
+    with pytest.raises(einfold.OutOfMemoryError, match="the least memory_limit that would do"):
+        client.einsum(CLIQUE, *OPERANDS, memory_limit=1)
+
+
+def test_a_search_longer_than_the_server_allows_is_refused_at_once(client):
+    with pytest.raises(einfold.LimitError, match="time_limit=31 is past max_search_seconds=30"):
+        client.plan(CLIQUE, *OPERANDS, time_limit=31)
+
+
+def test_passes_count_against_the_limit_on_work(client):
+    with pytest.raises(einfold.LimitError, match="max_multiply_adds"):
+        client.einsum(CLIQUE, *ENDLESS, max_size=1)
+
+
+@pytest.mark.parametrize("option", [{"executor": "cluster"}, {"progress": True}])
+def test_a_request_cannot_name_a_cluster_or_ask_for_a_bar(server, option):
+    refusal = problem(server.http.post("/v1/einsum", json=PRODUCT | option), 422)
+    assert next(iter(option)) in refusal["detail"]
+
+
+def test_a_job_counts_its_slices_and_is_cancelled_among_them(client):
+    job = client.submit(CLIQUE, *ENDLESS, max_size=1)
+    now = until(lambda: (progress := job.progress()).slices_done and progress)
+    assert now.slice_count == 150**4 and now.fraction == now.slices_done / 150**4 < 1
+    assert job.cancel().state == "cancelled"
+
+
+def test_jobs_run_their_slices_on_the_servers_cluster(start_server, cluster):
+    def tasks():
+        return cluster.run(lambda dask_worker: len(dask_worker.state.executing)).values()
+
+    cluster.wait_for_workers(2)
+    # Either job's working memory alone is past the server's budget.
+    client = start_server(cluster=cluster.scheduler.address, max_memory_bytes="2MiB").client
+    operands = [np.ones((100, 100))] * 6
+    job = client.submit(CLIQUE, *operands, memory_limit="8MiB", backend="numpy")
+    assert job.result(timeout=60) == 100**4
+    assert job.progress().slices_done == job.progress().slice_count == 100
+
+    job = client.submit(CLIQUE, *ENDLESS, max_size=1)
+    until(lambda: all(tasks()))
+    job.cancel()
+    until(lambda: not any(tasks()))
+
+
+def test_a_cluster_that_cannot_be_reached_fails_the_job(start_server, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "0.2s")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        client = start_server(cluster=f"tcp://127.0.0.1:{silent.getsockname()[1]}").client
+        with pytest.raises(einfold.DeviceError, match="cluster cannot be reached"):
+            client.submit(CLIQUE, *OPERANDS, max_size=900).result(timeout=60)
+
+
+def test_a_job_that_the_first_release_queued_still_runs(start_server):
+    server = start_server()
+    server.client.submit(CLIQUE, *ENDLESS, max_size=1)
+    waiting = server.client.submit(CLIQUE, *OPERANDS, optimize=False)
+    server.kill()
+    database = sqlite3.connect(server.data / "einfold.sqlite")
+    database.execute("DELETE FROM jobs WHERE id != ?", [waiting.id])
+    status, work = map(json.loads, database.execute("SELECT status, work FROM jobs").fetchone())
+    del status["slice_count"], work["remote_bytes"]
+    work["options"] = {"optimize": work["options"]["optimize"]["path"], "backend": "cpu"}
+    database.execute("UPDATE jobs SET status = ?, work = ?", [json.dumps(status), json.dumps(work)])
+    database.commit()
+    database.close()
+    server.start()
+    assert waiting.result(timeout=60) == TOTAL
