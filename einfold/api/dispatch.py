@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -14,11 +15,17 @@ _STAND_INS = {("einfold.program.tracer", "Tracer"): "einfold.program.contracting
 
 def stand_in_for(operands: Sequence[Any]) -> Callable[..., Any] | None:
     """What takes the call, if anything does. A class that was never imported has no instances."""
+    kinds = set(map(type, operands))
     for (module, name), owner in _STAND_INS.items():
         kind = getattr(sys.modules.get(module), name, None)
-        if kind and any(isinstance(operand, kind) for operand in operands):
-            return import_module(owner).einsum  # type: ignore[no-any-return]
+        if kind and any(issubclass(each, kind) for each in kinds):
+            return _einsum_of(owner)
     return None
+
+
+@cache
+def _einsum_of(module: str) -> Callable[..., Any]:
+    return import_module(module).einsum  # type: ignore[no-any-return]
 
 
 def with_shapes(operands: Sequence[Any]) -> list[Any]:

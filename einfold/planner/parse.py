@@ -113,7 +113,9 @@ def parse_interleaved(arguments: Sequence[Any]) -> tuple[Equation, tuple[Any, ..
 
 def _read_labels(labels: Any, owner: str) -> Term:
     try:
-        term = tuple(int(name) if isinstance(name, Integral) else name for name in labels)
+        term = tuple(labels)
+        if not set(map(type, term)) <= {int, str}:
+            term = tuple(int(name) if isinstance(name, Integral) else name for name in term)
         hash(term)
     except TypeError:
         raise ArgumentError(

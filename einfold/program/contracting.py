@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from einfold.planner.order.goal import Goal
 from einfold.planner.order.paths import path_from_tree
 from einfold.planner.order.search import choose_order, read_strategy
 from einfold.planner.parse import Equation, parse
+from einfold.program.graph import Step, repeat
+from einfold.program.primitive import checked_form
 from einfold.program.primitives.einsum import STORED_OPTIONS, Einsum
 from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.shapes import broadcast_to, read_axes, reshape
@@ -21,22 +23,30 @@ from einfold.program.promotion import astype
 from einfold.program.subscripts import has_window, subscripts_of
 from einfold.program.tracer import Form, Tracer, as_tracer, provides
 
+_USUAL = DEFAULTS._asdict()
+
 
 def einsum(
     equation: Equation, given: Sequence[Any], out: Any, dtype: Any, options: Mapping[str, Any]
 ) -> Tracer:
     """What `einfold.einsum` does when an operand is traced."""
-    checked = read_options(options)
-    if out is not None or checked.is_watched:
-        raise TraceError("einsum takes none of out, executor and progress with a traced value")
-    checked = checked._replace(optimize=read_strategy(checked.optimize))
     operands = list(map(as_tracer, given))
-    requested = None if dtype is None else read_dtype(dtype)
-    primitive, dtype = _bound(equation, tuple(x.form for x in operands), requested, checked)
-    terms, _, _ = subscripts = primitive.subscripts
-    operands = [reshape(astype(x, dtype), subscripts.shape_of(n)) for x, n in zip(operands, terms)]
+    checked = DEFAULTS  # Reading options takes as long as all the rest.
+    if out is not None or not all(
+        value is _USUAL.get(name, ...) for name, value in options.items()
+    ):
+        checked = read_options(options)
+        if out is not None or checked.is_watched:
+            raise TraceError("einsum takes none of out, executor and progress with a traced value")
+        checked = checked._replace(optimize=read_strategy(checked.optimize))
+    forms = tuple([x.form for x in operands])
+    step, wanted = _bound(equation, forms, None if dtype is None else read_dtype(dtype), checked)
+    if wanted != forms:
+        operands = [reshape(astype(x, n.dtype), n.shape) for x, n in zip(operands, wanted)]
     if checked.boundary != "normalize":
-        return primitive(*operands)
+        return repeat(step, operands)
+    primitive, dtype = cast(Einsum, step.primitive), step.form.dtype
+    terms = primitive.subscripts.terms
     operands = [astype(x, working_dtype(dtype)) for x in operands]
     one = astype(1, working_dtype(dtype))
     weights = primitive(
@@ -49,7 +59,8 @@ def einsum(
 @lru_cache(maxsize=512)
 def _bound(
     equation: Equation, forms: tuple[Form, ...], dtype: DType | None, options: Options
-) -> tuple[Einsum, DType]:
+) -> tuple[Step, tuple[Form, ...]]:
+    """The step, and the forms in which it takes the operands."""
     shapes, dtypes = zip(*forms)
     network = bind(equation, shapes, dtypes, dtype, options)
     if not isinstance(options.optimize, str | bool):  # A plan or an optimiser is stored as a path.
@@ -60,7 +71,10 @@ def _bound(
         for name, value, default in zip(Options._fields, options, DEFAULTS)
         if name in STORED_OPTIONS and value != default
     )
-    return Einsum(subscripts_of(network), options.semiring, stored, None), network.dtype
+    subscripts = subscripts_of(network)
+    primitive = Einsum(subscripts, options.semiring, stored, None)
+    wanted = tuple(Form(subscripts.shape_of(term), network.dtype) for term in subscripts.terms)
+    return Step(primitive, (), checked_form(primitive, *wanted)), wanted
 
 
 @provides(np.matmul)

@@ -94,17 +94,12 @@ class _Linearised(NamedTuple):
         seeds = [(node, seed) for node, seed in zip(self.tangents, cotangents) if node is not ZERO]
         for node, seed in seeds:
             add(node, seed.conj())
-        for node in reversed(ancestry([node for node, _ in seeds], self._is_linear)):
-            for position, operand in enumerate(node.operands):
-                if self._is_linear(operand):
-                    add(
-                        operand,
-                        node.primitive.transpose(sums[node.serial], node.operands, position),
-                    )
+        operations, _ = ancestry([node for node, _ in seeds], self.level)
+        for node in reversed(operations):
+            for at, operand in enumerate(node.operands):
+                if operand.level == self.level:
+                    add(operand, node.primitive.transpose(sums[node.serial], node.operands, at))
         return [sums[x.serial].conj() if x.serial in sums else zeros(x.form) for x in self.sources]
-
-    def _is_linear(self, node: Tracer) -> bool:
-        return node.level == self.level
 
 
 def _linearise(

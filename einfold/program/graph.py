@@ -1,7 +1,6 @@
 """A function as a frozen list of steps: made by tracing, and replayed to transform it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -58,14 +57,12 @@ def trace(function: Callable[..., Sequence[Any]], forms: Iterable[Form]) -> Clos
 def close(level: int, inputs: Sequence[Tracer], results: Sequence[Any]) -> Closure:
     """End a trace. Only what the results need is kept, and equal expressions are kept once."""
     outputs = list(map(as_tracer, results))
+    inner, outer = ancestry(outputs, level)
     numbers = {variable.serial: number for number, variable in enumerate(inputs)}
-    nodes = ancestry(outputs, lambda node: not 0 < node.level < level)
     known: dict[Hashable, int] = {}
-    forms, captured, inner = [variable.form for variable in inputs], [], []
-    for node in nodes:
-        if node.primitive is not None and not 0 < node.level < level:
-            inner.append(node)
-        elif node.serial not in numbers:
+    forms, captured = [variable.form for variable in inputs], []
+    for node in outer:
+        if node.serial not in numbers:
             numbers[node.serial] = known.setdefault(_identity(node), len(forms))
             if numbers[node.serial] == len(forms):
                 forms.append(node.form)
@@ -78,17 +75,19 @@ def close(level: int, inputs: Sequence[Tracer], results: Sequence[Any]) -> Closu
     return Closure(graph, tuple(captured))
 
 
-def ancestry(outputs: Sequence[Tracer], enters: Callable[[Tracer], bool]) -> list[Tracer]:
-    """What the outputs are made from, oldest first. It looks behind only what it `enters`."""
-    found: dict[int, Tracer] = {}
+def ancestry(outputs: Sequence[Tracer], level: int) -> tuple[list[Tracer], list[Tracer]]:
+    """The operations of a trace that the outputs are made from, oldest first, and what those start
+    from: variables, constants, and values of the traces around it."""
+    inner: dict[int, Tracer] = {}
+    outer: dict[int, Tracer] = {}
     pending = list(outputs)
-    while pending:
-        node = pending.pop()
-        if node.serial not in found:
-            found[node.serial] = node
-            if enters(node):
-                pending += node.operands
-    return sorted(found.values(), key=attrgetter("serial"))
+    for node in pending:  # It grows as it is read.
+        if node.primitive is None or 0 < node.level < level:
+            outer[node.serial] = node
+        elif node.serial not in inner:
+            inner[node.serial] = node
+            pending += node.operands
+    return [inner[serial] for serial in sorted(inner)], list(outer.values())
 
 
 def _identity(node: Tracer) -> Hashable:

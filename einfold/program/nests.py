@@ -1,6 +1,6 @@
 """Arguments and results may be tuples, lists and dicts of arrays, nested."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ class Nest(NamedTuple):
     def filled(self, leaves: Iterator[Any]) -> Any:
         if self.kind in (None, type(None)):
             return None if self.kind else next(leaves)
-        members = [child.filled(leaves) for child in self.children]
+        members = [child.filled(leaves) if child.kind else next(leaves) for child in self.children]
         if self.kind is dict:
             return dict(zip(self.keys, members))
         return getattr(self.kind, "_make", self.kind)(members)
@@ -30,11 +30,11 @@ class Nest(NamedTuple):
         that a container holds."""
         if self.kind in (None, type(None)):
             return [] if self.kind else [value]
-        if self.kind is dict and isinstance(value, Mapping) and set(value) == set(self.keys):
+        if self.kind is dict and isinstance(value, dict) and set(value) == set(self.keys):
             members = [value[key] for key in self.keys]
-        elif self.kind is not dict and isinstance(value, tuple | list):
+        elif self.kind is not dict and isinstance(value, (tuple, list)):
             members = list(value)
-        elif spreads and not isinstance(value, Mapping | tuple | list):
+        elif spreads and not isinstance(value, (dict, tuple, list)):
             members = [value] * len(self.children)
         else:
             members = None

@@ -40,7 +40,7 @@ class Cast(Linear):
 @provides(np.astype)
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
     """Nothing changes a traced value, so `copy` makes no difference."""
-    dtype = read_dtype(dtype)
+    dtype = dtype if isinstance(dtype, np.dtype) else read_dtype(dtype)
     if type(x) in PYTHON_NUMBERS:
         return as_tracer(number_as(x, dtype))
     x = as_tracer(x)

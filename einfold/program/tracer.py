@@ -12,7 +12,7 @@ import numpy as np
 from einfold.errors import DTypeError, ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
-from einfold.planner.dtypes import DType, working_dtype
+from einfold.planner.dtypes import DType, is_half
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ class Form(NamedTuple):
     @property
     def is_inexact(self) -> bool:
         """Whether it can have a derivative."""
-        return working_dtype(self.dtype).kind in "fc"
+        return self.dtype.kind in "fc" or is_half(self.dtype)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -228,7 +228,7 @@ def as_array(value: Any) -> Any:
 def as_numbers(value: Any) -> Any:
     """`as_array`, for a value that is to be computed with."""
     array = as_array(value)
-    if working_dtype(array.dtype).kind not in "biufc":
+    if array.dtype.kind not in "biufc" and not is_half(array.dtype):
         raise DTypeError(f"a program holds arrays of numbers, not {reprlib.repr(value)}")
     return array
 

@@ -1,6 +1,6 @@
 """Primitives that move elements about, and compute nothing."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
@@ -204,7 +204,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 def integers(given: Any, owner: str) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
     try:
-        is_several = isinstance(given, Iterable) and getattr(given, "ndim", None) != 0
+        is_several = hasattr(given, "__iter__") and getattr(given, "ndim", None) != 0
         return tuple(map(index, given if is_several else [given]))
     except TraceError:
         raise
@@ -221,6 +221,8 @@ def read_axes(given: Any, rank: int) -> tuple[int, ...]:
 
 
 def read_axis(given: Any, rank: int) -> int:
+    if type(given) is int and 0 <= given < rank:
+        return given
     if isinstance(given, tuple | list):
         raise ArgumentError(f"axis must be one integer, not {given!r}")
     return read_axes(given, rank)[0]
