@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from math import prod
+from math import log2
 from typing import Any, NamedTuple
 
 from einfold.api.placement import Device, choose_backend
@@ -17,7 +17,6 @@ from einfold.planner.order.graph import Tree
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing, pair_up
 from einfold.planner.plan import SavedOrder
-from einfold.planner.slicing.split import sizes_within
 from einfold.progress import reporting
 
 _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
@@ -25,12 +24,7 @@ _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
 _LEAST_SEARCHED_BYTES = 2**14
 _SEARCH_TICKS = 100
 
-
-class _Found(NamedTuple):
-    order: Order
-    pairings: tuple[Pairing, ...]
-    largest: int
-    """The most elements in a slice of an intermediate."""
+_Found = tuple[Order, tuple[Pairing, ...]]
 
 
 class Blueprint(NamedTuple):
@@ -51,8 +45,9 @@ class Blueprint(NamedTuple):
     folded: tuple[Step, ...] = ()
     """The steps on constants alone, which have run already."""
     sliced: Labels = ()
-    """What the search would slice to hold the intermediates to `max_size` elements."""
+    """What the search would slice, or a saved plan did."""
     max_size: int | None = None
+    """The most elements that the search allowed in an intermediate."""
     fits_device: bool = True
     """Whether it is also sliced if the device lacks the room."""
 
@@ -85,17 +80,17 @@ def draw_up(
         from einfold.executor.windows import WindowBackend
 
         backend = WindowBackend(backend)
+    nbytes = options.memory_limit
+    if fits_device and _could_outgrow(network, backend.capacity):
+        nbytes = min(nbytes or backend.capacity, backend.capacity)
     goal = Goal(
         minimize=options.minimize,
         constants=frozenset(constants),
-        max_size=_size_bound(network, options, options.memory_limit),
+        max_size=_size_bound(network, options, nbytes),
         time_limit=options.time_limit,
         seed=options.seed,
     )
-    order, pairings, largest = _search(network, options, goal)
-    if fits_device and largest * working_dtype(network.dtype).itemsize > backend.capacity:
-        goal = goal._replace(max_size=_size_bound(network, options, backend.capacity))
-        order, pairings, _ = _search(network, options, goal)
+    order, pairings = find_order(network, options, goal)
     if isinstance(options.optimize, SavedOrder):
         order = order._replace(sliced=tuple(label for label, _ in options.optimize.slices))
     variables = tuple(at for at in range(len(network.operands)) if at not in constants)
@@ -113,6 +108,12 @@ def draw_up(
     )
 
 
+def _could_outgrow(network: Network, nbytes: int) -> bool:
+    """Whether some order has intermediates that take this much."""
+    elements = sum(log2(size or 1) for size in network.sizes)
+    return elements > log2(nbytes / _ALIVE / working_dtype(network.dtype).itemsize)
+
+
 def _size_bound(network: Network, options: Options, nbytes: int | None) -> int | None:
     """The most elements that the search should allow in an intermediate."""
     if isinstance(options.optimize, SavedOrder):
@@ -123,7 +124,8 @@ def _size_bound(network: Network, options: Options, nbytes: int | None) -> int |
     return min(bound, options.max_size or bound)
 
 
-def _search(network: Network, options: Options, goal: Goal) -> _Found:
+def find_order(network: Network, options: Options, goal: Goal) -> _Found:
+    """The order that `options.optimize` gives, and its steps."""
     if options.progress is False or options.optimize != "anneal":
         return _ordered(network, options.optimize, goal)
     with reporting(options.progress, "Search", _SEARCH_TICKS) as report:
@@ -145,9 +147,7 @@ def _ordered(network: Network, strategy: Hashable, goal: Goal, report: Any = Non
 
         order = _as_saved(choose_windowed_order(network, strategy, goal))
         pairings = Joiner(network).pairings(order.tree)
-    sizes = sizes_within(network.sizes, dict.fromkeys(order.sliced, 1))
-    largest = max((prod([sizes[n] for n in step.kept]) for step in pairings[:-1]), default=0)
-    return _Found(order, pairings, largest)
+    return order, pairings
 
 
 def _as_saved(order: Order) -> Order:

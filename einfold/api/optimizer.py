@@ -7,7 +7,7 @@ from typing import Any
 
 from opt_einsum.paths import PathOptimizer
 
-from einfold.api.blueprint import _search
+from einfold.api.blueprint import find_order
 from einfold.errors import ShapeError
 from einfold.options import read_options
 from einfold.planner.bind import bind
@@ -59,7 +59,8 @@ class Optimizer(PathOptimizer):  # type: ignore[misc]
             time_limit=options.time_limit,
             seed=options.seed,
         )
-        return list(path_from_tree(_search(network, options, goal).order.tree))
+        order, _ = find_order(network, options, goal)
+        return list(path_from_tree(order.tree))
 
     def __repr__(self) -> str:
         return f"einfold.Optimizer({', '.join(f'{k}={v!r}' for k, v in self._given.items())})"
