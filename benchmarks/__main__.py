@@ -3,6 +3,7 @@
 import argparse
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from benchmarks import gpu, manners, report
 from benchmarks.contenders import installed_peers
@@ -27,6 +28,10 @@ def main() -> None:
     peers = arguments.peers or installed_peers(device)
     for setting in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # They would hold the peers back.
         os.environ.pop(setting, None)
+
+    if device == "gpu":  # Kernels are compiled for each case, which its first call should show.
+        kernels = TemporaryDirectory()
+        os.environ["EINFOLD_CACHE_DIR"] = kernels.name
 
     races = {}
     for suite in arguments.suites or SUITES[device]:

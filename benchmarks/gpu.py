@@ -2,10 +2,13 @@
 
 import math
 import os
+import threading
 import time
 from functools import partial
 from importlib.util import find_spec
 from statistics import geometric_mean, median
+from tempfile import TemporaryDirectory
+from unittest import mock
 
 import numpy as np
 
@@ -44,15 +47,24 @@ def seconds(call, cupy, calls=_CALLS) -> float:
 
 
 def one_off_calls(cupy) -> str:
-    """`einsum` on shapes that the process has not seen, after one small call to start CUDA."""
-    einfold.einsum("i,i->", cupy.ones(2), cupy.ones(2))
+    """`einsum` on shapes that the machine has not seen, after two calls that load the libraries."""
     rows = []
-    for case in (load("pairs")[20], load("tccg-large")[0], *load("networks")):
-        arrays = operands_for(case, cupy)
-        call = partial(einfold.einsum, case.equation, *arrays, optimize=_hashable(case.path))
-        times = [seconds(call, cupy, calls) for calls in (1, 1, _CALLS)]
-        rows.append([case.id, len(arrays), *map(duration, times)])
-    return table(["Case", "Operands", "First call", "Second", "Later"], rows)
+    with TemporaryDirectory() as kernels, mock.patch.dict(os.environ, EINFOLD_CACHE_DIR=kernels):
+        for side in (2, _SIDE):
+            einfold.einsum("ij,jk", *cupy.ones((2, side, side)))
+        for case in (load("pairs")[20], load("tccg-large")[0], *load("networks")):
+            arrays, others = operands_for(case, cupy), set(threading.enumerate())
+            call = partial(einfold.einsum, case.equation, *arrays, optimize=_hashable(case.path))
+            times = [seconds(call, cupy, 1) for _ in range(2)]
+            start = time.perf_counter()
+            for compiler in set(threading.enumerate()) - others:
+                compiler.join()
+            compiling = time.perf_counter() - start
+            times.append(seconds(call, cupy))
+            background = duration(compiling) if compiling > 1e-3 else "-"
+            rows.append([case.id, len(arrays), *map(duration, times), background])
+    head = ["Case", "Operands", "First call", "Second", "Once compiled", "In the background"]
+    return table(head, rows)
 
 
 def _hashable(path):

@@ -44,6 +44,7 @@ def tasks_of(case, gpu):
     backend = SimpleNamespace(
         name="cuda",
         device=None,
+        capacity=2**62,
         storage_dtype=lambda dtype: dtype,
         lower=lambda it: lower.lower(it, gpu),
     )

@@ -39,15 +39,15 @@ class Contender:
     def __init__(self, name: str, dtypes: Iterable[str], device: str, patience: float) -> None:
         self._arguments, self._patience = (name, set(dtypes), device), patience
         self._process: Any = None
+        self._spawn()
+
+    def await_set_up(self) -> None:
+        self._ask("ready")
 
     def start(self, case: Case) -> Row | None:
         """Prepare a case and time one round of it. None if it fails or outlasts the patience."""
         if self._process is None:
-            context = multiprocessing.get_context("spawn")
-            self._pipe, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(*self._arguments, theirs))
-            self._process.start()
-            theirs.close()
+            self._spawn()
         return self._ask(case)
 
     def again(self) -> float:
@@ -59,6 +59,13 @@ class Contender:
             self._process.kill()
             self._process.join()
             self._process = None
+
+    def _spawn(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(*self._arguments, theirs))
+        self._process.start()
+        theirs.close()
 
     def _ask(self, request: Case | str) -> Any:
         if self._process is not None:
@@ -105,7 +112,7 @@ def _serve(name: str, dtypes: set[str], device: str, pipe: Connection) -> None:
                 call = None  # Frees the last case's operands first.
                 call, reply = _first_round(name, request, operands_for(request, xp), wait)
             else:
-                reply = _round(call, wait)
+                reply = _round(call, wait) if request == "again" else None
         except Exception as error:  # A peer that cannot do a case just loses it.
             reply = None
             if name == "einfold":

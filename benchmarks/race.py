@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.contenders import path_for
 from benchmarks.measure import Contender, Row
 from benchmarks.suites import Case
 
@@ -38,6 +39,8 @@ def race(
     dtypes = {case.dtype for case in cases}
     contenders = {name: Contender(name, dtypes, device, patience) for name in ("einfold", *peers)}
     try:
+        for contender in contenders.values():
+            contender.await_set_up()
         return [outcome for case in cases if (outcome := _race_on(case, contenders))]
     finally:
         for contender in contenders.values():
@@ -45,7 +48,12 @@ def race(
 
 
 def _race_on(case: Case, contenders: Mapping[str, Contender]) -> Outcome | None:
-    rows = {name: row for name, each in contenders.items() if (row := each.start(case))}
+    for_peers = case._replace(path=path_for(case))
+    rows = {
+        name: row
+        for name, each in contenders.items()
+        if (row := each.start(case if name == "einfold" else for_peers))
+    }
     answers = [row for name, row in rows.items() if name != "einfold"]
     if not answers:
         return None

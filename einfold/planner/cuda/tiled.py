@@ -28,6 +28,7 @@ from einfold.planner.cuda.loops import (
     elements,
     footprint,
     interleaved,
+    is_windowed,
     leading,
     merged,
     power_of_two_above,
@@ -168,7 +169,7 @@ def candidates(loops: Loops, types: Types, gpu: Gpu) -> Iterator[Tiled]:
     cores &= types.semiring == SUM_PRODUCT
     outputs = elements(loops, RESULT)
     promising = []
-    for shape in _shapes(height, width, types, cores):
+    for shape in _shapes(height, width, types, cores, is_windowed(loops, LEFT)):
         blocks = batches * divide_up(height, shape[0]) * divide_up(width, shape[1])
         for splits in _splits(blocks, depth, outputs, types, gpu):
             time = _rough_time(shape, blocks * splits, depth / splits, types, gpu)
@@ -225,12 +226,13 @@ def _ordered(group: list[Loop], loops: Loops, first: int, second: int, types: Ty
 
 
 @lru_cache(maxsize=256)
-def _shapes(height: int, width: int, types: Types, cores: bool) -> list[Shape]:
+def _shapes(height: int, width: int, types: Types, cores: bool, windowed: bool) -> list[Shape]:
     """Shapes that fit a step with little waste."""
     units = (16, 8) if cores else (8, 4)  # One instruction's tile, or one value for each lane.
     # A warp's largest tile takes 64 registers a thread, or half of that to fit more warps.
+    # On windows, whose terms take registers to locate, the half ran an eighth faster.
     largest = {
-        4: ((64, 32), (32, 32)),
+        4: ((32, 32),) if windowed else ((64, 32), (32, 32)),
         8: ((32, 32), (32, 16), *[(64, 32)] * cores),
         16: ((32, 16), (16, 16)),
     }

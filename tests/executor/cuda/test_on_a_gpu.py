@@ -262,6 +262,24 @@ def test_a_network_gives_its_answer_before_and_after_its_kernels_arrive(
         assert_same(einfold.einsum(equation, *held).get(), want)
 
 
+@pytest.mark.parametrize("shape", [(4, 30, 31), (2, 700, 1031)], ids=["whole", "edges apart"])
+def test_a_padded_filter_waits_for_nothing_and_reads_each_calls_operands(cupy, shape):
+    rng, equation = np.random.default_rng(0), "c[y+i-1][x+j-2],cij->cyx"
+    options = {"sizes": dict(zip("yx", shape[1:]))}
+    calls = [[random_array(rng, s, "f4") for s in (shape, (shape[0], 3, 5))] for _ in range(3)]
+    calls[1][1][0, 0, 0] = np.inf
+    wanted = [einfold.einsum(equation, *each, backend="numpy", **options) for each in calls]
+    with cupy.cuda.Stream() as stream:
+        held = [list(map(cupy.asarray, operands)) for operands in calls]
+        contraction = einfold.compile(equation, *held[0], **options)
+        results = [contraction(*operands) for operands in held]
+        stream.begin_capture()  # Which any wait would break.
+        results.append(contraction(*held[1]))
+        stream.end_capture().launch(stream)
+        for result, want in zip(results, [*wanted, wanted[1]]):
+            np.testing.assert_array_equal(result.get(), want)
+
+
 def test_a_second_process_compiles_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path))
     call = "import einfold; assert einfold.einsum('i,i', [2., 3], [4., 5], backend='cuda') == 23"

@@ -24,7 +24,9 @@ def plan(monkeypatch):
         schedules.append(lower(problem, H100))
         return schedules[-1]
 
-    backend = SimpleNamespace(name="cuda", device=None, storage_dtype=np.dtype, lower=record)
+    backend = SimpleNamespace(
+        name="cuda", device=None, capacity=2**62, storage_dtype=np.dtype, lower=record
+    )
     monkeypatch.setattr(blueprint, "choose_backend", lambda *arguments: backend)
     return lambda *given, **options: (einfold.plan(*given, **options), schedules[-1].code)
 
