@@ -14,7 +14,7 @@ from tests.oracle import assert_same
 def network(count=14):
     equation, shapes = opt_einsum.testing.rand_equation(count, 3, n_out=2, d_max=4, seed=1)
     rng = np.random.default_rng(0)
-    arrays = [rng.integers(-2, 3, shape) for shape in shapes]
+    arrays = [rng.integers(-1, 2, shape).astype(float) for shape in shapes]
     return equation, arrays, opt_einsum.contract(equation, *arrays, optimize="greedy")
 
 

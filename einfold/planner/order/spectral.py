@@ -15,10 +15,14 @@ from numpy.typing import NDArray
 from einfold.planner.order.graph import Graph, Tree
 
 _Integers = NDArray[np.intp]
+_Floats = NDArray[np.float64]
 
-_PASSES_PER_SIDE = 8  # With momentum, smoothing crosses a square lattice in a few times its side.
-_MOST_PASSES = 400
-_MOMENTUM = 0.24  # Just under a quarter, the most for which the smoothest mode still wins.
+_PASSES_PER_SIDE = 6  # With momentum, smoothing crosses a square lattice in a few times its side.
+_MOST_PASSES = 600
+# Momentum grows as in Chebyshev's iteration, so each pass damps smoother modes than the last.
+_PASSES_WITHOUT_MOMENTUM = 6
+_DIRECTIONS = 3
+_MIXTURES = 24
 _LEAST_SHARES = (0.1, 0.4)  # Of the smaller side of a cut.
 _TINY = 1e-30  # Keeps a tensor with no labels from dividing by zero.
 
@@ -32,34 +36,53 @@ class _Pins:
         self.tensors = np.repeat(np.arange(self.count), [len(term) for term in graph.terms])
         self._labels = np.array(labels, np.intp)
         self.weights = np.array([log2(graph.sizes[label]) for label in labels])
-        self._random = np.random.default_rng(random.getrandbits(64))
+        self.random = np.random.default_rng(random.getrandbits(64))
 
     def links(self, parts: _Integers) -> _Integers:
         """A number for each pin's label, which differs between parts."""
         return np.unique(self._labels * self.count + parts[self.tensors], return_inverse=True)[1]
 
-    def line_up(self, parts: _Integers, links: _Integers) -> _Integers:
-        """The tensors sorted by part, and within each along its longest direction."""
+    def smooth(self, parts: _Integers, links: _Integers) -> _Floats:
+        """A value for each tensor, which grows along a long direction of its part."""
         tensors, count = self.tensors, self.count
         degrees = np.bincount(tensors, self.weights, count) + _TINY
         shares = self.weights / np.bincount(links)[links] / degrees[tensors]
         masses = degrees / np.bincount(parts, degrees)[parts]
-        now = before = self._random.standard_normal(count)
+        now = before = self.random.standard_normal(count)
         side = sqrt(np.bincount(parts).max())
-        for _ in range(min(int(_PASSES_PER_SIDE * side), _MOST_PASSES)):
+        for number in range(1, min(int(_PASSES_PER_SIDE * side), _MOST_PASSES)):
             means = np.bincount(tensors, np.bincount(links, now[tensors])[links] * shares, count)
-            after = means - _MOMENTUM * before
+            after = means - max(1 - (_PASSES_WITHOUT_MOMENTUM / number) ** 2, 0) ** 2 / 4 * before
             after -= np.bincount(parts, after * masses)[parts]
             scale = np.sqrt(np.bincount(parts, after * after))[parts] + _TINY
             before, now = now / scale, after / scale
-        return np.lexsort((now, parts))
+        return now
+
+    def severed(self, links: _Integers, line: _Integers) -> _Floats:
+        """The weight of the links that a cut before each place in the line would sever."""
+        places, count = np.argsort(line)[self.tensors], self.count
+        first, last = np.full(len(links), count), np.full(len(links), 0)
+        np.minimum.at(first, links, places)
+        np.maximum.at(last, links, places)
+        shares = self.weights / np.bincount(links)[links]
+        opened = np.bincount(first[links] + 1, shares, count + 1)
+        return np.cumsum(opened - np.bincount(last[links] + 1, shares, count + 1), dtype=np.float64)
 
 
 def sweep_tree(graph: Graph, random: Random) -> Tree:
-    """Grow one tensor from one end of the graph to the other. This suits lattices."""
+    """Grow one tensor from one end of the graph to the other. This suits lattices. A square one
+    is as long in every direction but not as thin, so mixtures of a few directions are tried."""
     pins = _Pins(graph, random)
     parts = np.zeros(pins.count, np.intp)
-    first, *others = pins.line_up(parts, pins.links(parts)).tolist()
+    links = pins.links(parts)
+    directions = np.array([pins.smooth(parts, links) for _ in range(_DIRECTIONS)])
+    best, least = directions[0], np.inf
+    for spread in np.geomspace(2, 0.1, _MIXTURES):
+        values = best + (pins.random.normal(0, spread, (_DIRECTIONS, 1)) * directions).sum(0)
+        cost = np.logaddexp2.reduce(pins.severed(links, np.argsort(values, kind="stable")))
+        if cost < least:
+            best, least = values / (np.sqrt((values * values).sum()) + _TINY), cost
+    first, *others = np.argsort(best, kind="stable").tolist()
     return tuple(zip([first, *range(pins.count, 2 * pins.count)], others))
 
 
@@ -71,8 +94,8 @@ def dissection_tree(graph: Graph, random: Random) -> Tree:
     spans, cuts = [(0, count)], []
     while spans:
         links = pins.links(parts)
-        line = pins.line_up(parts, links)
-        severed = _severed(links, np.argsort(line)[pins.tensors], pins.weights, count)
+        line = np.lexsort((pins.smooth(parts, links), parts))
+        severed = pins.severed(links, line)
         halves = []
         for start, stop in spans:
             margin = max(1, int(least_share * (stop - start)))
@@ -88,15 +111,3 @@ def dissection_tree(graph: Graph, random: Random) -> Tree:
         pairs.append((tensors[start, cut], tensors[cut, stop]))
         tensors[start, stop] = result
     return tuple(pairs)
-
-
-def _severed(
-    links: _Integers, places: _Integers, weights: NDArray[np.float64], count: int
-) -> NDArray[np.float64]:
-    """The weight of the links that a cut before each place in the line would sever."""
-    first, last = np.full(len(links), count), np.full(len(links), 0)
-    np.minimum.at(first, links, places)
-    np.maximum.at(last, links, places)
-    shares = weights / np.bincount(links)[links]
-    opened = np.bincount(first[links] + 1, shares, count + 1)
-    return np.cumsum(opened - np.bincount(last[links] + 1, shares, count + 1), dtype=np.float64)
