@@ -1,5 +1,6 @@
 """einfold plans and runs tensor contractions written as einsum equations."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -95,6 +96,7 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from einfold import integrations as integrations
     from einfold.api.indexing import (
         concatenate,
         put_along_axis,
@@ -115,6 +117,10 @@ else:
             if name in names.split():
                 globals()[name] = getattr(import_module(f"einfold.{module}"), name)
                 return globals()[name]
+        if name == "integrations":
+            return import_module("einfold.integrations")
+        if name in ("abs", "array", "log10", "max") and "autoray" in sys.modules:
+            return getattr(import_module("einfold.integrations._autoray"), name)
         raise AttributeError(f"module 'einfold' has no attribute {name!r}")
 
     def __dir__():

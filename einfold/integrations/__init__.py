@@ -1,0 +1,15 @@
+"""einfold under other libraries. Each module has an `install()` and an `uninstall()`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["pyscf", "quimb", "tensorly"]
+
+if TYPE_CHECKING:
+    from einfold.integrations import pyscf, quimb, tensorly
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module(f"{__name__}.{name}")
