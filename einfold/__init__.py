@@ -96,7 +96,6 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from einfold import integrations as integrations
     from einfold.api.indexing import (
         concatenate,
         put_along_axis,
