@@ -91,14 +91,14 @@ class Recipe:
         executable = self._executable if self.schedule else None
         if not self._forms and blueprint.home != blueprint.backend.device:
             return None  # With no operand to decline, it would leave the result where it was made.
-        is_direct = self._storage == network.dtype and network.is_plain
-        if executable is None or not is_direct or self._writes_diagonal:
+        if executable is None or self._storage != network.dtype or self._writes_diagonal:
             return self._host_shortcut()
         constants = [array for _, array in blueprint.constants]
         if any(intake.select is not None for intake in self.intakes):
             return self._converting_shortcut(executable, constants) or self._host_shortcut()
         if self._out_strides is None:
-            return executable.shortcut(self._forms, constants, self._result_form)
+            own = executable.shortcut(self._forms, constants, self._result_form)
+            return own if network.is_plain else own or self._host_shortcut()
         if isinstance(executable, WritesQuickly):
             out = ArrayForm(network.shape, self._out_strides, network.dtype)
             return executable.shortcut_into(self._forms, constants, out)

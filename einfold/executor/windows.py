@@ -1,6 +1,7 @@
 """Networks with windows on any backend: its plain schedules, and copies at the edges."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -26,6 +27,7 @@ from einfold.planner.windows.script import (
     whole,
 )
 
+_PLACES_KEPT = 256
 _TAPS_KEPT = 64  # Most taps of a step are the same problem at another address.
 
 
@@ -53,9 +55,14 @@ class WindowBackend:
         return self._plain.join(schedule) if isinstance(self._plain, JoinsScripts) else schedule
 
     def load(self, schedule: Schedule) -> Executable:
-        if isinstance(schedule.code, Script):
-            return ScriptExecutable(schedule, self._plain)
-        return self._plain.load(schedule)
+        if not isinstance(schedule.code, Script):
+            return self._plain.load(schedule)
+        match schedule.code.actions:
+            case [Run(only, operands, result)] if all(
+                (slab.buffer, slab.offset) == (at, 0) for at, slab in enumerate((*operands, result))
+            ):
+                return self._plain.load(only)  # Windows that stay in bounds are only strides.
+        return ScriptExecutable(schedule, self._plain)
 
 
 class ScriptExecutable:
@@ -69,6 +76,7 @@ class ScriptExecutable:
         self._dtype = dtype = working_dtype(schedule.problem.dtype)
         elements = self._script.workspace_bytes // dtype.itemsize
         self._workspace = ArrayForm((elements,), (dtype.itemsize,), dtype)
+        self._place = lru_cache(_PLACES_KEPT)(partial(_place, self._script.scratch))
         self._loaded = [
             backend.load(action.schedule) if isinstance(action, Run) else None
             for action in self._script.actions
@@ -102,13 +110,8 @@ class ScriptExecutable:
         return None
 
     def _view(self, slab: Slab, buffers: Sequence[Array]) -> Array:
-        buffer, dtype, offset, shape, strides = slab
-        start = self._script.scratch.get(buffer)
-        array = buffers[buffer if start is None else -1]
-        offset = offset * dtype.itemsize + (start or 0)
-        return view_at(
-            array, offset, ArrayForm(shape, tuple([n * dtype.itemsize for n in strides]), dtype)
-        )
+        at, offset, form = self._place(slab)
+        return view_at(buffers[at], offset, form)
 
     def _is_spoiled(self, region: Region, met: Sequence[Slab], buffers: Sequence[Array]) -> bool:
         """Whether padding may have made NaN. If it has, both sides show it, so the smaller is asked
@@ -149,3 +152,11 @@ class ScriptExecutable:
             )
             self._add(into, product, out=into)
         self._view(whole(result), buffers)[...] = total
+
+
+def _place(scratch: Mapping[int, int], slab: Slab) -> tuple[int, int, ArrayForm]:
+    """Which of a run's arrays holds a slab, at what offset and in what form, all in bytes."""
+    buffer, dtype, offset, shape, strides = slab
+    form = ArrayForm(shape, tuple(stride * dtype.itemsize for stride in strides), dtype)
+    at = -1 if buffer in scratch else buffer
+    return at, scratch.get(buffer, 0) + offset * dtype.itemsize, form

@@ -48,6 +48,8 @@ class Step(NamedTuple):
     """The result's labels, from the slowest in memory to the fastest."""
     offset: int | None
     """The result's place in the workspace, in bytes, if it has one."""
+    taps: int = 0
+    """How many passes it takes if it has windows, and must run tap by tap."""
 
 
 class Schedule(NamedTuple):

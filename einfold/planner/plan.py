@@ -19,6 +19,7 @@ from einfold.planner.slicing.estimate import MULTIPLY_ADDS_PER_PASS, MULTIPLY_AD
 from einfold.planner.slicing.split import Widths, sizes_within
 
 FORMAT_VERSION = 1
+_MULTIPLY_ADDS_PER_TAP = 5 * 10**7  # A tap may be lowered afresh, which takes half a millisecond.
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,12 +69,15 @@ class Plan:
 
 
 def effort_of(plan: Plan) -> int:
-    """Its multiply-adds, plus as many as could be done in the time that starting passes takes."""
-    if not plan.sliced_labels:
-        return plan.multiply_adds
-    steps = sum(step["repeated"] for step in plan.steps)
-    each = MULTIPLY_ADDS_PER_PASS[False] + MULTIPLY_ADDS_PER_STEP[False] * steps
-    return plan.multiply_adds + count_passes(plan._as_data()) * each
+    """Its multiply-adds, plus as many as could be done in the time that the rest takes: sums over
+    the windows of one operand, and starting passes over slices or taps."""
+    passes = count_passes(plan._as_data()) if plan.sliced_labels else 0
+    effort = plan.multiply_adds + passes * MULTIPLY_ADDS_PER_PASS[False]
+    for step in plan.steps:
+        runs = passes if step["repeated"] else 0
+        effort += step["window_terms"] + runs * MULTIPLY_ADDS_PER_STEP[False]
+        effort += step["taps"] * max(runs, 1) * _MULTIPLY_ADDS_PER_TAP
+    return effort
 
 
 def plan_from_dict(data: Mapping[str, Any]) -> Plan:
@@ -221,6 +225,8 @@ def describe(
                 "result_bytes": stored * dtype.itemsize,
                 "offset": step.offset,
                 "repeated": is_repeated,
+                "window_terms": work if pairing.windowing and len(pairing.inputs) == 1 else 0,
+                "taps": step.taps,
             }
         )
     context = {

@@ -162,6 +162,13 @@ def test_requests_and_jobs_have_limits_of_their_own_on_multiply_adds(tight):
         tight.client.submit(*chain(40), optimize=False)
 
 
+def test_sums_over_windows_count_as_multiply_adds_and_so_do_slow_taps(tight):
+    with pytest.raises(einfold.LimitError, match="max_multiply_adds"):
+        tight.client.einsum("[x+k+l]->x", np.ones(9000), sizes={"k": 3000, "l": 3000})
+    with pytest.raises(einfold.LimitError, match="max_multiply_adds"):
+        tight.client.einsum("xy->[x+y][x-y]", np.ones((100, 100)))
+
+
 def test_a_job_that_fits_only_in_one_piece_is_run_so(tight):
     tall, wide = np.ones((1500, 2)), np.ones((2, 1500))  # Their product takes 17 MiB.
     job = tight.client.submit("ij,jk,kl->il", tall, wide, tall, optimize=False)

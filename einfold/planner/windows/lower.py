@@ -22,7 +22,7 @@ from einfold.planner.pairing import Pairing, Windowing
 from einfold.planner.semiring import SUM_PRODUCT
 from einfold.planner.windows.access import Access, Axis, Region
 from einfold.planner.windows.margins import Margined, margins_needed
-from einfold.planner.windows.parts import disjoint_parts
+from einfold.planner.windows.parts import disjoint_parts, tap_labels
 from einfold.planner.windows.script import (
     Action,
     Clear,
@@ -126,9 +126,12 @@ class _Lowering:
                 region_for(dense_strides(pairing.kept, sizes)), pairing.kept, windowing
             )
             strides = dense_strides(layout, sizes)
-        kernel = self._add_region(region_for(strides))
+        region = region_for(strides)
+        kernel = self._add_region(region)
+        may_loop = isinstance(self._actions[-1], TapByTap)
+        taps = prod(sizes[label] for label in tap_labels(region)) * may_loop
         offset = self._scratch.get(target.buffer)
-        self._steps[pairing.result] = Step(pairing, kernel, layout_of(strides), offset)
+        self._steps[pairing.result] = Step(pairing, kernel, layout_of(strides), offset, taps)
         return strides
 
     def _axes(self, strides: Strides, windows: Sequence[Window]) -> tuple[Axis, ...]:

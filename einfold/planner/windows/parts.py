@@ -123,14 +123,20 @@ def tap_by_tap(region: Region) -> Iterator[Region]:
 
     It takes any windows at all, and multiplies nothing by padding, but there may be many of them.
     """
+    box, looped = region.box, tap_labels(region)
+    for positions in product(*(box[label] for label in looped)):
+        fixed = {label: range(at, at + 1) for label, at in zip(looped, positions)}
+        yield from _in_bounds(region._replace(box={**box, **fixed}))
+
+
+def tap_labels(region: Region) -> set[int]:
+    """All but the longest label of each axis that is written, or that leaves its bounds."""
     box, looped = region.box, set[int]()
     awkward = [axis for axis in region.axes if axis.leaves(box) or axis in region.result.axes]
     for axis in awkward:
         free = sorted((n for n, _ in axis.terms if n not in looped), key=lambda n: len(box[n]))
         looped.update(free[:-1])
-    for positions in product(*(box[label] for label in looped)):
-        fixed = {label: range(at, at + 1) for label, at in zip(looped, positions)}
-        yield from _in_bounds(region._replace(box={**box, **fixed}))
+    return looped
 
 
 def _in_bounds(region: Region | None) -> Iterator[Region]:
