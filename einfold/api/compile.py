@@ -1,6 +1,7 @@
 """Planning ahead of a call, from arrays or from shapes alone."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import prod
 from numbers import Integral
 from typing import Any
@@ -10,7 +11,7 @@ from einfold.api.blueprint import Blueprint, draw_up
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import read_call
 from einfold.api.intake import form_of, is_aligned
-from einfold.api.placement import as_arrays, common_device
+from einfold.api.placement import as_arrays, common_device, is_tensor
 from einfold.api.recipe import contiguous_strides
 from einfold.errors import ArgumentError, OptionError, ShapeError
 from einfold.executor.backend import Array, ArrayForm
@@ -34,7 +35,13 @@ def compile(
     `constants` maps positions in the equation to arrays, which are copied, and left out of both
     `arrays_or_shapes` and later calls. The options are `einsum`'s, apart from `out`.
     """
-    contraction = _contraction(equation, arrays_or_shapes, dtypes, constants, options)
+    build = partial(_contraction, equation, arrays_or_shapes, dtypes, constants, options)
+    if isinstance(constants, Mapping) and any(map(is_tensor, constants.values())):
+        from einfold.api.pytorch.calls import with_constants
+
+        contraction = with_constants(build, constants)
+    else:
+        contraction = build()
     contraction._prepare()
     return contraction
 

@@ -1,5 +1,6 @@
 """A compiled contraction: the callable that `compile` returns and `einsum` caches."""
 
+import sys
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from einfold.api.placement import (
     current,
     device_of,
     is_cupy,
+    is_tensor,
     move,
     name_of,
 )
@@ -54,6 +56,8 @@ class Contraction:
         self._recipe_for = lru_cache(_LAYOUTS_KEPT)(partial(fitted, whole))
         self._shortcuts: Shortcuts = ()
         self._shortcuts_into: Shortcuts = ()
+        self._given_constants: dict[int, Array] = {}
+        """Copies of the constants as they were before folding, if autograd may need them."""
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
         """Contract the operands, leaving out those that were given as constants."""
@@ -62,6 +66,10 @@ class Contraction:
             result = shortcut(arrays)
             if result is not None:
                 return result
+        if "torch" in sys.modules and any(map(is_tensor, arrays)):
+            from einfold.api.pytorch.calls import call
+
+            return call(self, operands, out)
         try:
             with current(self._blueprint.backend.device):
                 return self._contract(as_arrays(operands), out)
@@ -74,6 +82,12 @@ class Contraction:
     def plan(self) -> Plan:
         """The plan for operands laid out like those it was compiled for."""
         return self._first_recipe().describe()
+
+    @lazy
+    def _for_tensors(self) -> Any:
+        from einfold.api.pytorch.calls import operation_of
+
+        return operation_of(self)
 
     def __repr__(self) -> str:
         return f"<einfold.Contraction {self._blueprint.network.equation}>"

@@ -8,7 +8,10 @@ from typing import Any
 
 from einfold.api.placement import as_arrays
 
-_STAND_INS = {("einfold.program.tracer", "Tracer"): "einfold.program.contracting"}
+_STAND_INS = {
+    ("einfold.program.tracer", "Tracer"): "einfold.program.contracting",
+    ("torch", "Tensor"): "einfold.api.pytorch.calls",
+}
 """By the module and name of a class, the module whose `einsum` takes a call with such an operand:
 `einsum(parsed_equation, operands, out, dtype, options)`. The first that applies wins."""
 

@@ -72,7 +72,7 @@ def einsum(
         return result
 
     options = {**options, "order": order, "casting": casting}
-    if stand_in := stand_in_for(operands):
+    if stand_in := stand_in_for(operands if out is None else (*operands, out)):
         return stand_in(parsed, operands, out, dtype, options)
     checked = read_options(options)
     checked = checked._replace(optimize=read_strategy(checked.optimize))

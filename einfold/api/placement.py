@@ -20,11 +20,22 @@ def is_cupy(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
+def is_tensor(value: Any) -> bool:
+    """Whether this is a tensor of PyTorch, found out without importing that."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def as_arrays(operands: Sequence[Any]) -> list[Array]:
     """Each operand as a plain NumPy or CuPy array."""
     arrays = list(operands)
     for position, operand in enumerate(operands):
-        if type(operand) is not np.ndarray and not is_cupy(operand):
+        if type(operand) is np.ndarray or is_cupy(operand):
+            continue
+        if is_tensor(operand):
+            from einfold.api.pytorch.memory import to_array
+
+            arrays[position] = to_array(operand)
+        else:
             try:
                 arrays[position] = np.asarray(operand)
             except ValueError as error:

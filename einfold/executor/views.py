@@ -1,7 +1,7 @@
 """Diagonals and transposes, which copy nothing."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import methodcaller
 
@@ -20,15 +20,7 @@ def viewer(axes: Labels, labels: Labels) -> Callable[[Array], Array]:
     remaining = [label for label in axes if label in labels]
     index = (*(slice(None) if label in labels else 0 for label in axes), ...)
     drops = len(remaining) < len(axes)
-    diagonals = []
-    for label in labels:
-        while remaining.count(label) > 1:
-            first = remaining.index(label)
-            second = remaining.index(label, first + 1)
-            diagonals.append((first, second))
-            del remaining[second], remaining[first]
-            remaining.append(label)
-    order = tuple(map(remaining.index, labels))
+    diagonals, order = diagonals_and_order(remaining, labels)
     if not drops and not diagonals:
         return methodcaller("transpose", order)
 
@@ -41,6 +33,22 @@ def viewer(axes: Labels, labels: Labels) -> Callable[[Array], Array]:
         return view.transpose(order)
 
     return view_of
+
+
+def diagonals_and_order(
+    axes: Sequence[int], labels: Labels
+) -> tuple[list[tuple[int, int]], Labels]:
+    """The pairs of axes whose diagonals to take, one after another, and then how to transpose."""
+    remaining = list(axes)
+    diagonals = []
+    for label in labels:
+        while remaining.count(label) > 1:
+            first = remaining.index(label)
+            second = remaining.index(label, first + 1)
+            diagonals.append((first, second))
+            del remaining[second], remaining[first]
+            remaining.append(label)
+    return diagonals, tuple(map(remaining.index, labels))
 
 
 def view_by_strides(array: Array, strides: Strides, sizes: Sizes) -> Array:

@@ -86,10 +86,7 @@ def bind(
     options: Options = DEFAULTS,
 ) -> Network:
     """Give every label a size, and the result a dtype."""
-    if len(shapes) != len(equation.terms):
-        raise ShapeError(
-            f"the equation has {len(equation.terms)} operand(s), but {len(shapes)} were given"
-        )
+    require_count(equation, len(shapes))
     numbers: dict[Hashable, int] = {}
     sizes: list[int] = []
     sized_by: list[int] = []  # The operand that gave each label its size.
@@ -184,6 +181,13 @@ def _require_arithmetic(network: Network, options: Options) -> None:
     count = sum(any(isinstance(name, Affine) for name in term) for term in network.equation.terms)
     if count != 1:
         raise OptionError(f"boundary 'normalize' needs one operand with windows, not {count}")
+
+
+def require_count(equation: Equation, count: int) -> None:
+    if count != len(equation.terms):
+        raise ShapeError(
+            f"the equation has {len(equation.terms)} operand(s), but {count} were given"
+        )
 
 
 def _name_axes(term: Term, shape: Shape, position: int) -> Term:

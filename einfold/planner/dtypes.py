@@ -11,7 +11,9 @@ DType: TypeAlias = np.dtype[Any]
 
 
 def read_dtype(spec: Any) -> DType:
-    """`numpy.dtype(spec)`, which also knows the name `"bfloat16"`."""
+    """`numpy.dtype(spec)`, which also knows the name `"bfloat16"`, and PyTorch's dtypes."""
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
     if isinstance(spec, str) and spec == "bfloat16":
         import ml_dtypes  # noqa: F401  Registers the name. Slow to load, so only on request.
     try:

@@ -1,0 +1,75 @@
+"""CuPy inside PyTorch: on its memory, on its current stream, and drawing from its allocator.
+
+With one stream nothing needs to wait, and with one allocator neither library can hoard memory that
+the other needs.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import cupy
+import torch
+
+from einfold.errors import ArgumentError
+from einfold.executor.backend import Array
+from einfold.planner.dtypes import DType
+
+_NO_WAIT = -1  # As DLPack's stream.
+
+
+class _Handle(NamedTuple):
+    """A stream as CuPy adopts one. PyTorch's own speak this protocol only in recent releases."""
+
+    address: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.address
+
+
+@contextmanager
+def borrowing(device: Any) -> Iterator[None]:
+    stream = torch.cuda.current_stream(device).cuda_stream
+    with (
+        cupy.cuda.Device(device.index),
+        _adopted(device.index, stream),
+        cupy.cuda.using_allocator(_allocate),
+    ):
+        yield
+
+
+def to_array(tensor: Any, dtype: DType) -> Array:
+    shape, strides = tuple(tensor.shape), tuple([n * dtype.itemsize for n in tensor.stride()])
+    if 0 in shape:
+        with cupy.cuda.Device(tensor.device.index):
+            return cupy.empty(shape, dtype)
+    if not tensor.data_ptr():
+        raise ArgumentError(f"a {type(tensor).__name__} has no memory of its own to contract")
+    span = dtype.itemsize + sum([(length - 1) * n for length, n in zip(shape, strides)])
+    return cupy.ndarray(shape, dtype, _pointer_to(tensor, span), strides)
+
+
+def to_tensor(array: Array) -> Any:
+    if not array.size:
+        dtype = getattr(torch, array.dtype.name)
+        return torch.empty(array.shape, dtype=dtype, device=f"cuda:{array.device.id}")
+    return torch.from_dlpack(array.__dlpack__(stream=_NO_WAIT))
+
+
+@lru_cache(maxsize=256)
+def _adopted(device: int, stream: int) -> Any:
+    """CuPy ties a stream to the device on which it is first used, so the device is in the key."""
+    return cupy.cuda.Stream.from_external(_Handle(stream)) if stream else cupy.cuda.Stream.null
+
+
+def _allocate(nbytes: int) -> Any:
+    try:
+        return _pointer_to(torch.empty(nbytes, dtype=torch.uint8, device="cuda"), nbytes)
+    except torch.cuda.OutOfMemoryError as error:
+        raise MemoryError(str(error)) from None
+
+
+def _pointer_to(tensor: Any, nbytes: int) -> Any:
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), nbytes, tensor, tensor.device.index)
+    return cupy.cuda.MemoryPointer(memory, 0)

@@ -1,0 +1,172 @@
+import numpy as np
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+
+import einfold
+
+# PyTorch's forward mode loads rules that use its own deprecated compiler.
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def tensors(shapes, device="cpu", dtype=torch.float64, grad=False):
+    generator = torch.Generator().manual_seed(0)
+    made = (torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes)
+    return [tensor.to(device).requires_grad_(grad) for tensor in made]
+
+
+@pytest.mark.parametrize("name", ["float32", "complex128", "float16", "bfloat16", "int64", "bool"])
+def test_tensors_give_a_tensor_of_their_dtype_on_their_device(device, name):
+    dtype = getattr(torch, name)
+    a, b = (x.round().clamp(-2, 2) for x in tensors([(6, 5, 7), (7, 9)]))
+    a, b = (a.abs(), b.abs()) if name == "bool" else (a, b)
+    got = einfold.einsum("ijk,kl->lji", a.to(device, dtype), b.to(device, dtype))
+    assert (got.dtype, got.device.type) == (dtype, device)
+    assert torch.equal(got.cpu(), torch.einsum("ijk,kl->lji", a, b).to(dtype))
+
+
+def test_any_view_is_an_operand(device):
+    a, b = tensors([(8, 12), (12, 6)], device, torch.complex128)
+    for left in (a.conj(), a.conj().imag, a[:1].expand(8, 12), a.T.contiguous().T, a[1::2], a[:0]):
+        torch.testing.assert_close(einfold.einsum("ij,jk", left, b), left.to(b.dtype) @ b)
+    torch.testing.assert_close(einfold.einsum("ij,ij,->", a, a, 2), 2 * (a * a).sum())
+
+
+def test_operands_are_not_copied():
+    huge = torch.ones(1).expand(2**20, 2**20)
+    assert einfold.einsum("ii->", huge) == 2**20
+
+
+def test_a_transpose_or_diagonal_is_a_view_that_autograd_knows(device):
+    (a,) = tensors([(3, 3, 4)], device, grad=True)
+    for view in (einfold.einsum("iij->ji", a), einfold.transpose(a, (2, 0, 1))):
+        assert view._base is a
+    einfold.einsum("iij->ji", a).sum().backward()
+    assert torch.equal(a.grad.cpu(), torch.eye(3).double()[..., None].expand(3, 3, 4))
+    assert einfold.einsum("ijk->kji", a, backend="numpy").data_ptr() != a.data_ptr()
+
+
+def test_out_is_written_in_place_and_autograd_notices(device):
+    a, b, out = tensors([(3, 4), (4, 5), (3, 5)], device)
+    loss = (out * torch.ones_like(out, requires_grad=True)).sum()
+    assert einfold.einsum("ij,jk", a, b, out=out) is out
+    torch.testing.assert_close(out, a @ b)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with pytest.raises(einfold.ArgumentError, match="cannot be differentiated"):
+        einfold.einsum("ij,jk", a.requires_grad_(), b, out=out)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "options"),
+    [
+        ("ij,jk,kl->li", [(2, 3), (3, 4), (4, 2)], {}),
+        ("...ii,j->...j", [(2, 3, 3), (2,)], {}),
+        ("ij,ij->i", [(3, 1), (3, 2)], {}),
+        ("[x+k-1],k->x", [(5,), (3,)], {"sizes": {"x": 5}}),
+        ("ij,jk->ik", [(2, 3), (3, 2)], {"semiring": "log"}),
+    ],
+)
+def test_first_and_second_derivatives_agree_with_differences(equation, shapes, options):
+    def contract(*operands):
+        return einfold.einsum(equation, *operands, **options)
+
+    for dtype in (torch.float64, torch.complex128)[: 1 if "semiring" in options else 2]:
+        operands = tensors(shapes, dtype=dtype, grad=True)
+        assert gradcheck(contract, operands, check_forward_ad=True, fast_mode=True)
+        assert gradgradcheck(contract, operands, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gradients_are_pytorchs_own(device, dtype):
+    def gradients(einsum, tensordot):
+        given = tensors([(4, 6, 5), (5, 7), (7, 3)], device)
+        x, w, v = (n.round().clamp(-1, 1).to(dtype).requires_grad_() for n in given)
+        y = tensordot(einsum("bij,jk->bki", x, w), v.detach(), ([1], [0]))
+        y += 1
+        return torch.autograd.grad(y.sum(), [x, w])
+
+    got, want = (
+        gradients(einfold.einsum, einfold.tensordot),
+        gradients(torch.einsum, torch.tensordot),
+    )
+    torch.testing.assert_close(got, want)
+
+
+def test_arrays_numbers_and_other_dtypes_mix_with_tensors():
+    a, b = tensors([(3, 4)], dtype=torch.float32, grad=True)[0], np.arange(4.0)
+    result = einfold.einsum("ij,j,->", a, b, 3j)
+    result.imag.backward()
+    assert result.dtype == torch.complex128
+    torch.testing.assert_close(a.grad, 3 * torch.arange(4.0).expand(3, 4))
+    assert einfold.einsum("ij,ij", a, a, dtype=torch.float64).dtype == torch.float64
+
+
+def test_an_operand_that_changed_after_the_call_is_refused_by_backward():
+    a, b = tensors([(3,), (3,)])
+    result = einfold.einsum("i,i", a.requires_grad_(), b)
+    b += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.backward()
+
+
+def test_a_compiled_contraction_takes_tensors_and_has_derivatives(device):
+    x, w, v = tensors([(2, 3), (3, 4), (4, 5)], device, grad=True)
+    contraction = einfold.compile("ij,jk,kl->il", x, constants={1: w, 2: v})
+    got, want = contraction(x), x @ w @ v
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad((y**2).sum(), x) for y in (got, want)))
+
+
+def test_constants_that_were_arrays_are_named_when_a_derivative_needs_them():
+    (x,) = tensors([(3,)], grad=True)
+    result = einfold.compile("i,i", (3,), dtypes=torch.float64, constants={1: np.ones(3)})(x)
+    with pytest.raises(einfold.ArgumentError, match="constants as tensors"):
+        result.backward()
+
+
+def test_torch_func_transforms_a_call():
+    x, w = tensors([(5, 3), (3, 3)])
+
+    def derivatives(einsum):
+        def energy(v):
+            return einsum("i,ij,j->", v, w, v) ** 2
+
+        return torch.func.vmap(torch.func.grad(energy))(x), torch.func.hessian(energy)(x[0])
+
+    torch.testing.assert_close(derivatives(einfold.einsum), derivatives(torch.einsum))
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: torch.eye(2).to_sparse(), einfold.ArgumentError, "dense"),
+        (lambda: torch.eye(2, device="meta"), einfold.DeviceError, "meta"),
+        (lambda: torch.eye(2).to(torch.float8_e4m3fn), einfold.DTypeError, "float8"),
+        (lambda: torch.eye(3), einfold.ShapeError, "label 'j'"),
+    ],
+)
+def test_a_tensor_that_cannot_be_an_operand_is_named(make, error, message):
+    with pytest.raises(error, match=message):
+        einfold.einsum("ij,jk", make(), torch.eye(2))
+
+
+@pytest.mark.gpu
+def test_work_is_on_pytorchs_stream_and_in_its_memory():
+    a, slow = torch.zeros(512, 512, device="cuda"), torch.ones(8192, 8192, device="cuda")
+    einfold.einsum("ij,jk", a, a)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        slow @ slow  # On any other stream the contraction would overtake the next line.
+        a += 1
+        before = torch.cuda.memory_allocated()
+        result = einfold.einsum("ij,jk", a, a)
+        assert torch.cuda.memory_allocated() - before >= result.nbytes
+        assert (result == 512).all()
+    with pytest.raises(einfold.DeviceError, match="one device"):
+        einfold.einsum("ij,jk", a, a.cpu())
