@@ -118,5 +118,5 @@ def _run(routine_for: Callable[[tuple[Form, ...]], Routine], *operands: Any) -> 
 
 
 def _routine(fn: Function, forms: tuple[Form, ...]) -> Routine:
-    stored = record(fn, row(len(forms)), (), forms)
+    stored = record(fn, row(len(forms)), forms)
     return Routine(stored.graph, stored.constants)
