@@ -104,6 +104,12 @@ def test_a_window_is_never_unfolded_and_an_interior_is_never_copied():
     assert plan.peak_bytes < 4000 * 4000 * 8 / 20
 
 
+def test_a_separable_filter_stays_separable_among_many_operands():
+    shapes = (60, 70), (9,), (9,), *[()] * 8
+    plan = einfold.plan("[y+i][x+j],i,j,,,,,,,,->yx", *shapes)
+    assert plan.multiply_adds < 60 * 70 * (9 + 9)
+
+
 def test_many_operands_with_windows_get_an_order():
     equation = f"[x+k],k{''.join(f'{a},{a}' for a in 'abcdefghij')}->x"
     plan = einfold.plan(equation, (1000,), (3, 2), *[(2, 2)] * 9, (2,))
