@@ -132,7 +132,8 @@ def _networks() -> Iterator[tuple[str, list[list[Any]], int, str]]:
         yield f"A ring of 16 matrices, 128×128, `{semiring}`", ring(16), 128, semiring
 
 
-def _multiply_adds(program: einfold.Program) -> int:
+def multiply_adds(program: einfold.Program) -> int:
+    """Of all its contractions, as they are planned to run."""
     graph = planned(program._stored.graph, plan_tree, {})
     forms = graph.forms
     return sum(
@@ -154,7 +155,7 @@ def gradients(xp: Any) -> str:
             )
 
         program = einfold.Program.trace(grad(forward), arrays)
-        work = _multiply_adds(program) / _multiply_adds(einfold.Program.trace(forward, arrays))
+        work = multiply_adds(program) / multiply_adds(einfold.Program.trace(forward, arrays))
         calls = [lambda f=f, arrays=arrays: f(arrays) for f in (forward, grad(forward), program)]
         once, *ours = times(xp, *calls)
         rows.append([name, duration(once), f"{work:.2f}", *(f"{t / once:.1f}" for t in ours)])

@@ -15,9 +15,10 @@ from einfold.api.placement import device_of, is_cupy, move
 from einfold.api.routine import Routine
 from einfold.errors import ArgumentError, ShapeError, TraceError
 from einfold.planner.dtypes import read_dtype, require_cast
-from einfold.program.graph import close, variables
+from einfold.program.graph import trace
 from einfold.program.primitives import indexing, shapes
-from einfold.program.tracer import Form, Tracer, as_array, form_of, is_weak
+from einfold.program.promotion import number_as
+from einfold.program.tracer import Form, Tracer, as_array, form_of
 
 
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
@@ -32,12 +33,14 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1, *, mode: str = "rais
 
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any, *, mode: str = "raise") -> Any:
     """A copy of `arr` with `values` at `indices`. The last of repeated indices wins."""
-    return _apply(indexing.put_along_axis, (arr, indices, values), axis=axis, mode=mode)[0]
+    return _apply(
+        indexing.put_along_axis, _with_values(arr, indices, values), axis=axis, mode=mode
+    )[0]
 
 
 def scatter_add(arr: Any, indices: Any, values: Any, axis: Any, *, mode: str = "raise") -> Any:
     """A copy of `arr` with `values` added at `indices`. Repeated indices all count."""
-    return _apply(indexing.scatter_add, (arr, indices, values), axis=axis, mode=mode)[0]
+    return _apply(indexing.scatter_add, _with_values(arr, indices, values), axis=axis, mode=mode)[0]
 
 
 def concatenate(
@@ -61,6 +64,11 @@ def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
     return _apply(shapes.split, (ary,), indices_or_sections=given, axis=axis)
 
 
+def _with_values(arr: Any, indices: Any, values: Any) -> tuple[Any, Any, Any]:
+    """A Python integer must fit the array's dtype, as in NumPy."""
+    return arr, indices, number_as(values, as_array(arr).dtype) if type(values) is int else values
+
+
 def _join(join: Any, arrays: Any, axis: Any, out: Any, dtype: Any, casting: str) -> Any:
     if not hasattr(arrays, "__getitem__"):
         raise ArgumentError(f"arrays must be a sequence, not a {type(arrays).__name__}")
@@ -82,8 +90,7 @@ def _apply(function: Callable[..., Any], given: Sequence[Any], **keywords: Any) 
         hash(tuple(keywords.values()))
     except TypeError:
         raise ArgumentError(f"axis and mode must be single values, not {keywords}") from None
-    forms, weak = tuple(map(form_of, arrays)), tuple(map(is_weak, given))
-    routine = _routine(function, forms, weak, **keywords)
+    routine = _routine(function, tuple(map(form_of, arrays)), **keywords)
     # Lists and numbers have no device of their own.
     home = next((x for x in given if isinstance(x, np.ndarray) or is_cupy(x)), None)
     if is_cupy(home):
@@ -92,12 +99,8 @@ def _apply(function: Callable[..., Any], given: Sequence[Any], **keywords: Any) 
 
 
 @lru_cache(maxsize=256, typed=True)
-def _routine(
-    function: Callable[..., Any], forms: tuple[Form, ...], weak: tuple[bool, ...], **keywords: Any
-) -> Routine:
-    level, inputs = variables(forms)
-    given = [x.weakened() if is_number else x for x, is_number in zip(inputs, weak)]
-    return Routine(*close(level, inputs, _listed(function(*given, **keywords))))
+def _routine(function: Callable[..., Any], forms: tuple[Form, ...], **keywords: Any) -> Routine:
+    return Routine(*trace(lambda *inputs: _listed(function(*inputs, **keywords)), forms))
 
 
 def _listed(result: Any) -> list[Any]:

@@ -2,7 +2,8 @@
 
 import reprlib
 from base64 import b64decode, b64encode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin
@@ -93,7 +94,8 @@ def from_document(data: Any) -> Stored:
     document: _Document = _read(_Document, data, "program")
     inputs = (*document.inputs, *(Form(shape, dtype) for shape, dtype, _ in document.constants))
     for number, form in enumerate(inputs):
-        require_possible(form, f"input {number}")
+        with _at("program"):
+            require_possible(form, f"input {number}")
     forms, steps = list(inputs), []
     for number, step in enumerate(document.steps):
         steps.append(_checked_step(step, forms, f"program.steps[{number}]"))
@@ -118,13 +120,19 @@ def _checked_step(step: _Step, forms: Sequence[Form], place: str) -> Step:
     _require_known(step.operands, forms, f"{place}.operands")
     if not step.operands or kind.arity not in (None, len(step.operands)):
         raise ProgramError(f"{place}: {kind.name} does not take {len(step.operands)} operand(s)")
-    try:
+    with _at(place):
         form = checked_form(primitive, *(forms[number] for number in step.operands))
-    except EinfoldError as error:
-        raise ProgramError(f"{place}: {error}") from None
     if form != (step.shape, step.dtype):
         raise ProgramError(f"{place} claims {Form(step.shape, step.dtype)}, but gives {form}")
     return Step(primitive, step.operands, form)
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except EinfoldError as error:
+        raise ProgramError(f"{place}: {error}") from None
 
 
 def _require_known(numbers: Sequence[int], forms: Sequence[Form], place: str) -> None:

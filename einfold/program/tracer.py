@@ -168,6 +168,7 @@ class Tracer:
     __and__ = __rand__ = _operator(np.bitwise_and)
     __or__ = __ror__ = _operator(np.bitwise_or)
     __xor__ = __rxor__ = _operator(np.bitwise_xor)
+    __lshift__, __rshift__, __divmod__ = map(_operator, (np.left_shift, np.right_shift, np.divmod))
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
     __eq__: Any = _operator(np.equal)
@@ -175,6 +176,7 @@ class Tracer:
 
     __bool__ = _needs_value("branching (if, while, and, or, not, bool)", "; use numpy.where")
     __int__, __float__, __complex__ = map(_needs_value, ("int()", "float()", "complex()"))
+    __round__ = _needs_value("round()")
     __index__ = _needs_value("an index, a length or a range", "; index with einfold.take")
     __array__ = _needs_value("making an array, or indexing one,", "; see einfold.stack and take")
 

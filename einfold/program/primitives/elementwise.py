@@ -133,8 +133,8 @@ class Power(Ufunc):
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
         (x, y), (dx, dy) = operands, tangents
         # At a base of 0, neither slope may be 0 times infinity.
-        lowered = y - 1 if dy is not ZERO else where(y == 0, 1, y - 1)
-        return dx * (y * x**lowered) + dy * (result * np.log(where(x == 0, 1, x)))
+        along_x = y * where((x == 0) & (y == 0), 1, x) ** (y - 1)
+        return dx * along_x + dy * (result * np.log(where(x == 0, 1, x)))
 
 
 class Exp(Ufunc):

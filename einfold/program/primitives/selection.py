@@ -38,7 +38,8 @@ _fixed = StopGradient()
 @dataclass(frozen=True)
 class Select(Primitive):
     """For each element of a result, the first operand at that element's best term among the
-    others, which are an einsum's. Transposed, it adds each element at that place instead."""
+    others, which are an einsum's, or 0 if no term is possible. Transposed, it adds each element
+    at that place instead."""
 
     subscripts: Subscripts
     semiring: str
@@ -104,9 +105,13 @@ class Select(Primitive):
                     factor.transpose(order)[tuple(map(at.get, labels))].reshape(-1, width)
                     for factor, order, labels in zip(factors, orders, own)
                 )
-                at |= unravel(find(reduce(times, rows), axis=1), summed)
+                products = reduce(times, rows)
+                best = find(products, axis=1)
+                is_possible = products[xp.arange(len(some)), best] != semiring.zero
+                at |= unravel(best, summed)
                 offsets = sum((at[n] * strides[target][n] for n in target), xp.zeros_like(some))
-                xp.add.at(result.reshape(-1), offsets, values[tuple(map(at.get, source))])
+                picked = xp.where(is_possible, values[tuple(map(at.get, source))], 0)
+                xp.add.at(result.reshape(-1), offsets, picked)
             return result
 
         return select

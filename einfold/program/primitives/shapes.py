@@ -296,6 +296,8 @@ def _span(entry: Any, axis: int, length: int) -> Span:
             f"indexing with a {type(entry).__name__} is not supported on a traced value; "
             "use einfold.take or einfold.take_along_axis"
         )
+    if isinstance(entry, slice):
+        integers([n for n in (entry.start, entry.stop, entry.step) if n is not None], "a slice")
     try:
         chosen = range(length)[entry]
     except (IndexError, ValueError):

@@ -1,0 +1,264 @@
+import itertools
+import operator
+import tracemalloc
+from collections import Counter, namedtuple
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import einfold
+from benchmarks.programs import multiply_adds
+from einfold import Program, einsum
+from tests.oracle import BFLOAT16
+
+X = np.arange(1.0, 7).reshape(2, 3)
+
+
+def primitives(program):
+    return Counter(step.primitive.name for step in program._stored.graph.steps)
+
+
+def test_equal_expressions_are_kept_once_and_dead_ones_not_at_all():
+    def function(x):
+        np.cos(x)
+        return np.exp(x + 1) * einsum("ij->j", x) + einsum("ab->b", x) / np.exp(x + 1)
+
+    program = Program.trace(function, X)
+    assert primitives(program) == {"add": 2, "exp": 1, "einsum": 1, "multiply": 1, "divide": 1}
+    assert "%3: float64[2, 3] = exp(%2)" in str(program).splitlines()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16])
+def test_a_step_that_einsums_share_is_computed_once(dtype, on_device):
+    def function(a, b, c, d):
+        return (
+            einsum("ij,jk,kl->il", a, b, c),
+            einsum("zw,yz,xy->wx", d, b, a),
+            einsum("qp,rq->pr", b, a),
+        )
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-1, 2, s).astype(dtype) for s in ((2, 30), (30, 3), (3, 40), (3, 50))]
+    program = Program.trace(function, *arrays)
+    assert multiply_adds(program) == 2 * 3 * (30 + 40 + 50)
+    for got, expected in zip(on_device(program, *arrays), function(*arrays)):
+        assert_array_equal(got, expected, strict=True)
+
+
+def test_a_step_that_repeats_within_one_einsum_is_computed_once():
+    a, path = np.arange(9.0).reshape(3, 3), [(0, 1), (0, 1), (0, 1)]
+    program = Program.trace(lambda a: einsum("ij,jk,kl,lm->im", a, a, a, a, optimize=path), a)
+    assert multiply_adds(program) == 2 * 27
+    assert_array_equal(program(a), np.linalg.matrix_power(a, 4))
+
+
+def test_a_value_is_freed_or_overwritten_after_its_last_use():
+    def chain(x):
+        for _ in range(20):
+            x = einfold.concatenate([np.tanh(x[1:]) + 1, x[:1]])
+        return x
+
+    x = np.ones(100_000)
+    program = Program.trace(chain, x)
+    program(x)
+    tracemalloc.start()
+    result = program(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3.2 * x.nbytes
+    assert_array_equal(result, chain(x))
+
+
+def test_nothing_is_overwritten_while_a_view_of_it_is_in_use(on_device):
+    def function(x):
+        y, z = x + 1, x * 3
+        view = y.T
+        return y * 2 + view, z[::-1] - z, einsum("ii->i", y)
+
+    x = np.arange(9.0).reshape(3, 3)
+    for got, expected in zip(on_device(Program.trace(function, x), x), function(x)):
+        assert_array_equal(got, expected)
+
+
+def test_results_are_new_writable_arrays_that_overlap_nothing():
+    constant = np.ones(2000)
+
+    def function(x):
+        y = x + 1
+        return x, x.T, y, y, y[0], np.broadcast_to(y, (2, 2, 3)), constant
+
+    program = Program.trace(function, X)
+    constant[0] = 5
+    results = [*program(X), *program(X)]
+    assert results[-1][0] == 1
+    assert all(result.flags.writeable for result in results)
+    assert not any(np.shares_memory(a, b) for a, b in itertools.combinations([X, *results], 2))
+
+
+def test_a_small_array_that_changes_during_the_trace_counts_as_it_was():
+    def function(x):
+        mask, parts = np.zeros(3), []
+        for at in range(3):
+            mask[at] = 1
+            parts.append(x * mask)
+        return sum(parts)
+
+    assert_array_equal(Program.trace(function, X)(X), function(X))
+
+
+OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "eq"]
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i4", "f2", BFLOAT16, "f4", "c8"], ids=str)
+def test_dtypes_are_promoted_as_in_numpy(dtype, on_device):
+    x = np.array([[1, 2, 3], [3, 1, 2]]).astype(dtype)
+    functions = [getattr(operator, name) for name in OPERATORS]
+    functions += [np.maximum, lambda a, b: np.where(a == 1, a, b), lambda a, b: (a * b).sum(0)]
+    for function, other in itertools.product(
+        functions, [2, 0.5, np.float32(2), np.int8([1, 2, 3])]
+    ):
+        try:
+            expected = function(x, other)
+        except TypeError:
+            with pytest.raises(einfold.DTypeError):
+                Program.trace(function, x, other)
+            continue
+        if x.dtype == BFLOAT16 and isinstance(other, float) and expected.dtype.kind == "f":
+            expected = expected.astype(BFLOAT16)  # NumPy 2.0 widens it.
+        if x.dtype == bool and function is operator.pow:
+            continue  # NumPy's own answer depends on the exponent's value.
+        closed = Program.trace(lambda x, f=function, other=other: f(x, other), x)
+        for got in on_device(closed, x), on_device(Program.trace(function, x, other), x, other):
+            assert got.dtype == expected.dtype, (function, other)
+            assert_allclose(got.astype(complex), expected.astype(complex), 1e-2)
+
+
+def test_numpys_functions_and_einfolds_other_spellings_are_traced(on_device):
+    def function(x):
+        joined = np.concatenate([np.stack(list(x), 1).T, np.take(x, [1], 0)])
+        square = einfold.tensordot(einfold.transpose(joined), np.reshape(x, (3, 2), "F"), 1)
+        return np.sum(np.split(square, 2, 1)[1], axis=-1, keepdims=True).clip(max=50) + np.max(+x)
+
+    assert_array_equal(on_device(Program.trace(function, X), X), function(X), strict=True)
+
+
+@pytest.mark.gpu
+def test_arrays_that_a_function_captures_may_be_on_the_gpu_or_the_host():
+    import cupy
+
+    there = cupy.asarray(X)
+
+    def function(x):
+        return (X * (there * x) + (there @ x.T).sum() + einfold.take(there, [0]) * x).sum()
+
+    expected = X * X + X.sum(0) * X.size + 6 * X[0, 0] / 6
+    assert_allclose(einfold.grad(function)(there).get(), expected)
+    assert_allclose(
+        Program.from_json(Program.trace(function, there).to_json())(X), function(there).get()
+    )
+    with pytest.raises(einfold.DeviceError):
+        einfold.grad(function)(X)
+
+
+def test_arguments_and_results_may_be_nested():
+    Pair = namedtuple("Pair", "left right")
+
+    def function(pair, more):
+        return {"sum": pair.left + pair.right, "rest": [more["a"][0] * more["b"], None]}
+
+    program = Program.trace(function, Pair(X, X), {"a": [X], "b": [1, 2, 3]})
+    result = program((X, 2 * X), {"b": [0, 1, 0], "a": (X,)})
+    assert_array_equal(result["sum"], 3 * X)
+    assert_array_equal(result["rest"][0], X * [0, 1, 0])
+    assert result["rest"][1] is None
+    with pytest.raises(einfold.ArgumentError, match=r"the keys \['a', 'b'\]"):
+        program((X, X), {"a": [X]})
+
+
+def test_a_program_refuses_other_shapes_and_dtypes_but_takes_any_strides():
+    program = Program.trace(lambda x: x.reshape(-1) @ x.reshape(-1), X)
+    assert program(np.asfortranarray(X).astype(">f8"), backend="numpy") == 91
+    with pytest.raises(einfold.ShapeError, match=r"is float64\[3, 2\], .* for float64\[2, 3\]"):
+        program(X.T)
+    with pytest.raises(einfold.DTypeError, match="is float32"):
+        program(X.astype(np.float32))
+    with pytest.raises(einfold.ArgumentError, match="1 member"):
+        program(X, X)
+
+
+def test_threads_can_trace_and_run_at_once():
+    def work(n):
+        return einfold.vmap(einfold.grad(lambda x: (x * x * n).sum()))(X)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_array_equal(list(pool.map(work, range(40))), [2 * n * X for n in range(40)])
+
+
+def assign(x):
+    x[0] = 1
+
+
+def accumulate(x):
+    total = np.zeros(x.shape)
+    total += x
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, r"branching .* <traced bool\[\] from greater>"),
+        (lambda x: float(x.sum()), r"float\(\) needs the value"),
+        (lambda x: [1, 2][x.astype(int).sum()], "an index"),
+        (lambda x: np.array([x, x]), "making an array"),
+        (lambda x: X[x.astype(int)], "making an array, or indexing one"),
+        (np.linalg.inv, r"numpy\.linalg\.inv is not supported"),
+        (np.arctan, r"numpy\.arctan is not supported"),
+        (np.add.reduce, r"numpy\.add\.reduce is not supported"),
+        (lambda x: x.cumsum(), "'cumsum' is not supported"),
+        (lambda x: x << 1, r"numpy\.left_shift is not supported"),
+        (lambda x: x.sum(where=x > 0), r"numpy\.sum .* 'where'"),
+        (lambda x: np.where(x > 0), r"numpy\.where"),
+        (lambda x: np.pad(x, 1, "edge"), "mode='edge'"),
+        (lambda x: x[[0, 1]], "indexing with a list .* einfold.take"),
+        (lambda x: x[x > 0], "indexing with a"),
+        (lambda x: einsum("ij", x, out=X), "none of out"),
+        (assign, "assigning to elements"),
+        (accumulate, r"a = a \+ b"),
+        (lambda x: Program.trace(lambda y: x + y, X), "another trace"),
+        (lambda x: einfold.compile("ij", (2, 3))(x), "making an array"),
+    ],
+)
+def test_what_cannot_be_traced_is_named(function, message):
+    with pytest.raises(einfold.TraceError, match=message):
+        Program.trace(function, X)
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda x: x + x.T, ValueError),
+        (lambda x: x @ x, ValueError),
+        (lambda x: x @ x[:1], ValueError),
+        (lambda x: x.reshape(4, -1), ValueError),
+        (lambda x: x.transpose(0, 0), ValueError),
+        (lambda x: x.sum((1, 1)), ValueError),
+        (lambda x: x.max(2), IndexError),
+        (lambda x: x[:0].max(0), ValueError),
+        (lambda x: x[2], IndexError),
+        (lambda x: x[0, 0, 0], IndexError),
+        (lambda x: x[0.5:], TypeError),
+        (lambda x: np.pad(x, -1), ValueError),
+        (lambda x: np.broadcast_to(x, 3), ValueError),
+        (lambda x: x & x, TypeError),
+        (lambda x: x * "text", TypeError),
+        (lambda x: einsum("ij,jk", x, x), ValueError),
+    ],
+)
+def test_a_mistake_raises_the_class_that_numpy_does(function, error):
+    with pytest.raises(error):
+        function(X)
+    with pytest.raises(error) as raised:
+        Program.trace(function, X)
+    assert isinstance(raised.value, einfold.EinfoldError)

@@ -1,0 +1,33 @@
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+from tests.serving import client, server, until
+
+__all__ = ["client", "server"]
+
+
+def example(name):
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py")))
+
+
+def test_gradient_descent_recovers_a_cp_decomposition(capsys):
+    example("fit_cp").main()
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-3
+
+
+def test_per_sample_gradients_of_attention_take_one_request(server, client):
+    script, before = example("per_sample_gradients"), server.metric("requests_total", method="POST")
+    gradients = script.main(server.url)
+    assert until(lambda: server.metric("requests_total", method="POST") - before) == 1
+    weights, inputs, targets = script.draw()
+    for name, gradient in gradients.items():
+        step = 1e-6 * np.random.default_rng(0).normal(size=weights[name].shape)
+        for x, target, own in zip(inputs, targets, gradient, strict=True):
+            ahead, behind = (
+                script.loss(weights | {name: weights[name] + s}, x, target) for s in (step, -step)
+            )
+            assert_allclose(np.vdot(own, step), (ahead - behind) / 2, 1e-5)
