@@ -15,7 +15,6 @@ from einfold.planner.order.tournament import Tournament
 _MOST_TENSORS = 6000
 _PIECE_TENSORS = 1024
 _LEAST_PIECE_SHARE = 1e-3  # Of the cost.
-_NEGLIGIBLE_BITS = 10  # Absorbing steps are left alone if they cost this much less than the rest.
 _POLISH_SHARE = 0.08
 _SECONDS_PER_CUBED_TENSOR = 20e-6  # More than this has never been seen to help.
 
@@ -23,22 +22,17 @@ _SECONDS_PER_CUBED_TENSOR = 20e-6  # More than this has never been seen to help.
 def anneal(graph: Graph, start: Order, goal: Goal, budget: Budget) -> Iterator[Order]:
     """Ever better orders, by the kernel's rounded costs. `start` is any fair order."""
     random = Random(goal.seed)
-    core, extend = greedy.absorb(graph, goal.max_size)
     budget.log_cost = log_cost = greedy.log_multiply_adds(graph, start.tree)
-    is_absorbing_cheap = greedy.log_multiply_adds(graph, extend(())) + _NEGLIGIBLE_BITS < log_cost
-    searched = core if is_absorbing_cheap and len(core.terms) > 3 else graph
-    if len(searched.terms) > _MOST_TENSORS:
+    core, extend = greedy.absorb(graph, log_cost, goal.max_size)
+    if len(core.terms) > _MOST_TENSORS:
         yield Order(_by_pieces(graph, start.tree, budget, random))
         return
 
-    seconds = min(budget.left(), _SECONDS_PER_CUBED_TENSOR * len(searched.terms) ** 3)
-    tournament = Tournament(Arena(searched, goal, log_cost, budget.stop), budget, random)
-    if searched is graph:
-        order = tournament.compete(start, seconds * (1 - _POLISH_SHARE))
-    else:
-        sweep = Order(spectral.sweep_tree(core, random))
-        order = tournament.compete(sweep, seconds * (1 - _POLISH_SHARE))
-        order = Order(extend(order.tree), order.sliced)
+    seconds = min(budget.left(), _SECONDS_PER_CUBED_TENSOR * len(core.terms) ** 3)
+    tournament = Tournament(Arena(core, goal, log_cost, budget.stop), budget, random)
+    first = start if core is graph else Order(spectral.sweep_tree(core, random))
+    order = tournament.compete(first, seconds * (1 - _POLISH_SHARE))
+    order = Order(extend(order.tree), order.sliced)
     yield order
     if len(graph.terms) <= _MOST_TENSORS:
         tournament = Tournament(Arena(graph, goal, log_cost, budget.stop), budget, random)

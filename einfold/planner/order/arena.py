@@ -32,11 +32,16 @@ class Entrant(NamedTuple):
 
 
 class Cooling(NamedTuple):
-    """Inverse temperatures, and the share of the total cost that every move is judged against."""
+    """How one run goes. A move that multiplies the cost of its two steps by r is accepted with
+    probability exp(-β log2 r)."""
 
     first: float
     last: float
+    """β rises geometrically between these."""
     floor: float = 0.0
+    """This share of the whole tree's cost is added to both steps', which sets the cheap ones free."""
+    blind: float = 0.6
+    """For this share of the run, moves ignore memory traffic, which makes the landscape rougher."""
 
 
 def group_words(graph: Graph) -> list[list[int]]:
@@ -87,7 +92,7 @@ class Arena:
 
     def score(self, entrant: Entrant) -> Entrant:
         """The same tree, sliced to fit and scored."""
-        return self._run(entrant, np.ones((1, 2)), 1, self._bound, 0, np.ones(1, np.uint8))
+        return self._run(entrant, np.ones((1, 3)), 1, self._bound, 0, np.ones(1, np.uint8))
 
     def anneal(
         self, entrant: Entrant, cooling: Cooling, seconds: float, seed: int, bounded: bool = True
@@ -95,9 +100,10 @@ class Arena:
         """The best that is seen in as many moves as nominally take `seconds`, or until the stop."""
         checks = max(int(seconds / self.seconds_per_sweep / kernels.SWEEPS_PER_CHECK), 4)
         count = min(checks, _STAGES)
-        stages = np.full((count, 2), cooling.floor)
+        stages = np.full((count, 3), cooling.floor)
         stages[:, 0] = np.geomspace(cooling.first, cooling.last, count)
         stages[-2:, 0] *= _QUENCH
+        stages[:, 2] = np.arange(count) >= cooling.blind * count
         bound = self._bound if bounded else kernels.UNBOUNDED
         return self._run(entrant, stages, checks, bound, seed, self._stop)
 

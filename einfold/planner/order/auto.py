@@ -1,6 +1,8 @@
 """The searches behind `"auto"` and `"anneal"`. Their effort is counted, not timed, so the same
 network gets the same order unless a `time_limit` cuts the search short."""
 
+from collections.abc import Callable
+from functools import partial
 from math import inf
 from random import Random
 
@@ -12,6 +14,7 @@ from einfold.planner.order.foreign import ask_opt_einsum
 from einfold.planner.order.goal import Goal, Order, Report
 from einfold.planner.order.graph import Graph, Tree
 from einfold.planner.order.refine import refine
+from einfold.planner.order.simmer import SPLITS_PER_MOVE, simmer
 from einfold.planner.order.slicing import Fitter
 
 _MULTIPLY_ADDS_PER_SECOND = 60e9  # Two cores, in float64.
@@ -21,10 +24,12 @@ _ALWAYS_EXACT = 10  # Operands. A few milliseconds.
 _MULTIPLY_ADDS_PER_SPLIT = 1_000  # So a search may take about four times as long as one run.
 _MOST_SPLITS = 6_000_000
 _LEAST_SPLITS_PER_OPERAND = 1_500  # About what the greedy trees cost anyway.
-_SPECTRAL_SPLITS_PER_OPERAND = 3_000
+_STARTS_SPLITS_PER_OPERAND = 1_800
+_SIMMER_SHARE = 0.75
+_LEAST_SWEEPS = 20
 _MOST_FOR_OPT_EINSUM = 600  # Operands. Its greedy search is quadratic where labels are shared.
-_HOPELESS_BITS = 8  # Refining seldom makes up for this much.
-_PIECE_WIDTHS = (4, 6, 8, 10)
+_MOST_FOR_ELIMINATION = 2000  # Likewise, on graphs with no thin cut.
+_PIECE_WIDTHS = (4, 6, 8)
 
 # In compiled code, where it is counted in nominal seconds of one core.
 _LEAST_SECONDS_TO_ANNEAL = 1.0  # Of running time. Importing numba takes about half of it.
@@ -61,7 +66,9 @@ def annealed_order(network: Network, goal: Goal, workers: int, report: Report | 
     fitter = Fitter(network, goal)
     if len(network.operands) <= _ALWAYS_EXACT:
         return fitter.reshape(cheapest_tree(fitter.graph))
-    tree = _starts(fitter.graph, Random(goal.seed))[0]
+    graph = fitter.graph
+    trees = greedy.greedy_tree(graph, greedy.growth), spectral.sweep_tree(graph, Random(goal.seed))
+    tree = min(trees, key=partial(greedy.log_multiply_adds, graph))
     return _annealed(fitter, Order(tree), goal, budget)
 
 
@@ -86,30 +93,31 @@ def _search(network: Network, graph: Graph, most: int, random: Random) -> tuple[
     if exact_effort(min(count, 30)) <= effort:
         return cheapest_tree(graph, graph.total(tree)) or tree, True
 
-    trees = [tree, *(greedy.greedy_tree(graph, s) for s in (greedy.growth, greedy.result_size))]
+    trees = [tree]
     if count <= _MOST_FOR_OPT_EINSUM:  # So that switching from its default never costs.
         trees.append(ask_opt_einsum(network, "greedy"))
-    if effort >= min(_SPECTRAL_SPLITS_PER_OPERAND * count, most):
-        trees += _starts(graph, random)
+    if effort < min(_STARTS_SPLITS_PER_OPERAND * count, most):
+        trees += [greedy.greedy_tree(graph, greedy.growth)]
+    else:
+        core, extend, start = _best_start(graph, tree, random)
+        trees.append(extend(start))
+        moves = min(map(effort_for, trees)) * _SIMMER_SHARE / SPLITS_PER_MOVE
+        if (sweeps := int(moves / len(core.terms))) >= _LEAST_SWEEPS:
+            trees.append(extend(simmer(core, start, sweeps, random)))
+    tree = min(trees, key=graph.total)
+    effort = max(int(effort_for(tree) * (1 - _SIMMER_SHARE)), _LEAST_SPLITS_PER_OPERAND * count)
     for width in _PIECE_WIDTHS:
-        trees.sort(key=graph.total)
-        effort = effort_for(trees[0]) // len(_PIECE_WIDTHS)
-        if 4 * effort < exact_effort(width) * count:
-            return trees[0], False
-        # Wider pieces cost more, so fewer of the trees go on to them.
-        trees = trees[: max(1, effort // (exact_effort(width) * count))]
-        trees = [refine(graph, tree, width, effort // len(trees)) for tree in trees]
-    return min(trees, key=graph.total), False
+        if exact_effort(width) * count <= 4 * effort:
+            tree = refine(graph, tree, width, min(effort, most) // 2)
+    return tree, False
 
 
-def _starts(graph: Graph, random: Random) -> list[Tree]:
-    """Trees of several kinds, the cheapest first, less those that are far behind."""
-    core, extend = greedy.absorb(graph)
-    trees = [
-        spectral.sweep_tree(core, random),
-        greedy.greedy_tree(core, greedy.growth),
-    ]
-    if len(core.terms) < 3000:
+def _best_start(
+    graph: Graph, known: Tree, random: Random
+) -> tuple[Graph, Callable[[Tree], Tree], Tree]:
+    """What `greedy.absorb` returns, and the best of several kinds of tree over its core."""
+    core, extend = greedy.absorb(graph, greedy.log_multiply_adds(graph, known))
+    trees = [spectral.sweep_tree(core, random), greedy.greedy_tree(core, greedy.growth)]
+    if len(core.terms) <= _MOST_FOR_ELIMINATION:
         trees.append(greedy.elimination_tree(core, random))
-    ranked = sorted((greedy.log_multiply_adds(core, tree), tree) for tree in trees)
-    return [extend(tree) for work, tree in ranked if work < ranked[0][0] + _HOPELESS_BITS]
+    return core, extend, min(trees, key=partial(greedy.log_multiply_adds, core))

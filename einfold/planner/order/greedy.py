@@ -17,6 +17,7 @@ Score = Callable[[float, float, float], float]
 _NEIGHBOURS_PER_LABEL = 12
 _LARGEST_EXPONENT = 1000.0  # Within a float's range.
 _ROUNDING = 1e-9
+_NEGLIGIBLE_BITS = 7
 
 
 def memory_freed(left: float, right: float, result: float) -> float:
@@ -186,9 +187,14 @@ def elimination_tree(graph: Graph, random: Random) -> Tree:
     return remainder.finish()
 
 
-def absorb(graph: Graph, max_size: int | None = None) -> tuple[Graph, Callable[[Tree], Tree]]:
+def absorb(
+    graph: Graph, log_cost: float, max_size: int | None = None
+) -> tuple[Graph, Callable[[Tree], Tree]]:
     """Contract neighbours whose product is no larger than one of them, nor than `max_size`.
-    Returns the core that is left, and a function from its trees to those of the whole graph."""
+    Returns the core that is left, and a function from its trees to those of the whole graph.
+
+    If those steps matter beside `log_cost`, so does their order, and the core is the whole graph.
+    """
     remainder = Remainder(graph)
     sizes, most = remainder.sizes, log2(max_size) if max_size else inf
     waiting = deque(sorted(remainder.labels, key=sizes.__getitem__))
@@ -202,6 +208,8 @@ def absorb(graph: Graph, max_size: int | None = None) -> tuple[Graph, Callable[[
             if gain <= _ROUNDING:
                 waiting.append(remainder.contract(slot, other))
 
+    if remainder.work + _NEGLIGIBLE_BITS > log_cost or len(remainder.labels) < 4:
+        return graph, tuple
     absorbed = tuple(remainder.pairs)
     tensors = [remainder.tensors[slot] for slot in remainder.labels]
     constant = graph.constant_along(absorbed)

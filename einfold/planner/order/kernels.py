@@ -210,11 +210,13 @@ def _price(board: Board) -> tuple[float, int]:
 
 
 @_helper
-def _sweep(board: Board, thresholds: Any, floor: float, bound: int, state: Any) -> Any:
+def _sweep(
+    board: Board, thresholds: Any, floor: float, traffic: float, bound: int, state: Any
+) -> Any:
     """At each step, try turning `(a b) c` into `(a c) b`. Only the inner tensor changes."""
     children, labels, free, weights = board.children, board.labels, board.free, board.weights
     kinds, repeats, sizes, costs = board.kinds, board.repeats, board.sizes, board.costs
-    count, traffic, one = len(board.steps) + 1, board.traffic, _unsigned(1)
+    count, one = len(board.steps) + 1, _unsigned(1)
     for number in range(count, len(children)):
         top, state = _unsigned(number), _next(state)
         side, inner_side = state >> _unsigned(63), state >> _unsigned(62) & one
@@ -288,10 +290,9 @@ def anneal(
     state: np.uint64,
     stop: NDArray[np.uint8],
 ) -> tuple[int, float]:
-    """Anneal the board, keep the best tree seen, and return its excess over the bound and its cost.
+    """Anneal the board, and keep the best tree seen. Return its excess over the bound and its cost.
 
-    A stage is an inverse temperature and a share of the total cost. A move is judged by the cost
-    of its two steps plus that share, so with none, the cheap steps matter as much as the dear.
+    A stage is an inverse temperature, a floor and a share of the traffic: see `arena.Cooling`.
     """
     thresholds = _EXPONENTIALS.copy()
     _label(board)
@@ -320,6 +321,7 @@ def anneal(
                 _price(board)
             # A bound that is out of reach is approached a bit at a time.
             target = max(bound, largest - BIT)
+            floor, traffic = stages[stage, 1] * total, stages[stage, 2] * board.traffic
             for _ in range(SWEEPS_PER_CHECK):
-                state = _sweep(board, thresholds, stages[stage, 1] * total, target, state)
+                state = _sweep(board, thresholds, floor, traffic, target, state)
     return least_excess, least_total

@@ -17,9 +17,9 @@ from einfold.planner.order.graph import Graph, Tree
 
 # All tuned on lattices, circuits, random graphs and graphical models of 50 to 5,000 tensors.
 _ROUND_SHARES = (0.3, 0.25, 0.35, 0.5, 1.0)  # Each of what the rounds before it have left.
-_FIRST_COOLINGS = (Cooling(3, 15), Cooling(1, 15), Cooling(5, 15))
-_LATER_COOLINGS = (Cooling(2.5, 15), Cooling(5, 15), Cooling(4, 40, 1e-4))
-_LAST_COOLINGS = (Cooling(8, 30), Cooling(10, 60, 1e-3))
+_FIRST_COOLINGS = (Cooling(3, 15), Cooling(1, 15), Cooling(5, 15), Cooling(1, 15, blind=0))
+_LATER_COOLINGS = (Cooling(2.5, 15), Cooling(5, 15, blind=0.3), Cooling(3, 40, 1e-4, blind=0))
+_LAST_COOLINGS = (Cooling(8, 30, blind=0), Cooling(10, 60, 1e-3, blind=0))
 _LEAST_SWEEPS = 1000
 _LEAST_SECONDS = 4e-3
 _STARTER_SECONDS_PER_TENSOR = 30e-6
