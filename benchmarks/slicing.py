@@ -45,14 +45,14 @@ def lattice(side: int, bond: int) -> tuple[str, list[tuple[int, ...]]]:
 
 
 def cases(on_gpu: bool) -> list[Case]:
-    n, limit = (3, 256 * _MIB) if on_gpu else (1, 16 * _MIB)
-    orbitals, square = 128 if on_gpu else 64, (3001 * n,) * 2
+    n, limit = (2, 64 * _MIB) if on_gpu else (1, 16 * _MIB)
+    orbitals, square = 96 if on_gpu else 64, (3001 * n,) * 2
     transform = [(orbitals,) * rank for rank in (2, 2, 4, 2, 2)]
     found = [
-        Case("Clique of matrices", _CLIQUE, [(300 * n,) * 2] * 6, limit // 8),
+        Case("Clique of matrices", _CLIQUE, [(300 * n,) * 2] * 6, limit if on_gpu else limit // 8),
         Case("Matrix chain", "ij,jk,kl->il", [square] * 3, limit),
         Case("Four-index transform", "pi,qj,ijkl,rk,sl->pqrs", transform, 2 * limit),
-        Case("6×6 lattice", *lattice(6, 20 if on_gpu else 12), limit),
+        Case("6×6 lattice", *lattice(6, 12), 16 * _MIB * n),
         Case("Product of mixed dtypes", "ij,jk->ik", [square] * 2, limit, ("float32", "float64")),
     ]
     streamed = Case("Product of host matrices", "ij,jk->ik", [square] * 2, limit, is_streamed=True)
@@ -107,12 +107,13 @@ def _pool_growth(contraction: einfold.Contraction, operands: list) -> int:
 
 def _seconds(contraction: einfold.Contraction, operands: list) -> float:
     start = time.perf_counter()
-    contraction(*operands).flat[0].item()  # Waits for a GPU.
+    result = contraction(*operands)
+    result[(0,) * result.ndim].item()  # Waits for a GPU.
     return time.perf_counter() - start
 
 
 def time_per_pass(backend: str) -> str:
-    operands = [np.ones((12, 12))] * 6
+    operands = [np.ones((8, 8))] * 6
     contraction = einfold.compile(_CLIQUE, *operands, backend=backend, max_size=1)
     seconds = min(_seconds(contraction, operands) for _ in range(_ROUNDS))
     return f"A pass of five scalar steps takes {duration(seconds / contraction.plan.slice_count)}."

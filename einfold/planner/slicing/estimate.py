@@ -25,6 +25,9 @@ Flags: TypeAlias = NDArray[np.bool_]
 MULTIPLY_ADDS_PER_PASS = {False: 300_000, True: 200_000_000}  # 3 and 20 microseconds of Python.
 MULTIPLY_ADDS_PER_STEP = {False: 10_000, True: 20_000_000}  # Setting up a nest, or a launch.
 _PER_STAGED_ELEMENT = {False: 100, True: 10_000}  # About a nanosecond.
+_WASTED_BYTES_PER_RUN = (
+    64  # Where an operand is cut across its rows: half a cache line at each end.
+)
 _LARGEST_LOG = 1000  # A sum of many such powers of two is still a float.
 _TENSORS_TRIED = 3
 
@@ -70,6 +73,8 @@ class Estimator:
             for label in labels:
                 self._holders[label].append(place)
         self._stored = stored
+        inmost = [labels[-1] if labels else -1 for labels in stored[:first]]
+        self._fastest = np.array(inmost + [-1] * len(steps))  # An operand's label of least stride.
         self._elements = np.array([log2(prod([self._sizes[n] for n in each])) for each in stored])
         self._terms = np.array([log2(step.terms(self._sizes)) for step in steps])
         working = working_dtype(problem.dtype).itemsize
@@ -90,7 +95,7 @@ class Estimator:
             elements -= self._label(label).in_tensor * log2(self._sizes[label] / width)
         copies = self._is_staged.astype(float)
         copies[first:] = 1
-        copies[-1] = sum_buffers(self._source, self._summed_turns(widths))
+        copies[-1] = sum_buffers(self._source, widths)
         nbytes = np.exp2(np.minimum(elements, _LARGEST_LOG)) * self._itemsize * copies
         is_held = varies[self._reader] & ~varies
         is_held[:first] = is_held[-1] = True
@@ -131,10 +136,14 @@ class Estimator:
         moved, staged = self._elements.copy(), self._elements.copy()
         refreshes = np.zeros(len(moved), bool)  # A staged piece stays while only inner loops turn.
         passes = 0.0
-        for label in sorted(widths, key=lambda n: (n not in self._source.kept, n), reverse=True):
+        for label in reversed(self._source.loops(widths)):
             has, count = self._label(label).in_tensor, self._log_turns(label, widths)
             moved += count * (varies[self._reader] & ~has)
             staged += count * (refreshes & ~has)
+            run_bytes = float(widths[label]) * self._itemsize
+            wasted = np.log2(1 + _WASTED_BYTES_PER_RUN / run_bytes) * (self._fastest == label)
+            moved += wasted * ~self._is_staged
+            staged += wasted
             refreshes |= has
             passes += count
         steps = int(varies[self._first :].sum())
@@ -170,10 +179,6 @@ class Estimator:
             if free := [label for label in labels if label not in self._source.whole]:
                 found.append(free)
         return tuple(dict.fromkeys(label for labels in found for label in labels))
-
-    def _summed_turns(self, widths: Widths) -> int:
-        kept = self._source.kept
-        return prod([turns(self._sizes[n], width) for n, width in widths.items() if n not in kept])
 
     def _log_turns(self, label: int, widths: Widths) -> float:
         return log2(turns(self._sizes[label], widths[label]))

@@ -19,9 +19,12 @@ from einfold.planner.slicing.split import Sliceable, Widths, turns
 _LEAST_HARM = 1e-3  # Among labels that repeat next to nothing, the one that frees most wins.
 _LEAST_SAVING = log2(1.01)  # Wider passes that are not this much quicker only take more memory.
 _LEAST_GROWTH = 1.4
+_STEPS_WORTH_TRYING = 4000  # Lowering these takes a second or two.
 _MOST_RAGGED = 3  # Each doubles the number of schedules.
 _DIVISORS_TRIED = 4096
 _SHARE_FOR_COPIES, _UNLIMITED_COPIES_BYTES = 4, 2**22
+# With every label sliced, no device needs more than this, and this for each step.
+_SCALAR_BYTES, _BYTES_PER_SCALAR_STEP = 2**20, 2**12
 _UNBOUNDED = 2.0**1020
 
 
@@ -91,12 +94,9 @@ def _fit(
     fitter = _Fitter(source, limits, target, start.keys() if is_pinned else ())
     fitter.require_possible(unsliced_bytes)
     narrow = fitter.narrow(dict.fromkeys(start, 1))
-    hopeful = fitter.widen(narrow.widths, lambda widths: True)
-    if hopeful == narrow.widths:
-        return narrow
-    if limits.admit(wide := fitter.lower(hopeful)):
-        return wide
-    return fitter.lower(fitter.widen(narrow.widths, lambda w: limits.admit(fitter.lower(w))))
+    # The estimates are mostly right, so at first only the end is checked.
+    hopeful = fitter.widen(narrow, lambda widths: True)
+    return fitter.lower(hopeful if fitter.fits(hopeful) else fitter.widen(narrow, fitter.may_try))
 
 
 class _Fitter:
@@ -109,14 +109,33 @@ class _Fitter:
         self._nbytes, self._max_size = (
             _UNBOUNDED if limit is None else min(limit, _UNBOUNDED) + 0.25 for limit in limits
         )
+        self._lowered: dict[frozenset[tuple[int, int]], Slices] = {}
+        self._tries_left = max(_STEPS_WORTH_TRYING // len(source.problem.pairings), 1)
 
     def lower(self, widths: Widths) -> Slices:
-        return lower_slices(self._source, widths, self._target)
+        key = frozenset(widths.items())
+        if key not in self._lowered:
+            self._lowered[key] = lower_slices(self._source, widths, self._target)
+        return self._lowered[key]
+
+    def fits(self, widths: Widths) -> bool:
+        return self._limits.admit(self.lower(widths))
+
+    def may_try(self, widths: Widths) -> bool:
+        """`fits`, until the time for lowering is spent."""
+        self._tries_left -= 1
+        return self._tries_left >= 0 and self.fits(widths)
 
     def require_possible(self, unsliced_bytes: float) -> None:
         """Raise unless the limits hold with every label sliced."""
-        finest = self.lower(dict.fromkeys(self._estimator.sliceable, 1))
         nbytes, max_size = self._limits
+        most_for_scalars = _BYTES_PER_SCALAR_STEP * len(self._source.problem.pairings)
+        if (
+            not (self._source.whole or self._source.copied)
+            and (nbytes or inf) > most_for_scalars + _SCALAR_BYTES
+        ):
+            return
+        finest = self.lower(dict.fromkeys(self._estimator.sliceable, 1))
         if max_size is not None and largest_piece(finest) > max_size:
             raise OutOfMemoryError(
                 f"max_size={max_size} cannot be met, because a window's labels are never sliced; "
@@ -130,22 +149,19 @@ class _Fitter:
                 f"the least memory_limit that would do is {least} bytes{rounded}"
             )
 
-    def narrow(self, widths: dict[int, int]) -> Slices:
+    def narrow(self, widths: dict[int, int]) -> Widths:
         """Slice one more label at a time."""
         estimator = self._estimator
-        while True:
-            while labels := estimator.culprits(widths, self._nbytes, self._max_size):
-                widths[self._most_useful(labels, widths, self._nbytes)] = 1
-            slices = self.lower(widths)
-            if self._limits.admit(slices):
-                return slices
-            # Gaps in the workspace make the estimate somewhat low. If it is far too low, the memory
-            # is the kernels' own, and that shrinks with the tensors that they work on.
-            half = max(float(estimator.memory(widths).alive.max()), 1) / 2
-            labels = estimator.culprits(widths, half, self._max_size)
-            if not labels or 4 * half < slices.peak_bytes:
-                labels = estimator.bulkiest(widths)
-            widths[self._most_useful(labels, widths, half)] = 1
+        while labels := estimator.culprits(widths, self._nbytes, self._max_size):
+            widths[self._most_useful(labels, widths, self._nbytes)] = 1
+        while not self.fits(widths):
+            # Gaps in the workspace make an estimate somewhat low. If it is far too low, the memory
+            # is the kernels' own, which shrinks only with the tensors that they work on.
+            estimate = float(estimator.memory(widths).alive.max())
+            aim = estimate / 2 if 2 * estimate > self.lower(widths).peak_bytes else self._nbytes
+            labels = estimator.culprits(widths, aim, self._max_size) or estimator.bulkiest(widths)
+            widths[self._most_useful(labels, widths, aim)] = 1
+        return widths
 
     def widen(self, widths: Widths, fits: Callable[[Widths], bool]) -> Widths:
         """Restore the labels that later ones made needless, then double widths while that pays."""

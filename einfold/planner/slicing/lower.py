@@ -45,7 +45,7 @@ class Slices(NamedTuple):
 
     source: Sliceable
     widths: Widths
-    """In the order of the loops, outermost first: the result's labels, then the summed ones."""
+    """In the order of the loops."""
     once: tuple[Schedule, ...]
     """The subtrees that no slice changes."""
     passes: Mapping[tuple[int, ...], Schedule]
@@ -79,8 +79,7 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     problem = source.problem
     sizes, working = problem.sizes, working_dtype(problem.dtype)
     result = _result_strides(source, widths)
-    outer = [label for label in axes_of(result) if label in widths]
-    widths = {label: widths[label] for label in (*outer, *sorted(widths))}
+    widths = {label: widths[label] for label in source.loops(widths)}
     widest = sizes_within(sizes, widths)
 
     known = {tensor.number: tensor for tensor in problem.operands}
@@ -99,9 +98,9 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
         known[root.result] = Tensor(root.result, once[-1].result, working)
         buffers[root.result] = Buffer(_count(root.kept, sizes), working)
 
-    terms = prod([turns(sizes[n], width) for n, width in widths.items() if n not in outer])
-    dtype = working if terms > 1 else problem.dtype
-    sums = (Buffer(_count(source.kept, widest), dtype),) * sum_buffers(source, terms)
+    count = sum_buffers(source, widths)
+    dtype = working if count > 1 else problem.dtype
+    sums = (Buffer(_count(source.kept, widest), dtype),) * count
     every = part_of(problem, repeated, known)._replace(dtype=dtype, result=result)
     ragged = tuple(label for label, width in widths.items() if sizes[label] % width)
     passes = {}
@@ -119,8 +118,10 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     return Slices(source, widths, tuple(once), passes, ragged, result, buffers, sums, peak)
 
 
-def sum_buffers(source: Sliceable, terms: int) -> int:
-    """How many buffers it takes to add up this many passes and deliver the total."""
+def sum_buffers(source: Sliceable, widths: Widths) -> int:
+    """How many buffers it takes to add up the passes and deliver the total."""
+    sizes, kept = source.problem.sizes, source.kept
+    terms = prod([turns(sizes[n], width) for n, width in widths.items() if n not in kept])
     if terms == 1:
         return int(source.stages_result)
     if working_dtype(source.problem.dtype).kind not in "fc":

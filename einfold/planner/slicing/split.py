@@ -38,6 +38,11 @@ class Sliceable(NamedTuple):
     def kept(self) -> Labels:
         return self.problem.pairings[-1].kept
 
+    def loops(self, sliced: Iterable[int]) -> list[int]:
+        """Outermost first. The result's labels lead, so that one sum is under way at a time."""
+        kept = self.kept
+        return sorted(sliced, key=lambda label: (label not in kept, label))
+
 
 def axes_of(strides: Strides) -> Labels:
     """The labels that move through memory, slowest first."""
