@@ -1,46 +1,29 @@
 """The `einfold` command."""
 
-from pathlib import Path
-from typing import Annotated
+import sys
 
 import typer
 
+from einfold.cli.commands import app
 from einfold.errors import EinfoldError
 
-# A traceback with locals could show the tokens.
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def _einfold() -> None:
-    """Plan and run tensor contractions."""
-
-
-@app.command()
-def serve(
-    host: Annotated[
-        str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
-    ] = None,
-    port: Annotated[
-        int | None, typer.Option(help="0 picks a free one.", show_default="8000")
-    ] = None,
-    data_dir: Annotated[
-        Path | None,
-        typer.Option(help="Where tensors and jobs are kept.", show_default="einfold-data"),
-    ] = None,
-    backend: Annotated[
-        str | None, typer.Option(help="cpu, cuda or numpy.", show_default="cpu")
-    ] = None,
-) -> None:
-    """Run the HTTP service. Every setting is also an EINFOLD_* environment variable."""
-    from einfold.server import run, settings
-
-    given = {"host": host, "port": port, "data_dir": data_dir, "backend": backend}
-    run.serve(settings.read_settings(**{k: v for k, v in given.items() if v is not None}))
+_UsageError = typer.BadParameter.__mro__[1]  # Click's, or typer's copy of it.
 
 
 def main() -> None:
-    try:
+    if len(sys.argv) == 1:
         app()
+    try:
+        sys.exit(app(standalone_mode=False))
     except EinfoldError as error:
-        raise SystemExit(f"einfold: {error}") from None
+        _fail(str(error), 1)
+    except MemoryError as error:
+        _fail(f"out of memory: {error}", 1)
+    except _UsageError as error:  # type: ignore[misc]
+        _fail(f"{error.format_message()} See --help.", 2)
+
+
+def _fail(message: str, status: int) -> None:
+    """Further lines only point at the place that the first one names."""
+    print(f"einfold: {message.splitlines()[0].removesuffix(':')}", file=sys.stderr)
+    sys.exit(status)

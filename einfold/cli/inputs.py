@@ -1,0 +1,148 @@
+"""Arrays in `.npy`, `.npz` and safetensors files. A header is checked before it is believed."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from tokenize import TokenError
+from typing import IO, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.lib.stride_tricks import as_strided
+
+from einfold.api.recipe import contiguous_strides
+from einfold.errors import ArgumentError, DTypeError, EinfoldError
+from einfold.schemas.binary import PREFIX_BYTES, header_length, read_header
+from einfold.schemas.forms import Form, HostArray, checked_form
+
+_ZIP = b"PK"
+_LONGEST_HEADER = 100_000_000  # The limit of the safetensors format.
+_NAMES_SHOWN = 8
+_DAMAGE = (ValueError, EOFError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+
+class FileError(EinfoldError, OSError):
+    """A file cannot be read or written."""
+
+
+class Stored(NamedTuple):
+    """An array whose elements have not been read."""
+
+    form: Form
+    order: str
+    load: Callable[[], HostArray]
+
+    def stand_in(self) -> HostArray:
+        """An array of this form and these strides, for planning. It must never be read."""
+        shape, dtype = self.form
+        strides = [n * dtype.itemsize for n in contiguous_strides(shape, self.order)]
+        return as_strided(np.empty(1, dtype), shape, strides)
+
+
+def arrays_in(word: str) -> list[Stored]:
+    """What `FILE` or `FILE:NAME` names. Only `numpy.savez(file, a, b)` gives arrays an order."""
+    path, name = word, None
+    while not os.path.exists(path) and ":" in path:
+        path = path.rpartition(":")[0]
+        name = word[len(path) + 1 :]
+    with explaining(path):
+        arrays = _contents(path)
+    numbered = [f"arr_{n}" for n in range(len(arrays))]
+    if name in arrays:
+        return [arrays[name]]
+    if name is None and len(arrays) == 1:
+        return list(arrays.values())
+    if name is None and arrays and set(arrays) == set(numbered):
+        return [arrays[each] for each in numbered]
+    names = [repr(each) for each in arrays if each]
+    held = ", ".join(names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN))
+    if name is None and arrays:
+        raise ArgumentError(f"{path!r} holds {held}; pick one as {f'{path}:NAME'!r}")
+    wanted = "no array" if name is None else f"no array named {name!r}"
+    raise ArgumentError(f"{path!r} holds {wanted}{f', only {held}' * bool(held)}")
+
+
+@contextmanager
+def explaining(path: str | os.PathLike[str], action: str = "read") -> Iterator[None]:
+    """Whatever goes wrong becomes an error that names the file."""
+    try:
+        yield
+    except (OSError, EinfoldError, *_DAMAGE) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FileError(f"cannot {action} {os.fspath(path)!r}: {cause}") from None
+
+
+def _contents(path: str) -> dict[str, Stored]:
+    with open(path, "rb") as file:
+        start, size = file.read(PREFIX_BYTES + 1), file.seek(0, os.SEEK_END)
+        file.seek(0)
+        if start.startswith(npy.MAGIC_PREFIX):
+            form, order = _npy_header(file, size)
+            return {"": _mapped(path, file.tell(), form, order)}
+        if start[PREFIX_BYTES:] == b"{" and header_length(start) <= _LONGEST_HEADER:
+            return _safetensors(path, file, size)
+        if start.startswith(_ZIP):
+            return _npz(path)
+    raise FileError("it is not a .npy, .npz or safetensors file")
+
+
+def _npy_header(file: IO[bytes], size: int) -> tuple[Form, str]:
+    is_first = npy.read_magic(file) == (1, 0)
+    read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read(file)
+    if dtype.kind not in "biufc":
+        hint = "; a .npy file cannot hold bfloat16, but safetensors can" * (dtype.str[1:] == "V2")
+        raise DTypeError(f"its elements are {dtype}, not numbers{hint}")
+    form = checked_form(shape, dtype, "its array")
+    _require_size(file.tell() + form.nbytes, size)
+    return form, "F" if is_fortran else "C"
+
+
+def _safetensors(path: str, file: IO[bytes], size: int) -> dict[str, Stored]:
+    offset = PREFIX_BYTES + header_length(file.read(PREFIX_BYTES))
+    _require_size(offset, size)
+    arrays = {}
+    for name, form in read_header(file.read(offset - PREFIX_BYTES)).forms.items():
+        arrays[name] = _mapped(path, offset, form, "C")
+        offset += form.nbytes
+    _require_size(offset, size)
+    return arrays
+
+
+def _npz(path: str) -> dict[str, Stored]:
+    """Members that are not arrays of numbers, such as notes, are passed over."""
+
+    def load(member: str) -> HostArray:
+        with explaining(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
+            return npy.read_array(file)
+
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.filename.endswith(".npy"):
+                with archive.open(member) as file, suppress(DTypeError):
+                    header = _npy_header(file, member.file_size)
+                    name = member.filename.removesuffix(".npy")
+                    arrays[name] = Stored(*header, partial(load, member.filename))
+    return arrays
+
+
+def _mapped(path: str, offset: int, form: Form, order: str) -> Stored:
+    """Mapped and not read, so that it may be larger than memory."""
+
+    def load() -> HostArray:
+        if not form.nbytes:
+            return np.empty(*form)
+        with explaining(path):
+            memory = np.memmap(path, np.uint8, "r", offset, form.nbytes)
+        return np.ndarray(form.shape, form.dtype, memory, order="F" if order == "F" else "C")
+
+    return Stored(form, order, load)
+
+
+def _require_size(needed: int, size: int) -> None:
+    if needed > size:
+        raise FileError(f"it is cut short: its header needs {needed:,} bytes, and it has {size:,}")

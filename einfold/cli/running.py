@@ -1,0 +1,109 @@
+"""Planning and contracting, here or on a server, with a bar if that takes long."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import einfold
+from einfold.cli.inputs import Stored
+from einfold.client.meter import Meter
+from einfold.options import read_options
+from einfold.planner.bind import bind
+from einfold.planner.dtypes import DType, read_dtype
+from einfold.planner.parse import parse
+
+if TYPE_CHECKING:
+    from einfold.client.clients import Client
+
+_TICK_SECONDS = 0.1
+# A few seconds' work. From here on it is a job, which reports progress and outlasts a restart.
+_JOB_MULTIPLY_ADDS = 10**11
+
+_Options = Mapping[str, Any]
+
+
+def checked_dtype(equation: str, operands: Sequence[Stored], options: _Options) -> DType:
+    """The result's dtype. It raises for any mistake that the files' headers show."""
+    given = dict(options)
+    dtype = read_dtype(given.pop("dtype")) if "dtype" in given else None
+    shapes, dtypes = [x.form.shape for x in operands], [x.form.dtype for x in operands]
+    return bind(parse(equation), shapes, dtypes, dtype, read_options(given)).dtype
+
+
+class Here:
+    def __init__(self, progress: bool | None) -> None:
+        self._progress = progress
+        self._activity, self._done, self._total = "planning", 0, 0
+
+    def plan(self, equation: str, operands: Sequence[Any], options: _Options) -> einfold.Plan:
+        with self._showing():
+            return einfold.plan(equation, *operands, **options, progress=self._report)
+
+    def run(self, equation: str, arrays: Sequence[Any], options: _Options) -> Any:
+        with self._showing():
+            contraction = einfold.compile(equation, *arrays, **options, progress=self._report)
+            self._activity, self._done, self._total = "contracting", 0, 0
+            return contraction(*arrays)
+
+    def _report(self, done: int, total: int) -> None:
+        self._done, self._total = done, total
+
+    @contextmanager
+    def _showing(self) -> Iterator[None]:
+        """A thread keeps the bar, so that it shows the time even of work that is one long step."""
+        is_over = threading.Event()
+
+        def keep_bar() -> None:
+            with Meter(self._progress) as meter:
+                while not is_over.wait(_TICK_SECONDS):
+                    self._show(meter)
+                self._show(meter)
+
+        thread = threading.Thread(target=keep_bar)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
+    def _show(self, meter: Meter) -> None:
+        done, total = self._done, self._total
+        if total > 1 or done:
+            is_sliced = self._activity == "contracting" and total > 1
+            meter.show(self._activity, done / total, 1, f"{done:,}/{total:,} slices" * is_sliced)
+        else:
+            meter.show(self._activity, 0, None)
+
+
+class OnServer:
+    def __init__(self, client: "Client") -> None:
+        self._client = client
+
+    def plan(self, equation: str, operands: Sequence[Any], options: _Options) -> einfold.Plan:
+        return self._client.plan(equation, *operands, **options)
+
+    def run(self, equation: str, arrays: Sequence[Any], options: _Options) -> Any:
+        client, plan = self._client, self.plan(equation, arrays, options)
+        options = {**options, "optimize": plan}
+        most = min(client.capabilities()["limits"]["max_multiply_adds"], _JOB_MULTIPLY_ADDS)
+        if plan.multiply_adds <= most:
+            return client.einsum(equation, *arrays, **options)
+        job = client.submit(equation, *arrays, **options)
+        try:
+            return job.result()
+        finally:
+            with suppress(einfold.ServiceError):  # It stops the job, or else frees its result.
+                job.cancel()
+
+
+@contextmanager
+def place(
+    server: str | None, token: str | None, progress: bool | None
+) -> Iterator[Here | OnServer]:
+    if server is None:
+        yield Here(progress)
+    else:
+        with einfold.Client(server, token, progress=progress) as client:
+            yield OnServer(client)

@@ -1,0 +1,154 @@
+import errno
+import io
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from einfold.cli import outputs
+from tests.oracle import BFLOAT16
+
+A, B = np.arange(72.0).reshape(9, 8), np.arange(56.0).reshape(7, 8).T
+READERS = {
+    "c.npy": np.load,
+    "c.npz": lambda path: dict(np.load(io.BytesIO(Path(path).read_bytes())))["result"],
+    "c.safetensors": lambda path: load_file(path)["result"],
+}
+
+
+@pytest.mark.parametrize("output", READERS)
+@pytest.mark.parametrize(
+    "files",
+    [["a.npy", "b.npy"], ["both.npz"], ["named.npz:z", "w.safetensors:b:1"], ["a=1", "w.npz"]],
+)
+def test_files_of_each_kind_go_in_and_come_out(command, files, output):
+    np.savez("both.npz", A, B)
+    np.savez_compressed("named.npz", z=A.astype(">i4"), a=B, notes="text")
+    np.savez("w.npz", weights=B)
+    save_file({"a": A, "b:1": B.astype("f4", "C")}, "w.safetensors", {"format": "np"})
+    save_file({"a": A}, "a=1")
+    assert command("run", "ij,jk->ik", *files, "-o", output) == (0, "", "")
+    assert np.array_equal(READERS[output](output), A @ B)
+
+
+def test_without_an_output_the_result_is_printed(command):
+    assert command("run", "ij,ij", "a.npy", "a.npy") == (0, f"{(A * A).sum()}\n", "")
+
+
+def test_the_output_may_be_an_input(command):
+    os.chmod("a.npy", 0o640)
+    assert command("run", "ij->ji", "a.npy", "-o", "a.npy", "--dtype", "float32").status == 0
+    assert (np.load("a.npy").dtype, os.stat("a.npy").st_mode & 0o777) == (np.float32, 0o640)
+    assert np.array_equal(np.load("a.npy"), A.T)
+
+
+@pytest.mark.parametrize("array", [A * 1j, A.astype(BFLOAT16), A[:0], A[0, 1, ...]])
+def test_safetensors_carries_what_the_library_cannot(command, array):
+    outputs.write(Path("x.safetensors"), array)
+    assert command("run", "...", "x.safetensors", "-o", "y.safetensors").status == 0
+    assert Path("y.safetensors").read_bytes() == Path("x.safetensors").read_bytes()
+
+
+def test_progress_counts_slices(command):
+    words = "ij,jk,lk->il", "a.npy", "b.npy", "b.npy", "--max-size", "16", "-o", "c.npy"
+    status, _, err = command("run", *words, "--progress")
+    assert (status, "100%" in err, "slices" in err) == (0, True, True)
+    assert np.array_equal(np.load("c.npy"), A @ B @ B.T)
+
+
+def damage():
+    whole = Path("a.npy").read_bytes()
+    Path("short.npy").write_bytes(whole[:-1])
+    Path("huge.npy").write_bytes(
+        whole.replace(b"(9, 8), }" + b" " * 14, b"(9, 800000000000000), }")
+    )
+    Path("header.npy").write_bytes(whole.replace(b"(9, 8)", b"(9, 8 "))
+    Path("empty.npy").touch()
+    Path("table.csv").write_text("1,2\n3,4\n")
+    np.save("objects.npy", np.array([{}]))
+    np.save("half.npy", A.astype(BFLOAT16))
+    np.savez("named.npz", x=A, y=B)
+    Path("short.npz").write_bytes(Path("named.npz").read_bytes()[:-30])
+    Path("bits.npz").write_bytes(Path("named.npz").read_bytes().replace(A[1].tobytes(), bytes(64)))
+    save_file({"a": A}, "w.safetensors")
+    Path("short.safetensors").write_bytes(Path("w.safetensors").read_bytes()[:-1])
+    os.mkdir("folder.npy")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["missing.npy"], "cannot read 'missing.npy': No such file"),
+        (["folder.npy"], "Is a directory"),
+        (["short.npy"], "cut short"),
+        (["huge.npy"], "cut short"),
+        (["short.safetensors"], "cut short"),
+        (["header.npy"], "cannot read 'header.npy'"),
+        (["short.npz"], "cannot read 'short.npz'"),
+        (["bits.npz:x"], "Bad CRC"),
+        (["empty.npy"], "not a .npy, .npz or safetensors file"),
+        (["table.csv"], "not a .npy, .npz or safetensors file"),
+        (["objects.npy"], "not numbers"),
+        (["half.npy"], "cannot hold bfloat16"),
+        (["named.npz"], "holds 'x', 'y'; pick one"),
+        (["named.npz:z"], "no array named 'z', only 'x', 'y'"),
+        (["9x8"], "takes files"),
+        (["b.npy"], "label 'j'"),
+        (["a.npy", "-o", "c.txt"], "must end in"),
+        (["a.npy", "-o", "folder.npy"], "is a directory"),
+        (["a.npy", "-o", "nowhere/c.npy"], "cannot write 'nowhere/c.npy'"),
+        (["a.npy", "--dtype", "bfloat16"], "only a .safetensors file"),
+        (["a.npy", "--server", "localhost"], "url must be like"),
+    ],
+)
+def test_a_mistake_is_one_line_and_changes_no_file(command, words, cause):
+    damage()
+    Path("c.npy").write_text("old")
+    before = sorted(os.listdir())
+    status, out, err = command("run", "ij,jk", "-o", "c.npy", *words, "b.npy")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert cause in err
+    assert (sorted(os.listdir()), Path("c.npy").read_text()) == (before, "old")
+
+
+@pytest.mark.parametrize("mishap", ["full disk", "SIGINT", "SIGTERM"])
+def test_a_write_that_is_cut_off_leaves_the_old_file(command, monkeypatch, mishap):
+    def write_half(file, array):
+        file.write(b"half")
+        if mishap == "full disk":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        signal.raise_signal(getattr(signal, mishap))
+
+    monkeypatch.setitem(outputs._WRITERS, ".npy", write_half)
+    assert command("run", "ij,jk", "a.npy", "b.npy", "-o", "a.npy").status
+    assert sorted(os.listdir()) == ["a.npy", "b.npy"]
+    assert np.array_equal(np.load("a.npy"), A)
+
+
+def test_work_on_a_server_is_a_request_or_else_a_job(command, start_server, monkeypatch):
+    server = start_server(tokens="ada:secret", max_multiply_adds=1000)
+    remote = "--server", server.url, "-o", "c.npy"
+    assert "token" in command("run", "ij,jk", "a.npy", "b.npy", *remote).err
+    monkeypatch.setenv("EINFOLD_TOKEN", "secret")
+    assert command("run", "ij,jk", "a.npy", "b.npy", *remote) == (0, "", "")
+    assert np.array_equal(np.load("c.npy"), A @ B)
+    status, _, err = command("run", "ij,jk,lk", "a.npy", "b.npy", "b.npy", *remote, "--progress")
+    assert (status, "job" in err, server.files()) == (0, True, [])
+    assert np.array_equal(np.load("c.npy"), A @ B @ B.T)
+    assert "504 multiply-adds" in command("plan", "ij,jk", "9x8", "b.npy", *remote[:2]).out
+
+
+def test_the_examples_on_the_page_run(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/cli.md").read_text("utf-8")
+    script = "\n".join(block.partition("```")[0] for block in page.split("```sh\n")[1:])
+    names = f'python() {{ "{sys.executable}" "$@"; }}; einfold() {{ python -m einfold.cli "$@"; }}'
+    root = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run(
+        ["sh", "-ec", f"{names}\n{script}"], cwd=tmp_path, env=os.environ | root, check=True
+    )
+    assert np.load(tmp_path / "c.npy").shape == (9, 7)
