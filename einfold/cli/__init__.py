@@ -20,7 +20,7 @@ def main() -> None:
     except MemoryError as error:
         _fail(f"out of memory: {error}", 1)
     except _UsageError as error:  # type: ignore[misc]
-        _fail(f"{error.format_message()} See --help.", 2)
+        _fail(f"{error.format_message().rstrip('.')} (see --help)", 2)
 
 
 def _fail(message: str, status: int) -> None:

@@ -42,7 +42,7 @@ class Meter:
         with _lock:
             if self._task is None:
                 _display = _display or _start_display()
-                self._task = _display.add_task(activity, detail=detail)
+                self._task = _display.add_task(activity, total=total, detail=detail)
             _display.update(
                 self._task, description=activity, completed=done, total=total, detail=detail
             )
