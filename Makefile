@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint bench
+.PHONY: serve test lint bench check-install
 
 serve: .venv/installed
 	$(BIN)/einfold serve $(ARGS)
@@ -18,6 +18,9 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install -q -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+check-install:
+	$(PYTHON) -m tests.install $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
