@@ -38,7 +38,8 @@ def use_the_library():
 def use_a_cluster():
     from distributed import Client
 
-    with Client(processes=False, dashboard_address=None, host="127.0.0.1") as cluster:
+    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with Client(n_workers=1, **loopback) as cluster:
         got = einfold.einsum("ij,jk,lk->il", A, B, B, max_size=500, executor=cluster)
     assert np.array_equal(got, A @ B @ B.T)
 
