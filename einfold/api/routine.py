@@ -39,7 +39,6 @@ class Routine:
         captured: Sequence[Any] = (),
         later: Sequence[Any] = (),
         options: ByLabel = NO_OPTIONS,
-        owned: int | None = None,
     ) -> list[Any]:
         """The inputs are in the order of the parameters. What a function `captured` on the host
         follows the others to their device."""
@@ -55,9 +54,9 @@ class Routine:
             executable, constants = self._ready(device, options)
             if device is not None:
                 inputs = [move(array, device) for array in inputs]
-            outputs = executable.run([*inputs, *constants], owned)
+            outputs = executable.run([*inputs, *constants])
         if device is None:  # As einsum does, it gives a NumPy scalar for a result without axes.
-            outputs[:owned] = [x if x.ndim else x[()] for x in outputs[:owned]]
+            return [x if x.ndim else x[()] for x in outputs]
         return outputs
 
 

@@ -1,11 +1,11 @@
 """`vmap`, `grad`, `vjp` and `jvp`. Each traces its function and transforms the graph."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import Any, NamedTuple
 
 from einfold.api.program import traced
-from einfold.api.routine import Routine, plan_tree, transformed
+from einfold.api.routine import plan_tree, transformed
 from einfold.errors import ArgumentError, DTypeError, ShapeError
 from einfold.planner.dtypes import working_dtype
 from einfold.program import derivatives
@@ -115,32 +115,6 @@ def stop_gradient(x: Any) -> Any:
     return nest.filled(
         StopGradient()(each) if isinstance(each, Tracer) else each for each in leaves
     )
-
-
-def pullback(
-    fn: _Function, primals: Any, wanted: Sequence[int]
-) -> tuple[Any, list[Any], Callable[[Sequence[Any], Any], list[Any]]]:
-    """`vjp` for a framework whose cotangent comes later: the value, the residuals, and a function
-    from those and the cotangent to the cotangents of the inexact primals at `wanted`.
-
-    A residual may be a view of a primal or of the value, and may be read-only.
-    """
-    call = _Call.of(fn, primals)
-    forward, backward = _two_passes(call.graph, tuple(wanted))
-    results, forms = call.results, call.graph.results
-    outputs = forward(call.arrays, call.captured, owned=len(forms))
-
-    def pull(residuals: Sequence[Any], cotangent: Any) -> list[Any]:
-        seeds = _matched(results.leaves_of(cotangent, "the cotangent"), forms, "cotangent")
-        return backward([*seeds.values(), *residuals])
-
-    return results.filled(iter(outputs)), outputs[len(forms) :], pull
-
-
-@lru_cache(maxsize=128)
-def _two_passes(graph: Graph, wanted: tuple[int, ...]) -> tuple[Routine, Routine]:
-    forward, backward = derivatives.in_two_passes(graph, plan_tree, wanted)
-    return Routine(*forward), Routine(backward)
 
 
 class _Call(NamedTuple):

@@ -1,14 +1,12 @@
 """Derivatives, as functions from a graph to a graph. Reverse mode transposes forward mode."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from einfold.program.graph import (
     Closure,
     Graph,
     Step,
     ancestry,
-    close,
     repeat,
     trace,
     variables,
@@ -41,8 +39,8 @@ def pulled_back(graph: Graph, plan: Planner, varying: Sequence[int]) -> Closure:
     count = len(graph.inputs)
 
     def function(*given: Tracer) -> list[Tracer]:
-        linear = _Linearised.of(graph, plan, given[:count], varying)
-        return linear.results + linear.transposed(given[count:])
+        results, cotangents = _backwards(graph, plan, given[:count], varying, given[count:])
+        return results + cotangents
 
     return trace(function, [*graph.inputs, *(form for form in graph.results if form.is_inexact)])
 
@@ -51,55 +49,41 @@ def gradient(graph: Graph, plan: Planner, varying: Sequence[int]) -> Closure:
     """From the inputs to the gradients of the one output. That itself is not computed."""
 
     def function(*inputs: Tracer) -> list[Tracer]:
-        linear = _Linearised.of(graph, plan, inputs, varying)
-        return linear.transposed([astype(1, linear.results[0].dtype)])
+        return _backwards(graph, plan, inputs, varying, [astype(1, graph.results[0].dtype)])[1]
 
     return trace(function, graph.inputs)
 
 
-def in_two_passes(graph: Graph, plan: Planner, varying: Sequence[int]) -> tuple[Closure, Graph]:
-    """`pulled_back` for cotangents that come later. The first pass gives the outputs and then the
-    residuals. The second takes the cotangents and then the residuals."""
-    level, inputs = variables(graph.inputs)
-    linear = _Linearised.of(graph, plan, inputs, varying)
-    later, cotangents = variables(form for form in graph.results if form.is_inexact)
-    backward = close(later, cotangents, linear.transposed(cotangents))
-    return close(level, inputs, [*linear.results, *backward.captured]), backward.graph
+def _backwards(
+    graph: Graph,
+    plan: Planner,
+    inputs: Sequence[Tracer],
+    varying: Sequence[int],
+    cotangents: Sequence[Tracer],
+) -> tuple[list[Tracer], list[Tracer]]:
+    """The results, and the cotangents of the inputs at `varying`.
 
+    The tangents get a level of their own, which marks the operations that are linear in them.
+    Conjugating at both ends gives PyTorch's convention, with no conjugates in between.
+    """
+    level, sources = variables(inputs[at].form for at in varying)
+    duals = _linearise(graph, plan, inputs, dict(zip(varying, sources)))
+    sums: dict[int, Tracer] = {}
 
-class _Linearised(NamedTuple):
-    """The tangents of the results, as expressions in variables of a level of their own."""
+    def add(node: Tracer, cotangent: Tracer) -> None:
+        sums[node.serial] = sums.get(node.serial, ZERO) + _summed_to(cotangent, node.form)
 
-    results: list[Tracer]
-    level: int
-    sources: list[Tracer]
-    tangents: list[Tangent]
-
-    @classmethod
-    def of(
-        cls, graph: Graph, plan: Planner, inputs: Sequence[Tracer], varying: Sequence[int]
-    ) -> "_Linearised":
-        level, sources = variables(inputs[at].form for at in varying)
-        duals = _linearise(graph, plan, inputs, dict(zip(varying, sources)))
-        tangents = [tangent for result, tangent in duals if result.form.is_inexact]
-        return cls([result for result, _ in duals], level, sources, tangents)
-
-    def transposed(self, cotangents: Sequence[Tracer]) -> list[Tracer]:
-        """Conjugating at both ends gives PyTorch's convention, with no conjugates in between."""
-        sums: dict[int, Tracer] = {}
-
-        def add(node: Tracer, cotangent: Tracer) -> None:
-            sums[node.serial] = sums.get(node.serial, ZERO) + _summed_to(cotangent, node.form)
-
-        seeds = [(node, seed) for node, seed in zip(self.tangents, cotangents) if node is not ZERO]
-        for node, seed in seeds:
-            add(node, seed.conj())
-        operations, _ = ancestry([node for node, _ in seeds], self.level)
-        for node in reversed(operations):
-            for at, operand in enumerate(node.operands):
-                if operand.level == self.level:
-                    add(operand, node.primitive.transpose(sums[node.serial], node.operands, at))
-        return [sums[x.serial].conj() if x.serial in sums else zeros(x.form) for x in self.sources]
+    tangents = [tangent for result, tangent in duals if result.form.is_inexact]
+    seeds = [(node, seed) for node, seed in zip(tangents, cotangents) if node is not ZERO]
+    for node, seed in seeds:
+        add(node, seed.conj())
+    operations, _ = ancestry([node for node, _ in seeds], level)
+    for node in reversed(operations):
+        for at, operand in enumerate(node.operands):
+            if operand.level == level:
+                add(operand, node.primitive.transpose(sums[node.serial], node.operands, at))
+    found = [sums[x.serial].conj() if x.serial in sums else zeros(x.form) for x in sources]
+    return [result for result, _ in duals], found
 
 
 def _linearise(

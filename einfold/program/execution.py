@@ -93,12 +93,9 @@ class Executable:
         ]
 
     def run(
-        self,
-        inputs: Sequence[Array],
-        owned: int | None = None,
-        after_step: Callable[[int], None] | None = None,
+        self, inputs: Sequence[Array], after_step: Callable[[int], None] | None = None
     ) -> list[Array]:
-        """The outputs. They are new arrays, or only the first `owned` are if that is given."""
+        """The outputs, as new arrays. `after_step` takes the number of steps that are done."""
         values = list(inputs)
         try:
             with np.errstate(all="ignore"):  # As silent as einsum, and as a GPU.
@@ -113,12 +110,7 @@ class Executable:
                         values[number] = None
                     if after_step:
                         after_step(len(values) - len(inputs))
-            return [
-                values[number].copy()
-                if is_copied and (owned is None or at < owned)
-                else values[number]
-                for at, (number, is_copied) in enumerate(self._outputs)
-            ]
+            return [values[n].copy() if is_copied else values[n] for n, is_copied in self._outputs]
         except MemoryError as error:
             if isinstance(error, EinfoldError):
                 raise

@@ -154,7 +154,7 @@ def zeros(form: Form) -> Tracer:
     return np.broadcast_to(as_tracer(np.zeros((), form.dtype)), form.shape)  # type: ignore
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def checked_form(primitive: Primitive, *operands: Form) -> Form:
     return require_possible(primitive.infer(*operands), f"the result of {primitive.name}")
 

@@ -16,7 +16,14 @@ from einfold.program.primitives.einsum import Contracting
 from einfold.schemas.forms import Form, HostArray, checked_form
 from einfold.server.body import Body
 from einfold.server.budget import Budget, Share
-from einfold.server.programs import ProgramCost, ProgramSpec, assess_program, run_program
+from einfold.server.programs import (
+    LONG_PROGRAMS_KEPT,
+    LONG_STEPS,
+    ProgramCost,
+    ProgramSpec,
+    assess_program,
+    run_program,
+)
 from einfold.server.settings import Settings
 from einfold.server.spec import Cost, Spec, assess, contract, on_host, prepare
 from einfold.server.workers import WorkerDiedError, Workers
@@ -61,6 +68,7 @@ class Engine:
         self._heavy = ThreadPoolExecutor(settings.max_running, "einfold-heavy")
         self._workers = Workers()
         self._costs: dict[Spec | ProgramSpec, Cost | ProgramCost] = {}
+        self._long_costs: dict[Spec | ProgramSpec, Cost | ProgramCost] = {}
         self._tiny: dict[Spec, Contraction] = {}
         # Calls that differ only in their data have the same header.
         self._decode_header = lru_cache(_CALLS_KEPT)(self._decode)
@@ -114,8 +122,10 @@ class Engine:
     async def cost(self, spec: Any, body: Body) -> Any:
         """The `Cost` of a `Spec`, or the `ProgramCost` of a `ProgramSpec`."""
         planner: Any = assess if isinstance(spec, Spec) else assess_program
-        cost = self._costs.get(spec) or await self.search(planner, spec, body)
-        _remember(self._costs, spec, cost)
+        is_long = isinstance(spec, ProgramSpec) and len(spec.graph.steps) > LONG_STEPS
+        costs = self._long_costs if is_long else self._costs
+        cost = costs.get(spec) or await self.search(planner, spec, body)
+        _remember(costs, spec, cost, LONG_PROGRAMS_KEPT if is_long else _CALLS_KEPT)
         return cost
 
     def memory_needed(self, operand_bytes: int, working_bytes: int, *results: Form) -> int:
@@ -216,8 +226,10 @@ def _is_quick(spec: Spec | ProgramSpec) -> bool:
     )
 
 
-def _remember(latest: dict[_Spec, _Value], spec: _Spec, value: _Value) -> None:
+def _remember(
+    latest: dict[_Spec, _Value], spec: _Spec, value: _Value, most: int = _CALLS_KEPT
+) -> None:
     latest.pop(spec, None)
     latest[spec] = value
-    if len(latest) > _CALLS_KEPT:
+    if len(latest) > most:
         del latest[next(iter(latest))]

@@ -25,9 +25,12 @@ from einfold.server.settings import Settings
 from einfold.server.spec import device_for, on_host
 
 _EXHAUSTIVE = ("optimal", "branch-all")  # opt_einsum's searches that take factorial time.
+LONG_STEPS = 256
+LONG_PROGRAMS_KEPT = 2
+"""Each may take a hundred megabytes."""
 _PROGRAMS_KEPT = 64
 _REPORTS = 100  # Of a job's progress. Each waits for the GPU.
-_loaded = lru_cache(_PROGRAMS_KEPT)(load)
+_load_short, _load_long = (lru_cache(kept)(load) for kept in (_PROGRAMS_KEPT, LONG_PROGRAMS_KEPT))
 
 
 class ProgramSpec(NamedTuple):
@@ -114,7 +117,8 @@ def run_program(
     device = device_for(backend)
     with current(device):
         placed = [move(operand, device) for operand in operands]
-        outputs = _loaded(graph, device).run(placed, after_step=after_step)
+        loader = _load_long if len(graph.steps) > LONG_STEPS else _load_short
+        outputs = loader(graph, device).run(placed, after_step=after_step)
         return [on_host(outputs.pop(0)) for _ in graph.outputs]
 
 

@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import einfold
 from benchmarks.programs import multiply_adds
 from einfold import Program, einsum, grad, jvp, vjp, vmap
-from einfold.api.transforms import pullback
 from tests import loops
 from tests.oracle import BFLOAT16
 
@@ -169,21 +168,6 @@ def test_grad_of_vmap_and_of_containers_with_unused_members():
     got = grad(lambda word, p: vmap(lambda x: (x @ p[word]) ** 2)(xs).sum(), -1)("w", named)
     assert_array_equal(got["w"], 2 * xs.sum(1) @ xs)
     assert_array_equal(got["unused"], [np.zeros(3)])
-
-
-def test_a_pullback_keeps_what_its_second_pass_needs(on_device):
-    rng = np.random.default_rng(0)
-    a, b, c, weights = rng.normal(size=(4, 3, 3)) + 1j * rng.normal(size=(4, 3, 3))
-
-    def function(*operands):
-        return np.tanh(einsum("ij,jk,kl->il", *operands))
-
-    def in_two_passes(weights, *primals):
-        value, residuals, pull = pullback(function, primals, [0, 2])
-        return [value, *pull(residuals, weights)]
-
-    value, cotangents = vjp(function, (a, b, c), weights)
-    assert_allclose(on_device(in_two_passes, weights, a, b, c), [value, *cotangents[::2]])
 
 
 @pytest.mark.parametrize(

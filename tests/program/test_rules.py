@@ -1,10 +1,15 @@
 """Every rule against an oracle that uses none: NumPy, a Python loop, or finite differences."""
 
+from collections import defaultdict
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import einfold
+from benchmarks.report import table
+from einfold.api.routine import transformed
 from einfold.program.primitive import PRIMITIVES, RULES, manifest
 from tests.program.cases import RECIPES, draw
 
@@ -113,8 +118,6 @@ def test_vmap_of_grad_agrees_with_a_loop(name, on_device):
 
 def test_the_cases_exercise_every_rule_that_the_manifest_claims(monkeypatch):
     """It traces what the tests above run, and notes each rule that is called."""
-    from einfold.api.routine import transformed
-
     claims = {
         (n, rule) for n, row in manifest().items() for rule in row if row[rule] == "supported"
     }
@@ -137,3 +140,27 @@ def test_the_cases_exercise_every_rule_that_the_manifest_claims(monkeypatch):
         einfold.Program.trace(einfold.vmap(gradient, -1), *stacked)
         einfold.Program.trace(lambda *x: einfold.vjp(gradient, x, weights), *case.arguments)  # noqa: B023
     assert claims - called == set()
+
+
+def manifest_table():
+    """Primitives with the same entries share a row."""
+    rows = defaultdict(list)
+    for name, row in manifest().items():
+        rows[tuple(row.values())].append(f"`{name}`")
+    return table(
+        ["Primitives", *map(str.title, RULES)], ([", ".join(v), *k] for k, v in rows.items())
+    )
+
+
+def test_the_docs_print_the_manifest():
+    assert manifest_table() in (Path(__file__).parents[2] / "docs/programs.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_a_rule_that_the_manifest_does_not_claim_raises(name):
+    kind, row = PRIMITIVES[name], manifest()[name]
+    assert row["evaluation"] == row["batching"] == "supported"
+    for rule in [rule for rule in row if row[rule] != "supported"]:
+        assert row[rule] in ("does not apply", "refused")
+        with pytest.raises(einfold.TraceError, match=f"{name} has no {rule} rule: it"):
+            getattr(kind, RULES[rule])(object.__new__(kind), None, None, None)

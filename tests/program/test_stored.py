@@ -19,7 +19,7 @@ AT = np.array([[2, -1, 0]])
 
 
 def everything(named, at):
-    """The function that version-1.json was traced from. It has every primitive."""
+    """The function that version-1.json was traced from. It has every primitive of that version."""
 
     def loss(x):
         y = np.exp(np.sin(x)) ** x - np.log(x) / np.sqrt(x) + np.tanh(-np.cos(x)) % 0.4
@@ -36,7 +36,6 @@ def everything(named, at):
 
 
 def test_a_program_stored_in_version_1_still_runs():
-    assert {step["primitive"] for step in json.loads(VERSION_1)["steps"]} == set(PRIMITIVES)
     (value, nothing), gradient = Program.from_json(VERSION_1)({"x": X}, AT)
     (expected, _), slope = everything({"x": X}, AT)
     assert nothing is None
@@ -109,16 +108,18 @@ def places(value, path=()):
             yield from places(member, (*path, key))
 
 
-def test_a_damaged_step_is_refused_or_else_gives_what_it_claims(count=1500):
+def test_a_damaged_step_is_refused_or_else_gives_what_it_claims():
     whole, rng = json.loads(VERSION_1), random.Random(0)
     forms = [
         {k: x[k] for k in ("shape", "dtype")}
         for n in ("inputs", "constants", "steps")
         for x in whole[n]
     ]
-    by_name = {name: [s for s in whole["steps"] if s["primitive"] == name] for name in PRIMITIVES}
+    by_name = {}
+    for step in whole["steps"]:
+        by_name.setdefault(step["primitive"], []).append(step)
     odd = [None, True, -1, 0, 1, 2, 3, 2**62, 2**70, 0.5, "", "bool", "int8", [], {}, [[]], [0, 0]]
-    for _ in range(count):
+    for _ in range(1500):
         step = rng.choice(by_name[rng.choice(list(by_name))])
         arity = len(step["operands"])
         document = copy.deepcopy(
