@@ -49,7 +49,7 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     metrics = Metrics(service)
-    app.add_middleware(Gate, service.settings, metrics)
+    app.add_middleware(Gate, settings=service.settings, metrics=metrics)
     app.include_router(router)
 
     @app.head("/healthz", include_in_schema=False)
