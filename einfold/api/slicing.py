@@ -18,6 +18,7 @@ from einfold.planner.lowering import Schedule
 from einfold.planner.plan import Plan, SavedOrder, describe
 from einfold.planner.slicing.fit import Limits, fit
 from einfold.planner.slicing.lower import Slices
+from einfold.planner.slicing.sharing import widths_to_share
 from einfold.planner.slicing.split import Sliceable, axes_of
 from einfold.planner.windows.order import unsliceable
 from einfold.progress import reporting
@@ -71,11 +72,18 @@ def _within(
     if runs_whole and not options.is_watched:
         return whole
     source, views = _sliceable(whole, schedule, forms, streams)
-    given = saved or [(label, 1) for label in blueprint.sliced if not runs_whole]
+    if runs_whole:
+        given = {} if options.executor is None else widths_to_share(source)
+    else:
+        given = dict(saved) or dict.fromkeys(blueprint.sliced, 1)
     free = {n for tensor in source.problem.operands for n in tensor.strides} - source.whole
     slices = fit(
         source,
-        {label: min(width, network.sizes[label]) for label, width in given if label in free},
+        {
+            label: min(width, network.sizes[label])
+            for label, width in given.items()
+            if label in free
+        },
         Limits(nbytes, options.max_size),
         target_of(blueprint.backend),
         is_pinned=bool(saved) or runs_whole,

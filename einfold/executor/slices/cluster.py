@@ -54,6 +54,7 @@ class ClusterExecutable:
 
     def run(self, operands: Sequence[Array], result: Array, report: Report) -> None:
         from distributed import KilledWorker
+        from distributed.comm import CommClosedError
 
         source = self._slices.source
         arrays = {}
@@ -66,7 +67,7 @@ class ClusterExecutable:
         for _ in range(_ATTEMPTS):
             try:
                 return run.attempt(self._errand, self._once, arrays)
-            except (CancelledError, KilledWorker, remote.AbandonedError) as error:
+            except (CancelledError, CommClosedError, KilledWorker, remote.AbandonedError) as error:
                 cause = error
                 self._count_threads()
         raise DeviceError(f"the cluster lost the work {_ATTEMPTS} times: {cause}")

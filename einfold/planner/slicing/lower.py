@@ -113,6 +113,8 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     if target.is_gpu:  # Each schedule's graph keeps a workspace, and a table of addresses after it.
         workspaces = [n + _ADDRESS_BYTES * (len(problem.operands) + 2) for n in workspaces]
         peak = sum(turns(n, _GPU_GRANULE_BYTES) * _GPU_GRANULE_BYTES for n in held + workspaces)
+    elif any(pairing.windowing for pairing in problem.pairings):
+        peak = sum(held + workspaces)  # Each one's memory is kept for its next run.
     else:  # They take turns in one workspace.
         peak = sum(held) + max(workspaces)
     return Slices(source, widths, tuple(once), passes, ragged, result, buffers, sums, peak)

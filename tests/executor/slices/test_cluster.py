@@ -60,6 +60,13 @@ def test_every_worker_takes_slices_and_nothing_is_left_behind(cluster):
     wait_until(lambda: is_idle(cluster))
 
 
+def test_a_large_contraction_is_shared_out_without_a_limit(cluster):
+    a, b = (random_array(np.random.default_rng(n), (1001, 1001), "f4") for n in range(2))
+    contraction = einfold.compile("ij,jk->ik", a, b, executor=cluster)
+    assert contraction.plan.sliced_labels == ["i"]
+    assert_same(contraction(a, b), a @ b)
+
+
 def test_an_interrupted_call_stops_its_tasks(cluster):
     def interrupt(*_):
         raise KeyboardInterrupt
