@@ -15,6 +15,7 @@ from einfold.api.placement import device_of, is_cupy, move
 from einfold.api.routine import Routine
 from einfold.errors import ArgumentError, ShapeError, TraceError
 from einfold.planner.dtypes import read_dtype, require_cast
+from einfold.program.checks import integers
 from einfold.program.graph import trace
 from einfold.program.primitives import indexing, shapes
 from einfold.program.promotion import number_as
@@ -59,7 +60,7 @@ def stack(
 
 def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
     """The parts between the given positions along `axis`, or so many equal parts."""
-    cuts = shapes.integers(indices_or_sections, "indices_or_sections")
+    cuts = integers(indices_or_sections, "indices_or_sections")
     given = cuts if np.ndim(indices_or_sections) else cuts[0]
     return _apply(shapes.split, (ary,), indices_or_sections=given, axis=axis)
 

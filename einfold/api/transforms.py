@@ -10,10 +10,10 @@ from einfold.errors import ArgumentError, DTypeError, ShapeError
 from einfold.planner.dtypes import working_dtype
 from einfold.program import derivatives
 from einfold.program.batching import batched
+from einfold.program.checks import integers, read_axis
 from einfold.program.graph import Graph
 from einfold.program.nests import LEAF, Nest, flatten, row
 from einfold.program.primitives.elementwise import StopGradient
-from einfold.program.primitives.shapes import integers, read_axis
 from einfold.program.tracer import Form, Tracer, as_numbers, form_of
 
 _Function = Callable[..., Any]

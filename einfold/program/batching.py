@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from einfold.errors import ShapeError
+from einfold.program.checks import read_axis
 from einfold.program.graph import Closure, Graph, Step, interpret, repeat, trace
-from einfold.program.primitives.shapes import broadcast_to, move_axis, read_axis
+from einfold.program.primitives.shapes import broadcast_to, move_axis
 from einfold.program.tracer import Form, Tracer
 
 Axes = Sequence[int | None]

@@ -14,11 +14,12 @@ from einfold.planner.order.goal import Goal
 from einfold.planner.order.paths import path_from_tree
 from einfold.planner.order.search import choose_order, read_strategy
 from einfold.planner.parse import Equation, parse
+from einfold.program.checks import read_axes
 from einfold.program.graph import Step, repeat
 from einfold.program.primitive import checked_form
 from einfold.program.primitives.einsum import STORED_OPTIONS, Einsum
 from einfold.program.primitives.elementwise import where
-from einfold.program.primitives.shapes import broadcast_to, read_axes, reshape
+from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype
 from einfold.program.subscripts import has_window, subscripts_of
 from einfold.program.tracer import Form, Tracer, as_tracer, provides

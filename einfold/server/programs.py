@@ -1,5 +1,6 @@
 """A program without its data: what it may be, what it costs, and running it."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -18,7 +19,7 @@ from einfold.program.graph import Graph
 from einfold.program.nests import Nest
 from einfold.program.planning import planned
 from einfold.program.primitives.einsum import Contracting
-from einfold.program.stored import from_document, open_document
+from einfold.program.stored import Stored, from_document, open_document
 from einfold.program.tracer import form_of
 from einfold.schemas.forms import Form, HostArray
 from einfold.server.settings import Settings
@@ -29,6 +30,7 @@ LONG_STEPS = 256
 LONG_PROGRAMS_KEPT = 2
 """Each may take a hundred megabytes."""
 _PROGRAMS_KEPT = 64
+_MOST_TEXT_KEPT = 2**17  # Characters: what a short program takes, unless it has large constants.
 _REPORTS = 100  # Of a job's progress. Each waits for the GPU.
 _load_short, _load_long = (lru_cache(kept)(load) for kept in (_PROGRAMS_KEPT, LONG_PROGRAMS_KEPT))
 
@@ -60,9 +62,11 @@ def read_program(
     document: Mapping[str, Any], count: int, given: Mapping[str, Any], settings: Settings
 ) -> tuple[ProgramSpec, Sequence[HostArray]]:
     """Also returns its constants. `count` is the number of the request's operands."""
-    if isinstance(steps := document.get("steps"), list):
-        settings.require("max_program_steps", len(steps), "the program has {} steps")
-    graph, constants, _, results = from_document(document)
+    length = len(steps) if isinstance(steps := document.get("steps"), list) else 0
+    settings.require("max_program_steps", length, "the program has {} steps")
+    text = json.dumps(document) if length <= LONG_STEPS else ""
+    is_short = 0 < len(text) <= _MOST_TEXT_KEPT
+    graph, constants, _, results = _checked(text) if is_short else from_document(document)
     settings.require("max_operands", len(graph.inputs), "the program has {} inputs")
     settings.require("max_operands", len(graph.outputs), "the program has {} outputs")
     if count != (expected := len(graph.inputs) - len(constants)):
@@ -79,6 +83,12 @@ def read_program(
             require_allowed({**options, **primitive.options}, len(operands), settings)
     settings.require("max_equation_length", labels, "the equations' lengths add up to {}")
     return ProgramSpec(graph, results, (), options), constants
+
+
+@lru_cache(maxsize=_PROGRAMS_KEPT)
+def _checked(text: str) -> Stored:
+    """Programs repeat, and checking one takes longer than running it on small operands."""
+    return from_document(json.loads(text))
 
 
 def require_allowed(options: Mapping[str, Any], count: int, settings: Settings) -> None:

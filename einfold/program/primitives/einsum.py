@@ -18,10 +18,11 @@ from einfold.planner.dtypes import is_half, working_dtype
 from einfold.planner.order.paths import Path, tree_from_path
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import parse
+from einfold.program.checks import same_dtype
 from einfold.program.primitive import ZERO, Machine, Planner, Primitive, Tangent
 from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.selection import SELECTING, is_plain, made_plain, selected_tangent
-from einfold.program.primitives.shapes import broadcast_to, reshape, same_dtype, transpose
+from einfold.program.primitives.shapes import broadcast_to, reshape, transpose
 from einfold.program.promotion import astype
 from einfold.program.subscripts import Subscripts, Term, has_window, labels_of
 from einfold.program.tracer import Form, Tracer

@@ -9,6 +9,7 @@ import numpy as np
 from einfold.errors import DTypeError
 from einfold.executor.backend import Array
 from einfold.planner.dtypes import require_cast
+from einfold.program.checks import broadcast_shapes, same_dtype
 from einfold.program.primitive import (
     DISCRETE,
     NOT_LINEAR,
@@ -20,7 +21,7 @@ from einfold.program.primitive import (
     Tangent,
     zeros,
 )
-from einfold.program.primitives.shapes import broadcast_shapes, same_dtype, with_rank
+from einfold.program.primitives.shapes import with_rank
 from einfold.program.promotion import astype, loop_dtypes, promoted
 from einfold.program.tracer import Form, Tracer, as_tracer, provides
 

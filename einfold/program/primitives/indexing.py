@@ -14,16 +14,10 @@ from einfold.errors import DTypeError, IndexingError, OptionError, ShapeError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import require_cast, working_dtype
+from einfold.program.checks import broadcast_shapes, read_axis, require_axis, same_dtype
 from einfold.program.primitive import Linear, Machine, zeros
 from einfold.program.primitives.elementwise import where
-from einfold.program.primitives.shapes import (
-    broadcast_shapes,
-    broadcast_to,
-    read_axis,
-    require_axis,
-    reshape,
-    same_dtype,
-)
+from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype, promoted
 from einfold.program.tracer import Form, Tracer, as_tracer, is_weak, provides
 

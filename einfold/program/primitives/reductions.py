@@ -10,8 +10,9 @@ import numpy as np
 from einfold.errors import ShapeError
 from einfold.executor.backend import Array
 from einfold.planner.dtypes import working_dtype
+from einfold.program.checks import read_axes, require_axis
 from einfold.program.primitive import NOT_LINEAR, Lack, Machine, Primitive, Tangent
-from einfold.program.primitives.shapes import read_axes, require_axis, reshape
+from einfold.program.primitives.shapes import reshape
 from einfold.program.promotion import astype
 from einfold.program.tracer import Form, Tracer, provides
 

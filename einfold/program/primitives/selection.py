@@ -17,10 +17,11 @@ from einfold.executor.backend import Array
 from einfold.planner.bind import Labels
 from einfold.planner.lowering import dense_strides
 from einfold.planner.semiring import SEMIRINGS
+from einfold.program.checks import same_dtype
 from einfold.program.primitive import ZERO, Machine, Primitive, Tangent
 from einfold.program.primitives.elementwise import StopGradient, where
 from einfold.program.primitives.indexing import positions
-from einfold.program.primitives.shapes import broadcast_to, same_dtype
+from einfold.program.primitives.shapes import broadcast_to
 from einfold.program.promotion import astype
 from einfold.program.subscripts import Subscripts, Term, has_window, labels_of
 from einfold.program.tracer import Form, Tracer
@@ -75,7 +76,8 @@ class Select(Primitive):
         )
         at_once = min(terms, max(terms // max(places, 1), _GPU_TERMS_AT_ONCE))
         words = 2 * places + at_once * (len(operands) + len(self.subscripts.sizes))
-        return terms * len(operands), result.nbytes + words * _INDEX_BYTES
+        copies = sum(form.nbytes for form in (result, *operands[1:]))
+        return terms * len(operands), copies + words * _INDEX_BYTES
 
     def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
         """Transposed, it searches only where the cotangent is not zero: from a scalar result, that
@@ -98,13 +100,13 @@ class Select(Primitive):
         def select(values: Array, *factors: Array) -> Array:
             result = xp.zeros([sizes[label] for label in target], values.dtype)
             wanted = xp.flatnonzero(values != 0) if self.is_transposed else xp.arange(places)
+            tables = [factor.transpose(order) for factor, order in zip(factors, orders)]
+            # Rows that are read many times are worth making contiguous.
+            tables = [x.copy() if len(wanted) * width > 2 * x.size else x for x in tables]
             for start in range(0, len(wanted), chunk):
                 some = wanted[start : start + chunk]
                 at = unravel(some, kept)
-                rows = (
-                    factor.transpose(order)[tuple(map(at.get, labels))].reshape(-1, width)
-                    for factor, order, labels in zip(factors, orders, own)
-                )
+                rows = (x[tuple(map(at.get, n))].reshape(-1, width) for x, n in zip(tables, own))
                 products = reduce(times, rows)
                 best = find(products, axis=1)
                 is_possible = products[xp.arange(len(some)), best] != semiring.zero

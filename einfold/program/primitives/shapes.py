@@ -4,15 +4,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
-from operator import index, itemgetter, methodcaller
+from operator import itemgetter, methodcaller
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from einfold.errors import ArgumentError, AxisError, IndexingError, ShapeError, TraceError
+from einfold.errors import IndexingError, ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
-from einfold.planner.dtypes import DType, read_dtype, require_cast
+from einfold.planner.dtypes import read_dtype, require_cast
+from einfold.program.checks import (
+    broadcast_shapes,
+    integers,
+    read_axes,
+    read_axis,
+    require_axis,
+    same_dtype,
+)
 from einfold.program.primitive import Linear, Machine, Primitive
 from einfold.program.promotion import astype, common_dtype
 from einfold.program.tracer import Form, Tracer, as_tracer, provides
@@ -184,54 +192,6 @@ class Concatenate(Linear):
     def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
         start = sum(x.shape[self.axis] for x in operands[:position])
         return _part(cotangent, self.axis, start, start + operands[position].shape[self.axis])
-
-
-def same_dtype(first: Form, *others: Form) -> DType:
-    for form in others:
-        require_cast(form.dtype, first.dtype, "no", "an operand")
-    return first.dtype
-
-
-def broadcast_shapes(*shapes: Shape) -> Shape:
-    """NumPy's own takes only 32 axes."""
-    rank = max(map(len, shapes))
-    lengths = [set(n) - {1} for n in zip(*((1,) * (rank - len(s)) + s for s in shapes))]
-    if any(len(each) > 1 for each in lengths):
-        raise ShapeError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together")
-    return tuple(max(each, default=1) for each in lengths)
-
-
-def integers(given: Any, owner: str) -> tuple[int, ...]:
-    """One integer or several, as a tuple."""
-    try:
-        is_several = hasattr(given, "__iter__") and getattr(given, "ndim", None) != 0
-        return tuple(map(index, given if is_several else [given]))
-    except TraceError:
-        raise
-    except TypeError:
-        raise ArgumentError(f"{owner} must be given in integers, not as {given!r}") from None
-
-
-def read_axes(given: Any, rank: int) -> tuple[int, ...]:
-    axes = integers(given, "an axis")
-    for axis in axes:
-        if not -rank <= axis < rank:
-            raise AxisError(f"axis {axis} is out of range for an array with {rank} axes")
-    return tuple(axis % rank for axis in axes)
-
-
-def read_axis(given: Any, rank: int) -> int:
-    if type(given) is int and 0 <= given < rank:
-        return given
-    if isinstance(given, tuple | list):
-        raise ArgumentError(f"axis must be one integer, not {given!r}")
-    return read_axes(given, rank)[0]
-
-
-def require_axis(axis: int, shape: Shape) -> int:
-    if not 0 <= axis < len(shape):
-        raise AxisError(f"shape {shape} has no axis {axis}")
-    return axis
 
 
 def with_rank(x: Tracer, rank: int) -> Tracer:
