@@ -1,4 +1,4 @@
-"""Time whole programs of PySCF, quimb and TensorLy, with and without einfold under them.
+"""Time whole programs of PySCF, quimb, TensorLy and PyTorch, with and without einfold under them.
 
 Every timing is the first run in a fresh process, so it includes all of einfold's planning.
 """
@@ -44,7 +44,9 @@ def _row(name: str, rounds: int) -> list[str]:
     runs = [(has_einfold, blas) for blas in ({}, tuned) for has_einfold in (False, True)]
     outcomes = [[_in_a_new_process(name, *run) for run in runs] for _ in range(rounds)]
     (answer, _), *others = (outcome for each in outcomes for outcome in each)
-    if not all(cmath.isclose(answer, other, rel_tol=1e-7) for other, _ in others):
+    if not all(
+        cmath.isclose(answer, other, rel_tol=PROGRAMS[name].tolerance) for other, _ in others
+    ):
         raise SystemExit(f"{name}: the answers differ: {outcomes}")
     theirs, ours, theirs_tuned, ours_tuned = (min(t for _, t in run) for run in zip(*outcomes))
     ratios = theirs / ours, min(theirs, theirs_tuned) / min(ours, ours_tuned)
@@ -62,7 +64,7 @@ def _in_a_new_process(name: str, has_einfold: bool, blas: dict[str, str]) -> tup
 def _time(name: str, has_einfold: bool) -> tuple[complex, float]:
     warnings.simplefilter("ignore")  # cotengra recommends its optional libraries.
     program = PROGRAMS[name]
-    if has_einfold:
+    if has_einfold and program.host:
         getattr(einfold.integrations, program.host).install()
     program.warm_up(has_einfold)()
     run = program.set_up(has_einfold)
