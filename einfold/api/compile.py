@@ -35,7 +35,7 @@ def compile(
     `constants` maps positions in the equation to arrays, which are copied, and left out of both
     `arrays_or_shapes` and later calls. The options are `einsum`'s, apart from `out`.
     """
-    build = partial(_contraction, equation, arrays_or_shapes, dtypes, constants, options)
+    build = partial(unprepared, equation, arrays_or_shapes, dtypes, constants, options)
     if isinstance(constants, Mapping) and any(map(is_tensor, constants.values())):
         from einfold.api.pytorch.calls import with_constants
 
@@ -51,10 +51,10 @@ def plan(equation: Any, *arrays_or_shapes: Any, dtypes: Any = None, **options: A
 
     It is sliced only under `memory_limit` or `max_size`, whatever the device has room for.
     """
-    return _contraction(equation, arrays_or_shapes, dtypes, None, options, fits_device=False).plan
+    return unprepared(equation, arrays_or_shapes, dtypes, None, options, fits_device=False).plan
 
 
-def _contraction(
+def unprepared(
     equation: Any,
     given: tuple[Any, ...],
     dtypes: Any,
@@ -62,6 +62,7 @@ def _contraction(
     options: dict[str, Any],
     fits_device: bool = True,
 ) -> Contraction:
+    """It is lowered for the strides that it is first called with, or when its plan is read."""
     parsed, given = read_call(equation, given)
     dtype = options.pop("dtype", None)
     checked = read_options(options)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from einfold.api.compile import _contraction as unprepared
+from einfold.api.compile import unprepared
 from einfold.api.contraction import Contraction
 from einfold.api.placement import Device, common_device, current, is_cupy, move
 from einfold.executor.backend import Array
@@ -67,11 +67,11 @@ def transformed(transform: Callable[..., Closure], *arguments: Any) -> Routine:
 
 
 def plan_tree(primitive: Contracting, operands: Sequence[Form]) -> Tree:
-    return _contraction(None, primitive, operands)._blueprint.tree
+    return _contraction(None, primitive, operands, fits_device=False)._blueprint.tree
 
 
 def plan_of(primitive: Contracting, operands: Sequence[Form]) -> Plan:
-    return _contraction(None, primitive, operands).plan
+    return _contraction(None, primitive, operands, fits_device=False).plan
 
 
 def load(graph: Graph, device: Device) -> Executable:
@@ -86,9 +86,11 @@ def _prepare(
     return load(planned(graph, plan_tree, options), device), [move(x, device) for x in constants]
 
 
-def _contraction(device: Device, primitive: Contracting, operands: Sequence[Form]) -> Contraction:
+def _contraction(
+    device: Device, primitive: Contracting, operands: Sequence[Form], fits_device: bool = True
+) -> Contraction:
     equation, options = primitive.call
     if device is not None and options.get("backend", "auto") == "auto":
         options["backend"] = "cuda"
     shapes, dtypes = zip(*operands)
-    return unprepared(equation, shapes, dtypes, None, options)
+    return unprepared(equation, shapes, dtypes, None, options, fits_device)

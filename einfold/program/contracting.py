@@ -46,15 +46,17 @@ def einsum(
         operands = [reshape(astype(x, n.dtype), n.shape) for x, n in zip(operands, wanted)]
     if checked.boundary != "normalize":
         return repeat(step, operands)
-    primitive, dtype = cast(Einsum, step.primitive), step.form.dtype
-    terms = primitive.subscripts.terms
-    operands = [astype(x, working_dtype(dtype)) for x in operands]
-    one = astype(1, working_dtype(dtype))
-    weights = primitive(
-        *(broadcast_to(one, x.shape) if has_window(n) else x for x, n in zip(operands, terms))
+    return astype(_normalized(cast(Einsum, step.primitive), operands), step.form.dtype)
+
+
+def _normalized(einsum: Einsum, given: Sequence[Tracer]) -> Tracer:
+    """Divided by the same contraction with the windowed operand all ones, or 0 where that is 0."""
+    operands = [astype(x, working_dtype(x.dtype)) for x in given]
+    one, terms = astype(1, operands[0].dtype), einsum.subscripts.terms
+    weights = einsum(
+        *(broadcast_to(one, x.shape) if has_window(term) else x for x, term in zip(operands, terms))
     )
-    quotient = primitive(*operands) / where(weights == 0, 1, weights)
-    return astype(where(weights == 0, 0, quotient), dtype)
+    return where(weights == 0, 0, einsum(*operands) / where(weights == 0, 1, weights))
 
 
 @lru_cache(maxsize=512)

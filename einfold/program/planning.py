@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from einfold.options import ByLabel
+from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import path_from_tree
 from einfold.program.graph import Graph, repeat, trace
 from einfold.program.primitive import Planner
@@ -23,8 +24,10 @@ def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
             continue
         primitive = replace(primitive, options=ByLabel({**defaults, **primitive.options}))
         if len(operands) > 1 and not primitive.is_limited:
-            tree = plan(primitive, [forms[n] for n in operands]) if operands[2:] else ((0, 1),)
-            primitive = replace(primitive, path=path_from_tree(tree) if operands[2:] else None)
+            tree: Tree = ((0, 1),)
+            if len(operands) > 2:
+                tree = plan(primitive, [forms[n] for n in operands])
+                primitive = replace(primitive, path=path_from_tree(tree))
             if isinstance(primitive, Einsum):
                 dissections[number] = dissect(primitive, tree, operands, known)
         steps[number] = steps[number]._replace(primitive=primitive)
@@ -34,10 +37,10 @@ def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
         values = list(inputs)
         for number, step in enumerate(steps):
             operands = [values[n] for n in step.operands]
-            is_cut = cuts.get(number)
-            values.append(
-                dissections[number].cut(is_cut, *operands) if is_cut else repeat(step, operands)
-            )
+            if shared := cuts.get(number):
+                values.append(dissections[number].cut(shared, *operands))
+            else:
+                values.append(repeat(step, operands))
         return [values[number] for number in graph.outputs]
 
     return trace(function, graph.inputs).graph

@@ -86,7 +86,7 @@ def open_document(graph: Graph, results: Nest) -> dict[str, Any]:
 
 def from_document(data: Any) -> Stored:
     version = data.get("version") if isinstance(data, dict) else None
-    if type(version) is not int or version != FORMAT_VERSION:
+    if version != FORMAT_VERSION:
         raise ProgramError(
             f"the program has version {reprlib.repr(version)}, "
             f"and this einfold reads version {FORMAT_VERSION}"
@@ -168,6 +168,8 @@ def _write(value: Any) -> Any:
 def _read(kind: Any, data: Any, place: str) -> Any:
     """JSON data as a value of the type `kind`."""
     origin, parts = get_origin(kind) or kind, get_args(kind)
+    if type(data) is float and data.is_integer():  # JSON has one kind of number.
+        data = int(data)
     if origin is UnionType:  # Of a number or None, and one other type.
         plain = [part for part in parts if part is type(data)]
         return _read(plain[0] if plain else next(p for p in parts if p is not int), data, place)
@@ -183,8 +185,6 @@ def _read(kind: Any, data: Any, place: str) -> Any:
             return tuple(_read(k, x, f"{place}[{n}]") for n, (k, x) in enumerate(zip(kinds, data)))
     if origin is ByLabel and isinstance(data, dict):
         return ByLabel((k, _read_option(v, f"{place}.{k[:40]}")) for k, v in data.items())
-    if origin is int and type(data) is float and data.is_integer():  # JSON has one kind of number.
-        data = int(data)
     if type(data) is origin and (origin is not int or abs(data) < 2**63):
         return data
     expected = "list" if origin is tuple else origin.__name__

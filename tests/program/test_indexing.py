@@ -40,6 +40,11 @@ def test_random_repeated_negative_and_empty_indices_agree_with_loops(dtype, on_d
         same(a, before)
 
 
+def test_an_empty_result_costs_nothing_however_long_its_other_axes():
+    at = np.empty((0, 2**50), np.int8)
+    assert einfold.take_along_axis(at, at, 0).shape == at.shape
+
+
 def test_the_last_of_many_repeats_wins_and_all_of_them_add(on_device):
     at, values = np.arange(200_000) % 3, np.arange(200_000)
     same(

@@ -53,6 +53,11 @@ def test_json_and_pickles_keep_constants_bit_for_bit():
         assert got.dtype.name == expected.dtype.name
 
 
+def test_whole_numbers_may_be_written_as_floats():
+    text = json.dumps(json.loads(VERSION_1, parse_int=float), indent=2)
+    assert Program.from_json(text).to_json() == Program.from_json(VERSION_1).to_json()
+
+
 def test_a_plan_or_an_optimiser_is_stored_as_its_path():
     shapes = (3, 3), (3, 3), (3, 3)
     for optimize in (

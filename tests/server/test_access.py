@@ -18,7 +18,7 @@ def team(tmp_path_factory):
 @pytest.mark.parametrize("authorization", ["", "Bearer", "Bearer first", "Basic first-secret"])
 def test_every_route_but_the_probes_needs_a_token(team, authorization):
     paths = team.http.get("/openapi.json").json()["paths"]
-    assert len(paths) == 11
+    assert len(paths) == 12
     for path, methods in paths.items():
         for method in methods:
             reply = team.http.request(method, path, headers={"authorization": authorization})

@@ -24,7 +24,12 @@ KEYS = ["dtype", "dtypes", "optimize", "order", "casting", "minimize", "backend"
 DENSE = {"shape": [2, 3], "dtype": "float32", "data": [1, 2, 3, 4, 5, 6]}
 CALL = {"equation": "ij,jk,k->i", "operands": [DENSE, [[1], [2], [3]], {"ref": "fuzzed"}]}
 PLAN = {"equation": "ij,jk,kl->il", "shapes": [[2, 3], [3, 4], [4, 5]], "dtypes": ["int8"] * 3}
+PROGRAM = einfold.Program.trace(
+    einfold.grad(lambda x: einfold.einsum("[i+k],k,j->", x[0], einfold.take(x, [1, 2]), x[1] + 1)),
+    np.ones((2, 3), np.float32),
+)
 DOCUMENTS = [
+    ("POST", "/v1/programs", {"program": json.loads(PROGRAM.to_json()), "operands": [DENSE]}),
     ("POST", "/v1/einsum", CALL),
     (
         "POST",

@@ -83,10 +83,13 @@ class Gather(_Indexed):
         is_take = all(shape[n] == 1 for n in indexed if n != axis)
         before = [n for n in whole if n < axis and is_take]
         order = np.argsort([*before, *indexed, *whole[len(before) :]]).tolist()
+        result = self.infer(source, picks)
         squeezed = [shape[n] for n in sorted([*whole, axis])]
 
         def gather(array: Array, indices: Array) -> Array:
             indices = self._in_range(xp, indices, shape[axis]).reshape(lengths)
+            if 0 in result.shape:  # Its other axes may be too long to count along.
+                return xp.empty(*result)
             if is_take:
                 return array.reshape(squeezed).take(indices, len(before)).transpose(order)
             key = [
