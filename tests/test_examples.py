@@ -31,3 +31,10 @@ def test_per_sample_gradients_of_attention_take_one_request(server, client):
                 script.loss(weights | {name: weights[name] + s}, x, target) for s in (step, -step)
             )
             assert_allclose(np.vdot(own, step), (ahead - behind) / 2, 1e-5)
+
+
+def test_a_circuits_amplitude_is_found_in_a_tenth_of_the_memory(capsys):
+    """The example itself compares it with a state vector's."""
+    whole, sliced = example("circuit_amplitude").main(4, 4, 12, "128KiB")
+    assert sliced.peak_bytes <= 2**17 < whole.peak_bytes / 10
+    assert f"{sliced.slice_count:,}/{sliced.slice_count:,}" in capsys.readouterr().err

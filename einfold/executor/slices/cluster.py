@@ -13,7 +13,7 @@ import numpy as np
 from einfold.errors import ArgumentError, DeviceError
 from einfold.executor.backend import Array
 from einfold.executor.slices import remote
-from einfold.executor.slices.remote import Box, Errand
+from einfold.executor.slices.remote import Box, Errand, Tensors
 from einfold.executor.views import view_by_strides
 from einfold.planner.lowering import Problem, Tensor, dense_strides
 from einfold.planner.slicing.fit import Limits
@@ -56,13 +56,7 @@ class ClusterExecutable:
         from distributed import KilledWorker
         from distributed.comm import CommClosedError
 
-        source = self._slices.source
-        arrays = {}
-        for tensor, array in zip(source.problem.operands, operands):
-            if tensor.number not in source.staged | source.copied:
-                moving = {label: tensor.strides[label] for label in axes_of(tensor.strides)}
-                array = view_by_strides(array, moving, source.problem.sizes)
-            arrays[tensor.number] = array
+        arrays = self._to_send(operands)
         run = _Run(self._client, self._blocks(self._count_threads()), result, report)
         for _ in range(_ATTEMPTS):
             try:
@@ -71,6 +65,20 @@ class ClusterExecutable:
                 cause = error
                 self._count_threads()
         raise DeviceError(f"the cluster lost the work {_ATTEMPTS} times: {cause}")
+
+    def _to_send(self, operands: Sequence[Array]) -> Tensors:
+        source = self._slices.source
+        labelled = source.staged | source.copied
+        firsts: dict[object, int] = {}
+        tensors = {}
+        for (number, strides, _), array in zip(source.problem.operands, operands):
+            if number not in labelled:
+                moving = {label: strides[label] for label in axes_of(strides)}
+                array = view_by_strides(array, moving, source.problem.sizes)
+            identity = array.ctypes.data, array.shape, array.strides, array.dtype
+            first = firsts.setdefault(identity, number)
+            tensors[number] = array if first == number else first
+        return tensors
 
     def _count_threads(self) -> int:
         if self._client.status != "running":
@@ -113,14 +121,15 @@ class _Run:
         self._counted: set[Box] = set()
         self._slices_done = 0
 
-    def attempt(self, errand: Errand, once: Sequence[Errand], arrays: dict[int, Array]) -> None:
+    def attempt(self, errand: Errand, once: Sequence[Errand], arrays: Tensors) -> None:
         client, name = self._client, uuid4().hex
         finished: SimpleQueue[Any] = SimpleQueue()
         boxes: dict[str, Box] = {}
         totals: dict[str, Box] = {}
-        futures = dict(client.scatter({f"einfold-operands-{name}": arrays, name: errand}))
+        keys = f"einfold-operands-{name}", f"einfold-errand-{name}"
+        futures = dict(client.scatter(dict(zip(keys, (arrays, errand)))))
         try:
-            operands, sent = futures[f"einfold-operands-{name}"], futures[name]
+            operands, sent = map(futures.get, keys)
             fixed = client.submit(remote.prepare, once, operands, key=f"einfold-once-{name}")
             for block, members in self._blocks.items():
                 level = [

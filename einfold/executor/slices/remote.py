@@ -18,6 +18,8 @@ from einfold.planner.slicing.split import Sliceable, Widths, axes_of, packed, re
 
 Box = tuple[tuple[int, int, int], ...]
 """For some of the sliced labels: the label, its first index, and how many indices there are."""
+Tensors = Mapping[int, Array | int]
+"""By number. An array that is given twice, even transposed, has the first one's number instead."""
 
 _SHARE_OF_WORKER = 0.5  # Dask starts to spill at 0.6 of a worker's memory, and pauses it at 0.8.
 
@@ -48,16 +50,20 @@ class Errand:
         return hash(self.token)
 
 
-def prepare(errands: Sequence[Errand], operands: Mapping[int, Array]) -> dict[int, Array]:
+def prepare(errands: Sequence[Errand], operands: Tensors) -> Tensors:
     """Contract the subtrees that no slice changes. Returns their results by number."""
     return {each.problem.pairings[-1].result: contract(each, (), operands) for each in errands}
 
 
-def contract(errand: Errand, box: Box, *sources: Mapping[int, Array]) -> Array:
+def contract(errand: Errand, box: Box, *sources: Tensors) -> Array:
     """The sum of the slices in a box, on the host, in the working dtype."""
     problem = errand.problem
     assert problem.result is not None
-    known = {number: array for source in sources for number, array in source.items()}
+    known: dict[int, Array] = {
+        number: source[array] if isinstance(array, int) else array
+        for source in sources
+        for number, array in source.items()
+    }
     # A label that has one index loses its axis, as it does in `restrict`.
     spans = {n: slice(start, start + count) if count > 1 else start for n, start, count in box}
     arrays = [

@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import time
 
@@ -65,6 +66,15 @@ def test_a_large_contraction_is_shared_out_without_a_limit(cluster):
     contraction = einfold.compile("ij,jk->ik", a, b, executor=cluster)
     assert contraction.plan.sliced_labels == ["i"]
     assert_same(contraction(a, b), a @ b)
+
+
+def test_an_operand_is_sent_once_however_often_it_is_used(cluster, monkeypatch):
+    sent, scatter = [], cluster.scatter
+    monkeypatch.setattr(cluster, "scatter", lambda data: sent.append(data) or scatter(data))
+    a = random_array(np.random.default_rng(4), (90, 90))
+    total = einfold.einsum("ij,jk,ki->", a, a.T, a, max_size=900, executor=cluster)
+    assert total == np.trace(a @ a.T @ a)
+    assert a.nbytes < len(pickle.dumps(sent)) < 1.2 * a.nbytes
 
 
 def test_an_interrupted_call_stops_its_tasks(cluster):
