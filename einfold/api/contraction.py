@@ -132,8 +132,7 @@ class Contraction:
             return out
         result = move(recipe.run(arrays), home)
         if out is not None:
-            (np.asarray(out) if home is None else out)[...] = convert(result, out.dtype, copy=False)
-            return out
+            return deliver(result, out)
         self._shortcuts = with_shortcut(self._shortcuts, recipe.shortcut())
         return result[()] if home is None and not result.ndim else result
 
@@ -186,6 +185,12 @@ class Contraction:
             and is_addressable(form_of(out), network.dtype)
             and not any(backend.arrays.may_share_memory(out, array) for array in arrays)
         )
+
+
+def deliver(result: Array, out: Any) -> Any:
+    """Copy a result to `out`, past whatever a subclass does on assignment."""
+    (out if is_cupy(out) else np.asarray(out))[...] = convert(result, out.dtype, copy=False)
+    return out
 
 
 def require_array(out: Any) -> None:

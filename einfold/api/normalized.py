@@ -1,15 +1,19 @@
 """A contraction under `boundary="normalize"`: the one under `"zero"`, divided by its weights."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from einfold.api.blueprint import Blueprint, draw_up
 from einfold.api.constants import fold
-from einfold.api.contraction import Contraction
-from einfold.api.intake import convert, form_of
+from einfold.api.contraction import Contraction, deliver
+from einfold.api.intake import convert
 from einfold.api.placement import common_device, move
+from einfold.api.recipe import contiguous_strides
+from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array, ArrayForm
 from einfold.lazy import lazy
 from einfold.options import Options
@@ -30,20 +34,37 @@ class Normalized(Contraction):
         constants: Mapping[int, Array],
     ) -> None:
         super().__init__(blueprint, forms, aligned)
-        network = blueprint.network
-        wide = blueprint._replace(network=network._replace(dtype=working_dtype(network.dtype)))
-        self._sums = Contraction(fold(wide, constants), forms, aligned)
-        self._divisors = divisors(network)
+        network, options = blueprint.network, blueprint.options
+        wide = network._replace(dtype=working_dtype(network.dtype))
+        self._unrounded_bytes = prod(wide.shape) * wide.dtype.itemsize * (wide != network)
+        if options.memory_limit is not None:
+            options = options._replace(
+                memory_limit=max(options.memory_limit - self._unrounded_bytes, 1)
+            )
+        sums = blueprint._replace(network=wide, options=options)
+        self._sums = Contraction(fold(sums, constants), forms, aligned)
+        self._divisors = [] if network.is_empty else divisors(network)
+        self._weighers = [_weigher(sums, divisor) for divisor in self._divisors]
         used = {source for divisor in self._divisors for source in divisor.operands}
         self._constants = {at: array.copy() for at, array in constants.items() if at in used}
-        self._contractions: dict[int, Contraction] = {}
+        if (limit := blueprint.options.memory_limit) is not None and self.plan.peak_bytes > limit:
+            raise OutOfMemoryError(
+                "boundary 'normalize' keeps its divisor whole; "
+                f"the least memory_limit that would do is {self.plan.peak_bytes} bytes"
+            )
 
     @lazy
     def plan(self) -> Plan:
-        return self._sums.plan
+        itemsize = self._sums._blueprint.network.dtype.itemsize
+        # A byte more for each weight says whether it is zero.
+        weights = sum(prod(divisor.shape) * (itemsize + 1) for divisor in self._divisors)
+        weighing = max((weigher.plan.peak_bytes for weigher in self._weighers), default=0)
+        peak = max(self._sums.plan.peak_bytes, weights + weighing) + self._unrounded_bytes
+        return replace(self._sums.plan, peak_bytes=peak)
 
     def _prepare(self) -> None:
-        self._sums._prepare()
+        for contraction in (self._sums, *self._weighers):
+            contraction._prepare()
 
     def _contract(self, arrays: Sequence[Array], out: Any) -> Any:
         blueprint = self._blueprint
@@ -52,38 +73,34 @@ class Normalized(Contraction):
         if out is not None:
             self._check_out(out, home)
         result = _as_array(self._sums(*arrays))
-        if not blueprint.network.is_empty:
-            given = self._constants | dict(zip(blueprint.variables, arrays))
-            ones = np.ones((), result.dtype)
-            weights = []
-            for number, divisor in enumerate(self._divisors):
-                operands = [
-                    move(given[n] if isinstance(n, int) else np.full(n, ones), home)
-                    for n in divisor.operands
-                ]
-                weight = self._contraction(number, divisor, operands)(*operands)
-                weights.append(_as_array(weight).reshape(divisor.shape))
-            _divide(result, weights)
+        given = self._constants | dict(zip(blueprint.variables, arrays))
+        weights = []
+        for divisor, weigher in zip(self._divisors, self._weighers):
+            operands = (
+                move(given[n] if isinstance(n, int) else np.ones(n, result.dtype), home)
+                for n in divisor.operands
+            )
+            weights.append(_as_array(weigher(*operands)).reshape(divisor.shape))
+        _divide(result, weights)
         result = convert(result, blueprint.network.dtype, copy=False)
         if out is not None:
-            (np.asarray(out) if home is None else out)[...] = convert(result, out.dtype, copy=False)
-            return out
+            return deliver(result, out)
         return result[()] if home is None and not result.ndim else result
 
-    def _contraction(self, number: int, divisor: Divisor, operands: list[Array]) -> Contraction:
-        if number not in self._contractions:
-            blueprint, forms = self._sums._blueprint, tuple(map(form_of, operands))
-            options = Options(
-                backend=blueprint.backend.name,
-                casting="unsafe",
-                sizes=divisor.sizes,
-                memory_limit=blueprint.options.memory_limit,
-            )
-            shapes, _, dtypes = zip(*forms)
-            network = bind(divisor.equation, shapes, dtypes, blueprint.network.dtype, options)
-            drawn = draw_up(network, options, common_device(operands), {})
-            self._contractions[number] = Contraction(drawn, forms)
-        return self._contractions[number]
+
+def _weigher(sums: Blueprint, divisor: Divisor) -> Contraction:
+    network = sums.network
+    shapes = [network.operands[n].shape if isinstance(n, int) else n for n in divisor.operands]
+    dtypes = [
+        network.operands[n].dtype if isinstance(n, int) else network.dtype for n in divisor.operands
+    ]
+    options = Options(backend=sums.backend.name, casting="unsafe", sizes=divisor.sizes)
+    weights = bind(divisor.equation, shapes, dtypes, network.dtype, options)
+    forms = tuple(
+        ArrayForm(shape, tuple(n * dtype.itemsize for n in contiguous_strides(shape)), dtype)
+        for shape, dtype in zip(shapes, dtypes)
+    )
+    return Contraction(draw_up(weights, options, sums.home, {}, sums.fits_device), forms)
 
 
 def _as_array(result: Any) -> Array:

@@ -1,6 +1,7 @@
 """The `numpy` backend: views and `matmul`. The readable reference for the compiled ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import product
 from math import prod
 from types import ModuleType
 
@@ -34,25 +35,44 @@ class ReferenceExecutable:
             )
             for tensor, array in zip(problem.operands, operands)
         }
+        kept = problem.pairings[-1].kept
+        target = view_by_strides(result, {n: self._schedule.result[n] for n in kept}, self._sizes)
         with np.errstate(all="ignore"):  # As in `numpy.einsum`, overflow is silent.
+            if self._schedule.code:
+                self._run_in_blocks(tensors, target)
+                return
             for pairing in problem.pairings:
                 value = self._contract(pairing, *(tensors.pop(n) for n in pairing.inputs))
                 shape = [self._sizes[label] for label in pairing.kept]
                 tensors[pairing.result] = (value.reshape(shape), pairing.kept)
-        ((value, labels),) = tensors.values()
-        strides = {label: self._schedule.result[label] for label in labels}
-        view_by_strides(result, strides, self._sizes)[...] = value
+        target[...] = tensors[pairing.result][0]
 
     def shortcut(
         self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
     ) -> None:
         return None
 
+    def _run_in_blocks(self, tensors: Mapping[int, tuple[Array, Labels]], target: Array) -> None:
+        problem, extents = self._schedule.problem, self._schedule.code
+        (pairing,), add = problem.pairings, getattr(np, problem.semiring.add)
+        labels = pairing.kept + pairing.summed
+        for starts in product(*(range(0, self._sizes[n], extents[n]) for n in labels)):
+            spans = {n: slice(start, start + extents[n]) for n, start in zip(labels, starts)}
+            *inputs, (block, _) = (
+                (array[(*map(spans.get, own), ...)], own)
+                for array, own in (
+                    *map(tensors.__getitem__, pairing.inputs),
+                    (target, pairing.kept),
+                )
+            )
+            value = self._contract(pairing, *inputs).reshape(block.shape)
+            block[...] = add(block, value) if any(starts[block.ndim :]) else value
+
     def _contract(self, pairing: Pairing, *inputs: tuple[Array, Labels]) -> Array:
-        left = self._matrices(*inputs[0], pairing.batch, pairing.rows, pairing.summed)
+        left = _matrices(*inputs[0], pairing.batch, pairing.rows, pairing.summed)
         semiring = self._schedule.problem.semiring
         if len(inputs) == 2:
-            right = self._matrices(*inputs[1], pairing.batch, pairing.summed, pairing.columns)
+            right = _matrices(*inputs[1], pairing.batch, pairing.summed, pairing.columns)
         elif semiring == SUM_PRODUCT:
             return _sum_last_axis(left)
         else:
@@ -65,10 +85,12 @@ class ReferenceExecutable:
         _matmul_in_blocks(semiring, left, right, result)
         return result
 
-    def _matrices(self, array: Array, labels: Labels, *groups: Labels) -> Array:
-        """The array with one axis for each group."""
-        order = [labels.index(label) for group in groups for label in group]
-        return array.transpose(order).reshape([prod(self._sizes[n] for n in g) for g in groups])
+
+def _matrices(array: Array, labels: Labels, *groups: Labels) -> Array:
+    """The array with one axis for each group."""
+    order = [labels.index(label) for group in groups for label in group]
+    lengths = dict(zip(labels, array.shape))
+    return array.transpose(order).reshape([prod(map(lengths.__getitem__, g)) for g in groups])
 
 
 def _sum_last_axis(array: Array) -> Array:

@@ -24,6 +24,7 @@ from einfold.planner.windows.script import (
     Slab,
     TapByTap,
     plain_problem,
+    tap_dtype,
     whole,
 )
 
@@ -133,7 +134,7 @@ class ScriptExecutable:
     def _run_tap_by_tap(self, region: Region, buffers: Sequence[Array]) -> None:
         arrays, dtype, result = self._backend.arrays, self._dtype, region.result
         shape = whole(result).shape
-        total = arrays.full(shape, self._semiring.zero, dtype)
+        total = arrays.full(shape, self._semiring.zero, tap_dtype(dtype))
         strides = dense_strides(range(len(shape)), shape)
         axes = tuple(axis._replace(stride=strides[at]) for at, axis in enumerate(result.axes))
         loaded: dict[str, Executable] = {}
@@ -146,9 +147,9 @@ class ScriptExecutable:
                 loaded = loaded if len(loaded) < _TAPS_KEPT else {}
                 loaded[key] = self._backend.load(self._backend.lower(dense))
             loaded[key].run([self._view(slab, buffers) for slab in inputs], product)
-            steps = tuple((problem.result or {})[label] * dtype.itemsize for label in layout)
+            steps = tuple((problem.result or {})[label] * total.itemsize for label in layout)
             into = view_at(
-                total, target.offset * dtype.itemsize, ArrayForm(product.shape, steps, dtype)
+                total, target.offset * total.itemsize, ArrayForm(product.shape, steps, total.dtype)
             )
             self._add(into, product, out=into)
         self._view(whole(result), buffers)[...] = total

@@ -111,14 +111,15 @@ def bind(
         operands.append(Operand(shape, dtypes[position], axes, labels))
     ellipsis_rank = sum(isinstance(name, EllipsisAxis) for name in numbers)
     written = _name_windows(_expand(equation.output, ellipsis_rank), None)
-    has_more = any(isinstance(name, WindowAxis) for name in numbers) or options.sizes
+    has_windows = any(isinstance(name, WindowAxis) for name in numbers)
+    has_options = bool(options.sizes) or options.boundary != "zero"
     windows: tuple[Window, ...] = ()
     spread: Labels = ()
-    if has_more or options.boundary != "zero" or not all(name in numbers for name in written):
+    if has_windows or has_options or not all(name in numbers for name in written):
         every = complete_sizes(equation, dict(zip(numbers, sizes)), options.sizes)
         sizes, numbers = list(every.values()), {name: label for label, name in enumerate(every)}
         windows = _windows(numbers, sizes, options)
-        spread = _spread(windows, operands, [numbers[name] for name in written])
+        spread = _spread(windows, operands, [numbers[name] for name in written], sizes)
     output = tuple(numbers[name] for name in written)
     promoted = result_dtype(dtypes, dtype, options.casting)
     is_view = len(operands) == 1 and sorted(output) == list(range(len(sizes))) and not spread
@@ -157,10 +158,13 @@ def _windows(
 
 
 def _spread(
-    windows: Sequence[Window], operands: Sequence[Operand], output: Sequence[int]
+    windows: Sequence[Window], operands: Sequence[Operand], output: Sequence[int], sizes: list[int]
 ) -> Labels:
     under = {window.axis: window.labels for window in windows}
-    held = {n for operand in operands for axis in operand.axes for n in under.get(axis, (axis,))}
+    axes = {
+        n for each in operands for n, length in zip(each.axes, each.shape) if length == sizes[n]
+    }
+    held = {label for axis in axes for label in under.get(axis, (axis,))}
     wanted = dict.fromkeys(label for axis in output for label in under.get(axis, (axis,)))
     return tuple(label for label in wanted if label not in held)
 

@@ -13,10 +13,44 @@ from einfold.planner.semiring import SUM_PRODUCT
 TERMS_PER_PIECE = 1024
 TERMS_PER_BLOCK = 2**15  # Of another semiring. They are multiplied at once, and fit a cache.
 _BLOCKS_ALIVE = 4  # The products, and the temporaries of a logarithm of summed exponentials.
+_ELEMENTS_UNFOLDED = 2**17  # Enough to hide the cost of a NumPy call.
 _UFUNC_BUFFER = 8192  # Elements of each input that a ufunc may copy at a time.
 
 
 def lower(problem: Problem) -> Schedule:
+    """Its `code` is None, or the extents of the blocks in which its one step runs."""
+    extents = _unfolding_block(problem)
+    if extents is None:
+        return _lower_whole(problem)
+    block = _lower_whole(problem._replace(sizes=extents))
+    (step,) = block.steps
+    # A piece of an axis never merges with its neighbour, so each input may be copied.
+    copies = sum(prod(extents[label] for label in t.strides) for t in problem.operands)
+    return Schedule(
+        problem,
+        (step._replace(kernel=f"{step.kernel}, a piece at a time"),),
+        problem.result or dense_strides(step.layout, problem.sizes),
+        block.peak_bytes + copies * problem.dtype.itemsize,
+        extents,
+    )
+
+
+def _unfolding_block(problem: Problem) -> list[int] | None:
+    """Making a matrix of overlapping windows unfolds them, so it is done a piece at a time."""
+    if len(problem.pairings) > 1:
+        return None
+    extents, summed = list(problem.sizes), problem.pairings[0].summed
+    for tensor in problem.operands:
+        strides = tensor.strides
+        span = 1 + sum(abs(stride) * (problem.sizes[n] - 1) for n, stride in strides.items())
+        if prod(problem.sizes[label] for label in strides) > span:
+            while prod(extents[label] for label in strides) > _ELEMENTS_UNFOLDED:
+                label = max(strides, key=lambda n: (extents[n] > 1, n not in summed, extents[n]))
+                extents[label] = -(-extents[label] // 2)
+    return None if extents == list(problem.sizes) else extents
+
+
+def _lower_whole(problem: Problem) -> Schedule:
     """Each result is laid out as batch, rows, columns, which is how `matmul` returns it."""
 
     def nbytes(labels: Labels) -> int:

@@ -40,7 +40,8 @@ _MEMORY_PER_TEXT_BYTE = 32  # At worst: "[]," is 3 bytes, and an empty list with
 _QUICK_OPERANDS = 6
 _QUICK_AXES = 128
 _QUICK_STEPS = 64  # Of a program.
-_SLOW_OPTIONS = ("time_limit", "memory_limit", "max_size")  # Fitting a limit lowers many times.
+# Fitting a limit lowers many times, and with `sizes` one axis can have any number of labels.
+_SLOW_OPTIONS = ("time_limit", "memory_limit", "max_size", "sizes")
 # Contractions of a few milliseconds have threads of their own, and never queue behind long ones.
 _LIGHT_MULTIPLY_ADDS = 10**7
 _LIGHT_BYTES = 4 * 2**20
@@ -213,7 +214,15 @@ def _is_quick(spec: Spec | ProgramSpec) -> bool:
     else:
         is_short = len(spec.graph.steps) <= _QUICK_STEPS
         searches = [
-            ({"optimize": "auto", **spec.options, **step.options}, step.subscripts.terms)
+            (
+                {
+                    "optimize": "auto",
+                    **spec.options,
+                    **step.options,
+                    **step.subscripts.spelled()[1],
+                },
+                step.subscripts.terms,
+            )
             for step, _, _ in spec.graph.steps
             if isinstance(step, Contracting)
         ]

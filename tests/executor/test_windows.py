@@ -5,6 +5,7 @@ from scipy import ndimage, signal
 from torch.nn import functional
 
 import einfold
+from einfold.planner import reference
 from einfold.planner.windows import lower, parts
 from tests.loops import OPERATIONS, Case, Index, by_loops, random_case
 from tests.oracle import LAYOUTS, random_array
@@ -30,10 +31,11 @@ def test_random_windows_agree_with_nested_loops(backend, semiring):
         check(case, operands, want, semiring=semiring, backend=backend, **options)
 
 
-def test_cutting_off_the_edges_changes_no_answer(backend, monkeypatch):
+def test_cutting_off_edges_and_unfolding_in_pieces_changes_no_answer(backend, monkeypatch):
     for name in ("_LEAST_ELEMENTS_SPARED", "_LEAST_RUN", "_LEAST_INTERIOR_SHARE"):
         monkeypatch.setattr(parts, name, 0.1)
     monkeypatch.setattr(lower, "_ELEMENTS_WORTH_A_KERNEL", 4)
+    monkeypatch.setattr(reference, "_ELEMENTS_UNFOLDED", 4)
     rng = np.random.default_rng(11)
     for _ in range(60):
         case = random_case(rng, (2, 3, 9), most_terms=400)
@@ -97,6 +99,13 @@ def test_constants_and_slices_go_with_windows(backend):
     sliced = einfold.compile(equation, x, w, v, max_size=1000, optimize=False, **options)
     assert sliced.plan.slice_count > 1
     np.testing.assert_allclose(sliced(x, w, v), want)
+
+
+def test_an_axis_of_length_one_broadcasts_to_a_given_size(backend):
+    got = einfold.einsum(
+        "[x+k],k,xc->xc", [1, 2, 3], [1, 1], [[5]], sizes={"x": 2, "c": 2}, backend=backend
+    )
+    assert got.tolist() == [[15, 15], [25, 25]]
 
 
 def test_objects_take_windows():

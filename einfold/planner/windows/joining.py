@@ -19,7 +19,7 @@ from einfold.planner.windows.window import Window
 _WORTH_SEPARATING = 2
 
 
-class Part(NamedTuple):
+class Joined(NamedTuple):
     """A tensor that holds some of the operands."""
 
     number: int
@@ -43,7 +43,7 @@ class Joiner:
         for number, operand in enumerate(network.operands):
             # A windowed axis of length 1 is no label of its operand, but it still has to be opened.
             axes = dict.fromkeys((*operand.labels, *(n for n in operand.axes if n in self._read)))
-            self.operands.append(Part(number, 1 << number, tuple(axes)))
+            self.operands.append(Joined(number, 1 << number, tuple(axes)))
             for label in _opened(axes, self._read.values()):
                 self._holders[label] |= 1 << number
         self._output_uses = [*network.kept, *(n for w in self._written for n in w.labels)]
@@ -53,45 +53,47 @@ class Joiner:
         steps: list[Pairing] = []
         count = len(self.operands)
 
-        def add(pairing: Pairing, members: int) -> Part:
+        def add(pairing: Pairing, members: int) -> Joined:
             steps.append(pairing._replace(result=count + len(steps)))
-            return Part(steps[-1].result, members, pairing.kept)
+            return Joined(steps[-1].result, members, pairing.kept)
 
-        def take(node: int) -> Part:
-            part = parts[node]
-            while node < count and (pairing := self.sum_alone(part)):
-                part = add(pairing, part.members)
-            return part
+        def take(node: int) -> Joined:
+            tensor = tensors[node]
+            while node < count and (pairing := self.sum_alone(tensor)):
+                tensor = add(pairing, tensor.members)
+            return tensor
 
-        parts = list(self.operands)
+        tensors = list(self.operands)
         for pair in tree:
             left, right = map(take, pair)
-            parts.append(add(self.join(left, right), left.members | right.members))
-        last = parts[-1] if tree else take(0)
+            tensors.append(add(self.join(left, right), left.members | right.members))
+        last = tensors[-1] if tree else take(0)
         if self._spread or not steps or not self._is_finished(steps[-1]):
             add(self._step([last], self._pending(last), self._written, self._spread), 0)
         return tuple(steps)
 
-    def sum_alone(self, part: Part) -> Pairing | None:
+    def sum_alone(self, tensor: Joined) -> Pairing | None:
         """The next step that sums labels of one operand alone, if it has any."""
-        sizes, pending = self._network.sizes, self._pending(part)
-        pooled = [w for w in pending if not all(self._is_needed(n, part.members) for n in w.labels)]
-        plain = (label for label in part.labels if label not in self._read)
-        if not pooled and all(self._is_needed(label, part.members) for label in plain):
+        sizes, pending = self._network.sizes, self._pending(tensor)
+        pooled = [
+            w for w in pending if not all(self._is_needed(n, tensor.members) for n in w.labels)
+        ]
+        plain = (label for label in tensor.labels if label not in self._read)
+        if not pooled and all(self._is_needed(label, tensor.members) for label in plain):
             return None
         overlap = [prod(sizes[n] for n in w.labels) / max(sizes[w.axis], 1) for w in pooled]
         labels = [label for window in pooled for label in window.labels]
         if len(set(labels)) == len(labels) and prod(overlap) > _WORTH_SEPARATING * sum(overlap):
-            unshared = set(labels).isdisjoint(part.labels)
+            unshared = set(labels).isdisjoint(tensor.labels)
             pooled = pooled[:1] if unshared else pooled
-        return self._step([part], [w for w in pending if w in pooled or self._is_thin(w)], [])
+        return self._step([tensor], [w for w in pending if w in pooled or self._is_thin(w)], [])
 
-    def join(self, left: Part, right: Part) -> Pairing:
+    def join(self, left: Joined, right: Joined) -> Pairing:
         """The step that contracts two tensors. Its result has no number yet."""
         members = left.members | right.members
         is_last = members == self._everything
 
-        def opens(window: Window, other: Part) -> bool:
+        def opens(window: Window, other: Joined) -> bool:
             met = _opened((n for n in other.labels if n != window.axis), self._pending(other))
             return (
                 is_last
@@ -100,27 +102,27 @@ class Joiner:
             )
 
         sides = (left, right), (right, left)
-        read = [w for part, other in sides for w in self._pending(part) if opens(w, other)]
+        read = [w for tensor, other in sides for w in self._pending(tensor) if opens(w, other)]
         if is_last and not self._spread:
             return self._step([left, right], read, self._written)
-        closed = [w for part in (left, right) for w in self._pending(part) if w not in read]
+        closed = [w for tensor in (left, right) for w in self._pending(tensor) if w not in read]
         busy = {label for window in closed for label in window.labels}
         return self._step([left, right], read, list(self._complete(members, busy)))
 
     def _step(
         self,
-        parts: Sequence[Part],
+        tensors: Sequence[Joined],
         read: Sequence[Window],
         written: Sequence[Window],
         spread: Labels = (),
     ) -> Pairing:
-        network, members = self._network, sum(part.members for part in parts)
-        left, right = (*(_opened(part.labels, read) for part in parts), ())[:2]
+        network, members = self._network, sum(tensor.members for tensor in tensors)
+        left, right = (*(_opened(tensor.labels, read) for tensor in tensors), ())[:2]
         every = tuple(dict.fromkeys((*left, *right, *spread)))
         kept = [n for n in every if n in self._read or self._is_needed(n, members)]
         written = [window for window in written if window.axis not in every]
         pairing = Pairing(
-            tuple(part.number for part in parts),
+            tuple(tensor.number for tensor in tensors),
             -1,
             tuple(label for label in kept if label in left and label in right),
             tuple(label for label in kept if label not in right),
@@ -134,8 +136,8 @@ class Joiner:
         windowing = Windowing(tuple(dict.fromkeys(read)), tuple(written), gone, made)
         return pairing._replace(windowing=windowing)
 
-    def _pending(self, part: Part) -> list[Window]:
-        return [self._read[label] for label in part.labels if label in self._read]
+    def _pending(self, tensor: Joined) -> list[Window]:
+        return [self._read[label] for label in tensor.labels if label in self._read]
 
     def _is_needed(self, label: int, members: int) -> bool:
         return bool(self._holders[label] & ~members) or label in self._output_uses

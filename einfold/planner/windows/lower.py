@@ -22,7 +22,7 @@ from einfold.planner.pairing import Pairing, Windowing
 from einfold.planner.semiring import SUM_PRODUCT
 from einfold.planner.windows.access import Access, Axis, Region
 from einfold.planner.windows.margins import Margined, margins_needed
-from einfold.planner.windows.parts import disjoint_parts, tap_labels
+from einfold.planner.windows.parts import disjoint_parts, most_taps
 from einfold.planner.windows.script import (
     Action,
     Clear,
@@ -32,6 +32,7 @@ from einfold.planner.windows.script import (
     Slab,
     TapByTap,
     plain_problem,
+    tap_dtype,
     whole,
 )
 from einfold.planner.windows.window import Window
@@ -112,9 +113,10 @@ class _Lowering:
         # An axis of length 1 has no stride. Either input can keep its window in bounds.
         flat = {window.axis: 0 for window in windowing.read if sizes[window.axis] == 1}
         accesses = [
-            Access(buffer, tensor.dtype, self._axes({**extra, **tensor.strides}, windowing.read))
-            for (buffer, tensor), extra in zip(inputs, (flat, {}))
+            Access(buffer, tensor.dtype, self._axes(tensor.strides, windowing.read))
+            for buffer, tensor in inputs
         ]
+        accesses[0] = accesses[0]._replace(axes=self._axes(flat, windowing.read) + accesses[0].axes)
 
         def region_for(strides: Strides) -> Region:
             every = {window.axis: 0 for window in windowing.written} | dict(strides)
@@ -128,8 +130,7 @@ class _Lowering:
             strides = dense_strides(layout, sizes)
         region = region_for(strides)
         kernel = self._add_region(region)
-        may_loop = isinstance(self._actions[-1], TapByTap)
-        taps = prod(sizes[label] for label in tap_labels(region)) * may_loop
+        taps = most_taps(region) if isinstance(self._actions[-1], TapByTap) else 0
         offset = self._scratch.get(target.buffer)
         self._steps[pairing.result] = Step(pairing, kernel, layout_of(strides), offset, taps)
         return strides
@@ -169,9 +170,8 @@ class _Lowering:
         parts, result = disjoint_parts(region), region.result
         if parts is None:
             self._actions.append(TapByTap(region))
-            self._other_bytes = max(
-                self._other_bytes, 2 * whole(result).size * self._dtype.itemsize
-            )
+            each = self._dtype.itemsize + tap_dtype(self._dtype).itemsize  # A product and a sum.
+            self._other_bytes = max(self._other_bytes, whole(result).size * each)
             return "tap by tap"
 
         margined = None

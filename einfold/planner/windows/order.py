@@ -13,7 +13,7 @@ from einfold.planner.order.graph import CONSTANT_DISCOUNT, MULTIPLY_ADDS_PER_ELE
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing
 from einfold.planner.plan import SavedOrder
-from einfold.planner.windows.joining import Joiner, Part
+from einfold.planner.windows.joining import Joined, Joiner
 
 _MOST_FOR_EXACT = 8  # Operands. Some 3,000 splits, or a tenth of a second.
 _MOST_FOR_GREEDY = 64  # It weighs every pair at every step.
@@ -24,7 +24,7 @@ Cost = tuple[int, int]
 
 class _Subtree(NamedTuple):
     cost: Cost
-    part: Part
+    tensor: Joined
     children: tuple["_Subtree", ...] = ()
 
 
@@ -33,13 +33,15 @@ def choose_windowed_order(network: Network, strategy: Any, goal: Goal) -> Order:
     unbounded, count = goal._replace(max_size=None), len(network.operands)
     if isinstance(strategy, SavedOrder):
         return choose_order(network, strategy, unbounded)
-    if strategy not in ("auto", "anneal") or not 2 < count <= _MOST_FOR_GREEDY:
-        return choose_order(_opened(network), strategy, unbounded)
+    if not isinstance(strategy, str) or not 2 < count <= _MOST_FOR_GREEDY:
+        return choose_order(_unfolded(network), strategy, unbounded)
     search = _Search(network, goal)
-    if count <= _MOST_FOR_EXACT:
-        return Order(search.tree_of(search.exact()))
-    general = search.follow(choose_order(_opened(network), strategy, unbounded).tree)
-    return Order(search.tree_of(min(general, search.greedy(), key=attrgetter("cost"))))
+    own = search.exact() if count <= _MOST_FOR_EXACT else search.greedy()
+    if count <= _MOST_FOR_EXACT and strategy in ("auto", "anneal"):
+        return Order(search.tree_of(own))
+    # Any other search takes a separable filter for one that is not, so it gets a rival.
+    general = search.follow(choose_order(_unfolded(network), strategy, unbounded).tree)
+    return Order(search.tree_of(min(general, own, key=attrgetter("cost"))))
 
 
 def unsliceable(network: Network) -> frozenset[int]:
@@ -53,15 +55,15 @@ class _Search:
         self._joiner, self._sizes, self._minimize = Joiner(network), network.sizes, goal.minimize
         self._constants = sum(1 << position for position in goal.constants)
         self._leaves = []
-        for part in self._joiner.operands:
-            while pairing := self._joiner.sum_alone(part):
-                part = part._replace(labels=pairing.kept)
-            self._leaves.append(_Subtree((0, 0), part))
+        for tensor in self._joiner.operands:
+            while pairing := self._joiner.sum_alone(tensor):
+                tensor = tensor._replace(labels=pairing.kept)
+            self._leaves.append(_Subtree((0, 0), tensor))
         self._everything = (1 << len(self._leaves)) - 1
 
     def exact(self) -> _Subtree:
         """By dynamic programming over the subsets of the operands."""
-        best = {leaf.part.members: leaf for leaf in self._leaves}
+        best = {leaf.tensor.members: leaf for leaf in self._leaves}
         for members in range(3, self._everything + 1):
             some = rest = members & (members - 1)  # Without its lowest, so each split is met once.
             while some:
@@ -76,11 +78,11 @@ class _Search:
         alive, join = list(self._leaves), cache(self._join)
 
         def growth(subtree: _Subtree) -> int:
-            return self._size(subtree.part) - sum(self._size(n.part) for n in subtree.children)
+            return self._size(subtree.tensor) - sum(self._size(n.tensor) for n in subtree.children)
 
         while len(alive) > 1:
             joined = min(starmap(join, combinations(alive, 2)), key=growth)
-            alive = [*(n for n in alive if not n.part.members & joined.part.members), joined]
+            alive = [*(n for n in alive if not n.tensor.members & joined.tensor.members), joined]
         return alive[0]
 
     def follow(self, tree: Tree) -> _Subtree:
@@ -94,7 +96,7 @@ class _Search:
 
         def number(subtree: _Subtree) -> int:
             if not subtree.children:
-                return subtree.part.number
+                return subtree.tensor.number
             left, right = map(number, subtree.children)
             pairs.append((left, right))
             return len(self._leaves) + len(pairs) - 1
@@ -103,16 +105,16 @@ class _Search:
         return tuple(pairs)
 
     def _join(self, left: _Subtree, right: _Subtree) -> _Subtree:
-        pairing, sizes = self._joiner.join(left.part, right.part), self._sizes
-        part = Part(-1, left.part.members | right.part.members, pairing.kept)
+        pairing, sizes = self._joiner.join(left.tensor, right.tensor), self._sizes
+        tensor = Joined(-1, left.tensor.members | right.tensor.members, pairing.kept)
         work = _time(pairing, sizes) if self._minimize == "time" else pairing.terms(sizes)
-        work //= 1 if part.members & ~self._constants else CONSTANT_DISCOUNT
-        counts = self._minimize == "size" and part.members != self._everything
-        largest = max(left.cost[0], right.cost[0], self._size(part) * counts)
-        return _Subtree((largest, left.cost[1] + right.cost[1] + work), part, (left, right))
+        work //= 1 if tensor.members & ~self._constants else CONSTANT_DISCOUNT
+        counts = self._minimize == "size" and tensor.members != self._everything
+        largest = max(left.cost[0], right.cost[0], self._size(tensor) * counts)
+        return _Subtree((largest, left.cost[1] + right.cost[1] + work), tensor, (left, right))
 
-    def _size(self, part: Part) -> int:
-        return prod(self._sizes[label] for label in part.labels)
+    def _size(self, tensor: Joined) -> int:
+        return prod(self._sizes[label] for label in tensor.labels)
 
 
 def _time(pairing: Pairing, sizes: Sequence[int]) -> int:
@@ -123,7 +125,7 @@ def _time(pairing: Pairing, sizes: Sequence[int]) -> int:
     return pairing.terms(sizes) + MULTIPLY_ADDS_PER_ELEMENT * elements
 
 
-def _opened(network: Network) -> Network:
+def _unfolded(network: Network) -> Network:
     """The plain network in which each window is its labels, for searches that know no windows."""
     under = {window.axis: window.labels for window in network.windows}
 

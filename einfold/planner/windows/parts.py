@@ -1,6 +1,6 @@
 """Ways to cut a step with windows into parts that plain kernels can run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import gcd, prod
 
@@ -13,27 +13,35 @@ _LEAST_ELEMENTS_SPARED = 2**17
 _MOST_TERMS_PER_ELEMENT = 256
 _LEAST_INTERIOR_SHARE = 0.75
 _LEAST_RUN = 256
+_MOST_PARTS = 64  # Each is lowered, and every window of the output can double their number.
 
 
 def disjoint_parts(region: Region) -> list[Region] | None:
     """Parts that write no element twice, the main one first; or None if there are none such."""
-    gathers = _as_gathers(region)
-    hull = {
-        label: range(
-            min(g.box[label].start for g in gathers), max(g.box[label].stop for g in gathers)
-        )
-        for label in gathers[0].box
-    }
-    cut = (part for each in map(trimmed, gathers) if each for part in _interior_and_edges(each))
+    phases = _as_gathers(region)
+    cut = (part for each in map(trimmed, phases) if each for part in _interior_and_edges(each))
     parts = [part for part in map(trimmed, cut) if part]
-    # Clamping can move several parts to one edge.
-    meet = len(parts) > 1 and any(
-        before.terms and not after.terms
-        for part in parts
-        for before, after in zip(region.result.axes, part.result.axes)
-    )
-    is_once = _writes_once(parts[0] if len(parts) == 1 else gathers[0]._replace(box=hull))
-    return parts if is_once and not meet and all(map(_is_worth_margins, parts)) else None
+    if len(parts) == 1:
+        is_disjoint = _writes_once(parts[0])
+    else:
+        is_disjoint = _writes_once(_hull(phases)) and not any(
+            before.terms
+            and not after.terms  # Clamping has moved it to an edge that another writes.
+            for part in parts
+            for before, after in zip(region.result.axes, part.result.axes)
+        )
+    is_worthwhile = len(parts) <= _MOST_PARTS and all(map(_is_worth_margins, parts))
+    return parts if is_disjoint and is_worthwhile else None
+
+
+def _hull(regions: Sequence[Region]) -> Region:
+    """The least region that holds these, which differ only in their boxes."""
+    boxes = [region.box for region in regions]
+    box = {
+        label: range(min(box[label].start for box in boxes), max(box[label].stop for box in boxes))
+        for label in boxes[0]
+    }
+    return regions[0]._replace(box=box)
 
 
 def _writes_once(region: Region) -> bool:
@@ -69,6 +77,8 @@ def _as_gathers(region: Region) -> list[Region]:
     for at, axis in enumerate(region.result.axes):
         if len(axis.terms) > 1 and not _is_one_to_one(axis, region.box, set()):
             regions = [part for each in regions for part in _gathered(each, at, first_free)]
+        if len(regions) > _MOST_PARTS:
+            return [region]
     return regions
 
 
@@ -85,7 +95,7 @@ def _gathered(region: Region, at: int, first_free: int) -> list[Region]:
         return box[label].start == 0 and {a._replace(stride=0) for a in axes} == {plain}
 
     candidates = [term for term in written.terms if is_bounded_by_inputs(term[0])]
-    if not candidates:
+    if not candidates or len(written.terms) > _MOST_PARTS.bit_length():
         return [region]
     x, s = max(candidates, key=lambda term: abs(term[1]) * len(box[term[0]]))
     regions = [region]
@@ -123,13 +133,20 @@ def tap_by_tap(region: Region) -> Iterator[Region]:
 
     It takes any windows at all, and multiplies nothing by padding, but there may be many of them.
     """
-    box, looped = region.box, tap_labels(region)
+    box, looped = region.box, _tap_labels(region)
     for positions in product(*(box[label] for label in looped)):
         fixed = {label: range(at, at + 1) for label, at in zip(looped, positions)}
         yield from _in_bounds(region._replace(box={**box, **fixed}))
 
 
-def tap_labels(region: Region) -> set[int]:
+def most_taps(region: Region) -> int:
+    """A bound on the regions of `tap_by_tap`. A clamped axis has an inside and two outsides."""
+    clamped = sum(axis.clamps and axis.leaves(region.box) for axis in region.axes)
+    taps: int = prod(len(region.box[label]) for label in _tap_labels(region)) * 3**clamped
+    return min(taps, region.terms)
+
+
+def _tap_labels(region: Region) -> set[int]:
     """All but the longest label of each axis that is written, or that leaves its bounds."""
     box, looped = region.box, set[int]()
     awkward = [axis for axis in region.axes if axis.leaves(box) or axis in region.result.axes]

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Problem, Schedule, Tensor
 from einfold.planner.pairing import Pairing
@@ -78,6 +80,11 @@ class Script(NamedTuple):
     scratch: Mapping[int, int]
     """Where in the workspace each buffer of scratch starts, in bytes."""
     workspace_bytes: int
+
+
+def tap_dtype(dtype: DType) -> DType:
+    """Taps are added one after another, which single precision could not stand for long."""
+    return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
 
 
 def whole(access: Access) -> Slab:

@@ -29,18 +29,25 @@ def complete_sizes(
     indices = [axis.affine for axis in read] + written
     names = [*(name for index in indices for name in index.names), *equation.output]
     names = [name for name in dict.fromkeys(names) if name is not ...]
-    sizes = dict(fixed)
+    sizes, meanings = dict(fixed), _meanings([*names, *fixed])
     for key, size in given.items():
-        name = _meant_by(key, [*names, *fixed])
+        name = _meant_by(key, meanings)
+        if sizes.get(name) == 1 and name in names:  # Axes of length 1 broadcast.
+            sizes[name] = size
         if sizes.setdefault(name, size) != size:
             raise ShapeError(f"sizes gives label {key!r} size {size}, but it has {sizes[name]}")
 
+    given_names = set(sizes)
     while inferred := _largest_in_bounds(equation, read, sizes):
         sizes |= inferred
     for axis in read:
         if unknown := [name for name in axis.affine.names if name not in sizes]:
             cause = f"labels {' and '.join(map(repr, unknown))} share a window and have no size"
             raise ShapeError(point_at(equation, axis.affine, f"{cause}; give it in sizes"))
+        # Other windows may have given all its labels their sizes.
+        for name in axis.affine.names:
+            if name not in given_names:
+                _require_in_bounds(equation, axis, name, sizes)
     for name in equation.output:
         for label in name.names if isinstance(name, Affine) else [name] * (name is not ...):
             if label not in sizes:
@@ -67,22 +74,21 @@ def clamped(indices: Sequence[Affine], boundary: str | Mapping[Any, str]) -> lis
     return ["clamp" in kinds for kinds in chosen]
 
 
-def _meant_by(key: Any, names: Sequence[Hashable]) -> Hashable:
+def _meanings(names: Sequence[Hashable]) -> dict[Hashable, Hashable]:
+    """What each key of `sizes` can stand for. In JSON a key is text, whatever the label is."""
+    labels = [name for name in names if not isinstance(name, Affine | WindowAxis)]
+    meanings: dict[Hashable, Hashable] = {str(name): name for name in labels}
+    meanings |= {name.sorted(): name.sorted() for name in names if isinstance(name, Affine)}
+    return meanings | {name: name for name in labels}
+
+
+def _meant_by(key: Hashable, meanings: Mapping[Hashable, Hashable]) -> Hashable:
     """The label that a key of `sizes` stands for, or the output's window in sorted form."""
-    if key in names and not isinstance(key, Affine):
-        return key  # type: ignore[no-any-return]
-    meant = key
-    with suppress(BracketError):
-        meant = read_bracket(str(key).removeprefix("[").removesuffix("]"))
-    for name in names:
-        if isinstance(name, Affine):
-            if isinstance(meant, Affine) and meant.sorted() == name.sorted():
-                return name.sorted()
-        elif not isinstance(name, WindowAxis) and str(name) in (
-            key,
-            meant,
-        ):  # JSON's keys are text.
-            return name
+    if key in meanings:
+        return meanings[key]
+    with suppress(BracketError, KeyError):
+        held = read_bracket(str(key).removeprefix("[").removesuffix("]"))
+        return meanings[held.sorted() if isinstance(held, Affine) else held]
     raise OptionError(f"sizes names {key!r}, which is neither a label nor a window of the output")
 
 
@@ -97,16 +103,29 @@ def _largest_in_bounds(
         if len(unknown) != 1:
             continue
         ((name, times),) = unknown
+        _require_in_bounds(equation, axis, name, sizes)
+        if not times:
+            raise _no_largest(equation, axis, name)
         low, high = _bounds(index, sizes)
-        if low < 0 or high >= length or not times:
-            cause = (
-                f"label {name!r} has no largest size that keeps every read within "
-                f"an axis of length {length}; give its size in sizes"
-            )
-            raise ShapeError(point_at(equation, index, cause))
         size = 1 + (length - 1 - high if times > 0 else low) // abs(times)
         inferred[name] = min(size, inferred.get(name, size))
     return inferred
+
+
+def _require_in_bounds(
+    equation: Equation, axis: WindowAxis, name: str, sizes: Mapping[Hashable, int]
+) -> None:
+    low, high = _bounds(axis.affine, sizes)
+    if low < 0 or high >= sizes[axis]:
+        raise _no_largest(equation, axis, name)
+
+
+def _no_largest(equation: Equation, axis: WindowAxis, name: str) -> ShapeError:
+    cause = (
+        f"label {name!r} has no largest size that keeps every read within "
+        f"an axis of length {axis.length}; give its size in sizes"
+    )
+    return ShapeError(point_at(equation, axis.affine, cause))
 
 
 def _bounds(index: Affine, sizes: Mapping[Hashable, int]) -> tuple[int, int]:

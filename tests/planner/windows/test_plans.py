@@ -21,6 +21,7 @@ def shape(equation, *shapes, **options):
         ("[2]j->j", [(3, 4)], {}, (4,)),
         ("x,k->[2*x+k-1]", [(5,), (3,)], {}, (10,)),
         ("x,k->[2*x+k-1]", [(5,), (3,)], {"k+2*x-1": 4}, (4,)),
+        ("[x+k],k,x->x", [(5,), (2,), (1,)], {"x": 4}, (4,)),
         ("x,k->[x+k]", [(0,), (3,)], {}, (0,)),
         ("i->i[long]", [(2,)], {"long": 3, "i": 2}, (2, 3)),
     ],
@@ -34,6 +35,7 @@ def test_sizes_that_no_axis_fixes_are_worked_out(equation, shapes, sizes, result
     [
         ("k,[x+k-1]->x", [(3,), (10,)], "label 'x' has no largest size", "[x+k-1]"),
         ("k,[x+k]->x", [(3,), (1,)], "label 'x' has no largest size", "[x+k]"),
+        ("[x+0][x+k][k+0]->xk", [(3, 3, 3)], "label 'x' has no largest size", "[x+k]"),
         ("i[x+k]->x", [(2, 10)], "labels 'x' and 'k'", "[x+k]"),
         ("ij,j->ik", [(2, 3), (3,)], "output label 'k' is in no operand", "k"),
         ("x->[x+k]", [(2,)], "output label 'k' is in no operand", "[x+k]"),
@@ -97,9 +99,35 @@ def test_a_factorised_layer_goes_one_factor_at_a_time():
     assert plan.multiply_adds == 8 * 32 * 32 * 16 * (64 + 5 + 5 + 64)
 
 
-def test_a_window_is_never_unfolded_and_an_interior_is_never_copied():
+@pytest.mark.parametrize("optimize", ["auto", "optimal"])
+def test_a_filter_of_many_axes_stays_separable(optimize):
+    positions, taps = "stuvwxyz"[: 8 if optimize == "auto" else 3], "abcdefgh"
+    windows = "".join(f"[{x}+{k}]" for x, k in zip(positions, taps))
+    shapes = (10,) * len(positions), *[(4,)] * len(positions)
+    equation = f"{windows},{','.join(taps[: len(positions)])}->{positions}"
+    plan = einfold.plan(equation, *shapes, optimize=optimize)
+    assert plan.multiply_adds < 10 ** len(positions) * 4 * 3
+
+
+def test_a_window_of_many_labels_is_not_cut_into_exponentially_many_parts():
+    taps = "abcdefghijklmnopqrstuvw"
+    plan = einfold.plan(f"x->[2*x+{'+'.join(taps)}]", (4,), sizes=dict.fromkeys(taps, 3))
+    assert plan.steps[0]["kernel"] == "tap by tap"
+
+
+def test_the_divisor_of_normalize_counts_as_working_memory():
+    arguments = "[y+i-1][x+j-1],ij->yx", (1000, 1000), (3, 3)
+    options = {"sizes": {"y": 1000, "x": 1000}, "boundary": "normalize"}
+    least = einfold.plan(*arguments, **options).peak_bytes
+    assert least > 8_000_000
+    with pytest.raises(einfold.OutOfMemoryError, match=f"would do is {least} bytes"):
+        einfold.plan(*arguments, memory_limit="1MB", **options)
+
+
+@pytest.mark.parametrize("name", ["cpu", "numpy"])
+def test_a_window_is_never_unfolded_and_an_interior_is_never_copied(name):
     plan = einfold.plan(
-        "[y+i-7][x+j-7],ij->yx", (4000, 4000), (15, 15), sizes={"y": 4000, "x": 4000}
+        "[y+i-7][x+j-7],ij->yx", (4000, 4000), (15, 15), sizes={"y": 4000, "x": 4000}, backend=name
     )
     assert plan.peak_bytes < 4000 * 4000 * 8 / 20
 
