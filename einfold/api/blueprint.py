@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from einfold.api.placement import Device, choose_backend
 from einfold.executor.backend import Array, Backend
 from einfold.executor.host import worker_count
-from einfold.executor.slices.passes import target_of
 from einfold.options import Options
 from einfold.planner.bind import Labels, Network
 from einfold.planner.dtypes import working_dtype
@@ -16,11 +15,8 @@ from einfold.planner.lowering import Step, Tensor
 from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.search import choose_order
-from einfold.planner.order.slicing import Fitter
 from einfold.planner.pairing import Pairing, pair_up
 from einfold.planner.plan import SavedOrder
-from einfold.planner.slicing.fit import Limits
-from einfold.planner.slicing.review import reviewed
 from einfold.progress import reporting
 
 _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
@@ -96,7 +92,7 @@ def draw_up(
     )
     order, pairings = find_order(network, options, goal)
     if options.memory_limit and order.sliced and options.optimize in ("auto", "anneal"):
-        limits = Limits(options.memory_limit, options.max_size)
+        limits = options.memory_limit, options.max_size
         order, pairings = _reviewed(network, options.optimize, goal, order, limits, backend)
     if isinstance(options.optimize, SavedOrder):
         order = order._replace(sliced=tuple(label for label, _ in options.optimize.slices))
@@ -159,15 +155,20 @@ def _ordered(network: Network, strategy: Hashable, goal: Goal, report: Any = Non
 
 @lru_cache(maxsize=32)
 def _reviewed(
-    network: Network, strategy: str, goal: Goal, first: Order, limits: Limits, backend: Backend
+    network: Network, strategy: str, goal: Goal, first: Order, limits: Any, backend: Backend
 ) -> _Found:
+    from einfold.executor.slices.passes import target_of
+    from einfold.planner.order.slicing import Fitter
+    from einfold.planner.slicing.fit import Limits
+    from einfold.planner.slicing.review import reviewed
+
     def search(order: Order, max_size: int) -> Order:
         lower = goal._replace(max_size=max_size)
         if strategy == "auto" and goal.time_limit is None:
             return _ordered(network, strategy, lower)[0]
         return _as_saved(Fitter(network, lower).reshape(order.tree))  # Its time is spent.
 
-    order = reviewed(network, first, search, limits, target_of(backend))
+    order = reviewed(network, first, search, Limits(*limits), target_of(backend))
     return order, pair_up(network, order.tree)
 
 

@@ -15,7 +15,7 @@ from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import Path, path_from_tree
 from einfold.planner.parse import spell
 from einfold.planner.render import count_passes, render
-from einfold.planner.slicing.estimate import MULTIPLY_ADDS_PER_PASS, MULTIPLY_ADDS_PER_STEP
+from einfold.planner.slicing.overheads import CPU
 from einfold.planner.slicing.split import Widths, sizes_within
 
 FORMAT_VERSION = 1
@@ -72,10 +72,10 @@ def effort_of(plan: Plan) -> int:
     """Its multiply-adds, plus as many as could be done in the time that the rest takes: sums over
     the windows of one operand, and starting passes over slices or taps."""
     passes = count_passes(plan._as_data()) if plan.sliced_labels else 0
-    effort = plan.multiply_adds + passes * MULTIPLY_ADDS_PER_PASS[False]
+    effort = plan.multiply_adds + passes * CPU.per_pass
     for step in plan.steps:
         runs = passes if step["repeated"] else 0
-        effort += step["window_terms"] + runs * MULTIPLY_ADDS_PER_STEP[False]
+        effort += step["window_terms"] + runs * CPU.per_step
         effort += step["taps"] * max(runs, 1) * _MULTIPLY_ADDS_PER_TAP
     return effort
 

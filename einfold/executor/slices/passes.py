@@ -11,7 +11,7 @@ from einfold.executor.views import view_by_strides
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType, is_rounded_first
 from einfold.planner.lowering import Strides
-from einfold.planner.slicing.lower import Slices, Target
+from einfold.planner.slicing.lower import Slices, Target, terms_per_sum
 from einfold.planner.slicing.split import Widths, axes_of, turns
 from einfold.progress import Report
 
@@ -219,6 +219,7 @@ class _Gathered:
         self._outer_loops = len(position.loops_that_change(self._axes))
         self._buffers = [backend.arrays.empty(*buffer) for buffer in slices.sums]
         self._add = getattr(backend.arrays, slices.source.problem.semiring.add)
+        self._terms_per_sum = terms_per_sum(slices.source.problem)
         self._begin()
 
     def target(self, loop: int) -> Array:
@@ -235,7 +236,8 @@ class _Gathered:
 
     def _begin(self) -> None:
         self._part = part = self._result[self._position.box(self._axes)]
-        self._cascade = Cascade([buffer[: part.size] for buffer in self._buffers], self._add)
+        buffers = [buffer[: part.size] for buffer in self._buffers]
+        self._cascade = Cascade(buffers, self._add, self._terms_per_sum)
         self.take = self._cascade.take
 
 

@@ -3,17 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from einfold.executor.backend import Array
-from einfold.planner.slicing.lower import TERMS_PER_SUM
 
 
 class Cascade:
     """Write a term to `target`, call `take`, and so on. `total` then starts a new sum."""
 
-    def __init__(self, buffers: Sequence[Array], add: Callable[..., Array]) -> None:
+    def __init__(self, buffers: Sequence[Array], add: Callable[..., Array], terms_per_sum: int) -> None:
         """`buffers` are flat and alike. One is enough if every sum has a single term."""
         self._spare, self._sums = buffers[0], list(buffers[1:] or buffers)
         self._counts = [0] * len(self._sums)
-        self._add = add
+        self._add, self._terms_per_sum = add, terms_per_sum
         self.target = self._sums[0]
 
     def take(self) -> None:
@@ -22,7 +21,7 @@ class Cascade:
             self._add(sums[0], self._spare, out=sums[0])
         counts[0] += 1
         level = 0
-        while counts[level] == TERMS_PER_SUM and level + 1 < len(sums):
+        while counts[level] == self._terms_per_sum and level + 1 < len(sums):
             self._carry(level)
             level += 1
         self.target = self._spare if counts[0] else sums[0]

@@ -15,16 +15,12 @@ from einfold.planner.bind import Labels
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT
 from einfold.planner.slicing.lower import stored_elements, sum_buffers
+from einfold.planner.slicing.overheads import CPU, GPU
 from einfold.planner.slicing.split import Sliceable, Widths, axes_of, turns
 
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
 
-# What else takes time, in multiply-adds: at 1e11 a second on a CPU, and 1e13 on a GPU.
-# The key says whether it is a GPU.
-MULTIPLY_ADDS_PER_PASS = {False: 300_000, True: 200_000_000}  # 3 and 20 microseconds of Python.
-MULTIPLY_ADDS_PER_STEP = {False: 10_000, True: 20_000_000}  # Setting up a nest, or a launch.
-_PER_STAGED_ELEMENT = {False: 100, True: 10_000}  # About a nanosecond.
 _WASTED_BYTES_PER_RUN = (
     64  # Where an operand is cut across its rows: half a cache line at each end.
 )
@@ -58,7 +54,7 @@ class Estimator:
     def __init__(self, source: Sliceable, is_gpu: bool) -> None:
         problem = source.problem
         operands, steps = problem.operands, problem.pairings
-        self._source, self._sizes, self._is_gpu = source, problem.sizes, is_gpu
+        self._source, self._sizes, self._overheads = source, problem.sizes, GPU if is_gpu else CPU
         self._first = first = len(operands)
         self._labels = [tuple(t.strides) for t in operands] + [step.kept for step in steps]
         numbers = [t.number for t in operands] + [step.result for step in steps]
@@ -132,7 +128,7 @@ class Estimator:
 
     def time(self, widths: Widths) -> float:
         """In multiply-adds."""
-        varies, is_gpu = self._varies(widths), self._is_gpu
+        varies, overheads = self._varies(widths), self._overheads
         moved, staged = self._elements.copy(), self._elements.copy()
         refreshes = np.zeros(len(moved), bool)  # A staged piece stays while only inner loops turn.
         passes = 0.0
@@ -147,12 +143,12 @@ class Estimator:
             refreshes |= has
             passes += count
         steps = int(varies[self._first :].sum())
-        overhead = MULTIPLY_ADDS_PER_PASS[is_gpu] + MULTIPLY_ADDS_PER_STEP[is_gpu] * steps
+        overhead = overheads.per_pass + overheads.per_step * steps
         costs = [
             self._work(widths, varies),
             moved + log2(MULTIPLY_ADDS_PER_ELEMENT),
             moved[self._first :] + log2(MULTIPLY_ADDS_PER_ELEMENT),  # Written as well as read.
-            staged[self._is_staged] + log2(_PER_STAGED_ELEMENT[is_gpu]),
+            staged[self._is_staged] + log2(overheads.per_staged_element),
             np.array([passes + log2(overhead)]),
         ]
         return float(np.logaddexp2.reduce(np.concatenate(costs)))

@@ -144,8 +144,9 @@ class _Fitter:
         if nbytes is not None and finest.peak_bytes > nbytes:
             least = int(min(finest.peak_bytes, unsliced_bytes))
             rounded = f" ({format_bytes(least)})" if least >= 1024 else ""
+            cause = ", because a window's labels are never sliced" * bool(self._source.whole)
             raise OutOfMemoryError(
-                f"the working memory cannot be held to {format_bytes(nbytes)} by slicing; "
+                f"the working memory cannot be held to {format_bytes(nbytes)}{cause}; "
                 f"the least memory_limit that would do is {least} bytes{rounded}"
             )
 

@@ -20,10 +20,6 @@ from einfold.planner.slicing.split import (
     turns,
 )
 
-TERMS_PER_SUM = 256
-"""A running sum takes this many terms and is then added to the next, so that rounding grows with
-the logarithm of the number of passes. `numpy.sum` starts pairing at 128."""
-
 _GPU_GRANULE_BYTES = 512  # CuPy's pool rounds every allocation up to this.
 _ADDRESS_BYTES = 8
 
@@ -120,6 +116,13 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     return Slices(source, widths, tuple(once), passes, ragged, result, buffers, sums, peak)
 
 
+def terms_per_sum(problem: Problem) -> int:
+    """A running sum takes this many terms and is then added to the next, so that rounding grows
+    with the logarithm of the number of passes. `numpy.sum` starts pairing at 128. A sum that is
+    kept as its logarithm has fewer digits to spare."""
+    return 4 if problem.semiring.add == "logaddexp" else 256
+
+
 def sum_buffers(source: Sliceable, widths: Widths) -> int:
     """How many buffers it takes to add up the passes and deliver the total."""
     sizes, kept = source.problem.sizes, source.kept
@@ -128,7 +131,7 @@ def sum_buffers(source: Sliceable, widths: Widths) -> int:
         return int(source.stages_result)
     if working_dtype(source.problem.dtype).kind not in "fc":
         return 2
-    return 1 + turns((terms - 1).bit_length(), TERMS_PER_SUM.bit_length() - 1)
+    return 1 + turns((terms - 1).bit_length(), terms_per_sum(source.problem).bit_length() - 1)
 
 
 def _result_strides(source: Sliceable, widths: Widths) -> Strides:

@@ -109,6 +109,12 @@ def test_a_sum_over_many_slices_keeps_its_digits():
     assert total == pytest.approx(10_000, rel=1e-5)  # One running sum is off by 1.4e-4.
 
 
+def test_a_sum_of_logarithms_over_many_slices_keeps_growing():
+    large = np.full((100, 100), 1e5, np.float32)
+    total = einfold.einsum("ab,bc,ca->", large, large, large, semiring="log", max_size=1)
+    assert total == pytest.approx(3e5 + 3 * math.log(100), abs=0.15)  # A last digit is 0.03.
+
+
 def test_half_precision_is_rounded_once(backend):
     ones = np.ones(3000, np.float16)  # A running sum in float16 would stop at 2048.
     saved = einfold.plan("i,i->", ones, ones).to_dict() | {"sliced_labels": ["i"]}
