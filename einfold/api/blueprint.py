@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from math import log2
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from einfold.api.placement import Device, choose_backend
 from einfold.executor.backend import Array, Backend
@@ -18,6 +18,10 @@ from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing, pair_up
 from einfold.planner.plan import SavedOrder
 from einfold.progress import reporting
+
+if TYPE_CHECKING:
+    from einfold.planner.slicing.fit import Limits
+    from einfold.planner.slicing.lower import Target
 
 _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
 # Lower limits share one tree, so that the least limit, which depends on the tree, is one number.
@@ -90,10 +94,16 @@ def draw_up(
         time_limit=options.time_limit,
         seed=options.seed,
     )
+    may_retry = options.memory_limit and options.optimize in ("auto", "anneal")
+    if may_retry and goal.time_limit and _could_outgrow(network, options.memory_limit or 1):
+        goal = goal._replace(time_limit=goal.time_limit / 2)  # The retries have the other half.
     order, pairings = find_order(network, options, goal)
-    if options.memory_limit and order.sliced and options.optimize in ("auto", "anneal"):
-        limits = options.memory_limit, options.max_size
-        order, pairings = _reviewed(network, options.optimize, goal, order, limits, backend)
+    if may_retry and order.sliced:
+        from einfold.executor.slices.passes import target_of
+        from einfold.planner.slicing.fit import Limits
+
+        limits, target = Limits(options.memory_limit, options.max_size), target_of(backend)
+        order, pairings = _reviewed(network, options.optimize, goal, order, limits, target)
     if isinstance(options.optimize, SavedOrder):
         order = order._replace(sliced=tuple(label for label, _ in options.optimize.slices))
     variables = tuple(at for at in range(len(network.operands)) if at not in constants)
@@ -155,20 +165,15 @@ def _ordered(network: Network, strategy: Hashable, goal: Goal, report: Any = Non
 
 @lru_cache(maxsize=32)
 def _reviewed(
-    network: Network, strategy: str, goal: Goal, first: Order, limits: Any, backend: Backend
+    network: Network, strategy: str, goal: Goal, first: Order, limits: "Limits", target: "Target"
 ) -> _Found:
-    from einfold.executor.slices.passes import target_of
-    from einfold.planner.order.slicing import Fitter
-    from einfold.planner.slicing.fit import Limits
-    from einfold.planner.slicing.review import reviewed
+    from einfold.planner.slicing.review import RETRIES, reviewed
 
-    def search(order: Order, max_size: int) -> Order:
-        lower = goal._replace(max_size=max_size)
-        if strategy == "auto" and goal.time_limit is None:
-            return _ordered(network, strategy, lower)[0]
-        return _as_saved(Fitter(network, lower).reshape(order.tree))  # Its time is spent.
+    def search(max_size: int) -> Order:
+        seconds = goal.time_limit and goal.time_limit / RETRIES
+        return _ordered(network, strategy, goal._replace(max_size=max_size, time_limit=seconds))[0]
 
-    order = reviewed(network, first, search, Limits(*limits), target_of(backend))
+    order = reviewed(network, first, search, limits, target)
     return order, pair_up(network, order.tree)
 
 

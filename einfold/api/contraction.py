@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from einfold.api.blueprint import Blueprint
+from einfold.api.fitting import fitted
 from einfold.api.intake import convert, form_of, is_addressable, is_aligned
 from einfold.api.placement import (
     Device,
@@ -22,7 +23,6 @@ from einfold.api.placement import (
 )
 from einfold.api.recipe import Recipe
 from einfold.api.shortcuts import Shortcuts, with_shortcut
-from einfold.api.slicing import SlicedRecipe, fitted
 from einfold.errors import (
     ArgumentError,
     DeviceError,
@@ -36,6 +36,9 @@ from einfold.executor.backend import Array, ArrayForm
 from einfold.lazy import lazy
 from einfold.planner.dtypes import require_cast
 from einfold.planner.plan import Plan
+
+if TYPE_CHECKING:
+    from einfold.api.slicing import SlicedRecipe
 
 _LAYOUTS_KEPT = 8  # Per contraction.
 
@@ -107,7 +110,7 @@ class Contraction:
         """Do now whatever the first call would have to."""
         self._shortcuts = with_shortcut((), self._first_recipe().shortcut())
 
-    def _first_recipe(self) -> Recipe | SlicedRecipe:
+    def _first_recipe(self) -> "Recipe | SlicedRecipe":
         uploads = self._blueprint.home is None and self._blueprint.backend.device is not None
         return self._recipe_for(self._forms, self._aligned, None, uploads)
 
@@ -139,7 +142,7 @@ class Contraction:
     def _must_stream(self, arrays: Sequence[Array]) -> bool:
         """Whether host operands go to the GPU piece by piece."""
         forms, aligned = tuple(map(form_of, arrays)), tuple(map(is_aligned, arrays))
-        return isinstance(self._recipe_for(forms, aligned, None, True), SlicedRecipe)
+        return not isinstance(self._recipe_for(forms, aligned, None, True), Recipe)
 
     def _check_operands(self, arrays: Sequence[Array]) -> None:
         if len(arrays) != len(self._forms):

@@ -1,94 +1,47 @@
-"""Whether a call runs whole or in slices, and the recipe for one that runs in slices."""
+"""The recipe for a call that runs in slices, or reports its progress, or runs on a cluster."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from math import inf, prod
 
 from einfold.api.blueprint import Blueprint
 from einfold.api.intake import plan_copy
 from einfold.api.recipe import Recipe, require_room, zeros
-from einfold.errors import OutOfMemoryError
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, get_backend
-from einfold.executor.room import budget
 from einfold.executor.slices.passes import SlicedExecutable, target_of
 from einfold.executor.views import viewer
 from einfold.lazy import lazy
-from einfold.planner.lowering import Schedule
 from einfold.planner.plan import Plan, SavedOrder, describe
 from einfold.planner.slicing.fit import Limits, fit
 from einfold.planner.slicing.lower import Slices
 from einfold.planner.slicing.sharing import widths_to_share
-from einfold.planner.slicing.split import Sliceable, axes_of
+from einfold.planner.slicing.split import Sliceable, Widths, axes_of
 from einfold.planner.windows.order import unsliceable
 from einfold.progress import reporting
 
 
-def fitted(
-    recipe_for: Callable[..., Recipe],
-    forms: Sequence[ArrayForm],
-    aligned: Sequence[bool],
-    out_strides: tuple[int, ...] | None,
-    streams: bool,
-) -> "Recipe | SlicedRecipe":
-    """The whole recipe if that meets the limits. `streams` says that the operands and the result
-    are on the host and the backend is not, so that their copies count as working memory."""
-    whole = recipe_for(forms, aligned, out_strides)
-    blueprint, schedule = whole.blueprint, whole.schedule
-    if schedule is None:
-        return whole
-    options, network = blueprint.options, blueprint.network
-    operand_bytes = sum(map(_stored_bytes, forms))
-    result_bytes = prod(network.shape) * network.dtype.itemsize
-    needed = whole.peak_bytes + (operand_bytes + result_bytes) * streams
-    if blueprint.fits_device:
-        present, coming = (0, 0) if streams else (operand_bytes, result_bytes)
-        if out_strides is not None:
-            present, coming = present + coming, 0
-        room = budget(blueprint.backend, needed, present, coming)
-        if room is not None and room < (options.memory_limit or inf):
-            with suppress(OutOfMemoryError):  # What is free now is no reason to refuse.
-                return _within(room, whole, schedule, needed, forms, streams)
-    return _within(options.memory_limit, whole, schedule, needed, forms, streams)
-
-
-def _within(
-    nbytes: int | None,
+def sliced_recipe(
     whole: Recipe,
-    schedule: Schedule,
-    needed: int,
     forms: Sequence[ArrayForm],
     streams: bool,
-) -> "Recipe | SlicedRecipe":
-    """`needed` is what the whole recipe takes."""
+    nbytes: int | None,
+    unsliced_bytes: int | None,
+) -> "SlicedRecipe":
+    """Within `nbytes`. `unsliced_bytes` is what `whole` takes, unless it cannot be used anyway."""
     blueprint = whole.blueprint
-    options, network = blueprint.options, blueprint.network
-    saved = options.optimize.slices if isinstance(options.optimize, SavedOrder) else ()
-    is_small = options.max_size is None or all(
-        prod([network.sizes[label] for label in pairing.kept]) <= options.max_size
-        for pairing in blueprint.pairings[:-1]
-    )
-    runs_whole = is_small and not saved and (nbytes is None or needed <= nbytes)
-    if runs_whole and not options.is_watched:
-        return whole
-    source, views = _sliceable(whole, schedule, forms, streams)
-    if runs_whole:
-        given = {} if options.executor is None else widths_to_share(source)
+    options, sizes = blueprint.options, blueprint.network.sizes
+    source, views = _sliceable(whole, forms, streams)
+    is_pinned = isinstance(options.optimize, SavedOrder) and bool(options.optimize.slices)
+    start: Widths
+    if unsliced_bytes is not None and unsliced_bytes <= (nbytes or inf):
+        is_pinned, start = True, {} if options.executor is None else widths_to_share(source)
     else:
-        given = dict(saved) or dict.fromkeys(blueprint.sliced, 1)
+        start = dict(options.optimize.slices) if is_pinned else dict.fromkeys(blueprint.sliced, 1)
+    # Steps on constants may have summed a label away, and a saved plan may name any.
     free = {n for tensor in source.problem.operands for n in tensor.strides} - source.whole
-    slices = fit(
-        source,
-        {
-            label: min(width, network.sizes[label])
-            for label, width in given.items()
-            if label in free
-        },
-        Limits(nbytes, options.max_size),
-        target_of(blueprint.backend),
-        is_pinned=bool(saved) or runs_whole,
-        unsliced_bytes=needed if is_small and not saved else inf,
-    )
+    start = {label: min(width, sizes[label]) for label, width in start.items() if label in free}
+    limits, target = Limits(nbytes, options.max_size), target_of(blueprint.backend)
+    slices = fit(source, start, limits, target, is_pinned, unsliced_bytes or inf)
     return SlicedRecipe(blueprint, slices, views, whole.order, streams)
 
 
@@ -157,10 +110,11 @@ class SlicedRecipe:
 
 
 def _sliceable(
-    whole: Recipe, schedule: Schedule, forms: Sequence[ArrayForm], streams: bool
+    whole: Recipe, forms: Sequence[ArrayForm], streams: bool
 ) -> tuple[Sliceable, list[Callable[[Array], Array] | None]]:
-    blueprint, problem = whole.blueprint, schedule.problem
-    network = blueprint.network
+    blueprint, schedule = whole.blueprint, whole.schedule
+    assert schedule
+    network, problem = blueprint.network, schedule.problem
     intakes = [
         plan_copy(network, position, form, problem.dtype) if streams or intake.select else intake
         for position, form, intake in zip(blueprint.variables, forms, whole.intakes)
@@ -175,8 +129,3 @@ def _sliceable(
         whole=unsliceable(network),
     )
     return source, [intake.select for intake in intakes]
-
-
-def _stored_bytes(form: ArrayForm) -> int:
-    lengths = [length for length, stride in zip(form.shape, form.strides) if stride]
-    return prod(lengths) * form.dtype.itemsize

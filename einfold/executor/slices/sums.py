@@ -8,7 +8,9 @@ from einfold.executor.backend import Array
 class Cascade:
     """Write a term to `target`, call `take`, and so on. `total` then starts a new sum."""
 
-    def __init__(self, buffers: Sequence[Array], add: Callable[..., Array], terms_per_sum: int) -> None:
+    def __init__(
+        self, buffers: Sequence[Array], add: Callable[..., Array], terms_per_sum: int
+    ) -> None:
         """`buffers` are flat and alike. One is enough if every sum has a single term."""
         self._spare, self._sums = buffers[0], list(buffers[1:] or buffers)
         self._counts = [0] * len(self._sums)

@@ -19,7 +19,7 @@ from einfold.planner.slicing.fit import Limits, fit
 from einfold.planner.slicing.lower import Target
 from einfold.planner.slicing.split import Sliceable
 
-_RETRIES = 2
+RETRIES = 2
 _TOLERATED = log2(1.2)
 _MOST_OPERANDS = 1000  # Past this, each lowering takes as long as the search did.
 
@@ -27,15 +27,15 @@ _MOST_OPERANDS = 1000  # Past this, each lowering takes as long as the search di
 def reviewed(
     network: Network,
     order: Order,
-    search: Callable[[Order, int], Order],
+    search: Callable[[int], Order],
     limits: Limits,
     target: Target,
 ) -> Order:
-    """The cheapest order once it is fitted. `search` improves one under a bound in elements."""
+    """The cheapest order once it is fitted. `search` finds another under a bound in elements."""
     if len(network.operands) > _MOST_OPERANDS:
         return order
     best, least = order, inf
-    for retries_left in range(_RETRIES, -1, -1):
+    for retries_left in range(RETRIES, -1, -1):
         source = _with_dense_operands(network, order)
         searched = dict.fromkeys(order.sliced, 1)
         try:
@@ -48,7 +48,7 @@ def reviewed(
         bound = largest_intermediate(network, order) // 2
         if least < cost(searched) + _TOLERATED or not (bound and retries_left):
             break
-        order = search(order, bound)
+        order = search(bound)
     return best
 
 

@@ -63,6 +63,12 @@ def test_a_clique_of_large_matrices_is_sliced_without_repeating_work(limit):
     assert plan.multiply_adds < 1.2 * einfold.plan(CLIQUE, *shapes).multiply_adds
 
 
+def test_an_order_that_just_misses_its_limit_is_searched_again():
+    equation, shapes = lattice(6, 12)
+    tight, loose = (einfold.plan(equation, *shapes, memory_limit=n) for n in ("4MiB", "12MiB"))
+    assert loose.peak_bytes <= 12 * 2**20 and loose.multiply_adds < 1.5 * tight.multiply_adds
+
+
 def test_what_no_slice_changes_runs_once():
     shapes = [(20, 30), (30, 20), *[(20, 20)] * 5]
     plan = einfold.plan("cx,xd,ab,ac,ad,bc,bd->", *shapes, optimize=[(0, 1), (0, 1, 2, 3, 4, 5)])
