@@ -26,6 +26,9 @@ from einfold.planner.parse import Equation, parse, parse_interleaved
 _CALLS_KEPT = 512
 _MISSING: Any = object()
 _TEXT = (str, bytes)
+_OPTIMIZING = {
+    (None, "K", "safe", ("optimize", how)) for how in (True, False, "auto", "greedy", "optimal")
+}
 
 
 def einsum(
@@ -64,7 +67,8 @@ def einsum(
             return result
 
     parsed, operands = read_call(equation, operands)
-    if is_plain and out is None and len(operands) == 2 and type(operands[0]) is np.ndarray:
+    is_pair = len(operands) == 2 and out is None and type(operands[0]) is np.ndarray
+    if is_pair and (is_plain or _says_only_to_optimize(key)):
         draft = draft_for(parsed)
         if draft and (result := draft(operands)) is not None:
             return result
@@ -99,6 +103,11 @@ def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Equation, tuple
     if isinstance(equation, str):
         return parse(equation), operands
     return parse_interleaved((equation, *operands))
+
+
+def _says_only_to_optimize(key: Any) -> bool:
+    """NumPy's users pass `optimize` by habit, and a pair has only one order."""
+    return key is not None and key[1:] in _OPTIMIZING
 
 
 def _split_interleaved(arguments: tuple[Any, ...]) -> tuple[Hashable, tuple[Any, ...]]:

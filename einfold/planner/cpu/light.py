@@ -51,17 +51,23 @@ class Costs(NamedTuple):
         return _smaller(self.copy, _smaller(self.transpose, self.gather))
 
 
-def is_light(rows: Integer, columns: Integer, summed: Integer, lanes: Integer) -> Integer:
-    """Whether a matrix product that is not tiny follows the rules."""
-    narrowest, most = _smaller(rows, columns), lanes * _MOST_VECTORS
+def is_light(
+    first: Side, second: Side, summed: Integer, batches: Integer, lanes: Integer
+) -> Integer:
+    """Whether a product that is not tiny follows the rules."""
+    rows, columns = first.kept, second.kept
+    narrowest, most = _smaller(rows, columns), lanes * _MOST_VECTORS // batches
+    runs = _smaller(*(side.kept_run * side.summed_run for side in (first, second)))
     return (
         (summed > 1)
         & (summed <= _LONGEST_SUM)
         & ((narrowest >= _NARROW_SIDE) | (narrowest > 1) & (summed <= _SHORT_SUM))
+        # Small or scattered matrices suit vectors along their batch better.
+        & ((batches <= 1) | (narrowest >= _NARROW_SIDE) & (runs >= _NARROW_SIDE))
         & (rows * columns <= most)
         & (rows * summed <= most)
         & (columns * summed <= most)
-        & (rows * columns * summed <= lanes * _MOST_VECTOR_TERMS)
+        & (rows * columns * summed <= lanes * _MOST_VECTOR_TERMS // batches)
     )
 
 
@@ -116,13 +122,16 @@ def settle(problem: Problem, isa: Isa) -> Problem | None:
     problem = problem._replace(pairings=(pairing._replace(summed=summed),))
     if pairing.terms(sizes) <= TINY_TERMS:
         return problem._replace(result=dense_strides(pairing.kept, sizes))
-    if pairing.batch or not is_light(rows, columns, terms, lanes):
-        return None
     own_a, own_b = _fastest_first(pairing.rows, a), _fastest_first(pairing.columns, b)
-    first = costs(Side(rows, run(own_a, a), run(summed, a)), columns, terms, lanes, parts)
-    second = costs(Side(columns, run(own_b, b), run(summed, b)), rows, terms, lanes, parts)
-    layout = own_a + own_b if prefers_first(first, second) else own_b + own_a
-    return problem._replace(result=dense_strides(layout[::-1], sizes))
+    first = Side(rows, run(own_a, a), run(summed, a))
+    second = Side(columns, run(own_b, b), run(summed, b))
+    if not is_light(first, second, terms, volume(pairing.batch), lanes):
+        return None
+    swaps = prefers_first(
+        costs(first, columns, terms, lanes, parts), costs(second, rows, terms, lanes, parts)
+    )
+    fastest_first = own_a + own_b if swaps else own_b + own_a
+    return problem._replace(result=dense_strides(pairing.batch + fastest_first[::-1], sizes))
 
 
 def _fastest_first(labels: Labels, strides: Strides) -> Labels:

@@ -7,6 +7,7 @@ import pytest
 
 import einfold
 from einfold.api import recall
+from einfold.executor.cpu import kits
 from einfold.executor.cpu.drafts import draft_for
 from einfold.planner.parse import parse
 from tests.oracle import assert_same, expected, random_array
@@ -24,7 +25,7 @@ def draft(equation, *operands):
 def random_pair(rng, lengths, most_terms):
     while True:
         labels = iter("abcdefghijklmnopqrstuvwxyz")
-        counts = [rng.random() < 0.15, *rng.integers(rng.random() < 0.8, 4, 3)]
+        counts = [rng.choice([0, 0, 0, 1, 2]), *rng.integers(rng.random() < 0.8, 4, 3)]
         batch, rows, columns, summed = ([next(labels) for _ in range(n)] for n in counts)
         sizes = {label: int(rng.choice(lengths)) for label in batch + rows + columns + summed}
         if np.prod(list(sizes.values()), dtype=float) <= most_terms:
@@ -55,7 +56,36 @@ def test_a_draft_has_the_bits_and_the_layout_of_the_tuned_plan(dtype):
             tuned = einfold.compile(equation, *operands)(*operands)
             assert (result.strides, result.shape) == (tuned.strides, tuned.shape), equation
             assert result.tobytes() == tuned.tobytes(), (equation, shapes)
-    assert drafted > 250
+    assert drafted > 200
+
+
+@pytest.mark.parametrize("batch", [(2,), (3,), (17,), (2, 5)])
+@pytest.mark.parametrize("equation", ["abij,abjk->abik", "iabj,bakj->kbia", "abji,jabk->abik"])
+def test_a_draft_takes_a_batch_of_matrices(equation, batch):
+    rng = np.random.default_rng(14)
+    for rows, columns in [(9, 70), (70, 9), (40, 40)]:
+        sizes = dict(zip("ab", (*batch, 1)), i=rows, j=33, k=columns)
+        terms = equation.partition("->")[0].split(",")
+        operands = [rng.standard_normal([sizes[label] for label in term]) for term in terms]
+        result, tuned = draft(equation, *operands), einfold.compile(equation, *operands)(*operands)
+        np.testing.assert_allclose(result, np.einsum(equation, *operands), atol=1e-12)
+        assert (result.strides, result.tobytes()) == (tuned.strides, tuned.tobytes())
+
+
+@pytest.mark.parametrize("workers", [1, 3, 16])
+def test_a_draft_shares_its_work_among_any_number_of_workers(monkeypatch, workers):
+    monkeypatch.setattr(kits, "worker_count", lambda: workers)
+    rng = np.random.default_rng(15)
+    equation = f"[batch{workers}]ij,[batch{workers}]jk->[batch{workers}]ik"  # A draft of its own.
+    for batch, rows, columns in [
+        (1, 9, 3000),
+        (1, 3000, 9),
+        (1, 250, 250),
+        (5, 90, 130),
+        (70, 30, 30),
+    ]:
+        a, b = random_array(rng, (batch, rows, 100)), random_array(rng, (batch, 100, columns))
+        assert np.array_equal(draft(equation, a, b), a @ b)
 
 
 def test_drafts_give_numpys_answers():

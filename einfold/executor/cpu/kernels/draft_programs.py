@@ -1,7 +1,7 @@
 """The program of a draft, written in machine code: the records of `encode.py`, for one step.
 
-The columns are cut into chunks that fit the cache once packed, and the rows into parts for the
-workers. Each part of each chunk is a task of one nest, with one block and no loops.
+The columns are cut into chunks that fit the cache once packed, and the batch or the rows into
+parts for the workers. Each part of each chunk is a task: one block, in loops over the batch.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from einfold.executor.cpu import records
 from einfold.executor.cpu.kernels.emit import Function, Word
-from einfold.executor.cpu.kernels.pairs import FIRST, SECOND, Group
+from einfold.executor.cpu.kernels.pairs import FIRST, MOST_AXES, SECOND, Axis, Group
 from einfold.executor.cpu.records import (
     NEST_BYTES,
     TILES_ROW,
@@ -19,6 +19,7 @@ from einfold.executor.cpu.records import (
     Entry,
     Kit,
     Line,
+    Loop,
     Nest,
     PackCall,
     Place,
@@ -35,6 +36,7 @@ from einfold.planner.cpu.machine import CYCLES_WORTH_THE_GIL
 _ENTRY = size_of(Entry)
 _ROWS_WORTH_COPYING = 24  # Fewer read the vectors in place, since each is used only a few times.
 _MOST_CHUNK_PANELS = 16  # A row of the result is then written in runs of up to a page.
+_EVEN_SHARES = 4  # With more than this many for each worker, an uneven division costs little.
 _TASK_BYTES = (
     NEST_BYTES + size_of(Task) + size_of(Block) + size_of(PackCall) + 4 * size_of(TileCall)
 )
@@ -52,6 +54,7 @@ class Method(IntEnum):
 class Product(NamedTuple):
     """A step for outer tiles or, with all its kept labels as columns, for scalar ones."""
 
+    batch: Group
     rows: Group
     columns: Group
     summed: Group
@@ -71,8 +74,8 @@ def write_program(f: Function, kit: Kit, product: Product, cycles: Word, workers
 class _Writer:
     def __init__(self, f: Function, kit: Kit, product: Product, workers: Word) -> None:
         self._f, self._kit, self._product, self._workers = f, kit, product, workers
-        rows, columns, terms = (group.volume(f) for group in product[:3])
-        self._terms, self._rows = terms, rows
+        batches, rows, columns, terms = (group.volume(f) for group in product[:4])
+        self._batches, self._rows, self._terms = batches, rows, terms
         method, self._right = product.method, f.select(product.left.equals(FIRST), SECOND, FIRST)
         is_scalar, self._copies = method.equals(Method.SCALAR), method.equals(Method.COPY)
         self._packs = (method > Method.COPY) | (self._copies & (rows >= _ROWS_WORTH_COPYING))
@@ -90,51 +93,51 @@ class _Writer:
         fitting = kit.packed_bytes // self._panel_bytes + 1
         most = f.minimum(fitting, _MOST_CHUNK_PANELS)
         chunks = f.select(is_scalar, 1, _ceiling(self._panels, most))
-        # Workers that share rows each pack the same columns, so the longer side is shared.
+        # Workers that share rows each pack the same columns, so rows are the last resort.
+        self._shares_batch = (batches % workers).equals(0) | (batches > workers * _EVEN_SHARES)
         shared = f.minimum(_ceiling(chunks, workers) * workers, self._panels)
-        self._chunks = f.select(columns >= rows, shared, chunks)
-        self._parts = f.select(self._chunks % workers, f.minimum(workers, rows), 1)
+        self._chunks = f.select((columns >= rows) & self._shares_batch.equals(0), shared, chunks)
+        self._parts = f.select(
+            self._chunks % workers,
+            f.minimum(workers, f.select(self._shares_batch, batches, rows)),
+            1,
+        )
 
         self._tasks = self._chunks * self._parts
         entries = rows + columns + terms * 3 + self._vectors + 1
         self._pack_row = f.select(self._copies, size_of(Run), (lanes + 1) * WORD)
         nbytes = entries * _ENTRY + self._vectors * self._pack_row + self._tasks * _TASK_BYTES
-        self.program = f.call("malloc", nbytes + size_of(Program))
+        self.program = f.call("malloc", nbytes + size_of(Program) + MOST_AXES * size_of(Loop))
         self._free = f.variable(self.program + size_of(Program))
 
     def write(self, cycles: Word) -> None:
         f, product = self._f, self._product
-        rows, columns, summed = (self._tabulate(group) for group in product[:3])
+        rows, columns, summed = (self._tabulate(group) for group in product[1:4])
         origin = self._add(Entry(0, 0, 0, 0))
         terms, lines = self._term_tables(summed)
-        first_task = self._take(self._tasks * size_of(Task))
-        tiles, packs = (
-            self._take(self._vectors * _ENTRY),
-            self._take(self._vectors * self._pack_row),
-        )
+        loops = self._batch_loops()
+        tiles = self._take(self._vectors * _ENTRY)
         for vector, (first, count) in self._runs(columns, self._run):
             self._write_vector(tiles + vector * _ENTRY, first, count)
 
+        first_task = self._take(self._tasks * size_of(Task))
         for chunk in f.range(0, self._chunks):
+            panels = _share(self._panels, chunk, self._chunks)
             start, end = (
-                self._panels * n // self._chunks * self._width for n in (chunk, chunk + 1)
+                tiles + f.minimum(n * self._width, self._vectors) * _ENTRY for n in panels
             )
-            end = f.minimum(end, self._vectors)
             pack = f.variable(0)
             with f.when(self._packs):
-                rows_of_pack = packs + start * self._pack_row, packs + end * self._pack_row
-                self._pack_vectors((tiles + start * _ENTRY, tiles + end * _ENTRY), rows_of_pack[0])
-                pack.value = self._pack_call(rows_of_pack, lines, origin) - self.program
+                packed = self._pack_vectors((start, end))
+                pack.value = self._pack_call(packed, lines, origin) - self.program
             for part in f.range(0, self._parts):
-                top, bottom = (
-                    rows[0] + self._rows * n // self._parts * _ENTRY for n in (part, part + 1)
-                )
-                calls = self._cover(
-                    origin, (top, bottom), (tiles + start * _ENTRY, tiles + end * _ENTRY), terms
-                )
-                nest = self._nest(pack.value, calls) - self.program
+                batch = self._part(self._batches, part, self._shares_batch)
+                own = self._part(self._rows, part, self._shares_batch.equals(0))
+                top, bottom = (rows[0] + n * _ENTRY for n in own)
+                calls = self._cover(origin, (top, bottom), (start, end), terms)
+                nest = self._nest(pack.value, calls, loops) - self.program
                 task = first_task + (chunk * self._parts + part) * size_of(Task)
-                f.write(task, Task(nest, nest + NEST_BYTES, 0, 1, 0, 1, self._tasks))
+                f.write(task, Task._make((nest, nest + NEST_BYTES, *batch, 0, 1, self._tasks)))
 
         private = self._packs * _ceiling(self._panels, self._chunks) * self._panel_bytes
         head = Program(
@@ -148,6 +151,17 @@ class _Writer:
             private_bytes=private,
         )
         f.write(self.program, head)
+
+    def _part(self, count: Word, part: Word, is_shared: Word) -> tuple[Word, Word]:
+        return _share(count, part * is_shared, self._f.select(is_shared, self._parts, 1))
+
+    def _batch_loops(self) -> Table:
+        f, start = self._f, self._free.value
+        for at_axis in self._product.batch.axes(f):
+            axis = f.read(Axis, at_axis)
+            left, right = (f.load(at_axis + side) for side in (self._product.left, self._right))
+            self._add(Loop(axis.size, left, right, axis.result, 0))
+        return start, self._free.value
 
     def _tabulate(self, group: Group) -> Table:
         start = self._free.value
@@ -172,23 +186,23 @@ class _Writer:
         entry = f.read(Entry, first)._replace(mask=self._mask(count))
         f.write(row, entry._replace(left=f.select(self._packs, first, entry.left)))
 
-    def _pack_vectors(self, vectors: Table, into: Word) -> None:
+    def _pack_vectors(self, vectors: Table) -> Table:
         """Write the pack's row for each vector of a chunk, and point the tiles at the copy."""
         f, vector_bytes = self._f, self._lanes * self._kit.itemsize
-        row, panel = f.variable(into), f.variable(0)
+        rows, panel = self._free.value, f.variable(0)
         for start in f.range(*vectors, self._width * _ENTRY):
             packed = f.variable(panel.value)
             for at in f.range(start, f.minimum(start + self._width * _ENTRY, vectors[1]), _ENTRY):
-                vector = f.read(Entry, at)
+                vector, row = f.read(Entry, at), self._take(self._pack_row)
                 for copies in f.either(self._copies):
                     if copies:
-                        f.write(row.value, Run(vector.right, packed.value, vector.mask, 0))
+                        f.write(row, Run(vector.right, packed.value, vector.mask, 0))
                     else:
-                        self._write_lanes(row.value, vector, packed.value)
+                        self._write_lanes(row, vector, packed.value)
                 f.write(at, vector._replace(left=0, right=packed.value))
-                row.value += self._pack_row
                 packed.value += vector_bytes
             panel.value += self._panel_bytes
+        return rows, self._free.value
 
     def _write_lanes(self, row: Word, vector: Entry, packed: Word) -> None:
         """Spare lanes repeat the last one's offset."""
@@ -248,12 +262,12 @@ class _Writer:
             yield fitting, (start.value, end)
             start.value = end
 
-    def _nest(self, pack: Word, calls: Table) -> Word:
+    def _nest(self, pack: Word, calls: Table, loops: Table) -> Word:
         start, end = self._offsets(calls)
         block = self._add(_zeros(Block)._replace(pack_right=pack, calls=start, calls_end=end))
-        nest = self._add(
-            _zeros(Nest)._replace(blocks=block - self.program, first_write=records.STORE)
-        )
+        pieces, no_more = self._offsets(loops)
+        head = _zeros(Nest)._replace(blocks=block - self.program, first_write=records.STORE)
+        nest = self._add(head._replace(pieces=pieces, kept=no_more, loops_end=no_more))
         left_slot = self._product.left.equals(SECOND)
         for slot in (left_slot, left_slot.equals(0), 2 + records.RESULT_SLOT):
             self._add(Place(slot, 0, 0))
@@ -271,6 +285,11 @@ class _Writer:
         start = self._take(len(record) * WORD)
         self._f.write(start, record)
         return start
+
+
+def _share(count: Word, number: Word, shares: Word) -> tuple[Word, Word]:
+    """Where one of some nearly equal shares starts and ends."""
+    return count * number // shares, count * (number + 1) // shares
 
 
 def _ceiling(count: Word, unit: Word) -> Word:

@@ -109,40 +109,29 @@ class _Draft:
         rows, columns, batches, terms = (g.volume(f) for g in (first, second, batch, summed))
         summed.sort(f, f.select(rows >= columns, FIRST, SECOND))
         count = rows * columns * terms
-        kept, nothing = Group(second.start, batch.end), Group(batch.end, batch.end)
-        chosen = [f.variable(n) for n in (*nothing, *kept, FIRST, Method.SCALAR, count * batches)]
+        nothing = Group(batch.end, batch.end)
+        tiny = *nothing, *nothing, second.start, batch.end, FIRST, Method.SCALAR, count * batches
+        chosen = list(map(f.variable, tiny))
         with f.when((count > light.TINY_TERMS) | (count * batches > light.TINY_TERMS)):
-            decline_if(f, (batches > 1) | light.is_light(rows, columns, terms, kit.lanes).equals(0))
-            along_first = self._costs(first, FIRST, columns, summed)
-            along_second = self._costs(second, SECOND, rows, summed)
-            swaps = light.prefers_first(along_first, along_second)
-            swapped: list[Any] = [
-                *second,
-                *first,
-                SECOND,
-                self._method(along_first),
-                along_first.least,
-            ]
-            plain: list[Any] = [
-                *first,
-                *second,
-                FIRST,
-                self._method(along_second),
-                along_second.least,
-            ]
-            for variable, yes, no in zip(chosen, swapped, plain):
+            a, b = self._side(first, FIRST, summed), self._side(second, SECOND, summed)
+            decline_if(f, light.is_light(a, b, terms, batches, kit.lanes).equals(0))
+            along_a = light.costs(a, columns, terms, kit.lanes, kit.parts)
+            along_b = light.costs(b, rows, terms, kit.lanes, kit.parts)
+            swaps = light.prefers_first(along_a, along_b)
+            swapped: Any = *second, *first, SECOND, self._method(along_a), along_a.least * batches
+            plain: Any = *first, *second, FIRST, self._method(along_b), along_b.least * batches
+            for variable, yes, no in zip(chosen, (*batch, *swapped), (*batch, *plain)):
                 variable.value = f.select(swaps, yes, no)
         *ends, left, method, cycles = (variable.value for variable in chosen)
-        return Product(Group(*ends[:2]), Group(*ends[2:]), summed, left, method), cycles
+        batch, row_axes, column_axes = map(Group, ends[::2], ends[1::2])
+        return Product(batch, row_axes, column_axes, summed, left, method), cycles
 
-    def _costs(self, kept: Group, operand: int, rows: Word, summed: Group) -> light.Costs:
-        """Of vectors along an operand's kept axes, which are put in its order."""
-        f, kit = self._f, self._kit
+    def _side(self, kept: Group, operand: int, summed: Group) -> light.Side:
+        """An operand, whose kept axes are put in its order."""
+        f, itemsize = self._f, self._kit.itemsize
         kept.sort(f, operand)
-        side = light.Side(
-            kept.volume(f), *(g.run(f, operand, kit.itemsize) for g in (kept, summed))
-        )
-        return light.costs(side, rows, summed.volume(f), kit.lanes, kit.parts)
+        runs = (group.run(f, operand, itemsize) for group in (kept, summed))
+        return light.Side(kept.volume(f), *runs)
 
     def _method(self, costs: light.Costs) -> Word:
         f = self._f
@@ -186,7 +175,7 @@ class _Draft:
             f.store(shape + place, 1)
             f.store(strides + place, kit.itemsize)
         nbytes = f.variable(kit.itemsize)
-        for group in (product.columns, product.rows):
+        for group in (product.columns, product.rows, product.batch):
             for at_axis in group.axes(f):
                 axis = f.read(Axis, at_axis)
                 f.store(shape + axis.result_axis * WORD, axis.size)
