@@ -311,6 +311,7 @@ def test_running_out_of_memory_leaves_the_process_usable(cupy):
     with pytest.raises(einfold.OutOfMemoryError, match="the device has"):
         einfold.einsum("i,j,k->ijk", vector, vector, vector)
     einfold.einsum("i,j->ij", vector, vector)
+    planned_with_room = einfold.compile("i,j,i,j->", *[vector] * 4, optimize=False)
     gc.collect()
     pool.free_all_blocks()
     pool.set_limit(pool.total_bytes() + 2**26)
@@ -319,7 +320,9 @@ def test_running_out_of_memory_leaves_the_process_usable(cupy):
             with pytest.raises(einfold.OutOfMemoryError, match="out of memory"):
                 einfold.einsum("i,j->ij", vector, vector)
         with pytest.raises(einfold.OutOfMemoryError, match="out of memory"):
-            einfold.einsum("i,j,i,j->", *[vector] * 4, optimize=False)
+            planned_with_room(*[vector] * 4)
+        sliced_to_fit = einfold.einsum("i,j,i,j->", *[vector] * 4, optimize=False)
+        assert sliced_to_fit.item() == pytest.approx(20_000**2)
         assert einfold.einsum("i,i->", vector, vector).item() == 20_000
     finally:
         pool.set_limit(0)
