@@ -45,7 +45,7 @@ def load(suite: str) -> list[Case]:
     return [Case(**{key: row[key] for key in Case._fields if key in row}) for row in rows]
 
 
-def _case(name: str, terms: Sequence[Sequence[Any]], output: Sequence[Any], size: Any) -> Case:
+def case_of(name: str, terms: Sequence[Sequence[Any]], output: Sequence[Any], size: Any) -> Case:
     symbols: dict[Any, str] = {}
     texts = [
         "".join(symbols.setdefault(label, opt_einsum.get_symbol(len(symbols))) for label in term)
@@ -71,7 +71,7 @@ def _pairs() -> Iterator[Case]:
                 break
         for labels in tensors:
             rng.shuffle(labels)
-        yield _case(f"pair-{number}", tensors[:2], tensors[2], sizes.__getitem__)
+        yield case_of(f"pair-{number}", tensors[:2], tensors[2], sizes.__getitem__)
 
 
 def _networks() -> Iterator[Case]:
@@ -85,7 +85,7 @@ def _networks() -> Iterator[Case]:
 
 def _matrix_chain(rng: random.Random) -> Case:
     sizes = [rng.randint(16, 400) for _ in range(61)]
-    return _case("matrix-chain", [(n, n + 1) for n in range(60)], (0, 60), sizes.__getitem__)
+    return case_of("matrix-chain", [(n, n + 1) for n in range(60)], (0, 60), sizes.__getitem__)
 
 
 def _state_overlap(rng: random.Random) -> Case:
@@ -97,7 +97,7 @@ def _state_overlap(rng: random.Random) -> Case:
         for side in ("bra", "ket")
         for n in range(sites)
     ]
-    return _case("state-overlap", terms, (), lambda n: physical[n[1]] if n[0] == "site" else 24)
+    return case_of("state-overlap", terms, (), lambda n: physical[n[1]] if n[0] == "site" else 24)
 
 
 def _batched_tree(rng: random.Random) -> Case:
@@ -106,7 +106,9 @@ def _batched_tree(rng: random.Random) -> Case:
     terms: list[Sequence[Any]] = [(node, 2 * node, 2 * node + 1) for node in range(1, leaves)]
     for leaf in range(leaves, 2 * leaves):
         terms += [(leaf, ("symbol", leaf)), ("batch", ("symbol", leaf))]
-    return _case("batched-tree", [(1,), *terms], ("batch",), lambda n: 3000 if n == "batch" else 10)
+    return case_of(
+        "batched-tree", [(1,), *terms], ("batch",), lambda n: 3000 if n == "batch" else 10
+    )
 
 
 def _lattice(rng: random.Random) -> Case:
@@ -118,7 +120,7 @@ def _lattice(rng: random.Random) -> Case:
         for y in range(side)
         for x in range(side)
     ]
-    return _case("lattice", terms, (), lambda label: 5)
+    return case_of("lattice", terms, (), lambda label: 5)
 
 
 def _circuit(rng: random.Random) -> Case:
@@ -129,7 +131,7 @@ def _circuit(rng: random.Random) -> Case:
         order = rng.sample(range(qubits), qubits)
         for pair in zip(order[::2], order[1::2]):
             terms.append([(qubit, time) for time in (layer + 1, layer) for qubit in pair])
-    case = _case("circuit", terms, [(qubit, layers) for qubit in range(qubits)], lambda label: 2)
+    case = case_of("circuit", terms, [(qubit, layers) for qubit in range(qubits)], lambda label: 2)
     return case._replace(dtype="complex64")
 
 

@@ -37,9 +37,9 @@ class Cooling(NamedTuple):
 
     first: float
     last: float
-    """β rises geometrically between these."""
+    """β rises geometrically between these, if labels have size 2. Larger ones need more heat."""
     floor: float = 0.0
-    """This share of the whole tree's cost is added to both steps', which sets the cheap ones free."""
+    """This share of the tree's cost is added to both steps', which sets the cheap ones free."""
     blind: float = 0.6
     """For this share of the run, moves ignore memory traffic, which makes the landscape rougher."""
 
@@ -64,6 +64,7 @@ class Arena:
             n: 64 * at + bit for at, word in enumerate(words) for bit, n in enumerate(word)
         }
         self._unit = BIT * min(1, (kernels.LARGEST_EXPONENT - _HEADROOM) / max(log_cost, 1))
+        self._grain = graph.grain() * self._unit / BIT
         self._weights = np.zeros(self._width, np.int64)
         self._weights[: len(words)] = [self._unit * log2(graph.sizes[word[0]]) for word in words]
         self._terms = np.array([self._row(term) for term in graph.terms])
@@ -101,9 +102,11 @@ class Arena:
         checks = max(int(seconds / self.seconds_per_sweep / kernels.SWEEPS_PER_CHECK), 4)
         count = min(checks, _STAGES)
         stages = np.full((count, 3), cooling.floor)
-        stages[:, 0] = np.geomspace(cooling.first, cooling.last, count)
+        stages[:, 0] = np.geomspace(
+            cooling.first / self._grain, cooling.last / self._grain**0.5, count
+        )
         stages[-2:, 0] *= _QUENCH
-        stages[:, 2] = np.arange(count) >= cooling.blind * count
+        stages[:, 2] = np.arange(count) < cooling.blind * count
         bound = self._bound if bounded else kernels.UNBOUNDED
         return self._run(entrant, stages, checks, bound, seed, self._stop)
 
@@ -139,10 +142,11 @@ class Arena:
             kinds=kinds,
             repeats=np.array([-self._unit * log2(CONSTANT_DISCOUNT), 0, 0, 0], np.int64),
             sizes=np.empty(nodes, np.int64),
+            volumes=np.empty(nodes),
             costs=np.empty(nodes),
             steps=np.empty(nodes // 2, np.int32),
             tallies=np.empty((64 * width, 2)),
-            traffic=2.0 * graph.traffic,
+            traffic=graph.traffic * np.array([1 / CONSTANT_DISCOUNT, 1, 1, 1]),
         )
 
     def _row(self, labels: Iterable[int]) -> NDArray[np.uint64]:

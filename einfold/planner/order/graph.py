@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
-from math import prod
+from math import log2, prod
 from typing import NamedTuple
 
 from einfold.planner.bind import Network
@@ -50,6 +50,11 @@ class Graph(NamedTuple):
     def size(self, labels: Iterable[int]) -> int:
         """The product of the labels' sizes."""
         return prod(map(self.sizes.__getitem__, labels))
+
+    def grain(self) -> float:
+        """The mean of log2 of the labels' sizes: about what a small change does to a cost."""
+        labels = sorted(frozenset().union(*self.terms))
+        return sum(log2(self.sizes[label]) for label in labels) / len(labels) if labels else 1
 
     def volume(self, labels: LabelSet) -> int:
         """The elements of a tensor in all slices together. One that never varies counts once:

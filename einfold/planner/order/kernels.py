@@ -54,13 +54,17 @@ class Board(NamedTuple):
     repeats: NDArray[np.int64]
     """How often a step of each kind runs."""
     sizes: NDArray[np.int64]
+    """Of one slice of each tensor."""
+    volumes: NDArray[np.float64]
+    """The elements of each tensor in all its slices."""
     costs: NDArray[np.float64]
+    """The multiply-adds of each step."""
     steps: NDArray[np.int32]
     """Scratch: the steps, each before its inputs."""
     tallies: NDArray[np.float64]
     """Scratch: two numbers for each label."""
-    traffic: float
-    """The cost of writing an element and reading it again."""
+    traffic: NDArray[np.float64]
+    """What a step of each kind pays to read or write one element."""
 
 
 def _kernel(function: Callable[..., Any]) -> Any:
@@ -180,7 +184,7 @@ def _label(board: Board) -> None:
 def _price(board: Board) -> tuple[float, int]:
     """Work out each step's kind, size and cost. Return the total and the largest intermediate."""
     children, labels, free, weights = board.children, board.labels, board.free, board.weights
-    kinds, steps, repeats = board.kinds, board.steps, board.repeats
+    kinds, steps, repeats, volumes = board.kinds, board.steps, board.repeats, board.volumes
     slices = 0
     for word in range(len(free)):
         bits = ~free[word]
@@ -193,30 +197,32 @@ def _price(board: Board) -> tuple[float, int]:
         for word in range(len(free) if slices else 0):
             bits |= labels[_unsigned(term), _unsigned(word)] & ~free[_unsigned(word)]
         kinds[term] = kinds[term] & VARIABLE | (SLICED if bits else 0)
+        size = _measure(labels, free, weights, term, term, term, term)[2]
+        volumes[term] = _power(size + repeats[kinds[term] | VARIABLE])
     _list_steps(children, steps)
     total, largest = 0.0, 0
     for at in range(len(steps) - 1, -1, -1):
         step = steps[at]
         left, right = children[step, 0], children[step, 1]
         work, _, size = _measure(labels, free, weights, left, step, right, step)
-        kinds[step] = kinds[left] | kinds[right]
-        board.sizes[step] = size
-        board.costs[step] = _power(work + repeats[kinds[step]])
-        total += board.costs[step]
+        kind = kinds[step] = kinds[left] | kinds[right]
+        board.sizes[step], volumes[step] = size, _power(size + repeats[kind | VARIABLE])
+        board.costs[step] = _power(work + repeats[kind])
+        moved = volumes[left] + volumes[right] + volumes[step]
+        total += board.costs[step] + board.traffic[kind] * moved
         if at:
-            total += board.traffic * _power(size + repeats[kinds[step]])
             largest = max(largest, size)
     return total, largest
 
 
 @_helper
 def _sweep(
-    board: Board, thresholds: Any, floor: float, traffic: float, bound: int, state: Any
+    board: Board, thresholds: Any, floor: float, is_blind: bool, bound: int, state: Any
 ) -> Any:
     """At each step, try turning `(a b) c` into `(a c) b`. Only the inner tensor changes."""
     children, labels, free, weights = board.children, board.labels, board.free, board.weights
     kinds, repeats, sizes, costs = board.kinds, board.repeats, board.sizes, board.costs
-    count, one = len(board.steps) + 1, _unsigned(1)
+    volumes, traffic, count, one = board.volumes, board.traffic, len(board.steps) + 1, _unsigned(1)
     for number in range(count, len(children)):
         top, state = _unsigned(number), _next(state)
         side, inner_side = state >> _unsigned(63), state >> _unsigned(62) & one
@@ -230,15 +236,18 @@ def _sweep(
         first_cost = _power(first + repeats[kind])
         second_cost = _power(second + repeats[kinds[top]])
         new, old = first_cost + second_cost + floor, costs[inner] + costs[top] + floor
-        if traffic:
-            new += traffic * _power(size + repeats[kind])
-            old += traffic * _power(sizes[inner] + repeats[kinds[inner]])
+        volume = _power(size + repeats[kind | VARIABLE])
+        if not is_blind:
+            new += traffic[kind] * (volumes[a] + volumes[c] + volume)
+            new += traffic[kinds[top]] * (volume + volumes[b])
+            old += traffic[kinds[inner]] * (volumes[a] + volumes[b] + volumes[inner])
+            old += traffic[kinds[top]] * (volumes[inner] + volumes[c])
         if max(size, sizes[inner]) > bound:
             new *= _power(_STEEPNESS * (max(size, bound) - max(sizes[inner], bound)))
         if new <= old * thresholds[state >> _unsigned(50) & _unsigned(_DRAWS - 1)]:
             _combine(labels, a, b, c, top, inner)
             children[inner, inner_side], children[top, side ^ one] = c, b
-            kinds[inner], sizes[inner] = kind, size
+            kinds[inner], sizes[inner], volumes[inner] = kind, size, volume
             costs[inner], costs[top] = first_cost, second_cost
     return state
 
@@ -292,7 +301,7 @@ def anneal(
 ) -> tuple[int, float]:
     """Anneal the board, and keep the best tree seen. Return its excess over the bound and its cost.
 
-    A stage is an inverse temperature, a floor and a share of the traffic: see `arena.Cooling`.
+    A stage is an inverse temperature, a floor and whether it is blind: see `arena.Cooling`.
     """
     thresholds = _EXPONENTIALS.copy()
     _label(board)
@@ -321,7 +330,7 @@ def anneal(
                 _price(board)
             # A bound that is out of reach is approached a bit at a time.
             target = max(bound, largest - BIT)
-            floor, traffic = stages[stage, 1] * total, stages[stage, 2] * board.traffic
+            floor, is_blind = stages[stage, 1] * total, stages[stage, 2] > 0 or not board.traffic[1]
             for _ in range(SWEEPS_PER_CHECK):
-                state = _sweep(board, thresholds, floor, traffic, target, state)
+                state = _sweep(board, thresholds, floor, is_blind, target, state)
     return least_excess, least_total

@@ -43,8 +43,9 @@ def simmer(graph: Graph, tree: Tree, sweeps: int, random: Random) -> Tree:
     labels = [sum(map(sizes.bits.__getitem__, each)) for each in graph.labels_along(tree)]
     children = [(0, 0)] * count + list(tree)
     costs = [sizes[labels[left] | labels[right]] for left, right in children]
+    hot, cold = _FIRST_BETA / graph.grain(), _LAST_BETA
     for sweep in range(sweeps):
-        heat = log(2) / (_FIRST_BETA * (_LAST_BETA / _FIRST_BETA) ** (sweep / sweeps))
+        heat = log(2) / (hot * (cold / hot) ** (sweep / sweeps))
         traffic = 2 * graph.traffic if sweep > _BLIND_SHARE * sweeps else 0
         for top in range(count, len(children)):
             inner, c = children[top]

@@ -1,6 +1,3 @@
-import itertools
-import math
-
 import numpy as np
 import opt_einsum
 import opt_einsum.testing
@@ -8,25 +5,9 @@ import pytest
 
 import einfold
 from tests.oracle import assert_same, expected, random_array, random_equation
+from tests.planner.order.networks import every_path, lattice, recount
 
 CHAIN = "ab,bc,cd,de->ae", (9, 2), (2, 9), (9, 3), (3, 8)
-
-
-def replay(equation, shapes, path):
-    """Each step's multiply-adds and result size, worked out with plain sets."""
-    inputs, output = equation.split("->")
-    sizes = {
-        label: n for term, shape in zip(inputs.split(","), shapes) for label, n in zip(term, shape)
-    }
-    tensors = [set(term) for term in inputs.split(",")]
-    for pair in path:
-        labels = set().union(*(tensors.pop(at) for at in sorted(pair, reverse=True)))
-        tensors.append(labels & set(output).union(*tensors))
-        yield math.prod(map(sizes.get, labels)), math.prod(map(sizes.get, tensors[-1]))
-
-
-def every_path(count):
-    return itertools.product(*(itertools.combinations(range(n), 2) for n in range(count, 1, -1)))
 
 
 def network(count, seed, most=6):
@@ -37,13 +18,10 @@ def network(count, seed, most=6):
 @pytest.mark.parametrize("seed", range(6))
 def test_small_networks_get_the_best_of_all_orders(seed):
     equation, shapes = network(6, seed)
-    costs = [list(zip(*replay(equation, shapes, path))) for path in every_path(6)]
-    by_flops = einfold.plan(equation, *shapes, minimize="flops")
-    assert by_flops.multiply_adds == min(sum(flops) for flops, _ in costs)
+    flops, sizes = zip(*(recount(equation, shapes, path) for path in every_path(6)))
+    assert einfold.plan(equation, *shapes, minimize="flops").multiply_adds == min(flops)
     by_size = einfold.plan(equation, *shapes, minimize="size")
-    assert max(size for _, size in replay(equation, shapes, by_size.path)) == min(
-        max(s) for _, s in costs
-    )
+    assert recount(equation, shapes, by_size.path)[1] == min(sizes)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -51,8 +29,13 @@ def test_large_networks_get_an_order_no_worse_than_greedy(seed):
     equation, shapes = network(40, seed)
     plan = einfold.plan(equation, *shapes, minimize="flops")
     greedy, _ = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize="greedy")
-    assert plan.multiply_adds == sum(flops for flops, _ in replay(equation, shapes, plan.path))
-    assert plan.multiply_adds <= sum(flops for flops, _ in replay(equation, shapes, greedy))
+    assert plan.multiply_adds == recount(equation, shapes, plan.path)[0]
+    assert plan.multiply_adds <= recount(equation, shapes, greedy)[0]
+
+
+def test_a_lattice_is_swept_without_compiled_code():
+    equation, shapes = lattice(14, 14)
+    assert einfold.plan(equation, *shapes, minimize="flops").multiply_adds < 196 * 2**16
 
 
 def test_time_prefers_scaling_the_small_operand():
@@ -78,6 +61,7 @@ def test_costs_beyond_any_machine_are_exact():
     [
         True,
         False,
+        "anneal",
         "greedy",
         "optimal",
         "dp",
