@@ -4,7 +4,7 @@ The order search has mostly chosen the labels already, by the size of the larges
 everything counts that takes memory, and the estimates are checked by lowering.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import accumulate
 from math import inf, log2, prod
@@ -18,7 +18,7 @@ from einfold.planner.slicing.split import Sliceable, Widths, turns
 
 _LEAST_HARM = 1e-3  # Among labels that repeat next to nothing, the one that frees most wins.
 _LEAST_SAVING = log2(1.01)  # Wider passes that are not this much quicker only take more memory.
-_LEAST_GROWTH = 1.4
+_GROWTH = (2, 1.4)  # A width that cannot double may still grow by a part.
 _STEPS_WORTH_TRYING = 4000  # Lowering these takes a second or two.
 _MOST_RAGGED = 3  # Each doubles the number of schedules.
 _DIVISORS_TRIED = 4096
@@ -165,39 +165,45 @@ class _Fitter:
         return widths
 
     def widen(self, widths: Widths, fits: Callable[[Widths], bool]) -> Widths:
-        """Restore the labels that later ones made needless, then double widths while that pays."""
-        estimator = self._estimator
+        """Restore the labels that later ones made needless, then widen passes while that pays."""
+        time = self._estimator.time
+        loose = [n for n in widths if n not in self._pinned and self._may_fit(_without(widths, n))]
+        for label in sorted(loose, key=lambda label: time(_without(widths, label))):
+            if self._may_fit(fewer := _without(widths, label)) and fits(fewer):
+                widths = fewer
 
-        def is_allowed(wider: Widths) -> bool:
-            ragged = sum(self._sizes[label] % width > 0 for label, width in wider.items())
-            excess = estimator.excess(wider, self._nbytes, self._max_size)
-            return ragged <= _MOST_RAGGED and not excess and fits(wider)
-
-        def without(label: int) -> Widths:
-            return {other: width for other, width in widths.items() if other != label}
-
-        loose = [label for label in widths if label not in self._pinned]
-        for label in sorted(loose, key=lambda label: estimator.time(without(label))):
-            if is_allowed(without(label)):
-                widths = without(label)
-
-        growing = dict.fromkeys(widths, 2.0)  # By how much. A label that cannot double grows less.
-        while growing:
-            options = {}
-            for label, factor in growing.items():
-                width = _next_width(self._sizes[label], widths[label], factor)
-                is_sliced = width < self._sizes[label] or label in self._pinned
-                options[label] = {**widths, label: width} if is_sliced else without(label)
-            label = min(growing, key=lambda label: estimator.time(options[label]))
-            if estimator.time(options[label]) > estimator.time(widths) - _LEAST_SAVING:
+        factors = {label: list(_GROWTH) for label in widths}  # Those that have not failed yet.
+        while options := dict(self._wider(widths, factors)):
+            times = {label: time(wider) for label, wider in options.items()}
+            label = min(times, key=times.__getitem__)
+            if times[label] > time(widths) - _LEAST_SAVING:
                 break
-            if is_allowed(options[label]):
+            if fits(options[label]):
                 widths = options[label]
-                if label not in widths:
-                    del growing[label]
-            elif growing.pop(label) > _LEAST_GROWTH:
-                growing[label] = _LEAST_GROWTH
+            else:
+                del factors[label][0]
         return widths
+
+    def _wider(
+        self, widths: Widths, factors: dict[int, list[float]]
+    ) -> Iterator[tuple[int, Widths]]:
+        """Each label's largest growth that may fit. The factors that cannot are struck out."""
+        for label, width in widths.items():
+            size, left = self._sizes[label], factors[label]
+            while left and width < size:
+                wider: Widths = {**widths, label: _next_width(size, width, left[0])}
+                if wider[label] == size and label not in self._pinned:
+                    wider = _without(widths, label)
+                if self._may_fit(wider):
+                    yield label, wider
+                    break
+                del left[0]
+
+    def _may_fit(self, widths: Widths) -> bool:
+        ragged = sum(self._sizes[label] % width > 0 for label, width in widths.items())
+        return ragged <= _MOST_RAGGED and not self._estimator.excess(
+            widths, self._nbytes, self._max_size
+        )
 
     def _most_useful(self, labels: Collection[int], widths: Widths, nbytes: float) -> int:
         """The label that does most to meet the bounds, for the work that it repeats."""
@@ -212,6 +218,10 @@ class _Fitter:
             return gain / harm, label in self._source.kept, self._sizes[label]
 
         return max(labels, key=merit)
+
+
+def _without(widths: Widths, label: int) -> Widths:
+    return {other: width for other, width in widths.items() if other != label}
 
 
 def _next_width(size: int, width: int, factor: float) -> int:
