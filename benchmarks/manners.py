@@ -48,17 +48,46 @@ def start_up() -> str:
 
 def small_calls() -> str:
     a, b = np.ones((3, 3)), np.ones(3)
-    contraction = einfold.compile("ij,j->i", a, b)
+    single, contraction = a.astype(np.float32), einfold.compile("ij,j->i", a, b)
     calls = {
-        "`numpy.einsum`": lambda: np.einsum("ij,j->i", a, b),
-        "`einfold.einsum`": lambda: einfold.einsum("ij,j->i", a, b),
-        "A `Contraction`": lambda: contraction(a, b),
+        "A matrix times a vector": lambda m: m.einsum("ij,j->i", a, b),
+        "The same, by a `Contraction`": lambda m: (
+            np.einsum("ij,j->i", a, b) if m is np else contraction(a, b)
+        ),
+        "The same, with a float32 matrix": lambda m: m.einsum("ij,j->i", single, b),
+        "A matrix times a Python number": lambda m: m.einsum("ij,->ij", a, 2.0),
+        "A transpose": lambda m: m.einsum("ij->ji", a),
+        "A diagonal": lambda m: m.einsum("ii->i", a),
+        "`tensordot`": lambda m: m.tensordot(a, a, 1),
     }
-    times = {
-        name: min(timeit.repeat(call, number=2000, repeat=9)) / 2000 for name, call in calls.items()
-    }
-    rows = ([name, duration(t), f"{t / times['`numpy.einsum`']:.2f}"] for name, t in times.items())
-    return table(["Call", "Time", "Ratio"], rows)
+    rows = []
+    for name, call in calls.items():
+        theirs, ours = (
+            min(timeit.repeat(partial(call, m), number=2000, repeat=9)) / 2000
+            for m in (np, einfold)
+        )
+        rows.append([name, duration(theirs), duration(ours), f"{ours / theirs:.2f}"])
+    return table(["Call", "NumPy", "einfold", "Ratio"], rows)
+
+
+def new_shapes() -> str:
+    """Calls that are each on shapes never seen before, beside NumPy with and without `optimize`."""
+    contenders = einfold.einsum, np.einsum, partial(np.einsum, optimize=True)
+    rows = []
+    for equation in ("ij,jk->ik", "bij,bjk->bik", "ij,j->i", "ij,jk,kl->il"):
+        terms = equation.partition("->")[0].split(",")
+        lengths = [
+            {"b": 4, "i": 40 + n // 16, "j": 40 + n % 16, "k": 50, "l": 50} for n in range(256)
+        ]
+        calls = [[np.ones([sizes[n] for n in term]) for term in terms] for sizes in lengths]
+        ours, *theirs = (
+            median(timeit.timeit(partial(einsum, equation, *each), number=1) for each in calls)
+            for einsum in contenders
+        )
+        rows.append(
+            [f"`{equation}`", duration(min(theirs)), duration(ours), f"{ours / min(theirs):.2f}"]
+        )
+    return table(["Equation", "NumPy", "einfold", "Ratio"], rows)
 
 
 def dtypes() -> str:
