@@ -17,6 +17,8 @@ from einfold.program.planning import planned
 from einfold.program.primitives.einsum import Contracting
 
 _PAGE = Path(__file__).parent.parent / "docs/programs.md"
+# A GPU gets more work, so that a call takes about as long as on a CPU.
+_GPU_BATCHES, _GPU_SIDES = 32, 8
 _ROUNDS, _SECONDS_PER_ROUND = 5, 0.04
 
 
@@ -37,10 +39,10 @@ def times(xp: Any, *calls: Callable[[], Any]) -> list[float]:
 
 def _batches(xp: Any) -> Iterator[tuple[str, Any, Any, tuple[Any, ...]]]:
     """Each is a name, a mapped function, the same batched by hand, and their arguments."""
-    rng = np.random.default_rng(0)
+    rng, more = xp.random.default_rng(0), 1 if xp is np else _GPU_BATCHES
 
     def draw(*shapes: tuple[int, ...]) -> tuple[Any, ...]:
-        return tuple(xp.asarray(rng.normal(scale=0.1, size=shape), "float32") for shape in shapes)
+        return tuple(rng.standard_normal(shape, np.float32) / 10 for shape in shapes)
 
     def attention(b: str) -> Any:
         def function(q: Any, k: Any, v: Any) -> Any:
@@ -61,42 +63,42 @@ def _batches(xp: Any) -> Iterator[tuple[str, Any, Any, tuple[Any, ...]]]:
         return einsum("bo,bi->boi", 2 * (h - y) * (1 - h * h), x)
 
     product = vmap(lambda a, b: einsum("ij,jk->ik", a, b))
-    for count, side in ((256, 64), (8, 8)):
+    for count, side in ((256 * more, 64), (8, 8)):
         yield (
-            f"{count} products of {side}×{side} matrices",
+            f"{count:,} products of {side}×{side} matrices",
             product,
             lambda a, b: einsum("bij,bjk->bik", a, b),
             draw(*[(count, side, side)] * 2),
         )
     yield (
-        "4,096 vectors through three shared matrices",
+        f"{4096 * more:,} vectors through three shared matrices",
         vmap(lambda x, *ms: einsum("i,ij,jk,kl->l", x, *ms), (0, None, None, None)),
         lambda x, *ms: einsum("bi,ij,jk,kl->bl", x, *ms),
-        draw((4096, 256), *[(256, 256)] * 3),
+        draw((4096 * more, 256), *[(256, 256)] * 3),
     )
     yield (
-        "Two dense layers, 512 samples",
+        f"Two dense layers, {512 * more:,} samples",
         vmap(layers(""), (0, None, None)),
         layers("b"),
-        draw((512, 256), (256, 1024), (1024, 256)),
+        draw((512 * more, 256), (256, 1024), (1024, 256)),
     )
     yield (
-        "Attention, 16 samples",
+        f"Attention, {16 * more} samples",
         vmap(attention("")),
         attention("b"),
-        draw(*[(16, 8, 128, 64)] * 3),
+        draw(*[(16 * more, 8, 128, 64)] * 3),
     )
     yield (
-        "Rows of a shared table, 1,024 × 32",
+        f"32 rows of a shared table, {1024 * more:,} samples",
         vmap(lambda rows, at: einfold.take(rows, at, 0), (None, 0)),
         lambda rows, at: rows.take(at, 0),
-        (*draw((50_000, 128)), xp.asarray(rng.integers(50_000, size=(1024, 32)))),
+        (*draw((50_000, 128)), rng.integers(0, 50_000, (1024 * more, 32))),
     )
     yield (
-        "Per-sample gradients of a layer, 128 samples",
+        f"Per-sample gradients of a layer, {128 * more:,} samples",
         vmap(grad(error), (None, 0, 0)),
         gradients_by_hand,
-        draw((256, 256), (128, 256), (128, 256)),
+        draw((256, 256), *[(128 * more, 256)] * 2),
     )
 
 
@@ -111,7 +113,7 @@ def batching(xp: Any) -> str:
     return table(["Work", "By hand", "`vmap`", "As a `Program`"], rows)
 
 
-def _networks() -> Iterator[tuple[str, list[list[Any]], int, str]]:
+def _networks(xp: Any) -> Iterator[tuple[str, list[list[Any]], int, str]]:
     """Each is a name, the operands' labels, the size of a label, and a semiring."""
 
     def ring(count: int) -> list[list[Any]]:
@@ -124,12 +126,14 @@ def _networks() -> Iterator[tuple[str, list[list[Any]], int, str]]:
             for a in sites
         ]
 
+    side = 256 if xp is np else 256 * _GPU_SIDES
     for count in (4, 16, 64):
-        yield f"A ring of {count} matrices, 256×256", ring(count), 256, "sum-product"
-    yield "A ring of 200 matrices, 8×8", ring(200), 8, "sum-product"
-    yield "A 6×6 grid with bonds of 6", grid(6), 6, "sum-product"
+        yield f"A ring of {count} matrices of side {side}", ring(count), side, "sum-product"
+    yield "A ring of 200 matrices of side 8", ring(200), 8, "sum-product"
+    if xp is np:  # A GPU would compile a hundred kernels for it.
+        yield "A 6×6 grid with bonds of 6", grid(6), 6, "sum-product"
     for semiring in ("log", "max-plus"):
-        yield f"A ring of 16 matrices, 128×128, `{semiring}`", ring(16), 128, semiring
+        yield f"A ring of 16 of side {side // 2}, `{semiring}`", ring(16), side // 2, semiring
 
 
 def multiply_adds(program: einfold.Program) -> int:
@@ -144,10 +148,10 @@ def multiply_adds(program: einfold.Program) -> int:
 
 
 def gradients(xp: Any) -> str:
-    rows, rng = [], np.random.default_rng(0)
-    for name, terms, size, semiring in _networks():
+    rows, rng = [], xp.random.default_rng(0)
+    for name, terms, size, semiring in _networks(xp):
         scale = 2 / size ** (sum(map(len, terms)) / len(terms) / 2)  # The result stays near 1.
-        arrays = [xp.asarray(rng.random([size] * len(term)) * scale) for term in terms]
+        arrays = [rng.random((size,) * len(term)) * scale for term in terms]
 
         def forward(operands: Any, terms: Any = terms, semiring: str = semiring) -> Any:
             return einsum(

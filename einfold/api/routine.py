@@ -53,7 +53,7 @@ class Routine:
         with current(device):
             executable, constants = self._ready(device, options)
             if device is not None:
-                inputs = [move(array, device) for array in inputs]
+                inputs = [move(x, device) if type(x) is np.ndarray else x for x in inputs]
             outputs = executable.run([*inputs, *constants])
         if device is None:  # As einsum does, it gives a NumPy scalar for a result without axes.
             return [x if x.ndim else x[()] for x in outputs]

@@ -57,23 +57,29 @@ def number_as(number: complex, dtype: DType) -> Array:
 
 def common_dtype(*kinds: Any) -> DType:
     """Of dtypes, and of Python's number types, which yield to a dtype of their kind."""
-    dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
-    yielding = (int, float) if any(map(is_half, dtypes)) else ()  # NumPy widens bfloat16 for them.
-    numbers = [kind() for kind in kinds if isinstance(kind, type) and kind not in yielding]
     try:
-        return np.result_type(*dtypes, *numbers)
+        return np.result_type(*(n() if isinstance(n, type) else n for n in _settled(kinds)))
     except TypeError:
-        raise DTypeError(f"{' and '.join(map(str, dtypes))} have no common dtype") from None
+        raise DTypeError(f"{_named(kinds)} have no common dtype") from None
 
 
 @lru_cache(maxsize=1024, typed=True)  # To NumPy, `float` equals its dtype.
 def loop_dtypes(ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:
     """The dtypes in which a ufunc takes its operands and gives its result."""
     try:
-        return ufunc.resolve_dtypes((*kinds, None))
+        return ufunc.resolve_dtypes((*_settled(kinds), None))
     except TypeError:
-        names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
-        raise DTypeError(f"{ufunc.__name__} does not take {names}") from None
+        raise DTypeError(f"{ufunc.__name__} does not take {_named(kinds)}") from None
+
+
+def _settled(kinds: Sequence[Any]) -> list[Any]:
+    """A real Python number yields to bfloat16 too, which NumPy widens in some versions."""
+    halves = [kind for kind in kinds if isinstance(kind, np.dtype) and is_half(kind)]
+    return [halves[0] if halves and (kind is int or kind is float) else kind for kind in kinds]
+
+
+def _named(kinds: Sequence[Any]) -> str:
+    return " and ".join(dict.fromkeys(getattr(kind, "__name__", str(kind)) for kind in kinds))
 
 
 def promoted(operands: Sequence[Any], ufunc: np.ufunc | None = None) -> list[Tracer]:

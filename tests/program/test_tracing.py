@@ -125,8 +125,8 @@ def test_dtypes_are_promoted_as_in_numpy(dtype, on_device):
             with pytest.raises(einfold.DTypeError):
                 Program.trace(function, x, other)
             continue
-        if x.dtype == BFLOAT16 and isinstance(other, float) and expected.dtype.kind == "f":
-            expected = expected.astype(BFLOAT16)  # NumPy 2.0 widens it.
+        if x.dtype == BFLOAT16 and type(other) in (int, float) and expected.dtype.kind == "f":
+            expected = expected.astype(BFLOAT16)  # Some versions of NumPy widen it.
         if x.dtype == bool and function is operator.pow:
             continue  # NumPy's own answer depends on the exponent's value.
         closed = Program.trace(lambda x, f=function, other=other: f(x, other), x)
@@ -155,9 +155,8 @@ def test_arrays_that_a_function_captures_may_be_on_the_gpu_or_the_host():
 
     expected = X * X + X.sum(0) * X.size + 6 * X[0, 0] / 6
     assert_allclose(einfold.grad(function)(there).get(), expected)
-    assert_allclose(
-        Program.from_json(Program.trace(function, there).to_json())(X), function(there).get()
-    )
+    program = Program.trace(function, there)
+    assert_allclose(Program.from_json(program.to_json())(X), program(there).get())
     with pytest.raises(einfold.DeviceError):
         einfold.grad(function)(X)
 
