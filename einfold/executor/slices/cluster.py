@@ -24,7 +24,7 @@ from einfold.progress import Report
 # Enough tasks to keep every thread busy to the end and to lose little with a worker, and few enough
 # that the scheduler's millisecond for each does not show.
 _LEAST_TASKS_PER_THREAD, _MOST_TASKS_PER_THREAD, _TASKS_FOR_PROGRESS = 2, 16, 64
-_TERMS_PER_SUM = 4
+_TERMS_PER_SUM = 4  # A worker holds this many partial results to add them.
 _ATTEMPTS = 4  # Dask repeats lost tasks itself, but cannot bring back operands that it has lost.
 _SECONDS_FOR_A_WORKER = 60
 

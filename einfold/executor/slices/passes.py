@@ -15,9 +15,9 @@ from einfold.planner.slicing.lower import Slices, Target, terms_per_sum
 from einfold.planner.slicing.split import Widths, axes_of, turns
 from einfold.progress import Report
 
-_LEAST_REPORTS = 100
+_LEAST_REPORTS = 100  # One for each per cent.
 _MOST_TERMS_PER_REPORT = 2**32  # A tenth of a second on a CPU. A GPU's queue stays as short.
-_MOST_PASSES_PER_REPORT = 2**13
+_MOST_PASSES_PER_REPORT = 2**13  # As long, if the passes are tiny.
 
 
 def target_of(backend: Backend) -> Target:

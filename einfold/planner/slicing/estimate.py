@@ -25,7 +25,7 @@ _WASTED_BYTES_PER_RUN = (
     64  # Where an operand is cut across its rows: half a cache line at each end.
 )
 _LARGEST_LOG = 1000  # A sum of many such powers of two is still a float.
-_TENSORS_TRIED = 3
+_TENSORS_TRIED = 3  # For labels to slice: about as many as one step has.
 
 
 class _Label(NamedTuple):

@@ -21,11 +21,12 @@ _LEAST_SAVING = log2(1.01)  # Wider passes that are not this much quicker only t
 _GROWTH = (2, 1.4)  # A width that cannot double may still grow by a part.
 _STEPS_WORTH_TRYING = 4000  # Lowering these takes a second or two.
 _MOST_RAGGED = 3  # Each doubles the number of schedules.
-_DIVISORS_TRIED = 4096
+_DIVISORS_TRIED = 4096  # Past this width a narrower last turn costs nothing that shows.
+# Whole copies of operands may take a quarter of a limit, or without one about what a cache holds.
 _SHARE_FOR_COPIES, _UNLIMITED_COPIES_BYTES = 4, 2**22
 # With every label sliced, no device needs more than this, and this for each step.
 _SCALAR_BYTES, _BYTES_PER_SCALAR_STEP = 2**20, 2**12
-_UNBOUNDED = 2.0**1020
+_UNBOUNDED = 2.0**1020  # Above every estimate, and still a float.
 
 
 class Limits(NamedTuple):

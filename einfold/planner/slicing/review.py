@@ -20,7 +20,7 @@ from einfold.planner.slicing.lower import Target
 from einfold.planner.slicing.split import Sliceable
 
 RETRIES = 2
-_TOLERATED = log2(1.2)
+_TOLERATED = log2(1.2)  # More work than this from added labels is worth another search.
 _MOST_OPERANDS = 1000  # Past this, each lowering takes as long as the search did.
 
 

@@ -6,7 +6,7 @@ from einfold.planner.slicing.estimate import Estimator
 from einfold.planner.slicing.split import Sliceable, Widths
 
 _LEAST_MULTIPLY_ADDS = 10**9  # Less is done before a scheduler could hand it out.
-_SLICES_WANTED = 256
+_SLICES_WANTED = 256  # Two for each thread of a mid-sized cluster.
 _MOST_REPEATED = log2(1.2)
 
 
