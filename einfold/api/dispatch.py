@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -17,18 +17,18 @@ _STAND_INS = {
 
 
 def stand_in_for(operands: Sequence[Any]) -> Callable[..., Any] | None:
-    """What takes the call, if anything does. A class that was never imported has no instances."""
-    kinds = set(map(type, operands))
+    """What takes the call, if anything does."""
+    return _stand_in_for(frozenset(map(type, operands)))
+
+
+@lru_cache(maxsize=64)
+def _stand_in_for(kinds: frozenset[type]) -> Callable[..., Any] | None:
+    """A class that was never imported has no instances, so the answer cannot change later."""
     for (module, name), owner in _STAND_INS.items():
         kind = getattr(sys.modules.get(module), name, None)
         if kind and any(issubclass(each, kind) for each in kinds):
-            return _einsum_of(owner)
+            return import_module(owner).einsum  # type: ignore[no-any-return]
     return None
-
-
-@cache
-def _einsum_of(module: str) -> Callable[..., Any]:
-    return import_module(module).einsum  # type: ignore[no-any-return]
 
 
 def with_shapes(operands: Sequence[Any]) -> list[Any]:

@@ -34,7 +34,10 @@ class Operation:
         )
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
-        return _Node.apply(self, *operands) if is_tracked(operands) else self.untracked(operands)
+        if not is_tracked(operands):
+            return self.untracked(operands)
+        node = _Node if torch._C._are_functorch_transforms_active() else _QuickNode
+        return node.apply(self, *operands)  # type: ignore[no-any-return]
 
     def untracked(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         with as_torch_would(operands):
@@ -82,6 +85,17 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         flat = tuple(axis if isinstance(axis, int) else None for axis in axes[1:])
         results = operation.derived(_batched, flat)(*operands)
         return results, (0,) * len(results)
+
+
+class _QuickNode(torch.autograd.Function):  # type: ignore[misc]
+    """The older form, which `torch.func` refuses. PyTorch inspects `_Node`'s on every call."""
+
+    backward, jvp = staticmethod(_Node.backward), staticmethod(_Node.jvp)
+
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
+        _Node.setup_context(context, inputs, None)
+        return _Node.forward(*inputs)
 
 
 def _saved(context: Any) -> list[Any]:

@@ -14,6 +14,7 @@ import torch
 
 from einfold.errors import ArgumentError
 from einfold.executor.backend import Array
+from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType
 
 _NO_WAIT = -1  # As DLPack's stream.
@@ -29,24 +30,20 @@ class _Handle(NamedTuple):
 
 
 @contextmanager
-def borrowing(device: Any) -> Iterator[None]:
-    stream = torch.cuda.current_stream(device).cuda_stream
-    with (
-        cupy.cuda.Device(device.index),
-        _adopted(device.index, stream),
-        cupy.cuda.using_allocator(_allocate),
-    ):
+def borrowing(device: int) -> Iterator[None]:
+    # `torch.cuda.current_stream` takes as long as a launch.
+    stream = _adopted(device, torch._C._cuda_getCurrentRawStream(device))
+    with cupy.cuda.Device(device), stream, cupy.cuda.using_allocator(_allocate):
         yield
 
 
 def to_array(tensor: Any, dtype: DType) -> Array:
-    shape, strides = tuple(tensor.shape), tuple([n * dtype.itemsize for n in tensor.stride()])
+    shape, strides, span = _layout(tensor.shape, tensor.stride(), dtype.itemsize)
     if 0 in shape:
-        with cupy.cuda.Device(tensor.device.index):
+        with cupy.cuda.Device(tensor.get_device()):
             return cupy.empty(shape, dtype)
     if not tensor.data_ptr():
         raise ArgumentError(f"a {type(tensor).__name__} has no memory of its own to contract")
-    span = dtype.itemsize + sum([(length - 1) * n for length, n in zip(shape, strides)])
     return cupy.ndarray(shape, dtype, _pointer_to(tensor, span), strides)
 
 
@@ -55,6 +52,14 @@ def to_tensor(array: Array) -> Any:
         dtype = getattr(torch, array.dtype.name)
         return torch.empty(array.shape, dtype=dtype, device=f"cuda:{array.device.id}")
     return torch.from_dlpack(array.__dlpack__(stream=_NO_WAIT))
+
+
+@lru_cache(maxsize=1024)
+def _layout(shape: Shape, steps: Shape, itemsize: int) -> tuple[Shape, Shape, int]:
+    """The shape, the strides in bytes, and the bytes from the first element to past the last."""
+    strides = tuple(step * itemsize for step in steps)
+    span = itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides))
+    return tuple(shape), strides, span
 
 
 @lru_cache(maxsize=256)
@@ -71,5 +76,5 @@ def _allocate(nbytes: int) -> Any:
 
 
 def _pointer_to(tensor: Any, nbytes: int) -> Any:
-    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), nbytes, tensor, tensor.device.index)
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), nbytes, tensor, tensor.get_device())
     return cupy.cuda.MemoryPointer(memory, 0)

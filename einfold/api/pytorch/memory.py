@@ -60,7 +60,7 @@ def as_torch_would(operands: Sequence[Any]) -> AbstractContextManager[Any]:
     """A context in which CuPy works on the tensors' GPU with PyTorch's stream and allocator."""
     for operand in operands:
         if isinstance(operand, torch.Tensor) and operand.is_cuda:
-            return _cuda().borrowing(operand.device)  # type: ignore[no-any-return]
+            return _cuda().borrowing(operand.get_device())  # type: ignore[no-any-return]
     return _NOTHING
 
 
