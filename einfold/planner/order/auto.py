@@ -26,7 +26,7 @@ _MOST_SPLITS = 6_000_000
 _LEAST_SPLITS_PER_OPERAND = 1_500  # About what the greedy trees cost anyway.
 _STARTS_SPLITS_PER_OPERAND = 1_800
 _SIMMER_SHARE = 0.75
-_LEAST_SWEEPS, _SWEEPS_PER_RUN, _MOST_RUNS = 20, 800, 4
+_LEAST_SWEEPS = 20
 _MOST_FOR_OPT_EINSUM = 600  # Operands. Its greedy search is quadratic where labels are shared.
 _MOST_FOR_ELIMINATION = 2000  # Likewise, on graphs with no thin cut.
 _PIECE_WIDTHS = (4, 6, 8)
@@ -103,8 +103,7 @@ def _search(network: Network, graph: Graph, most: int, random: Random) -> tuple[
         trees.append(extend(start))
         moves = min(map(effort_for, trees)) * _SIMMER_SHARE / SPLITS_PER_MOVE
         if (sweeps := int(moves / len(core.terms))) >= _LEAST_SWEEPS:
-            runs = min(-(-sweeps // _SWEEPS_PER_RUN), _MOST_RUNS)
-            trees += [extend(simmer(core, start, sweeps // runs, random)) for _ in range(runs)]
+            trees.append(extend(simmer(core, start, sweeps, random)))
     tree = min(trees, key=graph.total)
     effort = max(int(effort_for(tree) * (1 - _SIMMER_SHARE)), _LEAST_SPLITS_PER_OPERAND * count)
     for width in _PIECE_WIDTHS:
