@@ -62,6 +62,7 @@ class _Search:
             number: prod([problem.sizes[label] for label in labels]) * self._itemsize
             for number, labels in self._labels.items()
         }
+        self._byte_costs = {number: self._byte_cost(n) for number, n in self._bytes.items()}
 
     def best_ending_in(self, root: Pairing) -> Cluster:
         best, best_gain = Cluster((root,), {}), 0.0
@@ -118,10 +119,9 @@ class _Search:
         """What the cluster would gain if further cuts were free, with its last label cut in few."""
         *_, label = cluster.cuts
         coarse = cluster._replace(cuts={**cluster.cuts, label: max(self._sizes[label] // 8, 1)})
-        inside = (self._bytes[step.result] for step in cluster.pairings[1:])
-        return sum(2 * n * (self._byte_cost(n) - _NEAR_BYTE / 2) for n in inside) - self._loss(
-            coarse
-        )
+        inside = (step.result for step in cluster.pairings[1:])
+        saved = sum([2 * self._bytes[n] * (self._byte_costs[n] - _NEAR_BYTE / 2) for n in inside])
+        return saved - self._loss(coarse)
 
     def _gain(self, cluster: Cluster) -> float:
         pieces, workers = self._pieces(cluster.cuts), self._machine.workers
@@ -139,22 +139,21 @@ class _Search:
 
     def _loss(self, cluster: Cluster) -> float:
         cuts, made = cluster.cuts, {step.result for step in cluster.pairings}
-        loss: float = self._pieces(cuts) * len(made) * _STEP_OVERHEAD
+        counts = {label: self._pieces({label: extent}) for label, extent in cuts.items()}
+        pieces, cut = prod(counts.values()), frozenset(cuts)
+        loss: float = pieces * len(made) * _STEP_OVERHEAD
         outside = [n for step in cluster.pairings for n in step.inputs if n not in made]
         for number in (*outside, cluster.pairings[0].result):
-            nbytes = self._bytes[number]
-            lacking = {n: extent for n, extent in cuts.items() if n not in self._labels[number]}
-            piece_bytes = nbytes // self._pieces(cuts) * self._pieces(lacking)
-            loss += nbytes * (self._pieces(lacking) - 1) * (_REREAD_BYTE + self._byte_cost(nbytes))
-            strides = self._fixed.get(number, {})
-            runs = [
-                abs(strides[n]) * extent * self._itemsize
-                for n, extent in cuts.items()
-                if strides.get(n)
-            ]
+            nbytes, own = self._bytes[number], cut & self._labels[number]
+            rereads = pieces // prod(map(counts.__getitem__, own))
+            loss += nbytes * (rereads - 1) * (_REREAD_BYTE + self._byte_costs[number])
+            if not own or number not in self._fixed:
+                continue
+            piece_bytes, strides = nbytes // pieces * rereads, self._fixed[number]
+            runs = [abs(strides[n]) * cuts[n] * self._itemsize for n in own if strides[n]]
             run = min(runs, default=piece_bytes)
             if run < min(piece_bytes, _SHORTEST_RUN_BYTES):
-                loss += nbytes * self._byte_cost(nbytes) * _SHORTEST_RUN_BYTES / 4 / run
+                loss += nbytes * self._byte_costs[number] * _SHORTEST_RUN_BYTES / 4 / run
         return loss
 
     def _work(self, step: Pairing) -> float:
