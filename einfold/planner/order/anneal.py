@@ -1,6 +1,5 @@
 """The search behind `"anneal"`: which graph is annealed, from which trees, and for how long."""
 
-from collections.abc import Iterator
 from random import Random
 
 from einfold.planner.order import greedy, spectral
@@ -19,24 +18,24 @@ _POLISH_SHARE = 0.08
 _SECONDS_PER_CUBED_TENSOR = 20e-6  # More than this has never been seen to help.
 
 
-def anneal(graph: Graph, start: Order, goal: Goal, budget: Budget) -> Iterator[Order]:
-    """Ever better orders, by the kernel's rounded costs. `start` is any fair order."""
+def anneal(graph: Graph, start: Order, goal: Goal, budget: Budget) -> Order:
+    """Search the graph's core, then let the whole graph settle. `start` is any fair order."""
     random = Random(goal.seed)
     budget.log_cost = log_cost = greedy.log_multiply_adds(graph, start.tree)
     core, extend = greedy.absorb(graph, log_cost, goal.max_size)
     if len(core.terms) > _MOST_TENSORS:
-        yield Order(_by_pieces(graph, start.tree, budget, random))
-        return
+        return Order(_by_pieces(graph, start.tree, budget, random))
 
     seconds = min(budget.left(), _SECONDS_PER_CUBED_TENSOR * len(core.terms) ** 3)
     tournament = Tournament(Arena(core, goal, log_cost, budget.stop), budget, random)
     first = start if core is graph else Order(spectral.sweep_tree(core, random))
     order = tournament.compete(first, seconds * (1 - _POLISH_SHARE))
     order = Order(extend(order.tree), order.sliced)
-    yield order
-    if len(graph.terms) <= _MOST_TENSORS:
-        tournament = Tournament(Arena(graph, goal, log_cost, budget.stop), budget, random)
-        yield tournament.polish(order, seconds * _POLISH_SHARE)
+    if len(graph.terms) > _MOST_TENSORS:
+        is_better = order.sliced or greedy.log_multiply_adds(graph, order.tree) < log_cost
+        return order if is_better else start
+    tournament = Tournament(Arena(graph, goal, log_cost, budget.stop), budget, random)
+    return tournament.polish([order, start], seconds * _POLISH_SHARE)
 
 
 def _by_pieces(graph: Graph, tree: Tree, budget: Budget, random: Random) -> Tree:
@@ -55,5 +54,6 @@ def _by_pieces(graph: Graph, tree: Tree, budget: Budget, random: Random) -> Tree
             break
         part, subtree = draft.graph(piece), draft.subtree(piece)
         arena = Arena(part, Goal(), greedy.log_multiply_adds(part, subtree), budget.stop)
-        draft.replace(piece, Tournament(arena, budget, random).polish(Order(subtree), seconds).tree)
+        better = Tournament(arena, budget, random).polish([Order(subtree)], seconds)
+        draft.replace(piece, better.tree)
     return draft.tree()

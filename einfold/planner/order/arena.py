@@ -41,10 +41,10 @@ class Cooling(NamedTuple):
     floor: float = 0.0
     """This share of the tree's cost is added to both steps', which sets the cheap ones free."""
     blind: float = 0.6
-    """For this share of the run, moves ignore memory traffic, which makes the landscape rougher."""
+    """For this share of the run, moves ignore memory traffic, which would trap a hot tree."""
 
 
-def group_words(graph: Graph) -> list[list[int]]:
+def _group_words(graph: Graph) -> list[list[int]]:
     """The labels of each word of a row."""
     by_size = defaultdict(list)
     for label in sorted(frozenset().union(*graph.terms)):
@@ -58,7 +58,7 @@ class Arena:
     def __init__(self, graph: Graph, goal: Goal, log_cost: float, stop: NDArray[np.uint8]) -> None:
         """`log_cost` is that of any good tree. If floats cannot hold it, all sizes are shrunk."""
         self.graph, self._stop = graph, stop
-        words = group_words(graph)
+        words = _group_words(graph)
         self._width = -(-max(len(words), 1) // LANES) * LANES
         self._bits = {
             n: 64 * at + bit for at, word in enumerate(words) for bit, n in enumerate(word)

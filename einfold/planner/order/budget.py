@@ -23,13 +23,13 @@ class Budget:
     def __init__(
         self,
         earned: Callable[[float], float],
-        time_limit: float | None,
+        time_limit: float,
         workers: int,
         report: Report | None,
     ) -> None:
         """`earned` gives the nominal seconds that a contraction is worth, from log2 of its cost."""
         self._earned, self._workers, self._report = earned, workers, report
-        self._began, self._time_limit = perf_counter(), time_limit or inf
+        self._began, self._time_limit = perf_counter(), time_limit
         self._spent = self._reported = 0.0
         self._timed = [1e-3, 1e-3]  # Nominal and real seconds, mostly of the last runs.
         self.log_cost = inf

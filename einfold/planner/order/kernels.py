@@ -18,20 +18,23 @@ from numpy.typing import NDArray
 
 LANES = 8
 """Rows are padded to whole vectors of this many words."""
-BIT = 1 << 20
+_POINT = 20
+BIT = 1 << _POINT
 """A factor of 2, in fixed point."""
 LARGEST_EXPONENT = 1000
 """Costs stop growing here, so that their sums stay within a float's range."""
 UNBOUNDED = 1 << 60
+SWEEPS_PER_CHECK = 16
+"""A check prices the whole tree and changes its slices, which takes as long as a few sweeps."""
 VARIABLE, SLICED = 1, 2
 """A tensor's kind says whether it depends on an operand that is not constant, and on the slice."""
 
 _DRAWS = 1024
 _EXPONENTIALS = -np.log((np.arange(_DRAWS) + 0.5) / _DRAWS)
-_FRACTIONS = np.exp2(np.arange(1024) / 1024)
-SWEEPS_PER_CHECK = 16
+_FRACTION_BITS = 10
+_FRACTIONS = np.exp2(np.arange(1 << _FRACTION_BITS) / (1 << _FRACTION_BITS))
 _STEEPNESS = 2  # Doubling a tensor that is too large weighs like doubling its cost this often.
-_LEAST_HARM = 0.02
+_LEAST_HARM = 0.02  # Among labels that repeat next to nothing, the most useful one is sliced.
 
 _WORD = ir.IntType(64)
 _VECTOR = ir.VectorType(_WORD, LANES)
@@ -147,8 +150,9 @@ def _lowest_bit(typing: Any, word: Any) -> Any:
 @_helper
 def _power(exponent: int) -> Any:
     """2 to a fixed-point power, to one part in a thousand."""
-    whole = min(max(exponent >> 20, -LARGEST_EXPONENT), LARGEST_EXPONENT)
-    return np.int64((whole + 1023) << 52).view(np.float64) * _FRACTIONS[(exponent >> 10) & 1023]
+    whole = min(max(exponent >> _POINT, -LARGEST_EXPONENT), LARGEST_EXPONENT)
+    fraction = _FRACTIONS[(exponent & BIT - 1) >> _POINT - _FRACTION_BITS]
+    return np.int64((whole + 1023) << 52).view(np.float64) * fraction  # Written as an exponent.
 
 
 @_helper
@@ -303,7 +307,7 @@ def anneal(
 
     A stage is an inverse temperature, a floor and whether it is blind: see `arena.Cooling`.
     """
-    thresholds = _EXPONENTIALS.copy()
+    thresholds = _EXPONENTIALS.copy()  # By how much a move may raise its cost, drawn by lot.
     _label(board)
     least_excess, least_total = UNBOUNDED, np.inf
     for stage in range(len(stages)):

@@ -59,9 +59,9 @@ class Tournament:
             seconds -= share * seconds
         return self._arena.order(entrants[0])
 
-    def polish(self, order: Order, seconds: float) -> Order:
-        """Anneal one order without melting it."""
-        entrant = self._score(order)
+    def polish(self, orders: Sequence[Order], seconds: float) -> Order:
+        """Anneal the best of these orders without melting it."""
+        entrant = min(map(self._score, orders), key=_by_score)
         seconds = min(seconds, self._budget.left())
         return self._arena.order(self._reheat([entrant], _LAST_COOLINGS, seconds)[0])
 

@@ -109,8 +109,8 @@ def test_a_tree_too_large_for_one_arena_is_improved_in_pieces(monkeypatch):
     assert improved < recount_order(*case, annealed(case))[0]
 
 
-@pytest.mark.parametrize("time_limit", [1e-6, 0.1])
-def test_a_timed_search_gives_the_right_answer_and_reports_its_progress(time_limit):
+@pytest.mark.parametrize("time_limit", [None, 1e-6, 0.1])
+def test_a_search_gives_the_right_answer_and_reports_its_progress(time_limit):
     equation, shapes = lattice(5, 5)
     rng, seen = np.random.default_rng(0), []
     arrays = [rng.integers(-3, 4, shape) for shape in shapes]
@@ -118,7 +118,8 @@ def test_a_timed_search_gives_the_right_answer_and_reports_its_progress(time_lim
     got = einfold.einsum(equation, *arrays, optimize="anneal", **options)
     assert_same(got, einfold.einsum(equation, *arrays, optimize="greedy", backend="numpy"))
     assert seen == sorted(seen)
-    assert seen[0] < seen[-1] == 1 or time_limit < 0.1
+    assert seen[-1] == 1
+    assert time_limit or len(set(seen)) > 3
 
 
 def test_an_error_in_the_callback_ends_the_search_and_its_threads():
