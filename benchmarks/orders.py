@@ -30,9 +30,13 @@ def search(contender: str, case: Case, seconds: float, max_size: int | None) -> 
     if contender == "cotengra":
         import cotengra
 
-        refining = {"slicing_reconf_opts": {"target_size": max_size}} if max_size else {}
+        # With `slicing_reconf_opts`, one trial of a circuit takes longer than the whole limit.
         optimizer = cotengra.HyperOptimizer(
-            max_time=seconds, max_repeats=10**6, parallel=True, **refining or {"reconf_opts": {}}
+            max_time=seconds,
+            max_repeats=10**6,
+            parallel=True,
+            reconf_opts={},
+            slicing_opts={"target_size": max_size} if max_size else None,
         )
         inputs, output = case.equation.split("->")
         tree = optimizer.search(list(map(tuple, inputs.split(","))), tuple(output), case.sizes)
@@ -76,8 +80,10 @@ def _cell(contender: str, case: Case, seconds: float, max_size: int | None) -> s
         try:
             reply, _ = child.communicate(request, timeout=_PATIENCE * max(seconds, 10))
         except subprocess.TimeoutExpired:
-            os.killpg(child.pid, signal.SIGKILL)  # With its pool of workers.
             return "too slow"
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)  # With its pool of workers.
     found, took = json.loads(reply)
     total, largest = recount(case, found)
     if max_size and largest > max_size:
