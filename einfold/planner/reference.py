@@ -13,7 +13,7 @@ from einfold.planner.semiring import SUM_PRODUCT
 TERMS_PER_PIECE = 1024
 TERMS_PER_BLOCK = 2**15  # Of another semiring. They are multiplied at once, and fit a cache.
 _BLOCKS_ALIVE = 4  # The products, and the temporaries of a logarithm of summed exponentials.
-_ELEMENTS_UNFOLDED = 2**17  # Enough to hide the cost of a NumPy call.
+_ELEMENTS_UNFOLDED = 2**15  # Enough to hide the cost of a NumPy call.
 _UFUNC_BUFFER = 8192  # Elements of each input that a ufunc may copy at a time.
 
 
