@@ -1,17 +1,20 @@
 """Before a graph runs: order its contractions, and compute once the steps that they share."""
 
-from collections.abc import Hashable, Mapping
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from einfold.options import ByLabel
+from einfold.planner.dtypes import DType
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import path_from_tree
-from einfold.program.graph import Graph, repeat, trace
+from einfold.program.graph import Graph, Step, repeat, trace
 from einfold.program.primitive import Planner
 from einfold.program.primitives.einsum import Contracting, Einsum
+from einfold.program.sharing import MOST_REORDERED, reordered, shared_steps
 from einfold.program.tracer import Tracer
-from einfold.program.trees import Dissection, dissect, shared_steps
+from einfold.program.trees import Dissection, dissect
 
 
 def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
@@ -31,6 +34,12 @@ def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
             if isinstance(primitive, Einsum):
                 dissections[number] = dissect(primitive, tree, operands, known)
         steps[number] = steps[number]._replace(primitive=primitive)
+    free = _free_to_share(graph, dissections, defaults)
+    for number, dissection in reordered(dissections, free, plan, known).items():
+        primitive, operands, form = steps[number]
+        path = path_from_tree(dissection.tree)
+        steps[number] = Step(replace(cast(Einsum, primitive), path=path), operands, form)
+        dissections[number] = dissection
     cuts = dict(zip(dissections, shared_steps(list(dissections.values()))))
 
     def function(*inputs: Tracer) -> list[Tracer]:
@@ -44,3 +53,24 @@ def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
         return [values[number] for number in graph.outputs]
 
     return trace(function, graph.inputs).graph
+
+
+def _free_to_share(
+    graph: Graph, numbers: Collection[int], defaults: Mapping[str, Any]
+) -> dict[int, DType]:
+    """The einsums whose order nobody asked for, and that have two operands that others have."""
+    uses = Counter(operand for n in numbers for operand in set(graph.steps[n].operands))
+    free = {}
+    for number in numbers:
+        primitive, operands, form = graph.steps[number]
+        einsum = cast(Einsum, primitive)
+        options = {**defaults, **einsum.options}
+        if (
+            2 < len(operands) <= MOST_REORDERED
+            and sum(uses[operand] > 1 for operand in operands) > 1
+            and einsum.path is None
+            and (options.get("optimize", "auto"), options.get("minimize", "time"))
+            == ("auto", "time")
+        ):
+            free[number] = form.dtype
+    return free

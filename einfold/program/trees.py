@@ -1,17 +1,18 @@
 """Cutting an einsum at steps of its tree: those that a derivative needs, or that others share."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from einfold.options import ByLabel
 from einfold.planner.dtypes import working_dtype
-from einfold.planner.order.graph import Tree
+from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT, Tree
 from einfold.planner.order.paths import depth_first, path_from_tree
 from einfold.program.promotion import astype
-from einfold.program.subscripts import Axis, Subscripts, Term, Window, has_window, labels_of
+from einfold.program.subscripts import Axis, Subscripts, Term, Window, labels_of
 from einfold.program.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -29,6 +30,13 @@ class Dissection(NamedTuple):
     """Of each tensor. A window in a step's result is still stored whole, and not yet read."""
     keys: list[int]
     """Equal for tensors that are equal."""
+    costs: dict[int, int]
+    """Of each step, by its key: its time, counted in multiply-adds."""
+
+    @property
+    def remaining(self) -> list[int]:
+        """The tensors that no step reads. There are several if the tree is only begun."""
+        return sorted(set(range(len(self.terms))).difference(*self.tree))
 
     def cut(self, cuts: Collection[int], *operands: Tracer) -> Tracer:
         """The result, from one einsum for each step in `cuts` and one for whatever is left."""
@@ -71,12 +79,13 @@ def dissect(
     given, output, sizes = einsum.subscripts
     terms, keys = list(given), list(operands)
     pairs: list[tuple[int, int]] = []
+    costs = {}
     holders = Counter(label for term in (*terms, output) for label in labels_of(term))
     for pair in tree:
         left, right = sorted(pair, key=keys.__getitem__)
         both = terms[left], terms[right]
         holders.subtract(label for term in both for label in labels_of(term))
-        unread = () if len(pairs) == len(tree) - 1 else _unread(*both)
+        unread = () if len(pairs) == len(given) - 2 else _unread(*both)
         read = labels_of(axis for term in both for axis in term if axis not in unread)
         awaited = labels_of(unread)
         kept = (*unread, *(n for n in read if sizes[n] != 1 and (holders[n] or n in awaited)))
@@ -84,9 +93,11 @@ def dissect(
         step = _left_unread(Subscripts(both, kept, sizes)).renumbered()
         identity = step, keys[left], keys[right], einsum.semiring, options
         keys.append(known.setdefault(identity, -1 - len(known)))
+        moved = sum(prod(step.shape_of(term)) for term in (*step.terms, step.output))
+        costs[keys[-1]] = prod(step.sizes) + MULTIPLY_ADDS_PER_ELEMENT * moved
         terms.append(kept)
         pairs.append((left, right))
-    return Dissection(replace(einsum, options=options), tuple(pairs), terms, keys)
+    return Dissection(replace(einsum, options=options), tuple(pairs), terms, keys, costs)
 
 
 def _unread(left: Term, right: Term) -> Term:
@@ -117,22 +128,3 @@ def along_tree(einsum: "Einsum", tree: Tree, varies: Sequence[bool]) -> Callable
         varying.append(varying[pair[0]] or varying[pair[1]])
         cuts.update(pair * varying[-1])
     return partial(dissect(einsum, tree, range(count), {}).cut, cuts)
-
-
-def shared_steps(dissections: Sequence[Dissection]) -> list[set[int]]:
-    """For each einsum, the steps whose results have more than one use among them all."""
-    uses: defaultdict[int, set[Hashable]] = defaultdict(set)
-    for number, (einsum, tree, _, keys) in enumerate(dissections):
-        for node, pair in enumerate(tree, len(tree) + 1):
-            for side, child in enumerate(pair):
-                uses[keys[child]].add((keys[node], side))
-        if not has_window(einsum.subscripts.output):  # Or its last step accumulates as it goes.
-            uses[keys[-1]].add(number)
-    return [
-        {
-            node
-            for node in range(len(tree) + 1, len(keys) - has_window(einsum.subscripts.output))
-            if len(uses[keys[node]]) > 1
-        }
-        for einsum, tree, _, keys in dissections
-    ]

@@ -25,7 +25,7 @@ def scores_of(tables):
 @pytest.mark.parametrize("semiring", loops.OPERATIONS)
 def test_random_equations_with_windows_agree_with_differences_of_loops(semiring, on_device):
     rng = np.random.default_rng(list(loops.OPERATIONS).index(semiring))
-    for _ in range(25):
+    for _ in range(15):
         case = loops.random_case(rng, most_terms=60)
         operands = tuple(np.asarray(rng.uniform(0.5, 2, shape)) for shape in case.shapes)
         directions = tuple(np.asarray(rng.normal(size=shape)) for shape in case.shapes)

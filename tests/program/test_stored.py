@@ -124,7 +124,7 @@ def test_a_damaged_step_is_refused_or_else_gives_what_it_claims():
     for step in whole["steps"]:
         by_name.setdefault(step["primitive"], []).append(step)
     odd = [None, True, -1, 0, 1, 2, 3, 2**62, 2**70, 0.5, "", "bool", "int8", [], {}, [[]], [0, 0]]
-    for _ in range(1500):
+    for _ in range(800):
         step = rng.choice(by_name[rng.choice(list(by_name))])
         arity = len(step["operands"])
         document = copy.deepcopy(

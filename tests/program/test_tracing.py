@@ -47,6 +47,30 @@ def test_a_step_that_einsums_share_is_computed_once(dtype, on_device):
         assert_array_equal(got, expected, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("equations", "products"),
+    [(["abc", "abd"], 3), (["cab", "dab"], 3), (["ab", "abc"], 2), (["abcd", "abce", "eab"], 5)],
+)
+def test_einsums_are_ordered_so_that_they_share_steps(equations, products):
+    def chain(matrices):
+        terms = [x for n, matrix in enumerate(matrices) for x in (matrix, [n, n + 1])]
+        return einsum(*terms, [0, len(matrices)])
+
+    def function(named):
+        return [chain([named[name] for name in names]) for names in equations]
+
+    named = dict(zip("abcde", np.random.default_rng(0).normal(size=(5, 10, 10))))
+    program = Program.trace(function, named)
+    assert multiply_adds(program) == products * 10**3
+    assert_allclose(program(named), function(named))
+
+
+def test_a_step_is_not_shared_where_that_would_cost_more():
+    a, b, x = np.ones((50, 50)), np.ones((50, 50)), np.ones(50)
+    program = Program.trace(lambda a, b, *xs: [einsum("ij,jk,k", a, b, x) for x in xs], a, b, x, x)
+    assert multiply_adds(program) == 4 * 50**2
+
+
 def test_a_step_that_repeats_within_one_einsum_is_computed_once():
     a, path = np.arange(9.0).reshape(3, 3), [(0, 1), (0, 1), (0, 1)]
     program = Program.trace(lambda a: einsum("ij,jk,kl,lm->im", a, a, a, a, optimize=path), a)
