@@ -5,11 +5,11 @@ Every timing is the first run in a fresh process, so it includes all of einfold'
 
 import argparse
 import cmath
-import multiprocessing
 import os
+import subprocess
+import sys
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import einfold
@@ -17,7 +17,7 @@ from benchmarks.host_programs import PROGRAMS
 from benchmarks.report import duration, table, write_sections
 from einfold.executor.host import instruction_set, worker_count
 
-_PAGE = Path(__file__).parent.parent / "docs/integrations.md"
+_ROOT = Path(__file__).parent.parent
 _BLAS_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OPENBLAS_NUM_THREADS")
 _CORES = {"avx512": "SkylakeX", "avx2": "Haswell"}
 
@@ -25,7 +25,7 @@ _CORES = {"avx512": "SkylakeX", "avx2": "Haswell"}
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.hosts", description=__doc__)
     parser.add_argument("programs", nargs="*", help=f"of {', '.join(PROGRAMS)}; by default, all")
-    parser.add_argument("--rounds", type=int, default=3, help="the best of these counts")
+    parser.add_argument("--rounds", type=int, default=2, help="the best of these counts")
     parser.add_argument("--write", action="store_true", help="update the table in the docs")
     arguments = parser.parse_args()
     os.environ["EINFOLD_NUM_THREADS"] = str(worker_count())
@@ -33,7 +33,7 @@ def main() -> None:
     text = table(head, [_row(name, arguments.rounds) for name in arguments.programs or PROGRAMS])
     print(text)
     if arguments.write:
-        write_sections(_PAGE, {"programs": text})
+        write_sections(_ROOT / "docs/integrations.md", {"programs": text})
 
 
 def _row(name: str, rounds: int) -> list[str]:
@@ -54,14 +54,17 @@ def _row(name: str, rounds: int) -> list[str]:
 
 
 def _in_a_new_process(name: str, has_einfold: bool, blas: dict[str, str]) -> tuple[complex, float]:
-    for setting in _BLAS_SETTINGS:
-        os.environ.pop(setting, None)
-    os.environ.update(blas)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_time, name, has_einfold).result()
+    inherited = {key: value for key, value in os.environ.items() if key not in _BLAS_SETTINGS}
+    script = f"from benchmarks.hosts import run_once; print(*run_once({name!r}, {has_einfold}))"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=inherited | blas, cwd=_ROOT
+    )
+    *_, answer, seconds = printed.decode().split()
+    return complex(answer), float(seconds)
 
 
-def _time(name: str, has_einfold: bool) -> tuple[complex, float]:
+def run_once(name: str, has_einfold: bool) -> tuple[complex, float]:
+    """The program's answer, and its seconds."""
     warnings.simplefilter("ignore")  # cotengra recommends its optional libraries.
     program = PROGRAMS[name]
     if has_einfold and program.host:
