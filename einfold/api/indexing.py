@@ -71,7 +71,7 @@ def _with_values(arr: Any, indices: Any, values: Any) -> tuple[Any, Any, Any]:
 
 
 def _join(join: Any, arrays: Any, axis: Any, out: Any, dtype: Any, casting: str) -> Any:
-    if not hasattr(arrays, "__getitem__"):
+    if not hasattr(arrays, "__getitem__") or getattr(arrays, "ndim", None) == 0:
         raise ArgumentError(f"arrays must be a sequence, not a {type(arrays).__name__}")
     dtype = getattr(out, "dtype", None) if dtype is None else read_dtype(dtype)
     joined = _apply(_joined, arrays, join=join, axis=axis, dtype=dtype, casting=casting)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from einfold.api.placement import move
-from einfold.api.routine import Routine
+from einfold.api.routine import Routine, open_levels
 from einfold.errors import ArgumentError, DTypeError, ProgramError, ShapeError, TraceError
 from einfold.options import ByLabel, read_options
 from einfold.planner.order.search import read_strategy
@@ -80,7 +80,11 @@ def traced(
     for variable, leaf in zip(inputs, leaves):
         variable.is_weak = is_weak(leaf)
     outputs: list[Any] = []
-    results = flatten(fn(*arguments.filled(iter(inputs))), outputs)
+    open_levels.add(level)
+    try:
+        results = flatten(fn(*arguments.filled(iter(inputs))), outputs)
+    finally:
+        open_levels.remove(level)
     return close(level, inputs, outputs), results
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from einfold.api.compile import unprepared
 from einfold.api.contraction import Contraction
 from einfold.api.placement import Device, common_device, current, is_cupy, move
+from einfold.errors import TraceError
 from einfold.executor.backend import Array
 from einfold.options import ByLabel
 from einfold.planner.order.graph import Tree
@@ -24,6 +25,8 @@ from einfold.program.tracer import Form, Tracer
 _ROUTINES_KEPT = 256
 _VARIANTS_KEPT = 8  # Per routine: devices and sets of options.
 NO_OPTIONS = ByLabel()
+open_levels: set[int] = set()
+"""Of the traces whose functions have not returned yet, in any thread."""
 
 
 class Routine:
@@ -44,6 +47,9 @@ class Routine:
         follows the others to their device."""
         inputs = [*arguments, *captured, *later]
         if Tracer in map(type, inputs):
+            for x in inputs:
+                if type(x) is Tracer and x.level and x.level not in open_levels:
+                    raise TraceError(f"{x} was kept from a trace that has ended")
             return replay(self.graph, [*inputs, *self.constants])
         device = None
         if "cupy" in sys.modules:

@@ -168,6 +168,8 @@ def _matched(
     for at, (leaf, form) in enumerate(zip(leaves, forms)):
         if not form.is_inexact or (leaf is None and may_lack):
             continue
+        if leaf is None:
+            raise ArgumentError(f"{owner} {at} is None, but belongs to {form}")
         seed = as_numbers(leaf)
         if seed.shape != form.shape or (seed.dtype.kind == "c" != form.dtype.kind):
             error = ShapeError if seed.shape != form.shape else DTypeError

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from einfold.errors import DTypeError
 from einfold.program.graph import (
     Closure,
     Graph,
@@ -92,6 +93,8 @@ def _linearise(
     duals = [(x, tangents.get(at, ZERO)) for at, x in enumerate(inputs)]
     needed = _reach_the_outputs(graph)
     for step in graph.steps:
+        if not step.form.is_inexact and step.form.dtype.kind not in "biu":
+            raise DTypeError(f"a derivative cannot pass through dtype {step.form.dtype}")
         duals.append(_push(plan, step, [duals[n] for n in step.operands], len(duals) in needed))
     return [duals[number] for number in graph.outputs]
 

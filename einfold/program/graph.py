@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from einfold.errors import TraceError
 from einfold.program.primitive import Primitive
-from einfold.program.tracer import SMALL_BYTES, Form, Tracer, as_tracer, clock
+from einfold.program.tracer import SMALL_BYTES, Form, Tracer, as_tracer, clock, sample_of
 
 _Value = TypeVar("_Value")
 
@@ -58,6 +59,7 @@ def close(level: int, inputs: Sequence[Tracer], results: Sequence[Any]) -> Closu
     """End a trace. Only what the results need is kept, and equal expressions are kept once."""
     outputs = list(map(as_tracer, results))
     inner, outer = ancestry(outputs, level)
+    _require_unchanged(inner, outer, outputs)
     numbers = {variable.serial: number for number, variable in enumerate(inputs)}
     known: dict[Hashable, int] = {}
     forms, captured = [variable.form for variable in inputs], []
@@ -88,6 +90,24 @@ def ancestry(outputs: Sequence[Tracer], level: int) -> tuple[list[Tracer], list[
             inner[node.serial] = node
             pending += node.operands
     return [inner[serial] for serial in sorted(inner)], list(outer.values())
+
+
+def _require_unchanged(inner: list[Tracer], outer: list[Tracer], outputs: list[Tracer]) -> None:
+    """A graph holds values, so it would not see what the function wrote over them."""
+    for node in outer:
+        if node.sample is not None and node.sample != sample_of(node.array):
+            raise TraceError(
+                f"an array of {node.form} changed after the traced function used it; use a copy"
+            )
+    if not any(node.overwritten_at for node in inner + outer):
+        return
+    uses = [(operand, node.serial) for node in inner for operand in node.operands]
+    for value, used_at in uses + [(output, next(clock)) for output in outputs]:
+        if 0 < value.owner.overwritten_at < used_at:
+            raise TraceError(
+                f"{value} is used after an in-place operator changed it under another name, or "
+                "changed a view of it; write a = a + b for a += b"
+            )
 
 
 def _identity(node: Tracer) -> Hashable:

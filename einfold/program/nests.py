@@ -26,15 +26,15 @@ class Nest(NamedTuple):
         return getattr(self.kind, "_make", self.kind)(members)
 
     def leaves_of(self, value: Any, owner: str, spreads: bool = False) -> list[Any]:
-        """What `value` holds at each array's place. If it `spreads`, one value can stand for all
-        that a container holds."""
+        """What `value` holds at each array's place. None can stand for all that a container
+        holds, and so can any other one value if it `spreads`."""
         if self.kind in (None, type(None)):
             return [] if self.kind else [value]
         if self.kind is dict and isinstance(value, dict) and set(value) == set(self.keys):
             members = [value[key] for key in self.keys]
         elif self.kind is not dict and isinstance(value, (tuple, list)):
             members = list(value)
-        elif spreads and not isinstance(value, (dict, tuple, list)):
+        elif value is None or (spreads and not isinstance(value, (dict, tuple, list))):
             members = [value] * len(self.children)
         else:
             members = None

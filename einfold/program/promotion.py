@@ -21,6 +21,8 @@ class Cast(Linear):
     """A complex number that is cast to a real one loses its imaginary part."""
 
     dtype: DType
+    is_checked: bool
+    """Whether an integer must fit, as a Python integer must."""
 
     def infer(self, x: Form) -> Form:
         return Form(x.shape, self.dtype)
@@ -28,7 +30,14 @@ class Cast(Linear):
     def evaluate(self, machine: Machine, x: Form) -> Callable[..., Array]:
         if x.dtype.kind == "c" and self.dtype.kind not in "bcO":
             return lambda array: array.real.astype(self.dtype)
+        if self.is_checked and x.dtype.kind in "iu" and self.dtype.kind in "iu":
+            return self._narrow
         return lambda array: array.astype(self.dtype)
+
+    def _narrow(self, array: Array) -> Array:
+        for number in (array.min(), array.max()) if array.size else ():
+            number_as(int(number), self.dtype)
+        return array.astype(self.dtype)
 
     def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
         return self(*operands)
@@ -44,7 +53,7 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
     if type(x) in PYTHON_NUMBERS:
         return as_tracer(number_as(x, dtype))
     x = as_tracer(x)
-    return x if x.dtype == dtype and not x.is_weak else Cast(dtype)(x)
+    return x if x.dtype == dtype and not x.is_weak else Cast(dtype, x.is_weak)(x)
 
 
 def number_as(number: complex, dtype: DType) -> Array:

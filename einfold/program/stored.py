@@ -203,10 +203,12 @@ def _read_option(data: Any, place: str) -> Any:
     )
 
 
-def write_nest(nest: Nest) -> Any:
+def write_nest(nest: Nest, depth: int = 0) -> Any:
     if nest in (LEAF, NOTHING):
         return "array" if nest == LEAF else None
-    children = list(map(write_nest, nest.children))
+    if depth >= _DEEPEST_NEST:
+        raise ProgramError(f"JSON holds arrays that are nested at most {_DEEPEST_NEST} deep")
+    children = [write_nest(child, depth + 1) for child in nest.children]
     if nest.kind is not dict:
         return {"tuple" if issubclass(nest.kind, tuple) else "list": children}
     if not all(isinstance(key, str) for key in nest.keys):

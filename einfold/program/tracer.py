@@ -12,13 +12,14 @@ import numpy as np
 from einfold.errors import DTypeError, ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
-from einfold.planner.dtypes import DType, is_half
+from einfold.planner.dtypes import DType, is_half, require_cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PYTHON_NUMBERS = (bool, int, float, complex)
 SMALL_BYTES = 4096
 """A constant up to this size takes less time to copy than one operation takes to trace."""
+_SAMPLED = 128  # Elements, which take about a microsecond.
 clock = count(1)
 """Orders the tracers, and so also the traces: an inner one begins later."""
 _provided: dict[Any, Callable[..., Any]] = {}
@@ -88,6 +89,24 @@ def _operator(ufunc: Any, is_reflected: bool = False) -> Callable[..., "Tracer"]
     return operate
 
 
+def _in_place(ufunc: Any) -> Callable[..., "Tracer"]:
+    """It makes a new value. The old one, which NumPy would change, may not be used again."""
+    operate = _operator(ufunc)
+
+    def update(self: "Tracer", other: Any) -> "Tracer":
+        result = operate(self, other)
+        if not self.shape:  # NumPy's scalars never change either.
+            return result
+        require_cast(result.dtype, self.dtype, "same_kind", f"the result of {ufunc.__name__}")
+        if result.shape != self.shape:
+            raise ShapeError(f"{ufunc.__name__} cannot write shape {result.shape} to {self.shape}")
+        result = result.astype(self.dtype)
+        self.owner.overwritten_at = next(clock)
+        return result
+
+    return update
+
+
 def _needs_value(what: str, advice: str = "") -> Callable[..., NoReturn]:
     def refuse(self: "Tracer", *_: Any, **__: Any) -> NoReturn:
         raise TraceError(f"{what} needs the value of {self}, which is not known yet{advice}")
@@ -95,14 +114,24 @@ def _needs_value(what: str, advice: str = "") -> Callable[..., NoReturn]:
     return refuse
 
 
-class _NoAttribute(TraceError, AttributeError):
+class TracedAttributeError(TraceError, AttributeError):
     """An `AttributeError` too, so that `hasattr` works."""
 
 
 class Tracer:
     """A variable, a constant, or a primitive applied to other tracers."""
 
-    __slots__ = ("array", "form", "is_weak", "level", "operands", "primitive", "serial")
+    __slots__ = (
+        "array",
+        "form",
+        "is_weak",
+        "level",
+        "operands",
+        "overwritten_at",
+        "primitive",
+        "sample",
+        "serial",
+    )
 
     def __init__(
         self,
@@ -118,6 +147,18 @@ class Tracer:
         self.serial = next(clock)
         self.is_weak = False
         """Whether it stands for a Python number, which takes on the precision of what it meets."""
+        self.overwritten_at = 0
+        """When an operator such as `+=` was applied to it or to a view of it."""
+        self.sample: bytes | None = None
+        """Of a constant that was not copied: some of its elements at the time of its use."""
+
+    @property
+    def owner(self) -> "Tracer":
+        """The value that it may be a view of, or else itself."""
+        node = self
+        while node.primitive is not None and node.primitive.may_be_view:
+            node = node.operands[0]
+        return node
 
     def weakened(self) -> "Tracer":
         self.is_weak = self.dtype.kind != "b"
@@ -165,6 +206,12 @@ class Tracer:
     __mod__, __rmod__ = _operator(np.remainder), _operator(np.remainder, True)
     __pow__, __rpow__ = _operator(np.power), _operator(np.power, True)
     __matmul__, __rmatmul__ = _operator(np.matmul), _operator(np.matmul, True)
+    __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
+    __itruediv__, __ifloordiv__, __imod__ = map(
+        _in_place, (np.divide, np.floor_divide, np.remainder)
+    )
+    __ipow__, __imatmul__ = map(_in_place, (np.power, np.matmul))
+    __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
     __and__ = __rand__ = _operator(np.bitwise_and)
     __or__ = __ror__ = _operator(np.bitwise_or)
     __xor__ = __rxor__ = _operator(np.bitwise_xor)
@@ -178,7 +225,13 @@ class Tracer:
     __int__, __float__, __complex__ = map(_needs_value, ("int()", "float()", "complex()"))
     __round__ = _needs_value("round()")
     __index__ = _needs_value("an index, a length or a range", "; index with einfold.take")
-    __array__ = _needs_value("making an array, or indexing one,", "; see einfold.stack and take")
+    __array__ = _needs_value(
+        "making an array, indexing one or calling a Contraction",
+        "; use einfold's stack, take or einsum",
+    )
+
+    def __format__(self, spec: str) -> str:
+        return _needs_value("formatting")(self) if spec else repr(self)
 
     def __pos__(self) -> "Tracer":
         return self
@@ -195,7 +248,7 @@ class Tracer:
         _refuse("assigning to elements", "; use einfold.put_along_axis or numpy.where")
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise _NoAttribute(f"the attribute {name!r} is not supported on a traced value")
+        raise TracedAttributeError(f"the attribute {name!r} is not supported on a traced value")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
         if method != "__call__":
@@ -240,9 +293,16 @@ def as_tracer(value: Any) -> Tracer:
     if type(value) is Tracer:
         return value
     array = as_numbers(value)
-    if isinstance(array, np.ndarray) and array.nbytes <= SMALL_BYTES:
-        array = array.copy()
-    return Tracer(form_of(array), 0, array=array)
+    is_small = array.nbytes <= SMALL_BYTES
+    constant = Tracer(form_of(array), 0, array=array.copy() if is_small else array)
+    if not is_small and isinstance(array, np.ndarray):
+        constant.sample = sample_of(array)
+    return constant
+
+
+def sample_of(array: Array) -> bytes:
+    """An odd step keeps it from staying in one column."""
+    return bytes(array.flat[:: array.size // _SAMPLED | 1].tobytes())
 
 
 def form_of(array: Array) -> Form:

@@ -114,6 +114,17 @@ def test_ties_share_the_gradient_of_max_and_maximum_evenly():
     assert_array_equal(grad(lambda x: np.minimum(x, x).sum())(x), [1, 1, 1, 1])
 
 
+def test_a_loser_with_an_infinite_slope_does_not_reach_the_tangent():
+    x, ones = np.array([0.0, 4]), np.ones(2)
+    assert_array_equal(jvp(lambda x: np.maximum(np.sqrt(x), 1), (x,), (ones,))[1], [0, 0.25])
+    assert jvp(lambda x, fixed: np.log(x).max(), (x, {"a": x}), (ones, None))[1] == 0.25
+
+
+def test_max_times_has_a_slope_at_a_zero_entry(on_device):
+    slope = grad(lambda x, y: einsum("i,i->i", x, y, semiring="max-times").sum())
+    assert_array_equal(on_device(slope, np.array([0.0, 1]), np.array([2.0, 3])), [2, 3])
+
+
 def test_slopes_at_zero_are_finite_where_the_function_is_smooth():
     assert grad(lambda x: x**0 + x**1 + x**2 + x**3 + abs(x) + abs(x * 1j))(0.0) == 1
     assert grad(grad(lambda x: x**1 + x**2.0 + x**3))(0.0) == 2
@@ -182,6 +193,8 @@ def test_grad_of_vmap_and_of_containers_with_unused_members():
         (lambda x: vjp(np.sin, (x,), 1.0), r"cotangent 0 is float64\[\]"),
         (lambda x: jvp(np.sin, (x,), (x * 1j,)), "tangent 0 is complex128"),
         (lambda x: jvp(np.sin, (x,), x), "tangents must match a tuple"),
+        (lambda x: vjp(np.sin, (x,), None), "cotangent 0 is None"),
+        (lambda x: grad(lambda x: x.astype(object).astype(float).sum())(x), "dtype object"),
         (lambda x: vjp(None, (x,), x), "a function is needed"),
     ],
 )

@@ -130,7 +130,7 @@ def test_lists_numbers_other_dtypes_and_out_work_as_in_numpy():
         (lambda: einfold.take(A, [0], out=np.empty(2)), ValueError, "out has shape"),
         (lambda: einfold.take_along_axis(A, [0], 0), ValueError, "as many axes"),
         (lambda: einfold.put_along_axis(A, [[0]], [1, 2], 0), ValueError, "broadcast"),
-        (lambda: einfold.put_along_axis(A, [[0]], 1j, 0), TypeError, "complex values"),
+        (lambda: einfold.put_along_axis(A, [[0]], 1j, 0), TypeError, "complex128 values"),
         (lambda: einfold.scatter_add([1], [0], 0.5, 0), TypeError, "values cannot be cast"),
         (lambda: einfold.put_along_axis(np.ones(1, "u1"), [0], 300, 0), TypeError, "cannot hold"),
         (lambda: einfold.concatenate([]), ValueError, "at least one"),

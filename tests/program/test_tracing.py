@@ -132,6 +132,38 @@ def test_a_small_array_that_changes_during_the_trace_counts_as_it_was():
     assert_array_equal(Program.trace(function, X)(X), function(X))
 
 
+def test_in_place_operators_work_where_nothing_else_sees_the_change():
+    def function(x):
+        y = x.astype(np.float32) * 2
+        earlier, total = y + 1, y.sum()
+        first = total
+        y += x
+        y /= 2
+        total += 1
+        return y, earlier, first, total
+
+    for got, expected in zip(Program.trace(function, X)(X), function(X)):
+        assert_array_equal(got, expected, strict=True)
+
+
+def test_a_python_integer_never_wraps(on_device):
+    x = np.array([1, 100], np.int8)
+
+    def compare(x, n):
+        return einfold.stack([x < n, n == x, x > -200, np.clip(x, -200, 300) == x])
+
+    assert_array_equal(on_device(Program.trace(compare, x, 300), x, 300), compare(x, 300))
+    with pytest.raises(einfold.DTypeError, match="int8 cannot hold the number 300"):
+        on_device(Program.trace(np.multiply, x, 3), x, 300)
+
+
+def test_a_value_that_outlives_its_trace_is_refused():
+    kept = []
+    Program.trace(kept.append, X)
+    with pytest.raises(einfold.TraceError, match="a trace that has ended"):
+        einfold.grad(lambda x: (x * kept[0]).sum())(X)
+
+
 OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "eq"]
 
 
@@ -166,6 +198,9 @@ def test_numpys_functions_and_einfolds_other_spellings_are_traced(on_device):
         return np.sum(np.split(square, 2, 1)[1], axis=-1, keepdims=True).clip(max=50) + np.max(+x)
 
     assert_array_equal(on_device(Program.trace(function, X), X), function(X), strict=True)
+    assert_array_equal(
+        Program.trace(lambda x: np.pad(x, {-1: 1}), X)(X), np.pad(X, [(0, 0), (1, 1)])
+    )
 
 
 @pytest.mark.gpu
@@ -223,6 +258,25 @@ def assign(x):
     x[0] = 1
 
 
+def alias(x):
+    same = x
+    x += 1
+    return same
+
+
+def write_to_a_row(x):
+    row = x[0]
+    row *= 2
+    return x + 1
+
+
+def reuse_a_buffer(x):
+    buffer = np.zeros((1000, 1, 1))
+    result = x * buffer
+    buffer += 1
+    return result
+
+
 def accumulate(x):
     total = np.zeros(x.shape)
     total += x
@@ -235,7 +289,7 @@ def accumulate(x):
         (lambda x: float(x.sum()), r"float\(\) needs the value"),
         (lambda x: [1, 2][x.astype(int).sum()], "an index"),
         (lambda x: np.array([x, x]), "making an array"),
-        (lambda x: X[x.astype(int)], "making an array, or indexing one"),
+        (lambda x: X[x.astype(int)], "indexing one"),
         (np.linalg.inv, r"numpy\.linalg\.inv is not supported"),
         (np.arctan, r"numpy\.arctan is not supported"),
         (np.add.reduce, r"numpy\.add\.reduce is not supported"),
@@ -250,7 +304,12 @@ def accumulate(x):
         (assign, "assigning to elements"),
         (accumulate, r"a = a \+ b"),
         (lambda x: Program.trace(lambda y: x + y, X), "another trace"),
-        (lambda x: einfold.compile("ij", (2, 3))(x), "making an array"),
+        (lambda x: einfold.compile("ij", (2, 3))(x), "calling a Contraction"),
+        (lambda x: f"{x.sum():.2f}", "formatting needs the value"),
+        (lambda x: np.take(x, [-1], mode="clip"), "unlike einfold.take"),
+        (alias, "used after an in-place operator"),
+        (write_to_a_row, "used after an in-place operator"),
+        (reuse_a_buffer, r"float64\[1000, 1, 1\] changed after"),
     ],
 )
 def test_what_cannot_be_traced_is_named(function, message):

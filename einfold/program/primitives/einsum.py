@@ -126,7 +126,7 @@ class Einsum(Contracting):
         if self.semiring == "sum-product":
             return sum((self(*_with(operands, *each)) for each in varying), ZERO)
         if self.semiring in SELECTING:
-            return selected_tangent(self, result, operands, tangents)
+            return selected_tangent(self, operands, tangents)
         # Under "log" a term weighs exp(term - result), or nothing if no term is possible.
         logs = (where(result == -np.inf, result, -result), *operands)
         mean = WeightedSum(self.subscripts, "log", self.options, None, 1)

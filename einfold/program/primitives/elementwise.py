@@ -23,7 +23,7 @@ from einfold.program.primitive import (
 )
 from einfold.program.primitives.shapes import with_rank
 from einfold.program.promotion import astype, loop_dtypes, promoted
-from einfold.program.tracer import Form, Tracer, as_tracer, provides
+from einfold.program.tracer import Form, Tracer, as_array, as_tracer, is_weak, provides
 
 
 class _Elementwise(Primitive, is_abstract=True):
@@ -177,23 +177,47 @@ class Absolute(Ufunc):
 
 
 class Maximum(Ufunc):
+    _loses: ClassVar[np.ufunc] = np.less
+
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
+        """The loser's tangent is left out and not multiplied by 0, since it may be infinite."""
         (x, y), (dx, dy) = operands, tangents
-        share = where(x == y, 0.5, astype(x == result, x.dtype))
-        return dx * share + dy * (1 - share)
+        parts = (
+            ZERO if tangent is ZERO else where(self._loses(own, other), 0, tangent)
+            for tangent, own, other in ((dx, x, y), (dy, y, x))
+        )
+        return sum(parts, ZERO) * where(x == y, 0.5, astype(1, result.dtype))
 
 
 class Minimum(Maximum):
-    pass
+    _loses = np.greater
 
 
 class _Discrete(Ufunc, is_abstract=True):
     lacks: ClassVar[Mapping[str, Lack]] = {"linearisation": DISCRETE, "transposition": DISCRETE}
 
 
-_COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
-for _name in (*_COMPARISONS, "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Invert"):
-    globals()[_name] = type(_name, (_Discrete,), {"__module__": __name__})  # Where pickle looks.
+class _Comparison(_Discrete, is_abstract=True):
+    def apply(self, *operands: Any) -> Tracer:
+        """A Python integer need not fit the dtype of the integers that it is compared with."""
+        return super().apply(*map(_widened, operands, operands[::-1]))
+
+
+def _widened(x: Any, other: Any) -> Any:
+    if not is_weak(x) or is_weak(other) or as_array(other).dtype.kind not in "iu":
+        return x
+    if type(x) is Tracer:
+        return astype(x, x.dtype) if x.dtype.kind == "i" else x
+    limits = np.iinfo(as_array(other).dtype)
+    return astype(x, np.int64) if type(x) is int and not limits.min <= x <= limits.max else x
+
+
+for _base, _names in (
+    (_Comparison, ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")),
+    (_Discrete, ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Invert")),
+):
+    for _name in _names:
+        globals()[_name] = type(_name, (_base,), {"__module__": __name__})  # Where pickle looks.
 
 
 class Where(_Elementwise, Linear):
@@ -263,7 +287,11 @@ def _clip(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Tracer:
     clipped = as_tracer(a)
-    for bounds, limit in (((a_min, min), Maximum()), ((a_max, max), Minimum())):
-        for bound in bounds:
-            clipped = clipped if bound is None else limit.apply(clipped, bound)
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if clipped.dtype.kind in "iu":  # As in NumPy, a bound may lie beyond the dtype's range.
+        limits = np.iinfo(clipped.dtype)
+        low = None if type(low) is int and low < limits.min else low
+        high = None if type(high) is int and high > limits.max else high
+    for bound, limit in ((low, Maximum()), (high, Minimum())):
+        clipped = clipped if bound is None else limit.apply(clipped, bound)
     return clipped

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from einfold.errors import DTypeError, IndexingError, OptionError, ShapeError
+from einfold.errors import DTypeError, IndexingError, OptionError, ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import require_cast, working_dtype
@@ -91,7 +91,10 @@ class Gather(_Indexed):
             if 0 in result.shape:  # Its other axes may be too long to count along.
                 return xp.empty(*result)
             if is_take:
-                return array.reshape(squeezed).take(indices, len(before)).transpose(order)
+                table = array.reshape(squeezed)
+                if table.flags.c_contiguous:  # Or `take` would first copy all of it.
+                    return table.take(indices, len(before)).transpose(order)
+                return table[(*[slice(None)] * len(before), indices)].transpose(order)
             key = [
                 indices if n == axis else _along(xp, shape[n], len(indexed) - at)
                 for at, n in enumerate(indexed)
@@ -210,7 +213,6 @@ def _read(array: Any, indices: Any, axis: Any) -> tuple[Tracer, Tracer, int]:
     return array, indices, read_axis(axis, array.ndim)
 
 
-@provides(np.take)
 def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Tracer:
     a = as_tracer(a)
     a, indices, axis = _read(a if a.ndim else a[None], indices, axis)
@@ -219,6 +221,13 @@ def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Trac
     before, after = a.shape[:axis], a.shape[axis + 1 :]
     row = reshape(indices, (*[1] * len(before), indices.size, *[1] * len(after)))
     return reshape(Gather(axis, mode)(a, row), (*before, *indices.shape, *after))
+
+
+@provides(np.take)
+def _numpy_take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Tracer:
+    if mode == "clip":
+        raise TraceError("numpy.take clips negative indices to 0, unlike einfold.take; use that")
+    return take(a, indices, axis, mode=mode)
 
 
 @provides(np.take_along_axis)
@@ -245,8 +254,9 @@ def _scatter(
     kind: type[_Scatter], arr: Any, indices: Any, values: Any, axis: Any, mode: str
 ) -> Tracer:
     arr = as_tracer(arr)
-    if as_tracer(values).dtype.kind == "c" and arr.dtype.kind not in "cO":
-        raise DTypeError(f"complex values cannot be written to an array of {arr.dtype}")
+    given = as_tracer(values).dtype
+    if given.kind in "cSU" and arr.dtype.kind not in (given.kind, "O"):
+        raise DTypeError(f"{given} values cannot be written to an array of {arr.dtype}")
     array, indices, axis = _read(arr, indices, axis)
     primitive = kind(axis, mode)
     values = broadcast_to(astype(values, arr.dtype), primitive._picked(array.form, indices.form))

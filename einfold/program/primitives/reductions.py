@@ -12,6 +12,7 @@ from einfold.executor.backend import Array
 from einfold.planner.dtypes import working_dtype
 from einfold.program.checks import read_axes, require_axis
 from einfold.program.primitive import NOT_LINEAR, Lack, Machine, Primitive, Tangent
+from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.shapes import reshape
 from einfold.program.promotion import astype
 from einfold.program.tracer import Form, Tracer, provides
@@ -40,9 +41,10 @@ class Max(Primitive):
         return replace(self, axes=tuple(axis + 1 for axis in self.axes))(*operands)
 
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
-        ties = astype(operands[0] == result, working_dtype(result.dtype))
-        total = (tangents[0] * ties).sum(self.axes, keepdims=True)
-        return total / ties.sum(self.axes, keepdims=True)
+        (x,), wide = operands, working_dtype(result.dtype)
+        is_best = (x == result) | (x != x)  # A NaN is what the result is made of.
+        total = where(is_best, astype(tangents[0], wide), 0).sum(self.axes, keepdims=True)
+        return total / astype(is_best, wide).sum(self.axes, keepdims=True)
 
 
 class Min(Max):

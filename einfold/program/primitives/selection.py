@@ -38,32 +38,35 @@ _fixed = StopGradient()
 
 @dataclass(frozen=True)
 class Select(Primitive):
-    """For each element of a result, the first operand at that element's best term among the
-    others, which are an einsum's, or 0 if no term is possible. Transposed, it adds each element
-    at that place instead."""
+    """For each element of an einsum's result, the product of the first `values` operands at that
+    element's best term. The other operands are the einsum's own.
+
+    Transposed, the first operand is shaped like that result, and each product is added at its
+    term's place in the output.
+    """
 
     subscripts: Subscripts
     semiring: str
+    values: int
     is_transposed: bool
 
     arity = None
 
     @property
     def _einsum(self) -> Subscripts:
-        (first, *terms), output, sizes = self.subscripts
-        return Subscripts(tuple(terms), first if self.is_transposed else output, sizes)
+        terms, output, sizes = self.subscripts
+        return Subscripts(terms[self.values :], terms[0] if self.is_transposed else output, sizes)
 
     def infer(self, *operands: Form) -> Form:
         self.subscripts.require_fit([form.shape for form in operands])
         terms, output, sizes = self.subscripts
-        picked = output if self.is_transposed else terms[0]
         if not (
             self.semiring in SELECTING
             and same_dtype(*operands).name in ("float32", "float64")
-            and len(operands) > 1
+            and 0 < self.values < len(operands)
             and is_plain(self._einsum)
-            and labels_of(picked) == picked
-            and set(picked) <= set(labels_of(self._einsum.axes))
+            and all(labels_of(term) == term for term in (*terms, output))
+            and len(labels_of(self._einsum.axes)) == len(sizes)
             and all(size > 0 for n, size in enumerate(sizes) if n not in self._einsum.output)
         ):
             raise ShapeError(f"{self.name} needs a plain einsum of floats that picks a term")
@@ -85,7 +88,7 @@ class Select(Primitive):
         xp, semiring, sizes = machine.arrays, SEMIRINGS[self.semiring], self.subscripts.sizes
         terms, kept = list(map(labels_of, self._einsum.terms)), labels_of(self._einsum.output)
         summed = tuple(label for label in terms[0] if label not in kept)
-        source, target = labels_of(self.subscripts.terms[0]), labels_of(self.subscripts.output)
+        sources, target = self.subscripts.terms[: self.values], labels_of(self.subscripts.output)
         strides = {labels: dense_strides(labels, sizes) for labels in (kept, summed, target)}
         own = [[label for label in term if label in kept] for term in terms]
         orders = [[*map(term.index, (*first, *summed))] for term, first in zip(terms, own)]
@@ -97,9 +100,10 @@ class Select(Primitive):
         def unravel(flat: Array, labels: Labels) -> dict[int, Array]:
             return {label: flat // strides[labels][label] % sizes[label] for label in labels}
 
-        def select(values: Array, *factors: Array) -> Array:
-            result = xp.zeros([sizes[label] for label in target], values.dtype)
-            wanted = xp.flatnonzero(values != 0) if self.is_transposed else xp.arange(places)
+        def select(*arrays: Array) -> Array:
+            values, factors = arrays[: self.values], arrays[self.values :]
+            result = xp.zeros([sizes[label] for label in target], arrays[0].dtype)
+            wanted = xp.flatnonzero(values[0] != 0) if self.is_transposed else xp.arange(places)
             tables = [factor.transpose(order) for factor, order in zip(factors, orders)]
             # Rows that are read many times are worth making contiguous.
             tables = [x.copy() if len(wanted) * width > 2 * x.size else x for x in tables]
@@ -109,32 +113,42 @@ class Select(Primitive):
                 rows = (x[tuple(map(at.get, n))].reshape(-1, width) for x, n in zip(tables, own))
                 products = reduce(times, rows)
                 best = find(products, axis=1)
-                is_possible = products[xp.arange(len(some)), best] != semiring.zero
                 at |= unravel(best, summed)
                 offsets = sum((at[n] * strides[target][n] for n in target), xp.zeros_like(some))
-                picked = xp.where(is_possible, values[tuple(map(at.get, source))], 0)
+                picked = prod(
+                    x[tuple(at[n] for n in labels_of(term))] for x, term in zip(values, sources)
+                )
+                if semiring.multiply == "add":  # Where no term is possible, nothing is marked.
+                    picked = xp.where(
+                        products[xp.arange(len(some)), best] == semiring.zero, 0, picked
+                    )
                 xp.add.at(result.reshape(-1), offsets, picked)
             return result
 
         return select
 
     def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
-        size, (values, *factors) = len(operands[is_mapped.index(True)]), operands
-        if not any(is_mapped[1:]):  # The search is over the factors' labels.
-            factors[0] = broadcast_to(factors[0], (size, *factors[0].shape))
-            is_mapped = (is_mapped[0], True, *is_mapped[2:])
-        values = values if is_mapped[0] else broadcast_to(values, (size, *values.shape))
-        subscripts = self.subscripts.batched(size, (True, *is_mapped[1:]))
-        return replace(self, subscripts=subscripts)(values, *factors)
+        size = len(operands[is_mapped.index(True)])
+        given, mapped = list(operands), list(is_mapped)
+        # The search is over the einsum's labels, and for each element of its result.
+        for at in [0] * self.is_transposed + [self.values] * (not any(mapped[self.values :])):
+            if not mapped[at]:
+                given[at], mapped[at] = broadcast_to(given[at], (size, *given[at].shape)), True
+        return replace(self, subscripts=self.subscripts.batched(size, mapped))(*given)
 
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
-        """Which term is best does not change with a small change of the factors."""
-        return ZERO if tangents[0] is ZERO else self(tangents[0], *operands[1:])
+        """Which term is best does not change with a small change of the einsum's operands."""
+        varying = [(at, dx) for at, dx in enumerate(tangents[: self.values]) if dx is not ZERO]
+        return sum((self(*operands[:at], dx, *operands[at + 1 :]) for at, dx in varying), ZERO)
 
     def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
-        (first, *terms), output, sizes = self.subscripts
-        swapped = Subscripts((output, *terms), first, sizes)
-        return Select(swapped, self.semiring, not self.is_transposed)(cotangent, *operands[1:])
+        terms, output, sizes = self.subscripts
+        others = [pair for at, pair in enumerate(zip(terms, operands)) if at != position]
+        others.insert(position if self.is_transposed else 0, (output, cotangent))
+        swapped = Subscripts(tuple(term for term, _ in others), terms[position], sizes)
+        is_transposed = not self.is_transposed or position > 0
+        select = replace(self, subscripts=swapped, is_transposed=is_transposed)
+        return select(*(operand for _, operand in others))
 
 
 def is_plain(subscripts: Subscripts) -> bool:
@@ -148,19 +162,20 @@ def is_plain(subscripts: Subscripts) -> bool:
     )
 
 
-def selected_tangent(einsum: "Einsum", result: Tracer, operands: Any, tangents: Any) -> Tangent:
-    """For an einsum that `is_plain`. A product varies by its factors' relative changes."""
+def selected_tangent(einsum: "Einsum", operands: Any, tangents: Any) -> Tangent:
+    """For an einsum that `is_plain`: the tangent of its best term."""
     terms, output, sizes = einsum.subscripts
-    if 0 in sizes:
-        return ZERO
-    is_product, total = einsum.semiring == "max-times", ZERO
-    for term, x, dx in zip(terms, operands, tangents):
-        if dx is not ZERO:
-            select = Select(Subscripts((term, *terms), output, sizes), einsum.semiring, False)
-            total = total + select(
-                dx / where(x == 0, 1, x) if is_product else dx, *map(_fixed, operands)
-            )
-    return total * result if is_product else total
+    total = ZERO
+    for at, tangent in enumerate(tangents):
+        if tangent is ZERO or 0 in sizes:
+            continue
+        others = [n for n in range(len(terms)) if n != at and einsum.semiring == "max-times"]
+        picked = tuple(terms[n] for n in (at, *others))
+        select = Select(
+            Subscripts(picked + terms, output, sizes), einsum.semiring, len(picked), False
+        )
+        total = total + select(tangent, *(operands[n] for n in others), *map(_fixed, operands))
+    return total
 
 
 def made_plain(einsum: "Einsum", *operands: Tracer) -> Tracer:

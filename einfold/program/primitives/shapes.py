@@ -11,6 +11,7 @@ import numpy as np
 
 from einfold.errors import IndexingError, ShapeError, TraceError
 from einfold.executor.backend import Array
+from einfold.options import read_options
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import read_dtype, require_cast
 from einfold.program.checks import (
@@ -23,7 +24,7 @@ from einfold.program.checks import (
 )
 from einfold.program.primitive import Linear, Machine, Primitive
 from einfold.program.promotion import astype, common_dtype
-from einfold.program.tracer import Form, Tracer, as_tracer, provides
+from einfold.program.tracer import Form, Tracer, as_numbers, as_tracer, provides
 
 
 class _View(Linear, is_abstract=True):
@@ -262,11 +263,9 @@ def _span(entry: Any, axis: int, length: int) -> Span:
         chosen = range(length)[entry]
     except (IndexError, ValueError):
         raise IndexingError(f"index {entry} does not fit axis {axis}, of length {length}") from None
-    return (
-        Span(chosen.start, chosen.step, len(chosen))
-        if isinstance(chosen, range)
-        else Span(chosen, 1, 1)
-    )
+    if not isinstance(chosen, range):
+        return Span(chosen, 1, 1)
+    return Span(chosen.start, chosen.step if len(chosen) > 1 else 1, len(chosen))
 
 
 def _part(a: Tracer, axis: int, start: int, stop: int) -> Tracer:
@@ -281,6 +280,7 @@ def concatenate(
     if not parts:
         raise ShapeError("there must be at least one array to join")
     dtype = common_dtype(*(x.dtype for x in parts)) if dtype is None else read_dtype(dtype)
+    read_options({"casting": casting})
     for position, part in enumerate(parts):
         require_cast(part.dtype, dtype, casting, f"array {position}")
     if axis is None:
@@ -317,7 +317,10 @@ def pad(array: Tracer, pad_width: Any, mode: Any = "constant", constant_values: 
     if mode != "constant":
         raise TraceError(f"numpy.pad with mode={mode!r} is not supported on a traced value")
     values = broadcast_to(astype(constant_values, array.dtype), (array.ndim, 2))
-    widths = np.asarray(pad_width)
+    if isinstance(pad_width, dict):
+        given = {read_axis(axis, array.ndim): width for axis, width in pad_width.items()}
+        pad_width = [(integers(given.get(n, 0), "pad_width") * 2)[:2] for n in range(array.ndim)]
+    widths = as_numbers(pad_width)
     if broadcast_shapes(widths.shape, values.shape) != values.shape or np.any(widths < 0):
         raise ShapeError(f"pad_width {pad_width} does not suit shape {array.shape}")
     for axis, pair in enumerate(np.broadcast_to(widths, values.shape)):
