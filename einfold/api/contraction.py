@@ -128,6 +128,12 @@ class Contraction:
             arrays = [move(array, device) for array in arrays]
         in_place = out is not None and home == device and self._can_write_to(out, arrays)
         forms, aligned = tuple(map(form_of, arrays)), tuple(map(is_aligned, arrays))
+        if out is not None and not in_place and home == device and blueprint.options.memory_limit:
+            is_apart = self._can_deliver_to(out, arrays)
+            recipe = self._recipe_for(forms, aligned, None, False, "apart" if is_apart else "tied")
+            if is_apart and not isinstance(recipe, Recipe):
+                return recipe.run(arrays, out)
+            return deliver(recipe.run(arrays), out)
         recipe = self._recipe_for(forms, aligned, out.strides if in_place else None, streams)
         if in_place:
             recipe.run(arrays, out)
@@ -177,15 +183,22 @@ class Contraction:
 
     def _can_write_to(self, out: Array, arrays: Sequence[Array]) -> bool:
         """Whether the last step can write straight into `out`."""
+        dtype = self._blueprint.network.dtype
+        return (
+            self._blueprint.backend.storage_dtype(dtype) == dtype
+            and is_aligned(out)
+            and is_addressable(form_of(out), dtype)
+            and self._can_deliver_to(out, arrays)
+        )
+
+    def _can_deliver_to(self, out: Array, arrays: Sequence[Array]) -> bool:
+        """Whether `out` can take the result piece by piece, while the operands are read."""
         network, backend = self._blueprint.network, self._blueprint.backend
         return (
             not (network.is_empty or self._blueprint.rearranges)
             and len(set(network.output)) == len(network.output)
             and out.shape == network.shape
             and all(stride or length == 1 for stride, length in zip(out.strides, out.shape))
-            and backend.storage_dtype(network.dtype) == network.dtype
-            and is_aligned(out)
-            and is_addressable(form_of(out), network.dtype)
             and not any(backend.arrays.may_share_memory(out, array) for array in arrays)
         )
 

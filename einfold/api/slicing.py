@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from math import inf, prod
 
+import numpy as np
+
 from einfold.api.blueprint import Blueprint
 from einfold.api.intake import plan_copy
 from einfold.api.recipe import Recipe, require_room, zeros
@@ -24,6 +26,7 @@ def sliced_recipe(
     whole: Recipe,
     forms: Sequence[ArrayForm],
     streams: bool,
+    stages_result: bool,
     nbytes: int | None,
     unsliced_bytes: int | None,
 ) -> "SlicedRecipe":
@@ -31,9 +34,10 @@ def sliced_recipe(
     blueprint = whole.blueprint
     options, sizes = blueprint.options, blueprint.network.sizes
     source, views = _sliceable(whole, forms, streams)
+    source = source._replace(stages_result=source.stages_result or stages_result)
     is_pinned = isinstance(options.optimize, SavedOrder) and bool(options.optimize.slices)
     start: Widths
-    if unsliced_bytes is not None and unsliced_bytes <= (nbytes or inf):
+    if unsliced_bytes is not None and (nbytes is None or unsliced_bytes <= nbytes):
         is_pinned, start = True, {} if options.executor is None else widths_to_share(source)
     else:
         start = dict(options.optimize.slices) if is_pinned else dict.fromkeys(blueprint.sliced, 1)
@@ -83,9 +87,10 @@ class SlicedRecipe:
         operands = [view(array) if view else array for view, array in zip(self._views, arrays)]
         operands += [array for _, array in blueprint.constants]
         result = self._new_result() if out is None else out
+        plain = np.asarray(result) if isinstance(result, np.ndarray) else result  # Not a subclass.
         count = prod([network.sizes[label] for label in slices.widths])
         with reporting(blueprint.options.progress, "Slices", count) as report:
-            contract(operands, viewer(network.output, axes_of(slices.result))(result), report)
+            contract(operands, viewer(network.output, axes_of(slices.result))(plain), report)
         return result
 
     def _new_result(self) -> Array:

@@ -124,6 +124,8 @@ class SavedOrder(NamedTuple):
             cause = f"its operand {at} has {differs}"
         elif network.output != self.output:
             cause = "its output has other labels"
+        elif any(label >= len(network.sizes) for label, _ in self.slices):
+            cause = "it slices a label that this one lacks"
         else:
             return
         raise PathError(f"the plan is for another network: {cause}")

@@ -1,5 +1,6 @@
 """Orders from opt_einsum's strategies, and from any optimiser that follows its protocol."""
 
+import reprlib
 from typing import Any
 
 from einfold.errors import OptionError
@@ -17,8 +18,8 @@ def ask_opt_einsum(network: Network, strategy: Any) -> Tree:
             strategy = paths.get_path_fn(strategy)
         except KeyError:
             raise OptionError(
-                f"optimize={strategy!r} is neither 'auto', 'anneal' nor a strategy of opt_einsum, "
-                "such as 'greedy', 'dp' or 'optimal'"
+                f"optimize={reprlib.repr(strategy)} is neither 'auto', 'anneal' nor a strategy of "
+                "opt_einsum, such as 'greedy', 'dp' or 'optimal'"
             ) from None
     count = len(network.operands)
     if count < 3 or network.is_empty:

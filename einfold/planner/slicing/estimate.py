@@ -24,6 +24,7 @@ Flags: TypeAlias = NDArray[np.bool_]
 _WASTED_BYTES_PER_RUN = (
     64  # Where an operand is cut across its rows: half a cache line at each end.
 )
+_ELEMENTS_PER_CALL = 1000  # Calling NumPy takes as long as passing over this many.
 _LARGEST_LOG = 1000  # A sum of many such powers of two is still a float.
 _TENSORS_TRIED = 3  # For labels to slice: about as many as one step has.
 
@@ -82,6 +83,8 @@ class Estimator:
             if tensor.number in source.copied
         )
         self._known: dict[int, _Label] = {}
+        self.effort = 0
+        """Spent on estimates so far, in elements of arrays passed over."""
         self.sliceable = [label for label in self._holders if label not in source.whole]
 
     def memory(self, widths: Widths) -> Memory:
@@ -180,6 +183,8 @@ class Estimator:
         return log2(turns(self._sizes[label], widths[label]))
 
     def _varies(self, widths: Widths) -> Flags:
+        """Every estimate starts here, and makes a few passes for each label."""
+        self.effort += len(widths) * (len(self._labels) + _ELEMENTS_PER_CALL)
         varies = np.full(len(self._labels), not widths)
         for label in widths:
             varies |= self._label(label).below

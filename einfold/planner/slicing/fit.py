@@ -20,6 +20,8 @@ _LEAST_HARM = 1e-3  # Among labels that repeat next to nothing, the one that fre
 _LEAST_SAVING = log2(1.01)  # Wider passes that are not this much quicker only take more memory.
 _GROWTH = (2, 1.4)  # A width that cannot double may still grow by a part.
 _STEPS_WORTH_TRYING = 4000  # Lowering these takes a second or two.
+# About a second of estimates. Only plans with far too many slices ever to run come near it.
+_MOST_EFFORT = 5 * 10**7
 _MOST_RAGGED = 3  # Each doubles the number of schedules.
 _DIVISORS_TRIED = 4096  # Past this width a narrower last turn costs nothing that shows.
 # Whole copies of operands may take a quarter of a limit, or without one about what a cache holds.
@@ -58,7 +60,9 @@ def fit(
 ) -> Slices:
     """The quickest passes found within the limits. If `start` is pinned, it is taken as it is if
     it fits, and its labels stay sliced if not. `unsliced_bytes` is the caller's other way out."""
-    lighter = _with_whole_copies(source, limits)
+    # A saved plan does not say what limit it was made for, and must not take more than it did.
+    is_frugal = is_pinned and limits.nbytes is None
+    lighter = source if is_frugal else _with_whole_copies(source, limits)
     if lighter.copied:
         with suppress(OutOfMemoryError):
             return _fit(lighter, start, limits, target, is_pinned, unsliced_bytes)
@@ -133,7 +137,7 @@ class _Fitter:
         most_for_scalars = _BYTES_PER_SCALAR_STEP * len(self._source.problem.pairings)
         if (
             not (self._source.whole or self._source.copied)
-            and (nbytes or inf) > most_for_scalars + _SCALAR_BYTES
+            and (inf if nbytes is None else nbytes) > most_for_scalars + _SCALAR_BYTES
         ):
             return
         finest = self.lower(dict.fromkeys(self._estimator.sliceable, 1))
@@ -152,17 +156,17 @@ class _Fitter:
             )
 
     def narrow(self, widths: dict[int, int]) -> Widths:
-        """Slice one more label at a time."""
+        """Slice more labels until it fits."""
         estimator = self._estimator
         while labels := estimator.culprits(widths, self._nbytes, self._max_size):
-            widths[self._most_useful(labels, widths, self._nbytes)] = 1
+            widths |= self._most_useful(labels, widths, self._nbytes)
         while not self.fits(widths):
             # Gaps in the workspace make an estimate somewhat low. If it is far too low, the memory
             # is the kernels' own, which shrinks only with the tensors that they work on.
             estimate = float(estimator.memory(widths).alive.max())
             aim = estimate / 2 if 2 * estimate > self.lower(widths).peak_bytes else self._nbytes
             labels = estimator.culprits(widths, aim, self._max_size) or estimator.bulkiest(widths)
-            widths[self._most_useful(labels, widths, aim)] = 1
+            widths |= self._most_useful(labels, widths, aim)
         return widths
 
     def widen(self, widths: Widths, fits: Callable[[Widths], bool]) -> Widths:
@@ -200,14 +204,23 @@ class _Fitter:
                     break
                 del left[0]
 
+    @property
+    def _is_spent(self) -> bool:
+        return self._estimator.effort > _MOST_EFFORT
+
     def _may_fit(self, widths: Widths) -> bool:
+        if self._is_spent:
+            return False
         ragged = sum(self._sizes[label] % width > 0 for label, width in widths.items())
         return ragged <= _MOST_RAGGED and not self._estimator.excess(
             widths, self._nbytes, self._max_size
         )
 
-    def _most_useful(self, labels: Collection[int], widths: Widths, nbytes: float) -> int:
-        """The label that does most to meet the bounds, for the work that it repeats."""
+    def _most_useful(self, labels: Collection[int], widths: Widths, nbytes: float) -> Widths:
+        """The label that does most to meet the bounds, for the work that it repeats. Once the time
+        for weighing them is spent, it is all of them."""
+        if self._is_spent:
+            return dict.fromkeys(labels, 1)
         estimator = self._estimator
         excess = estimator.excess(widths, nbytes, self._max_size)
         work = estimator.multiply_adds(widths)
@@ -218,7 +231,7 @@ class _Fitter:
             harm = max(estimator.multiply_adds(sliced) - work, _LEAST_HARM)
             return gain / harm, label in self._source.kept, self._sizes[label]
 
-        return max(labels, key=merit)
+        return {max(labels, key=merit): 1}
 
 
 def _without(widths: Widths, label: int) -> Widths:

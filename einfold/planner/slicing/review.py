@@ -21,6 +21,7 @@ from einfold.planner.slicing.split import Sliceable
 
 RETRIES = 2
 _TOLERATED = log2(1.2)  # More work than this from added labels is worth another search.
+_HOPELESS = 80  # No machine gets through 2**80 multiply-adds, however they are improved.
 _MOST_OPERANDS = 1000  # Past this, each lowering takes as long as the search did.
 
 
@@ -38,11 +39,13 @@ def reviewed(
     for retries_left in range(RETRIES, -1, -1):
         source = _with_dense_operands(network, order)
         searched = dict.fromkeys(order.sliced, 1)
+        cost = Estimator(source, target.is_gpu).multiply_adds
+        if cost(searched) > _HOPELESS:
+            break
         try:
             fitted = dict.fromkeys(fit(source, searched, limits, target).widths, 1)
         except OutOfMemoryError:
             break
-        cost = Estimator(source, target.is_gpu).multiply_adds
         if cost(fitted) < least:
             best, least = order._replace(sliced=tuple(sorted(fitted))), cost(fitted)
         bound = largest_intermediate(network, order) // 2

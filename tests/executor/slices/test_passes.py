@@ -134,6 +134,22 @@ def test_an_operand_is_converted_a_piece_at_a_time():
     assert peak <= 1.1 * 2**20
 
 
+def test_an_out_that_no_step_can_write_counts_against_the_limit():
+    a, out = random_array(np.random.default_rng(5), (400, 400)), np.zeros((400, 400), complex)
+    contraction, want = einfold.compile("ab,bc->ac", a, a, memory_limit="1MiB"), a @ a
+    contraction(a, a, out=out)
+    tracemalloc.start()
+    try:
+        assert contraction(a, a, out=out) is out
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (out == want).all() and peak <= 1.1 * 2**20
+    with pytest.raises(einfold.OutOfMemoryError, match="out overlaps an operand"):
+        contraction(a, a, out=a)
+    assert_same(einfold.einsum("ab,bc->ac", a, a, out=a, memory_limit=1.05 * a.nbytes), want)
+
+
 def test_progress_counts_slices_up_to_all_of_them():
     calls, operands = [], [np.ones((13, 13))] * 6
     contraction = einfold.compile(
@@ -148,7 +164,9 @@ def test_progress_counts_slices_up_to_all_of_them():
 def test_a_plan_without_slices_reports_one():
     calls = []
     assert einfold.einsum("i,i", [1, 2], [3, 4], progress=lambda *call: calls.append(call)) == 11
-    assert calls == [(1, 1)]
+    for shape in [(2, 3), (2, 3), (0, 3)]:
+        einfold.einsum("ij->ji", np.ones(shape), progress=lambda *call: calls.append(call))
+    assert calls == [(1, 1)] * 4
 
 
 def test_the_progress_bar_goes_to_standard_error(capsys):

@@ -147,6 +147,12 @@ def test_a_saved_plan_keeps_its_slices_without_a_search(monkeypatch):
     assert plan.slice_count > 1
 
 
+def test_a_saved_plan_that_converts_operands_takes_no_more_memory_than_it_did():
+    shapes, dtypes = [(700, 700)] * 3, ["f4", "f4", "f8"]
+    plan = einfold.plan(CHAIN, *shapes, dtypes=dtypes, memory_limit="1MiB")
+    assert einfold.plan(CHAIN, *shapes, dtypes=dtypes, optimize=plan).peak_bytes <= plan.peak_bytes
+
+
 def test_a_saved_plan_is_sliced_further_under_a_lower_limit():
     shapes = [(60, 60)] * 6
     first = einfold.plan(CLIQUE, *shapes, max_size=3600)
@@ -166,6 +172,7 @@ def test_a_plan_saved_by_the_first_release_still_runs():
     [
         {"sliced_labels": ["z"]},
         {"sliced_labels": 7},
+        {"sliced_labels": ["z"], "labels": [*"ijklz"]},
         {"sliced_labels": [["i"]]},
         {"sliced_labels": ["i"], "slice_widths": [0]},
         {"sliced_labels": ["i"], "slice_widths": [1, 2]},
@@ -174,5 +181,5 @@ def test_a_plan_saved_by_the_first_release_still_runs():
 )
 def test_damaged_slices_are_refused(damage):
     shapes = [(4, 4)] * 3
-    with pytest.raises(einfold.PathError, match="damaged"):
+    with pytest.raises(einfold.PathError, match=r"damaged|a label that this one lacks"):
         einfold.plan(CHAIN, *shapes, optimize=einfold.plan(CHAIN, *shapes).to_dict() | damage)
