@@ -1,16 +1,18 @@
 """Running a planned graph. A value is freed after its last use, or overwritten by its last user."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from einfold.errors import EinfoldError, OutOfMemoryError
 from einfold.executor.backend import Array
+from einfold.planner.dtypes import is_half
 from einfold.program.graph import Graph
-from einfold.program.primitive import Machine
+from einfold.program.primitive import Machine, Primitive
 from einfold.program.primitives.elementwise import Ufunc
+from einfold.program.tracer import Form
 
 
 class Lifetimes:
@@ -78,14 +80,18 @@ class Executable:
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
         forms, lifetimes = graph.forms, Lifetimes(graph)
-        function = cache(lambda primitive, *forms: primitive.evaluate(machine, *forms))
+        function = cache(partial(_function, machine))
+        # CuPy works in row-major order, so it is slow in any other layout that an operand has.
+        overwrites = machine.arrays is np
         self._as_array = machine.arrays.asarray
         self._outputs = list(zip(graph.outputs, lifetimes.copied_outputs()))
         self._instructions = [
             _Instruction(
-                function(primitive, *(forms[n] for n in operands)),
+                function(primitive, form, *(forms[n] for n in operands)),
                 operands,
-                lifetimes.overwritten_by(number) if isinstance(primitive, Ufunc) else None,
+                lifetimes.overwritten_by(number)
+                if overwrites and isinstance(primitive, Ufunc)
+                else None,
                 not form.shape,
                 lifetimes.freed_by(number),
             )
@@ -115,3 +121,13 @@ class Executable:
             if isinstance(error, EinfoldError):
                 raise
             raise OutOfMemoryError(f"out of memory: {error}") from None
+
+
+def _function(
+    machine: Machine, primitive: Primitive, result: Form, *operands: Form
+) -> Callable[..., Array]:
+    function = primitive.evaluate(machine, *operands)
+    if machine.arrays is np or not is_half(result.dtype):
+        return function
+    # Some of CuPy's functions, such as `where`, widen bfloat16.
+    return lambda *arrays: function(*arrays).astype(result.dtype, copy=False)

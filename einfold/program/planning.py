@@ -12,7 +12,7 @@ from einfold.planner.order.paths import path_from_tree
 from einfold.program.graph import Graph, Step, repeat, trace
 from einfold.program.primitive import Planner
 from einfold.program.primitives.einsum import Contracting, Einsum
-from einfold.program.sharing import MOST_REORDERED, reordered, shared_steps
+from einfold.program.sharing import reordered, shared_steps
 from einfold.program.tracer import Tracer
 from einfold.program.trees import Dissection, dissect
 
@@ -64,13 +64,7 @@ def _free_to_share(
     for number in numbers:
         primitive, operands, form = graph.steps[number]
         einsum = cast(Einsum, primitive)
-        options = {**defaults, **einsum.options}
-        if (
-            2 < len(operands) <= MOST_REORDERED
-            and sum(uses[operand] > 1 for operand in operands) > 1
-            and einsum.path is None
-            and (options.get("optimize", "auto"), options.get("minimize", "time"))
-            == ("auto", "time")
-        ):
+        einsum = replace(einsum, options=ByLabel({**defaults, **einsum.options}))
+        if operands[2:] and einsum.has_best_order and sum(uses[n] > 1 for n in operands) > 1:
             free[number] = form.dtype
     return free

@@ -12,9 +12,6 @@ from einfold.program.subscripts import has_window
 from einfold.program.tracer import Form
 from einfold.program.trees import Dissection, dissect
 
-MOST_REORDERED = 8
-"""Operands. Every pair of an einsum's tensors is weighed before each of its steps."""
-
 
 def reordered(
     dissections: Mapping[int, Dissection],

@@ -63,10 +63,12 @@ def _is_deeper(document: Any, most: int) -> bool:
     return True
 
 
-def array_from_lists(data: Any, owner: str) -> HostArray:
-    """A nested list of real numbers, in the dtype that NumPy gives it."""
+def array_from_lists(data: Any, owner: str, dtype: DType | None = None) -> HostArray:
+    """A nested list of real numbers, in `dtype` or else in the one that NumPy gives it."""
     cells = np.array(data, dtype=object)
     values, kinds = _numbers(cells, owner)
+    if dtype is not None:
+        return _convert(values, kinds, dtype, owner).reshape(cells.shape)
     if kinds & {float, _Named, str} or not kinds:
         return _convert(values, kinds, np.dtype(np.float64), owner).reshape(cells.shape)
     array = np.array(values.tolist()).reshape(cells.shape)

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from einfold.errors import ArgumentError, OptionError, RequestError, ShapeError
 from einfold.options import read_options
+from einfold.planner.dtypes import DType
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation, parse, parse_interleaved
 from einfold.schemas import models
@@ -89,7 +90,8 @@ def decode_call(text: Text, settings: Settings, is_binary: bool, model: type[Bas
             operands.append(numbers[key])
         else:
             operands.append(len(attached) + len(inline))
-            inline.append(_read_array(operand, owner))
+            dtype = spec.graph.inputs[position].dtype if isinstance(spec, ProgramSpec) else None
+            inline.append(_read_array(operand, owner, dtype))
     for constant in constants:
         operands.append(len(attached) + len(inline))
         inline.append(constant)
@@ -109,9 +111,9 @@ def decode_tensor(text: Text, settings: Settings, is_binary: bool) -> Tensors:
     return Tensors(list(forms.values()), [])
 
 
-def _read_array(operand: Any, owner: str) -> HostArray:
+def _read_array(operand: Any, owner: str, dtype_of_lists: DType | None = None) -> HostArray:
     if not isinstance(operand, dict):
-        return array_from_lists(operand, owner)
+        return array_from_lists(operand, owner, dtype_of_lists)
     dense = models.validate(models.Dense, operand, owner)
     form = checked_form(dense.shape, wire_dtype(dense.dtype), owner)
     return array_from_flat(dense.data, form, owner)

@@ -19,6 +19,11 @@ def test_the_order_is_planned_again_with_the_batch():
     assert multiply_adds(batched) == 10**3 + 1000 * 10**2
     assert_allclose(batched(xs, a, a), xs @ a @ a)
 
+    slope = einfold.grad(lambda *given: (through(*given) ** 2).sum())
+    batched = Program.trace(vmap(slope, (0, None, None)), xs, a, a)
+    assert multiply_adds(batched) == 10**3 + 2 * 1000 * 10**2
+    assert_allclose(batched(xs, a, a), 2 * xs @ a @ a @ a.T @ a.T)
+
 
 def test_it_nests_with_any_axes_and_closes_over_an_outer_batch(on_device):
     xs, ys = RNG.normal(size=(3, 4, 5)), RNG.normal(size=(2, 3))

@@ -72,6 +72,14 @@ def test_any_language_can_send_a_program_in_json_or_safetensors(server):
     assert server.http.get(f"{path}/result").json()["outputs"] == [y, positive, total]
 
 
+def test_a_nested_list_takes_the_dtype_of_its_input(server):
+    document = request(np.multiply, np.ones(2, np.float32), np.ones(2, np.int8))
+    reply = server.http.post("/v1/programs", json=document | {"operands": [[1, 2], [3.0, 4]]})
+    assert reply.json()["outputs"] == [{"shape": [2], "dtype": "float32", "data": [3, 8]}]
+    reply = server.http.post("/v1/programs", json=document | {"operands": [[1, 2], [3.5, 4]]})
+    assert "int8 cannot hold" in problem(reply, 422)["detail"]
+
+
 def test_mistakes_raise_what_a_local_call_would(server, client):
     with pytest.raises(einfold.IndexingError, match="index 4 is out of range"):
         client.run(einfold.take, X, np.array([4]))

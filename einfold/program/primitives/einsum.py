@@ -28,6 +28,7 @@ from einfold.program.subscripts import Subscripts, Term, has_window, labels_of
 from einfold.program.tracer import Form, Tracer
 from einfold.program.trees import along_tree
 
+_MOST_SOLVED_SOON = 8  # Operands. The search is exact up to here, with windows too.
 LIMITS = ("memory_limit", "max_size")
 STORED_OPTIONS = ("optimize", "minimize", "time_limit", "seed", "backend", "precision", *LIMITS)
 """Those that say how a contraction is computed, and not what."""
@@ -101,12 +102,19 @@ class Einsum(Contracting):
         kept = labels_of(output)
         return not others and all(n in kept or sizes[n] == 1 for n in labels_of(first))
 
+    @property
+    def has_best_order(self) -> bool:
+        """Whether its order is left to the planner, which can soon find the best there is."""
+        search = self.options.get("optimize", "auto"), self.options.get("minimize", "time")
+        is_small = len(self.subscripts.terms) <= _MOST_SOLVED_SOON
+        return is_small and self.path is None and search == ("auto", "time")
+
     def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
         return machine.contraction(self, operands)
 
     def decompose(self, plan: Planner, operands: Sequence[Form], varies: Sequence[bool]) -> Any:
         """Pair by pair along the forward tree, each step has two transposes of its own cost."""
-        if len(operands) > 2 and not self.is_limited:
+        if len(operands) > 2 and not self.is_limited and not self._has_one_transpose(varies):
             return along_tree(self, plan(self, operands), varies)
         if self.semiring != "sum-product" and is_half(dtype := operands[0].dtype):
             wide = partial(astype, dtype=working_dtype(dtype))
@@ -119,6 +127,10 @@ class Einsum(Contracting):
                 f"so it takes neither of {' and '.join(LIMITS)}"
             )
         return None if is_plain(self.subscripts) else partial(made_plain, self)
+
+    def _has_one_transpose(self, varies: Sequence[bool]) -> bool:
+        """If so that costs no more than the einsum. Kept whole, it can be planned with a batch."""
+        return self.semiring == "sum-product" and sum(varies) == 1 and self.has_best_order
 
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
         terms, output, _ = self.subscripts
