@@ -7,7 +7,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("name", ["api", "integrations", "plans", "programs", "start", "windows"])
+@pytest.mark.parametrize(
+    "name", ["api", "integrations", "orders", "plans", "programs", "start", "windows"]
+)
 def test_the_examples_on_a_page_run(name):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text("utf-8"))
     assert blocks

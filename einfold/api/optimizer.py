@@ -8,7 +8,7 @@ from typing import Any
 from opt_einsum.paths import PathOptimizer
 
 from einfold.api.blueprint import find_order
-from einfold.errors import ShapeError
+from einfold.errors import EquationError, ShapeError
 from einfold.options import read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype
@@ -39,6 +39,10 @@ class Optimizer(PathOptimizer):  # type: ignore[misc]
         memory_limit: int | None = None,
     ) -> list[tuple[int, ...]]:
         """The path. Here `memory_limit` is opt_einsum's, which counts elements."""
+        if not inputs:
+            raise EquationError("a contraction needs at least one operand")
+        if missing := set(output).difference(*inputs):
+            raise EquationError(f"output label {missing.pop()!r} is in no operand")
         # Sets of strings come in another order in each process, so labels go by `size_dict`'s.
         numbers = {label: number for number, label in enumerate(size_dict)}
         sizes = list(map(index, size_dict.values()))

@@ -58,6 +58,10 @@ def test_bad_options_and_missing_sizes_are_refused():
         einfold.Optimizer(minimize="speed")
     with pytest.raises(einfold.ShapeError, match="label 'b'"):
         einfold.Optimizer()(["ab", "b"], "", {"a": 2})
+    with pytest.raises(einfold.EquationError, match="label 99 is in no operand"):
+        einfold.Optimizer()([{1}], {99}, {1: 2, 99: 2})
+    with pytest.raises(einfold.EquationError, match="at least one"):
+        einfold.Optimizer()([], set(), {})
 
 
 def test_the_path_does_not_depend_on_the_hashes_of_strings():

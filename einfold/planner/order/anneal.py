@@ -24,7 +24,7 @@ def anneal(graph: Graph, start: Order, goal: Goal, budget: Budget) -> Order:
     budget.log_cost = log_cost = greedy.log_multiply_adds(graph, start.tree)
     core, extend = greedy.absorb(graph, log_cost, goal.max_size)
     if len(core.terms) > _MOST_TENSORS:
-        return Order(_by_pieces(graph, start.tree, budget, random))
+        return Order(_by_pieces(graph, start.tree, budget, random)) if budget.left() else start
 
     seconds = min(budget.left(), _SECONDS_PER_CUBED_TENSOR * len(core.terms) ** 3)
     tournament = Tournament(Arena(core, goal, log_cost, budget.stop), budget, random)

@@ -22,7 +22,7 @@ def ask_opt_einsum(network: Network, strategy: Any) -> Tree:
                 "opt_einsum, such as 'greedy', 'dp' or 'optimal'"
             ) from None
     count = len(network.operands)
-    if count < 3 or network.is_empty:
+    if count < 3:
         return tree_from_path([range(count)], count)
     terms = [frozenset(map(get_symbol, operand.labels)) for operand in network.operands]
     # Sizes of 1 stay out: no term has them, and they stall opt_einsum's dynamic programming.

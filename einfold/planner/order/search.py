@@ -11,6 +11,8 @@ from einfold.planner.bind import Network
 from einfold.planner.order.auto import annealed_order, auto_order
 from einfold.planner.order.foreign import ask_opt_einsum
 from einfold.planner.order.goal import Goal, Order, Report
+from einfold.planner.order.graph import graph_of
+from einfold.planner.order.greedy import greedy_tree, growth
 from einfold.planner.order.paths import read_path, tree_from_path
 from einfold.planner.order.slicing import Fitter
 from einfold.planner.plan import Plan, SavedOrder, saved_order
@@ -42,6 +44,12 @@ def choose_order(
 ) -> Order:
     """The order that a strategy from `read_strategy` gives, sliced to fit the goal."""
     count = len(network.operands)
+    if network.is_empty and not isinstance(strategy, SavedOrder):
+        # Nothing will run, so a quick order will do. It must still suit whoever takes the path.
+        filled = network._replace(sizes=tuple(size or 2 for size in network.sizes))
+        if strategy in ("auto", "anneal"):
+            return Order(greedy_tree(graph_of(filled, goal.minimize), growth))
+        return choose_order(filled, strategy, Goal())
     if isinstance(strategy, SavedOrder):
         strategy.require_fit(network)
         order = Order(tree_from_path(strategy.path, count))
@@ -49,7 +57,7 @@ def choose_order(
         order = Order(tree_from_path(strategy, count))
     elif strategy not in ("auto", "anneal", False):
         order = Order(ask_opt_einsum(network, strategy))
-    elif strategy is False or count < 3 or network.is_empty:
+    elif strategy is False or count < 3:
         order = Order(tree_from_path([range(count)], count))
     else:
         search = auto_order if strategy == "auto" else annealed_order

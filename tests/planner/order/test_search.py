@@ -38,6 +38,14 @@ def test_a_lattice_is_swept_without_compiled_code():
     assert einfold.plan(equation, *shapes, minimize="flops").multiply_adds < 196 * 2**16
 
 
+@pytest.mark.parametrize("optimize", ["auto", "anneal", "greedy", "dp"])
+def test_a_network_with_an_empty_label_still_gets_a_sensible_order(optimize):
+    equation, shapes = lattice(4, 4)
+    arguments = equation.replace("->", ",Ω->"), *shapes, (0,)
+    path = einfold.plan(*arguments, optimize=optimize).path
+    assert recount(arguments[0], [*shapes, (2,)], path)[1] <= 2**6
+
+
 def test_time_prefers_scaling_the_small_operand():
     plan = einfold.plan("bgk,bkd,bk->bgd", (64, 8, 4096), (64, 4096, 128), (64, 4096))
     assert plan.path[0] == (0, 2)
