@@ -6,7 +6,7 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-from einfold.api.placement import as_arrays
+from einfold.api.placement import as_arrays, is_tensor
 
 _STAND_INS = {
     ("einfold.program.tracer", "Tracer"): "einfold.program.contracting",
@@ -29,6 +29,12 @@ def _stand_in_for(kinds: frozenset[type]) -> Callable[..., Any] | None:
         if kind and any(issubclass(each, kind) for each in kinds):
             return import_module(owner).einsum  # type: ignore[no-any-return]
     return None
+
+
+def unlisted(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """As `torch.einsum` does, a call may give all its tensors in one list."""
+    is_list = len(operands) == 1 and type(operands[0]) in (list, tuple) and operands[0]
+    return tuple(operands[0]) if is_list and all(map(is_tensor, operands[0])) else operands
 
 
 def with_shapes(operands: Sequence[Any]) -> list[Any]:

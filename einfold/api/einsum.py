@@ -9,7 +9,7 @@ import numpy as np
 from einfold.api.assembly import contraction_of
 from einfold.api.blueprint import draw_up
 from einfold.api.contraction import Contraction, require_array
-from einfold.api.dispatch import stand_in_for
+from einfold.api.dispatch import stand_in_for, unlisted
 from einfold.api.intake import form_of
 from einfold.api.placement import Device, as_arrays, common_device
 from einfold.api.recall import latest, learn, recall
@@ -48,6 +48,9 @@ def einsum(
     The interleaved form `einsum(a, [0, 1], b, [1, 2], [0, 2])` takes any hashable labels. The
     options are in the manual, in docs/api.md.
     """
+    # Four ways, the quickest first. The key's latest shortcuts need no parsing. A draft takes
+    # light pairs of any shapes, and declines one that has earned a plan. Older shortcuts are found
+    # by their operands' forms. The general way plans, and leaves a shortcut for the next call.
     is_plain = not options and dtype is None and order == "K" and casting == "safe"
     key: Hashable = equation
     arrays = operands
@@ -101,7 +104,7 @@ def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Equation, tuple
     if isinstance(equation, bytes):
         equation = equation.decode(errors="backslashreplace")
     if isinstance(equation, str):
-        return parse(equation), operands
+        return parse(equation), unlisted(operands)
     return parse_interleaved((equation, *operands))
 
 

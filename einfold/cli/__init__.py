@@ -19,6 +19,9 @@ def main() -> None:
         _fail(str(error), 1)
     except MemoryError as error:
         _fail(f"out of memory: {error}", 1)
+    except OSError as error:  # Files are reported where they are opened, so this is the terminal.
+        sys.stdout = sys.stderr  # Or else Python would try again to flush it, as it exits.
+        _fail(f"cannot print: {error.strerror}", 1)
     except _UsageError as error:  # type: ignore[misc]
         _fail(f"{error.format_message().rstrip('.')} (see --help)", 2)
 

@@ -7,30 +7,34 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from einfold.cli.inputs import Stored, arrays_in, explaining
+from einfold.cli.inputs import Stored, arrays_in, explaining, file_of
 from einfold.errors import ArgumentError, EquationError, OptionError, PathError, ShapeError
 from einfold.options import Options
 from einfold.planner.bind import Shape
 from einfold.planner.parse import parse, spell
 
 _LIKE_SHAPES = re.compile(r"[-+.\d\s,;xX×*()[\]]+")
+_LIKE_A_FILE = re.compile(r"/|\.[A-Za-z]")
 _INNERMOST = re.compile(r"[([]([^()[\]]*)[)\]]")
 _TIMES = re.compile(r"\s*[xX×*]\s*")
-_LENGTH = re.compile(r"[0-9]{1,18}")  # So that it fits 64 bits.
+_LENGTH = re.compile(r"0|[1-9][0-9]{0,17}")  # It fits 64 bits, and is not the end of 1,000.
 
 
 def read_words(equation: str, words: Sequence[str]) -> tuple[list[Shape | Stored], dict[str, int]]:
     """The operands in their order, and the sizes that are given by label."""
     if equation.endswith("-"):
         raise EquationError("the shell took the equation's '>' for its own; put it in quotes")
+    if "→" in equation and "->" not in equation:
+        raise EquationError("'→' would be a label; write the arrow as '->'")
     operands: list[Shape | Stored] = []
     by_label = []
     for word in _rejoined(words):
+        is_file = os.path.exists(file_of(word)) or _LIKE_A_FILE.search(word)
         if _LIKE_SHAPES.fullmatch(word) and not re.fullmatch(r"\.+", word):
             operands += _shapes(word)
-        elif "=" in word and not os.path.exists(word) and not os.path.exists(word.split(":")[0]):
+        elif "=" in word and not is_file:
             by_label.append(word)
-        elif word[:1].isdigit() and not os.path.exists(word) and "." not in word:
+        elif word[:1].isdigit() and not is_file:
             raise ShapeError(_not_a_shape(word))
         else:
             operands += arrays_in(word)
@@ -48,7 +52,7 @@ def shapes_by_label(equation: str, sizes: Mapping[str, int]) -> list[Shape]:
     return [tuple(map(length, term)) for term in parse(equation).terms]
 
 
-def read_options(flags: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+def options_from(flags: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
     """The flags that are `einsum`'s options, as it takes them."""
     names = (set(Options._fields) | {"dtype"}) - {"progress"}
     options = {name: flags[name] for name in names if flags.get(name) is not None}
@@ -123,7 +127,7 @@ def _strategy(text: str) -> Any:
     if re.fullmatch(r"[-\w]+", text) and not os.path.isfile(text):
         return text
     if text.startswith(("[", "(")):
-        return _shapes(text)
+        return _shapes(re.sub(r"""['"]einsum_path['"],?""", "", text))
     with explaining(text):
         content = Path(text).read_bytes()
     try:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import einfold
 from einfold.cli import running
-from einfold.cli.arguments import read_options, read_words, shapes_by_label
+from einfold.cli.arguments import options_from, read_words, shapes_by_label
 from einfold.cli.inputs import Stored
 from einfold.cli.outputs import check_output, write
 from einfold.errors import ArgumentError
@@ -74,8 +74,9 @@ def plan(
     context: typer.Context,
     equation: Equation,
     shapes: Annotated[
-        list[str], Argument(help="Such as 9x8, 9,8 or '(9, 8)'; sizes such as i=9; or files.")
-    ],
+        list[str] | None,
+        Argument(help="Such as 9x8, 9,8 or '(9, 8)'; sizes such as i=9; or files."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print data, which --optimize takes.")] = False,
     dtype: Dtype = None,
     optimize: Optimize = None,
@@ -94,8 +95,8 @@ def plan(
     progress: Progress = None,
 ) -> None:
     """Show the steps of a contraction, and what they cost."""
-    given, lengths = read_words(equation, shapes)
-    options = read_options(context.params, lengths)
+    given, lengths = read_words(equation, shapes or [])
+    options = options_from(context.params, lengths)
     operands: list[Any] = [each.stand_in() if isinstance(each, Stored) else each for each in given]
     operands = operands or shapes_by_label(equation, options["sizes"])
     with running.place(server, token, progress) as place:
@@ -137,10 +138,10 @@ def run(
     stored = [each for each in given if isinstance(each, Stored)]
     if len(stored) < len(given):
         raise ArgumentError("run takes files, not shapes; did you mean plan?")
-    options = {**read_options(context.params, lengths), "order": "C"}
+    options = {**options_from(context.params, lengths), "order": "C"}
     result_dtype = running.checked_dtype(equation, stored, options)
     if output:
-        check_output(output, result_dtype)
+        check_output(output, result_dtype, files)
     with running.place(server, token, progress) as place:
         result = place.run(equation, [each.load() for each in stored], options)
         if output:

@@ -1,10 +1,11 @@
 """Arrays in `.npy`, `.npz` and safetensors files. A header is checked before it is believed."""
 
+import json
 import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from tokenize import TokenError
 from typing import IO, NamedTuple
@@ -16,10 +17,12 @@ from numpy.lib.stride_tricks import as_strided
 from einfold.api.recipe import contiguous_strides
 from einfold.errors import ArgumentError, DTypeError, EinfoldError
 from einfold.schemas.binary import PREFIX_BYTES, header_length, read_header
-from einfold.schemas.forms import Form, HostArray, checked_form
+from einfold.schemas.forms import SAFETENSORS_CODES, Form, HostArray, checked_form
+from einfold.schemas.text import read_json
 
 _ZIP = b"PK"
 _LONGEST_HEADER = 100_000_000  # The limit of the safetensors format.
+_CODES = set(SAFETENSORS_CODES.values())
 _NAMES_SHOWN = 8
 _DAMAGE = (ValueError, EOFError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
@@ -42,27 +45,43 @@ class Stored(NamedTuple):
         return as_strided(np.empty(1, dtype), shape, strides)
 
 
+_Contents = dict[str, "Stored | str"]
+"""By name each array, or why it cannot be an operand."""
+
+
 def arrays_in(word: str) -> list[Stored]:
     """What `FILE` or `FILE:NAME` names. Only `numpy.savez(file, a, b)` gives arrays an order."""
-    path, name = word, None
-    while not os.path.exists(path) and ":" in path:
-        path = path.rpartition(":")[0]
-        name = word[len(path) + 1 :]
+    path = file_of(word)
     with explaining(path):
-        arrays = _contents(path)
+        arrays = contents(path)
+        picked = [arrays[name] for name in _picked(arrays, word[len(path) + 1 :])]
+        for each in picked:
+            if isinstance(each, str):
+                raise DTypeError(each)
+    return [each for each in picked if isinstance(each, Stored)]
+
+
+def file_of(word: str) -> str:
+    """The longest part before a colon that is a file, or else the whole word."""
+    parts = word.split(":")
+    paths = (":".join(parts[:count]) for count in range(len(parts), 0, -1))
+    return next(filter(os.path.exists, paths), word)
+
+
+def _picked(arrays: _Contents, name: str) -> list[str]:
+    usable = [each for each, array in arrays.items() if isinstance(array, Stored)] or list(arrays)
     numbered = [f"arr_{n}" for n in range(len(arrays))]
     if name in arrays:
-        return [arrays[name]]
-    if name is None and len(arrays) == 1:
-        return list(arrays.values())
-    if name is None and arrays and set(arrays) == set(numbered):
-        return [arrays[each] for each in numbered]
-    names = [repr(each) for each in arrays if each]
+        return [name]
+    if not name and arrays and set(arrays) == set(numbered):
+        return numbered
+    if not name and len(usable) == 1:
+        return usable
+    names = [repr(each) for each in usable if each]
     held = ", ".join(names[:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN))
-    if name is None and arrays:
-        raise ArgumentError(f"{path!r} holds {held}; pick one as {f'{path}:NAME'!r}")
-    wanted = "no array" if name is None else f"no array named {name!r}"
-    raise ArgumentError(f"{path!r} holds {wanted}{f', only {held}' * bool(held)}")
+    if name:
+        raise ArgumentError(f"it holds no array named {name!r}{f', only {held}' * bool(held)}")
+    raise ArgumentError(f"it holds {held}; pick one as FILE:NAME" if held else "it holds no array")
 
 
 @contextmanager
@@ -75,7 +94,7 @@ def explaining(path: str | os.PathLike[str], action: str = "read") -> Iterator[N
         raise FileError(f"cannot {action} {os.fspath(path)!r}: {cause}") from None
 
 
-def _contents(path: str) -> dict[str, Stored]:
+def contents(path: str) -> _Contents:
     with open(path, "rb") as file:
         start, size = file.read(PREFIX_BYTES + 1), file.seek(0, os.SEEK_END)
         file.seek(0)
@@ -101,32 +120,41 @@ def _npy_header(file: IO[bytes], size: int) -> tuple[Form, str]:
     return form, "F" if is_fortran else "C"
 
 
-def _safetensors(path: str, file: IO[bytes], size: int) -> dict[str, Stored]:
+def _safetensors(path: str, file: IO[bytes], size: int) -> _Contents:
     offset = PREFIX_BYTES + header_length(file.read(PREFIX_BYTES))
     _require_size(offset, size)
-    arrays = {}
-    for name, form in read_header(file.read(offset - PREFIX_BYTES)).forms.items():
-        arrays[name] = _mapped(path, offset, form, "C")
+    entries, refusals = read_json(file.read(offset - PREFIX_BYTES), "its header"), {}
+    for name, entry in entries.items():  # A dtype that einfold lacks spoils only its own tensor.
+        match entry:
+            case {"dtype": str(code), "data_offsets": [int(begin), int(end)]} if code not in _CODES:
+                entry.update(dtype="U8", shape=[end - begin])
+                refusals[name] = f"{name!r} has dtype {code!r}, which einfold does not take"
+    arrays: _Contents = {}
+    for name, form in read_header(json.dumps(entries).encode()).forms.items():
+        arrays[name] = refusals.get(name) or _mapped(path, offset, form, "C")
         offset += form.nbytes
     _require_size(offset, size)
     return arrays
 
 
-def _npz(path: str) -> dict[str, Stored]:
-    """Members that are not arrays of numbers, such as notes, are passed over."""
-
+def _npz(path: str) -> _Contents:
     def load(member: str) -> HostArray:
         with explaining(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
             return npy.read_array(file)
 
-    arrays = {}
+    arrays: _Contents = {}
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
-            if member.filename.endswith(".npy"):
-                with archive.open(member) as file, suppress(DTypeError):
-                    header = _npy_header(file, member.file_size)
-                    name = member.filename.removesuffix(".npy")
-                    arrays[name] = Stored(*header, partial(load, member.filename))
+            name, suffix = os.path.splitext(member.filename)
+            if suffix == ".pkl":
+                raise FileError("it holds a pickle, as torch.save writes; save it as safetensors")
+            if suffix == ".npy":
+                with archive.open(member) as file:
+                    try:
+                        header = _npy_header(file, member.file_size)
+                        arrays[name] = Stored(*header, partial(load, member.filename))
+                    except DTypeError as error:
+                        arrays[name] = f"{name!r}: {error}"
     return arrays
 
 

@@ -3,17 +3,17 @@
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from einfold.cli.inputs import FileError, explaining
+from einfold.cli.inputs import FileError, contents, explaining, file_of
 from einfold.planner.dtypes import DType
 from einfold.schemas.binary import Encoded, sole_header
-from einfold.schemas.forms import HostArray, dtype_name, form_of
+from einfold.schemas.forms import SAFETENSORS_CODES, HostArray, form_of
 
 _KEY = "result"
 _SAFETENSORS = ".safetensors"
@@ -26,23 +26,29 @@ _WRITERS: dict[str, Callable[[IO[bytes], HostArray], None]] = {
 }
 
 
-def check_output(path: Path, dtype: DType) -> None:
-    """Raise now whatever can be known before the work."""
+def check_output(path: Path, dtype: DType, words: Sequence[str]) -> None:
+    """Raise now whatever can be known before the work. `words` name the operands."""
     with explaining(path, "write"):
         if path.is_dir():
             raise FileError("it is a directory")
+        if path.exists() and not path.is_file():
+            raise FileError("it is not a regular file")
+        files = filter(os.path.exists, map(file_of, words))
+        if path.exists() and any(map(path.samefile, files)) and len(contents(str(path))) > 1:
+            raise FileError("an operand is one of several arrays in it, which would all be lost")
         if path.suffix.lower() not in _WRITERS:
             raise FileError(f"its name must end in one of {', '.join(_WRITERS)}")
-        if path.suffix.lower() == _SAFETENSORS:
-            dtype_name(dtype)
-        elif dtype.name == "bfloat16":
+        is_safetensors = path.suffix.lower() == _SAFETENSORS
+        if dtype.hasobject or (is_safetensors and dtype.name not in SAFETENSORS_CODES):
+            raise FileError(f"it cannot hold {dtype}")
+        if dtype.name == "bfloat16" and not is_safetensors:
             raise FileError(f"only a {_SAFETENSORS} file can hold bfloat16")
-        with _draft_of(path):
+        with _temporary_beside(path):
             pass
 
 
 def write(path: Path, result: HostArray) -> None:
-    with explaining(path, "write"), _draft_of(path) as file:
+    with explaining(path, "write"), _temporary_beside(path) as file:
         _WRITERS[path.suffix.lower()](file, np.asarray(result))
         file.flush()
         os.fsync(file.fileno())
@@ -52,11 +58,11 @@ def write(path: Path, result: HostArray) -> None:
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[IO[bytes]]:
+def _temporary_beside(path: Path) -> Iterator[IO[bytes]]:
     """A new file on the same disk, which is removed unless it has been renamed."""
-    draft = path.resolve().with_name(f".einfold-{secrets.token_hex(8)}")
+    temporary = path.resolve().with_name(f".einfold-{secrets.token_hex(8)}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             yield file
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -95,7 +95,8 @@ class _BaseClient:
             address = httpx.URL(url)
         except (httpx.InvalidURL, TypeError):
             address = httpx.URL()
-        if address.scheme not in ("http", "https") or not address.host:
+        is_escaped = "%" in address.host and ":" not in address.host  # Only IPv6 has a use for it.
+        if address.scheme not in ("http", "https") or not address.host or is_escaped:
             raise OptionError("url must be like http://localhost:8000")
         token = token and token.strip()
         if token and not (token.isascii() and token.isprintable()):

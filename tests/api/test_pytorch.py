@@ -1,7 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import einfold
 
@@ -128,6 +131,34 @@ def test_constants_that_were_arrays_are_named_when_a_derivative_needs_them():
     result = einfold.compile("i,i", (3,), dtypes=torch.float64, constants={1: np.ones(3)})(x)
     with pytest.raises(einfold.ArgumentError, match="constants as tensors"):
         result.backward()
+
+
+def test_an_array_that_changes_after_the_call_leaves_the_gradient_alone():
+    (x,), weights = tensors([(3,)], grad=True), np.ones(3)
+    result = einfold.einsum("i,i", x, weights)
+    weights[:] = 5
+    result.backward()
+    assert x.grad.tolist() == [1, 1, 1]
+
+
+def test_the_tensors_may_come_in_one_list():
+    a, b = tensors([(3, 4), (4, 5)], grad=True)
+    torch.testing.assert_close(einfold.einsum("ij,jk", [a, b]), a @ b)
+    assert torch.equal(einfold.einsum("...ij->...ji", (a,)), a.T)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_what_would_record_a_constant_or_has_no_memory_is_refused():
+    (a,) = tensors([(3, 3)])
+
+    def square(x):
+        return einfold.einsum("ij,jk", x, a)
+
+    for record in (make_fx(square), partial(torch.jit.trace, square)):
+        with pytest.raises(einfold.TraceError, match="constant"):
+            record(a)
+    with pytest.raises(einfold.ArgumentError, match="not vectorize"):
+        torch.autograd.functional.jacobian(square, a, vectorize=True)
 
 
 def test_torch_func_transforms_a_call():

@@ -31,6 +31,7 @@ def test_a_plan_is_a_table_or_data(command):
         "'9,8 8,7'",
         "i=9 j=8 k=7",
         "k=7,[i]=9 'j = 8'",
+        "--sizes i=9,j=8,k=7 --optimize \"['einsum_path', (0, 1)]\"",
         "a.npy b.npy",
         "a.npy 8x7 i=9",
     ],
@@ -79,7 +80,11 @@ def test_the_options_reach_the_planner(command):
         ("ij,jk 9x8 8x7 --minimize cost", "minimize must be one of"),
         ("ij,jk 9x8 8x7 --optimize a.npy", "is not a plan"),
         ("ij,jk 9x8 8x7 --jsno", "No such option"),
-        ("ij,jk", "Missing argument"),
+        ("ij,jk 1,000x8 8x7", "'1,000x8' is not a shape"),
+        ("ij,jk→ik 9x8 8x7", "write the arrow"),
+        ("ij,jk 12:31.npy 8x7", "cannot read '12:31.npy'"),
+        ("ij,jk n=1.npy 8x7", "cannot read 'n=1.npy'"),
+        ("", "Missing argument"),
     ],
 )
 def test_a_mistake_is_one_line_that_names_it(command, typed, cause):

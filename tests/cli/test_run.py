@@ -54,6 +54,14 @@ def test_safetensors_carries_what_the_library_cannot(command, array):
     assert Path("y.safetensors").read_bytes() == Path("x.safetensors").read_bytes()
 
 
+def test_a_tensor_of_an_unknown_dtype_spoils_only_itself(command):
+    save_file({"a": A, "q": np.ones(8, "u1")}, "w.safetensors")
+    path = Path("w.safetensors")
+    path.write_bytes(path.read_bytes().replace(b'"U8"', b'"F4"'))
+    assert command("run", "ij->", "w.safetensors:a") == (0, f"{A.sum()}\n", "")
+    assert "has dtype 'F4'" in command("run", "i->", "w.safetensors:q").err
+
+
 def test_progress_counts_slices(command):
     words = "ij,jk,lk->il", "a.npy", "b.npy", "b.npy", "--max-size", "16", "-o", "c.npy"
     status, _, err = command("run", *words, "--progress")
@@ -78,6 +86,7 @@ def damage():
     save_file({"a": A}, "w.safetensors")
     Path("short.safetensors").write_bytes(Path("w.safetensors").read_bytes()[:-1])
     os.mkdir("folder.npy")
+    os.mkfifo("pipe.npy")
 
 
 @pytest.mark.parametrize(
@@ -97,6 +106,9 @@ def damage():
         (["half.npy"], "cannot hold bfloat16"),
         (["named.npz"], "holds 'x', 'y'; pick one"),
         (["named.npz:z"], "no array named 'z', only 'x', 'y'"),
+        (["named.npz:x", "-o", "named.npz"], "would all be lost"),
+        (["a.npy", "-o", "pipe.npy"], "not a regular file"),
+        (["a.npy", "--dtype", "object"], "cannot hold object"),
         (["9x8"], "takes files"),
         (["b.npy"], "label 'j'"),
         (["a.npy", "-o", "c.txt"], "must end in"),

@@ -209,3 +209,9 @@ def test_importing_einfold_loads_nothing_of_the_service():
     before, after = (set(line.split()) for line in run.stdout.splitlines())
     assert not before & {"httpx", "fastapi", "pydantic", "rich", "typer"}
     assert after & {"httpx", "fastapi", "pydantic"} == {"httpx"}
+
+
+@pytest.mark.parametrize("url", ["http://[", "http://a b"])
+def test_a_malformed_host_is_refused_before_any_connection(url):
+    with pytest.raises(einfold.OptionError, match="url must be"):
+        einfold.Client(url)

@@ -16,6 +16,7 @@ def test_decompositions_are_the_same(decompose, rank):
         assert tensorly.backend.current_backend().einsum is einfold.einsum
         assert tensorly.tenalg.get_backend() == "einsum"
         got = decompose(tensor, rank, n_iter_max=8, random_state=0).to_tensor()
+        assert tensorly.tenalg.mode_dot(tensor, np.ones((3, 11)), -1).shape == (9, 10, 3)
     finally:
         einfold.integrations.tensorly.uninstall()
     np.testing.assert_allclose(got, want)

@@ -5,6 +5,7 @@ applied in the same way. Only the operands are saved; a backward pass recomputes
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import lru_cache, partial
 from typing import Any
 
@@ -62,7 +63,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def setup_context(context: Any, inputs: tuple[Any, ...], _: Any) -> None:
         context.operation, *operands = inputs
         tensors = [x if isinstance(x, torch.Tensor) else None for x in operands]
-        context.others = [x if tensor is None else None for x, tensor in zip(operands, tensors)]
+        # PyTorch notices if a saved tensor changes. Nothing would notice that of an array.
+        context.others = [deepcopy(x) if t is None else None for x, t in zip(operands, tensors)]
         context.save_for_backward(*tensors)
         context.save_for_forward(*tensors)
 

@@ -28,7 +28,7 @@ _USUAL = {"order": "K", "casting": "safe"}
 def einsum(
     equation: Equation, operands: Sequence[Any], out: Any, dtype: Any, options: Mapping[str, Any]
 ) -> Any:
-    if torch.compiler.is_compiling():  # There is no Python here that it could compile.
+    if torch.compiler.is_dynamo_compiling():  # There is no Python here that it could compile.
         return torch.compiler.disable(einsum)(equation, operands, out, dtype, options)
     require_count(equation, len(operands))
     checked = DEFAULTS
@@ -47,7 +47,7 @@ def einsum(
 
 
 def call(contraction: Contraction, operands: Sequence[Any], out: Any) -> Any:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(call)(contraction, operands, out)
     if out is not None:
         return _into(out, contraction, operands)

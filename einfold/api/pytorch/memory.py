@@ -1,5 +1,6 @@
 """Tensors as NumPy or CuPy arrays on the same memory, and back."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from einfold.errors import ArgumentError, DeviceError, DTypeError
+from einfold.errors import ArgumentError, DeviceError, DTypeError, EinfoldError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.dtypes import DType, read_dtype
 
@@ -29,7 +30,22 @@ def numpy_dtype(dtype: Any) -> DType:
 
 
 def unwrapped(operands: Sequence[Any]) -> list[Any]:
-    return [to_array(x) if isinstance(x, torch.Tensor) else x for x in operands]
+    """The operands of a call that is about to run, with each tensor as an array."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if torch._C._get_tracing_state() or (proxies and proxies.get_proxy_mode()):
+        raise TraceError(
+            "torch.jit.trace, torch.export and make_fx cannot record einfold's work, "
+            "and would take its result for a constant"
+        )
+    try:
+        return [to_array(x) if isinstance(x, torch.Tensor) else x for x in operands]
+    except RuntimeError as error:
+        if isinstance(error, EinfoldError):
+            raise
+        raise ArgumentError(
+            "a tensor has no memory of its own to contract; for batched derivatives use "
+            f"torch.func, not vectorize=True. PyTorch says: {error}"
+        ) from None
 
 
 def to_array(tensor: Any) -> Array:
