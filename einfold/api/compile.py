@@ -15,10 +15,9 @@ from einfold.api.placement import as_arrays, common_device, is_tensor
 from einfold.api.recipe import contiguous_strides
 from einfold.errors import ArgumentError, OptionError, ShapeError
 from einfold.executor.backend import Array, ArrayForm
-from einfold.options import read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, read_dtype
-from einfold.planner.order.search import read_strategy
+from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.plan import Plan
 
 
@@ -65,8 +64,7 @@ def unprepared(
     """It is lowered for the strides that it is first called with, or when its plan is read."""
     parsed, given = read_call(equation, given)
     dtype = options.pop("dtype", None)
-    checked = read_options(options)
-    checked = checked._replace(optimize=read_strategy(checked.optimize))
+    checked = read_options_and_strategy(options)
     fixed = _read_constants(constants, len(parsed.terms))
     if fixed and not isinstance(equation, str | bytes):
         raise ArgumentError("constants need the equation as a string, not in the interleaved form")

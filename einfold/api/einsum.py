@@ -17,10 +17,10 @@ from einfold.api.shortcuts import taking_numbers
 from einfold.errors import EquationError
 from einfold.executor.backend import ArrayForm
 from einfold.executor.cpu.drafts import draft_for
-from einfold.options import Options, read_options
+from einfold.options import Options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, promote, read_dtype, require_cast, result_dtype
-from einfold.planner.order.search import read_strategy
+from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation, parse, parse_interleaved
 
 _CALLS_KEPT = 512
@@ -81,8 +81,7 @@ def einsum(
     options = {**options, "order": order, "casting": casting}
     if stand_in := stand_in_for(operands if out is None else (*operands, out)):
         return stand_in(parsed, operands, out, dtype, options)
-    checked = read_options(options)
-    checked = checked._replace(optimize=read_strategy(checked.optimize))
+    checked = read_options_and_strategy(options)
     given = as_arrays(operands)
     requested = None if dtype is None else read_dtype(dtype)
     if out is not None:

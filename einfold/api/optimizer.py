@@ -9,12 +9,11 @@ from opt_einsum.paths import PathOptimizer
 
 from einfold.api.blueprint import find_order
 from einfold.errors import EquationError, ShapeError
-from einfold.options import read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype
 from einfold.planner.order.goal import Goal
 from einfold.planner.order.paths import path_from_tree
-from einfold.planner.order.search import read_strategy
+from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation
 
 _DTYPE = read_dtype("float64")  # The protocol has no dtypes.
@@ -27,8 +26,7 @@ class Optimizer(PathOptimizer):  # type: ignore[misc]
     """
 
     def __init__(self, **options: Any) -> None:
-        checked = read_options(options)
-        self._options = checked._replace(optimize=read_strategy(checked.optimize))
+        self._options = read_options_and_strategy(options)
         self._given = options
 
     def __call__(

@@ -15,11 +15,11 @@ from einfold.api.pytorch.autograd import Operation, is_tracked
 from einfold.api.pytorch.memory import as_torch_would, numpy_dtype, unwrapped
 from einfold.errors import ArgumentError
 from einfold.executor.views import diagonals_and_order
-from einfold.options import DEFAULTS, Options, read_options
+from einfold.options import DEFAULTS, Options
 from einfold.planner.bind import Shape, bind, require_count
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.order.paths import path_from_tree
-from einfold.planner.order.search import read_strategy
+from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation
 
 _USUAL = {"order": "K", "casting": "safe"}
@@ -33,8 +33,7 @@ def einsum(
     require_count(equation, len(operands))
     checked = DEFAULTS
     if options != _USUAL:
-        checked = read_options(options)
-        checked = checked._replace(optimize=read_strategy(checked.optimize))
+        checked = read_options_and_strategy(options)
     dtype = None if dtype is None else read_dtype(dtype)
     if out is not None:
         return _into(out, partial(_contract, equation, dtype, _changed(checked)), operands)

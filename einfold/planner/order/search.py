@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from einfold.errors import ArgumentError
+from einfold.options import Options, read_options
 from einfold.planner.bind import Network
 from einfold.planner.order.auto import annealed_order, auto_order
 from einfold.planner.order.foreign import ask_opt_einsum
@@ -16,6 +17,12 @@ from einfold.planner.order.greedy import greedy_tree, growth
 from einfold.planner.order.paths import read_path, tree_from_path
 from einfold.planner.order.slicing import Fitter
 from einfold.planner.plan import Plan, SavedOrder, saved_order
+
+
+def read_options_and_strategy(given: Mapping[str, Any]) -> Options:
+    """Checked options, with `optimize` as `read_strategy` gives it."""
+    checked = read_options(given)
+    return checked._replace(optimize=read_strategy(checked.optimize))
 
 
 def read_strategy(optimize: Any) -> Hashable:
