@@ -53,6 +53,10 @@ class DeviceError(EinfoldError, RuntimeError):
 class OutOfMemoryError(EinfoldError, MemoryError):
     """The result or the working memory does not fit the device."""
 
+    def __new__(cls, *arguments: object) -> "OutOfMemoryError":
+        # Dask unpickles errors through `__new__`, and `MemoryError`'s refuses this class.
+        return Exception.__new__(cls, *arguments)
+
 
 class ServiceError(EinfoldError):
     """The root of the errors that only a remote call raises."""

@@ -51,7 +51,7 @@ class Blueprint(NamedTuple):
     sliced: Labels = ()
     """What the search would slice, or a saved plan did."""
     max_size: int | None = None
-    """The most elements that the search allowed in an intermediate."""
+    """The most elements that the limits and the device allow in an intermediate."""
     fits_device: bool = True
     """Whether it is also sliced if the device lacks the room."""
 
@@ -87,10 +87,13 @@ def draw_up(
     nbytes = options.memory_limit
     if fits_device and _could_outgrow(network, backend.capacity):
         nbytes = min(nbytes or backend.capacity, backend.capacity)
+    max_size = _size_bound(network, options, nbytes)
+    is_saved = isinstance(options.optimize, SavedOrder)
     goal = Goal(
         minimize=options.minimize,
         constants=frozenset(constants),
-        max_size=_size_bound(network, options, nbytes),
+        # A saved plan gets more slices only if lowering shows that it needs them.
+        max_size=None if is_saved else max_size,
         time_limit=options.time_limit,
         seed=options.seed,
     )
@@ -104,7 +107,7 @@ def draw_up(
 
         limits, target = Limits(options.memory_limit, options.max_size), target_of(backend)
         order, pairings = _reviewed(network, options.optimize, goal, order, limits, target)
-    if isinstance(options.optimize, SavedOrder):
+    if is_saved:
         order = order._replace(sliced=tuple(label for label, _ in options.optimize.slices))
     variables = tuple(at for at in range(len(network.operands)) if at not in constants)
     return Blueprint(
@@ -116,7 +119,7 @@ def draw_up(
         variables,
         device,
         sliced=order.sliced,
-        max_size=goal.max_size,
+        max_size=max_size,
         fits_device=fits_device,
     )
 
@@ -129,8 +132,6 @@ def _could_outgrow(network: Network, nbytes: int) -> bool:
 
 def _size_bound(network: Network, options: Options, nbytes: int | None) -> int | None:
     """The most elements that the search should allow in an intermediate."""
-    if isinstance(options.optimize, SavedOrder):
-        return None  # It gets more slices only if lowering shows that it needs them.
     if nbytes is None:
         return options.max_size
     bound = max(nbytes, _LEAST_SEARCHED_BYTES) // _ALIVE // working_dtype(network.dtype).itemsize

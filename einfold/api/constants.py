@@ -11,6 +11,7 @@ from einfold.executor.backend import Array
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem, Step, Tensor
 from einfold.planner.pairing import Pairing
+from einfold.planner.plan import SavedOrder
 
 
 def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
@@ -30,11 +31,14 @@ def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
     folded: list[Step] = []
     for pairing in blueprint.pairings:
         count = prod([network.sizes[label] for label in pairing.kept])
+        # A saved plan's slices stand for a limit that is no longer known.
         is_sliced = any(label in blueprint.sliced for label in pairing.kept)
+        is_unknown = is_sliced and isinstance(blueprint.options.optimize, SavedOrder)
         if (
             pairing is blueprint.pairings[-1]  # Each call returns an array of its own.
             or not all(n in known for n in pairing.inputs)
-            or (is_sliced and count > (blueprint.max_size or 0))
+            or is_unknown
+            or count > (blueprint.max_size or count)
         ):
             remaining.append(pairing)
             continue

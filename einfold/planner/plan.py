@@ -71,6 +71,8 @@ class Plan:
 def effort_of(plan: Plan) -> int:
     """Its multiply-adds, plus as many as could be done in the time that the rest takes: sums over
     the windows of one operand, and starting passes over slices or taps."""
+    if 0 in plan._context["sizes"]:
+        return 0  # The sum is empty, and no step runs.
     passes = count_passes(plan._as_data()) if plan.sliced_labels else 0
     effort = plan.multiply_adds + passes * CPU.per_pass
     for step in plan.steps:

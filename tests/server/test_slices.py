@@ -40,6 +40,12 @@ def test_passes_count_against_the_limit_on_work(client):
         client.einsum(CLIQUE, *ENDLESS, max_size=1)
 
 
+def test_an_empty_sum_costs_nothing_whatever_its_steps_would(client):
+    operands = [np.ones(100_000, np.int8)] * 3 + [np.ones(0)]
+    equation = "a,b,c,z,a,b,c->"
+    assert client.einsum(equation, *operands, *operands[:3]) == 0
+
+
 @pytest.mark.parametrize("option", [{"executor": "cluster"}, {"progress": True}])
 def test_a_request_cannot_name_a_cluster_or_ask_for_a_bar(server, option):
     refusal = problem(server.http.post("/v1/einsum", json=PRODUCT | option), 422)

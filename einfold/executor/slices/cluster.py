@@ -54,14 +54,18 @@ class ClusterExecutable:
 
     def run(self, operands: Sequence[Array], result: Array, report: Report) -> None:
         from distributed import KilledWorker
+        from distributed.client import ClosedClientError
         from distributed.comm import CommClosedError
+        from distributed.core import RPCClosed
+
+        losses = CancelledError, ClosedClientError, CommClosedError, KilledWorker, RPCClosed
 
         arrays = self._to_send(operands)
         run = _Run(self._client, self._blocks(self._count_threads()), result, report)
         for _ in range(_ATTEMPTS):
             try:
                 return run.attempt(self._errand, self._once, arrays)
-            except (CancelledError, CommClosedError, KilledWorker, remote.AbandonedError) as error:
+            except (*losses, remote.AbandonedError) as error:
                 cause = error
                 self._count_threads()
         raise DeviceError(f"the cluster lost the work {_ATTEMPTS} times: {cause}")
@@ -85,11 +89,13 @@ class ClusterExecutable:
             raise DeviceError(f"the executor's Dask client is {self._client.status}")
         try:
             self._client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
+            return max(sum(self._client.nthreads().values()), 1)
         except TimeoutError:
             raise DeviceError(
                 f"the cluster has had no worker for {_SECONDS_FOR_A_WORKER} seconds"
             ) from None
-        return max(sum(self._client.nthreads().values()), 1)
+        except (OSError, AttributeError) as error:  # A client that is closing drops its scheduler.
+            raise DeviceError(f"the cluster's scheduler cannot be reached: {error}") from None
 
     def _blocks(self, threads: int) -> dict[Box, list[Box]]:
         """For each part of the result, the boxes whose sum it is."""

@@ -8,12 +8,13 @@ from uuid import uuid4
 
 import numpy as np
 
+from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array, ArrayForm, Backend, get_backend
 from einfold.executor.room import budget
 from einfold.executor.slices.passes import SlicedExecutable, target_of
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Tensor, dense_strides
-from einfold.planner.slicing.fit import Limits, fit
+from einfold.planner.slicing.fit import Limits, finest_slices, fit
 from einfold.planner.slicing.split import Sliceable, Widths, axes_of, packed, restrict
 
 Box = tuple[tuple[int, int, int], ...]
@@ -114,7 +115,11 @@ def _executable(
     )
     widths = {n: width for n, width in errand.widths.items() if width < problem.sizes[n]}
     limits = errand.limits._replace(nbytes=_memory_limit(errand.limits.nbytes, backend))
-    return SlicedExecutable(fit(source, widths, limits, target_of(backend), True), backend)
+    try:
+        slices = fit(source, widths, limits, target_of(backend), is_pinned=True)
+    except OutOfMemoryError:  # The caller has met its limit, and a copy here may add a few bytes.
+        slices = min(finest_slices(source, target_of(backend)), key=lambda each: each.peak_bytes)
+    return SlicedExecutable(slices, backend)
 
 
 def _open(errand: Errand) -> Backend:

@@ -85,7 +85,6 @@ class Estimator:
         self._known: dict[int, _Label] = {}
         self.effort = 0
         """Spent on estimates so far, in elements of arrays passed over."""
-        self.sliceable = [label for label in self._holders if label not in source.whole]
 
     def memory(self, widths: Widths) -> Memory:
         first, steps = self._first, len(self._terms)

@@ -96,12 +96,47 @@ def _fit(
         given = lower_slices(source, {**start, **dict.fromkeys(ragged[_MOST_RAGGED:], 1)}, target)
         if limits.admit(given):
             return given
+    source = _able_to_fit(source, limits, target, unsliced_bytes)
+    start = {label: width for label, width in start.items() if label not in source.whole}
     fitter = _Fitter(source, limits, target, start.keys() if is_pinned else ())
-    fitter.require_possible(unsliced_bytes)
     narrow = fitter.narrow(dict.fromkeys(start, 1))
     # The estimates are mostly right, so at first only the end is checked.
     hopeful = fitter.widen(narrow, lambda widths: True)
     return fitter.lower(hopeful if fitter.fits(hopeful) else fitter.widen(narrow, fitter.may_try))
+
+
+def finest_slices(source: Sliceable, target: Target) -> list[Slices]:
+    """The two ways that can take least memory: with every label sliced, or else with only those of
+    the result, which needs no partial sums."""
+    labels = {label for t in source.problem.operands for label in t.strides} - source.whole
+    sources = source, source._replace(whole=source.whole | labels.difference(source.kept))
+    return [lower_slices(each, dict.fromkeys(labels - each.whole, 1), target) for each in sources]
+
+
+def _able_to_fit(
+    source: Sliceable, limits: Limits, target: Target, unsliced_bytes: float
+) -> Sliceable:
+    """A source that meets the limits once all its free labels are sliced, or else an error."""
+    nbytes, max_size = limits
+    for_scalars = _SCALAR_BYTES + _BYTES_PER_SCALAR_STEP * len(source.problem.pairings)
+    if not (source.whole or source.copied) and (nbytes is None or nbytes > for_scalars):
+        return source
+    finest = finest_slices(source, target)
+    for slices in filter(limits.admit, finest):
+        return slices.source
+    cause = ", because a window's labels are never sliced" * bool(source.whole)
+    small = list(filter(Limits(max_size=max_size).admit, finest))
+    if not small:
+        raise OutOfMemoryError(
+            f"max_size={max_size} cannot be met{cause}; "
+            f"the least that would do is {min(map(largest_piece, finest))}"
+        )
+    least = int(min(unsliced_bytes, *(slices.peak_bytes for slices in small)))
+    rounded = f" ({format_bytes(least)})" if least >= 1024 else ""
+    raise OutOfMemoryError(
+        f"the working memory cannot be held to {format_bytes(nbytes or 0)}{cause}; "
+        f"the least memory_limit that would do is {least} bytes{rounded}"
+    )
 
 
 class _Fitter:
@@ -130,30 +165,6 @@ class _Fitter:
         """`fits`, until the time for lowering is spent."""
         self._tries_left -= 1
         return self._tries_left >= 0 and self.fits(widths)
-
-    def require_possible(self, unsliced_bytes: float) -> None:
-        """Raise unless the limits hold with every label sliced."""
-        nbytes, max_size = self._limits
-        most_for_scalars = _BYTES_PER_SCALAR_STEP * len(self._source.problem.pairings)
-        if (
-            not (self._source.whole or self._source.copied)
-            and (inf if nbytes is None else nbytes) > most_for_scalars + _SCALAR_BYTES
-        ):
-            return
-        finest = self.lower(dict.fromkeys(self._estimator.sliceable, 1))
-        if max_size is not None and largest_piece(finest) > max_size:
-            raise OutOfMemoryError(
-                f"max_size={max_size} cannot be met, because a window's labels are never sliced; "
-                f"the least that would do is {largest_piece(finest)}"
-            )
-        if nbytes is not None and finest.peak_bytes > nbytes:
-            least = int(min(finest.peak_bytes, unsliced_bytes))
-            rounded = f" ({format_bytes(least)})" if least >= 1024 else ""
-            cause = ", because a window's labels are never sliced" * bool(self._source.whole)
-            raise OutOfMemoryError(
-                f"the working memory cannot be held to {format_bytes(nbytes)}{cause}; "
-                f"the least memory_limit that would do is {least} bytes{rounded}"
-            )
 
     def narrow(self, widths: dict[int, int]) -> Widths:
         """Slice more labels until it fits."""

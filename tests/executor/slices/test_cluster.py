@@ -111,6 +111,22 @@ def test_an_error_on_a_worker_reaches_the_caller(cluster):
         einfold.einsum("i,i", [None, None], [1, 2], executor=cluster)
 
 
+def test_the_least_limit_that_is_named_does_for_the_workers_too(cluster):
+    arguments, options = (CLIQUE, *[np.ones((3, 3))] * 6), {"backend": "numpy", "executor": cluster}
+    with pytest.raises(einfold.OutOfMemoryError) as refusal:
+        einfold.einsum(*arguments, memory_limit=1, **options)
+    least = int(str(refusal.value).split()[-2])
+    assert einfold.einsum(*arguments, memory_limit=least, **options) == 3**4
+
+
+def test_a_worker_that_runs_out_of_memory_raises_einfolds_error(cluster):
+    def fail():
+        raise einfold.OutOfMemoryError("no room")
+
+    with pytest.raises(einfold.OutOfMemoryError, match="no room"):
+        cluster.submit(fail).result()
+
+
 def test_an_executor_must_be_a_dask_client():
     with pytest.raises(einfold.ArgumentError, match="Client"):
         einfold.einsum("i,i", [1], [1], executor="tcp://127.0.0.1:8786")

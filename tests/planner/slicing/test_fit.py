@@ -110,6 +110,23 @@ def test_a_windows_labels_are_never_sliced():
         einfold.plan("b[x+k],k,x->b", (50, 100), (3,), (98,), optimize=False, max_size=10)
 
 
+def test_the_least_size_does_not_count_partial_sums_that_are_not_needed():
+    arguments = "[x+k]c,kcd,[y+j]d,j->xy", (400, 8), (3, 8, 8), (300, 8), (3,)
+    with pytest.raises(einfold.OutOfMemoryError) as refusal:
+        einfold.plan(*arguments, max_size=500)
+    least = int(str(refusal.value).split()[-1])
+    assert least < 398 * 298 / 10
+    assert einfold.plan(*arguments, max_size=least).slice_count == 1
+
+
+def test_constants_keep_to_a_limit_that_a_saved_plan_did_not_have():
+    ones = np.ones((60, 60))
+    saved, constants = einfold.plan(CLIQUE, *[ones] * 6), dict.fromkeys(range(1, 6), ones)
+    contraction = einfold.compile(CLIQUE, ones, constants=constants, optimize=saved, max_size=3600)
+    assert max(step["result_bytes"] for step in contraction.plan.steps) <= 8 * 3600
+    assert contraction(ones) == 60**4
+
+
 @pytest.mark.parametrize("backend", ["numpy", "cpu"])
 def test_measured_memory_stays_within_the_limit(backend):
     operands = [np.ones((36,) * rank) for rank in (2, 2, 4, 2, 2)]
