@@ -14,7 +14,7 @@ from einfold.planner.order.graph import CONSTANT_DISCOUNT, Graph
 from einfold.planner.order.kernels import BIT, LANES
 from einfold.planner.order.paths import depth_first
 
-# Measured on a 2.6 GHz AMD EPYC. They only turn budgets into counts of moves.
+# These only turn budgets into counts of moves. A shared 2.6 GHz core takes half as long again.
 _SECONDS_PER_MOVE = 11e-9
 _SECONDS_PER_WORD = 0.5e-9
 _STAGES = 32
