@@ -15,11 +15,12 @@ from einfold.api.placement import device_of, is_cupy, move
 from einfold.api.routine import Routine
 from einfold.errors import ArgumentError, ShapeError, TraceError
 from einfold.planner.dtypes import read_dtype, require_cast
+from einfold.planner.form import Form
 from einfold.program.checks import integers
 from einfold.program.graph import trace
 from einfold.program.primitives import indexing, shapes
 from einfold.program.promotion import number_as
-from einfold.program.tracer import Form, Tracer, as_array, form_of
+from einfold.program.tracer import Tracer, as_array, form_of
 
 
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:

@@ -10,6 +10,7 @@ from einfold.api.placement import move
 from einfold.api.routine import Routine, open_levels
 from einfold.errors import ArgumentError, DTypeError, ProgramError, ShapeError, TraceError
 from einfold.options import ByLabel, read_options
+from einfold.planner.form import Form
 from einfold.planner.order.search import read_strategy
 from einfold.program.graph import Closure, close, variables
 from einfold.program.nests import Nest, flatten
@@ -17,7 +18,7 @@ from einfold.program.primitives.einsum import require_stored
 from einfold.program.promotion import astype, common_dtype, number_as
 from einfold.program.render import render
 from einfold.program.stored import Stored, from_document, to_document
-from einfold.program.tracer import Form, Tracer, as_array, as_numbers, form_of, is_weak
+from einfold.program.tracer import Tracer, as_array, as_numbers, form_of, is_weak
 
 
 class Program:

@@ -13,6 +13,7 @@ from einfold.api.placement import Device, common_device, current, is_cupy, move
 from einfold.errors import TraceError
 from einfold.executor.backend import Array
 from einfold.options import ByLabel
+from einfold.planner.form import Form
 from einfold.planner.order.graph import Tree
 from einfold.planner.plan import Plan
 from einfold.program.execution import Executable
@@ -20,7 +21,7 @@ from einfold.program.graph import Closure, Graph, replay
 from einfold.program.planning import planned
 from einfold.program.primitive import Machine
 from einfold.program.primitives.einsum import Contracting
-from einfold.program.tracer import Form, Tracer
+from einfold.program.tracer import Tracer
 
 _ROUTINES_KEPT = 256
 _VARIANTS_KEPT = 8  # Per routine: devices and sets of options.

@@ -8,13 +8,14 @@ from einfold.api.program import traced
 from einfold.api.routine import plan_tree, transformed
 from einfold.errors import ArgumentError, DTypeError, ShapeError
 from einfold.planner.dtypes import working_dtype
+from einfold.planner.form import Form
 from einfold.program import derivatives
 from einfold.program.batching import batched
 from einfold.program.checks import integers, read_axis
 from einfold.program.graph import Graph
 from einfold.program.nests import LEAF, Nest, flatten, row
 from einfold.program.primitives.elementwise import StopGradient
-from einfold.program.tracer import Form, Tracer, as_numbers, form_of
+from einfold.program.tracer import Tracer, as_numbers, form_of
 
 _Function = Callable[..., Any]
 _COPIED = ("__name__", "__doc__")
@@ -171,7 +172,7 @@ def _matched(
         if leaf is None:
             raise ArgumentError(f"{owner} {at} is None, but belongs to {form}")
         seed = as_numbers(leaf)
-        if seed.shape != form.shape or (seed.dtype.kind == "c" != form.dtype.kind):
+        if seed.shape != form.shape or (seed.dtype.kind == "c" and form.dtype.kind != "c"):
             error = ShapeError if seed.shape != form.shape else DTypeError
             raise error(f"{owner} {at} is {form_of(seed)}, but belongs to {form}")
         seeds[at] = seed.astype(form.dtype, copy=False)

@@ -16,8 +16,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from einfold.api.recipe import contiguous_strides
 from einfold.errors import ArgumentError, DTypeError, EinfoldError
+from einfold.planner.form import Form
 from einfold.schemas.binary import PREFIX_BYTES, header_length, read_header
-from einfold.schemas.forms import SAFETENSORS_CODES, Form, HostArray, checked_form
+from einfold.schemas.forms import SAFETENSORS_CODES, HostArray, checked_form
 from einfold.schemas.text import read_json
 
 _ZIP = b"PK"

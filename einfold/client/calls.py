@@ -14,11 +14,12 @@ from einfold.errors import ArgumentError
 from einfold.options import Options, read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype
+from einfold.planner.form import Form
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation
 from einfold.planner.plan import SavedOrder
 from einfold.schemas.binary import Encoded, encode
-from einfold.schemas.forms import Form, HostArray, dtype_name, form_of
+from einfold.schemas.forms import HostArray, dtype_name, form_of
 
 _LOCAL_ONLY = ("out", "executor")
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from einfold.errors import ShapeError
+from einfold.planner.form import Form
 from einfold.program.checks import read_axis
 from einfold.program.graph import Closure, Graph, Step, interpret, repeat, trace
 from einfold.program.primitives.shapes import broadcast_to, move_axis
-from einfold.program.tracer import Form, Tracer
+from einfold.program.tracer import Tracer
 
 Axes = Sequence[int | None]
 _Value = tuple[Tracer, bool]

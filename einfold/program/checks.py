@@ -6,7 +6,7 @@ from typing import Any
 from einfold.errors import ArgumentError, AxisError, ShapeError, TraceError
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType, require_cast
-from einfold.program.tracer import Form
+from einfold.planner.form import Form
 
 
 def same_dtype(first: Form, *others: Form) -> DType:

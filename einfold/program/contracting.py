@@ -10,6 +10,7 @@ from einfold.errors import ShapeError, TraceError
 from einfold.options import DEFAULTS, ByLabel, Options, read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, read_dtype, working_dtype
+from einfold.planner.form import Form
 from einfold.planner.order.goal import Goal
 from einfold.planner.order.paths import path_from_tree
 from einfold.planner.order.search import choose_order, read_strategy
@@ -22,7 +23,7 @@ from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype
 from einfold.program.subscripts import has_window, subscripts_of
-from einfold.program.tracer import Form, Tracer, as_tracer, provides
+from einfold.program.tracer import Tracer, as_tracer, provides
 
 _USUAL = DEFAULTS._asdict()
 

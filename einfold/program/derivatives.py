@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from einfold.errors import DTypeError
+from einfold.planner.form import Form
 from einfold.program.graph import (
     Closure,
     Graph,
@@ -16,7 +17,7 @@ from einfold.program.primitive import ZERO, Planner, Tangent, zeros
 from einfold.program.primitives.elementwise import StopGradient
 from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype
-from einfold.program.tracer import Form, Tracer, as_tracer
+from einfold.program.tracer import Tracer, as_tracer
 
 _Dual = tuple[Tracer, Tangent]
 

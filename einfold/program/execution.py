@@ -9,10 +9,10 @@ import numpy as np
 from einfold.errors import EinfoldError, OutOfMemoryError
 from einfold.executor.backend import Array
 from einfold.planner.dtypes import is_half
+from einfold.planner.form import Form
 from einfold.program.graph import Graph
 from einfold.program.primitive import Machine, Primitive
 from einfold.program.primitives.elementwise import Ufunc
-from einfold.program.tracer import Form
 
 
 class Lifetimes:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from einfold.errors import TraceError
+from einfold.planner.form import Form
 from einfold.program.primitive import Primitive
-from einfold.program.tracer import SMALL_BYTES, Form, Tracer, as_tracer, clock, sample_of
+from einfold.program.tracer import SMALL_BYTES, Tracer, as_tracer, clock, sample_of
 
 _Value = TypeVar("_Value")
 

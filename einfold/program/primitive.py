@@ -12,8 +12,9 @@ import numpy as np
 
 from einfold.errors import ShapeError, TraceError
 from einfold.executor.backend import Array
+from einfold.planner.form import Form
 from einfold.planner.order.graph import Tree
-from einfold.program.tracer import Form, Tracer, as_tracer
+from einfold.program.tracer import Tracer, as_tracer
 
 RULES = {
     "evaluation": "evaluate",

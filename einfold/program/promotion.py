@@ -10,8 +10,9 @@ import numpy as np
 from einfold.errors import DTypeError
 from einfold.executor.backend import Array
 from einfold.planner.dtypes import DType, is_half, read_dtype
+from einfold.planner.form import Form
 from einfold.program.primitive import Linear, Machine
-from einfold.program.tracer import PYTHON_NUMBERS, Form, Tracer, as_tracer, is_weak, provides
+from einfold.program.tracer import PYTHON_NUMBERS, Tracer, as_tracer, is_weak, provides
 
 _WEAK_KINDS = {"i": int, "u": int, "f": float, "c": complex}
 

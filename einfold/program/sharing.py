@@ -6,10 +6,10 @@ from fractions import Fraction
 from itertools import combinations
 
 from einfold.planner.dtypes import DType
+from einfold.planner.form import Form
 from einfold.planner.order.graph import Tree
 from einfold.program.primitive import Planner
 from einfold.program.subscripts import has_window
-from einfold.program.tracer import Form
 from einfold.program.trees import Dissection, dissect
 
 

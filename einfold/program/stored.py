@@ -14,10 +14,10 @@ from einfold.errors import DTypeError, EinfoldError, ProgramError
 from einfold.executor.backend import Array
 from einfold.options import ByLabel
 from einfold.planner.dtypes import DType, read_dtype
+from einfold.planner.form import Form
 from einfold.program.graph import Graph, Step
 from einfold.program.nests import LEAF, NOTHING, Nest, row
 from einfold.program.primitive import PRIMITIVES, checked_form, require_possible
-from einfold.program.tracer import Form
 
 FORMAT_VERSION = 1
 _DTYPES = (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from inspect import signature
 from itertools import count
 from math import prod
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from einfold.errors import DTypeError, ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType, is_half, require_cast
+from einfold.planner.form import Form
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -23,25 +24,6 @@ _SAMPLED = 128  # Elements, which take about a microsecond.
 clock = count(1)
 """Orders the tracers, and so also the traces: an inner one begins later."""
 _provided: dict[Any, Callable[..., Any]] = {}
-
-
-class Form(NamedTuple):
-    """All that is known of a value before it is computed."""
-
-    shape: Shape
-    dtype: DType
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def is_inexact(self) -> bool:
-        """Whether it can have a derivative."""
-        return self.dtype.kind in "fc" or is_half(self.dtype)
-
-    def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
 def provides(*functions: Any) -> Callable[[_Function], _Function]:

@@ -12,10 +12,10 @@ import numpy as np
 
 from einfold.errors import DTypeError, RequestError
 from einfold.planner.dtypes import read_dtype
+from einfold.planner.form import Form
 from einfold.schemas.forms import (
     SAFETENSORS_CODES,
     Chunk,
-    Form,
     HostArray,
     checked_form,
     chunks_of,

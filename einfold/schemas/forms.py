@@ -4,13 +4,13 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from einfold.errors import DTypeError, ShapeError
-from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType, read_dtype
+from einfold.planner.form import Form
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 Chunk: TypeAlias = bytes | memoryview
@@ -36,18 +36,8 @@ MOST_AXES = 64  # NumPy's limit.
 CHUNK_BYTES = 2**20  # Long enough to hide the cost of a send, short enough to stay in cache.
 
 
-class Form(NamedTuple):
-    """A dense, row-major tensor, apart from its elements."""
-
-    shape: Shape
-    dtype: DType
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"shape": list(self.shape), "dtype": dtype_name(self.dtype)}
+def write_form(form: Form) -> dict[str, Any]:
+    return {"shape": list(form.shape), "dtype": dtype_name(form.dtype)}
 
 
 @lru_cache(maxsize=64)
@@ -71,7 +61,7 @@ def _checked_name(name: str) -> str:
 
 
 def read_form(data: Mapping[str, Any]) -> Form:
-    """The inverse of `Form.to_dict`."""
+    """The inverse of `write_form`."""
     return Form(tuple(data["shape"]), read_dtype(data["dtype"]))
 
 

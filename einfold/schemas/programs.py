@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from einfold.errors import RequestError
+from einfold.planner.form import Form
 from einfold.program.nests import LEAF, Nest
 from einfold.program.stored import read_nest, write_nest
 from einfold.schemas.binary import PREFIX_BYTES, header_length, read_header, write_header
-from einfold.schemas.forms import Form, HostArray
+from einfold.schemas.forms import HostArray
 from einfold.schemas.text import json_chunks
 
 

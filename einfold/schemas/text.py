@@ -11,7 +11,8 @@ import numpy as np
 
 from einfold.errors import DTypeError, LimitError, RequestError, ShapeError
 from einfold.planner.dtypes import DType
-from einfold.schemas.forms import MOST_AXES, Form, HostArray, form_of
+from einfold.planner.form import Form
+from einfold.schemas.forms import MOST_AXES, HostArray, form_of, write_form
 
 Text: TypeAlias = bytes | bytearray
 
@@ -131,7 +132,7 @@ def _convert(values: HostArray, kinds: set[type], dtype: DType, owner: str) -> H
 
 def json_chunks(array: HostArray) -> Iterator[str]:
     """`{"shape", "dtype", "data"}` for a C-contiguous array, a little at a time."""
-    yield write_json(form_of(array).to_dict())[:-1] + ',"data":['
+    yield write_json(write_form(form_of(array)))[:-1] + ',"data":['
     flat = array.reshape(-1)
     for start in range(0, flat.size, _NUMBERS_PER_CHUNK):
         piece = flat[start : start + _NUMBERS_PER_CHUNK]

@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from einfold.errors import DeadlineError, RequestError
+from einfold.planner.form import Form
 from einfold.schemas.binary import BINARY, CHECK_HEADER, LARGE_BYTES, PREFIX_BYTES, header_length
-from einfold.schemas.forms import CHUNK_BYTES, Form, HostArray, bytes_of, clean_bools
+from einfold.schemas.forms import CHUNK_BYTES, HostArray, bytes_of, clean_bools
 from einfold.schemas.text import JSON, Text
 from einfold.server.settings import Settings
 

@@ -8,11 +8,12 @@ from pydantic import BaseModel
 from einfold.errors import ArgumentError, OptionError, RequestError, ShapeError
 from einfold.options import read_options
 from einfold.planner.dtypes import DType
+from einfold.planner.form import Form
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation, parse, parse_interleaved
 from einfold.schemas import models
 from einfold.schemas.binary import read_header
-from einfold.schemas.forms import Form, HostArray, checked_form, form_of, wire_dtype
+from einfold.schemas.forms import HostArray, checked_form, form_of, wire_dtype
 from einfold.schemas.names import checked_name
 from einfold.schemas.text import Text, array_from_flat, array_from_lists, read_json
 from einfold.server.programs import ProgramSpec, read_program, require_allowed

@@ -11,9 +11,10 @@ from starlette.requests import ClientDisconnect
 from einfold.api.contraction import Contraction
 from einfold.errors import LimitError, MemoryLimitError, OutOfMemoryError
 from einfold.executor.backend import Array
+from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
 from einfold.program.primitives.einsum import Contracting
-from einfold.schemas.forms import Form, HostArray, checked_form
+from einfold.schemas.forms import HostArray, checked_form
 from einfold.server.body import Body
 from einfold.server.budget import Budget, Share
 from einfold.server.programs import (

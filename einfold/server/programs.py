@@ -14,6 +14,7 @@ from einfold.api.routine import load, plan_of, plan_tree
 from einfold.errors import DeviceError, LimitError, ShapeError
 from einfold.executor.backend import Array
 from einfold.options import ByLabel
+from einfold.planner.form import Form
 from einfold.program.costs import tally
 from einfold.program.graph import Graph
 from einfold.program.nests import Nest
@@ -21,7 +22,7 @@ from einfold.program.planning import planned
 from einfold.program.primitives.einsum import Contracting
 from einfold.program.stored import Stored, from_document, open_document
 from einfold.program.tracer import form_of
-from einfold.schemas.forms import Form, HostArray
+from einfold.schemas.forms import HostArray
 from einfold.server.settings import Settings
 from einfold.server.spec import device_for, on_host
 
@@ -104,7 +105,7 @@ def require_allowed(options: Mapping[str, Any], count: int, settings: Settings) 
     if isinstance(strategy, str) and strategy.lower() in _EXHAUSTIVE:
         subject = f"optimize={strategy!r} would try every order of {{}} operands"
         settings.require("max_exhaustive_operands", count, subject, "; use 'auto'")
-    if options["backend"] == "cuda" != settings.backend:
+    if options["backend"] == "cuda" and settings.backend != "cuda":
         raise DeviceError(f"backend 'cuda' is off: this server has --backend {settings.backend}")
 
 
@@ -113,8 +114,7 @@ def assess_program(spec: ProgramSpec) -> ProgramCost:
         require_form(form_of(given), form, position)
     graph = planned(spec.graph, plan_tree, spec.options)
     work, peak_bytes = tally(graph, plan_of)
-    outputs = tuple(Form(*form) for form in graph.results)
-    return ProgramCost(graph, tuple(accumulate(work)), sum(work), peak_bytes, outputs)
+    return ProgramCost(graph, tuple(accumulate(work)), sum(work), peak_bytes, tuple(graph.results))
 
 
 def run_program(

@@ -17,9 +17,10 @@ from pydantic import BaseModel
 from einfold.api.placement import choose_backend
 from einfold.errors import OverloadError
 from einfold.executor.backend import Array
+from einfold.planner.form import Form
 from einfold.program.nests import Nest
 from einfold.schemas.binary import sole_header, write_header
-from einfold.schemas.forms import Chunk, Form, HostArray, chunks_of
+from einfold.schemas.forms import Chunk, HostArray, chunks_of
 from einfold.schemas.models import EinsumRequest, JobRequest, ProgramRequest
 from einfold.schemas.programs import outputs_header
 from einfold.server import decode, disk

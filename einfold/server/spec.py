@@ -14,10 +14,11 @@ from einfold.errors import LimitError
 from einfold.executor.backend import Array
 from einfold.options import Options
 from einfold.planner.dtypes import DType
+from einfold.planner.form import Form
 from einfold.planner.order.paths import Path
 from einfold.planner.parse import Equation
 from einfold.planner.plan import SavedOrder, effort_of, saved_order
-from einfold.schemas.forms import Form, HostArray, read_form
+from einfold.schemas.forms import HostArray, read_form
 from einfold.schemas.text import write_json
 
 _Value = TypeVar("_Value")

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from einfold.api.placement import Device, move
 from einfold.errors import NotFoundError, StorageError
 from einfold.executor.backend import Array
-from einfold.schemas.forms import Form, read_form
+from einfold.planner.form import Form
+from einfold.schemas.forms import read_form, write_form
 from einfold.schemas.text import write_json
 from einfold.server import disk
 from einfold.server.database import Database
@@ -26,7 +27,7 @@ class Stored(NamedTuple):
     form: Form
 
     def info(self) -> dict[str, Any]:
-        return {"name": self.name, **self.form.to_dict(), "nbytes": self.form.nbytes}
+        return {"name": self.name, **write_form(self.form), "nbytes": self.form.nbytes}
 
 
 class Tensors:
@@ -54,7 +55,7 @@ class Tensors:
         try:
             await self._database.write(
                 "INSERT OR REPLACE INTO tensors VALUES (?, ?, ?, ?, ?)",
-                *(file.owner, name, file.path.name, file.nbytes, write_json(form.to_dict())),
+                *(file.owner, name, file.path.name, file.nbytes, write_json(write_form(form))),
             )
         except StorageError:
             file.release()

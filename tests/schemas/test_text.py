@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import einfold
-from einfold.schemas.forms import Form
+from einfold.planner.form import Form
 from einfold.schemas.text import array_from_flat, array_from_lists, json_chunks, read_json
 from tests.oracle import DTYPES, assert_same
 

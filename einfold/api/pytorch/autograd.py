@@ -17,8 +17,9 @@ from einfold.api.program import record
 from einfold.api.pytorch.memory import as_torch_would, to_tensor, unwrapped
 from einfold.api.routine import Routine
 from einfold.api.transforms import jvp, vjp, vmap
+from einfold.planner.form import Form
 from einfold.program.nests import row
-from einfold.program.tracer import Form, form_of
+from einfold.program.tracer import form_of
 
 Function = Callable[..., Sequence[Any]]
 """From arrays to arrays."""

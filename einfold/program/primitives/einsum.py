@@ -15,6 +15,7 @@ from einfold.executor.backend import Array
 from einfold.options import ByLabel, read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import is_half, working_dtype
+from einfold.planner.form import Form
 from einfold.planner.order.paths import Path, tree_from_path
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import parse
@@ -25,7 +26,7 @@ from einfold.program.primitives.selection import SELECTING, is_plain, made_plain
 from einfold.program.primitives.shapes import broadcast_to, reshape, transpose
 from einfold.program.promotion import astype
 from einfold.program.subscripts import Subscripts, Term, has_window, labels_of
-from einfold.program.tracer import Form, Tracer
+from einfold.program.tracer import Tracer
 from einfold.program.trees import along_tree
 
 _MOST_SOLVED_SOON = 8  # Operands. The search is exact up to here, with windows too.

@@ -9,6 +9,7 @@ import numpy as np
 from einfold.errors import DTypeError
 from einfold.executor.backend import Array
 from einfold.planner.dtypes import require_cast
+from einfold.planner.form import Form
 from einfold.program.checks import broadcast_shapes, same_dtype
 from einfold.program.primitive import (
     DISCRETE,
@@ -23,7 +24,7 @@ from einfold.program.primitive import (
 )
 from einfold.program.primitives.shapes import with_rank
 from einfold.program.promotion import astype, loop_dtypes, promoted
-from einfold.program.tracer import Form, Tracer, as_array, as_tracer, is_weak, provides
+from einfold.program.tracer import Tracer, as_array, as_tracer, is_weak, provides
 
 
 class _Elementwise(Primitive, is_abstract=True):

@@ -14,15 +14,16 @@ from einfold.errors import DTypeError, IndexingError, OptionError, ShapeError, T
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import require_cast, working_dtype
+from einfold.planner.form import Form
 from einfold.program.checks import broadcast_shapes, read_axis, require_axis, same_dtype
 from einfold.program.primitive import Linear, Machine, zeros
 from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype, promoted
-from einfold.program.tracer import Form, Tracer, as_tracer, is_weak, provides
+from einfold.program.tracer import Tracer, as_tracer, is_weak, provides
 
 _MODES = ("raise", "clip", "wrap")
-_INDEX_BYTES = 8
+INDEX_BYTES = 8
 _COPIES_OF_INDICES = 3  # Widened, compared and shifted.
 
 
@@ -71,7 +72,7 @@ class Gather(_Indexed):
         return Form(self._picked(array, indices), array.dtype)
 
     def cost(self, result: Form, array: Form, indices: Form) -> tuple[int, int]:
-        scratch = array.nbytes + prod(indices.shape) * _INDEX_BYTES * _COPIES_OF_INDICES
+        scratch = array.nbytes + prod(indices.shape) * INDEX_BYTES * _COPIES_OF_INDICES
         return super().cost(result, array, indices)[0], result.nbytes + scratch
 
     def evaluate(self, machine: Machine, source: Form, picks: Form) -> Callable[..., Array]:
@@ -123,7 +124,7 @@ class _Scatter(_Indexed, is_abstract=True):
 
     def cost(self, result: Form, array: Form, indices: Form, values: Form) -> tuple[int, int]:
         elements = prod(array.shape) + prod(values.shape) + prod(indices.shape)
-        return elements, elements * (result.dtype.itemsize + _INDEX_BYTES * _COPIES_OF_INDICES)
+        return elements, elements * (result.dtype.itemsize + INDEX_BYTES * _COPIES_OF_INDICES)
 
     def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
         return partial(self._scatter, machine.arrays)

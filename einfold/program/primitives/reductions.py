@@ -10,12 +10,13 @@ import numpy as np
 from einfold.errors import ShapeError
 from einfold.executor.backend import Array
 from einfold.planner.dtypes import working_dtype
+from einfold.planner.form import Form
 from einfold.program.checks import read_axes, require_axis
 from einfold.program.primitive import NOT_LINEAR, Lack, Machine, Primitive, Tangent
 from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.shapes import reshape
 from einfold.program.promotion import astype
-from einfold.program.tracer import Form, Tracer, provides
+from einfold.program.tracer import Tracer, provides
 
 
 @dataclass(frozen=True)

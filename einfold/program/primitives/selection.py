@@ -15,16 +15,17 @@ import numpy as np
 from einfold.errors import ShapeError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Labels
+from einfold.planner.form import Form
 from einfold.planner.lowering import dense_strides
 from einfold.planner.semiring import SEMIRINGS
 from einfold.program.checks import same_dtype
 from einfold.program.primitive import ZERO, Machine, Primitive, Tangent
 from einfold.program.primitives.elementwise import StopGradient, where
-from einfold.program.primitives.indexing import positions
+from einfold.program.primitives.indexing import INDEX_BYTES, positions
 from einfold.program.primitives.shapes import broadcast_to
 from einfold.program.promotion import astype
 from einfold.program.subscripts import Subscripts, Term, has_window, labels_of
-from einfold.program.tracer import Form, Tracer
+from einfold.program.tracer import Tracer
 
 if TYPE_CHECKING:
     from einfold.program.primitives.einsum import Einsum
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 SELECTING = ("max-plus", "min-plus", "max-times")
 _TERMS_AT_ONCE = 2**16  # So that they stay in the core's own cache.
 _GPU_TERMS_AT_ONCE = 2**22  # So that a launch takes longer than asking for it.
-_INDEX_BYTES = 8
 _fixed = StopGradient()
 
 
@@ -80,7 +80,7 @@ class Select(Primitive):
         at_once = min(terms, max(terms // max(places, 1), _GPU_TERMS_AT_ONCE))
         words = 2 * places + at_once * (len(operands) + len(self.subscripts.sizes))
         copies = sum(form.nbytes for form in (result, *operands[1:]))
-        return terms * len(operands), copies + words * _INDEX_BYTES
+        return terms * len(operands), copies + words * INDEX_BYTES
 
     def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
         """Transposed, it searches only where the cotangent is not zero: from a scalar result, that

@@ -14,6 +14,7 @@ from einfold.executor.backend import Array
 from einfold.options import read_options
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import read_dtype, require_cast
+from einfold.planner.form import Form
 from einfold.program.checks import (
     broadcast_shapes,
     integers,
@@ -24,7 +25,7 @@ from einfold.program.checks import (
 )
 from einfold.program.primitive import Linear, Machine, Primitive
 from einfold.program.promotion import astype, common_dtype
-from einfold.program.tracer import Form, Tracer, as_numbers, as_tracer, provides
+from einfold.program.tracer import Tracer, as_numbers, as_tracer, provides
 
 
 class _View(Linear, is_abstract=True):
