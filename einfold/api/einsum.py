@@ -26,6 +26,7 @@ from einfold.planner.parse import Equation, parse, parse_interleaved
 _CALLS_KEPT = 512
 _MISSING: Any = object()
 _TEXT = (str, bytes)
+_latest_for = latest.get  # A method of an imported name is bound afresh on every call.
 _OPTIMIZING = {
     (None, "K", "safe", ("optimize", how)) for how in (True, False, "auto", "greedy", "optimal")
 }
@@ -61,7 +62,7 @@ def einsum(
             key, arrays = (key, "out"), (*arrays, out)
         if not is_plain:
             key = (key, dtype, order, casting, *options.items())
-        shortcuts = latest.get(key, ())
+        shortcuts = _latest_for(key, ())
     except TypeError:  # Something cannot be hashed, such as a path in a list.
         key, shortcuts = None, ()
     for shortcut in shortcuts:
