@@ -12,9 +12,8 @@ from einfold.api.contraction import Contraction
 from einfold.api.einsum import read_call
 from einfold.api.intake import form_of, is_aligned
 from einfold.api.placement import as_arrays, common_device, is_tensor
-from einfold.api.recipe import contiguous_strides
 from einfold.errors import ArgumentError, OptionError, ShapeError
-from einfold.executor.backend import Array, ArrayForm
+from einfold.executor.backend import Array, ArrayForm, dense_form
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.order.search import read_options_and_strategy
@@ -80,7 +79,7 @@ def unprepared(
     arrays = as_arrays([0 if at in shapes else operand for at, operand in enumerate(given)])
     forms = list(map(form_of, arrays))
     for (at, shape), shape_dtype in zip(shapes.items(), read_dtypes(dtypes, len(shapes))):
-        forms[at] = _dense_form(at, shape, shape_dtype)
+        forms[at] = _read_shape(at, shape, shape_dtype)
     every, aligned = list(forms), tuple(map(is_aligned, arrays))
     for position in sorted(fixed):
         every.insert(position, form_of(fixed[position]))
@@ -110,11 +109,11 @@ def is_shape(operand: Any) -> bool:
     return isinstance(operand, tuple) and all(isinstance(length, Integral) for length in operand)
 
 
-def _dense_form(position: int, lengths: Sequence[Any], dtype: DType) -> ArrayForm:
+def _read_shape(position: int, lengths: Sequence[Any], dtype: DType) -> ArrayForm:
     shape = tuple(map(int, lengths))
     if any(length < 0 for length in shape):
         raise ShapeError(f"operand {position} has shape {shape}, with a negative length")
-    return ArrayForm(shape, tuple(n * dtype.itemsize for n in contiguous_strides(shape)), dtype)
+    return dense_form(shape, dtype)
 
 
 def read_dtypes(dtypes: Any, count: int) -> list[DType]:

@@ -12,9 +12,8 @@ from einfold.api.constants import fold
 from einfold.api.contraction import Contraction, deliver
 from einfold.api.intake import convert
 from einfold.api.placement import common_device, move
-from einfold.api.recipe import contiguous_strides
 from einfold.errors import OutOfMemoryError
-from einfold.executor.backend import Array, ArrayForm
+from einfold.executor.backend import Array, ArrayForm, dense_form
 from einfold.lazy import lazy
 from einfold.options import Options
 from einfold.planner.bind import bind
@@ -96,10 +95,7 @@ def _weigher(sums: Blueprint, divisor: Divisor) -> Contraction:
     ]
     options = Options(backend=sums.backend.name, casting="unsafe", sizes=divisor.sizes)
     weights = bind(divisor.equation, shapes, dtypes, network.dtype, options)
-    forms = tuple(
-        ArrayForm(shape, tuple(n * dtype.itemsize for n in contiguous_strides(shape)), dtype)
-        for shape, dtype in zip(shapes, dtypes)
-    )
+    forms = tuple(map(dense_form, shapes, dtypes))
     return Contraction(draw_up(weights, options, sums.home, {}, sums.fits_device), forms)
 
 

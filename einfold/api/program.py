@@ -9,9 +9,9 @@ import numpy as np
 from einfold.api.placement import move
 from einfold.api.routine import Routine, open_levels
 from einfold.errors import ArgumentError, DTypeError, ProgramError, ShapeError, TraceError
-from einfold.options import ByLabel, read_options
+from einfold.options import ByLabel
 from einfold.planner.form import Form
-from einfold.planner.order.search import read_strategy
+from einfold.planner.order.search import read_options_and_strategy
 from einfold.program.graph import Closure, close, variables
 from einfold.program.nests import Nest, flatten
 from einfold.program.primitives.einsum import require_stored
@@ -124,8 +124,7 @@ def read_defaults(options: Mapping[str, Any]) -> ByLabel:
     if not options:
         return ByLabel()
     require_stored(options)
-    checked = read_options(options)
-    checked = checked._replace(optimize=read_strategy(checked.optimize))
+    checked = read_options_and_strategy(options)
     if not isinstance(checked.optimize, str | bool):
         raise ArgumentError("a whole program takes only a strategy's name or a bool as optimize")
     return ByLabel((name, getattr(checked, name)) for name in options)

@@ -12,13 +12,18 @@ from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, Backend, Executable, Shortcut, WritesQuickly
 from einfold.executor.views import viewer
 from einfold.lazy import lazy
-from einfold.planner.bind import Network, Shape
+from einfold.planner.bind import MOST_AXES, Network
 from einfold.planner.dtypes import DType
-from einfold.planner.lowering import Problem, Schedule, Step, Strides, dense_strides, label_strides
+from einfold.planner.lowering import (
+    Problem,
+    Schedule,
+    Step,
+    Strides,
+    contiguous_strides,
+    label_strides,
+)
 from einfold.planner.plan import Plan, describe
 from einfold.planner.render import format_bytes
-
-_MOST_AXES = 64  # NumPy's limit.
 
 
 class Recipe:
@@ -217,9 +222,9 @@ class Recipe:
 
 def require_room(backend: Backend, network: Network, working_bytes: int) -> None:
     """Refuse, before any work, a contraction that could never fit the device."""
-    if len(network.output) > _MOST_AXES:
+    if len(network.output) > MOST_AXES:
         raise ShapeError(
-            f"the result has {len(network.output)} axes; an array can have {_MOST_AXES}"
+            f"the result has {len(network.output)} axes; an array can have {MOST_AXES}"
         )
     result_bytes = prod(network.shape) * network.dtype.itemsize
     if result_bytes + working_bytes > backend.capacity:
@@ -236,13 +241,6 @@ def zeros(backend: Backend, network: Network, dtype: DType, order: str) -> Array
     if zero:
         return backend.arrays.full(network.shape, zero, dtype, order)
     return backend.arrays.zeros(network.shape, dtype, order)
-
-
-def contiguous_strides(shape: Shape, order: str = "C") -> list[int]:
-    """Strides in elements, in Fortran's order for `"F"` and otherwise in C's."""
-    axes = range(len(shape))
-    strides = dense_strides(axes[::-1] if order == "F" else axes, shape)
-    return [strides[axis] for axis in axes]
 
 
 def _is_fortran(form: ArrayForm) -> bool:

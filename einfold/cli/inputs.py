@@ -14,8 +14,8 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.lib.stride_tricks import as_strided
 
-from einfold.api.recipe import contiguous_strides
 from einfold.errors import ArgumentError, DTypeError, EinfoldError
+from einfold.executor.backend import dense_form
 from einfold.planner.form import Form
 from einfold.schemas.binary import PREFIX_BYTES, header_length, read_header
 from einfold.schemas.forms import SAFETENSORS_CODES, HostArray, checked_form
@@ -41,8 +41,7 @@ class Stored(NamedTuple):
 
     def stand_in(self) -> HostArray:
         """An array of this form and these strides, for planning. It must never be read."""
-        shape, dtype = self.form
-        strides = [n * dtype.itemsize for n in contiguous_strides(shape, self.order)]
+        shape, strides, dtype = dense_form(*self.form, self.order)
         return as_strided(np.empty(1, dtype), shape, strides)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType
-from einfold.planner.lowering import Problem, Schedule
+from einfold.planner.lowering import Problem, Schedule, contiguous_strides
 
 Array: TypeAlias = Any
 """A NumPy or CuPy array."""
@@ -24,6 +24,12 @@ class ArrayForm(NamedTuple):
     strides: tuple[int, ...]
     """In bytes."""
     dtype: DType
+
+
+def dense_form(shape: Shape, dtype: DType, order: str = "C") -> ArrayForm:
+    """The form of a new array."""
+    strides = tuple(stride * dtype.itemsize for stride in contiguous_strides(shape, order))
+    return ArrayForm(shape, strides, dtype)
 
 
 class Executable(Protocol):

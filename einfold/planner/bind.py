@@ -15,6 +15,7 @@ from einfold.planner.windows.window import Window
 Shape = tuple[int, ...]
 Labels = tuple[int, ...]
 """From here on a label is a number, counted in order of first appearance."""
+MOST_AXES = 64  # Of a NumPy array.
 _MOST_REACH = 2**60
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from einfold.planner.bind import Labels
+from einfold.planner.bind import Labels, Shape
 from einfold.planner.dtypes import DType
 from einfold.planner.pairing import Pairing
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
@@ -80,6 +80,13 @@ def dense_strides(layout: Sequence[int], sizes: Sizes) -> dict[int, int]:
         strides[label] = stride
         stride *= sizes[label]
     return strides
+
+
+def contiguous_strides(shape: Shape, order: str = "C") -> list[int]:
+    """Strides in elements, in Fortran's order for `"F"` and otherwise in C's."""
+    axes = range(len(shape))
+    strides = dense_strides(axes[::-1] if order == "F" else axes, shape)
+    return [strides[axis] for axis in axes]
 
 
 def layout_of(strides: Strides) -> Labels:

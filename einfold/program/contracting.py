@@ -7,13 +7,13 @@ from typing import Any, cast
 import numpy as np
 
 from einfold.errors import ShapeError, TraceError
-from einfold.options import DEFAULTS, ByLabel, Options, read_options
+from einfold.options import DEFAULTS, ByLabel, Options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, read_dtype, working_dtype
 from einfold.planner.form import Form
 from einfold.planner.order.goal import Goal
 from einfold.planner.order.paths import path_from_tree
-from einfold.planner.order.search import choose_order, read_strategy
+from einfold.planner.order.search import choose_order, read_options_and_strategy
 from einfold.planner.parse import Equation, parse
 from einfold.program.checks import read_axes
 from einfold.program.graph import Step, repeat
@@ -37,10 +37,9 @@ def einsum(
     if out is not None or not all(
         value is _USUAL.get(name, ...) for name, value in options.items()
     ):
-        checked = read_options(options)
+        checked = read_options_and_strategy(options)
         if out is not None or checked.is_watched:
             raise TraceError("einsum takes none of out, executor and progress with a traced value")
-        checked = checked._replace(optimize=read_strategy(checked.optimize))
     forms = tuple([x.form for x in operands])
     step, wanted = _bound(equation, forms, None if dtype is None else read_dtype(dtype), checked)
     if wanted != forms:

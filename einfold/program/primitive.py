@@ -12,6 +12,7 @@ import numpy as np
 
 from einfold.errors import ShapeError, TraceError
 from einfold.executor.backend import Array
+from einfold.planner.bind import MOST_AXES
 from einfold.planner.form import Form
 from einfold.planner.order.graph import Tree
 from einfold.program.tracer import Tracer, as_tracer
@@ -24,7 +25,6 @@ RULES = {
 }
 """The manifest's columns, and the method that each is read from."""
 PRIMITIVES: dict[str, type["Primitive"]] = {}
-_MOST_AXES = 64  # NumPy's limit.
 
 
 class Lack(NamedTuple):
@@ -163,8 +163,8 @@ def checked_form(primitive: Primitive, *operands: Form) -> Form:
 def require_possible(form: Form, owner: str) -> Form:
     """Raise unless an array can have this form. Even an empty one's strides must fit 64 bits."""
     shape, dtype = form
-    if len(shape) > _MOST_AXES:
-        raise ShapeError(f"{owner} has {len(shape)} axes; an array can have {_MOST_AXES}")
+    if len(shape) > MOST_AXES:
+        raise ShapeError(f"{owner} has {len(shape)} axes; an array can have {MOST_AXES}")
     if min(shape, default=0) < 0 or prod(filter(None, shape)) * dtype.itemsize >= 2**63:
         raise ShapeError(f"{owner} has shape {shape}, which no array can have")
     return form

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einfold.errors import DTypeError, ShapeError
+from einfold.planner.bind import MOST_AXES
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.form import Form
 
@@ -32,7 +33,6 @@ SAFETENSORS_CODES = {
     "complex64": "C64",
     "complex128": "F64",  # The format has no code for it: it travels as pairs.
 }
-MOST_AXES = 64  # NumPy's limit.
 CHUNK_BYTES = 2**20  # Long enough to hide the cost of a send, short enough to stay in cache.
 
 

@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einfold.errors import DTypeError, LimitError, RequestError, ShapeError
+from einfold.planner.bind import MOST_AXES
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
-from einfold.schemas.forms import MOST_AXES, HostArray, form_of, write_form
+from einfold.schemas.forms import HostArray, form_of, write_form
 
 Text: TypeAlias = bytes | bytearray
 

@@ -8,10 +8,10 @@ import sys
 from functools import lru_cache
 
 from einfold.executor.backend import Shortcut
+from einfold.planner.bind import MOST_AXES
 from einfold.planner.parse import Equation
 
 _KITS = f"{__package__}.kits"
-_MOST_AXES = 64  # Of a NumPy array.
 
 
 def draft_for(equation: Equation) -> Shortcut | None:
@@ -24,7 +24,7 @@ def _draft(equation: Equation) -> Shortcut | None:
     from einfold.executor.cpu import kits
 
     tensors = (*equation.terms, equation.output)
-    if len(tensors) != 3 or len(equation.output) > _MOST_AXES:
+    if len(tensors) != 3 or len(equation.output) > MOST_AXES:
         return None
     a, b, c = axes = [{label: axis for axis, label in enumerate(term)} for term in tensors]
     if (

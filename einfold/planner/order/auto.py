@@ -11,7 +11,7 @@ from einfold.planner.order import greedy, spectral
 from einfold.planner.order.budget import Budget
 from einfold.planner.order.exact import SECONDS_PER_SPLIT, cheapest_tree, exact_effort
 from einfold.planner.order.foreign import ask_opt_einsum
-from einfold.planner.order.goal import Goal, Order, Report
+from einfold.planner.order.goal import Goal, Order, SearchReport
 from einfold.planner.order.graph import Graph, Tree
 from einfold.planner.order.refine import refine
 from einfold.planner.order.simmer import SPLITS_PER_MOVE, simmer
@@ -43,7 +43,7 @@ _LATER_SECONDS_PER_OPERAND = 3e-4
 _MOST_LATER_SHARE = 0.25
 
 
-def auto_order(network: Network, goal: Goal, workers: int, report: Report | None) -> Order:
+def auto_order(network: Network, goal: Goal, workers: int, report: SearchReport | None) -> Order:
     """Search for longer the more the contraction costs."""
     fitter, count = Fitter(network, goal), len(network.operands)
     graph = fitter.graph
@@ -76,7 +76,9 @@ def auto_order(network: Network, goal: Goal, workers: int, report: Report | None
     return min(order, _annealed(fitter, order, goal, budget), key=fitter.rank)
 
 
-def annealed_order(network: Network, goal: Goal, workers: int, report: Report | None) -> Order:
+def annealed_order(
+    network: Network, goal: Goal, workers: int, report: SearchReport | None
+) -> Order:
     """Search for `goal.time_limit`, or else for a fixed number of moves."""
     seconds, count = inf if goal.time_limit else _ANNEAL_SECONDS, len(network.operands)
     budget = Budget(lambda _: seconds, _time_to_search(goal, count), workers, report)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from einfold.planner.order.goal import Report
+from einfold.planner.order.goal import SearchReport
 
 _Result = TypeVar("_Result")
 
@@ -25,7 +25,7 @@ class Budget:
         earned: Callable[[float], float],
         time_limit: float,
         workers: int,
-        report: Report | None,
+        report: SearchReport | None,
     ) -> None:
         """`earned` gives the nominal seconds that a contraction is worth, from log2 of its cost."""
         self._earned, self._workers, self._report = earned, workers, report

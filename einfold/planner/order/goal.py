@@ -6,7 +6,7 @@ from typing import NamedTuple
 from einfold.planner.bind import Labels
 from einfold.planner.order.graph import Tree
 
-Report = Callable[[float, float], None]
+SearchReport = Callable[[float, float], None]
 """Takes the share of a search that is done, and log2 of the best cost so far."""
 
 

@@ -11,7 +11,7 @@ from einfold.options import Options, read_options
 from einfold.planner.bind import Network
 from einfold.planner.order.auto import annealed_order, auto_order
 from einfold.planner.order.foreign import ask_opt_einsum
-from einfold.planner.order.goal import Goal, Order, Report
+from einfold.planner.order.goal import Goal, Order, SearchReport
 from einfold.planner.order.graph import graph_of
 from einfold.planner.order.greedy import greedy_tree, growth
 from einfold.planner.order.paths import read_path, tree_from_path
@@ -47,7 +47,11 @@ def read_strategy(optimize: Any) -> Hashable:
 
 
 def choose_order(
-    network: Network, strategy: Any, goal: Goal, workers: int = 1, report: Report | None = None
+    network: Network,
+    strategy: Any,
+    goal: Goal,
+    workers: int = 1,
+    report: SearchReport | None = None,
 ) -> Order:
     """The order that a strategy from `read_strategy` gives, sliced to fit the goal."""
     count = len(network.operands)

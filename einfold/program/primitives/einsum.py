@@ -17,7 +17,7 @@ from einfold.planner.bind import bind
 from einfold.planner.dtypes import is_half, working_dtype
 from einfold.planner.form import Form
 from einfold.planner.order.paths import Path, tree_from_path
-from einfold.planner.order.search import read_strategy
+from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import parse
 from einfold.program.checks import same_dtype
 from einfold.program.primitive import ZERO, Machine, Planner, Primitive, Tangent
@@ -218,7 +218,7 @@ def require_stored(options: Mapping[str, Any]) -> None:
             raise OptionError(
                 f"a program takes no option {name!r} here; it takes {', '.join(STORED_OPTIONS)}"
             )
-    read_strategy(read_options(options).optimize)
+    read_options_and_strategy(options)
 
 
 def _with(operands: Sequence[Tracer], position: int, operand: Tracer) -> list[Tracer]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from einfold.executor.cpu import records
 from einfold.executor.cpu.kernels.emit import Function, Word
-from einfold.executor.cpu.kernels.pairs import FIRST, MOST_AXES, SECOND, Axis, Group
+from einfold.executor.cpu.kernels.pairs import FIRST, SECOND, Axis, Group
 from einfold.executor.cpu.records import (
     NEST_BYTES,
     TILES_ROW,
@@ -31,6 +31,7 @@ from einfold.executor.cpu.records import (
     Tiles,
     size_of,
 )
+from einfold.planner.bind import MOST_AXES
 from einfold.planner.cpu.machine import CYCLES_WORTH_THE_GIL
 
 _ENTRY = size_of(Entry)

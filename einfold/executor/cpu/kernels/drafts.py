@@ -23,7 +23,6 @@ from einfold.executor.cpu.kernels.objects import read_array, tuple_item
 from einfold.executor.cpu.kernels.pairs import (
     AXIS_BYTES,
     FIRST,
-    MOST_AXES,
     SECOND,
     Axis,
     Group,
@@ -31,6 +30,7 @@ from einfold.executor.cpu.kernels.pairs import (
     read_group,
 )
 from einfold.executor.cpu.records import WORD, Field, Kit, Pair, size_of
+from einfold.planner.bind import MOST_AXES
 from einfold.planner.cpu import light
 from einfold.planner.cpu.machine import CYCLES_WORTH_WAKING
 

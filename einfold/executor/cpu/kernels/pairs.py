@@ -9,7 +9,6 @@ from einfold.executor.cpu.kernels.emit import Function, Word
 from einfold.executor.cpu.kernels.objects import read_array
 from einfold.executor.cpu.records import WORD, Entry, Field, Label, size_of
 
-MOST_AXES = 64  # Of a NumPy array.
 _MOST_POSITIONS = 2**20  # Of a group. No product of three overflows.
 
 
