@@ -3,17 +3,32 @@ from pathlib import Path
 
 import pytest
 
+from tests.serving import Server
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ADDRESS = "http://localhost:8000"
+
+
+def code_on(page):
+    return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8")))
 
 
 @pytest.mark.parametrize(
-    "name", ["api", "integrations", "orders", "plans", "programs", "start", "windows"]
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.gpu] * ("cupy" in code_on(page)))
+        for page in PAGES
+        if code_on(page)
+    ],
 )
-def test_the_examples_on_a_page_run(name):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text("utf-8"))
-    assert blocks
-    exec("\n".join(blocks), {})
+def test_the_examples_on_a_page_run(page, tmp_path):
+    code = code_on(page)
+    if ADDRESS in code:
+        with Server(tmp_path) as server:
+            exec(code.replace(ADDRESS, server.url), {})
+    else:
+        exec(code, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

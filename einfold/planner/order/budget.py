@@ -1,7 +1,6 @@
 """How much searching is left, and the threads that do it."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from math import inf
 from time import perf_counter
 from typing import TypeVar
@@ -60,6 +59,8 @@ class Budget:
 
     def run(self, jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """Share out the jobs, while this thread keeps time and reports."""
+        from concurrent.futures import ThreadPoolExecutor, wait  # It takes 6 ms.
+
         with ThreadPoolExecutor(self._workers, "einfold-order") as pool:
             try:
                 waiting = futures = [pool.submit(job) for job in jobs]

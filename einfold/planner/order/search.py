@@ -9,13 +9,11 @@ import numpy as np
 from einfold.errors import ArgumentError
 from einfold.options import Options, read_options
 from einfold.planner.bind import Network
-from einfold.planner.order.auto import annealed_order, auto_order
 from einfold.planner.order.foreign import ask_opt_einsum
 from einfold.planner.order.goal import Goal, Order, SearchReport
 from einfold.planner.order.graph import graph_of
 from einfold.planner.order.greedy import greedy_tree, growth
 from einfold.planner.order.paths import read_path, tree_from_path
-from einfold.planner.order.slicing import Fitter
 from einfold.planner.plan import Plan, SavedOrder, saved_order
 
 
@@ -71,8 +69,13 @@ def choose_order(
     elif strategy is False or count < 3:
         order = Order(tree_from_path([range(count)], count))
     else:
+        # A script that multiplies two matrices should not wait for the searches to load.
+        from einfold.planner.order.auto import annealed_order, auto_order
+
         search = auto_order if strategy == "auto" else annealed_order
         return search(network, goal, workers, report)
     if goal.max_size is None or network.is_empty:
         return order
+    from einfold.planner.order.slicing import Fitter
+
     return Fitter(network, goal).slice(order)
