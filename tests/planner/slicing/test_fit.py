@@ -158,7 +158,7 @@ def test_einsum_slices_to_fit_a_small_device(monkeypatch):
 def test_a_saved_plan_keeps_its_slices_without_a_search(monkeypatch):
     equation, shapes = lattice(3, 7)
     plan = einfold.plan(equation, *shapes, memory_limit=4000)
-    monkeypatch.setattr("einfold.planner.order.search.auto_order", None)
+    monkeypatch.setattr("einfold.planner.order.auto.auto_order", None)
     for saved in (plan, json.loads(json.dumps(plan.to_dict()))):
         assert einfold.plan(equation, *shapes, optimize=saved).to_dict() == plan.to_dict()
     assert plan.slice_count > 1
