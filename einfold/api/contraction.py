@@ -116,10 +116,7 @@ class Contraction:
 
     def _contract(self, arrays: Sequence[Array], out: Any) -> Any:
         blueprint = self._blueprint
-        self._check_operands(arrays)
-        home = common_device(arrays) if arrays else blueprint.home
-        if out is not None:
-            self._check_out(out, home)
+        home = self._check_call(arrays, out)
         output = blueprint.network.output
         is_view = blueprint.rearranges and arrays and len(set(output)) == len(output)
         device = home if is_view else blueprint.backend.device
@@ -149,6 +146,14 @@ class Contraction:
         """Whether host operands go to the GPU piece by piece."""
         forms, aligned = tuple(map(form_of, arrays)), tuple(map(is_aligned, arrays))
         return not isinstance(self._recipe_for(forms, aligned, None, True), Recipe)
+
+    def _check_call(self, arrays: Sequence[Array], out: Any) -> Device:
+        """Returns where the operands live, which is where the result must."""
+        self._check_operands(arrays)
+        home = common_device(arrays) if arrays else self._blueprint.home
+        if out is not None:
+            self._check_out(out, home)
+        return home
 
     def _check_operands(self, arrays: Sequence[Array]) -> None:
         if len(arrays) != len(self._forms):

@@ -11,7 +11,7 @@ from einfold.api.blueprint import Blueprint, draw_up
 from einfold.api.constants import fold
 from einfold.api.contraction import Contraction, deliver
 from einfold.api.intake import convert
-from einfold.api.placement import common_device, move
+from einfold.api.placement import move
 from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array, ArrayForm, dense_form
 from einfold.lazy import lazy
@@ -67,10 +67,7 @@ class Normalized(Contraction):
 
     def _contract(self, arrays: Sequence[Array], out: Any) -> Any:
         blueprint = self._blueprint
-        self._check_operands(arrays)
-        home = common_device(arrays) if arrays else blueprint.home
-        if out is not None:
-            self._check_out(out, home)
+        home = self._check_call(arrays, out)
         result = _as_array(self._sums(*arrays))
         given = self._constants | dict(zip(blueprint.variables, arrays))
         weights = []
