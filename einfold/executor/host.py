@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from einfold.executor import cgroups
 from einfold.planner.cpu.machine import AVX2, AVX512, GENERIC, MOST_WORKERS, NEON, Isa
 
 _THREAD_SETTINGS = (
@@ -35,8 +36,9 @@ _USUAL_CACHE_BYTES = 2**19
 
 
 def memory_bytes() -> int:
-    """The size of main memory."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """The size of main memory, or the part of it that a container or a batch system allows."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(group.limit for group in cgroups.memory_limits())])
 
 
 def cache_folder() -> Path:
@@ -71,10 +73,7 @@ def _thread_limit() -> int:
         if outermost.isdecimal() and int(outermost):
             return min(int(outermost), MOST_WORKERS)
     # A container may see every core of its host and yet have the time of only a few.
-    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        return min(-(-quota // period), MOST_WORKERS)
-    return MOST_WORKERS
+    return min([MOST_WORKERS, *cgroups.core_limits()])
 
 
 @cache

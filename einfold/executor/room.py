@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from einfold.executor import cgroups
 from einfold.executor.backend import Backend
 
 _TOO_LITTLE_TO_ASK = 2**26  # Bytes. No limit that the device sets is lower.
@@ -31,13 +32,10 @@ def _free_on_gpu(backend: Backend) -> float:
 
 
 def _free_on_host() -> float:
-    """The least of what the system, a container and an address-space limit leave, on Linux."""
-    free = [float("inf")]
+    """The least of what the system, control groups and an address-space limit leave, on Linux."""
+    free = [float("inf"), *(group.limit - group.used for group in cgroups.memory_limits())]
     with suppress(OSError, ValueError):
         free.append(_field("/proc/meminfo", "MemAvailable:") * 1024)
-    with suppress(OSError, ValueError):  # Without a limit, the file says "max".
-        most = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free.append(most - _field("/sys/fs/cgroup/memory.stat", "anon"))
     with suppress(OSError, ValueError):
         most = _field("/proc/self/limits", "space")
         free.append(most - _field("/proc/self/status", "VmSize:") * 1024)
