@@ -4,7 +4,7 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from math import inf
+from math import inf, log10
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -19,6 +19,9 @@ CHOICES = {
     "casting": ("no", "equiv", "safe", "same_kind", "unsafe"),
     "semiring": ("sum-product", "max-plus", "min-plus", "max-times", "log"),
 }
+# A larger limit counts as this one, since the searches compute in floats, which end at 2**1024.
+_LARGEST_COUNT = 2**960
+_LONGEST_SECONDS = 2**31 - 1  # 68 years, and the most that every system's timers take.
 _BOUNDARIES = ("zero", "clamp")
 _BYTES = re.compile(r"(\d+\.?\d*|\.\d+)(e\+?\d\d?)? *(?:([kmgtp])(i?))?b?", re.ASCII)
 
@@ -70,9 +73,16 @@ def read_options(given: Mapping[str, Any]) -> Options:
             value = value.upper() if isinstance(value, str) else "K" if value is None else value
         if name in CHOICES and not (isinstance(value, str) and value in CHOICES[name]):
             choices = ", ".join(map(repr, CHOICES[name]))
-            raise OptionError(f"{name} must be one of {choices}, not {given[name]!r}")
+            raise OptionError(f"{name} must be one of {choices}, not {_shown(given[name])}")
         checked[name] = _READERS[name](value) if name in _READERS else value
     return Options(**checked)
+
+
+def _shown(value: Any) -> str:
+    """A value for a message, in a few dozen characters."""
+    if isinstance(value, int) and value.bit_length() > 128:  # Python prints 4,300 digits at most.
+        return f"about {'-' * (value < 0)}1e{log10(abs(value)):.0f}"
+    return reprlib.repr(value)
 
 
 def _read_sizes(sizes: Any) -> ByLabel:
@@ -80,7 +90,9 @@ def _read_sizes(sizes: Any) -> ByLabel:
         raise ArgumentError(f"sizes must map labels to integers, not be a {type(sizes).__name__}")
     for label, size in (sizes or {}).items():
         if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
-            raise OptionError(f"sizes gives {label!r} the size {size!r}, which is not a length")
+            raise OptionError(
+                f"sizes gives {label!r} the size {_shown(size)}, which is not a length"
+            )
     return ByLabel((label, int(size)) for label, size in (sizes or {}).items())
 
 
@@ -89,11 +101,13 @@ def _read_boundary(boundary: Any) -> str | ByLabel:
         return boundary
     if not isinstance(boundary, Mapping):
         raise OptionError(
-            f"boundary must be 'zero', 'clamp', 'normalize' or a mapping, not {boundary!r}"
+            f"boundary must be 'zero', 'clamp', 'normalize' or a mapping, not {_shown(boundary)}"
         )
     for label, kind in boundary.items():
         if not isinstance(kind, str) or kind not in _BOUNDARIES:
-            raise OptionError(f"the boundary of {label!r} must be 'zero' or 'clamp', not {kind!r}")
+            raise OptionError(
+                f"the boundary of {label!r} must be 'zero' or 'clamp', not {_shown(kind)}"
+            )
     return ByLabel(boundary)
 
 
@@ -101,19 +115,22 @@ def _read_positive(name: str, unit: str, value: Any) -> Any:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise ArgumentError(f"{name} must be a number of {unit}, not {reprlib.repr(value)}")
+        raise ArgumentError(f"{name} must be a number of {unit}, not {_shown(value)}")
     if value <= 0 or not value < inf:
-        raise OptionError(f"{name} must be positive and finite, not {reprlib.repr(value)}")
+        raise OptionError(f"{name} must be positive and finite, not {_shown(value)}")
     return value
 
 
 def _read_count(name: str, unit: str, value: Any) -> int | None:
-    return None if _read_positive(name, unit, value) is None else max(int(value), 1)
+    if _read_positive(name, unit, value) is None:
+        return None
+    return min(max(int(value), 1), _LARGEST_COUNT)
 
 
-def _read_time_limit(seconds: Any) -> float | None:
-    seconds = _read_positive("time_limit", "seconds", seconds)
-    return None if seconds is None else float(min(seconds, 2**63))
+def read_seconds(name: str, seconds: Any) -> float | None:
+    """A positive time, or None for no limit."""
+    seconds = _read_positive(name, "seconds", seconds)
+    return None if seconds is None else float(min(seconds, _LONGEST_SECONDS))
 
 
 def _read_memory_limit(limit: Any) -> int | None:
@@ -122,7 +139,7 @@ def _read_memory_limit(limit: Any) -> int | None:
         if not match:
             raise OptionError(
                 "memory_limit must be a number of bytes, or a size such as '2GiB' or '500 MB', "
-                f"not {reprlib.repr(limit)}"
+                f"not {_shown(limit)}"
             )
         digits, exponent, prefix, is_binary = match.groups("")
         power = "kmgtp".index(prefix) + 1 if prefix else 0
@@ -132,9 +149,9 @@ def _read_memory_limit(limit: Any) -> int | None:
 
 def _read_seed(seed: Any) -> int:
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
-        raise ArgumentError(f"seed must be an integer, not {reprlib.repr(seed)}")
+        raise ArgumentError(f"seed must be an integer, not {_shown(seed)}")
     if int(seed or 0) < 0:
-        raise OptionError(f"seed must not be negative, but is {reprlib.repr(seed)}")
+        raise OptionError(f"seed must not be negative, but is {_shown(seed)}")
     return int(seed or 0)
 
 
@@ -149,7 +166,7 @@ def _read_executor(executor: Any) -> Any:
 def _read_progress(progress: Any) -> Progress:
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise ArgumentError(
-            f"progress must be True or a function of (done, total), not {reprlib.repr(progress)}"
+            f"progress must be True or a function of (done, total), not {_shown(progress)}"
         )
     return False if progress is None else progress
 
@@ -157,7 +174,7 @@ def _read_progress(progress: Any) -> Progress:
 _READERS: dict[str, Callable[[Any], Any]] = {
     "sizes": _read_sizes,
     "boundary": _read_boundary,
-    "time_limit": _read_time_limit,
+    "time_limit": partial(read_seconds, "time_limit"),
     "seed": _read_seed,
     "memory_limit": _read_memory_limit,
     "max_size": partial(_read_count, "max_size", "elements"),

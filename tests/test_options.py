@@ -41,3 +41,11 @@ def test_a_bad_value_is_refused_by_its_options_name(name, values):
     for value in values:
         with pytest.raises((einfold.OptionError, einfold.ArgumentError), match=name):
             einfold.einsum("i,i", [1], [1], **{name: value})
+
+
+@pytest.mark.parametrize("name", ["memory_limit", "max_size", "seed"])
+def test_a_number_of_any_size_is_taken_or_refused_in_a_short_message(name):
+    call = ("ij,jk,kl->il", (9, 2), (2, 9), (9, 2))
+    assert einfold.plan(*call, time_limit=0.01, **{name: 10**5000}).multiply_adds == 72
+    with pytest.raises(einfold.OptionError, match=rf"{name}.* about -1e5000$"):
+        einfold.plan(*call, **{name: -(10**5000)})
