@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from urllib.request import Request, urlopen
+from urllib.request import ProxyHandler, Request, build_opener
 
 CONTEXT = Path(__file__).parent.parent
 IMAGE_PATHS = re.compile(r"""(?<=[\s"=])/(?=(src|opt|data)\b)""")
@@ -60,8 +60,9 @@ def check(variables, instructions, root):
     def call(method, path, document=None):
         headers = {"authorization": "Bearer replay", "content-type": "application/json"}
         body = document and json.dumps(document).encode()
-        with urlopen(Request(f"http://127.0.0.1:{port}{path}", body, headers, method=method)) as r:
-            return r.read()
+        request = Request(f"http://127.0.0.1:{port}{path}", body, headers, method=method)
+        with build_opener(ProxyHandler({})).open(request) as reply:
+            return reply.read()
 
     for is_restart in (False, True):
         assert not is_healthy()

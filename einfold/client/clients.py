@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Coroutine
 from functools import wraps
+from math import inf
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
 import httpx
@@ -12,6 +13,7 @@ from einfold.client.exchange import Session, Steps
 from einfold.client.operations import Ticket
 from einfold.client.pools import AsyncPools, BlockingPools
 from einfold.errors import OptionError
+from einfold.options import read_seconds
 
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
@@ -101,9 +103,15 @@ class _BaseClient:
         token = token and token.strip()
         if token and not (token.isascii() and token.isprintable()):
             raise OptionError("token must be printable ASCII")
+        if token and (address.username or address.password):
+            raise OptionError(
+                "the URL has a user name or a password, which would take the token's place in the "
+                "Authorization header; give only one of them"
+            )
+        timeout = read_seconds("timeout", None if timeout == inf else timeout)
         connect = min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
         self._subject = Session(
-            self._open(),
+            self._open(address.host),
             str(address.copy_with(query=None, fragment=None)).rstrip("/"),
             {"authorization": f"Bearer {token}"} if token else {},
             httpx.Timeout(timeout, connect=connect).as_dict(),

@@ -48,5 +48,5 @@ class Progress:
     @classmethod
     def _read(cls, info: dict[str, Any]) -> Self:
         error = info["error"] and info["error"]["detail"]
-        slices = {name: info[name] for name in ("slices_done", "slice_count") if name in info}
-        return cls(info["state"], info["fraction"], info["attempts"], error, **slices)
+        slices = info["slices_done"], info["slice_count"]
+        return cls(info["state"], info["fraction"], info["attempts"], error, *slices)

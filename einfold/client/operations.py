@@ -155,9 +155,9 @@ def job_result(
                 break
             waited = monotonic() - start
             if timeout is not None and waited >= timeout:
-                raise DeadlineError(f"job {ticket.id} is still {now.state} after {timeout:g} s")
+                raise DeadlineError(f"job {ticket.id} is still {now.state} after {waited:.3g} s")
             pause = min(max(waited / 10, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
-            yield Pause(pause if timeout is None else min(pause, timeout - waited))
+            yield Pause(pause if timeout is None else min(pause + waited, timeout) - waited)
     request = Request("GET", f"{ticket.path}/result", accept=BINARY)
     return _results((yield from send(ticket.session, request, progress)).body, ticket.delivery)
 

@@ -6,8 +6,11 @@ inherits is left alone, because closing a pool takes a lock that a thread of the
 
 import asyncio
 import os
+import socket
 import weakref
 from collections.abc import AsyncGenerator
+from ipaddress import ip_address
+from typing import Any
 
 import httpx
 
@@ -15,8 +18,12 @@ from einfold.errors import RequestError
 
 
 class _Pools:
-    def __init__(self) -> None:
-        self._tls = httpx.create_ssl_context()  # It is slow to make, so the pools share it.
+    def __init__(self, host: str) -> None:
+        self._options: dict[str, Any] = {
+            "verify": httpx.create_ssl_context(),  # It is slow to make, so the pools share it.
+            # A proxy would see the token, and would pass the request to its own machine.
+            "trust_env": not _is_this_machine(host),
+        }
         self._is_closed = False
 
     def _require_open(self) -> None:
@@ -27,15 +34,15 @@ class _Pools:
 
 
 class BlockingPools(_Pools):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, host: str) -> None:
+        super().__init__(host)
         self._by_process: dict[int, httpx.Client] = {}
         weakref.finalize(self, _close_own, self._by_process)  # Once the client's jobs are gone too.
 
     def current(self) -> httpx.Client:
         self._require_open()
         pools, process = self._by_process, os.getpid()
-        return pools.get(process) or pools.setdefault(process, httpx.Client(verify=self._tls))
+        return pools.get(process) or pools.setdefault(process, httpx.Client(**self._options))
 
     def close(self) -> None:
         self._is_closed = True
@@ -43,8 +50,8 @@ class BlockingPools(_Pools):
 
 
 class AsyncPools(_Pools):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, host: str) -> None:
+        super().__init__(host)
         self._by_loop: dict[
             tuple[int, asyncio.AbstractEventLoop], tuple[httpx.AsyncClient, AsyncGenerator[None]]
         ] = {}
@@ -56,7 +63,7 @@ class AsyncPools(_Pools):
             for process, loop in list(self._by_loop):
                 if loop.is_closed():
                     self._by_loop.pop((process, loop), None)
-            pool = httpx.AsyncClient(verify=self._tls)
+            pool = httpx.AsyncClient(**self._options)
             self._by_loop[key] = pool, (lifetime := _lifetime(pool))
             await anext(lifetime)
         return self._by_loop[key][0]
@@ -65,6 +72,19 @@ class AsyncPools(_Pools):
         self._is_closed = True
         if own := self._by_loop.pop((os.getpid(), asyncio.get_running_loop()), None):
             await own[1].aclose()
+
+
+def _is_this_machine(host: str) -> bool:
+    """By its spelling alone, in any form that the resolver takes, such as 127.1 or 0.0.0.0."""
+    if host.removesuffix(".").rpartition(".")[2] == "localhost":
+        return True
+    try:
+        (*_, (text, *_)), *_ = socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)
+    except (OSError, UnicodeError):
+        return False
+    address = ip_address(text)
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
 
 
 def _close_own(pools: dict[int, httpx.Client]) -> None:

@@ -22,14 +22,22 @@ NESTING = MOST_AXES + 8
 """Enough for the nested list of any array, inside a request."""
 
 _NON_FINITE = {"nan", "inf", "-inf"}
+_EXACT_BELOW = 2**53  # From here on, neighbouring integers are read as the same float.
 _NUMBERS_PER_CHUNK = 4096  # A few milliseconds of holding the interpreter's lock.
 
-write_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_write_document = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _write_numbers = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class _Named(float):
     """`Infinity` or `NaN`, as Python writes them. Any other infinite float has overflowed."""
+
+
+def write_json(document: Any) -> str:
+    try:
+        return _write_document(document)
+    except ValueError as error:  # Python neither writes nor reads an integer of over 4,300 digits.
+        raise RequestError(f"a number cannot be written as JSON: {error}") from None
 
 
 def read_json(text: Text, owner: str, max_nesting: int = NESTING) -> Any:
@@ -76,6 +84,11 @@ def array_from_lists(data: Any, owner: str, dtype: DType | None = None) -> HostA
     array = np.array(values.tolist()).reshape(cells.shape)
     if array.dtype == object:
         raise DTypeError(f"{owner} has an integer that does not fit 64 bits")
+    if array.dtype.kind == "f" and array.reshape(-1).tolist() != values.tolist():
+        raise DTypeError(
+            f"{owner} has integers past int64, which NumPy would round to float64; "
+            'give it as {"shape", "dtype", "data"}'
+        )
     return array
 
 
@@ -114,7 +127,14 @@ def _numbers(cells: HostArray, owner: str) -> tuple[HostArray, set[type]]:
 
 
 def _convert(values: HostArray, kinds: set[type], dtype: DType, owner: str) -> HostArray:
-    """Floats are rounded to the dtype. Any other loss is an error."""
+    """A floating dtype rounds the numbers. Any other loss is an error."""
+    if dtype.kind in "iu" and float in kinds:
+        for value in values:
+            if type(value) is float and _EXACT_BELOW <= abs(value) < 2**64:
+                raise DTypeError(
+                    f"{owner} has about {value:g}, which may have lost digits as a float; "
+                    f"for {dtype}, write it with no point and no exponent"
+                )
     try:
         if dtype.kind in "biu":
             array = np.array(values.tolist(), dtype)

@@ -10,7 +10,7 @@ from einfold.api.compile import compile, plan
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
 from einfold.api.placement import Device, choose_backend, is_cupy, move
-from einfold.errors import LimitError
+from einfold.errors import LimitError, RequestError
 from einfold.executor.backend import Array
 from einfold.options import Options
 from einfold.planner.dtypes import DType
@@ -68,7 +68,7 @@ def plan_as_json(spec: Spec) -> bytes:
     data = _from_forms(plan, spec).to_dict()
     try:
         return write_json(data).encode()
-    except ValueError:  # Python neither writes nor reads an integer of over 4,300 digits.
+    except RequestError:
         raise LimitError(
             "the plan's cost has too many digits to write, and is past max_job_multiply_adds",
             "max_job_multiply_adds",

@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -215,3 +215,51 @@ def test_importing_einfold_loads_nothing_of_the_service():
 def test_a_malformed_host_is_refused_before_any_connection(url):
     with pytest.raises(einfold.OptionError, match="url must be"):
         einfold.Client(url)
+
+
+@pytest.fixture
+def proxied(monkeypatch):
+    """The requests that reach the proxy which the environment names."""
+    with scripted((200, {}, b'{"tensors": []}')) as (proxy, requests):
+        for name in ("http_proxy", "all_proxy"):
+            monkeypatch.setenv(name, proxy._subject.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        yield requests
+
+
+@pytest.mark.parametrize("host", ["localhost", "LOCALHOST", "127.0.0.1", "127.1"])
+def test_a_token_for_this_machine_goes_through_no_proxy(server, proxied, host):
+    url = f"http://{host}:{server.port}"
+
+    async def use():
+        async with einfold.AsyncClient(url, "secret") as remote:
+            return await remote.tensors()
+
+    with einfold.Client(url, "secret") as client:
+        for call in (client.tensors, lambda: asyncio.run(use())):
+            with suppress(
+                einfold.AccessError
+            ):  # The server itself does not know 127.1 as its name.
+                call()
+    assert proxied == []
+
+
+def test_another_machine_is_reached_through_the_proxy(proxied):
+    with einfold.Client("http://einfold.invalid") as client:
+        assert client.tensors() == []
+    assert len(proxied) == 1
+
+
+@pytest.mark.parametrize("user", ["ada:hunter2", "hunter2", ":hunter2"])
+def test_a_password_in_the_url_cannot_replace_the_token(user):
+    with pytest.raises(einfold.OptionError, match="token's place") as caught:
+        einfold.Client(f"http://{user}@localhost:8000", "secret")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_huge_numbers_are_taken_or_refused_with_their_cause(server):
+    with einfold.Client(server.url, timeout=10**400) as client:
+        assert client.submit("i->", [1, 2], backend="numpy").result(timeout=10**400) == 3
+        with pytest.raises(einfold.RequestError, match="digits"):
+            client.plan("i", (10**5000,))

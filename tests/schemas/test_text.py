@@ -69,3 +69,13 @@ def test_nesting_is_allowed_up_to_the_limit_and_no_further():
     assert read_json(b"[[[[1]]], []]", "x", 4) == [[[[1]]], []]
     with pytest.raises(einfold.LimitError, match="max_nesting=3"):
         read_json(b"[[[[1]]], []]", "x", 3)
+
+
+def test_an_integer_loses_no_digits_on_its_way_through_a_float():
+    with pytest.raises(einfold.DTypeError, match="past int64"):
+        array_from_lists([2**63 + 1, -1], "x")
+    form = Form((1,), np.dtype("i8"))
+    with pytest.raises(einfold.DTypeError, match="no point"):
+        array_from_flat(read_json(b"[9007199254740993.0]", "x"), form, "x")
+    assert array_from_flat(read_json(b"[9007199254740993]", "x"), form, "x") == 2**53 + 1
+    assert array_from_flat(read_json(b"[1e15]", "x"), form, "x") == 10**15
