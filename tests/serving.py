@@ -50,7 +50,9 @@ class Server:
         self._settings = settings
         self._clients = ExitStack()
         self.start()
-        self.http = self._clients.enter_context(httpx.Client(base_url=self.url, timeout=60))
+        self.http = self._clients.enter_context(
+            httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        )
         self.client = self.connect()
 
     def start(self, **changes):
@@ -104,11 +106,12 @@ class Server:
         return psutil.Process(self.process.pid).children()
 
     @contextmanager
-    def partial_request(self, method, path, body, sent):
+    def partial_request(self, method, path, body, sent, token=None):
         """A connection on which only the first `sent` bytes of a binary body have gone."""
         with socket.create_connection(("127.0.0.1", self.port), timeout=60) as connection:
             head = (
                 f"{method} {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n"
+                f"authorization: Bearer {token}\r\n"
                 "content-type: application/octet-stream\r\nconnection: close\r\n\r\n"
             )
             connection.sendall(head.encode() + body[:sent])

@@ -17,12 +17,11 @@ from numpy.lib.stride_tricks import as_strided
 from einfold.errors import ArgumentError, DTypeError, EinfoldError
 from einfold.executor.backend import dense_form
 from einfold.planner.form import Form
-from einfold.schemas.binary import PREFIX_BYTES, header_length, read_header
+from einfold.schemas.binary import LONGEST_HEADER, PREFIX_BYTES, header_length, read_header
 from einfold.schemas.forms import SAFETENSORS_CODES, HostArray, checked_form
 from einfold.schemas.text import read_json
 
 _ZIP = b"PK"
-_LONGEST_HEADER = 100_000_000  # The limit of the safetensors format.
 _CODES = set(SAFETENSORS_CODES.values())
 _NAMES_SHOWN = 8
 _DAMAGE = (ValueError, EOFError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -101,7 +100,7 @@ def contents(path: str) -> _Contents:
         if start.startswith(npy.MAGIC_PREFIX):
             form, order = _npy_header(file, size)
             return {"": _mapped(path, file.tell(), form, order)}
-        if start[PREFIX_BYTES:] == b"{" and header_length(start) <= _LONGEST_HEADER:
+        if start[PREFIX_BYTES:] == b"{" and header_length(start) <= LONGEST_HEADER:
             return _safetensors(path, file, size)
         if start.startswith(_ZIP):
             return _npz(path)

@@ -14,6 +14,7 @@ from einfold.cli.inputs import FileError, contents, explaining, file_of
 from einfold.planner.dtypes import DType
 from einfold.schemas.binary import Encoded, sole_header
 from einfold.schemas.forms import SAFETENSORS_CODES, HostArray, form_of
+from einfold.server.disk import sync
 
 _KEY = "result"
 _SAFETENSORS = ".safetensors"
@@ -51,7 +52,7 @@ def write(path: Path, result: HostArray) -> None:
     with explaining(path, "write"), _temporary_beside(path) as file:
         _WRITERS[path.suffix.lower()](file, np.asarray(result))
         file.flush()
-        os.fsync(file.fileno())
+        sync(file.fileno())
         if path.exists():
             shutil.copymode(path, file.name)
         os.replace(file.name, path.resolve())

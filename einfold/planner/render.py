@@ -14,7 +14,7 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 def render(plan: Mapping[str, Any]) -> str:
     """A summary and a table of steps, from `Plan.to_dict()`."""
     output, total = plan["output"], plan["multiply_adds"]
-    semiring = plan.get("semiring", "sum-product")  # An older server sends none.
+    semiring = plan["semiring"]
     arithmetic = output["dtype"] + f", {semiring}," * (semiring != "sum-product")
     lines = [
         f"{_clip(plan['equation'])}  {arithmetic} on {plan['backend']}",
@@ -34,9 +34,9 @@ def render(plan: Mapping[str, Any]) -> str:
     lines += [
         f"window [{_clip(window['index'])}] {'writes' if window['is_written'] else 'reads'} "
         f"an axis of {window['length']}, with boundary {window['boundary']}"
-        for window in plan.get("windows", ())
+        for window in plan["windows"]
     ]
-    if plan.get("normalizes"):
+    if plan["normalizes"]:
         lines.append("the result is divided by the weight of the terms that are in bounds")
     groups = [group for group in _GROUPS if any(step[group] for step in plan["steps"])]
     runs = ["runs"] * is_sliced

@@ -27,6 +27,8 @@ from einfold.schemas.text import NESTING, Text, read_json, write_json
 BINARY = "application/octet-stream"
 FORMAT_VERSION = 1
 PREFIX_BYTES = 8
+LONGEST_HEADER = 100_000_000
+"""The limit of the safetensors format, in bytes."""
 LARGE_BYTES = 4 * 2**20
 """Data past this takes many times as long to send as a round trip does."""
 CHECK_HEADER = "einfold-check"

@@ -78,7 +78,9 @@ class PlanRequest(_Call):
     """A contraction of C-ordered operands, of which only the shapes are given."""
 
     shapes: list[list[Length]]
-    dtypes: str | list[str] = Field("float64", description="One for all operands, or one each.")
+    dtypes: str | list[str] | None = Field(
+        None, description="One for all operands, or one each. By default `dtype`, or else float64."
+    )
 
 
 class JobRequest(_Call):

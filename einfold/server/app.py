@@ -61,9 +61,10 @@ def create_app(service: Service) -> FastAPI:
     @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz", tags=["operations"])
     async def readyz() -> Response:
-        """The server can take work: 503 if its data directory is full or cannot be written."""
+        """The server can take work: 503 if its disk is full or its data cannot be written."""
         try:
             service.files.require_space(0)
+            await service.database.require_writable()
         except StorageError as error:
             return problem_reply(problem_of(error, 503))
         return json_reply({"status": "ready"})

@@ -2,20 +2,25 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message
 
 from einfold.errors import DeadlineError, RequestError
 from einfold.planner.form import Form
 from einfold.schemas.binary import BINARY, CHECK_HEADER, LARGE_BYTES, PREFIX_BYTES, header_length
 from einfold.schemas.forms import CHUNK_BYTES, HostArray, bytes_of, clean_bools
 from einfold.schemas.text import JSON, Text
+from einfold.server.budget import Share
 from einfold.server.settings import Settings
 
 _Value = TypeVar("_Value")
+# A slow body gives way in this part of `max_wait_seconds`, so that whoever waits is still there.
+_GIVING_WAY = 1 / 6
 
 
 class CheckPassed(Exception):
@@ -37,6 +42,9 @@ class Body:
         self.is_binary = media_type == BINARY
         has_length = "content-length" in headers and "transfer-encoding" not in headers
         self._declared = int(headers["content-length"]) if has_length else None
+        self.owner: str = request.scope["visit"].owner
+        self.shares: list[Share] = []
+        """What the request keeps from others while its body comes."""
         self._is_check = CHECK_HEADER in headers
         self._settings = settings
         self._receive = request.receive
@@ -47,28 +55,24 @@ class Body:
         self._header_bytes = 0
         settings.require("max_body_bytes", self._declared or 0, "the body has {}")
 
-    async def read_text(self, make_room: Callable[[int, bool], Awaitable[None]]) -> Text:
-        """`make_room(length, True)` is called once, as soon as the text's length is known. Until
-        then, `make_room(length, False)` is told how much has come, before that is kept."""
+    async def read_text(self, make_room: Callable[[int], Awaitable[None]]) -> Text:
+        """`make_room` is told how much has come, before that is kept. A length that is only
+        announced gets no room, since announcing costs the sender nothing."""
+        text = bytearray()
         if self.is_binary:
-            length = header_length(await self._read(PREFIX_BYTES))
+            length = header_length(b"".join([each async for each in self.pieces(PREFIX_BYTES)]))
             subject = "the first 8 bytes of a safetensors body give its header's length, here {}"
             self._settings.require("max_header_bytes", length, subject)
-            await make_room(length, True)
-            header = await self._read(length)
+            async for piece in self.pieces(length):
+                await make_room(len(text) + len(piece))
+                text += piece
             self._header_bytes = PREFIX_BYTES + length
-            return header
-        text = bytearray()
-        if self._declared is not None:
-            self._require_json(self._declared)
-            await make_room(self._declared, True)
+            return text
+        self._require_json(self._declared or 0)
         while await self._fill():
-            if self._declared is None:
-                self._require_json(self._received)
-                await make_room(self._received, False)
+            self._require_json(self._received)
+            await make_room(self._received)
             text += self._take(len(self._pending))
-        if self._declared is None:
-            await make_room(len(text), True)
         return text
 
     def expect(self, forms: list[Form]) -> None:
@@ -139,9 +143,6 @@ class Body:
         finally:
             self._pending = memoryview(ahead)
 
-    async def _read(self, count: int) -> bytes:
-        return b"".join([piece async for piece in self.pieces(count)])
-
     async def _next(self, most: int) -> memoryview:
         if self._is_check and self._header_bytes:
             raise CheckPassed
@@ -156,22 +157,33 @@ class Body:
         return piece
 
     async def _fill(self) -> bool:
-        """Whether there is more. The patience is per MiB, so a trickle cannot hold memory."""
-        patience, clock = self._settings.max_stall_seconds, asyncio.get_running_loop().time
+        """Whether there is more."""
         while not self._pending and self._has_more:
-            start = clock()
-            try:
-                async with asyncio.timeout(patience - self._waited):
-                    message = await self._receive()
-            except TimeoutError:
-                raise DeadlineError(
-                    f"less than 1 MiB of the body came in max_stall_seconds={patience:g}"
-                ) from None
+            message = await self._receive_in_time()
             if message["type"] != "http.request":
                 raise ClientDisconnect
             self._pending = memoryview(message.get("body", b""))
             self._has_more = message.get("more_body", False)
-            is_same_mib = self._received % CHUNK_BYTES + len(self._pending) < CHUNK_BYTES
-            self._waited = self._waited + clock() - start if is_same_mib else 0.0
+            if self._received % CHUNK_BYTES + len(self._pending) >= CHUNK_BYTES:
+                self._waited = 0.0
             self._received += len(self._pending)
         return bool(self._pending)
+
+    async def _receive_in_time(self) -> Message:
+        """The patience is per MiB, so a trickle cannot hold memory."""
+        patience, clock = self._settings.max_stall_seconds, asyncio.get_running_loop().time
+        grace = self._settings.max_wait_seconds * _GIVING_WAY
+        while self._waited < patience:
+            if self._waited >= grace and any(share.is_in_the_way() for share in self.shares):
+                raise DeadlineError(
+                    f"less than 1 MiB of the body came in {grace:.3g} seconds, "
+                    "while another owner waited for the memory that was reserved for it"
+                )
+            start = clock()
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(patience - self._waited, grace)):
+                        return await self._receive()
+            finally:
+                self._waited += clock() - start
+        raise DeadlineError(f"less than 1 MiB of the body came in max_stall_seconds={patience:g}")

@@ -31,7 +31,7 @@ class Budget:
         self.capacity = capacity
         self.used = 0
         self.waiting: dict[Share, _Wait] = {}
-        self._light = light
+        self.light = light
         self._held_by_waiters = 0
 
     async def resize(self, share: "Share", amount: int, patience: float | None) -> None:
@@ -68,7 +68,7 @@ class Budget:
     def _may_go(self, share: "Share", amount: int) -> bool:
         oldest, wait = next(iter(self.waiting.items()))
         is_overdue = monotonic() - wait.since > _OVERTAKING_SECONDS
-        if share is oldest or amount <= self._light or not is_overdue:
+        if share is oldest or amount <= self.light or not is_overdue:
             return True
         # What would be left beside the oldest, once all who are not waiting have finished.
         spare = self.capacity - wait.amount - (self._held_by_waiters - oldest.amount)
@@ -96,8 +96,9 @@ class Budget:
 class Share:
     """One user's part of a budget, which is given back at the end of a `with` block."""
 
-    def __init__(self, budget: Budget, patience: float | None) -> None:
+    def __init__(self, budget: Budget, patience: float | None, owner: str = "") -> None:
         """`patience` is the most seconds to wait each time the share grows."""
+        self.owner = owner
         self._budget = budget
         self._patience = patience
         self.amount = 0
@@ -110,3 +111,9 @@ class Share:
 
     async def resize(self, amount: int) -> None:
         await self._budget.resize(self, amount, self._patience)
+
+    def is_in_the_way(self) -> bool:
+        """Whether it is more than a light share of something that another owner waits for."""
+        return self.amount > self._budget.light and any(
+            waiter.owner != self.owner for waiter in self._budget.waiting
+        )

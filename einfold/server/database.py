@@ -3,32 +3,60 @@
 import asyncio
 import fcntl
 import sqlite3
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from einfold.errors import StorageError
+from einfold.server import disk, recovery
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of the whole data directory: the tables, the JSON in them, and the files."""
 
+Statement: TypeAlias = tuple[Any, ...]
+"""SQL, and then the values of its parameters."""
+
+_NAME = "einfold.sqlite"
 # Disk space that is given up when the disk is full, so that a deletion can still be recorded.
 _RESERVE_BYTES = 2**19
 
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE tensors (
-    owner TEXT NOT NULL, name TEXT NOT NULL,
-    file TEXT NOT NULL, file_bytes INTEGER NOT NULL, form TEXT NOT NULL,
-    PRIMARY KEY (owner, name)
-);
-CREATE TABLE jobs (
-    id TEXT PRIMARY KEY, owner TEXT NOT NULL, status TEXT NOT NULL, work TEXT
-);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+# From each version to the next. A new database has version 0.
+_UPGRADES = (
+    (
+        """CREATE TABLE tensors (
+            owner TEXT NOT NULL, name TEXT NOT NULL,
+            file TEXT NOT NULL, file_bytes INTEGER NOT NULL, form TEXT NOT NULL,
+            PRIMARY KEY (owner, name)
+        )""",
+        """CREATE TABLE jobs (
+            id TEXT PRIMARY KEY, owner TEXT NOT NULL, status TEXT NOT NULL, work TEXT
+        )""",
+    ),
+    # A row outlives the tensors and jobs that name its file, and then records its deletion.
+    ("CREATE TABLE files (name TEXT PRIMARY KEY, checksum INTEGER NOT NULL)",),
+)
+RECORD_FILE = "INSERT INTO files VALUES (?, ?)"
+_SET_VERSION = f"PRAGMA user_version = {FORMAT_VERSION}"
+
+
+@contextmanager
+def explaining_start(directory: Path) -> Iterator[None]:
+    """Whatever is wrong with the data directory at start-up becomes one line that says so."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except (OSError, sqlite3.OperationalError) as error:
+        raise StorageError(f"cannot keep data in {directory}: {error}") from None
+    except (sqlite3.DatabaseError, ValueError, LookupError, TypeError) as error:
+        # The last three come from a row that SQLite finds sound, but that no server wrote.
+        raise StorageError(
+            f"{directory / _NAME} is damaged ({' '.join(str(error).split())}). Nothing was "
+            "deleted. Restore the directory from a backup, or start on a new one and put the "
+            "tensors again from files/, where each is a safetensors file"
+        ) from None
 
 
 class Database:
@@ -36,24 +64,30 @@ class Database:
 
     def __init__(self, directory: Path) -> None:
         self._reserve = directory / "reserve"
-        with ExitStack() as opened:
+        self._path, self._log = directory / _NAME, directory / f"{_NAME}-wal"
+        self._probe: asyncio.Future[None] | None = None
+        self._damage: str | None = None
+        with explaining_start(directory), ExitStack() as opened:
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = opened.enter_context(open(directory / "lock", "w", opener=disk.open_private))
             try:
-                directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-                lock = opened.enter_context((directory / "lock").open("w"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._reserve.unlink(missing_ok=True)
-                self._connection = sqlite3.connect(
-                    directory / "einfold.sqlite", isolation_level=None, check_same_thread=False
-                )
-                opened.callback(self._connection.close)
-                self._prepare(directory)
-                self._fill_reserve()
-            except StorageError:
-                raise
             except BlockingIOError:
                 raise StorageError(f"another server is using {directory}") from None
-            except (OSError, sqlite3.Error) as error:
-                raise StorageError(f"cannot keep data in {directory}: {error}") from None
+            # The directory itself may have other uses, so its mode is left as it is.
+            for name in (recovery.FILES, "lock", _NAME, f"{_NAME}-wal", f"{_NAME}-shm"):
+                disk.make_private(directory / name)
+            if not (self._path.exists() and self._path.stat().st_size):
+                recovery.require_recorded(directory, set())  # SQLite would discard the -wal file.
+                open(self._path, "w", opener=disk.open_private).close()
+            self._reserve.unlink(missing_ok=True)
+            has_log = self._log.exists() and self._log.stat().st_size > 0
+            self._connection = sqlite3.connect(
+                self._path, isolation_level=None, check_same_thread=False
+            )
+            opened.callback(self._connection.close)
+            self._prepare(directory, has_log)
+            self._fill_reserve()
             self._thread = opened.enter_context(ThreadPoolExecutor(1, "einfold-database"))
             self.close = opened.pop_all().close
 
@@ -61,35 +95,75 @@ class Database:
         """For start-up only. After that, the server answers from memory."""
         return self._connection.execute(query).fetchall()
 
-    async def write(self, statement: str, *values: Any) -> None:
-        loop = asyncio.get_running_loop()
+    async def write(self, *statements: Statement, then: Callable[[], None] | None = None) -> None:
+        """One transaction. `then` follows it on its thread, even if this task is cancelled."""
+        await asyncio.get_running_loop().run_in_executor(
+            self._thread, self._write, statements, then
+        )
+
+    async def require_writable(self) -> None:
+        """Try a write that changes nothing. Callers share it, so they cannot crowd out others."""
+        if self._damage:
+            raise StorageError(self._damage)
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.ensure_future(self.write((_SET_VERSION,)))
+        await asyncio.shield(self._probe)
+
+    def _write(self, statements: Sequence[Statement], then: Callable[[], None] | None) -> None:
+        # SQLite would go on writing to a file that has no name, and a restart would lose it all.
+        if not (self._path.exists() and self._log.exists()):
+            raise StorageError("the server cannot write to its database: its file was removed")
         try:
-            await loop.run_in_executor(self._thread, self._execute, statement, values)
+            self._commit_with_reserve(statements)
         except sqlite3.OperationalError as error:
             raise StorageError(f"the server cannot write to its database: {error}") from None
+        except sqlite3.DatabaseError as error:
+            self._damage = f"the server's database is damaged: {error}"
+            raise StorageError(self._damage) from None
+        if then:
+            then()
 
-    def _execute(self, statement: str, values: tuple[Any, ...]) -> None:
+    def _commit_with_reserve(self, statements: Sequence[Statement]) -> None:
         try:
-            self._connection.execute(statement, values)
+            self._commit(statements)
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
                 raise
             self._reserve.unlink(missing_ok=True)
-            self._connection.execute(statement, values)
+            self._commit(statements)
             self._fill_reserve()
 
-    def _fill_reserve(self) -> None:
-        with suppress(OSError):  # As much as fits.
-            self._reserve.write_bytes(bytes(_RESERVE_BYTES))
+    def _commit(self, statements: Sequence[Statement]) -> None:
+        with self._connection:
+            self._connection.execute("BEGIN IMMEDIATE")
+            for text, *values in statements:
+                self._connection.execute(text, values)
 
-    def _prepare(self, directory: Path) -> None:
+    def _fill_reserve(self) -> None:
+        with suppress(OSError), open(self._reserve, "wb", opener=disk.open_private) as file:
+            file.write(bytes(_RESERVE_BYTES))  # As much as fits.
+
+    def _prepare(self, directory: Path, has_log: bool) -> None:
         ((version,),) = self.read("PRAGMA user_version")
-        if version > FORMAT_VERSION:
+        if not 0 <= version <= FORMAT_VERSION:
             raise StorageError(
                 f"{directory} has format version {version}, "
-                f"and this einfold reads version {FORMAT_VERSION}"
+                f"and this einfold reads versions up to {FORMAT_VERSION}"
             )
-        self.read("PRAGMA journal_mode = WAL")
-        self.read("PRAGMA synchronous = FULL")
-        if not version:
-            self._connection.executescript(_SCHEMA)
+        ((verdict,),) = self.read("PRAGMA integrity_check(1)")
+        if verdict != "ok":
+            raise sqlite3.DatabaseError(verdict)
+        for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON"):
+            self.read(f"PRAGMA {setting}")
+        if version == 0:
+            recovery.require_recorded(directory, set())
+        if version == 1:
+            recovery.set_aside_leftovers(directory, self.read, has_log)
+        recorded = (
+            {name for (name,) in self.read("SELECT name FROM files")} if version > 1 else set()
+        )
+        checksums = recovery.missing_checksums(directory, self.read, recorded)
+        changes: list[Statement] = [(text,) for step in _UPGRADES[version:] for text in step]
+        changes += [(RECORD_FILE, *row) for row in checksums.items()]
+        if changes:
+            self._commit([*changes, (_SET_VERSION,)])

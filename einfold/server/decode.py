@@ -50,7 +50,8 @@ def decode_plan(text: Text, settings: Settings) -> Spec:
     request = models.validate(models.PlanRequest, document, "the request")
     count = len(request.shapes)
     spec = _read_spec(request, count, settings)
-    names = [request.dtypes] * count if isinstance(request.dtypes, str) else request.dtypes
+    given = (request.dtype or "float64") if request.dtypes is None else request.dtypes
+    names = [given] * count if isinstance(given, str) else given
     if len(names) != count:
         raise OptionError(
             f"dtypes has {len(names)} entries, for {count} operand(s) given as shapes"

@@ -1,15 +1,35 @@
 """Reading and writing the server's safetensors files. Everything here blocks."""
 
+import fcntl
 import os
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import IO, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
 from einfold.errors import EinfoldError, StorageError
-from einfold.schemas.binary import PREFIX_BYTES, header_length, read_header
+from einfold.planner.form import Form
+from einfold.schemas.binary import LONGEST_HEADER, PREFIX_BYTES, header_length, read_header
 from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray, bytes_of, clean_bools
+
+open_private = partial(os.open, mode=0o600)
+"""An `opener` for `open`. Only the server's user can read a file that it creates."""
+
+
+class Record(NamedTuple):
+    """What the database says of a file. Every read compares the file with it."""
+
+    path: Path
+    nbytes: int
+    checksum: int
+    """The CRC-32 of the whole file."""
+    form: Form | None
+    """Of a resident tensor. The database has none for a job's own files."""
 
 
 @contextmanager
@@ -23,48 +43,122 @@ def _reporting(action: str) -> Iterator[None]:
         raise StorageError(f"the server cannot {action} its disk: {error.strerror}") from None
 
 
-def append(path: Path, chunks: Iterable[Chunk], is_last: bool) -> None:
-    """After the last chunks, the file and its name would survive a power cut."""
+def make_private(path: Path) -> None:
+    """Take away whatever access other users have to a file or a directory, if it exists."""
+    with suppress(FileNotFoundError):
+        if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
+            path.chmod(mode & 0o700)
+
+
+def sync(descriptor: int) -> None:
+    """Return once what was written would survive a power cut."""
+    # On macOS, fsync leaves the data in the drive's cache. Its network file systems have no more.
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def append(path: Path, chunks: Iterable[Chunk], is_last: bool, checksum: int = 0) -> int:
+    """Takes the file's checksum so far, and returns the new one. After the last chunks, the file
+    and its name would survive a power cut."""
     with _reporting("write to"):
-        with path.open("ab") as file:
-            file.writelines(chunks)
+        with open(path, "ab", opener=open_private) as file:
+            for chunk in chunks:
+                file.write(chunk)
+                checksum = crc32(chunk, checksum)
             if is_last:
                 file.flush()
-                os.fsync(file.fileno())
+                sync(file.fileno())
         if is_last:
-            directory = os.open(path.parent, os.O_RDONLY)
-            try:
-                os.fsync(directory)
-            finally:
-                os.close(directory)
+            sync_directory(path.parent)
+    return checksum
 
 
-def require_size(path: Path, nbytes: int) -> None:
-    with _reporting("read"):
-        size = path.stat().st_size
-    if size != nbytes:
-        raise _damaged(path)
+def checksum_of(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            checksum = crc32(chunk, checksum)
+    return checksum
 
 
-def load(path: Path) -> list[HostArray]:
+def is_cut_short(path: Path) -> bool:
+    """Whether the file ends before its header does, or before the tensors that this describes."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header, forms = _read_header(file, size)
+    return forms is None or size < len(header) + sum(form.nbytes for form in forms)
+
+
+def load(record: Record) -> list[HostArray]:
     """Every tensor of a file, each read straight into its array."""
-    with _reporting("read"), path.open("rb") as file:
-        length = min(header_length(file.read(PREFIX_BYTES)), path.stat().st_size)
-        try:
-            forms = read_header(file.read(length)).forms.values()
-        except EinfoldError:
-            raise _damaged(path) from None
-        require_size(path, PREFIX_BYTES + length + sum(form.nbytes for form in forms))
-        arrays = [np.empty(*form) for form in forms]
-        for array in arrays:
-            file.readinto(bytes_of(array))
+    with _reporting("read"), record.path.open("rb") as file:
+        header, forms = _checked_header(file, record)
+        arrays, checksum = [np.empty(*form) for form in forms], crc32(header)
+        for memory in map(bytes_of, arrays):
+            for start in range(0, len(memory), CHUNK_BYTES):  # Summed while it is in cache.
+                file.readinto(piece := memory[start : start + CHUNK_BYTES])
+                checksum = crc32(piece, checksum)
+    _require_checksum(record, checksum)
     return list(map(clean_bools, arrays))
 
 
-def read_chunk(path: Path, offset: int) -> bytes:
-    with _reporting("read"), path.open("rb", buffering=0) as file:
-        return os.pread(file.fileno(), CHUNK_BYTES, offset)
+def chunks(record: Record) -> Iterator[bytes]:
+    """A file's bytes. If it is damaged, an error comes before the last chunk does."""
+    with _reporting("read"), record.path.open("rb") as file:
+        _checked_header(file, record)
+        file.seek(0)
+        checksum = 0
+        for start in range(0, record.nbytes, CHUNK_BYTES):
+            chunk = file.read(CHUNK_BYTES)
+            checksum = crc32(chunk, checksum)
+            if start + CHUNK_BYTES >= record.nbytes:
+                _require_checksum(record, checksum)
+            yield chunk
 
 
-def _damaged(path: Path) -> StorageError:
-    return StorageError(f"the server's file {path.name} is damaged")
+def verify(record: Record) -> None:
+    for _ in chunks(record):
+        pass
+
+
+def _read_header(file: IO[bytes], size: int) -> tuple[bytes, list[Form] | None]:
+    """The bytes before the data, and the forms that they give, if they can be read."""
+    prefix = file.read(PREFIX_BYTES)
+    length = header_length(prefix)
+    text = file.read(length) if length < min(size, LONGEST_HEADER) else b""
+    try:
+        return prefix + text, list(read_header(text).forms.values())
+    except EinfoldError:
+        return prefix + text, None
+
+
+def _checked_header(file: IO[bytes], record: Record) -> tuple[bytes, list[Form]]:
+    size = os.fstat(file.fileno()).st_size
+    if size != record.nbytes:
+        raise _damaged(record, f"it has {size:,} bytes, not {record.nbytes:,}")
+    header, forms = _read_header(file, size)
+    if forms is None or len(header) + sum(form.nbytes for form in forms) != size:
+        raise _damaged(record, "its header does not describe it")
+    if record.form is not None and forms != [record.form]:
+        raise _damaged(record, "its header and the database differ on its shape or dtype")
+    return header, forms
+
+
+def _require_checksum(record: Record, checksum: int) -> None:
+    if checksum != record.checksum:
+        raise _damaged(record, "its checksum is not the one that it was written with")
+
+
+def _damaged(record: Record, cause: str) -> StorageError:
+    return StorageError(f"the server's file {record.path.name} is damaged: {cause}")

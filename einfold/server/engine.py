@@ -15,6 +15,7 @@ from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
 from einfold.program.primitives.einsum import Contracting
 from einfold.schemas.forms import HostArray, checked_form
+from einfold.schemas.text import Text
 from einfold.server.body import Body
 from einfold.server.budget import Budget, Share
 from einfold.server.programs import (
@@ -65,6 +66,10 @@ class Engine:
         self._searching = Budget("max_running", settings.max_running)
         self._decoding = Budget("max_running", settings.max_running)
         self.slots = (self._running, self._searching, self._decoding)
+        self.text_bytes = 0
+        """Of JSON and safetensors headers that have come, and have no memory to be decoded yet."""
+        self._text_allowance = settings.max_memory_bytes // 8
+        self._past_allowance = Budget("max_memory_bytes", 1)
         self._settings = settings
         self._light = ThreadPoolExecutor(_LIGHT_THREADS, "einfold-light")
         self._heavy = ThreadPoolExecutor(settings.max_running, "einfold-heavy")
@@ -80,22 +85,14 @@ class Engine:
         for threads in (self._light, self._heavy):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def share(self, budget: Budget) -> Share:
-        return Share(budget, self._settings.max_wait_seconds)
+    def share(self, budget: Budget, owner: str = "") -> Share:
+        return Share(budget, self._settings.max_wait_seconds, owner)
 
     async def decode(
         self, body: Body, memory: Share, decoder: Callable[..., _Value], *arguments: Any
     ) -> _Value:
         """Read the body's text, and call `decoder(text, settings, *arguments)`."""
-
-        async def make_room(nbytes: int, is_whole: bool) -> None:
-            if nbytes > _TEXT_BYTES_ON_LOOP:
-                if is_whole:  # Two that waited for this while they held their text could deadlock.
-                    await memory.resize(0)
-                    nbytes *= _MEMORY_PER_TEXT_BYTE
-                await memory.resize(min(nbytes, self.memory.capacity))
-
-        text = await body.read_text(make_room)
+        text = await self._read_text(body, memory)
         if len(text) <= _TEXT_BYTES_ON_LOOP:
             decode = self._decode_header if body.is_binary else self._decode
             decoded: _Value = decode(decoder, bytes(text), *arguments)
@@ -173,6 +170,32 @@ class Engine:
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
         arguments = cost.graph, spec.options["backend"], operands
         return await self._run(is_light and _is_quick(spec), has_left, run_program, *arguments)
+
+    async def _read_text(self, body: Body, memory: Share) -> Text:
+        """Returns once `memory` is enough to decode it.
+
+        Text that is still coming has an allowance of its own. When that is used up, one request
+        at a time goes on. If all waited for room, each could be holding what the others need.
+        """
+        counted = 0
+
+        async def make_room(nbytes: int) -> None:
+            nonlocal counted
+            self.text_bytes += nbytes - counted
+            counted = nbytes
+            if nbytes > _TEXT_BYTES_ON_THREAD and self.text_bytes > self._text_allowance:
+                await turn.resize(1)
+
+        try:
+            with self.share(self._past_allowance, body.owner) as turn:
+                body.shares += turn, memory
+                text = await body.read_text(make_room)
+                if len(text) > _TEXT_BYTES_ON_LOOP:
+                    needed = len(text) * _MEMORY_PER_TEXT_BYTE
+                    await memory.resize(min(needed, self.memory.capacity))
+                return text
+        finally:
+            self.text_bytes -= counted
 
     async def _run(
         self, is_light: bool, has_left: _HasLeft, function: Callable[..., _Value], *arguments: Any

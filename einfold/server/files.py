@@ -7,23 +7,26 @@ writing a new file and changing one row, and it disturbs nobody. Names never rea
 import asyncio
 import os
 import shutil
-from collections import Counter
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections import Counter, deque
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Self
 from uuid import uuid4
 
 from einfold.errors import StorageError
+from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
 from einfold.schemas.forms import CHUNK_BYTES, Chunk
 from einfold.server import disk
+from einfold.server.database import RECORD_FILE, Database, Statement
+from einfold.server.recovery import FILES, FINISHED, STEM_PATTERN, UNFINISHED
 from einfold.server.settings import Settings
 
 _SPARE_BYTES = 2**20  # Kept free for the database.
 _BYTES_PER_WRITE = 4 * CHUNK_BYTES
-_PATTERN = "[0-9a-f]" * 32 + ".safetensors"
 
 
 @dataclass(eq=False)
@@ -31,10 +34,27 @@ class File:
     """A `with` block gives up, at its end, a hold that was taken before it."""
 
     path: Path
+    """Where it is now. Its suffix changes once the database records it."""
     owner: str
     nbytes: int
+    checksum: int = 0
+    form: Form | None = None
+    """If it is a resident tensor's."""
+    is_new: bool = True
+    """Whether the database has yet to record it."""
+    has_failed: bool = False
+    """Whether a download found it damaged."""
     when_gone: list[Callable[["File"], None]] = field(default_factory=list)
     holds: int = 1
+
+    @property
+    def name(self) -> str:
+        """As the database has it."""
+        return self.path.stem + FINISHED
+
+    @property
+    def record(self) -> disk.Record:
+        return disk.Record(self.path, self.nbytes, self.checksum, self.form)
 
     def hold(self) -> Self:
         self.holds += 1
@@ -64,25 +84,31 @@ class File:
                 if batched >= _BYTES_PER_WRITE:
                     if writing:
                         await writing
-                    writing = loop.run_in_executor(None, disk.append, self.path, batch, False)
+                    writing = loop.run_in_executor(None, self._append, batch, False)
                     batch, batched = [], 0
         finally:
             if writing:
                 await writing
         chunks = (chunk for part in (batch, rest) for chunk in part)
-        await asyncio.to_thread(disk.append, self.path, chunks, True)
+        await asyncio.to_thread(self._append, chunks, True)
+
+    def _append(self, chunks: Iterable[Chunk], is_last: bool) -> None:
+        self.checksum = disk.append(self.path, chunks, is_last, self.checksum)
 
 
 class Files:
     """The directory of files, and each owner's use of it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, database: Database) -> None:
         self.bytes_of: Counter[str] = Counter()
         self._count_of: Counter[str] = Counter()
         self._settings = settings
-        self._directory = settings.data_dir.absolute() / "files"
-        self._directory.mkdir(exist_ok=True)
+        self._directory = settings.data_dir.absolute() / FILES
+        self._directory.mkdir(mode=0o700, exist_ok=True)
+        self._database = database
         self._files: dict[str, File] = {}
+        self._unadopted: dict[str, int] = dict(database.read("SELECT name, checksum FROM files"))
+        self._removed: deque[str] = deque()  # Their rows go with the next commit.
 
     def allot(self, owner: str, nbytes: int, replacing: File | None = None) -> File:
         """Room for a new file, held once, if the owner's limits and the disk allow."""
@@ -91,7 +117,19 @@ class Files:
         self._settings.require("max_storage_bytes", total, "your tensors and jobs would take {}")
         self._settings.require("max_stored_files", count, "your tensors and jobs would be {} files")
         self.require_space(nbytes)
-        return self._enter(f"{uuid4().hex}.safetensors", owner, nbytes)
+        return self._enter(File(self._directory / (uuid4().hex + UNFINISHED), owner, nbytes))
+
+    async def commit(self, statement: Statement, written: Sequence[File] = ()) -> None:
+        """Change the database, and in the same transaction record the new files `written`."""
+        new = [file for file in written if file.is_new]
+        # If the write fails, the next start-up finds these rows again.
+        removed = [self._removed.popleft() for _ in range(len(self._removed))]
+        await self._database.write(
+            statement,
+            *((RECORD_FILE, file.name, file.checksum) for file in new),
+            *(("DELETE FROM files WHERE name = ?", name) for name in removed),
+            then=partial(_finish, new),
+        )
 
     def require_space(self, nbytes: int) -> None:
         if not os.access(self._directory, os.W_OK):
@@ -100,34 +138,57 @@ class Files:
         if nbytes >= free:
             raise StorageError(f"the server's disk is full: it has {format_bytes(free)} free")
 
-    def adopt(self, name: str, owner: str, nbytes: int | None = None) -> File:
-        """At start-up, hold a file that the database names. It may not be written yet."""
+    def adopt(
+        self, name: str, owner: str, nbytes: int | None = None, is_written: bool = True
+    ) -> File:
+        """At start-up, hold a file that the database names."""
         if name in self._files:
             return self._files[name].hold()
+        path = self._directory / name
+        file = File(path.with_suffix(UNFINISHED), owner, 0, self._unadopted.pop(name, 0))
+        if is_written and file.path.exists():  # The server stopped before it could rename it.
+            _finish([file])
+        elif is_written:
+            file.path, file.is_new = path, False
         if nbytes is None:
-            path = self._directory / name
-            nbytes = path.stat().st_size if path.exists() else 0
-        return self._enter(name, owner, nbytes)
+            nbytes = file.path.stat().st_size if file.path.exists() else 0
+        file.nbytes = nbytes
+        return self._enter(file)
 
     def sweep(self) -> None:
-        """Once all are adopted, remove what interrupted uploads and deletions left behind."""
-        for path in self._directory.glob(_PATTERN):
-            if path.name not in self._files:
+        """Once all are adopted, finish the deletions, and remove what was never written whole."""
+        for path in self._directory.glob(STEM_PATTERN + UNFINISHED):
+            file = self._files.get(path.stem + FINISHED)
+            if file is None or file.is_new:
                 path.unlink()
+        self._unlink([self._directory / name for name in self._unadopted])
+        self._unadopted.clear()
 
-    def _enter(self, name: str, owner: str, nbytes: int) -> File:
-        self.bytes_of[owner] += nbytes
-        self._count_of[owner] += 1
-        file = self._files[name] = File(self._directory / name, owner, nbytes, [self._remove])
+    def _enter(self, file: File) -> File:
+        self.bytes_of[file.owner] += file.nbytes
+        self._count_of[file.owner] += 1
+        self._files[file.name] = file
+        file.when_gone.append(self._remove)
         return file
 
     def _remove(self, file: File) -> None:
         self.bytes_of[file.owner] -= file.nbytes
         self._count_of[file.owner] -= 1
-        del self._files[file.path.name]
-        asyncio.get_running_loop().run_in_executor(None, _unlink, file.path)
+        del self._files[file.name]
+        asyncio.get_running_loop().run_in_executor(None, self._unlink, [file.path])
+
+    def _unlink(self, paths: Sequence[Path]) -> None:
+        """A file's row stays until the file cannot come back, or start-up would be refused."""
+        with suppress(OSError):  # The next sweep tries again.
+            for path in paths:
+                path.unlink(missing_ok=True)
+            disk.sync_directory(self._directory)
+            self._removed.extend(path.name for path in paths if path.suffix == FINISHED)
 
 
-def _unlink(path: Path) -> None:
-    with suppress(OSError):  # It was never written, or else the next sweep removes it.
-        path.unlink()
+def _finish(files: Sequence[File]) -> None:
+    """Give files that the database has recorded their lasting names."""
+    for file in files:
+        file.is_new = False
+        with suppress(OSError):  # It can be read where it is, and start-up tries again.
+            file.path = file.path.rename(file.path.with_suffix(FINISHED))

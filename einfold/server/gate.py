@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -31,6 +32,7 @@ _PUBLIC = re.compile(r"/(healthz|readyz|docs|openapi\.json|inspect(/[\w.]*)?)?")
 _GIVEN_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _CLIENT_LEFT = 499  # As nginx logs it.
 _LAST_REPLY_SECONDS = 1  # A cancelled request has at most a write of 4 MiB to see out.
+_OWN_PER_FREE = 3  # An owner can take three quarters of the places that others have left.
 _HTTP_ERRORS = {401: errors.AccessError, 403: errors.AccessError, 404: errors.NotFoundError}
 
 
@@ -43,6 +45,8 @@ class Gate:
         self._metrics = metrics
         self._access = Access(settings)
         self._open_requests = 0
+        self._open_by_owner: Counter[str] = Counter()
+        self._is_shared = len(dict(settings.tokens)) > 1
         self._tasks: set[asyncio.Task[Any]] = set()
         metrics.open_requests.set_function(lambda: self._open_requests)
 
@@ -59,13 +63,7 @@ class Gate:
             if message["type"] == "http.response.start":
                 record["status"] = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-            if not message.get("more_body"):
-                return await send(message)
-            try:  # A reader who stalls must not hold the result's memory for ever.
-                async with asyncio.timeout(self._settings.max_stall_seconds):
-                    await send(message)
-            except TimeoutError:
-                raise ClientDisconnect from None
+            await send(message)
 
         task = asyncio.current_task()
         assert task
@@ -103,12 +101,10 @@ class Gate:
         record["owner"] = owner = self._access.owner(headers)
         if not path.isprintable():  # The router would drop a final newline, and so change a name.
             raise errors.RequestError("the path has a character that is not printable")
-        most = self._settings.max_requests
-        if self._open_requests >= most and path != "/metrics":
-            raise errors.OverloadError(
-                f"the server is already handling max_requests={most} requests", "max_requests"
-            )
+        if path != "/metrics":
+            self._require_room(owner)
         self._open_requests += 1
+        self._open_by_owner[owner] += 1
         try:
             with ExitStack() as held:
                 scope["visit"] = Visit(owner, held)
@@ -117,6 +113,22 @@ class Gate:
             await Response(status_code=204)(scope, receive, send)
         finally:
             self._open_requests -= 1
+            self._open_by_owner[owner] -= 1
+
+    def _require_room(self, owner: str) -> None:
+        """Among several owners, none may take the last places from one who has no request open."""
+        most, own = self._settings.max_requests, self._open_by_owner[owner]
+        free = most - self._open_requests
+        if free <= 0:
+            raise errors.OverloadError(
+                f"the server is already handling max_requests={most} requests", "max_requests"
+            )
+        if self._is_shared and own and own >= _OWN_PER_FREE * (free - 1):
+            raise errors.OverloadError(
+                f"you have {own} requests open, and the rest of max_requests={most} "
+                "is kept for other owners",
+                "max_requests",
+            )
 
     def _interruption(self, visit: Visit | None, record: dict[str, Any]) -> Response:
         seconds = self._settings.shutdown_seconds

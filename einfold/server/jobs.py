@@ -64,7 +64,7 @@ class Jobs:
 
     def __init__(self, settings: Settings, database: Database, files: Files, memory: Budget):
         self._settings = settings
-        self._database = database
+        self._files = files
         self._memory = memory
         self._workers = Workers()
         self._slots = asyncio.Semaphore(settings.max_running_jobs)
@@ -126,11 +126,9 @@ class Jobs:
         self.require_room(job.owner)
         held = [file.hold() for file in (*job.inputs, job.result) if file]
         self._unfinished[job.owner] += 1  # It counts already, against concurrent requests.
+        row = job.id, job.owner, write_json(asdict(job.status)), write_json(work._asdict())
         try:
-            await self._database.write(
-                "INSERT INTO jobs VALUES (?, ?, ?, ?)",
-                *(job.id, job.owner, write_json(asdict(job.status)), write_json(work._asdict())),
-            )
+            await self._files.commit(("INSERT INTO jobs VALUES (?, ?, ?, ?)", *row), job.inputs)
         except StorageError:
             for file in held:
                 file.release()
@@ -174,7 +172,7 @@ class Jobs:
         settings.require("max_memory_bytes", nbytes, "the job needs {}")
         on_gpu = work.options["backend"] == "cuda"
         assert job.result
-        with Share(self._memory, None) as memory:
+        with Share(self._memory, None, job.owner) as memory:
             await memory.resize(nbytes)
             while job.status.attempts < settings.max_job_attempts:
                 # Counted before it starts, in case it takes the server down with it.
@@ -185,14 +183,16 @@ class Jobs:
                         sys.modules["cupy"].get_default_memory_pool().free_all_blocks
                     )
                 with suppress(WorkerDiedError):
-                    return await self._workers.run(
+                    job.result.checksum = await self._workers.run(
                         perform,
                         work,
+                        {file.name: file.record for file in job.inputs},
                         job.result.path,
                         settings.cluster,
                         on_progress=partial(setattr, job, "fraction"),
                         reuse=nbytes <= _REUSE_BYTES and not on_gpu,
                     )
+                    return
         raise JobError(
             f"the job was interrupted max_job_attempts={settings.max_job_attempts} times, "
             "and is not run again in case it is the cause"
@@ -208,11 +208,13 @@ class Jobs:
     async def _change(self, job: Job, **changes: Any) -> None:
         """On disk first, so that a state that a client has seen survives a crash."""
         status = replace(job.status, **changes)
+        values = write_json(asdict(status)), job.id
+        update = "UPDATE jobs SET status = ?, work = NULL WHERE id = ?"
+        if status.finished_at is None:  # A job that ends as the server stops must stay finished.
+            update = "UPDATE jobs SET status = ? WHERE id = ? AND work IS NOT NULL"
+        written = [job.result] if job.result and status.state == "done" else []
         try:
-            await self._database.write(
-                "UPDATE jobs SET status = ?, work = CASE WHEN ? THEN work END WHERE id = ?",
-                *(write_json(asdict(status)), status.finished_at is None, job.id),
-            )
+            await self._files.commit((update, *values), written)
         except StorageError:  # The job goes on from memory. A restart would find its last state.
             _log.exception("job not saved", extra={"fields": {"job": job.id}})
         job.status = status
@@ -226,7 +228,7 @@ class Jobs:
         )
         self._jobs.pop(job.id, None)
         with suppress(StorageError):  # It would expire again after a restart.
-            await self._database.write("DELETE FROM jobs WHERE id = ?", job.id)
+            await self._files.commit(("DELETE FROM jobs WHERE id = ?", job.id))
         _release(job, keep_result=False)
 
 
@@ -236,8 +238,9 @@ def _restore(
     status = Status(**json.loads(status_json))
     work = None if work_json is None else Work(**json.loads(work_json))
     inputs = [files.adopt(name, owner) for name in dict(work.operands if work else ())]
-    has_result = work or status.state == "done"
-    result = files.adopt(status.result_file, owner, status.result_bytes) if has_result else None
+    result, is_done = None, status.state == "done"
+    if work or is_done:
+        result = files.adopt(status.result_file, owner, status.result_bytes, is_written=is_done)
     return Job(job_id, owner, status, result, inputs), work
 
 

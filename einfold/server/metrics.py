@@ -30,7 +30,11 @@ class Metrics:
 
         memory, slots = service.engine.memory, service.engine.slots
         for name, meaning, read in (
-            ("memory_bytes", "Reserved by requests and jobs.", lambda: memory.used),
+            (
+                "memory_bytes",
+                "Reserved by requests and jobs, or taken by text that is not decoded yet.",
+                lambda: memory.used + service.engine.text_bytes,
+            ),
             ("memory_limit_bytes", "max_memory_bytes.", lambda: memory.capacity),
             (
                 "running",

@@ -8,6 +8,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from einfold.errors import StorageError
 from einfold.program.nests import Nest
 from einfold.schemas.binary import BINARY, Encoded, sole_header
 from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray, form_of
@@ -19,6 +20,7 @@ from einfold.server.files import File
 
 _NUMBERS_ON_LOOP = 256  # Writing a float as text takes about half a microsecond.
 _RETRY_AFTER_SECONDS = 1
+_CHECKED_FIRST_BYTES = 32 * 2**20  # Reading and summing this takes about 15 ms.
 
 
 def wants_binary(request: Request, otherwise: bool) -> bool:
@@ -78,11 +80,21 @@ def _encoded_reply(encoded: Encoded) -> Response:
 
 
 async def file_reply(file: File) -> Response:
-    await asyncio.to_thread(disk.require_size, file.path, file.nbytes)
+    """Damage is refused before the reply begins. A large file is not read twice for that: its
+    reply is cut off before the end, and the client's next try is told why."""
+    if file.nbytes <= _CHECKED_FIRST_BYTES or file.has_failed:
+        await asyncio.to_thread(disk.verify, file.record)
+    reading = disk.chunks(file.record)
+    first = await asyncio.to_thread(next, reading, b"")
 
     async def chunks() -> AsyncIterator[Chunk]:
-        for offset in range(0, file.nbytes, CHUNK_BYTES):
-            yield await asyncio.to_thread(disk.read_chunk, file.path, offset)
+        yield first
+        try:
+            while chunk := await asyncio.to_thread(next, reading, b""):
+                yield chunk
+        except StorageError:
+            file.has_failed = True
+            raise
 
     return _binary_stream(chunks(), file.nbytes)
 

@@ -12,6 +12,7 @@ import uvicorn
 
 from einfold.errors import NetworkError
 from einfold.server.app import create_app
+from einfold.server.connection import connection_class
 from einfold.server.service import Service
 from einfold.server.settings import Settings
 
@@ -56,6 +57,7 @@ def serve(settings: Settings) -> None:
     with _listen(settings.host, settings.port) as listener:
         config = uvicorn.Config(
             create_app(Service(settings)),
+            http=connection_class(settings),
             log_config=None,
             access_log=False,
             proxy_headers=False,

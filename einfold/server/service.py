@@ -26,7 +26,7 @@ from einfold.schemas.programs import outputs_header
 from einfold.server import decode, disk
 from einfold.server.body import Body
 from einfold.server.budget import Share
-from einfold.server.database import Database
+from einfold.server.database import Database, explaining_start
 from einfold.server.engine import Engine
 from einfold.server.files import File, Files
 from einfold.server.jobs import Job, Jobs, Status
@@ -67,11 +67,14 @@ class Service:
         self.device = backend.device
         self.database = Database(settings.data_dir)
         self.engine = Engine(settings)
-        self.files = Files(settings)
-        self.tensors = Tensors(self.database, self.files)
         self.cache = Cache(settings.max_cache_bytes, backend.device)
-        self.jobs = Jobs(settings, self.database, self.files, self.engine.memory)
-        self.files.sweep()
+        with explaining_start(settings.data_dir), ExitStack() as on_failure:
+            on_failure.callback(self.database.close)
+            self.files = Files(settings, self.database)
+            self.tensors = Tensors(self.database, self.files)
+            self.jobs = Jobs(settings, self.database, self.files, self.engine.memory)
+            self.files.sweep()
+            on_failure.pop_all()
 
     async def close(self) -> None:
         await self.jobs.close()
@@ -79,7 +82,7 @@ class Service:
         self.database.close()
 
     async def plan(self, body: Body) -> bytes:
-        with self.engine.share(self.engine.memory) as memory:
+        with self.engine.share(self.engine.memory, body.owner) as memory:
             spec = await self.engine.decode(body, memory, decode.decode_plan)
         return await self.engine.search(plan_as_json, spec, body)
 
@@ -147,12 +150,12 @@ class Service:
             await _write(inputs[-1], header, body, *call.tensors)
         await body.finish()
         operands = [
-            (resident[n].file.path.name, 0) if isinstance(n, str) else (inputs[-1].path.name, n)
+            (resident[n].file.name, 0) if isinstance(n, str) else (inputs[-1].name, n)
             for n in call.operands
         ]
         # Only what the saved work names would be found again after a restart.
         named = dict(operands)
-        inputs = [file for file in inputs if file.path.name in named]
+        inputs = [file for file in inputs if file.name in named]
         if is_program:
             work = Work(
                 "", None, spec.options, operands, needed, False, describe_program(spec, cost)
@@ -163,7 +166,7 @@ class Service:
             work = describe_work(spec, cost.order, operands, needed, in_stages)
             work = work._replace(remote_bytes=remote_bytes)
         order = work.options.get("order", "C")
-        status = Status(result.path.name, result.nbytes, order, body.is_binary)
+        status = Status(result.name, result.nbytes, order, body.is_binary)
         status.is_program, status.slice_count = is_program, slice_count
         job = Job(uuid4().hex, visit.owner, status, result, inputs)
         visit.may_have_committed = True
@@ -174,7 +177,7 @@ class Service:
         """A stored tensor, or what a job made, for a reply in JSON."""
         self.settings.require("max_memory_bytes", file.nbytes, "the tensor takes {}")
         await self._memory(visit).resize(file.nbytes)
-        return await asyncio.to_thread(disk.load, file.path)
+        return await asyncio.to_thread(disk.load, file.record)
 
     async def _admit(self, visit: Visit, body: Body, model: type[BaseModel]) -> _Admitted:
         """Decode and plan. The resident operands are held at the values that they have now."""
@@ -231,7 +234,7 @@ class Service:
         await memory.resize(nbytes)
 
     def _memory(self, visit: Visit) -> Share:
-        return visit.held.enter_context(self.engine.share(self.engine.memory))
+        return visit.held.enter_context(self.engine.share(self.engine.memory, visit.owner))
 
     def _allot(self, visit: Visit, name: str, form: Form) -> Stored:
         old = self.tensors.of(visit.owner).get(name)

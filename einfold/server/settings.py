@@ -1,7 +1,6 @@
 """The server's settings. Each is also an `EINFOLD_*` environment variable."""
 
 import re
-from contextlib import suppress
 from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
@@ -25,6 +24,7 @@ from einfold.planner.render import format_bytes, format_count
 from einfold.schemas.text import NESTING
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_PORT = 8000
 _SCHEDULER = re.compile(r"(\w+://)?[^\s/]+:\d{1,5}")
 _TOKEN = re.compile(r"\s*([^\s:]+):([!-~]+)\s*")
 
@@ -71,7 +71,7 @@ class Settings(Limits):
     model_config = SettingsConfigDict(env_prefix="EINFOLD_")
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    port: Annotated[int, Field(ge=0, le=65535)] = _PORT
     data_dir: Path = Path("einfold-data")
     backend: Literal["auto", "numpy", "cpu", "cuda"] = "cpu"
     cluster: str | None = None
@@ -82,6 +82,13 @@ class Settings(Limits):
     allowed_hosts: Annotated[list[str], NoDecode] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     shutdown_seconds: NonNegativeInt = 30
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, port: Any) -> Any:
+        """Kubernetes sets EINFOLD_PORT=tcp://address:port for a service that is named einfold.
+        That is where others reach the service, and not where to listen."""
+        return _PORT if isinstance(port, str) and port.startswith("tcp://") else port
 
     @field_validator("backend")
     @classmethod
@@ -94,7 +101,7 @@ class Settings(Limits):
         if not address:
             return None
         if not find_spec("distributed"):
-            raise ValueError("a cluster needs Dask, which einfold's extra 'dask' installs")
+            raise ValueError("a cluster needs Dask: in einfold's clone, run pip install '.[dask]'")
         if not _SCHEDULER.fullmatch(address):
             raise ValueError("give the scheduler's address, such as tcp://scheduler:8786")
         return address
@@ -142,10 +149,7 @@ def fit_to_machine(settings: Settings, device_bytes: int) -> Settings:
 
     The rest is for the interpreters, the page cache and what allocators hold back.
     """
-    host_bytes = memory_bytes()
-    with suppress(OSError, ValueError):  # There is a number here only in a limited container.
-        host_bytes = min(host_bytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    available = min(host_bytes, device_bytes)
+    available = min(memory_bytes(), device_bytes)
     budgets = {
         "max_memory_bytes": settings.max_memory_bytes or ByteSize(available // 2),
         "max_cache_bytes": settings.max_cache_bytes or ByteSize(available // 4),

@@ -34,12 +34,13 @@ class Tensors:
     """A name changes its value only once the new file and its row are on disk."""
 
     def __init__(self, database: Database, files: Files) -> None:
-        self._database = database
+        self._files = files
         self._by_owner: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
         rows = database.read("SELECT owner, name, file, file_bytes, form FROM tensors")
-        for owner, name, file, nbytes, text in rows:
-            form = read_form(json.loads(text))
-            self.of(owner)[name] = Stored(name, files.adopt(file, owner, nbytes), form)
+        for owner, name, file_name, nbytes, text in rows:
+            file = files.adopt(file_name, owner, nbytes)
+            file.form = read_form(json.loads(text))
+            self.of(owner)[name] = Stored(name, file, file.form)
 
     def of(self, owner: str) -> dict[str, Stored]:
         return self._by_owner[owner]
@@ -51,11 +52,12 @@ class Tensors:
 
     async def assign(self, stored: Stored) -> None:
         name, file, form = stored
+        row = file.owner, name, file.name, file.nbytes, write_json(write_form(form))
+        file.form = form
         file.hold()  # Before the write, which may go through even if this task is cancelled.
         try:
-            await self._database.write(
-                "INSERT OR REPLACE INTO tensors VALUES (?, ?, ?, ?, ?)",
-                *(file.owner, name, file.path.name, file.nbytes, write_json(write_form(form))),
+            await self._files.commit(
+                ("INSERT OR REPLACE INTO tensors VALUES (?, ?, ?, ?, ?)", *row), [file]
             )
         except StorageError:
             file.release()
@@ -65,7 +67,7 @@ class Tensors:
 
     async def delete(self, owner: str, name: str) -> None:
         self.get(owner, name)
-        await self._database.write("DELETE FROM tensors WHERE owner = ? AND name = ?", owner, name)
+        await self._files.commit(("DELETE FROM tensors WHERE owner = ? AND name = ?", owner, name))
         self._forget(owner, name)
 
     def _forget(self, owner: str, name: str) -> None:
@@ -91,7 +93,7 @@ class Copy:
         return self._array
 
     def _load(self) -> Array:
-        return move(disk.load(self.stored.file.path)[0], self.device)
+        return move(disk.load(self.stored.file.record)[0], self.device)
 
 
 class Cache:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from fractions import Fraction
-from pathlib import Path as FilePath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from einfold.errors import DeviceError
@@ -31,7 +31,7 @@ class Work(NamedTuple):
     """Text, or else the terms and then the output, with None for an ellipsis."""
     dtype: str | None
     options: dict[str, Any]
-    """With the plan that was admitted as `optimize`, or in older jobs its path."""
+    """With the plan that was admitted as `optimize`."""
     operands: list[tuple[str, int]]
     """For each, the name of a file and the number of a tensor in it."""
     memory_bytes: int
@@ -58,9 +58,11 @@ def describe_work(
     return Work(equation, dtype, options, operands, memory_bytes, in_stages)
 
 
-def perform(work: Work, result: FilePath, cluster: str | None, report: _Report) -> None:
-    """Read the operands from the files beside `result`, and write that."""
-    loaded = {name: disk.load(result.with_name(name)) for name in dict(work.operands)}
+def perform(
+    work: Work, inputs: dict[str, disk.Record], result: Path, cluster: str | None, report: _Report
+) -> int:
+    """Read the operands from `inputs`, write `result`, and return its checksum."""
+    loaded = {name: disk.load(record) for name, record in inputs.items()}
     operands = [loaded[name][number] for name, number in work.operands]
     if work.program:
         arrays, results = run_as_job(work.program, work.options["backend"], operands, report)
@@ -69,7 +71,7 @@ def perform(work: Work, result: FilePath, cluster: str | None, report: _Report) 
         arrays = [_contract(work, operands, cluster, report)]
         header = sole_header("result", form_of(arrays[0]))
     result.unlink(missing_ok=True)  # An interrupted attempt may have written part of it.
-    disk.append(result, Encoded(header, arrays).chunks(), True)
+    return disk.append(result, Encoded(header, arrays).chunks(), True)
 
 
 def _contract(
@@ -82,10 +84,9 @@ def _contract(
     dtype = None if work.dtype is None else read_dtype(work.dtype)
     spec = Spec(equation, tuple(map(form_of, operands)), dtype, read_options(work.options))
     order: Any = read_strategy(spec.options.optimize)
-    is_saved = isinstance(order, SavedOrder)
     if work.in_stages:
-        return contract_in_stages(spec, order.path if is_saved else order, operands, report)
-    if not (is_saved and order.slices):
+        return contract_in_stages(spec, order.path, operands, report)
+    if not order.slices:
         return contract(spec, order, operands)
     with _connect(cluster) if cluster else nullcontext() as client:
         options = spec.options._replace(

@@ -1,6 +1,4 @@
-import json
 import socket
-import sqlite3
 
 import numpy as np
 import pytest
@@ -84,20 +82,3 @@ def test_a_cluster_that_cannot_be_reached_fails_the_job(start_server, monkeypatc
         client = start_server(cluster=f"tcp://127.0.0.1:{silent.getsockname()[1]}").client
         with pytest.raises(einfold.DeviceError, match="cluster cannot be reached"):
             client.submit(CLIQUE, *OPERANDS, max_size=900).result(timeout=60)
-
-
-def test_a_job_that_the_first_release_queued_still_runs(start_server):
-    server = start_server()
-    server.client.submit(CLIQUE, *ENDLESS, max_size=1)
-    waiting = server.client.submit(CLIQUE, *OPERANDS, optimize=False)
-    server.kill()
-    database = sqlite3.connect(server.data / "einfold.sqlite")
-    database.execute("DELETE FROM jobs WHERE id != ?", [waiting.id])
-    status, work = map(json.loads, database.execute("SELECT status, work FROM jobs").fetchone())
-    del status["slice_count"], work["remote_bytes"]
-    work["options"] = {"optimize": work["options"]["optimize"]["path"], "backend": "cpu"}
-    database.execute("UPDATE jobs SET status = ?, work = ?", [json.dumps(status), json.dumps(work)])
-    database.commit()
-    database.close()
-    server.start()
-    assert waiting.result(timeout=60) == TOTAL

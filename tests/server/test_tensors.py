@@ -103,6 +103,10 @@ def test_a_disk_that_takes_no_more_leaves_the_old_value_whole(start_server):
         client.submit("i->ii", handle).result()
     assert_same(client.get("a"), np.arange(1000))
     until(lambda: len(server.files()) == 1)
+    assert server.http.get("/readyz").is_success
+    log = (server.data / "einfold.sqlite-wal").stat().st_size
+    psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_FSIZE, (log, log))
+    assert "database" in problem(server.http.get("/readyz"), 503)["detail"]
 
 
 def test_storage_and_loaded_copies_stay_within_their_budgets(start_server):
