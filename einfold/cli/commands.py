@@ -142,8 +142,11 @@ def run(
     result_dtype = running.checked_dtype(equation, stored, options)
     if output:
         check_output(output, result_dtype, files)
+    arrays = [each.load() for each in stored]
+    for position, array in enumerate(arrays if dtype else ()):
+        running.require_in_range(array, result_dtype, position)
     with running.place(server, token, progress) as place:
-        result = place.run(equation, [each.load() for each in stored], options)
+        result = place.run(equation, arrays, options)
         if output:
             write(output, result)
     if not output:

@@ -5,13 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 import einfold
 from einfold.cli.inputs import Stored
 from einfold.client.meter import Meter
+from einfold.errors import DTypeError
 from einfold.options import read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.parse import parse
+from einfold.schemas.forms import CHUNK_BYTES, HostArray
 
 if TYPE_CHECKING:
     from einfold.client.clients import Client
@@ -29,6 +33,27 @@ def checked_dtype(equation: str, operands: Sequence[Stored], options: _Options) 
     dtype = read_dtype(given.pop("dtype")) if "dtype" in given else None
     shapes, dtypes = [x.form.shape for x in operands], [x.form.dtype for x in operands]
     return bind(parse(equation), shapes, dtypes, dtype, read_options(given)).dtype
+
+
+def require_in_range(array: HostArray, dtype: DType, position: int) -> None:
+    """Raise if converting the array would wrap an integer or make a finite number infinite."""
+    if np.can_cast(array.dtype, dtype):
+        return
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    piece: Any
+    for piece in np.nditer(array, flags, buffersize=CHUNK_BYTES // array.itemsize):
+        for part in (piece.real, piece.imag) if piece.dtype.kind == "c" else (piece,):
+            with np.errstate(all="ignore"):
+                converted = part.astype(dtype)
+                is_float = dtype.kind not in "biu"
+                is_lost = (
+                    np.isfinite(converted) != np.isfinite(part) if is_float else converted != part
+                )
+            if is_lost.any():
+                raise DTypeError(
+                    f"operand {position} holds {part[is_lost][0]}, which {dtype} cannot hold; "
+                    "choose a wider --dtype"
+                )
 
 
 class Here:

@@ -164,3 +164,32 @@ def test_the_examples_on_the_page_run(tmp_path):
         ["sh", "-ec", f"{names}\n{script}"], cwd=tmp_path, env=os.environ | root, check=True
     )
     assert np.load(tmp_path / "c.npy").shape == (9, 7)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (300, "int8"),
+        (-129, "int8"),
+        (np.uint64(2**63), "int64"),
+        (np.uint16(256), "uint8"),
+        (70_000, "float16"),
+        (1e39, "float32"),
+        (1e39, "bfloat16"),
+        (1e39j, "complex64"),
+    ],
+)
+def test_a_value_past_the_range_of_the_dtype_is_refused(command, value, dtype):
+    array = np.zeros((600, 600), np.asarray(value).dtype, "F")
+    array[-1, -1] = value
+    np.save("x.npy", array)
+    status, out, err = command("run", "ij->", "x.npy", "--dtype", dtype)
+    assert (status, out) == (1, "")
+    assert "operand 0 holds" in err and f"{dtype} cannot hold" in err
+
+
+def test_values_within_the_range_of_the_dtype_are_converted(command):
+    for values, dtype in [([127, -128], "int8"), ([0.1, -np.inf, np.nan, 1e-60], "float32")]:
+        np.save("x.npy", values)
+        assert command("run", "i", "x.npy", "--dtype", dtype, "-o", "y.npy").status == 0
+        np.testing.assert_array_equal(np.load("y.npy"), np.array(values, dtype), strict=True)
