@@ -4,7 +4,7 @@ FROM python:3.11-slim-bookworm
 COPY pyproject.toml README.md LICENSE /src/
 COPY einfold /src/einfold
 RUN python3 -m venv /opt/venv \
-    && /opt/venv/bin/pip install --quiet --no-cache-dir /src \
+    && /opt/venv/bin/pip install --quiet --no-cache-dir "/src[dask]" \
     && rm -r /src \
     && install -d -o 10001 -g 10001 -m 700 /data
 

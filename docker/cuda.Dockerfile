@@ -5,7 +5,7 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY einfold /src/einfold
 # CUDA 13 comes as wheels. The NVIDIA Container Toolkit mounts the driver, 580 or later.
 RUN python3 -m venv /opt/venv \
-    && /opt/venv/bin/pip install --quiet --no-cache-dir "/src[cuda13]" "cupy-cuda13x[ctk]" \
+    && /opt/venv/bin/pip install --quiet --no-cache-dir "/src[cuda13,dask]" "cupy-cuda13x[ctk]" \
     && rm -r /src \
     && install -d -o 10001 -g 10001 -m 700 /data
 

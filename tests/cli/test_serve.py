@@ -3,8 +3,10 @@ import socket
 import sqlite3
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+import yaml
 
 import einfold
 from einfold.server.database import Database
@@ -61,3 +63,19 @@ def test_a_data_directory_is_private_and_has_one_server_of_a_version_that_knows_
         connection.execute("PRAGMA user_version = 99")
     with pytest.raises(einfold.StorageError, match="version 99"):
         Database(data)
+
+
+def test_the_address_that_kubernetes_gives_a_service_is_not_taken_for_the_port(monkeypatch):
+    monkeypatch.setenv("EINFOLD_PORT", "tcp://10.0.0.7:80")
+    assert (read_settings().port, read_settings(port=2).port) == (8000, 2)
+    monkeypatch.setenv("EINFOLD_PORT", "eighty")
+    with pytest.raises(einfold.OptionError, match="EINFOLD_PORT"):
+        read_settings()
+
+
+def test_compose_passes_on_every_setting_that_a_container_can_use():
+    compose = yaml.safe_load((Path(__file__).parents[2] / "docker/compose.yaml").read_text())
+    fixed = {"host", "port", "data_dir", "allow_anonymous", "allowed_hosts"}
+    names = {f"EINFOLD_{name.upper()}" for name in Settings.model_fields.keys() - fixed}
+    for service in compose["services"].values():
+        assert names <= service["environment"].keys()
