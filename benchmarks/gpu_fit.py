@@ -53,7 +53,7 @@ def tasks_of(case, gpu):
         order = (case.memory_order and case.memory_order[at]) or range(len(shape))
         arrays.append(np.empty([shape[n] for n in order], case.dtype).transpose(np.argsort(order)))
     with (
-        mock.patch("einfold.api.blueprint.choose_backend", return_value=backend),
+        mock.patch("einfold.engine.ordering.choose_backend", return_value=backend),
         mock.patch.object(lower, "best_route", record),
         mock.patch.object(route, "best_route", record),
     ):

@@ -8,6 +8,7 @@ from einfold.api.axes import tensordot, transpose
 from einfold.api.compile import compile, plan
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
+from einfold.api.memory import release_memory
 from einfold.errors import (
     AccessError,
     ArgumentError,
@@ -74,6 +75,7 @@ __all__ = [
     "jvp",
     "plan",
     "put_along_axis",
+    "release_memory",
     "scatter_add",
     "split",
     "stack",

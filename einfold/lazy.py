@@ -1,6 +1,9 @@
-"""An attribute that is computed on first use."""
+"""Work that waits for its first use, and is safe if another thread forks meanwhile."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Condition, get_ident
 from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
@@ -19,3 +22,37 @@ class lazy(Generic[_Value]):
             return self  # type: ignore[return-value]
         value: _Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+class _Loaders:
+    """The threads that are loading something. Any number may, and a fork waits until none is."""
+
+    def __init__(self) -> None:
+        self.threads: list[int] = []
+        self.changed = Condition()
+
+    def before_fork(self) -> None:
+        self.changed.acquire()
+        self.changed.wait_for(lambda: set(self.threads) <= {get_ident()})
+
+
+_loaders = _Loaders()
+os.register_at_fork(
+    before=_loaders.before_fork,
+    after_in_parent=_loaders.changed.release,
+    after_in_child=_loaders.changed.release,
+)
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Goes around every import inside a function. A child that is forked during another thread's
+    import inherits that module's lock without the thread, and would wait for it for ever."""
+    with _loaders.changed:
+        _loaders.threads.append(get_ident())
+    try:
+        yield
+    finally:
+        with _loaders.changed:
+            _loaders.threads.remove(get_ident())
+            _loaders.changed.notify_all()

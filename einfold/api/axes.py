@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einfold.api.dispatch import stand_in_for, with_shapes
+from einfold.adapters.dispatch import stand_in_for, with_shapes
 from einfold.api.einsum import einsum
 from einfold.errors import ArgumentError, ShapeError
 

@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from math import prod
 from numbers import Integral
 from typing import Any
 
-from einfold.api.assembly import contraction_of
-from einfold.api.blueprint import Blueprint, draw_up
+from einfold.adapters.arrays import as_arrays, is_tensor
+from einfold.adapters.dispatch import unlisted
 from einfold.api.contraction import Contraction
-from einfold.api.einsum import read_call
-from einfold.api.intake import form_of, is_aligned
-from einfold.api.placement import as_arrays, common_device, is_tensor
+from einfold.engine.arguments import read_call
+from einfold.engine.call import call_of
+from einfold.engine.compiled import Compiled
 from einfold.errors import ArgumentError, OptionError, ShapeError
 from einfold.executor.backend import Array, ArrayForm, dense_form
-from einfold.planner.bind import bind
+from einfold.executor.devices import common_device
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.plan import Plan
@@ -37,11 +36,11 @@ def compile(
     if isinstance(constants, Mapping) and any(map(is_tensor, constants.values())):
         from einfold.api.pytorch.calls import with_constants
 
-        contraction = with_constants(build, constants)
+        compiled = with_constants(build, constants)
     else:
-        contraction = build()
-    contraction._prepare()
-    return contraction
+        compiled = build()
+    compiled.prepare()
+    return Contraction(compiled)
 
 
 def plan(equation: Any, *arrays_or_shapes: Any, dtypes: Any = None, **options: Any) -> Plan:
@@ -59,9 +58,10 @@ def unprepared(
     constants: Any,
     options: dict[str, Any],
     fits_device: bool = True,
-) -> Contraction:
+) -> Compiled:
     """It is lowered for the strides that it is first called with, or when its plan is read."""
     parsed, given = read_call(equation, given)
+    given = unlisted(given)
     dtype = options.pop("dtype", None)
     checked = read_options_and_strategy(options)
     fixed = _read_constants(constants, len(parsed.terms))
@@ -77,32 +77,16 @@ def unprepared(
 
     shapes = {at: operand for at, operand in enumerate(given) if is_shape(operand)}
     arrays = as_arrays([0 if at in shapes else operand for at, operand in enumerate(given)])
-    forms = list(map(form_of, arrays))
+    first = call_of(arrays)
+    forms = list(first.forms)
     for (at, shape), shape_dtype in zip(shapes.items(), read_dtypes(dtypes, len(shapes))):
         forms[at] = _read_shape(at, shape, shape_dtype)
-    every, aligned = list(forms), tuple(map(is_aligned, arrays))
     for position in sorted(fixed):
-        every.insert(position, form_of(fixed[position]))
         arrays.insert(position, fixed[position])
-
-    network = bind(
-        parsed,
-        [form.shape for form in every],
-        [form.dtype for form in every],
-        None if dtype is None else read_dtype(dtype),
-        checked,
-    )
-    blueprint = draw_up(network, checked, common_device(arrays), fixed, fits_device)
-    if shapes and len(shapes) == len(given) and (not fits_device or _could_hold(blueprint)):
-        blueprint = blueprint._replace(home=blueprint.backend.device)  # Not known to be elsewhere.
-    return contraction_of(blueprint, tuple(forms), aligned, fixed)
-
-
-def _could_hold(blueprint: Blueprint) -> bool:
-    """Whether the backend's device has room for the operands and the result."""
-    network = blueprint.network
-    nbytes = sum(prod(each.shape) * each.dtype.itemsize for each in network.operands)
-    return nbytes + prod(network.shape) * network.dtype.itemsize <= blueprint.backend.capacity
+    first = first._replace(forms=tuple(forms), home=common_device(arrays))
+    requested = None if dtype is None else read_dtype(dtype)
+    is_placed = not shapes or len(shapes) < len(given)
+    return Compiled(parsed, requested, checked, first, fixed, fits_device, is_placed)
 
 
 def is_shape(operand: Any) -> bool:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from einfold.api.contraction import require_array
-from einfold.api.placement import device_of, is_cupy, move
 from einfold.api.routine import Routine
+from einfold.engine.call import require_array
 from einfold.errors import ArgumentError, ShapeError, TraceError
+from einfold.executor.devices import device_of, is_cupy, move
 from einfold.planner.dtypes import read_dtype, require_cast
 from einfold.planner.form import Form
 from einfold.program.checks import integers

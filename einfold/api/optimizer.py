@@ -7,7 +7,7 @@ from typing import Any
 
 from opt_einsum.paths import PathOptimizer
 
-from einfold.api.blueprint import find_order
+from einfold.engine.ordering import find_order
 from einfold.errors import EquationError, ShapeError
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype

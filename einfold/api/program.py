@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from einfold.api.placement import move
 from einfold.api.routine import Routine, open_levels
 from einfold.errors import ArgumentError, DTypeError, ProgramError, ShapeError, TraceError
+from einfold.executor.devices import move
 from einfold.options import ByLabel
 from einfold.planner.form import Form
 from einfold.planner.order.search import read_options_and_strategy

@@ -9,9 +9,10 @@ import numpy as np
 
 from einfold.api.compile import unprepared
 from einfold.api.contraction import Contraction
-from einfold.api.placement import Device, common_device, current, is_cupy, move
+from einfold.engine.compiled import Compiled
 from einfold.errors import TraceError
 from einfold.executor.backend import Array
+from einfold.executor.devices import Device, common_device, current, is_cupy, move
 from einfold.options import ByLabel
 from einfold.planner.form import Form
 from einfold.planner.order.graph import Tree
@@ -74,11 +75,11 @@ def transformed(transform: Callable[..., Closure], *arguments: Any) -> Routine:
 
 
 def plan_tree(primitive: Contracting, operands: Sequence[Form]) -> Tree:
-    return _contraction(None, primitive, operands, fits_device=False)._blueprint.tree
+    return _compiled(None, primitive, operands, fits_device=False).ordered.tree
 
 
 def plan_of(primitive: Contracting, operands: Sequence[Form]) -> Plan:
-    return _contraction(None, primitive, operands, fits_device=False).plan
+    return _compiled(None, primitive, operands, fits_device=False).plan
 
 
 def load(graph: Graph, device: Device) -> Executable:
@@ -93,9 +94,13 @@ def _prepare(
     return load(planned(graph, plan_tree, options), device), [move(x, device) for x in constants]
 
 
-def _contraction(
+def _contraction(device: Device, primitive: Contracting, operands: Sequence[Form]) -> Contraction:
+    return Contraction(_compiled(device, primitive, operands))
+
+
+def _compiled(
     device: Device, primitive: Contracting, operands: Sequence[Form], fits_device: bool = True
-) -> Contraction:
+) -> Compiled:
     equation, options = primitive.call
     if device is not None and options.get("backend", "auto") == "auto":
         options["backend"] = "cuda"

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einfold.adapters.arrays import as_arrays
 from einfold.api.compile import is_shape, read_dtypes
-from einfold.api.einsum import read_call
-from einfold.api.placement import Device, as_arrays, common_device, move
 from einfold.client.handles import Handle
+from einfold.engine.arguments import read_call
 from einfold.errors import ArgumentError
+from einfold.executor.devices import Device, common_device, move
 from einfold.options import Options, read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype

@@ -5,12 +5,13 @@ from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
-from einfold.api.placement import as_arrays, move
+from einfold.adapters.arrays import as_arrays
 from einfold.client.calls import Delivery, contraction_request, plan_request
 from einfold.client.exchange import Pause, Request, Session, Steps, send
 from einfold.client.handles import Handle, Progress
 from einfold.client.programs import program_request
 from einfold.errors import DeadlineError, NotFoundError
+from einfold.executor.devices import move
 from einfold.planner.plan import Plan, plan_from_dict
 from einfold.schemas.binary import BINARY, Encoded, sole_header
 from einfold.schemas.forms import form_of

@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import Any
 
-from einfold.api.placement import common_device, is_cupy
 from einfold.api.program import Program, fitted, read_defaults, record
 from einfold.client.calls import Delivery, attach
 from einfold.client.handles import Handle
+from einfold.executor.devices import common_device, is_cupy
 from einfold.program.nests import flatten
 from einfold.program.stored import open_document
 from einfold.schemas.binary import Encoded, encode

@@ -1,10 +1,8 @@
 """What the API needs of a backend."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType
@@ -13,8 +11,8 @@ from einfold.planner.lowering import Problem, Schedule, contiguous_strides
 Array: TypeAlias = Any
 """A NumPy or CuPy array."""
 
-Shortcut = Callable[[tuple[Any, ...]], Any]
-"""From a call's operands to a new result, or to None if they are not the ones it expects."""
+FastPath = Callable[[tuple[Any, ...], Any], Any]
+"""From a call's operands and its `out` to the result, or to None if it is not the call expected."""
 
 
 class ArrayForm(NamedTuple):
@@ -32,30 +30,28 @@ def dense_form(shape: Shape, dtype: DType, order: str = "C") -> ArrayForm:
     return ArrayForm(shape, strides, dtype)
 
 
-class Executable(Protocol):
+class Runner(Protocol):
     """A schedule that is ready to run, from any number of threads at once."""
+
+    nbytes: int
+    """About how much host memory it holds, beside the schedule."""
 
     def run(self, operands: Sequence[Array], result: Array) -> None:
         """Write every element of the result. Only the arrays' addresses matter: the strides are
         the schedule's. `result` overlaps no operand."""
 
-    def shortcut(
-        self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
-    ) -> Shortcut | None:
-        """The quickest way to check operands against their forms, allocate the result and run,
-        if the backend has one. The schedule's operands are the call's, then `constants`.
+    def fast_path(
+        self,
+        operands: Sequence[ArrayForm],
+        constants: Sequence[Array],
+        result: ArrayForm,
+        is_out: bool,
+    ) -> FastPath | None:
+        """The quickest way to check a call against these forms and run it, if the backend has one.
+        The schedule's operands are the call's, then `constants`. If the result `is_out`, the call
+        brings it, and is declined if that overlaps an operand. Otherwise it is allocated.
 
-        It is asked for after each `run`, or before any if the caller means to call many times."""
-
-
-@runtime_checkable
-class WritesQuickly(Protocol):
-    """An executable that also has a shortcut for calls with `out`."""
-
-    def shortcut_into(
-        self, operands: Sequence[ArrayForm], constants: Sequence[Array], out: ArrayForm
-    ) -> Shortcut | None:
-        """It takes the operands and then `out`, and declines if they overlap."""
+        It is asked for once: after the first `run`, or before any by `compile`."""
 
 
 class Backend(Protocol):
@@ -75,16 +71,5 @@ class Backend(Protocol):
     def lower(self, problem: Problem) -> Schedule:
         """Plan for this device."""
 
-    def load(self, schedule: Schedule) -> Executable:
+    def load(self, schedule: Schedule) -> Runner:
         """Get the schedule's kernels ready."""
-
-
-_MODULES = {"numpy": "reference", "cpu": "cpu.backend", "cuda": "cuda.backend"}
-
-
-@cache
-def get_backend(name: str, device: int | None = None) -> Backend:
-    """Load a backend on first use. `device` is the number of a GPU."""
-    module = import_module(f"einfold.executor.{_MODULES[name]}")
-    backend: Backend = module.open_backend() if device is None else module.open_backend(device)
-    return backend

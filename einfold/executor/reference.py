@@ -7,7 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
-from einfold.executor.backend import Array, ArrayForm, Backend
+from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.host import memory_bytes
 from einfold.executor.sums import add_up
 from einfold.executor.views import view_by_strides
@@ -19,8 +19,10 @@ from einfold.planner.pairing import Pairing
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 
-class ReferenceExecutable:
+class ReferenceRunner:
     """Runs a schedule one NumPy call at a time."""
+
+    nbytes = 0
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
@@ -47,8 +49,12 @@ class ReferenceExecutable:
                 tensors[pairing.result] = (value.reshape(shape), pairing.kept)
         target[...] = tensors[pairing.result][0]
 
-    def shortcut(
-        self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
+    def fast_path(
+        self,
+        operands: Sequence[ArrayForm],
+        constants: Sequence[Array],
+        result: ArrayForm,
+        is_out: bool,
     ) -> None:
         return None
 
@@ -145,9 +151,5 @@ class ReferenceBackend:
     def lower(self, problem: Problem) -> Schedule:
         return reference.lower(problem)
 
-    def load(self, schedule: Schedule) -> ReferenceExecutable:
-        return ReferenceExecutable(schedule)
-
-
-def open_backend() -> Backend:
-    return ReferenceBackend()
+    def load(self, schedule: Schedule) -> ReferenceRunner:
+        return ReferenceRunner(schedule)

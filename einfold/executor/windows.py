@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from einfold.executor.allocation import allocate
-from einfold.executor.backend import Array, ArrayForm, Backend, Executable
+from einfold.executor.backend import Array, ArrayForm, Backend, Runner
 from einfold.executor.sums import add_up
 from einfold.executor.views import view_at
 from einfold.planner.dtypes import DType, working_dtype
@@ -28,6 +28,7 @@ from einfold.planner.windows.script import (
     whole,
 )
 
+_ACTION_BYTES = 4096
 _PLACES_KEPT = 256
 _TAPS_KEPT = 64  # Most taps of a step are the same problem at another address.
 
@@ -55,7 +56,7 @@ class WindowBackend:
         schedule = lower(problem, self._plain.lower)
         return self._plain.join(schedule) if isinstance(self._plain, JoinsScripts) else schedule
 
-    def load(self, schedule: Schedule) -> Executable:
+    def load(self, schedule: Schedule) -> Runner:
         if not isinstance(schedule.code, Script):
             return self._plain.load(schedule)
         match schedule.code.actions:
@@ -63,10 +64,10 @@ class WindowBackend:
                 (slab.buffer, slab.offset) == (at, 0) for at, slab in enumerate((*operands, result))
             ):
                 return self._plain.load(only)  # Windows that stay in bounds are only strides.
-        return ScriptExecutable(schedule, self._plain)
+        return ScriptRunner(schedule, self._plain)
 
 
-class ScriptExecutable:
+class ScriptRunner:
     """Runs a script one action at a time. Each call has its own workspace."""
 
     def __init__(self, schedule: Schedule, backend: Backend) -> None:
@@ -82,6 +83,7 @@ class ScriptExecutable:
             backend.load(action.schedule) if isinstance(action, Run) else None
             for action in self._script.actions
         ]
+        self.nbytes = sum(_ACTION_BYTES + (each.nbytes if each else 0) for each in self._loaded)
 
     def run(self, operands: Sequence[Array], result: Array) -> None:
         buffers = [*operands, result, allocate(self._backend, self._workspace)]
@@ -105,8 +107,12 @@ class ScriptExecutable:
                     case TapByTap(region, met) if not met or self._is_spoiled(region, met, buffers):
                         self._run_tap_by_tap(region, buffers)
 
-    def shortcut(
-        self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
+    def fast_path(
+        self,
+        operands: Sequence[ArrayForm],
+        constants: Sequence[Array],
+        result: ArrayForm,
+        is_out: bool,
     ) -> None:
         return None
 
@@ -137,7 +143,7 @@ class ScriptExecutable:
         total = arrays.full(shape, self._semiring.zero, tap_dtype(dtype))
         strides = dense_strides(range(len(shape)), shape)
         axes = tuple(axis._replace(stride=strides[at]) for at, axis in enumerate(result.axes))
-        loaded: dict[str, Executable] = {}
+        loaded: dict[str, Runner] = {}
         for tap in tap_by_tap(region._replace(result=result._replace(dtype=dtype, axes=axes))):
             problem, (*inputs, target) = plain_problem(tap, self._problem)
             layout = layout_of(problem.result or {})

@@ -17,6 +17,7 @@ Labels = tuple[int, ...]
 """From here on a label is a number, counted in order of first appearance."""
 MOST_AXES = 64  # Of a NumPy array.
 _MOST_REACH = 2**60
+_OPERAND_BYTES = 400
 
 
 class EllipsisAxis(NamedTuple):
@@ -72,6 +73,16 @@ class Network(NamedTuple):
     def is_plain(self) -> bool:
         """Whether every label is an axis of some operand, and every axis is just its label."""
         return not self.windows and not self.spread
+
+    @property
+    def writes_diagonal(self) -> bool:
+        """Whether the output repeats a label, and so the result is zero off that diagonal."""
+        return len(set(self.output)) < len(self.output)
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it holds."""
+        return 2 * self.equation.nbytes + _OPERAND_BYTES * len(self.operands)
 
     @property
     def is_empty(self) -> bool:

@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from functools import lru_cache
+from itertools import chain
 from numbers import Integral
+from sys import getsizeof
 from typing import Any, NamedTuple
 
 from einfold.errors import ArgumentError, EquationError
@@ -29,6 +30,7 @@ _STRAY = {
     "[": "a '[' that is never closed",
     "]": "a ']' that was never opened",
 }
+_TERM_BYTES = 64
 _EXCERPT = 40  # Characters shown on each side of a mistake.
 
 
@@ -37,6 +39,12 @@ class Equation(NamedTuple):
 
     terms: tuple[Term, ...]
     output: Term
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it holds, or its text does. A name can be any length."""
+        names = chain(self.output, *self.terms)
+        return _TERM_BYTES * len(self.terms) + 2 * sum(map(getsizeof, names))
 
     def __str__(self) -> str:
         return f"{','.join(map(spell, self.terms))}->{spell(self.output)}"
@@ -64,7 +72,6 @@ def point_at(equation: Equation, name: Hashable, cause: str) -> str:
     return f"{cause}:{_excerpt(text, found)}"
 
 
-@lru_cache(maxsize=1024)
 def parse(text: str) -> Equation:
     """Read the string form, such as `"ij,jk->ik"`."""
     terms: list[list[Hashable]] = [[]]
@@ -97,18 +104,14 @@ def parse(text: str) -> Equation:
     return Equation(inputs, _implicit_output(inputs) if output is None else output)
 
 
-def parse_interleaved(arguments: Sequence[Any]) -> tuple[Equation, tuple[Any, ...]]:
-    """Read `operand, labels, operand, labels, ..., [output labels]`; also return the operands."""
-    if len(arguments) < 2:
+def parse_interleaved(inputs: Sequence[Any], output: Sequence[Any]) -> Equation:
+    """Read a list of labels for each operand, and one or none for the output."""
+    if not inputs:
         raise EquationError("einsum needs an equation and at least one operand")
-    terms = tuple(
-        _read_labels(labels, f"operand {position}")
-        for position, labels in enumerate(arguments[1::2])
+    terms = tuple(_read_labels(labels, f"operand {at}") for at, labels in enumerate(inputs))
+    return Equation(
+        terms, _read_labels(output[0], "the output") if output else _implicit_output(terms)
     )
-    operands = tuple(arguments[: 2 * len(terms) : 2])
-    if len(arguments) % 2 == 0:
-        return Equation(terms, _implicit_output(terms)), operands
-    return Equation(terms, _read_labels(arguments[-1], "the output")), operands
 
 
 def _read_labels(labels: Any, owner: str) -> Term:

@@ -13,6 +13,8 @@ class Semiring(NamedTuple):
     zero: float
     """An empty sum."""
     one: float
+    takes_no_negatives: bool = False
+    """A negative factor turns the largest term into the smallest, so no step could sum early."""
 
 
 SUM_PRODUCT = Semiring("sum-product", "add", "multiply", 0, 1)
@@ -22,7 +24,7 @@ SEMIRINGS = {
         SUM_PRODUCT,
         Semiring("max-plus", "maximum", "add", -inf, 0),
         Semiring("min-plus", "minimum", "add", inf, 0),
-        Semiring("max-times", "maximum", "multiply", 0, 1),
+        Semiring("max-times", "maximum", "multiply", 0, 1, takes_no_negatives=True),
         Semiring("log", "logaddexp", "add", -inf, 0),
     )
 }

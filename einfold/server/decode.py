@@ -150,4 +150,4 @@ def _read_equation(
     if len(given.terms) != count:
         raise ShapeError(f"the equation has {len(given.terms)} operand(s), but {count} were given")
     *inputs, output = ([... if label is None else label for label in term] for term in terms)
-    return parse_interleaved([*(each for term in inputs for each in (None, term)), output])[0]
+    return parse_interleaved(inputs, [output])

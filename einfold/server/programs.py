@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einfold.api.placement import current, move
 from einfold.api.program import read_defaults, require_form
 from einfold.api.routine import load, plan_of, plan_tree
 from einfold.errors import DeviceError, LimitError, ShapeError
 from einfold.executor.backend import Array
+from einfold.executor.devices import current, move
 from einfold.options import ByLabel
 from einfold.planner.form import Form
 from einfold.program.costs import tally

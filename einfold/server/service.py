@@ -14,9 +14,9 @@ from uuid import uuid4
 import numpy as np
 from pydantic import BaseModel
 
-from einfold.api.placement import choose_backend
 from einfold.errors import OverloadError
 from einfold.executor.backend import Array
+from einfold.executor.backends import choose_backend
 from einfold.planner.form import Form
 from einfold.program.nests import Nest
 from einfold.schemas.binary import sole_header, write_header

@@ -9,9 +9,10 @@ import numpy as np
 from einfold.api.compile import compile, plan
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
-from einfold.api.placement import Device, choose_backend, is_cupy, move
 from einfold.errors import LimitError, RequestError
 from einfold.executor.backend import Array
+from einfold.executor.backends import choose_backend
+from einfold.executor.devices import Device, is_cupy, move
 from einfold.options import Options
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form

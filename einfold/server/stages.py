@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from einfold.api.einsum import einsum, read_call
-from einfold.api.placement import choose_backend, move
+from einfold.api.einsum import einsum
+from einfold.engine.arguments import read_call
 from einfold.executor.backend import Array
+from einfold.executor.backends import choose_backend
+from einfold.executor.devices import move
 from einfold.planner.bind import Labels, Network, bind
 from einfold.planner.dtypes import is_half, working_dtype
 from einfold.planner.order.paths import Path, path_from_tree, tree_from_path

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from einfold.api.placement import Device, move
 from einfold.errors import NotFoundError, StorageError
 from einfold.executor.backend import Array
+from einfold.executor.devices import Device, move
 from einfold.planner.form import Form
 from einfold.schemas.forms import read_form, write_form
 from einfold.schemas.text import write_json

@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import opt_einsum
@@ -196,9 +197,16 @@ def test_repeated_calls_with_casts_numbers_and_views_follow_their_operands(equat
         assert np.array_equal(got, want)
 
 
-def test_an_equation_keeps_its_plans_for_many_shapes(monkeypatch):
-    vectors = [np.ones(2000 + n) for n in range(40)]
-    for vector in vectors:
-        einfold.einsum("i,i->", vector, vector)
-    monkeypatch.setattr("einfold.api.contraction.Contraction.__call__", None)
-    assert [einfold.einsum("i,i->", v, v) for v in vectors] == list(map(len, vectors))
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+def test_an_unoptimized_call_keeps_its_order_in_little_memory(backend):
+    rng = np.random.default_rng(0)
+    x, w = rng.random((3000, 80)), rng.random(3000)  # The written order makes 3000 x 80 x 80.
+    einfold.release_memory()
+    tracemalloc.start()
+    try:
+        got = einfold.einsum("ni,n,nj,n->ij", x, w, x, w, optimize=False, backend=backend)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(got, (x.T * w * w) @ x)
+    assert peak < 24 * 2**20

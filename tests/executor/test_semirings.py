@@ -105,3 +105,15 @@ def test_constants_are_folded_in_the_semiring(backend):
 def test_other_dtypes_are_refused(dtype):
     with pytest.raises(einfold.DTypeError, match="'log' takes real floats"):
         einfold.einsum("i->", np.ones(3, dtype), semiring="log")
+
+
+@pytest.mark.parametrize("hidden", [1.0, np.nan])
+def test_max_times_refuses_a_negative_value_on_every_call(hidden):
+    good, bad = np.array([1.0, 2.0]), np.array([hidden, -2.0])
+    compiled = einfold.compile("i,j->", good, good, semiring="max-times")
+    for contract in (compiled, lambda *x: einfold.einsum("i,j->", *x, semiring="max-times")):
+        assert contract(good, good) == contract(good, good) == 4
+        with pytest.raises(einfold.OptionError, match="negative values, but operand 1"):
+            contract(good, bad)
+    with pytest.raises(einfold.OptionError, match="negative values, but operand 0"):
+        einfold.compile("i,j->", good, constants={0: bad}, semiring="max-times")

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import einfold
-from einfold.planner.parse import Equation, parse, parse_interleaved
+from einfold.engine.arguments import read_call
+from einfold.planner.parse import Equation, parse
 
 
 @pytest.mark.parametrize(
@@ -69,18 +70,20 @@ def test_a_mistake_in_a_long_equation_is_shown_in_an_excerpt():
 
 
 def test_interleaved_labels_may_be_any_hashable_value():
-    equation, operands = parse_interleaved(
-        ["A", [("x", 1), None], "B", [None, 2.5], [2.5, ("x", 1)]]
-    )
+    equation, operands = _interleaved("A", [("x", 1), None], "B", [None, 2.5], [2.5, ("x", 1)])
     assert equation == Equation(((("x", 1), None), (None, 2.5)), (2.5, ("x", 1)))
     assert operands == ("A", "B")
 
 
 def test_interleaved_integers_sort_by_value():
-    equation, _ = parse_interleaved(["A", [100, np.int64(9), ..., -1]])
+    equation, _ = _interleaved("A", [100, np.int64(9), ..., -1])
     assert equation.output == (..., -1, 9, 100)
 
 
 def test_labels_without_an_order_need_an_explicit_output():
     with pytest.raises(einfold.EquationError, match="give the output"):
-        parse_interleaved(["A", [1, "a"]])
+        _interleaved("A", [1, "a"])
+
+
+def _interleaved(first, *others):
+    return read_call(first, others)

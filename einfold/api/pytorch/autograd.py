@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from einfold.api.placement import as_arrays
+from einfold.adapters.arrays import as_arrays
 from einfold.api.program import record
 from einfold.api.pytorch.memory import as_torch_would, to_tensor, unwrapped
 from einfold.api.routine import Routine

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
-from weakref import proxy
+from weakref import WeakKeyDictionary, proxy
 
 import torch
 
-from einfold.api.contraction import Contraction
+from einfold.adapters.arrays import as_arrays, is_tensor
 from einfold.api.einsum import einsum as einsum_of_arrays
-from einfold.api.placement import as_arrays, is_tensor
 from einfold.api.pytorch.autograd import Operation, is_tracked
 from einfold.api.pytorch.memory import as_torch_would, numpy_dtype, unwrapped
+from einfold.engine.compiled import Compiled
 from einfold.errors import ArgumentError
 from einfold.executor.views import diagonals_and_order
 from einfold.options import DEFAULTS, Options
@@ -23,6 +23,7 @@ from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation
 
 _USUAL = {"order": "K", "casting": "safe"}
+_operations: WeakKeyDictionary[Compiled, Operation] = WeakKeyDictionary()
 
 
 def einsum(
@@ -45,39 +46,46 @@ def einsum(
     return find(equation, dtype, checked)(*operands)[0]
 
 
-def call(contraction: Contraction, operands: Sequence[Any], out: Any) -> Any:
+def call(contraction: Compiled, operands: Sequence[Any], out: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(call)(contraction, operands, out)
     if out is not None:
-        return _into(out, contraction, operands)
-    return contraction._for_tensors(*operands)[0]
+        return _into(
+            out, lambda *arrays, out: contraction.contract(as_arrays(arrays), out), operands
+        )
+    if contraction not in _operations:
+        _operations[contraction] = operation_of(contraction)
+    return _operations[contraction](*operands)[0]
 
 
-def with_constants(build: Callable[[], Contraction], constants: Mapping[int, Any]) -> Contraction:
+def with_constants(build: Callable[[], Compiled], constants: Mapping[int, Any]) -> Compiled:
     """A contraction with tensors among its constants, which its derivatives will need unfolded."""
     with as_torch_would(list(constants.values())):
         contraction = build()
         arrays = as_arrays(list(constants.values()))
-        contraction._given_constants = {at: array.copy() for at, array in zip(constants, arrays)}
+        originals = {at: array.copy() for at, array in zip(constants, arrays)}
+        contraction.ordered = contraction.ordered._replace(originals=originals)
     return contraction
 
 
-def operation_of(contraction: Contraction) -> Operation:
+def operation_of(contraction: Compiled) -> Operation:
     """Its derivatives follow its own order."""
-    blueprint, constants = contraction._blueprint, contraction._given_constants
-    network = blueprint.network
-    options = blueprint.options._replace(optimize=path_from_tree(blueprint.tree))
+    ordered, constants = contraction.ordered, dict(contraction.ordered.originals)
+    network = ordered.network
+    options = ordered.options._replace(optimize=path_from_tree(ordered.tree))
     traced = _traceable(network.equation, network.dtype, options)
 
     def traceable(*variables: Any) -> Any:
-        given = constants | dict(zip(blueprint.variables, variables))
+        given = constants | dict(zip(ordered.variables, variables))
         if len(given) < len(network.operands):
             raise ArgumentError("for derivatives, give `compile` its constants as tensors too")
         return traced(*(given[at] for at in sorted(given)))
 
     # The contraction keeps the operation, so a strong reference would be a cycle.
     weakly = proxy(contraction)
-    return Operation(traceable, lambda *arrays: (_owned(weakly(*arrays), blueprint.rearranges),))
+    return Operation(
+        traceable, lambda *arrays: (_owned(weakly.contract(as_arrays(arrays)), ordered.rearranges),)
+    )
 
 
 @lru_cache(maxsize=512)

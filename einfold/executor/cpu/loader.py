@@ -30,7 +30,7 @@ _NUMPY_FUNCTIONS = {
     "set_allocator": 304,
 }
 _ALLOCATOR_FUNCTIONS = ("allocate", "allocate_zeros", "reallocate", "release")
-_METH_O = 8
+_METH_FASTCALL = 0x80
 _CHECKSUM_BYTES = 4
 _building = threading.RLock()
 # A child must not inherit a half-built library, or the lock of a thread that it does not have.
@@ -89,8 +89,8 @@ class Runtime:
         self._new_function = python.PyCFunction_NewEx
         self._new_function.restype = ctypes.py_object
         self._definitions = {
-            name: _MethodDefinition(name.encode(), library.address(name), _METH_O, None)
-            for name in ("run", "shortcut", "shortcut_into", "draft")
+            name: _MethodDefinition(name.encode(), library.address(name), _METH_FASTCALL, None)
+            for name in ("run", "fast_path", "fast_path_into")
         }
         self._handler = _MemoryHandler(
             b"einfold", 1, None, *map(library.address, _ALLOCATOR_FUNCTIONS)
@@ -116,7 +116,7 @@ class Runtime:
         finally:
             self._set_allocator(id(usual))
 
-    def bind(self, entry: str, *closure: object) -> Callable[[tuple[Any, ...]], Any]:
+    def bind(self, entry: str, *closure: object) -> Callable[[tuple[Any, ...], Any], Any]:
         """A built-in function that calls `entry`, and keeps `closure` alive for it."""
         definition = ctypes.byref(self._definitions[entry])
         function: Callable[..., Any] = self._new_function(

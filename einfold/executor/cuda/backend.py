@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from einfold.errors import DeviceError
-from einfold.executor.backend import Backend, Executable
+from einfold.executor.backend import Runner
 from einfold.planner.cuda.lower import lower
 from einfold.planner.cuda.scripts import join
 from einfold.planner.dtypes import DType
@@ -32,14 +32,10 @@ class CudaBackend:
     def join(self, schedule: Schedule) -> Schedule:
         return join(schedule, self._device.gpu)
 
-    def load(self, schedule: Schedule) -> Executable:
-        from einfold.executor.cuda.executable import CudaExecutable
+    def load(self, schedule: Schedule) -> Runner:
+        from einfold.executor.cuda.runner import CudaRunner
 
-        return CudaExecutable(schedule.code, self._device)
-
-
-def open_backend(device: int) -> Backend:
-    return CudaBackend(device)
+        return CudaRunner(schedule.code, self._device)
 
 
 def current_device() -> int:

@@ -110,13 +110,13 @@ def _last_nodes(stream: c_void_p) -> list[int]:
 
 
 class Replays(dict[Hashable, Replay]):
-    """One executable's replays, by stream. Unlike a plain dict, it can be referred to weakly."""
+    """One runner's replays, by stream. Unlike a plain dict, it can be referred to weakly."""
 
 
 class Graphs:
     """Keeps the replays on one GPU within a number and a budget of memory.
 
-    Executables own their replays, so that dropping a contraction frees its workspaces.
+    Runners own their replays, so that dropping a contraction frees its workspaces.
     """
 
     def __init__(self, most_bytes: int) -> None:

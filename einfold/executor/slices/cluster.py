@@ -29,8 +29,8 @@ _ATTEMPTS = 4  # Dask repeats lost tasks itself, but cannot bring back operands 
 _SECONDS_FOR_A_WORKER = 60
 
 
-class ClusterExecutable:
-    """Has the interface of `SlicedExecutable`, for arrays on the host."""
+class ClusterRunner:
+    """Has the interface of `SlicedRunner`, for arrays on the host."""
 
     def __init__(self, slices: Slices, limits: Limits, backend: str, client: Any) -> None:
         if getattr(client, "asynchronous", False):

@@ -24,7 +24,7 @@ def target_of(backend: Backend) -> Target:
     return Target(backend.lower, backend.device is not None)
 
 
-class SlicedExecutable:
+class SlicedRunner:
     """Slices that are ready to run, from any number of threads at once."""
 
     def __init__(self, slices: Slices, backend: Backend) -> None:
@@ -51,12 +51,12 @@ class SlicedExecutable:
             for number in source.copied:
                 _stage(given[number], buffers[number], source.promoted)
                 given[number] = buffers.pop(number)
-            for schedule, executable in zip(slices.once, self._once):
+            for schedule, runner in zip(slices.once, self._once):
                 tensors = schedule.problem.operands
                 for number in source.staged.intersection(tensor.number for tensor in tensors):
                     _stage(given[number], buffers[number], source.promoted)
                 inputs = [buffers.get(tensor.number, given[tensor.number]) for tensor in tensors]
-                executable.run(inputs, buffers[schedule.problem.pairings[-1].result])
+                runner.run(inputs, buffers[schedule.problem.pairings[-1].result])
             self._run_passes(given, buffers, result, position, report)
 
     def _run_passes(
@@ -87,7 +87,7 @@ class SlicedExecutable:
                     moves[loop].append((at, cursor, jump))
 
         output = (_Gathered if slices.sums else _InPlace)(slices, backend, result, position)
-        executable = next(iter(self._passes.values()))
+        runner = next(iter(self._passes.values()))
         countdown = self._passes_per_report
         for loop in position.walk():
             for at, cursor, jump in moves[loop]:
@@ -99,8 +99,8 @@ class SlicedExecutable:
                 report(position.slices_done())
                 countdown = self._passes_per_report
             if slices.ragged:
-                executable = self._passes[tuple(map(position.extent, slices.ragged))]
-            executable.run(arrays, output.target(loop))
+                runner = self._passes[tuple(map(position.extent, slices.ragged))]
+            runner.run(arrays, output.target(loop))
             output.take()
             countdown -= 1
         output.finish()

@@ -9,9 +9,10 @@ from uuid import uuid4
 import numpy as np
 
 from einfold.errors import OutOfMemoryError
-from einfold.executor.backend import Array, ArrayForm, Backend, get_backend
+from einfold.executor.backend import Array, ArrayForm, Backend
+from einfold.executor.backends import get_backend
 from einfold.executor.room import budget
-from einfold.executor.slices.passes import SlicedExecutable, target_of
+from einfold.executor.slices.passes import SlicedRunner, target_of
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Tensor, dense_strides
 from einfold.planner.slicing.fit import Limits, finest_slices, fit
@@ -73,10 +74,10 @@ def contract(errand: Errand, box: Box, *sources: Tensors) -> Array:
     ]
     extents = {label: count for label, _, count in box}
     forms = tuple((ArrayForm(a.shape, a.strides, a.dtype), a.flags.aligned) for a in arrays)
-    executable = _executable(errand, tuple(extents.items()), forms)
+    runner = _runner(errand, tuple(extents.items()), forms)
     lengths = {n: extents.get(n, problem.sizes[n]) for n in axes_of(problem.result)}
     result = np.empty(list(lengths.values()), working_dtype(problem.dtype))
-    executable.run(arrays, result.squeeze(), _stop_if_abandoned)
+    runner.run(arrays, result.squeeze(), _stop_if_abandoned)
     return result
 
 
@@ -87,9 +88,9 @@ def add_up(name: str, *terms: Array) -> Array:
 
 
 @lru_cache(maxsize=32)
-def _executable(
+def _runner(
     errand: Errand, extents: tuple[tuple[int, int], ...], forms: tuple[tuple[ArrayForm, bool], ...]
-) -> SlicedExecutable:
+) -> SlicedRunner:
     backend, problem = _open(errand), restrict(errand.problem, dict(extents))
     assert problem.result is not None
     tensors, staged = [], set()
@@ -119,7 +120,7 @@ def _executable(
         slices = fit(source, widths, limits, target_of(backend), is_pinned=True)
     except OutOfMemoryError:  # The caller has met its limit, and a copy here may add a few bytes.
         slices = min(finest_slices(source, target_of(backend)), key=lambda each: each.peak_bytes)
-    return SlicedExecutable(slices, backend)
+    return SlicedRunner(slices, backend)
 
 
 def _open(errand: Errand) -> Backend:

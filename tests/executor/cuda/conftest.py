@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from einfold.api import blueprint
+from einfold.engine import ordering
 from tests.executor.cuda.emulator import EmulatedBackend
 
 
@@ -11,5 +11,5 @@ def emulated(monkeypatch):
     if not shutil.which("g++"):
         pytest.skip("needs a C++ compiler")
     backend = EmulatedBackend(monkeypatch)
-    monkeypatch.setattr(blueprint, "choose_backend", lambda *arguments: backend)
+    monkeypatch.setattr(ordering, "choose_backend", lambda *arguments: backend)
     return backend

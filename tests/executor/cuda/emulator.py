@@ -98,7 +98,9 @@ class EmulatedBackend:
     def load(self, schedule):
         self.programs.append(schedule.code)
         return SimpleNamespace(
-            run=lambda *arrays: self._run(schedule.code, *arrays), shortcut=lambda *forms: None
+            run=lambda *arrays: self._run(schedule.code, *arrays),
+            fast_path=lambda *forms: None,
+            nbytes=0,
         )
 
     def _run(self, program, operands, result):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import einfold
-from einfold.executor.backend import get_backend
+from einfold.executor.backends import get_backend
 from tests.oracle import BFLOAT16, assert_same, expected, random_array
 
 pytestmark = pytest.mark.gpu

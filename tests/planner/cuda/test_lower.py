@@ -7,7 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
-from einfold.api import blueprint
+from einfold.engine import ordering
 from einfold.planner.cuda import loops, route
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.gemm import Gemm
@@ -27,7 +27,7 @@ def plan(monkeypatch):
     backend = SimpleNamespace(
         name="cuda", device=None, capacity=2**62, storage_dtype=np.dtype, lower=record
     )
-    monkeypatch.setattr(blueprint, "choose_backend", lambda *arguments: backend)
+    monkeypatch.setattr(ordering, "choose_backend", lambda *arguments: backend)
     return lambda *given, **options: (einfold.plan(*given, **options), schedules[-1].code)
 
 

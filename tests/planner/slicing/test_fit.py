@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import einfold
-from einfold.executor.backend import get_backend
+from einfold.executor.backends import get_backend
 from tests.oracle import assert_same, random_array, random_equation
 
 CLIQUE = "ab,ac,ad,bc,bd,cd->"

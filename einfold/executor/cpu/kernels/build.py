@@ -2,7 +2,6 @@
 
 from llvmlite import binding, ir
 
-from einfold.executor.cpu.kernels.drafts import emit_draft
 from einfold.executor.cpu.kernels.entry import emit_entries
 from einfold.executor.cpu.kernels.fetch import emit_fetch
 from einfold.executor.cpu.kernels.job import emit_is_interrupted
@@ -26,7 +25,6 @@ def build(isa: Isa, dtype: DType | None, target: binding.TargetMachine) -> bytes
         emit_pool(module)
         emit_allocator(module)
         emit_entries(module)
-        emit_draft(module)
     else:
         for kind in () if is_half(dtype) else KINDS:  # Half precision is packed into float32.
             for height, width in tile_shapes(isa, dtype, kind):

@@ -32,32 +32,34 @@ _UINT8 = 2
 def emit_entries(module: ir.Module) -> None:
     _emit_execute(module)
     _emit_run(module)
-    _Shortcut(module, "shortcut").allocate_and_run()
-    _Shortcut(module, "shortcut_into").run_into_last()
+    _FastPath(module, "fast_path").allocate_and_run()
+    _FastPath(module, "fast_path_into").run_into_last()
 
 
 def _emit_run(module: ir.Module) -> None:
     """The words are a program, and the arrays its operands and its result. Nothing is checked."""
-    f = Function(module, "run", 2)
-    closure, arrays = f.arguments
-    count = objects.tuple_length(f, arrays) - 1
+    f = Function(module, "run", 3)
+    closure, arrays, result = f.arguments[0], f.load(f.arguments[1]), f.load(f.arguments[1] + WORD)
+    count = objects.tuple_length(f, arrays)
     program = read_array(f, tuple_item(f, closure, 0)).data
-    with f.when(f.call("execute", program, arrays, count, 0, tuple_item(f, arrays, count))):
+    with f.when(f.call("execute", program, arrays, count, 0, result)):
         f.leave(0)
     objects.leave_with(f, known_object(f, "none"))
 
 
-class _Shortcut:
+class _FastPath:
     """The words are a `Signature`. It returns None for whatever the general path should handle."""
 
     def __init__(self, module: ir.Module, name: str) -> None:
-        self._f = f = Function(module, name, 2)
-        closure, self._arrays = f.arguments
+        self._f = f = Function(module, name, 3)
+        closure, arguments, _ = f.arguments
+        self._arrays, self._out = f.load(arguments), f.load(arguments + WORD)
         self._words = read_array(f, tuple_item(f, closure, 0)).data
         self._signature = f.read(Signature, self._words)
 
     def allocate_and_run(self) -> None:
         f, signature = self._f, self._signature
+        decline_if(f, self._out.differs(known_object(f, "none")))
         self._require_forms(signature.variables)
         form = self._form(signature.variables)
         shape = self._words + form.axes
@@ -69,7 +71,7 @@ class _Shortcut:
     def run_into_last(self) -> None:
         f, count = self._f, self._signature.variables
         self._require_forms(count + 1)
-        out = tuple_item(f, self._arrays, count)
+        out = self._out
         decline_if(f, (read_array(f, out).flags & objects.IS_WRITEABLE).equals(0))
         out_start, out_end = self._span(count)
         for position in f.range(0, count):
@@ -86,9 +88,9 @@ class _Shortcut:
 
     def _require_forms(self, count: Word) -> None:
         f = self._f
-        decline_if(f, objects.tuple_length(f, self._arrays).differs(count))
+        decline_if(f, objects.tuple_length(f, self._arrays).differs(self._signature.variables))
         for position in f.range(0, count):
-            given, form = tuple_item(f, self._arrays, position), self._form(position)
+            given, form = self._array(position), self._form(position)
             decline_unless_array(f, given, form.rank)
             array = read_array(f, given)
             decline_if(f, objects.is_same_dtype(f, array.dtype, form.dtype).equals(0))
@@ -100,10 +102,17 @@ class _Shortcut:
 
     def _span(self, position: Word) -> tuple[Word, Word]:
         data, form = (
-            read_array(self._f, tuple_item(self._f, self._arrays, position)).data,
+            read_array(self._f, self._array(position)).data,
             self._form(position),
         )
         return data + form.start, data + form.end
+
+    def _array(self, position: Word) -> Word:
+        f, array = self._f, self._f.variable(self._out)
+        with f.when(position < self._signature.variables):
+            array.value = tuple_item(f, self._arrays, position)
+        found: Word = array.value
+        return found
 
     def _form(self, position: Word) -> Form:
         return self._f.read(Form, self._words + self._signature.forms + position * size_of(Form))

@@ -1,7 +1,7 @@
-"""The short path of a call. On a small contraction the host's time here is all the time there is.
+"""The fast paths of a call. On a small contraction the host's time here is all the time there is.
 
 Each path makes the result's array after the launch, while the GPU is already at work. Each leaves
-a `DeviceError` to the long path, which gives a new thread its context or else raises it again.
+a `DeviceError` to the general path, which gives a new thread its context or else raises it again.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from weakref import ref
 import cupy
 
 from einfold.errors import DeviceError
-from einfold.executor.backend import Array, ArrayForm, Shortcut
+from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.launches import Enqueue
 from einfold.planner.cuda.loops import VECTOR_BYTES
@@ -27,9 +27,9 @@ _shape_of = attrgetter("shape")
 _form_of = attrgetter("shape", "strides", "dtype")
 
 
-def pair_shortcut(
+def pair_fast_path(
     operands: Sequence[ArrayForm], result: ArrayForm, launch: Enqueue, device: Device
-) -> Shortcut:
+) -> FastPath:
     """For two operands and one kernel, with no workspace."""
     (left_shape, left_strides, left_dtype), (right_shape, right_strides, right_dtype) = operands
     shape, strides, dtype = result
@@ -37,8 +37,8 @@ def pair_shortcut(
     number, ndarray, allocate = device.number, cupy.ndarray, device.allocate
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
-    def contract(arrays: tuple[Any, ...]) -> Any:
-        if len(arrays) != 2:
+    def contract(arrays: tuple[Any, ...], out: Any) -> Any:
+        if len(arrays) != 2 or out is not None:
             return None
         left, right = arrays
         if not (
@@ -65,13 +65,13 @@ def pair_shortcut(
     return contract
 
 
-def any_shortcut(
+def any_fast_path(
     operands: Sequence[ArrayForm],
     constants: Sequence[Array],
     result: ArrayForm,
     start: Callable[[Any, list[int]], None],
     device: Device,
-) -> Shortcut:
+) -> FastPath:
     """`start` takes the stream, and a list of the operands' and the result's addresses."""
     forms, fixed = list(map(tuple, operands)), list(map(address_of, constants))
     shape, strides, dtype = result
@@ -98,8 +98,8 @@ def any_shortcut(
             known = references, addresses
         return addresses
 
-    def contract(arrays: tuple[Any, ...], _constants: Any = constants) -> Any:
-        if len(arrays) != len(forms) or current_device() != number:
+    def contract(arrays: tuple[Any, ...], out: Any, _constants: Any = constants) -> Any:
+        if len(arrays) != len(forms) or out is not None or current_device() != number:
             return None
         if is_long:
             addresses = recall(arrays) if set(map(type, arrays)) == {ndarray} else None
@@ -119,14 +119,14 @@ def any_shortcut(
     return contract
 
 
-def out_shortcut(
+def out_fast_path(
     operands: Sequence[ArrayForm],
     constants: Sequence[Array],
     out: ArrayForm,
     start: Callable[[Any, list[int]], None],
     device: Device,
-) -> Shortcut:
-    """For calls that bring `out` after the operands. It declines if their memory may overlap."""
+) -> FastPath:
+    """For calls that bring `out`. It declines if their memory may overlap."""
     forms, fixed = list(map(tuple, (*operands, out))), list(map(address_of, constants))
     number, address_if_fit = device.number, partial(_address_if_fit, device.number)
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
@@ -134,10 +134,10 @@ def out_shortcut(
     # For each operand, the distances from its address to that of `out` at which the two meet.
     clashes = [range(low - last, high - first + 1) for low, high in map(_byte_bounds, operands)]
 
-    def contract(arrays: tuple[Any, ...], _constants: Any = constants) -> Any:
-        if len(arrays) != len(forms) or current_device() != number:
+    def contract(arrays: tuple[Any, ...], given: Any, _constants: Any = constants) -> Any:
+        if len(arrays) != len(operands) or given is None or current_device() != number:
             return None
-        *addresses, target = map(address_if_fit, arrays, forms)
+        *addresses, target = map(address_if_fit, (*arrays, given), forms)
         if reduce(or_, addresses, target) % VECTOR_BYTES:
             return None
         if any(map(contains, clashes, map(target.__sub__, addresses))):
@@ -146,7 +146,7 @@ def out_shortcut(
             start(current_stream(number), [*addresses, *fixed, target])
         except DeviceError:
             return None
-        return arrays[-1]
+        return given
 
     return contract
 

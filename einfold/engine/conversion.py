@@ -1,23 +1,23 @@
 """Operands as a backend reads them: in place if it can, or else as a converted copy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from einfold.engine.ordering import Ordered
+from einfold.errors import OptionError
 from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.views import view_by_strides, viewer
-from einfold.planner.bind import Labels, Network
+from einfold.planner.bind import Network
 from einfold.planner.dtypes import DType, is_rounded_first
 from einfold.planner.lowering import Tensor, dense_strides, label_strides
 from einfold.planner.slicing.split import axes_of
 
-_MOST_CAST = 4096  # Elements. A shortcut may cast an operand and then decline another.
 
-
-class Intake(NamedTuple):
+class Input(NamedTuple):
     """How one operand reaches the backend."""
 
     tensor: Tensor
@@ -44,42 +44,20 @@ def convert(array: Array, dtype: DType, **how: Any) -> Array:
         return array.astype(dtype, **how)
 
 
-def form_of(array: Array) -> ArrayForm:
-    return ArrayForm(array.shape, array.strides, array.dtype)
-
-
-def cast_form(form: ArrayForm, axes: Labels, intake: Intake) -> ArrayForm | None:
-    """The form that `astype` gives a small operand, if that is the copy that `intake` makes."""
-    dtype = intake.tensor.dtype
-    is_silent = form.dtype != dtype and np.can_cast(form.dtype, dtype)
-    if prod(form.shape) > _MOST_CAST or not is_silent:
-        return None
-    order = sorted(range(len(axes)), key=lambda axis: -abs(form.strides[axis]))
-    dense = dense_strides(order, form.shape)
-    strides = [dense[axis] for axis in range(len(axes))]
-    if 1 in form.shape or label_strides(axes, form.shape, strides) != intake.tensor.strides:
-        return None
-    return ArrayForm(form.shape, tuple(n * dtype.itemsize for n in strides), dtype)
-
-
-def is_aligned(array: Array) -> bool:
-    return bool(getattr(array.flags, "aligned", True))  # CuPy has no such flag.
-
-
 def is_addressable(form: ArrayForm, dtype: DType) -> bool:
     """Whether a kernel for `dtype` can step through the array in whole elements."""
     return form.dtype == dtype and not any(stride % dtype.itemsize for stride in form.strides)
 
 
-def plan_intake(
+def plan_input(
     network: Network, position: int, form: ArrayForm, aligned: bool, backend: Backend
-) -> Intake:
+) -> Input:
     """Decide how a backend gets the operand at `position`."""
     axes, storage = network.operands[position].axes, backend.storage_dtype(network.dtype)
     in_bytes = label_strides(axes, form.shape, form.strides)
     strides = {label: stride // form.dtype.itemsize for label, stride in in_bytes.items()}
     if aligned and storage == network.dtype and is_addressable(form, storage):
-        return Intake(Tensor(position, strides, storage), None, network.dtype, 0)
+        return Input(Tensor(position, strides, storage), None, network.dtype, 0)
 
     count = prod([network.sizes[label] for label in axes_of(in_bytes)])
     span = 1 + sum(stride * (network.sizes[label] - 1) for label, stride in strides.items())
@@ -87,22 +65,38 @@ def plan_intake(
     if backend.device is None and runs_forward and span < count:
         # Overlapping windows: convert the memory under them once, and keep the strides.
         select = partial(view_by_strides, strides={0: 1}, sizes=[span])
-        return Intake(
+        return Input(
             Tensor(position, strides, storage), select, network.dtype, span * storage.itemsize
         )
     return plan_copy(network, position, form, storage)
 
 
-def plan_copy(network: Network, position: int, form: ArrayForm, storage: DType) -> Intake:
+def plan_copy(network: Network, position: int, form: ArrayForm, storage: DType) -> Input:
     """An operand as a copy without gaps. A label of stride 0 keeps it."""
     axes = network.operands[position].axes
     in_bytes = label_strides(axes, form.shape, form.strides)
     layout = axes_of(in_bytes)
     count = prod([network.sizes[label] for label in layout])
     strides = dict.fromkeys(in_bytes, 0) | dense_strides(layout, network.sizes)
-    return Intake(
+    return Input(
         Tensor(position, strides, storage),
         viewer(axes, layout),
         network.dtype,
         count * storage.itemsize,
     )
+
+
+def require_domain(ordered: Ordered, arrays: Mapping[int, Array]) -> None:
+    """Raise if an operand, given by its position, has a value that the semiring does not take."""
+    network = ordered.network
+    if not network.semiring.takes_no_negatives or network.is_empty or ordered.rearranges:
+        return
+    for position, array in arrays.items():
+        stored = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+        with np.errstate(all="ignore"):
+            least = stored.min()  # It allocates nothing, but a NaN hides the other values from it.
+            if not least >= 0 and (least < 0 or (stored < 0).any()):
+                raise OptionError(
+                    f"semiring {network.semiring.name!r} takes no negative values, "
+                    f"but operand {position} has one"
+                )

@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from einfold.executor.allocation import BYTES_WORTH_RECYCLING
-from einfold.executor.backend import Array, ArrayForm, Shortcut
-from einfold.executor.cpu import kits, loader, records
+from einfold.executor.backend import Array, ArrayForm, FastPath
+from einfold.executor.cpu import loader, records
 from einfold.executor.cpu.encode import Words, encode
-from einfold.planner.cpu.light import LIGHT_DTYPES
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Schedule
-from einfold.planner.semiring import SUM_PRODUCT
 
 
-class CompiledExecutable:
+class CpuRunner:
     """Runs a whole schedule in one compiled call."""
 
     def __init__(self, schedule: Schedule) -> None:
@@ -21,24 +19,20 @@ class CompiledExecutable:
         self._runtime = loader.runtime()
         address = partial(loader.kernel_address, program.machine.isa)
         self._words = encode(program, working_dtype(problem.dtype), len(problem.operands), address)
-        if problem.dtype.char in LIGHT_DTYPES and problem.semiring == SUM_PRODUCT:
-            kits.admit(problem.dtype)
+        self.nbytes = self._words.nbytes
         self._run = self._runtime.bind("run", self._words)
 
     def run(self, operands: Sequence[Array], result: Array) -> None:
-        self._run((*operands, result))
+        self._run(tuple(operands), result)
 
-    def shortcut(
-        self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
-    ) -> Shortcut:
-        return self._bind("shortcut", (*operands, result), tuple(constants))
-
-    def shortcut_into(
-        self, operands: Sequence[ArrayForm], constants: Sequence[Array], out: ArrayForm
-    ) -> Shortcut:
-        return self._bind("shortcut_into", (*operands, out), tuple(constants))
-
-    def _bind(self, entry: str, forms: Sequence[ArrayForm], constants: Sequence[Array]) -> Shortcut:
+    def fast_path(
+        self,
+        operands: Sequence[ArrayForm],
+        constants: Sequence[Array],
+        result: ArrayForm,
+        is_out: bool,
+    ) -> FastPath:
+        entry, forms = "fast_path_into" if is_out else "fast_path", (*operands, result)
         words, encoded = Words(records.Signature), []
         for shape, strides, dtype in forms:
             reaches = [(length - 1) * stride for length, stride in zip(shape, strides)]
@@ -55,4 +49,4 @@ class CompiledExecutable:
             constants=words.add([[array.ctypes.data for array in constants]])[0],
             allocator=self._runtime.allocator if is_large else 0,
         )
-        return self._runtime.bind(entry, words.finish(head), self._words, forms, constants)
+        return self._runtime.bind(entry, words.finish(head), self._words, forms, tuple(constants))

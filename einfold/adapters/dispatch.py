@@ -6,14 +6,39 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-from einfold.api.placement import as_arrays, is_tensor
+import numpy as np
 
+from einfold.adapters.arrays import as_arrays, is_tensor
+from einfold.engine.compiled import Compiled
+from einfold.engine.template import Template
+from einfold.options import DEFAULTS
+
+_PLAIN = {np.ndarray}
 _STAND_INS = {
     ("einfold.program.tracer", "Tracer"): "einfold.program.contracting",
     ("torch", "Tensor"): "einfold.api.pytorch.calls",
 }
 """By the module and name of a class, the module whose `einsum` takes a call with such an operand:
 `einsum(parsed_equation, operands, out, dtype, options)`. The first that applies wins."""
+
+
+def contract(template: Template, operands: tuple[Any, ...], out: Any) -> Any:
+    """The result of operands of any kind."""
+    if out is None and set(map(type, operands)) == _PLAIN:
+        return template.contract(operands)
+    operands = unlisted(operands)
+    every = operands if out is None else (*operands, out)
+    if isinstance(template, Compiled):
+        if any(map(is_tensor, every)):
+            return import_module("einfold.api.pytorch.calls").call(template, operands, out)
+    elif stand_in := stand_in_for(every):
+        options = template.options._asdict()
+        given = {
+            name: options[name] for name in options if options[name] != getattr(DEFAULTS, name)
+        }
+        given = {"order": "K", "casting": "safe", **given}
+        return stand_in(template.equation, operands, out, template.dtype, given)
+    return template.contract(as_arrays(operands), out)
 
 
 def stand_in_for(operands: Sequence[Any]) -> Callable[..., Any] | None:

@@ -3,42 +3,55 @@
 from collections.abc import Mapping
 from math import prod
 
-from einfold.api.blueprint import Blueprint
-from einfold.api.intake import form_of, plan_intake
-from einfold.api.placement import move
-from einfold.api.recipe import require_room
+from einfold.engine.call import form_of
+from einfold.engine.conversion import plan_input, require_domain
+from einfold.engine.normalized import undivided
+from einfold.engine.ordering import Ordered
+from einfold.engine.results import require_room
 from einfold.executor.backend import Array
+from einfold.executor.devices import current, move
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem, Step, Tensor
 from einfold.planner.pairing import Pairing
 from einfold.planner.plan import SavedOrder
 
 
-def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
+def fold(ordered: Ordered, constants: Mapping[int, Array]) -> Ordered:
     """Copy the constants, and contract every subtree that holds nothing else."""
     if not constants:
-        return blueprint
-    network, backend = blueprint.network, blueprint.backend
+        return ordered
+    with current(ordered.backend.device):
+        require_domain(ordered, constants)
+        if not ordered.network.normalizes:
+            return _folded(ordered, constants)
+        return _folded(undivided(ordered), constants)._replace(
+            network=ordered.network,
+            originals={position: array.copy() for position, array in constants.items()},
+        )
+
+
+def _folded(ordered: Ordered, constants: Mapping[int, Array]) -> Ordered:
+    network, backend = ordered.network, ordered.backend
     known: dict[int, tuple[Tensor, Array]] = {}
     for position, given in constants.items():
         array = move(given, backend.device).copy(order="K")
-        if blueprint.rearranges or network.is_empty:
-            return blueprint._replace(constants=((Tensor(position, {}, array.dtype), array),))
-        intake = plan_intake(network, position, form_of(array), True, backend)
-        known[position] = (intake.tensor, intake.apply(array))
+        if ordered.rearranges or network.is_empty:
+            return ordered._replace(constants=((Tensor(position, {}, array.dtype), array),))
+        each = plan_input(network, position, form_of(array), True, backend)
+        known[position] = (each.tensor, each.apply(array))
 
     remaining: list[Pairing] = []
     folded: list[Step] = []
-    for pairing in blueprint.pairings:
+    for pairing in ordered.pairings:
         count = prod([network.sizes[label] for label in pairing.kept])
         # A saved plan's slices stand for a limit that is no longer known.
-        is_sliced = any(label in blueprint.sliced for label in pairing.kept)
-        is_unknown = is_sliced and isinstance(blueprint.options.optimize, SavedOrder)
+        is_sliced = any(label in ordered.sliced for label in pairing.kept)
+        is_unknown = is_sliced and isinstance(ordered.options.optimize, SavedOrder)
         if (
-            pairing is blueprint.pairings[-1]  # Each call returns an array of its own.
+            pairing is ordered.pairings[-1]  # Each call returns an array of its own.
             or not all(n in known for n in pairing.inputs)
             or is_unknown
-            or count > (blueprint.max_size or count)
+            or count > (ordered.max_size or count)
         ):
             remaining.append(pairing)
             continue
@@ -50,7 +63,7 @@ def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
             (pairing,),
             dtype,
             None,
-            blueprint.options.precision,
+            ordered.options.precision,
             network.semiring,
         )
         schedule = backend.lower(problem)
@@ -59,6 +72,6 @@ def fold(blueprint: Blueprint, constants: Mapping[int, Array]) -> Blueprint:
         backend.load(schedule).run(arrays, result)
         known[pairing.result] = (Tensor(pairing.result, schedule.result, dtype), result)
         folded.append(schedule.steps[0]._replace(kernel="constant: done once", offset=None))
-    return blueprint._replace(
+    return ordered._replace(
         pairings=tuple(remaining), constants=tuple(known.values()), folded=tuple(folded)
     )

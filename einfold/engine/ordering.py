@@ -1,12 +1,13 @@
 """What is settled before the operands' strides are known: the network, its order, its backend."""
 
 from collections.abc import Hashable, Mapping
-from functools import lru_cache
 from math import log2
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from einfold.api.placement import Device, choose_backend
+from einfold.cache import MIB, cached
 from einfold.executor.backend import Array, Backend
+from einfold.executor.backends import choose_backend
+from einfold.executor.devices import Device
 from einfold.executor.host import worker_count
 from einfold.options import Options
 from einfold.planner.bind import Labels, Network
@@ -27,12 +28,13 @@ _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
 # Lower limits share one tree, so that the least limit, which depends on the tree, is one number.
 _LEAST_SEARCHED_BYTES = 2**14
 _SEARCH_TICKS = 100
+_STEP_BYTES, _LABEL_BYTES = 1024, 128  # With the strides that lowering gives them.
 
 _Found = tuple[Order, tuple[Pairing, ...]]
 
 
-class Blueprint(NamedTuple):
-    """A contraction that is ordered and not yet lowered."""
+class Ordered(NamedTuple):
+    """A network with its order and its backend, not yet lowered."""
 
     network: Network
     options: Options
@@ -43,11 +45,13 @@ class Blueprint(NamedTuple):
     variables: tuple[int, ...]
     """The positions in the equation of the operands that a call passes."""
     home: Device
-    """Where the arrays were that it was drawn up for."""
+    """Where the arrays were that it was ordered for."""
     constants: tuple[tuple[Tensor, Array], ...] = ()
     """The other tensors that `pairings` read, ready for the backend."""
     folded: tuple[Step, ...] = ()
     """The steps on constants alone, which have run already."""
+    originals: Mapping[int, Array] = {}
+    """By position, copies of the constants, if the divisors of `"normalize"` may need them."""
     sliced: Labels = ()
     """What the search would slice, or a saved plan did."""
     max_size: int | None = None
@@ -63,18 +67,23 @@ class Blueprint(NamedTuple):
         return "cuda" if self.options.backend == "cuda" or self.home is not None else "cpu"
 
     @property
+    def nbytes(self) -> int:
+        """About how much host memory it holds, beside its constants."""
+        return _bytes(self.network, self.pairings)
+
+    @property
     def rearranges(self) -> bool:
         """Whether the result is just the elements of one operand, with no arithmetic."""
         return not self.tree and not self.pairings[0].summed and self.network.is_plain
 
 
-def draw_up(
+def order_network(
     network: Network,
     options: Options,
     device: Device,
-    constants: Mapping[int, Array],
+    constants: frozenset[int] = frozenset(),
     fits_device: bool = True,
-) -> Blueprint:
+) -> Ordered:
     """Order a network for operands on `device`. `options.optimize` is from `read_strategy`."""
     dtypes = {operand.dtype for operand in network.operands}
     # A cluster's workers lower for their own devices, and this machine need not have a GPU.
@@ -91,7 +100,7 @@ def draw_up(
     is_saved = isinstance(options.optimize, SavedOrder)
     goal = Goal(
         minimize=options.minimize,
-        constants=frozenset(constants),
+        constants=constants,
         # A saved plan gets more slices only if lowering shows that it needs them.
         max_size=None if is_saved else max_size,
         time_limit=options.time_limit,
@@ -110,7 +119,7 @@ def draw_up(
     if is_saved:
         order = order._replace(sliced=tuple(label for label, _ in options.optimize.slices))
     variables = tuple(at for at in range(len(network.operands)) if at not in constants)
-    return Blueprint(
+    return Ordered(
         network,
         options,
         backend,
@@ -141,17 +150,24 @@ def _size_bound(network: Network, options: Options, nbytes: int | None) -> int |
 def find_order(network: Network, options: Options, goal: Goal) -> _Found:
     """The order that `options.optimize` gives, and its steps."""
     if options.progress is False or options.optimize != "anneal":
-        return _ordered(network, options.optimize, goal)
+        return _searched(network, options.optimize, goal)
     with reporting(options.progress, "Search", _SEARCH_TICKS) as report:
-        found = _ordered.__wrapped__(
+        found = _search(
             network, "anneal", goal, lambda share, _: report(int(share * _SEARCH_TICKS))
         )
         report(_SEARCH_TICKS)
     return found
 
 
-@lru_cache(maxsize=128)
-def _ordered(network: Network, strategy: Hashable, goal: Goal, report: Any = None) -> _Found:
+def _bytes(network: Network, pairings: tuple[Pairing, ...]) -> int:
+    labels = sum(len(step.kept) + len(step.summed) for step in pairings)
+    return network.nbytes + _STEP_BYTES * len(pairings) + _LABEL_BYTES * labels
+
+
+_cached_order = cached(32 * MIB, lambda found, network, *_: _bytes(network, found[1]))
+
+
+def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None) -> _Found:
     if network.is_plain:
         order = _as_saved(choose_order(network, strategy, goal, worker_count(), report))
         pairings = pair_up(network, order.tree)
@@ -164,7 +180,10 @@ def _ordered(network: Network, strategy: Hashable, goal: Goal, report: Any = Non
     return order, pairings
 
 
-@lru_cache(maxsize=32)
+_searched = _cached_order(_search)
+
+
+@_cached_order
 def _reviewed(
     network: Network, strategy: str, goal: Goal, first: Order, limits: "Limits", target: "Target"
 ) -> _Found:
@@ -172,7 +191,7 @@ def _reviewed(
 
     def search(max_size: int) -> Order:
         seconds = goal.time_limit and goal.time_limit / RETRIES
-        return _ordered(network, strategy, goal._replace(max_size=max_size, time_limit=seconds))[0]
+        return _searched(network, strategy, goal._replace(max_size=max_size, time_limit=seconds))[0]
 
     order = reviewed(network, first, search, limits, target)
     return order, pair_up(network, order.tree)

@@ -1,4 +1,4 @@
-"""Where arrays live, which backend that implies, and moving them when the two differ."""
+"""Where arrays live, and moving them between the host and a GPU."""
 
 import sys
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from einfold.errors import DeviceError, ShapeError
-from einfold.executor.backend import Array, Backend, get_backend
-from einfold.planner.dtypes import DType, is_numpy_only
+from einfold.errors import DeviceError
+from einfold.executor.backend import Array, ArrayForm
+from einfold.planner.lowering import dense_strides
 
 Device = int | None
 """The number of a GPU, or None for the host."""
@@ -18,29 +18,6 @@ Device = int | None
 def is_cupy(value: Any) -> bool:
     """Whether this is a CuPy array, found out without importing CuPy."""
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
-
-
-def is_tensor(value: Any) -> bool:
-    """Whether this is a tensor of PyTorch, found out without importing that."""
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def as_arrays(operands: Sequence[Any]) -> list[Array]:
-    """Each operand as a plain NumPy or CuPy array."""
-    arrays = list(operands)
-    for position, operand in enumerate(operands):
-        if type(operand) is np.ndarray or is_cupy(operand):
-            continue
-        if is_tensor(operand):
-            from einfold.api.pytorch.memory import to_array
-
-            arrays[position] = to_array(operand)
-        else:
-            try:
-                arrays[position] = np.asarray(operand)
-            except ValueError as error:
-                raise ShapeError(f"operand {position} is not an array: {error}") from None
-    return arrays
 
 
 def device_of(array: Array) -> Device:
@@ -64,19 +41,6 @@ def name_of(device: Device) -> str:
     return "the host" if device is None else f"GPU {device}"
 
 
-def choose_backend(name: str, device: Device, *dtypes: DType) -> Backend:
-    """The backend for operands on `device`, given their dtypes and the result's."""
-    if any(map(is_numpy_only, dtypes)):
-        return get_backend("numpy")
-    if name == "auto":
-        name = "cpu" if device is None else "cuda"
-    if name != "cuda":
-        return get_backend(name)
-    from einfold.executor.cuda.backend import current_device
-
-    return get_backend(name, current_device() if device is None else device)
-
-
 def current(device: Device) -> AbstractContextManager[Any]:
     """A context in which CuPy allocates and computes on `device`, if that is a GPU."""
     return nullcontext() if device is None else sys.modules["cupy"].cuda.Device(device)
@@ -92,7 +56,7 @@ def move(array: Array, device: Device) -> Array:
             f"an operand is on {name_of(home)}, "
             f"but the contraction was compiled for {name_of(device)}"
         )
-    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    order = _slowest_first(array.strides)
     dense = array.transpose(order)
     if device is None:
         dense = dense.get()
@@ -101,3 +65,14 @@ def move(array: Array, device: Device) -> Array:
             native = np.asarray(dense, dense.dtype.newbyteorder("="), "C")
             dense = sys.modules["cupy"].asarray(native)
     return dense.transpose([order.index(axis) for axis in range(array.ndim)])
+
+
+def moved_form(form: ArrayForm) -> ArrayForm:
+    """The form that an array has after `move` has taken it elsewhere."""
+    dense = dense_strides(_slowest_first(form.strides), form.shape)
+    strides = tuple(dense[axis] * form.dtype.itemsize for axis in range(len(form.shape)))
+    return ArrayForm(form.shape, strides, form.dtype.newbyteorder("="))
+
+
+def _slowest_first(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))

@@ -6,9 +6,15 @@ from typing import Any
 
 import cupy
 
-from einfold.executor.backend import Array, ArrayForm, Shortcut
+from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.cuda.compiler import Compilation
 from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.fast_paths import (
+    address_of,
+    any_fast_path,
+    out_fast_path,
+    pair_fast_path,
+)
 from einfold.executor.cuda.graphs import Replay, Replays
 from einfold.executor.cuda.launches import (
     ALIGNED,
@@ -18,7 +24,6 @@ from einfold.executor.cuda.launches import (
     bind_program,
     program_sources,
 )
-from einfold.executor.cuda.shortcuts import address_of, any_shortcut, out_shortcut, pair_shortcut
 from einfold.executor.cuda.source import Source, fits_32_bits
 from einfold.lazy import lazy
 from einfold.planner.cuda.direct import Direct
@@ -31,15 +36,17 @@ from einfold.planner.cuda.tiled import Tiled
 # as many terms as it could have while all cores compiled them.
 _MOST_KERNELS_AWAITED = 4
 _GENERAL_TERMS_PER_KERNEL = 2 * 10**9
+_LAUNCH_BYTES = 16384  # Of host memory, with its source and its arguments.
 _PER_THREAD_STREAM = 2  # One handle for a different stream in each thread.
 
 
-class CudaExecutable:
+class CudaRunner:
     """Safe for any number of threads and streams: each call, or stream, has its own workspace."""
 
     def __init__(self, program: Program, device: Device) -> None:
         self._program = program
         self._device = device
+        self.nbytes = _LAUNCH_BYTES * len(program.launches)
         self._variants: dict[Variant, list[Enqueue]] = {}
         self._replays = Replays()
         self._has_run = False
@@ -69,9 +76,15 @@ class CudaExecutable:
             else:
                 self._enqueue(first, stream, addresses)
 
-    def shortcut(
-        self, operands: Sequence[ArrayForm], constants: Sequence[Array], result: ArrayForm
-    ) -> Shortcut:
+    def fast_path(
+        self,
+        operands: Sequence[ArrayForm],
+        constants: Sequence[Array],
+        result: ArrayForm,
+        is_out: bool,
+    ) -> FastPath:
+        if is_out:
+            return out_fast_path(operands, constants, result, self._start, self._device)
         # Before any run this is `compile`, whose caller expects to wait for the compiler now.
         if not self._has_run or len(self._program.launches) == 1:
             with self._device.current():
@@ -79,13 +92,8 @@ class CudaExecutable:
         program = self._program
         is_one_kernel = len(program.launches) == 1 and not program.workspace_bytes
         if is_one_kernel and len(operands) == 2 and not constants:
-            return pair_shortcut(operands, result, self._launches(ALIGNED)[0], self._device)
-        return any_shortcut(operands, constants, result, self._start, self._device)
-
-    def shortcut_into(
-        self, operands: Sequence[ArrayForm], constants: Sequence[Array], out: ArrayForm
-    ) -> Shortcut:
-        return out_shortcut(operands, constants, out, self._start, self._device)
+            return pair_fast_path(operands, result, self._launches(ALIGNED)[0], self._device)
+        return any_fast_path(operands, constants, result, self._start, self._device)
 
     def _start(self, stream: Any, addresses: list[int], variant: Variant = ALIGNED) -> None:
         if self._general_calls_left and self._general_stands_in(variant, stream):

@@ -1,0 +1,1 @@
+"""Other libraries' arrays: how each kind reaches the engine, and how the result goes back."""

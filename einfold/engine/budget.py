@@ -1,0 +1,80 @@
+"""How much working memory a call may take, and so whether it runs whole or in slices."""
+
+from contextlib import suppress
+from math import inf, prod
+
+from einfold.cache import MIB
+from einfold.engine.call import Call
+from einfold.engine.ordering import Ordered
+from einfold.engine.results import Body, Delivery
+from einfold.engine.whole import Whole
+from einfold.errors import OutOfMemoryError
+from einfold.executor.backend import ArrayForm
+from einfold.executor.room import budget
+from einfold.lazy import loading
+from einfold.planner.plan import SavedOrder
+
+UNOPTIMIZED_BYTES = 16 * MIB
+"""NumPy's `optimize=False` takes no working memory. einfold's is sliced to take this much, or as
+much as the operands and the result if that is more. Smaller slices would cost speed."""
+
+
+def fit_to_memory(ordered: Ordered, call: Call, delivery: Delivery) -> Body:
+    """The call whole, if that meets its limits and the device has the room, or else sliced."""
+    options, network = ordered.options, ordered.network
+    limit, whole = options.memory_limit, Whole(ordered, call, delivery is Delivery.IN_PLACE)
+    operand_bytes = sum(map(_stored_bytes, call.forms))
+    result_bytes = prod(network.shape) * network.dtype.itemsize
+    needed, present, coming = whole.peak_bytes, operand_bytes, result_bytes
+    if delivery is Delivery.FROM_HOST:
+        needed, present, coming = needed + present + coming, 0, 0
+    elif delivery is Delivery.IN_PLACE:
+        present, coming = present + coming, 0
+    elif delivery is Delivery.IN_PIECES and limit:
+        return _within(limit, whole, needed + result_bytes, delivery)
+    elif delivery is Delivery.AT_THE_END and limit:
+        with suppress(OutOfMemoryError):
+            if limit >= result_bytes:
+                return _within(limit - result_bytes, whole, needed, Delivery.NEW)
+        raise OutOfMemoryError(
+            f"out overlaps an operand or repeats elements, so the result takes {result_bytes} "
+            "bytes beside it, and memory_limit leaves too little for the steps; leave out= off"
+        )
+    else:
+        delivery = Delivery.NEW
+
+    if not ordered.fits_device:
+        return _within(limit, whole, needed, delivery)
+    wished = [budget(ordered.backend, needed, present, coming)]
+    if options.optimize is False and limit is None and len(ordered.pairings) > 1:
+        usual = max(UNOPTIMIZED_BYTES, operand_bytes + result_bytes)
+        wished += [usual + needed - whole.peak_bytes] * (whole.peak_bytes > usual)
+    for nbytes in sorted(filter(None, wished)):
+        with suppress(OutOfMemoryError):  # Only the caller's own limit is a reason to refuse.
+            if nbytes < (limit or inf):
+                return _within(nbytes, whole, needed, delivery)
+    return _within(limit, whole, needed, delivery)
+
+
+def _within(nbytes: int | None, whole: Whole, needed: int, delivery: Delivery) -> Body:
+    """`needed` is what the call takes if it runs whole."""
+    ordered = whole.ordered
+    options, network = ordered.options, ordered.network
+    is_saved_sliced = isinstance(options.optimize, SavedOrder) and options.optimize.slices
+    is_small = options.max_size is None or all(
+        prod([network.sizes[label] for label in pairing.kept]) <= options.max_size
+        for pairing in ordered.pairings[:-1]
+    )
+    unsliced_bytes = needed if is_small and not is_saved_sliced else None
+    is_enough = unsliced_bytes is not None and (nbytes is None or unsliced_bytes <= nbytes)
+    if is_enough and not options.is_watched:
+        return whole
+    with loading():
+        from einfold.engine.sliced import slice_to_fit
+
+    return slice_to_fit(whole, delivery, nbytes, unsliced_bytes)
+
+
+def _stored_bytes(form: ArrayForm) -> int:
+    lengths = [length for length, stride in zip(form.shape, form.strides) if stride]
+    return prod(lengths) * form.dtype.itemsize

@@ -1,0 +1,61 @@
+"""A call apart from its arrays' addresses and values: what an executable is built for."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einfold.errors import ArgumentError, DeviceError, OptionError
+from einfold.executor.backend import Array, ArrayForm
+from einfold.executor.devices import Device, common_device, device_of, is_cupy, name_of
+
+
+class Out(NamedTuple):
+    """The array that a caller gave for the result."""
+
+    form: ArrayForm
+    is_aligned: bool
+    overlaps: bool
+    """Whether it may share memory with an operand."""
+
+
+class Call(NamedTuple):
+    forms: tuple[ArrayForm, ...]
+    aligned: tuple[bool, ...]
+    home: Device
+    """Where the operands are, and so where the result must be."""
+    out: Out | None = None
+
+
+def call_of(arrays: Sequence[Array], out: Any = None, home: Device = None) -> Call:
+    """`home` counts only if there are no operands, as when all are constants."""
+    home = common_device(arrays) if arrays else home
+    forms, aligned = tuple(map(form_of, arrays)), tuple(map(_is_aligned, arrays))
+    return Call(forms, aligned, home, None if out is None else _read_out(out, arrays, home))
+
+
+def form_of(array: Array) -> ArrayForm:
+    return ArrayForm(array.shape, array.strides, array.dtype)
+
+
+def require_array(out: Any) -> None:
+    """Raise unless `out` is something that a result can be written to."""
+    if not isinstance(out, np.ndarray) and not is_cupy(out):
+        raise ArgumentError(f"out must be an array, not {type(out).__name__}")
+
+
+def _read_out(out: Any, arrays: Sequence[Array], home: Device) -> Out:
+    require_array(out)
+    if device_of(out) != home:
+        raise DeviceError(
+            f"out is on {name_of(device_of(out))}, but the operands are on {name_of(home)}"
+        )
+    if not getattr(out.flags, "writeable", True):
+        raise OptionError("out is read-only")
+    # CuPy answers NumPy's function with its own.
+    overlaps = any(np.may_share_memory(out, each) for each in arrays if device_of(each) == home)
+    return Out(form_of(out), _is_aligned(out), overlaps)
+
+
+def _is_aligned(array: Array) -> bool:
+    return bool(getattr(array.flags, "aligned", True))  # CuPy has no such flag.

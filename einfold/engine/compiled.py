@@ -1,0 +1,93 @@
+"""A template whose shapes, dtypes and order are fixed ahead of its calls."""
+
+from collections.abc import Mapping
+from math import prod
+
+import numpy as np
+
+from einfold.cache import MIB, Cache
+from einfold.engine.call import Call, form_of
+from einfold.engine.constants import fold
+from einfold.engine.executable import Executable
+from einfold.engine.ordering import Ordered, order_network
+from einfold.engine.template import Template
+from einfold.errors import DTypeError, ShapeError
+from einfold.executor.backend import Array
+from einfold.lazy import lazy
+from einfold.options import Options
+from einfold.planner.bind import bind
+from einfold.planner.dtypes import DType
+from einfold.planner.parse import Equation
+from einfold.planner.plan import Plan
+
+_OWN_CACHE_BYTES = 16 * MIB
+
+
+class Compiled(Template):
+    """Only the operands' strides and their device may differ between its calls. It keeps its own
+    executables, so they live as long as it does."""
+
+    def __init__(
+        self,
+        equation: Equation,
+        dtype: DType | None,
+        options: Options,
+        first: Call,
+        constants: Mapping[int, Array] = {},
+        fits_device: bool = True,
+        is_placed: bool = True,
+    ) -> None:
+        """`first` is the call that it expects, without the `constants`, which are by position.
+        Unless that `is_placed`, its operands are taken to be on the backend's device."""
+        super().__init__(equation, dtype, options)
+        forms = list(first.forms)
+        for position in sorted(constants):
+            forms.insert(position, form_of(constants[position]))
+        shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
+        network = bind(equation, shapes, dtypes, dtype, options)
+        ordered = order_network(network, options, first.home, frozenset(constants), fits_device)
+        if not is_placed and (not fits_device or _could_hold(ordered)):
+            ordered = ordered._replace(home=ordered.backend.device)
+        self.ordered = fold(ordered, constants)
+        self._first, self._home = first._replace(home=ordered.home), ordered.home
+        self._executables = Cache(_OWN_CACHE_BYTES)
+
+    @lazy
+    def plan(self) -> Plan:
+        """The plan for the call that it expects."""
+        return self._first_executable.describe()
+
+    def prepare(self) -> None:
+        """Do now whatever the call that it expects would have to."""
+        self._first_executable.load()
+        self._keep(self._first, self._first_executable)
+
+    def order(self, call: Call) -> Ordered:
+        expected = self._first.forms
+        if len(call.forms) != len(expected):
+            raise ShapeError(
+                f"the contraction takes {len(expected)} operand(s), not {len(call.forms)}"
+            )
+        for position, given, form in zip(self.ordered.variables, call.forms, expected):
+            if given.shape != form.shape:
+                raise ShapeError(
+                    f"operand {position} has shape {given.shape}, "
+                    f"but the contraction was compiled for {form.shape}"
+                )
+            if given.dtype != form.dtype and not np.can_cast(given.dtype, form.dtype, "equiv"):
+                raise DTypeError(
+                    f"operand {position} has dtype {given.dtype}, "
+                    f"but the contraction was compiled for {form.dtype}"
+                )
+        return self.ordered
+
+    @lazy
+    def _first_executable(self) -> Executable:
+        return self._build(self._first)
+
+
+def _could_hold(ordered: Ordered) -> bool:
+    """Whether the backend's device has room for the operands and the result."""
+    network = ordered.network
+    nbytes = sum(prod(each.shape) * each.dtype.itemsize for each in network.operands)
+    return nbytes + prod(network.shape) * network.dtype.itemsize <= ordered.backend.capacity

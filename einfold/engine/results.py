@@ -1,0 +1,88 @@
+"""What the bodies of executables share: their interface, and how they lay out a result."""
+
+from collections.abc import Sequence
+from enum import Enum
+from math import prod
+
+from einfold.engine.call import Call
+from einfold.errors import OutOfMemoryError, ShapeError
+from einfold.executor.backend import Array, ArrayForm, Backend, FastPath
+from einfold.executor.devices import Device
+from einfold.options import Options
+from einfold.planner.bind import MOST_AXES, Network
+from einfold.planner.dtypes import DType
+from einfold.planner.lowering import contiguous_strides
+from einfold.planner.plan import Plan
+from einfold.planner.render import format_bytes
+
+
+class Delivery(Enum):
+    """How the result gets to the caller, which decides what counts as working memory."""
+
+    NEW = "a new array"
+    IN_PLACE = "the last step writes `out`"
+    IN_PIECES = "no step can write `out`, but it can take each piece as that is finished"
+    AT_THE_END = "`out` overlaps an operand or repeats elements, so it takes a finished result"
+    FROM_HOST = "the operands and the result are on the host, and the backend is not"
+
+
+class Body:
+    """The arithmetic of an executable: whole, sliced, normalised, or none at all."""
+
+    device: Device
+    """Where `run` wants the operands."""
+    writes_out = False
+    """Whether `run` takes the caller's `out`."""
+    nbytes = 0
+    """About how much host memory it holds, once it is loaded."""
+
+    def run(self, arrays: Sequence[Array], out: Array | None) -> Array:
+        """The result as an array."""
+        raise NotImplementedError
+
+    def describe(self) -> Plan:
+        raise NotImplementedError
+
+    def load(self) -> None:
+        """Get its kernels ready."""
+
+    def fast_path(self) -> FastPath | None:
+        return None
+
+
+def result_order(options: Options, call: Call) -> str:
+    """`"C"`, `"F"`, or `"K"` if the lowering may choose the result's layout."""
+    if options.order != "A":
+        return options.order
+    return "F" if all(map(_is_fortran, call.forms)) else "C"
+
+
+def require_room(backend: Backend, network: Network, working_bytes: int) -> None:
+    """Refuse, before any work, a contraction that could never fit the device."""
+    if len(network.output) > MOST_AXES:
+        raise ShapeError(
+            f"the result has {len(network.output)} axes; an array can have {MOST_AXES}"
+        )
+    result_bytes = prod(network.shape) * network.dtype.itemsize
+    if result_bytes + working_bytes > backend.capacity:
+        raise OutOfMemoryError(
+            f"the result needs {format_bytes(result_bytes)} and the steps "
+            f"{format_bytes(working_bytes)}, but the device has {format_bytes(backend.capacity)}"
+        )
+
+
+def zeros(backend: Backend, network: Network, dtype: DType, order: str) -> Array:
+    """A result that is filled with the semiring's zero."""
+    require_room(backend, network, 0)
+    order, zero = "F" if order == "F" else "C", network.semiring.zero
+    if zero:
+        return backend.arrays.full(network.shape, zero, dtype, order)
+    return backend.arrays.zeros(network.shape, dtype, order)
+
+
+def _is_fortran(form: ArrayForm) -> bool:
+    expected = contiguous_strides(form.shape, "F")
+    return all(
+        length <= 1 or stride == elements * form.dtype.itemsize
+        for length, stride, elements in zip(form.shape, form.strides, expected)
+    )

@@ -1,0 +1,137 @@
+"""The body of a call that runs in slices, or reports its progress, or runs on a cluster."""
+
+from collections.abc import Callable, Sequence
+from math import inf, prod
+
+import numpy as np
+
+from einfold.engine.conversion import plan_copy
+from einfold.engine.ordering import Ordered
+from einfold.engine.results import Body, Delivery, require_room, zeros
+from einfold.engine.whole import Whole
+from einfold.executor.allocation import allocate
+from einfold.executor.backend import Array, ArrayForm
+from einfold.executor.backends import get_backend
+from einfold.executor.slices.passes import SlicedRunner, target_of
+from einfold.executor.views import viewer
+from einfold.lazy import lazy
+from einfold.planner.plan import Plan, SavedOrder, describe
+from einfold.planner.slicing.fit import Limits, fit
+from einfold.planner.slicing.lower import Slices
+from einfold.planner.slicing.sharing import widths_to_share
+from einfold.planner.slicing.split import Sliceable, Widths, axes_of
+from einfold.planner.windows.order import unsliceable
+from einfold.progress import reporting
+
+_STEP_BYTES = 2**15  # Of host memory, for a step's schedules and their tables.
+
+
+def slice_to_fit(
+    whole: Whole, delivery: Delivery, nbytes: int | None, unsliced_bytes: int | None
+) -> "Sliced":
+    """Within `nbytes`. `unsliced_bytes` is what `whole` takes, unless it cannot be used anyway."""
+    ordered = whole.ordered
+    options, sizes = ordered.options, ordered.network.sizes
+    source, views = _sliceable(whole, delivery)
+    is_pinned = isinstance(options.optimize, SavedOrder) and bool(options.optimize.slices)
+    start: Widths
+    if unsliced_bytes is not None and (nbytes is None or unsliced_bytes <= nbytes):
+        is_pinned, start = True, {} if options.executor is None else widths_to_share(source)
+    else:
+        start = dict(options.optimize.slices) if is_pinned else dict.fromkeys(ordered.sliced, 1)
+    # Steps on constants may have summed a label away, and a saved plan may name any.
+    free = {n for tensor in source.problem.operands for n in tensor.strides} - source.whole
+    start = {label: min(width, sizes[label]) for label, width in start.items() if label in free}
+    limits, target = Limits(nbytes, options.max_size), target_of(ordered.backend)
+    slices = fit(source, start, limits, target, is_pinned, unsliced_bytes or inf)
+    return Sliced(ordered, slices, views, whole.order, delivery)
+
+
+class Sliced(Body):
+    """It runs pass by pass, here or on a cluster."""
+
+    def __init__(
+        self,
+        ordered: Ordered,
+        slices: Slices,
+        views: Sequence[Callable[[Array], Array] | None],
+        order: str,
+        delivery: Delivery,
+    ) -> None:
+        """`views` give the staged operands an axis for each label."""
+        self._ordered, self._slices, self._views, self._order = ordered, slices, views, order
+        self._result_backend = (
+            get_backend("numpy") if delivery is Delivery.FROM_HOST else ordered.backend
+        )
+        self.device = self._result_backend.device
+        self.writes_out = delivery in (Delivery.IN_PLACE, Delivery.IN_PIECES)
+        self.nbytes = _STEP_BYTES * len(slices.steps)
+
+    def describe(self) -> Plan:
+        ordered, slices = self._ordered, self._slices
+        return describe(
+            ordered.network,
+            ordered.tree,
+            ordered.folded + slices.steps,
+            slices.peak_bytes,
+            ordered.backend.name,
+            slices.widths,
+            {step.pairing.result for step in slices.full_pass.steps},
+        )
+
+    def load(self) -> None:
+        self._contract  # noqa: B018
+
+    def run(self, arrays: Sequence[Array], out: Array | None) -> Array:
+        ordered, slices, contract = self._ordered, self._slices, self._contract
+        network = ordered.network
+        operands = [view(array) if view else array for view, array in zip(self._views, arrays)]
+        operands += [array for _, array in ordered.constants]
+        result = self._new_result() if out is None else out
+        plain = np.asarray(result) if isinstance(result, np.ndarray) else result  # Not a subclass.
+        count = prod([network.sizes[label] for label in slices.widths])
+        with reporting(ordered.options.progress, "Slices", count) as report:
+            contract(operands, viewer(network.output, axes_of(slices.result))(plain), report)
+        return result
+
+    def _new_result(self) -> Array:
+        network = self._ordered.network
+        if network.writes_diagonal:
+            return zeros(self._result_backend, network, network.dtype, self._order)
+        itemsize = network.dtype.itemsize
+        strides = tuple(self._slices.result.get(label, 1) * itemsize for label in network.output)
+        return allocate(self._result_backend, ArrayForm(network.shape, strides, network.dtype))
+
+    @lazy
+    def _contract(self) -> Callable[..., None]:
+        ordered, slices = self._ordered, self._slices
+        options, is_local = ordered.options, self._result_backend is ordered.backend
+        require_room(self._result_backend, ordered.network, slices.peak_bytes * is_local)
+        if options.executor is None:
+            return SlicedRunner(slices, ordered.backend).run
+        from einfold.executor.slices.cluster import ClusterRunner
+
+        limits = Limits(options.memory_limit, options.max_size)
+        return ClusterRunner(slices, limits, ordered.remote_backend, options.executor).run
+
+
+def _sliceable(
+    whole: Whole, delivery: Delivery
+) -> tuple[Sliceable, list[Callable[[Array], Array] | None]]:
+    ordered, schedule = whole.ordered, whole.schedule
+    streams = delivery is Delivery.FROM_HOST
+    network, problem = ordered.network, schedule.problem
+    inputs = [
+        plan_copy(network, position, form, problem.dtype) if streams or each.select else each
+        for position, form, each in zip(ordered.variables, whole.forms, whole.inputs)
+    ]
+    tensors = (*(each.tensor for each in inputs), *problem.operands[len(inputs) :])
+    source = Sliceable(
+        problem._replace(operands=tensors, result=schedule.result),
+        network.dtype,
+        staged=frozenset(each.tensor.number for each in inputs if each.select),
+        stages_result=streams or delivery is Delivery.IN_PIECES or problem.dtype != network.dtype,
+        is_layout_free=problem.result is None,
+        whole=unsliceable(network),
+    )
+    return source, [each.select for each in inputs]

@@ -1,0 +1,94 @@
+"""An equation with its options, free of sizes, and the two caches of `einsum`."""
+
+from collections.abc import Hashable, Sequence
+from time import perf_counter
+from typing import Any
+
+from einfold.cache import MIB, Cache, on_release
+from einfold.engine.call import Call, call_of
+from einfold.engine.executable import Executable
+from einfold.engine.ordering import Ordered, order_network
+from einfold.errors import EinfoldError, OutOfMemoryError
+from einfold.executor.backend import Array, FastPath
+from einfold.executor.devices import Device
+from einfold.log import log
+from einfold.options import Options
+from einfold.planner.bind import bind
+from einfold.planner.dtypes import DType, promote, require_cast, result_dtype
+from einfold.planner.parse import Equation
+
+# One that declines costs a twentieth of a microsecond, and a look into the cache about three.
+_FAST_PATHS_KEPT = 4
+_TEMPLATE_BYTES = 1500  # Beside those of its equation.
+
+templates: "Cache[Hashable, Template]" = Cache(16 * MIB)
+"""By whatever stands for the equation and the options in the caller's arguments."""
+_executables: "Cache[tuple[Template, Call], Executable]" = Cache(
+    64 * MIB, on_evict=lambda key: key[0].forget_fast_paths()
+)
+on_release(templates.clear)
+on_release(_executables.clear)
+
+
+class Template:
+    """It contracts operands of any shapes, strides and dtypes that fit its equation."""
+
+    fast_paths: tuple[FastPath, ...] = ()
+    """Those of the latest executables. A caller may try them on anything before `contract`."""
+    _home: Device = None
+    _executables = _executables
+
+    def __init__(self, equation: Equation, dtype: DType | None, options: Options) -> None:
+        self.equation, self.dtype, self.options = equation, dtype, options
+
+    @property
+    def nbytes(self) -> int:
+        return _TEMPLATE_BYTES + self.equation.nbytes
+
+    def contract(self, arrays: Sequence[Array], out: Any = None) -> Any:
+        """The result of plain NumPy or CuPy arrays, in `out` if that is given."""
+        arrays = tuple(arrays)
+        for fast_path in self.fast_paths:
+            if (result := fast_path(arrays, out)) is not None:
+                return result
+        call = call_of(arrays, out, self._home)
+        try:
+            executable = self._executables.get((self, call)) or self._build(call)
+            result = executable.run(arrays, out)
+        except MemoryError as error:
+            if isinstance(error, EinfoldError):
+                raise
+            raise OutOfMemoryError(f"out of memory: {error}") from None
+        self._keep(call, executable)
+        return result
+
+    def order(self, call: Call) -> Ordered:
+        """The network of a call, with its order and its backend."""
+        shapes, dtypes = [form.shape for form in call.forms], [form.dtype for form in call.forms]
+        dtype = self.dtype
+        if call.out is not None:  # As in NumPy, it takes part in promotion.
+            wanted = call.out.form.dtype
+            if dtype is None:
+                dtype = promote([result_dtype(dtypes or [wanted], None, "unsafe"), wanted])
+            require_cast(wanted, dtype, self.options.casting, "out")
+        network = bind(self.equation, shapes, dtypes, dtype, self.options)
+        return order_network(network, self.options, call.home)
+
+    def forget_fast_paths(self) -> None:
+        """They keep their executables alive."""
+        self.fast_paths = ()
+
+    def _build(self, call: Call) -> Executable:
+        began = perf_counter()
+        executable = Executable(self.order(call), call)
+        log("planned", perf_counter() - began, self.equation)
+        return executable
+
+    def _keep(self, call: Call, executable: Executable) -> None:
+        if self.options.is_watched and self._executables is _executables:
+            return  # No global cache should keep a cluster or a callback alive.
+        fast_path = executable.fast_path
+        if fast_path is not None and fast_path not in self.fast_paths:
+            self.fast_paths = (fast_path, *self.fast_paths[: _FAST_PATHS_KEPT - 1])
+        if not self._executables.get((self, call)):
+            self._executables.put((self, call), executable, self.nbytes + executable.nbytes)

@@ -1,0 +1,94 @@
+"""The body of a call that runs in one piece: the usual case."""
+
+from collections.abc import Sequence
+from math import prod
+
+from einfold.engine.call import Call
+from einfold.engine.conversion import convert, plan_input
+from einfold.engine.ordering import Ordered
+from einfold.engine.results import Body, require_room, result_order, zeros
+from einfold.executor.allocation import allocate
+from einfold.executor.backend import Array, ArrayForm, FastPath, Runner
+from einfold.lazy import lazy
+from einfold.planner.lowering import Problem, Strides, contiguous_strides, label_strides
+from einfold.planner.plan import Plan, describe
+
+
+class Whole(Body):
+    """It converts the operands that the backend cannot read in place, and runs one schedule."""
+
+    def __init__(self, ordered: Ordered, call: Call, writes_out: bool) -> None:
+        network, backend = ordered.network, ordered.backend
+        self.ordered, self.forms = ordered, call.forms
+        self.device, self.writes_out = backend.device, writes_out
+        self.order = result_order(ordered.options, call)
+        self._out = call.out.form if call.out and writes_out else None
+        self._storage = backend.storage_dtype(network.dtype)
+        self._constants = [array for _, array in ordered.constants]
+        self.inputs = [
+            plan_input(network, position, form, is_aligned, backend)
+            for position, form, is_aligned in zip(ordered.variables, call.forms, call.aligned)
+        ]
+        problem = Problem(
+            network.sizes,
+            (*(each.tensor for each in self.inputs), *(tensor for tensor, _ in ordered.constants)),
+            ordered.pairings,
+            self._storage,
+            self._required_strides(),
+            ordered.options.precision,
+            network.semiring,
+        )
+        self.schedule = backend.lower(problem)
+        unrounded = prod(network.shape) * self._storage.itemsize * (self._storage != network.dtype)
+        copied = sum(each.copied_bytes for each in self.inputs)
+        self.peak_bytes = self.schedule.peak_bytes + unrounded + copied
+
+    def run(self, arrays: Sequence[Array], out: Array | None) -> Array:
+        network, backend, runner = self.ordered.network, self.ordered.backend, self._runner
+        operands = [each.apply(array) for each, array in zip(self.inputs, arrays)]
+        if out is not None:
+            result = out
+        elif network.writes_diagonal:
+            result = zeros(backend, network, self._storage, self.order)
+        else:
+            result = allocate(backend, self._result_form)
+        runner.run(operands + self._constants, result)
+        return result if self._storage == network.dtype else convert(result, network.dtype)
+
+    def describe(self) -> Plan:
+        ordered, steps = self.ordered, self.ordered.folded + self.schedule.steps
+        return describe(ordered.network, ordered.tree, steps, self.peak_bytes, ordered.backend.name)
+
+    def load(self) -> None:
+        self._runner  # noqa: B018
+
+    def fast_path(self) -> FastPath | None:
+        network = self.ordered.network
+        converts = self._storage != network.dtype or any(each.select for each in self.inputs)
+        if converts or network.writes_diagonal:
+            return None
+        result = self._out or self._result_form
+        return self._runner.fast_path(self.forms, self._constants, result, self.writes_out)
+
+    def _required_strides(self) -> Strides | None:
+        network = self.ordered.network
+        if self._out is not None:
+            strides = [stride // self._storage.itemsize for stride in self._out.strides]
+        elif self.order != "K" or network.writes_diagonal:
+            strides = contiguous_strides(network.shape, self.order)
+        else:
+            return None
+        return label_strides(network.output, network.shape, strides)
+
+    @lazy
+    def _result_form(self) -> ArrayForm:
+        network, itemsize = self.ordered.network, self._storage.itemsize
+        strides = tuple(self.schedule.result.get(label, 1) * itemsize for label in network.output)
+        return ArrayForm(network.shape, strides, self._storage)
+
+    @lazy
+    def _runner(self) -> Runner:
+        require_room(self.ordered.backend, self.ordered.network, self.peak_bytes)
+        runner = self.ordered.backend.load(self.schedule)
+        self.nbytes = runner.nbytes
+        return runner

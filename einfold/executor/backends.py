@@ -1,0 +1,39 @@
+"""The three backends, each loaded on first use, and which one a call gets."""
+
+from functools import cache
+
+from einfold.executor.backend import Backend
+from einfold.executor.devices import Device
+from einfold.lazy import loading
+from einfold.planner.dtypes import DType, is_numpy_only
+
+
+def choose_backend(name: str, device: Device, *dtypes: DType) -> Backend:
+    """The backend for operands on `device`, given their dtypes and the result's."""
+    if any(map(is_numpy_only, dtypes)):
+        return get_backend("numpy")
+    if name == "auto":
+        name = "cpu" if device is None else "cuda"
+    if name != "cuda":
+        return get_backend(name)
+    with loading():
+        from einfold.executor.cuda.backend import current_device
+
+    return get_backend(name, current_device() if device is None else device)
+
+
+@cache
+def get_backend(name: str, device: Device = None) -> Backend:
+    """`device` is the number of the GPU, for `"cuda"`."""
+    with loading():
+        if device is not None:
+            from einfold.executor.cuda.backend import CudaBackend
+
+            return CudaBackend(device)
+        if name == "cpu":
+            from einfold.executor.cpu.backend import CpuBackend
+
+            return CpuBackend()
+        from einfold.executor.reference import ReferenceBackend
+
+        return ReferenceBackend()
