@@ -79,7 +79,7 @@ def unprepared(
     arrays = as_arrays([0 if at in shapes else operand for at, operand in enumerate(given)])
     first = call_of(arrays)
     forms = list(first.forms)
-    for (at, shape), shape_dtype in zip(shapes.items(), read_dtypes(dtypes, len(shapes))):
+    for (at, shape), shape_dtype in zip(shapes.items(), read_dtypes(dtypes, len(shapes), dtype)):
         forms[at] = _read_shape(at, shape, shape_dtype)
     for position in sorted(fixed):
         arrays.insert(position, fixed[position])
@@ -100,9 +100,10 @@ def _read_shape(position: int, lengths: Sequence[Any], dtype: DType) -> ArrayFor
     return dense_form(shape, dtype)
 
 
-def read_dtypes(dtypes: Any, count: int) -> list[DType]:
+def read_dtypes(dtypes: Any, count: int, result: Any = None) -> list[DType]:
+    """The dtypes of `count` bare shapes. Without `dtypes` they have the `result`'s, or float64."""
     if not isinstance(dtypes, list | tuple):
-        return [read_dtype(dtypes)] * count
+        return [read_dtype(result if dtypes is None else dtypes)] * count
     if len(dtypes) != count:
         raise OptionError(
             f"dtypes has {len(dtypes)} entries, for {count} operand(s) given as shapes"

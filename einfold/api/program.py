@@ -127,4 +127,5 @@ def read_defaults(options: Mapping[str, Any]) -> ByLabel:
     checked = read_options_and_strategy(options)
     if not isinstance(checked.optimize, str | bool):
         raise ArgumentError("a whole program takes only a strategy's name or a bool as optimize")
-    return ByLabel((name, getattr(checked, name)) for name in options)
+    names = [*options, *["max_size"] * (checked.max_size is not None)]  # `optimize` can set it.
+    return ByLabel((name, getattr(checked, name)) for name in names)

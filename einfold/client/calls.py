@@ -12,11 +12,11 @@ from einfold.client.handles import Handle
 from einfold.engine.arguments import read_call
 from einfold.errors import ArgumentError
 from einfold.executor.devices import Device, common_device, move
-from einfold.options import Options, read_options
+from einfold.options import Options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype
 from einfold.planner.form import Form
-from einfold.planner.order.search import read_strategy
+from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation
 from einfold.planner.plan import SavedOrder
 from einfold.schemas.binary import Encoded, encode
@@ -45,7 +45,7 @@ def contraction_request(
     arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
     device = common_device(arrays)
     if not handles:  # A mistake costs no upload. A handle may be stale, so then the server checks.
-        binding = checked._replace(optimize=None)  # It may be a list, and binding ignores it.
+        binding = checked._replace(optimize=None)  # Binding ignores it.
         _require_fit(parsed, tuple(map(form_of, arrays)), request.get("dtype"), binding)
     if checked.order == "A":
         is_fortran = all(array.flags.f_contiguous for array in arrays) and all(
@@ -77,7 +77,8 @@ def plan_request(
 ) -> dict[str, Any]:
     _, given, _, request = _read(equation, given, options)
     shapes = {at: tuple(map(int, each)) for at, each in enumerate(given) if is_shape(each)}
-    forms = dict(zip(shapes, zip(shapes.values(), read_dtypes(dtypes, len(shapes)))))
+    dtypes = read_dtypes(dtypes, len(shapes), request.get("dtype"))
+    forms = dict(zip(shapes, zip(shapes.values(), dtypes)))
     forms |= {at: (x.shape, x.dtype) for at, x in enumerate(given) if isinstance(x, Handle)}
     arrays = as_arrays([0 if at in forms else each for at, each in enumerate(given)])
     every = [forms.get(at, (array.shape, array.dtype)) for at, array in enumerate(arrays)]
@@ -102,11 +103,13 @@ def _read(
         if options.pop(name, None) is not None:
             raise ArgumentError(f"{name} cannot cross the wire, so a remote call does not take it")
     dtype = options.pop("dtype", None)
-    checked = read_options(options)
+    checked = read_options_and_strategy(options)
     request = {name: getattr(checked, name) for name in options}
     request["equation"] = equation if isinstance(equation, str) else _write_labels(parsed)
     if "optimize" in request:
-        request["optimize"] = _write_strategy(read_strategy(checked.optimize))
+        request["optimize"] = _write_strategy(checked.optimize)
+    if checked.max_size is not None:  # `optimize` can set it too.
+        request["max_size"] = checked.max_size
     if "sizes" in request:
         request["sizes"] = {str(label): size for label, size in checked.sizes.items()}
     if dtype is not None:

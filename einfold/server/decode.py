@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from einfold.errors import ArgumentError, OptionError, RequestError, ShapeError
-from einfold.options import read_options
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
-from einfold.planner.order.search import read_strategy
+from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation, parse, parse_interleaved
 from einfold.schemas import models
 from einfold.schemas.binary import read_header
@@ -127,11 +126,11 @@ def _read_spec(
     """The checks come in the order of a local call's."""
     settings.require("max_operands", count, "the request has {} operands")
     equation = _read_equation(request.equation, count, settings)
-    options = read_options(request.model_extra or {})
+    options = read_options_and_strategy(request.model_extra or {})
     if options.progress:
         raise ArgumentError("progress cannot cross the wire; submit a job, and ask how far it is")
     backend = settings.backend if options.backend == "auto" else options.backend
-    options = options._replace(optimize=read_strategy(options.optimize), backend=backend)
+    options = options._replace(backend=backend)
     require_allowed(options._asdict(), count, settings)
     dtype = None if request.dtype is None else wire_dtype(request.dtype)
     return Spec(equation, (), dtype, options)

@@ -85,3 +85,25 @@ def test_a_contraction_can_be_copied_and_says_why_it_cannot_be_pickled():
     assert copy.deepcopy(contraction)([1.0, 2.0], [3.0, 4.0]) == 11
     with pytest.raises(einfold.ArgumentError, match="optimize=plan"):
         pickle.dumps(contraction)
+
+
+def test_bare_shapes_have_the_dtype_that_is_asked_of_the_result():
+    a = np.ones((3, 3), np.float32)
+    result = einfold.compile("ij,jk", a.shape, a.shape, dtype="float32")(a, a)
+    assert result.dtype == np.float32
+    assert (result == 3).all()
+    with pytest.raises(einfold.DTypeError, match="cannot be cast"):
+        einfold.plan("ij,jk", a.shape, a.shape, dtypes="float64", dtype="float32")
+
+
+def test_numpys_strategy_with_a_size_sets_max_size():
+    operands = list(np.random.default_rng(0).random((3, 12, 12)))
+    limited = einfold.plan("ij,jk,ki", *operands, optimize=("greedy", 24))
+    assert limited.slice_count > 1
+    for options in ({"optimize": "greedy"}, {"optimize": ("greedy", 1e9)}):
+        same = einfold.plan("ij,jk,ki", *operands, max_size=24, **options)
+        assert same.to_dict() == limited.to_dict()
+    want = np.einsum("ij,jk,ki", *operands)
+    assert np.isclose(einfold.einsum("ij,jk,ki", *operands, optimize=["greedy", 24]), want)
+    program = einfold.Program.trace(lambda *x: einfold.einsum("ij,jk,ki", *x), *operands)
+    assert np.isclose(program(*operands, optimize=("greedy", 24)), want)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,13 @@ from einfold.planner.plan import Plan, SavedOrder, saved_order
 
 
 def read_options_and_strategy(given: Mapping[str, Any]) -> Options:
-    """Checked options, with `optimize` as `read_strategy` gives it."""
+    """Checked options, with `optimize` as `read_strategy` gives it. NumPy's
+    `optimize=(name, n)` becomes that strategy with `max_size=n`."""
     checked = read_options(given)
+    match checked.optimize:
+        case [str(name), Real() as size]:
+            limits = checked.max_size, read_options({"max_size": size}).max_size
+            checked = checked._replace(optimize=name, max_size=min(filter(None, limits)))
     return checked._replace(optimize=read_strategy(checked.optimize))
 
 
