@@ -1,6 +1,7 @@
 """A call apart from its arrays' addresses and values: what an executable is built for."""
 
 from collections.abc import Sequence
+from numbers import Complex
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,17 +26,27 @@ class Call(NamedTuple):
     home: Device
     """Where the operands are, and so where the result must be."""
     out: Out | None = None
+    commutes: bool = True
+    """Whether the operands' elements may be multiplied in any order."""
 
 
 def call_of(arrays: Sequence[Array], out: Any = None, home: Device = None) -> Call:
     """`home` counts only if there are no operands, as when all are constants."""
     home = common_device(arrays) if arrays else home
     forms, aligned = tuple(map(form_of, arrays)), tuple(map(_is_aligned, arrays))
-    return Call(forms, aligned, home, None if out is None else _read_out(out, arrays, home))
+    given = None if out is None else _read_out(out, arrays, home)
+    return Call(forms, aligned, home, given, len(arrays) < 2 or all(map(holds_numbers, arrays)))
 
 
 def form_of(array: Array) -> ArrayForm:
     return ArrayForm(array.shape, array.strides, array.dtype)
+
+
+def holds_numbers(array: Array) -> bool:
+    """An array of Python objects may hold large integers, or else things that do not commute."""
+    if array.dtype.kind != "O":
+        return True
+    return all(issubclass(kind, Complex) for kind in set(map(type, array.flat)))
 
 
 def require_array(out: Any) -> None:

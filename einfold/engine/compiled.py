@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from einfold.cache import MIB, Cache
-from einfold.engine.call import Call, form_of
+from einfold.engine.call import Call, form_of, holds_numbers
 from einfold.engine.constants import fold
 from einfold.engine.executable import Executable
 from einfold.engine.ordering import Ordered, order_network
@@ -27,6 +27,8 @@ class Compiled(Template):
     """Only the operands' strides and their device may differ between its calls. It keeps its own
     executables, so they live as long as it does."""
 
+    _constants: Mapping[int, Array] = {}
+
     def __init__(
         self,
         equation: Equation,
@@ -45,10 +47,14 @@ class Compiled(Template):
             forms.insert(position, form_of(constants[position]))
         shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
         network = bind(equation, shapes, dtypes, dtype, options)
+        if not first.commutes or not all(map(holds_numbers, constants.values())):
+            network = network._replace(commutes=False)
         ordered = order_network(network, options, first.home, frozenset(constants), fits_device)
         if not is_placed and (not fits_device or _could_hold(ordered)):
             ordered = ordered._replace(home=ordered.backend.device)
         self.ordered = fold(ordered, constants)
+        if network.dtype.kind == "O":  # A later call may need the written order.
+            self._constants = {position: array.copy() for position, array in constants.items()}
         self._first, self._home = first._replace(home=ordered.home), ordered.home
         self._executables = Cache(_OWN_CACHE_BYTES)
 
@@ -79,7 +85,14 @@ class Compiled(Template):
                     f"operand {position} has dtype {given.dtype}, "
                     f"but the contraction was compiled for {form.dtype}"
                 )
-        return self.ordered
+        return self.ordered if call.commutes or not self.ordered.network.commutes else self._written
+
+    @lazy
+    def _written(self) -> Ordered:
+        """The order for Python objects that are not numbers."""
+        network = self.ordered.network._replace(commutes=False)
+        ordered = order_network(network, self.options, None, frozenset(self._constants))
+        return fold(ordered, self._constants)
 
     @lazy
     def _first_executable(self) -> Executable:

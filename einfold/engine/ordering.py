@@ -170,14 +170,18 @@ _cached_order = cached(32 * MIB, lambda found, network, *_: _bytes(network, foun
 def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None) -> _Found:
     if network.is_plain:
         order = _as_saved(choose_order(network, strategy, goal, worker_count(), report))
-        pairings = pair_up(network, order.tree)
     else:
         from einfold.planner.windows.joining import Joiner
         from einfold.planner.windows.order import choose_windowed_order
 
         order = _as_saved(choose_windowed_order(network, strategy, goal))
-        pairings = Joiner(network).pairings(order.tree)
-    return order, pairings
+    if not network.commutes:
+        if (tree := _as_written(order.tree)) is None:
+            return _search(network, False, goal)
+        order = order._replace(tree=tree)
+    if network.is_plain:
+        return order, pair_up(network, order.tree)
+    return order, Joiner(network).pairings(order.tree)
 
 
 _searched = _cached_order(_search)
@@ -200,3 +204,17 @@ def _reviewed(
 def _as_saved(order: Order) -> Order:
     """A path does not say which tensor is on the left, and a saved plan should lower the same."""
     return order._replace(tree=tuple((min(pair), max(pair)) for pair in order.tree))
+
+
+def _as_written(tree: Tree) -> Tree | None:
+    """The tree with the earlier operands on the left of each step, so that factors keep their
+    written order. None if a step joins operands that are not neighbours in the equation."""
+    spans = [(at, at + 1) for at in range(len(tree) + 1)]
+    pairs = []
+    for pair in tree:
+        left, right = sorted(pair, key=spans.__getitem__)
+        if spans[left][1] != spans[right][0]:
+            return None
+        spans.append((spans[left][0], spans[right][1]))
+        pairs.append((left, right))
+    return tuple(pairs)

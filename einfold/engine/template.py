@@ -72,6 +72,8 @@ class Template:
                 dtype = promote([result_dtype(dtypes or [wanted], None, "unsafe"), wanted])
             require_cast(wanted, dtype, self.options.casting, "out")
         network = bind(self.equation, shapes, dtypes, dtype, self.options)
+        if not call.commutes:
+            network = network._replace(commutes=False)
         return order_network(network, self.options, call.home)
 
     def forget_fast_paths(self) -> None:

@@ -58,6 +58,8 @@ class Network(NamedTuple):
     spread: Labels = ()
     """The labels of the output and of its windows that no operand has."""
     normalizes: bool = False
+    commutes: bool = True
+    """Whether a term's factors may be multiplied in any order. Python objects may not be."""
 
     @property
     def shape(self) -> Shape:

@@ -22,7 +22,7 @@ def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
     forms, steps = graph.forms, list(graph.steps)
     dissections: dict[int, Dissection] = {}
     known: dict[Hashable, int] = {}
-    for number, (primitive, operands, _) in enumerate(graph.steps):
+    for number, (primitive, operands, form) in enumerate(graph.steps):
         if not isinstance(primitive, Contracting):
             continue
         primitive = replace(primitive, options=ByLabel({**defaults, **primitive.options}))
@@ -31,7 +31,8 @@ def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
             if len(operands) > 2:
                 tree = plan(primitive, [forms[n] for n in operands])
                 primitive = replace(primitive, path=path_from_tree(tree))
-            if isinstance(primitive, Einsum):
+            # Sharing a step may swap its factors, which Python objects do not allow.
+            if isinstance(primitive, Einsum) and form.dtype.kind != "O":
                 dissections[number] = dissect(primitive, tree, operands, known)
         steps[number] = steps[number]._replace(primitive=primitive)
     free = _free_to_share(graph, dissections, defaults)
