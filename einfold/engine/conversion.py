@@ -14,7 +14,7 @@ from einfold.executor.views import view_by_strides, viewer
 from einfold.planner.bind import Network
 from einfold.planner.dtypes import DType, is_rounded_first
 from einfold.planner.lowering import Tensor, dense_strides, label_strides
-from einfold.planner.slicing.split import axes_of
+from einfold.planner.passes.slices.split import axes_of
 
 
 class Input(NamedTuple):

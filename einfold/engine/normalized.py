@@ -17,8 +17,8 @@ from einfold.executor.devices import move
 from einfold.options import Options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import working_dtype
+from einfold.planner.passes.normalize import Divisor, divisors
 from einfold.planner.plan import Plan
-from einfold.planner.windows.divisors import Divisor, divisors
 
 
 def undivided(ordered: Ordered) -> Ordered:

@@ -21,8 +21,8 @@ from einfold.planner.plan import SavedOrder
 from einfold.progress import reporting
 
 if TYPE_CHECKING:
-    from einfold.planner.slicing.fit import Limits
-    from einfold.planner.slicing.lower import Target
+    from einfold.planner.passes.slices.fit import Limits
+    from einfold.planner.passes.slices.lower import Target
 
 _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
 # Lower limits share one tree, so that the least limit, which depends on the tree, is one number.
@@ -90,7 +90,7 @@ def order_network(
     name = options.backend if options.executor is None or options.backend == "numpy" else "cpu"
     backend = choose_backend(name, device, network.dtype, *dtypes)
     if not network.is_plain:
-        from einfold.executor.windows import WindowBackend
+        from einfold.executor.commands import WindowBackend
 
         backend = WindowBackend(backend)
     nbytes = options.memory_limit
@@ -111,8 +111,8 @@ def order_network(
         goal = goal._replace(time_limit=goal.time_limit / 2)  # The retries have the other half.
     order, pairings = find_order(network, options, goal)
     if may_retry and order.sliced:
-        from einfold.executor.slices.passes import target_of
-        from einfold.planner.slicing.fit import Limits
+        from einfold.executor.slices.chunks import target_of
+        from einfold.planner.passes.slices.fit import Limits
 
         limits, target = Limits(options.memory_limit, options.max_size), target_of(backend)
         order, pairings = _reviewed(network, options.optimize, goal, order, limits, target)
@@ -171,8 +171,8 @@ def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None
     if network.is_plain:
         order = _as_saved(choose_order(network, strategy, goal, worker_count(), report))
     else:
-        from einfold.planner.windows.joining import Joiner
-        from einfold.planner.windows.order import choose_windowed_order
+        from einfold.planner.order.windowed import choose_windowed_order
+        from einfold.planner.passes.windows.pairing import Joiner
 
         order = _as_saved(choose_windowed_order(network, strategy, goal))
     if not network.commutes:
@@ -191,7 +191,7 @@ _searched = _cached_order(_search)
 def _reviewed(
     network: Network, strategy: str, goal: Goal, first: Order, limits: "Limits", target: "Target"
 ) -> _Found:
-    from einfold.planner.slicing.review import RETRIES, reviewed
+    from einfold.planner.order.review import RETRIES, reviewed
 
     def search(max_size: int) -> Order:
         seconds = goal.time_limit and goal.time_limit / RETRIES

@@ -12,15 +12,15 @@ from einfold.engine.whole import Whole
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.backends import get_backend
-from einfold.executor.slices.passes import SlicedRunner, target_of
+from einfold.executor.slices.chunks import SlicedRunner, target_of
 from einfold.executor.views import viewer
 from einfold.lazy import lazy
+from einfold.planner.order.windowed import unsliceable
+from einfold.planner.passes.slices.fit import Limits, fit
+from einfold.planner.passes.slices.lower import Slices
+from einfold.planner.passes.slices.sharing import widths_to_share
+from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of
 from einfold.planner.plan import Plan, SavedOrder, describe
-from einfold.planner.slicing.fit import Limits, fit
-from einfold.planner.slicing.lower import Slices
-from einfold.planner.slicing.sharing import widths_to_share
-from einfold.planner.slicing.split import Sliceable, Widths, axes_of
-from einfold.planner.windows.order import unsliceable
 from einfold.progress import reporting
 
 _STEP_BYTES = 2**15  # Of host memory, for a step's schedules and their tables.

@@ -9,8 +9,7 @@ from einfold.planner.brackets import Affine
 from einfold.planner.dtypes import DType, result_dtype, working_dtype
 from einfold.planner.parse import Equation, Term, spell
 from einfold.planner.semiring import SEMIRINGS, SUM_PRODUCT, Semiring
-from einfold.planner.windows.sizing import WindowAxis, clamped, complete_sizes
-from einfold.planner.windows.window import Window
+from einfold.planner.windows import Window, WindowAxis, clamped, complete_sizes
 
 Shape = tuple[int, ...]
 Labels = tuple[int, ...]

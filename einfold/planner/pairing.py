@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from einfold.planner.bind import Labels, Network
 from einfold.planner.order.graph import Tree
-from einfold.planner.windows.window import Window
+from einfold.planner.windows import Window
 
 
 class Windowing(NamedTuple):

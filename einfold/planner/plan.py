@@ -14,9 +14,9 @@ from einfold.planner.lowering import Step
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import Path, path_from_tree
 from einfold.planner.parse import spell
+from einfold.planner.passes.slices.overheads import CPU
+from einfold.planner.passes.slices.split import Widths, sizes_within
 from einfold.planner.render import count_passes, render
-from einfold.planner.slicing.overheads import CPU
-from einfold.planner.slicing.split import Widths, sizes_within
 
 FORMAT_VERSION = 1
 _MULTIPLY_ADDS_PER_TAP = 5 * 10**7  # A tap may be lowered afresh, which takes half a millisecond.

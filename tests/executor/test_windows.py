@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import einfold
 from einfold.planner import reference
-from einfold.planner.windows import lower, parts
+from einfold.planner.passes.windows import lower, split
 from tests.loops import OPERATIONS, Case, Index, by_loops, random_case
 from tests.oracle import LAYOUTS, random_array
 
@@ -33,7 +33,7 @@ def test_random_windows_agree_with_nested_loops(backend, semiring):
 
 def test_cutting_off_edges_and_unfolding_in_pieces_changes_no_answer(backend, monkeypatch):
     for name in ("_LEAST_ELEMENTS_SPARED", "_LEAST_RUN", "_LEAST_INTERIOR_SHARE"):
-        monkeypatch.setattr(parts, name, 0.1)
+        monkeypatch.setattr(split, name, 0.1)
     monkeypatch.setattr(lower, "_ELEMENTS_WORTH_A_KERNEL", 4)
     monkeypatch.setattr(reference, "_ELEMENTS_UNFOLDED", 4)
     rng = np.random.default_rng(11)

@@ -4,8 +4,8 @@ from types import ModuleType
 
 from einfold.errors import DeviceError
 from einfold.executor.backend import Runner
+from einfold.planner.cuda.commands import join
 from einfold.planner.cuda.lower import lower
-from einfold.planner.cuda.scripts import join
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Problem, Schedule
 

@@ -16,9 +16,9 @@ from einfold.executor.slices import remote
 from einfold.executor.slices.remote import Box, Errand, Tensors
 from einfold.executor.views import view_by_strides
 from einfold.planner.lowering import Problem, Tensor, dense_strides
-from einfold.planner.slicing.fit import Limits
-from einfold.planner.slicing.lower import Slices
-from einfold.planner.slicing.split import Widths, axes_of, part_of, split, turns
+from einfold.planner.passes.slices.fit import Limits
+from einfold.planner.passes.slices.lower import Slices
+from einfold.planner.passes.slices.split import Widths, axes_of, part_of, split, turns
 from einfold.progress import Report
 
 # Enough tasks to keep every thread busy to the end and to lose little with a worker, and few enough

@@ -12,11 +12,11 @@ from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.backends import get_backend
 from einfold.executor.room import budget
-from einfold.executor.slices.passes import SlicedRunner, target_of
+from einfold.executor.slices.chunks import SlicedRunner, target_of
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Tensor, dense_strides
-from einfold.planner.slicing.fit import Limits, finest_slices, fit
-from einfold.planner.slicing.split import Sliceable, Widths, axes_of, packed, restrict
+from einfold.planner.passes.slices.fit import Limits, finest_slices, fit
+from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of, packed, restrict
 
 Box = tuple[tuple[int, int, int], ...]
 """For some of the sliced labels: the label, its first index, and how many indices there are."""
@@ -132,7 +132,7 @@ def _open(errand: Errand) -> Backend:
         backend = get_backend(errand.backend)
     if not errand.has_windows:
         return backend
-    from einfold.executor.windows import WindowBackend
+    from einfold.executor.commands import WindowBackend
 
     return WindowBackend(backend)
 

@@ -10,7 +10,7 @@ from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.loops import Loop, Loops, Types, count, divide_up
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem
-from einfold.planner.windows.access import Axis, Box
+from einfold.planner.passes.regions import Axis, Box
 
 THREADS = 256
 _BLOCKS_PER_MULTIPROCESSOR = 2  # Nearly always they have nothing to do, and each takes time.

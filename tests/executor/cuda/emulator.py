@@ -12,9 +12,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from einfold.executor.cuda import cublas, launches
 from einfold.executor.cuda.source import _read
+from einfold.planner.cuda.commands import join
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.lower import lower
-from einfold.planner.cuda.scripts import join
 from einfold.planner.dtypes import read_dtype
 
 _HARDWARE = Path(__file__).with_name("emulated_hardware.h").read_text()

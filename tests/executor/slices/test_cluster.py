@@ -8,7 +8,7 @@ import pytest
 
 import einfold
 from tests import loops
-from tests.executor.slices.test_passes import CLIQUE, random_operands, with_random_slices
+from tests.executor.slices.test_chunks import CLIQUE, random_operands, with_random_slices
 from tests.oracle import DTYPES, assert_same, expected, random_array, random_equation
 
 

@@ -1,4 +1,4 @@
-"""The part of binding that windows need: sizes that no axis fixes, and boundaries."""
+"""Windows as `bind` needs them: their records, the sizes that no axis fixes, and boundaries."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -7,6 +7,22 @@ from typing import Any, NamedTuple
 from einfold.errors import EquationError, OptionError, ShapeError
 from einfold.planner.brackets import Affine, BracketError, read_bracket
 from einfold.planner.parse import Equation, point_at
+
+
+class Window(NamedTuple):
+    """The position along `axis` is `offset`, plus each label's position times its coefficient."""
+
+    axis: int
+    """A label of its own, whose size is the stored length."""
+    terms: tuple[tuple[int, int], ...]
+    """Labels and their coefficients. Those of size 1 are left out."""
+    offset: int
+    clamps: bool
+    """Whether a position outside the axis moves to its edge. If not, the term is left out."""
+
+    @property
+    def labels(self) -> tuple[int, ...]:
+        return tuple(label for label, _ in self.terms)
 
 
 class WindowAxis(NamedTuple):

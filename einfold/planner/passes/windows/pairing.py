@@ -13,7 +13,7 @@ from typing import NamedTuple
 from einfold.planner.bind import Labels, Network
 from einfold.planner.order.graph import Tree
 from einfold.planner.pairing import Pairing, Windowing
-from einfold.planner.windows.window import Window
+from einfold.planner.windows import Window
 
 # Summing one window at a time takes a pass over memory for each, so it must save this much.
 _WORTH_SEPARATING = 2

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import dense_strides
-from einfold.planner.windows.access import Access, Box
-from einfold.planner.windows.script import Add, Clear, Copy, Slab, whole
+from einfold.planner.passes.commands import Add, Clear, Copy, Slab, whole
+from einfold.planner.passes.regions import Access, Box
 
 
 class Margined:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from einfold.planner.bind import Labels, Network, Shape
 from einfold.planner.parse import Equation
-from einfold.planner.windows.sizing import WindowAxis
+from einfold.planner.windows import WindowAxis
 
 
 class Divisor(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Problem, Schedule, Tensor
 from einfold.planner.pairing import Pairing
-from einfold.planner.windows.access import Access, Region
+from einfold.planner.passes.regions import Access, Region
 
 
 class Slab(NamedTuple):

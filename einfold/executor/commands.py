@@ -12,10 +12,7 @@ from einfold.executor.sums import add_up
 from einfold.executor.views import view_at
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule, dense_strides, layout_of
-from einfold.planner.windows.access import Region
-from einfold.planner.windows.lower import lower
-from einfold.planner.windows.parts import tap_by_tap
-from einfold.planner.windows.script import (
+from einfold.planner.passes.commands import (
     Add,
     Clear,
     Copy,
@@ -27,6 +24,9 @@ from einfold.planner.windows.script import (
     tap_dtype,
     whole,
 )
+from einfold.planner.passes.regions import Region
+from einfold.planner.passes.windows.lower import lower
+from einfold.planner.passes.windows.split import tap_by_tap
 
 _ACTION_BYTES = 4096
 _PLACES_KEPT = 256

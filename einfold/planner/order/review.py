@@ -14,10 +14,10 @@ from einfold.planner.lowering import Problem, Tensor, dense_strides
 from einfold.planner.order.goal import Order
 from einfold.planner.order.slicing import largest_intermediate
 from einfold.planner.pairing import pair_up
-from einfold.planner.slicing.estimate import Estimator
-from einfold.planner.slicing.fit import Limits, fit
-from einfold.planner.slicing.lower import Target
-from einfold.planner.slicing.split import Sliceable
+from einfold.planner.passes.slices.estimate import Estimator
+from einfold.planner.passes.slices.fit import Limits, fit
+from einfold.planner.passes.slices.lower import Target
+from einfold.planner.passes.slices.split import Sliceable
 
 RETRIES = 2
 _TOLERATED = log2(1.2)  # More work than this from added labels is worth another search.

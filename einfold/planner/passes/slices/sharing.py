@@ -2,8 +2,8 @@
 
 from math import log2, prod
 
-from einfold.planner.slicing.estimate import Estimator
-from einfold.planner.slicing.split import Sliceable, Widths
+from einfold.planner.passes.slices.estimate import Estimator
+from einfold.planner.passes.slices.split import Sliceable, Widths
 
 _LEAST_MULTIPLY_ADDS = 10**9  # Less is done before a scheduler could hand it out.
 _SLICES_WANTED = 256  # Two for each thread of a mid-sized cluster.

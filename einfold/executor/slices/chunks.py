@@ -11,8 +11,8 @@ from einfold.executor.views import view_by_strides
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType, is_rounded_first
 from einfold.planner.lowering import Strides
-from einfold.planner.slicing.lower import Slices, Target, terms_per_sum
-from einfold.planner.slicing.split import Widths, axes_of, turns
+from einfold.planner.passes.slices.lower import Slices, Target, terms_per_sum
+from einfold.planner.passes.slices.split import Widths, axes_of, turns
 from einfold.progress import Report
 
 _LEAST_REPORTS = 100  # One for each per cent.

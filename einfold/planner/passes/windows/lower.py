@@ -19,11 +19,7 @@ from einfold.planner.lowering import (
     layout_of,
 )
 from einfold.planner.pairing import Pairing, Windowing
-from einfold.planner.semiring import SUM_PRODUCT
-from einfold.planner.windows.access import Access, Axis, Region
-from einfold.planner.windows.margins import Margined, margins_needed
-from einfold.planner.windows.parts import disjoint_parts, most_taps
-from einfold.planner.windows.script import (
+from einfold.planner.passes.commands import (
     Action,
     Clear,
     Copy,
@@ -35,7 +31,11 @@ from einfold.planner.windows.script import (
     tap_dtype,
     whole,
 )
-from einfold.planner.windows.window import Window
+from einfold.planner.passes.regions import Access, Axis, Region
+from einfold.planner.passes.windows.margins import Margined, margins_needed
+from einfold.planner.passes.windows.split import disjoint_parts, most_taps
+from einfold.planner.semiring import SUM_PRODUCT
+from einfold.planner.windows import Window
 from einfold.planner.workspace import Workspace
 
 Lower = Callable[[Problem], Schedule]

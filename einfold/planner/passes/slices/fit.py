@@ -11,10 +11,10 @@ from math import inf, log2, prod
 from typing import NamedTuple
 
 from einfold.errors import OutOfMemoryError
+from einfold.planner.passes.slices.estimate import Estimator
+from einfold.planner.passes.slices.lower import Slices, Target, lower_slices, stored_elements
+from einfold.planner.passes.slices.split import Sliceable, Widths, turns
 from einfold.planner.render import format_bytes
-from einfold.planner.slicing.estimate import Estimator
-from einfold.planner.slicing.lower import Slices, Target, lower_slices, stored_elements
-from einfold.planner.slicing.split import Sliceable, Widths, turns
 
 _LEAST_HARM = 1e-3  # Among labels that repeat next to nothing, the one that frees most wins.
 _LEAST_SAVING = log2(1.01)  # Wider passes that are not this much quicker only take more memory.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule, Step, Strides, Tensor, dense_strides
-from einfold.planner.slicing.split import (
+from einfold.planner.passes.slices.split import (
     Sliceable,
     Widths,
     axes_of,

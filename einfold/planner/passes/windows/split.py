@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from math import gcd, prod
 
-from einfold.planner.windows.access import Axis, Box, Region, trimmed
-from einfold.planner.windows.script import whole
+from einfold.planner.passes.commands import whole
+from einfold.planner.passes.regions import Axis, Box, Region, trimmed
 
 # Cutting the edges off a step spares its interior a copy. That pays if the copy would be large and
 # a fair part of the work, and if the interior keeps most of the axis, in long runs of memory.

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT
-from einfold.planner.slicing.lower import stored_elements, sum_buffers
-from einfold.planner.slicing.overheads import CPU, GPU
-from einfold.planner.slicing.split import Sliceable, Widths, axes_of, turns
+from einfold.planner.passes.slices.lower import stored_elements, sum_buffers
+from einfold.planner.passes.slices.overheads import CPU, GPU
+from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of, turns
 
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]

@@ -14,8 +14,8 @@ from einfold.planner.cuda.repair import repair_for
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule, Tensor
 from einfold.planner.pairing import Pairing
+from einfold.planner.passes.commands import Clear, Copy, Run, Script, Slab, TapByTap, whole
 from einfold.planner.semiring import SUM_PRODUCT
-from einfold.planner.windows.script import Clear, Copy, Run, Script, Slab, TapByTap, whole
 
 
 def join(schedule: Schedule, gpu: Gpu) -> Schedule:

@@ -12,8 +12,8 @@ from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import CONSTANT_DISCOUNT, MULTIPLY_ADDS_PER_ELEMENT, Tree
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing
+from einfold.planner.passes.windows.pairing import Joined, Joiner
 from einfold.planner.plan import SavedOrder
-from einfold.planner.windows.joining import Joined, Joiner
 
 _MOST_FOR_EXACT = 8  # Operands. Some 3,000 splits, or a tenth of a second.
 _MOST_FOR_GREEDY = 64  # It weighs every pair at every step.

@@ -1,0 +1,1 @@
+"""Passes, each of which takes plan records and returns plan records."""
