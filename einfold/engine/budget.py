@@ -10,7 +10,7 @@ from einfold.engine.results import Body, Delivery
 from einfold.engine.whole import Whole
 from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import ArrayForm
-from einfold.executor.room import budget
+from einfold.executor.free_memory import budget
 from einfold.lazy import loading
 from einfold.planner.plan import SavedOrder
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from einfold.executor import cgroups, host, room
-from einfold.executor.backend import get_backend
+from einfold.executor import cgroups, free_memory, host
+from einfold.executor.backends import get_backend
 from einfold.server.settings import Settings, fit_to_machine
 
 MIB = 2**20
@@ -97,7 +97,7 @@ def test_the_tightest_limits_hold_for_the_library_and_the_server(imitate, name):
     build(*HOSTS[name])
     assert host.memory_bytes() == 256 * MIB
     assert host.worker_count() == 1
-    assert 100 * MIB < room.budget(backend, 2**40) <= 200 * MIB
+    assert 100 * MIB < free_memory.budget(backend, 2**40) <= 200 * MIB
     assert fit_to_machine(Settings(max_memory_bytes=0), 2**40).max_memory_bytes == 128 * MIB
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.backends import get_backend
-from einfold.executor.room import budget
+from einfold.executor.free_memory import budget
 from einfold.executor.slices.chunks import SlicedRunner, target_of
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Tensor, dense_strides

@@ -6,21 +6,22 @@ from pathlib import Path
 from einfold.executor import cgroups
 from einfold.executor.backend import Backend
 
-_TOO_LITTLE_TO_ASK = 2**26  # Bytes. No limit that the device sets is lower.
+# A call that needs no more is spared the cost of reading the free memory, and no budget is lower.
+_LEAST_BUDGET_BYTES = 2**26
 _USABLE_SHARE = 0.8  # The rest is for gaps in the allocators, and for whatever else is running.
 
 
 def budget(backend: Backend, needed: int, present: int = 0, coming: int = 0) -> int | None:
-    """The bytes of working memory that the device has room for, or None if it has those `needed`.
+    """The bytes of working memory that the device can spare, or None if it has those `needed`.
 
     `present` counts arrays that may be on the device already, and `coming` those that are not.
     """
-    least = min(_TOO_LITTLE_TO_ASK, backend.capacity // 16)
+    least = min(_LEAST_BUDGET_BYTES, backend.capacity // 16)
     if needed <= least:
         return None
     free = _free_on_host() if backend.device is None else _free_on_gpu(backend)
-    room = max(int((min(free, backend.capacity - present) - coming) * _USABLE_SHARE), least)
-    return room if needed > room else None
+    spare = max(int((min(free, backend.capacity - present) - coming) * _USABLE_SHARE), least)
+    return spare if needed > spare else None
 
 
 def _free_on_gpu(backend: Backend) -> float:
