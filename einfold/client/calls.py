@@ -1,7 +1,6 @@
 """From the arguments of a call to a request, with the checks and errors of a local call."""
 
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +14,11 @@ from einfold.executor.devices import Device, common_device, move
 from einfold.options import Options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype
-from einfold.planner.form import Form
 from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation
 from einfold.planner.plan import SavedOrder
 from einfold.schemas.binary import Encoded, encode
-from einfold.schemas.forms import HostArray, dtype_name, form_of
+from einfold.schemas.forms import HostArray, dtype_name
 
 _LOCAL_ONLY = ("out", "executor")
 
@@ -45,8 +43,8 @@ def contraction_request(
     arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
     device = common_device(arrays)
     if not handles:  # A mistake costs no upload. A handle may be stale, so then the server checks.
-        binding = checked._replace(optimize=None)  # Binding ignores it.
-        _require_fit(parsed, tuple(map(form_of, arrays)), request.get("dtype"), binding)
+        dtype = read_dtype(request["dtype"]) if "dtype" in request else None
+        bind(parsed, [x.shape for x in arrays], [x.dtype for x in arrays], dtype, checked)
     if checked.order == "A":
         is_fortran = all(array.flags.f_contiguous for array in arrays) and all(
             sum(length > 1 for length in handle.shape) <= 1 for handle in handles.values()
@@ -84,14 +82,6 @@ def plan_request(
     every = [forms.get(at, (array.shape, array.dtype)) for at, array in enumerate(arrays)]
     names = [dtype_name(dtype) for _, dtype in every]
     return request | {"shapes": [shape for shape, _ in every], "dtypes": names}
-
-
-@lru_cache(maxsize=256)
-def _require_fit(
-    equation: Equation, forms: tuple[Form, ...], dtype: str | None, options: Options
-) -> None:
-    shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
-    bind(equation, shapes, dtypes, None if dtype is None else read_dtype(dtype), options)
 
 
 def _read(

@@ -1,17 +1,19 @@
 """From a function or a program and its operands to a request."""
 
-from functools import lru_cache
 from typing import Any
 
 from einfold.api.program import Program, fitted, read_defaults, record
+from einfold.cache import MIB, cached
 from einfold.client.calls import Delivery, attach
 from einfold.client.handles import Handle
 from einfold.executor.devices import common_device, is_cupy
 from einfold.program.nests import flatten
 from einfold.program.stored import open_document
 from einfold.schemas.binary import Encoded, encode
+from einfold.schemas.footprint import footprint
 
-_document = lru_cache(maxsize=64)(open_document)
+# The graph in the key takes about as much as its document does.
+_document = cached(32 * MIB, lambda document, *_: 2 * footprint(document))(open_document)
 
 
 def program_request(

@@ -91,9 +91,18 @@ class Database:
             self._thread = opened.enter_context(ThreadPoolExecutor(1, "einfold-database"))
             self.close = opened.pop_all().close
 
-    def read(self, query: str) -> list[Any]:
-        """For start-up only. After that, the server answers from memory."""
-        return self._connection.execute(query).fetchall()
+    def read(self, query: str) -> Iterator[Any]:
+        """For start-up only. The rows come one at a time, since a job's may be large."""
+        return self._connection.execute(query)
+
+    async def fetch(self, query: str, *values: Any) -> Any:
+        """The first row."""
+
+        def first_row() -> Any:
+            with self._reporting("read"):
+                return self._connection.execute(query, values).fetchall()[0]
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, first_row)
 
     async def write(self, *statements: Statement, then: Callable[[], None] | None = None) -> None:
         """One transaction. `then` follows it on its thread, even if this task is cancelled."""
@@ -113,15 +122,20 @@ class Database:
         # SQLite would go on writing to a file that has no name, and a restart would lose it all.
         if not (self._path.exists() and self._log.exists()):
             raise StorageError("the server cannot write to its database: its file was removed")
-        try:
+        with self._reporting("write to"):
             self._commit_with_reserve(statements)
+        if then:
+            then()
+
+    @contextmanager
+    def _reporting(self, action: str) -> Iterator[None]:
+        try:
+            yield
         except sqlite3.OperationalError as error:
-            raise StorageError(f"the server cannot write to its database: {error}") from None
+            raise StorageError(f"the server cannot {action} its database: {error}") from None
         except sqlite3.DatabaseError as error:
             self._damage = f"the server's database is damaged: {error}"
             raise StorageError(self._damage) from None
-        if then:
-            then()
 
     def _commit_with_reserve(self, statements: Sequence[Statement]) -> None:
         try:
@@ -154,7 +168,7 @@ class Database:
         if verdict != "ok":
             raise sqlite3.DatabaseError(verdict)
         for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON"):
-            self.read(f"PRAGMA {setting}")
+            self._connection.execute(f"PRAGMA {setting}").fetchall()
         if version == 0:
             recovery.require_recorded(directory, set())
         if version == 1:

@@ -1,26 +1,29 @@
 """Admission and scheduling: what may run, and on which thread or process."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 
 from einfold.api.contraction import Contraction
+from einfold.api.routine import load
+from einfold.cache import MIB, Cache
 from einfold.errors import LimitError, MemoryLimitError, OutOfMemoryError
 from einfold.executor.backend import Array
+from einfold.executor.devices import Device
 from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
+from einfold.program.execution import Executable
+from einfold.program.graph import Graph
 from einfold.program.primitives.einsum import Contracting
+from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import HostArray, checked_form
 from einfold.schemas.text import Text
 from einfold.server.body import Body
 from einfold.server.budget import Budget, Share
 from einfold.server.programs import (
-    LONG_PROGRAMS_KEPT,
-    LONG_STEPS,
     ProgramCost,
     ProgramSpec,
     assess_program,
@@ -53,7 +56,11 @@ _LIGHT_SHARES = 256  # As many as requests may be open by default. Matters only 
 # a thread does, and waking that thread would add a third to the request's latency.
 _TINY_MULTIPLY_ADDS = 2**13
 _TINY_BYTES = 2**15
-_CALLS_KEPT = 512
+# Each of the four caches may take this part of `max_memory_bytes`, up to what two of the longest
+# programs need.
+_CACHE_SHARE = 32
+_MOST_CACHE_BYTES = 256 * MIB
+_COMPILED_BYTES = 32 * 2**10  # What the plan and the tables of a contraction's step take.
 
 
 class Engine:
@@ -74,11 +81,12 @@ class Engine:
         self._light = ThreadPoolExecutor(_LIGHT_THREADS, "einfold-light")
         self._heavy = ThreadPoolExecutor(settings.max_running, "einfold-heavy")
         self._workers = Workers()
-        self._costs: dict[Spec | ProgramSpec, Cost | ProgramCost] = {}
-        self._long_costs: dict[Spec | ProgramSpec, Cost | ProgramCost] = {}
-        self._tiny: dict[Spec, Contraction] = {}
+        self._cache_bytes = min(settings.max_memory_bytes // _CACHE_SHARE, _MOST_CACHE_BYTES)
         # Calls that differ only in their data have the same header.
-        self._decode_header = lru_cache(_CALLS_KEPT)(self._decode)
+        self._headers: Cache[Hashable, Any] = Cache(self._cache_bytes)
+        self._costs: Cache[Spec | ProgramSpec, Cost | ProgramCost] = Cache(self._cache_bytes)
+        self._tiny: Cache[Spec, Contraction] = Cache(self._cache_bytes)
+        self._programs: Cache[tuple[Graph, Device], Executable] = Cache(self._cache_bytes)
 
     def close(self) -> None:
         self._workers.close()
@@ -94,8 +102,12 @@ class Engine:
         """Read the body's text, and call `decoder(text, settings, *arguments)`."""
         text = await self._read_text(body, memory)
         if len(text) <= _TEXT_BYTES_ON_LOOP:
-            decode = self._decode_header if body.is_binary else self._decode
-            decoded: _Value = decode(decoder, bytes(text), *arguments)
+            if not body.is_binary:
+                return decoder(text, self._settings, *arguments)
+            key = decoder, bytes(text), arguments
+            if (decoded := self._headers.get(key)) is None:
+                decoded = decoder(text, self._settings, *arguments)
+                self._keep(self._headers, key, decoded, len(text) + footprint(decoded))
             return decoded
         arguments = (text, self._settings, *arguments)
         if len(text) <= _TEXT_BYTES_ON_THREAD:
@@ -121,10 +133,9 @@ class Engine:
     async def cost(self, spec: Any, body: Body) -> Any:
         """The `Cost` of a `Spec`, or the `ProgramCost` of a `ProgramSpec`."""
         planner: Any = assess if isinstance(spec, Spec) else assess_program
-        is_long = isinstance(spec, ProgramSpec) and len(spec.graph.steps) > LONG_STEPS
-        costs = self._long_costs if is_long else self._costs
-        cost = costs.get(spec) or await self.search(planner, spec, body)
-        _remember(costs, spec, cost, LONG_PROGRAMS_KEPT if is_long else _CALLS_KEPT)
+        if (cost := self._costs.get(spec)) is None:
+            cost = await self.search(planner, spec, body)
+            self._keep(self._costs, spec, cost, footprint(spec, cost))
         return cost
 
     def memory_needed(self, operand_bytes: int, working_bytes: int, *results: Form) -> int:
@@ -156,8 +167,11 @@ class Engine:
             and len(operands) <= _QUICK_OPERANDS
             and spec.options.backend == self._settings.backend == "cpu"
         ):
-            ready = self._tiny.get(spec) or await self._run_light(prepare, spec, cost.order)
-            _remember(self._tiny, spec, ready)
+            if (ready := self._tiny.get(spec)) is None:
+                ready = await self._run_light(prepare, spec, cost.order)
+                self._keep(
+                    self._tiny, spec, ready, footprint(spec) + _COMPILED_BYTES * len(operands)
+                )
             return on_host(ready(*operands))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
         return await self._run(is_light, has_left, contract, spec, cost.order, operands)
@@ -168,7 +182,7 @@ class Engine:
         """As `contract`."""
         nbytes = cost.peak_bytes + sum(each.nbytes for each in (*cost.outputs, *operands))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
-        arguments = cost.graph, spec.options["backend"], operands
+        arguments = self._load, cost.graph, spec.options["backend"], operands
         return await self._run(is_light and _is_quick(spec), has_left, run_program, *arguments)
 
     async def _read_text(self, body: Body, memory: Share) -> Text:
@@ -212,8 +226,21 @@ class Engine:
     async def _run_light(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
         return await asyncio.get_running_loop().run_in_executor(self._light, function, *arguments)
 
-    def _decode(self, decoder: Callable[..., Any], text: bytes, *arguments: Any) -> Any:
-        return decoder(text, self._settings, *arguments)
+    def _load(self, graph: Graph, device: Device) -> Executable:
+        if (executable := self._programs.get((graph, device))) is None:
+            executable, forms = load(graph, device), graph.forms
+            compiled = {  # Equal contractions share what is compiled.
+                (primitive, *(forms[n] for n in operands)): max(len(operands) - 1, 1)
+                for primitive, operands, _ in graph.steps
+                if isinstance(primitive, Contracting)
+            }
+            nbytes = 2 * footprint(graph) + _COMPILED_BYTES * sum(compiled.values())
+            self._keep(self._programs, (graph, device), executable, nbytes)
+        return executable
+
+    def _keep(self, cache: Cache[Any, _Value], key: Hashable, value: _Value, nbytes: int) -> None:
+        if nbytes <= self._cache_bytes:  # A cache would keep its newest entry, however large.
+            cache.put(key, value, nbytes)
 
     async def _in_worker(
         self, slots: Budget, timeout: float | None, function: Callable[..., _Value], *arguments: Any
@@ -257,12 +284,3 @@ def _is_quick(spec: Spec | ProgramSpec) -> bool:
         and sum(map(len, terms)) <= _QUICK_AXES
         for options, terms in searches
     )
-
-
-def _remember(
-    latest: dict[_Spec, _Value], spec: _Spec, value: _Value, most: int = _CALLS_KEPT
-) -> None:
-    latest.pop(spec, None)
-    latest[spec] = value
-    if len(latest) > most:
-        del latest[next(iter(latest))]

@@ -64,6 +64,7 @@ class Jobs:
 
     def __init__(self, settings: Settings, database: Database, files: Files, memory: Budget):
         self._settings = settings
+        self._database = database
         self._files = files
         self._memory = memory
         self._workers = Workers()
@@ -73,13 +74,13 @@ class Jobs:
         )
         self._jobs: dict[str, Job] = {}
         self._unfinished: Counter[str] = Counter()
-        self._saved: list[tuple[Job, Work | None]] = []
-        for row in database.read("SELECT id, owner, status, work FROM jobs ORDER BY rowid"):
-            self._saved.append(_restore(files, *row))
+        rows = database.read("SELECT id, owner, status, work FROM jobs ORDER BY rowid")
+        self._saved = [_restore(files, *row) for row in rows]
 
     def resume(self) -> None:
-        while self._saved:
-            self._start(*self._saved.pop(0))
+        for job in self._saved:
+            self._start(job)
+        self._saved.clear()
 
     async def close(self) -> None:
         """Stop the running jobs. They run again after a restart, and no attempt is lost."""
@@ -135,7 +136,7 @@ class Jobs:
             raise
         finally:
             self._unfinished[job.owner] -= 1
-        self._start(job, work)
+        self._start(job)
 
     async def cancel(self, job: Job) -> None:
         """Stop the job if it is unfinished, and discard its result if it is done."""
@@ -145,17 +146,18 @@ class Jobs:
                 await self._conclude(job, "cancelled")
                 job.task = asyncio.create_task(self._expire(job))
 
-    def _start(self, job: Job, work: Work | None) -> None:
+    def _start(self, job: Job) -> None:
         self._jobs[job.id] = job
-        self._unfinished[job.owner] += work is not None
-        if work:
+        is_unfinished = job.status.finished_at is None
+        self._unfinished[job.owner] += is_unfinished
+        if is_unfinished:
             job.status.state = "queued"
-        job.task = asyncio.create_task(self._run(job, work) if work else self._expire(job))
+        job.task = asyncio.create_task(self._run(job) if is_unfinished else self._expire(job))
 
-    async def _run(self, job: Job, work: Work) -> None:
+    async def _run(self, job: Job) -> None:
         try:
             async with self._turns[job.owner], self._slots:
-                await self._attempt(job, work)
+                await self._attempt(job)
         except EinfoldError as error:
             await self._conclude(job, "failed", error)
         except Exception:
@@ -165,8 +167,11 @@ class Jobs:
             await self._conclude(job, "done")
         await self._expire(job)
 
-    async def _attempt(self, job: Job, work: Work) -> None:
+    async def _attempt(self, job: Job) -> None:
         settings = self._settings
+        # Its work may be a whole program, so it is in memory only while the job has its turn.
+        (text,) = await self._database.fetch("SELECT work FROM jobs WHERE id = ?", job.id)
+        work = Work(**json.loads(text))
         # The server may have been restarted without the cluster that the job was admitted for.
         nbytes = work.memory_bytes + (0 if settings.cluster else work.remote_bytes)
         settings.require("max_memory_bytes", nbytes, "the job needs {}")
@@ -232,16 +237,14 @@ class Jobs:
         _release(job, keep_result=False)
 
 
-def _restore(
-    files: Files, job_id: str, owner: str, status_json: str, work_json: str | None
-) -> tuple[Job, Work | None]:
+def _restore(files: Files, job_id: str, owner: str, status_json: str, work_json: str | None) -> Job:
     status = Status(**json.loads(status_json))
     work = None if work_json is None else Work(**json.loads(work_json))
     inputs = [files.adopt(name, owner) for name in dict(work.operands if work else ())]
     result, is_done = None, status.state == "done"
     if work or is_done:
         result = files.adopt(status.result_file, owner, status.result_bytes, is_written=is_done)
-    return Job(job_id, owner, status, result, inputs), work
+    return Job(job_id, owner, status, result, inputs)
 
 
 def _stop(job: Job) -> asyncio.Future[Any]:

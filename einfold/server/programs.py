@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,30 +9,29 @@ import numpy as np
 
 from einfold.api.program import read_defaults, require_form
 from einfold.api.routine import load, plan_of, plan_tree
+from einfold.cache import MIB, cached
 from einfold.errors import DeviceError, LimitError, ShapeError
 from einfold.executor.backend import Array
-from einfold.executor.devices import current, move
+from einfold.executor.devices import Device, current, move
 from einfold.options import ByLabel
 from einfold.planner.form import Form
 from einfold.program.costs import tally
+from einfold.program.execution import Executable
 from einfold.program.graph import Graph
 from einfold.program.nests import Nest
 from einfold.program.planning import planned
 from einfold.program.primitives.einsum import Contracting
 from einfold.program.stored import Stored, from_document, open_document
 from einfold.program.tracer import form_of
+from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import HostArray
 from einfold.server.settings import Settings
 from einfold.server.spec import device_for, on_host
 
 _EXHAUSTIVE = ("optimal", "branch-all")  # opt_einsum's searches that take factorial time.
-LONG_STEPS = 256
-LONG_PROGRAMS_KEPT = 2
-"""Each may take a hundred megabytes."""
-_PROGRAMS_KEPT = 64
+_LONG_STEPS = 256
 _MOST_TEXT_KEPT = 2**17  # Characters: what a short program takes, unless it has large constants.
 _REPORTS = 100  # Of a job's progress. Each waits for the GPU.
-_load_short, _load_long = (lru_cache(kept)(load) for kept in (_PROGRAMS_KEPT, LONG_PROGRAMS_KEPT))
 
 
 class ProgramSpec(NamedTuple):
@@ -65,7 +63,7 @@ def read_program(
     """Also returns its constants. `count` is the number of the request's operands."""
     length = len(steps) if isinstance(steps := document.get("steps"), list) else 0
     settings.require("max_program_steps", length, "the program has {} steps")
-    text = json.dumps(document) if length <= LONG_STEPS else ""
+    text = json.dumps(document) if length <= _LONG_STEPS else ""
     is_short = 0 < len(text) <= _MOST_TEXT_KEPT
     graph, constants, _, results = _checked(text) if is_short else from_document(document)
     settings.require("max_operands", len(graph.inputs), "the program has {} inputs")
@@ -86,7 +84,7 @@ def read_program(
     return ProgramSpec(graph, results, (), options), constants
 
 
-@lru_cache(maxsize=_PROGRAMS_KEPT)
+@cached(4 * MIB, lambda stored, text: len(text) + footprint(stored))
 def _checked(text: str) -> Stored:
     """Programs repeat, and checking one takes longer than running it on small operands."""
     return from_document(json.loads(text))
@@ -118,6 +116,7 @@ def assess_program(spec: ProgramSpec) -> ProgramCost:
 
 
 def run_program(
+    loader: Callable[[Graph, Device], Executable],
     graph: Graph,
     backend: str,
     operands: Sequence[Array],
@@ -127,7 +126,6 @@ def run_program(
     device = device_for(backend)
     with current(device):
         placed = [move(operand, device) for operand in operands]
-        loader = _load_long if len(graph.steps) > LONG_STEPS else _load_short
         outputs = loader(graph, device).run(placed, after_step=after_step)
         return [on_host(outputs.pop(0)) for _ in graph.outputs]
 
@@ -152,4 +150,4 @@ def run_as_job(
             move(move(np.zeros(()), device), None)  # A launch returns before the work is done.
             report(shares[count] / _REPORTS)
 
-    return run_program(graph, backend, operands, after_step), results
+    return run_program(load, graph, backend, operands, after_step), results

@@ -6,7 +6,7 @@ database lacks was once acknowledged to a client, and it is the database that ha
 
 import json
 import logging
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ UNFINISHED = ".partial"
 STEM_PATTERN = "[0-9a-f]" * 32
 
 _log = logging.getLogger("einfold")
-_Read = Callable[[str], list[Any]]
+_Read = Callable[[str], Iterator[Any]]
 
 
 def require_recorded(directory: Path, recorded: Set[str]) -> None:

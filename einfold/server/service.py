@@ -20,6 +20,7 @@ from einfold.executor.backends import choose_backend
 from einfold.planner.form import Form
 from einfold.program.nests import Nest
 from einfold.schemas.binary import sole_header, write_header
+from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import Chunk, HostArray, chunks_of
 from einfold.schemas.models import EinsumRequest, JobRequest, ProgramRequest
 from einfold.schemas.programs import outputs_header
@@ -84,7 +85,8 @@ class Service:
     async def plan(self, body: Body) -> bytes:
         with self.engine.share(self.engine.memory, body.owner) as memory:
             spec = await self.engine.decode(body, memory, decode.decode_plan)
-        return await self.engine.search(plan_as_json, spec, body)
+            await _keep_only(memory, 0, spec)
+            return await self.engine.search(plan_as_json, spec, body)
 
     async def contract(
         self, visit: Visit, body: Body, has_left: Callable[[], Awaitable[bool]]
@@ -183,7 +185,7 @@ class Service:
         """Decode and plan. The resident operands are held at the values that they have now."""
         memory = self._memory(visit)
         call = await self.engine.decode(body, memory, decode.decode_call, body.is_binary, model)
-        await self._settle(body, call.tensors, memory)
+        await self._settle(body, call.tensors, memory, call.spec)
         resident = {
             n: self.tensors.get(visit.owner, n) for n in call.operands if isinstance(n, str)
         }
@@ -226,12 +228,13 @@ class Service:
         loaded = {name: await copy.array() for name, copy in copies.items()}
         return [loaded[n] if isinstance(n, str) else arrays[n] for n in call.operands]
 
-    async def _settle(self, body: Body, tensors: decode.Tensors, memory: Share) -> None:
-        """After decoding, only the arrays that came of it take up memory."""
+    async def _settle(
+        self, body: Body, tensors: decode.Tensors, memory: Share, spec: Any = None
+    ) -> None:
         body.expect(tensors.streamed)
         nbytes = sum(array.nbytes for array in tensors.inline)
         self.settings.require("max_memory_bytes", nbytes, "the tensors in the JSON take {}")
-        await memory.resize(nbytes)
+        await _keep_only(memory, nbytes, spec)
 
     def _memory(self, visit: Visit) -> Share:
         return visit.held.enter_context(self.engine.share(self.engine.memory, visit.owner))
@@ -241,6 +244,12 @@ class Service:
         nbytes = len(sole_header("tensor", form)) + form.nbytes
         file = self.files.allot(visit.owner, nbytes, old.file if old else None)
         return Stored(name, visit.held.enter_context(file), form)
+
+
+async def _keep_only(memory: Share, array_bytes: int, spec: Any) -> None:
+    """After decoding, only what came of it takes memory: arrays, and what waits to be planned."""
+    spare = memory.amount - array_bytes
+    await memory.resize(array_bytes + (min(footprint(spec), spare) if spec and spare > 0 else 0))
 
 
 async def _write(

@@ -148,3 +148,15 @@ def test_a_huge_limit_is_no_limit(team):
             name
             in problem(team.http.post("/v1/plan", json=request | {name: -(10**400)}), 422)["detail"]
         )
+
+
+def test_long_equations_that_never_repeat_are_not_kept(team):
+    def resident_after(numbers):
+        for number in numbers:
+            label = f"[{'j' * 450_000}{number}]"
+            request = PRODUCT | {"equation": f"i{label},{label}k->ik"}
+            assert team.http.post("/v1/einsum", json=request).is_success
+        return psutil.Process(team.process.pid).memory_info().rss
+
+    before = resident_after(range(20))  # These fill the caches.
+    assert resident_after(range(20, 50)) - before < 13 * MIB  # Their text alone is 26 MiB.

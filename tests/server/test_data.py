@@ -233,4 +233,4 @@ def test_on_macos_files_and_the_database_are_flushed_from_the_drive(monkeypatch,
     disk.append(tmp_path / "file", [b"data"], True)
     assert flushed == [((tmp_path / "file").stat(), 51), (tmp_path.stat(), 51)]
     with closing(Database(tmp_path / "data")) as database:
-        assert database.read("PRAGMA fullfsync") == [(1,)]
+        assert list(database.read("PRAGMA fullfsync")) == [(1,)]
