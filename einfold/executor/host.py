@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
@@ -39,12 +38,6 @@ def memory_bytes() -> int:
     """The size of main memory, or the part of it that a container or a batch system allows."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(group.limit for group in cgroups.memory_limits())])
-
-
-def cache_folder() -> Path:
-    """Where compiled code is kept between processes."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("EINFOLD_CACHE_DIR") or Path(user_cache, "einfold"))
 
 
 @cache

@@ -70,19 +70,19 @@ def test_a_mistake_in_a_long_equation_is_shown_in_an_excerpt():
 
 
 def test_interleaved_labels_may_be_any_hashable_value():
-    equation, operands = _interleaved("A", [("x", 1), None], "B", [None, 2.5], [2.5, ("x", 1)])
+    equation, operands = _interleaved(1.0, [("x", 1), None], 2.0, [None, 2.5], [2.5, ("x", 1)])
     assert equation == Equation(((("x", 1), None), (None, 2.5)), (2.5, ("x", 1)))
-    assert operands == ("A", "B")
+    assert operands == (1.0, 2.0)
 
 
 def test_interleaved_integers_sort_by_value():
-    equation, _ = _interleaved("A", [100, np.int64(9), ..., -1])
+    equation, _ = _interleaved(1.0, [100, np.int64(9), ..., -1])
     assert equation.output == (..., -1, 9, 100)
 
 
 def test_labels_without_an_order_need_an_explicit_output():
     with pytest.raises(einfold.EquationError, match="give the output"):
-        _interleaved("A", [1, "a"])
+        _interleaved(1.0, [1, "a"])
 
 
 def _interleaved(first, *others):

@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import binding
 
 from einfold.executor.backend import Array, ArrayForm
-from einfold.executor.host import cache_folder
+from einfold.native.store import cache_folder
 from einfold.planner.cpu import light, machine
 from einfold.planner.cpu.machine import Isa
 from einfold.planner.dtypes import DType

@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from uuid import uuid4
 
-from einfold.executor.host import cache_folder
+from einfold.native.store import cache_folder
 
 # A name's first digit picks one of 16 folders, so a write has only a part of the files to sort.
 _BYTES_PER_FOLDER = 2**22  # Some 700 kernels.

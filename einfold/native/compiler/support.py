@@ -1,0 +1,115 @@
+"""What compiled code calls for Python's operations on lists and dicts. It is in the subset itself.
+
+A dict is three lists: its keys, its values, and a hash index that only a long one has.
+"""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+_MOST_SCANNED = 12  # Up to here, a scan or an insertion sort beats anything cleverer.
+
+
+def find(items: Sequence[Item], wanted: Item) -> int:
+    """The first position of an item, or -1."""
+    for position, item in enumerate(items):
+        if item == wanted:
+            return position
+    return -1
+
+
+def are_equal(first: Sequence[Item], second: Sequence[Item]) -> bool:
+    return len(first) == len(second) and all(a == b for a, b in zip(first, second))
+
+
+def extend(items: list[Item], more: Sequence[Item]) -> None:
+    for position in range(len(more)):
+        items.append(more[position])
+
+
+def insert(items: list[Item], index: int, item: Item) -> None:
+    start = _clamped(index, len(items))
+    items.append(item)
+    for position in range(len(items) - 1, start, -1):
+        items[position] = items[position - 1]
+    items[start] = item
+
+
+def pop_at(items: list[Item], index: int) -> Item:
+    item = items[index]
+    for position in range(_clamped(index, len(items)) + 1, len(items)):
+        items[position - 1] = items[position]
+    items.pop()
+    return item
+
+
+def repeat(items: Sequence[Item], times: int) -> list[Item]:
+    if len(items) == 1:
+        only = items[0]
+        return [only for _ in range(times)]
+    return [item for _ in range(times) for item in items]
+
+
+def between(items: Sequence[Item], start: int, stop: int) -> list[Item]:
+    return [items[at] for at in range(_clamped(start, len(items)), _clamped(stop, len(items)))]
+
+
+def _clamped(index: int, length: int) -> int:
+    return max(index + length, 0) if index < 0 else min(index, length)
+
+
+def sort(items: list[Item], keys: list[Key]) -> None:
+    """Put both lists in the order of the keys. Equals keep their order."""
+    if len(items) > _MOST_SCANNED:
+        _merge_sort(items, keys)
+        return
+    for unsorted in range(1, len(items)):
+        item, key, position = items[unsorted], keys[unsorted], unsorted
+        while position and key < keys[position - 1]:  # type: ignore[operator]
+            items[position], keys[position] = items[position - 1], keys[position - 1]
+            position -= 1
+        items[position], keys[position] = item, key
+
+
+def _merge_sort(items: list[Item], keys: list[Key]) -> None:
+    half = len(items) // 2
+    first, first_keys, second, second_keys = items[:half], keys[:half], items[half:], keys[half:]
+    sort(first, first_keys)
+    sort(second, second_keys)
+    a = b = 0
+    while a + b < len(items):
+        if a == half or (b < len(second) and second_keys[b] < first_keys[a]):  # type: ignore[operator]
+            items[a + b], keys[a + b] = second[b], second_keys[b]
+            b += 1
+        else:
+            items[a + b], keys[a + b] = first[a], first_keys[a]
+            a += 1
+
+
+def find_key(keys: list[int], index: list[int], key: int) -> int:
+    """The position of a key, or -1."""
+    return index[_bucket(keys, index, key)] if index else find(keys, key)
+
+
+def add_key(keys: list[int], index: list[int], key: int) -> None:
+    keys.append(key)
+    if len(keys) > _MOST_SCANNED:
+        _index_last(keys, index)
+
+
+def _index_last(keys: list[int], index: list[int]) -> None:
+    start = len(keys) - 1
+    if 2 * len(keys) > len(index):
+        index.clear()
+        index.extend([-1] * (4 * len(keys) + 1))
+        start = 0
+    for position in range(start, len(keys)):
+        index[_bucket(keys, index, keys[position])] = position
+
+
+def _bucket(keys: list[int], index: list[int], key: int) -> int:
+    bucket = key % len(index)
+    while index[bucket] >= 0 and keys[index[bucket]] != key:
+        bucket = (bucket + 1) % len(index)
+    return bucket

@@ -1,0 +1,79 @@
+"""Functions of the subset in `compiler`, which run as machine code once this machine has it."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Generic, TypeVar, TypeVarTuple
+
+from einfold.lazy import loading
+from einfold.native.store import ObjectFile
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
+# About what a build takes. If none has arrived after this much interpreting, none is coming.
+_SECONDS_WORTH_A_BUILD = 10.0
+
+
+def _not_linked(*arguments: Any) -> Any:
+    return NotImplemented
+
+
+class compiled(Generic[*_Arguments, _Result]):
+    """The decorator. The first call on a machine starts a build in the background, and until that
+    is done the interpreter gives the same answers. A module's functions are built together.
+
+    The function must not change its arguments, and must return its sequences as tuples.
+    """
+
+    def __init__(self, function: Callable[[*_Arguments], _Result]) -> None:
+        self.__wrapped__, self.__doc__ = function, function.__doc__
+        self.machine_code: Callable[..., Any] = _not_linked
+        """It returns `NotImplemented` for whatever the interpreter must do."""
+        self._module = _modules.setdefault(function.__module__, _Module(function.__module__))
+        self._module.functions.append(self)
+
+    def __call__(self, *arguments: *_Arguments) -> _Result:
+        result: _Result = self.machine_code(*arguments)
+        if result is not NotImplemented:
+            return result
+        if self.machine_code is _not_linked and self._module.link_if_built():
+            return self(*arguments)
+        began = perf_counter()
+        result = self.__wrapped__(*arguments)
+        self._module.interpreted_seconds += perf_counter() - began
+        return result
+
+    def wait(self) -> None:
+        """Get the machine code now, ahead of work that would take the interpreter too long."""
+        if self.machine_code is _not_linked:
+            self._module.link(self._module.file.wait())
+
+
+class _Module:
+    def __init__(self, name: str) -> None:
+        self.file = ObjectFile("einfold.native.compiler.build", (name,))
+        self.functions: list[compiled[*tuple[Any, ...], Any]] = []
+        self.interpreted_seconds = 0.0
+
+    def link_if_built(self) -> bool:
+        is_overdue = self.interpreted_seconds > _SECONDS_WORTH_A_BUILD
+        if code := self.file.wait() if is_overdue else self.file.stored():
+            self.link(code)
+        elif not self.interpreted_seconds:
+            self.file.build_in_background()
+        return code is not None
+
+    def link(self, code: bytes) -> None:
+        with loading():
+            from einfold.native.library import Library
+
+            library = Library(code)
+            for each in self.functions:
+                each.machine_code = library.built_in(each.__wrapped__.__name__)
+
+
+_modules: dict[str, _Module] = {}
+
+
+def functions_of(module: str) -> list[Callable[..., Any]]:
+    """The plain functions that an imported module has decorated."""
+    return [each.__wrapped__ for each in _modules[module].functions]
