@@ -27,6 +27,6 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    """Further lines only point at the place that the first one names."""
+    """Print the message's first line, and exit. The others only point at a place in the input."""
     print(f"einfold: {message.splitlines()[0].removesuffix(':')}", file=sys.stderr)
     sys.exit(status)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from einfold.cli.inputs import Stored, arrays_in, explaining, file_of
+from einfold.cli.inputs import ArrayInFile, arrays_in, file_errors, file_of
 from einfold.errors import ArgumentError, EquationError, OptionError, PathError, ShapeError
 from einfold.options import Options
 from einfold.planner.bind import Shape
@@ -20,13 +20,15 @@ _TIMES = re.compile(r"\s*[xX×*]\s*")
 _LENGTH = re.compile(r"0|[1-9][0-9]{0,17}")  # It fits 64 bits, and is not the end of 1,000.
 
 
-def read_words(equation: str, words: Sequence[str]) -> tuple[list[Shape | Stored], dict[str, int]]:
+def read_words(
+    equation: str, words: Sequence[str]
+) -> tuple[list[Shape | ArrayInFile], dict[str, int]]:
     """The operands in their order, and the sizes that are given by label."""
     if equation.endswith("-"):
         raise EquationError("the shell took the equation's '>' for its own; put it in quotes")
     if "→" in equation and "->" not in equation:
         raise EquationError("'→' would be a label; write the arrow as '->'")
-    operands: list[Shape | Stored] = []
+    operands: list[Shape | ArrayInFile] = []
     by_label = []
     for word in _rejoined(words):
         is_file = os.path.exists(file_of(word)) or _LIKE_A_FILE.search(word)
@@ -81,7 +83,7 @@ def _rejoined(words: Sequence[str]) -> Iterator[str]:
 
 
 def _shapes(word: str) -> list[Shape]:
-    """A comma parts shapes in `9x8,8x7` and in `(9,),(8,)`, and lengths in `9,8`."""
+    """The shapes in a word. Commas part shapes in `9x8,8x7` and `(9,),(8,)`, lengths in `9,8`."""
     text = _TIMES.sub("x", word.strip())
     if _INNERMOST.search(text):
         if _INNERMOST.sub("", text).strip("()[],; "):
@@ -128,7 +130,7 @@ def _strategy(text: str) -> Any:
         return text
     if text.startswith(("[", "(")):
         return _shapes(re.sub(r"""['"]einsum_path['"],?""", "", text))
-    with explaining(text):
+    with file_errors(text):
         content = Path(text).read_bytes()
     try:
         return json.loads(content)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 import einfold
 from einfold.cli import running
 from einfold.cli.arguments import options_from, read_words, shapes_by_label
-from einfold.cli.inputs import Stored
+from einfold.cli.inputs import ArrayInFile
 from einfold.cli.outputs import check_output, write
 from einfold.errors import ArgumentError
 from einfold.options import CHOICES
@@ -97,10 +97,12 @@ def plan(
     """Show the steps of a contraction, and what they cost."""
     given, lengths = read_words(equation, shapes or [])
     options = options_from(context.params, lengths)
-    operands: list[Any] = [each.stand_in() if isinstance(each, Stored) else each for each in given]
+    operands: list[Any] = [
+        each.placeholder() if isinstance(each, ArrayInFile) else each for each in given
+    ]
     operands = operands or shapes_by_label(equation, options["sizes"])
-    with running.place(server, token, progress) as place:
-        found = place.plan(equation, operands, {**options, "dtypes": dtype})
+    with running.open_runner(server, token, progress) as runner:
+        found = runner.plan(equation, operands, {**options, "dtypes": dtype})
     typer.echo(json.dumps(found.to_dict()) if as_json else str(found))
 
 
@@ -135,18 +137,18 @@ def run(
     # Unwinding removes an unfinished output, and cancels a remote job.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     given, lengths = read_words(equation, files)
-    stored = [each for each in given if isinstance(each, Stored)]
-    if len(stored) < len(given):
+    in_files = [each for each in given if isinstance(each, ArrayInFile)]
+    if len(in_files) < len(given):
         raise ArgumentError("run takes files, not shapes; did you mean plan?")
     options = {**options_from(context.params, lengths), "order": "C"}
-    result_dtype = running.checked_dtype(equation, stored, options)
+    result_dtype = running.checked_dtype(equation, in_files, options)
     if output:
         check_output(output, result_dtype, files)
-    arrays = [each.load() for each in stored]
+    arrays = [each.load() for each in in_files]
     for position, array in enumerate(arrays if dtype else ()):
         running.require_in_range(array, result_dtype, position)
-    with running.place(server, token, progress) as place:
-        result = place.run(equation, arrays, options)
+    with running.open_runner(server, token, progress) as runner:
+        result = runner.run(equation, arrays, options)
         if output:
             write(output, result)
     if not output:

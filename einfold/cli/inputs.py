@@ -31,33 +31,33 @@ class FileError(EinfoldError, OSError):
     """A file cannot be read or written."""
 
 
-class Stored(NamedTuple):
+class ArrayInFile(NamedTuple):
     """An array whose elements have not been read."""
 
     form: Form
     order: str
     load: Callable[[], HostArray]
 
-    def stand_in(self) -> HostArray:
+    def placeholder(self) -> HostArray:
         """An array of this form and these strides, for planning. It must never be read."""
         shape, strides, dtype = dense_form(*self.form, self.order)
         return as_strided(np.empty(1, dtype), shape, strides)
 
 
-_Contents = dict[str, "Stored | str"]
-"""By name each array, or why it cannot be an operand."""
+_Contents = dict[str, "ArrayInFile | str"]
+"""A file's arrays by name. One that cannot be an operand has the reason in its place."""
 
 
-def arrays_in(word: str) -> list[Stored]:
+def arrays_in(word: str) -> list[ArrayInFile]:
     """What `FILE` or `FILE:NAME` names. Only `numpy.savez(file, a, b)` gives arrays an order."""
     path = file_of(word)
-    with explaining(path):
+    with file_errors(path):
         arrays = contents(path)
         picked = [arrays[name] for name in _picked(arrays, word[len(path) + 1 :])]
         for each in picked:
             if isinstance(each, str):
                 raise DTypeError(each)
-    return [each for each in picked if isinstance(each, Stored)]
+    return [each for each in picked if isinstance(each, ArrayInFile)]
 
 
 def file_of(word: str) -> str:
@@ -68,7 +68,9 @@ def file_of(word: str) -> str:
 
 
 def _picked(arrays: _Contents, name: str) -> list[str]:
-    usable = [each for each, array in arrays.items() if isinstance(array, Stored)] or list(arrays)
+    usable = [each for each, array in arrays.items() if isinstance(array, ArrayInFile)] or list(
+        arrays
+    )
     numbered = [f"arr_{n}" for n in range(len(arrays))]
     if name in arrays:
         return [name]
@@ -84,8 +86,8 @@ def _picked(arrays: _Contents, name: str) -> list[str]:
 
 
 @contextmanager
-def explaining(path: str | os.PathLike[str], action: str = "read") -> Iterator[None]:
-    """Whatever goes wrong becomes an error that names the file."""
+def file_errors(path: str | os.PathLike[str], action: str = "read") -> Iterator[None]:
+    """Turn whatever goes wrong in the block into an error that names the file."""
     try:
         yield
     except (OSError, EinfoldError, *_DAMAGE) as error:
@@ -138,7 +140,7 @@ def _safetensors(path: str, file: IO[bytes], size: int) -> _Contents:
 
 def _npz(path: str) -> _Contents:
     def load(member: str) -> HostArray:
-        with explaining(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        with file_errors(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
             return npy.read_array(file)
 
     arrays: _Contents = {}
@@ -151,23 +153,23 @@ def _npz(path: str) -> _Contents:
                 with archive.open(member) as file:
                     try:
                         header = _npy_header(file, member.file_size)
-                        arrays[name] = Stored(*header, partial(load, member.filename))
+                        arrays[name] = ArrayInFile(*header, partial(load, member.filename))
                     except DTypeError as error:
                         arrays[name] = f"{name!r}: {error}"
     return arrays
 
 
-def _mapped(path: str, offset: int, form: Form, order: str) -> Stored:
-    """Mapped and not read, so that it may be larger than memory."""
+def _mapped(path: str, offset: int, form: Form, order: str) -> ArrayInFile:
+    """An array that is mapped and not read, so that it may be larger than memory."""
 
     def load() -> HostArray:
         if not form.nbytes:
             return np.empty(*form)
-        with explaining(path):
+        with file_errors(path):
             memory = np.memmap(path, np.uint8, "r", offset, form.nbytes)
         return np.ndarray(form.shape, form.dtype, memory, order="F" if order == "F" else "C")
 
-    return Stored(form, order, load)
+    return ArrayInFile(form, order, load)
 
 
 def _require_size(needed: int, size: int) -> None:

@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from einfold.cli.inputs import FileError, contents, explaining, file_of
+from einfold.cli.inputs import FileError, contents, file_errors, file_of
 from einfold.planner.dtypes import DType
 from einfold.schemas.binary import Encoded, sole_header
 from einfold.schemas.forms import SAFETENSORS_CODES, HostArray, form_of
@@ -29,7 +29,7 @@ _WRITERS: dict[str, Callable[[IO[bytes], HostArray], None]] = {
 
 def check_output(path: Path, dtype: DType, words: Sequence[str]) -> None:
     """Raise now whatever can be known before the work. `words` name the operands."""
-    with explaining(path, "write"):
+    with file_errors(path, "write"):
         if path.is_dir():
             raise FileError("it is a directory")
         if path.exists() and not path.is_file():
@@ -49,7 +49,7 @@ def check_output(path: Path, dtype: DType, words: Sequence[str]) -> None:
 
 
 def write(path: Path, result: HostArray) -> None:
-    with explaining(path, "write"), _temporary_beside(path) as file:
+    with file_errors(path, "write"), _temporary_beside(path) as file:
         _WRITERS[path.suffix.lower()](file, np.asarray(result))
         file.flush()
         sync(file.fileno())

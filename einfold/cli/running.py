@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import einfold
-from einfold.cli.inputs import Stored
-from einfold.client.meter import Meter
+from einfold.cli.inputs import ArrayInFile
+from einfold.client.bars import ProgressBar
 from einfold.errors import DTypeError
 from einfold.options import read_options
 from einfold.planner.bind import bind
@@ -27,7 +27,7 @@ _JOB_MULTIPLY_ADDS = 10**11
 _Options = Mapping[str, Any]
 
 
-def checked_dtype(equation: str, operands: Sequence[Stored], options: _Options) -> DType:
+def checked_dtype(equation: str, operands: Sequence[ArrayInFile], options: _Options) -> DType:
     """The result's dtype. It raises for any mistake that the files' headers show."""
     given = dict(options)
     dtype = read_dtype(given.pop("dtype")) if "dtype" in given else None
@@ -56,7 +56,9 @@ def require_in_range(array: HostArray, dtype: DType, position: int) -> None:
                 )
 
 
-class Here:
+class LocalRunner:
+    """Plans and contracts in this process."""
+
     def __init__(self, progress: bool | None) -> None:
         self._progress = progress
         self._activity, self._done, self._total = "planning", 0, 0
@@ -76,14 +78,14 @@ class Here:
 
     @contextmanager
     def _showing(self) -> Iterator[None]:
-        """A thread keeps the bar, so that it shows the time even of work that is one long step."""
+        """Show a bar. A thread draws it, so that its clock runs even during one long step."""
         is_over = threading.Event()
 
         def keep_bar() -> None:
-            with Meter(self._progress) as meter:
+            with ProgressBar(self._progress) as bar:
                 while not is_over.wait(_TICK_SECONDS):
-                    self._show(meter)
-                self._show(meter)
+                    self._show(bar)
+                self._show(bar)
 
         thread = threading.Thread(target=keep_bar)
         thread.start()
@@ -93,16 +95,18 @@ class Here:
             is_over.set()
             thread.join()
 
-    def _show(self, meter: Meter) -> None:
+    def _show(self, bar: ProgressBar) -> None:
         done, total = self._done, self._total
         if total > 1 or done:
             is_sliced = self._activity == "contracting" and total > 1
-            meter.show(self._activity, done / total, 1, f"{done:,}/{total:,} slices" * is_sliced)
+            bar.show(self._activity, done / total, 1, f"{done:,}/{total:,} slices" * is_sliced)
         else:
-            meter.show(self._activity, 0, None)
+            bar.show(self._activity, 0, None)
 
 
-class OnServer:
+class RemoteRunner:
+    """Plans and contracts on a server. Long work goes as a job."""
+
     def __init__(self, client: "Client") -> None:
         self._client = client
 
@@ -124,11 +128,11 @@ class OnServer:
 
 
 @contextmanager
-def place(
+def open_runner(
     server: str | None, token: str | None, progress: bool | None
-) -> Iterator[Here | OnServer]:
+) -> Iterator[LocalRunner | RemoteRunner]:
     if server is None:
-        yield Here(progress)
+        yield LocalRunner(progress)
     else:
         with einfold.Client(server, token, progress=progress) as client:
-            yield OnServer(client)
+            yield RemoteRunner(client)

@@ -23,8 +23,8 @@ from einfold.schemas.forms import HostArray, dtype_name
 _LOCAL_ONLY = ("out", "executor")
 
 
-class Delivery(NamedTuple):
-    """How a result is handed over. The wire is always row-major, and on the host."""
+class ResultFormat(NamedTuple):
+    """The layout and the device that a result is given. On the wire it is row-major."""
 
     order: str = "C"
     device: Device = None
@@ -37,7 +37,7 @@ class Delivery(NamedTuple):
 
 def contraction_request(
     equation: Any, operands: tuple[Any, ...], options: dict[str, Any], **extra: Any
-) -> tuple[Encoded, Delivery]:
+) -> tuple[Encoded, ResultFormat]:
     parsed, operands, checked, request = _read(equation, operands, options)
     handles = {at: each for at, each in enumerate(operands) if isinstance(each, Handle)}
     arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
@@ -52,7 +52,7 @@ def contraction_request(
         request["order"] = "F" if is_fortran else "C"
 
     request["operands"], attached = attach([handles.get(at, x) for at, x in enumerate(arrays)])
-    return encode(attached, request | extra), Delivery(request.get("order", "C"), device)
+    return encode(attached, request | extra), ResultFormat(request.get("order", "C"), device)
 
 
 def attach(operands: Sequence[Any]) -> tuple[list[dict[str, str]], dict[str, HostArray]]:
@@ -87,7 +87,7 @@ def plan_request(
 def _read(
     equation: Any, operands: tuple[Any, ...], options: dict[str, Any]
 ) -> tuple[Equation, tuple[Any, ...], Options, dict[str, Any]]:
-    """Also returns the request's members, apart from the operands."""
+    """The parsed equation, the operands, the checked options, and the request without operands."""
     parsed, operands = read_call(equation, operands)
     for name in _LOCAL_ONLY:
         if options.pop(name, None) is not None:
@@ -116,7 +116,7 @@ def _write_strategy(strategy: Hashable) -> Any:
 
 
 def _write_labels(equation: Equation) -> dict[str, Any]:
-    """Integers and strings stay as they are. Any other label goes as the text a plan shows."""
+    """The interleaved form as JSON. A label that is no integer or string goes as its text."""
     labels = dict.fromkeys(label for term in (*equation.terms, equation.output) for label in term)
     names: dict[Hashable, Any] = {each: each for each in labels if isinstance(each, int | str)}
     taken = set(names)

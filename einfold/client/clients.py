@@ -9,8 +9,8 @@ import httpx
 
 from einfold.client import operations
 from einfold.client.drivers import run_async, run_blocking
-from einfold.client.exchange import Session, Steps
-from einfold.client.operations import Ticket
+from einfold.client.exchange import Operation, Session
+from einfold.client.operations import JobAddress
 from einfold.client.pools import AsyncPools, BlockingPools
 from einfold.errors import OptionError
 from einfold.options import read_seconds
@@ -21,43 +21,43 @@ _CONNECT_SECONDS = 10
 
 
 def _blocking(
-    operation: Callable[Concatenate[Any, _Arguments], Steps[_Value]],
+    operation: Callable[Concatenate[Any, _Arguments], Operation[_Value]],
 ) -> Callable[Concatenate[Any, _Arguments], _Value]:
     @wraps(operation, assigned=("__name__", "__doc__"))
     def method(self: Any, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
-        return run_blocking(self._subject.pools, operation(self._subject, *args, **kwargs))
+        return run_blocking(self._target.pools, operation(self._target, *args, **kwargs))
 
     return method
 
 
 def _awaitable(
-    operation: Callable[Concatenate[Any, _Arguments], Steps[_Value]],
+    operation: Callable[Concatenate[Any, _Arguments], Operation[_Value]],
 ) -> Callable[Concatenate[Any, _Arguments], Coroutine[Any, Any, _Value]]:
     @wraps(operation, assigned=("__name__", "__doc__"))
     async def method(self: Any, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
-        return await run_async(self._subject.pools, operation(self._subject, *args, **kwargs))
+        return await run_async(self._target.pools, operation(self._target, *args, **kwargs))
 
     return method
 
 
 def _as_job(
-    kind: Callable[[Ticket], _Value],
-    operation: Callable[Concatenate[Session, _Arguments], Steps[Ticket]],
-) -> Callable[Concatenate[Session, _Arguments], Steps[_Value]]:
+    kind: Callable[[JobAddress], _Value],
+    operation: Callable[Concatenate[Session, _Arguments], Operation[JobAddress]],
+) -> Callable[Concatenate[Session, _Arguments], Operation[_Value]]:
     @wraps(operation)
     def steps(
         session: Session, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
-    ) -> Steps[_Value]:
+    ) -> Operation[_Value]:
         return kind((yield from operation(session, *args, **kwargs)))
 
     return steps
 
 
 class _BaseJob:
-    def __init__(self, ticket: Ticket) -> None:
-        self._subject = ticket
-        self.id = ticket.id
-        """What `client.job` takes to find it again."""
+    def __init__(self, address: JobAddress) -> None:
+        self._target = address
+        self.id = address.id
+        """The id that `client.job` takes to find the job again."""
 
     def __repr__(self) -> str:
         return f"<einfold job {self.id}>"
@@ -110,7 +110,7 @@ class _BaseClient:
             )
         timeout = read_seconds("timeout", None if timeout == inf else timeout)
         connect = min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
-        self._subject = Session(
+        self._target = Session(
             self._open(address.host),
             str(address.copy_with(query=None, fragment=None)).rstrip("/"),
             {"authorization": f"Bearer {token}"} if token else {},
@@ -120,7 +120,7 @@ class _BaseClient:
         )
 
     def __repr__(self) -> str:
-        return f"<einfold.{type(self).__name__} of {self._subject.address}>"
+        return f"<einfold.{type(self).__name__} of {self._target.address}>"
 
 
 class Client(_BaseClient):
@@ -142,7 +142,7 @@ class Client(_BaseClient):
 
     def close(self) -> None:
         """Close the connections. The end of a `with` block does too."""
-        self._subject.pools.close()
+        self._target.pools.close()
 
     def __enter__(self) -> Self:
         return self
@@ -170,7 +170,7 @@ class AsyncClient(_BaseClient):
 
     async def close(self) -> None:
         """Close the connections. The end of an `async with` block does too."""
-        await self._subject.pools.close()
+        await self._target.pools.close()
 
     async def __aenter__(self) -> Self:
         return self

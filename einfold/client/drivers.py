@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import httpx
 
-from einfold.client.exchange import Exchange, Pause, Steps
+from einfold.client.exchange import Exchange, Operation, Pause
 from einfold.client.pools import AsyncPools, BlockingPools
 from einfold.schemas.forms import Chunk
 
 _Value = TypeVar("_Value")
 
 
-def run_blocking(pools: BlockingPools, steps: Steps[_Value]) -> _Value:
+def run_blocking(pools: BlockingPools, steps: Operation[_Value]) -> _Value:
     with closing(steps):
         step = _advance(steps, None)
         while not isinstance(step, StopIteration):
@@ -36,7 +36,7 @@ def run_blocking(pools: BlockingPools, steps: Steps[_Value]) -> _Value:
     return value
 
 
-async def run_async(pools: AsyncPools, steps: Steps[_Value]) -> _Value:
+async def run_async(pools: AsyncPools, steps: Operation[_Value]) -> _Value:
     with closing(steps):
         step = _advance(steps, None)
         while not isinstance(step, StopIteration):
@@ -46,7 +46,7 @@ async def run_async(pools: AsyncPools, steps: Steps[_Value]) -> _Value:
             else:
                 try:
                     http = await pools.current()
-                    response = await http.send(step.build(_politely), stream=True)
+                    response = await http.send(step.build(_as_async), stream=True)
                     async with aclosing(response):
                         step.begin(response)
                         async for chunk in response.aiter_bytes():
@@ -58,15 +58,15 @@ async def run_async(pools: AsyncPools, steps: Steps[_Value]) -> _Value:
     return value
 
 
-def _advance(steps: Steps[Any], failure: Exception | None) -> Exchange | Pause | StopIteration:
+def _advance(steps: Operation[Any], failure: Exception | None) -> Exchange | Pause | StopIteration:
     try:
         return steps.throw(failure) if failure else next(steps)
     except StopIteration as end:
         return end.with_traceback(None)
 
 
-async def _politely(chunks: Iterator[Chunk]) -> AsyncIterator[Chunk]:
-    """Let other tasks run between chunks."""
+async def _as_async(chunks: Iterator[Chunk]) -> AsyncIterator[Chunk]:
+    """The chunks as an asynchronous stream, which lets other tasks run between them."""
     for chunk in chunks:
         yield chunk
         await asyncio.sleep(0)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import httpx
 import numpy as np
 
-from einfold.client.meter import Meter
+from einfold.client.bars import ProgressBar
 from einfold.errors import (
     ArgumentError,
     DeadlineError,
@@ -50,13 +50,15 @@ class Session:
         """The host and port, without any password that the URL has."""
         return httpx.URL(self.url).netloc.decode()
 
-    def meter(self, progress: Any) -> Meter:
+    def progress_bar(self, progress: Any) -> ProgressBar:
         if not (progress is None or isinstance(progress, bool)):
             raise ArgumentError("a callback cannot cross the wire: progress must be True or False")
-        return Meter(self.progress if progress is None else progress)
+        return ProgressBar(self.progress if progress is None else progress)
 
 
 class Request(NamedTuple):
+    """What an operation asks of the server."""
+
     method: str
     path: str
     body: Encoded | dict[str, Any] | None = None
@@ -66,8 +68,8 @@ class Request(NamedTuple):
     is_check: bool = False
 
     def preceded_by_check(self) -> list["Request"]:
-        """httpx reads no reply until it has sent the whole body. So a large one's header goes
-        first, alone, and a refusal costs no upload."""
+        """The requests to send for this one. httpx reads no reply until it has sent the whole body,
+        so a large body's header goes first, alone, and a refusal costs no upload."""
         body = self.body
         if not isinstance(body, Encoded) or body.nbytes - len(body.header) <= LARGE_BYTES:
             return [self]
@@ -83,14 +85,14 @@ class Exchange:
 
     session: Session
     request: Request
-    meter: Meter
+    bar: ProgressBar
     status: int = 0
     headers: httpx.Headers = field(init=False)
     _buffer: memoryview = field(init=False)
     _filled: int = 0
 
     def build(self, stream: Callable[[Iterator[Chunk]], Any]) -> httpx.Request:
-        """`stream` turns the chunks of a large body into what the driver's client can send."""
+        """The request for httpx. `stream` adapts the chunks of a large body to the driver."""
         method, path, body, accept, _, is_check = self.request
         headers, content = {**self.session.headers, "accept": accept}, None
         if is_check:
@@ -117,7 +119,7 @@ class Exchange:
         self._buffer[start:end] = chunk
         self._filled = end
         if start // CHUNK_BYTES < end // CHUNK_BYTES or end == len(self._buffer) > CHUNK_BYTES:
-            self.meter.show("download", end, len(self._buffer), format_bytes(end))
+            self.bar.show("download", end, len(self._buffer), format_bytes(end))
 
     @property
     def body(self) -> memoryview:
@@ -145,27 +147,29 @@ class Exchange:
         for chunk in body.chunks():
             yield chunk
             done += len(chunk)
-            self.meter.show("upload", done, total, format_bytes(done))
+            self.bar.show("upload", done, total, format_bytes(done))
 
 
 class Pause(NamedTuple):
+    """A wait before the next exchange."""
+
     seconds: float
 
 
 _Value = TypeVar("_Value")
-Steps: TypeAlias = Generator[Exchange | Pause, None, _Value]
-"""An operation. A driver carries out each thing it yields, and throws in what that raised."""
+Operation: TypeAlias = Generator[Exchange | Pause, None, _Value]
+"""A call in progress. A driver carries out each thing it yields, and throws in what that raised."""
 
 
-def send(session: Session, request: Request, progress: bool | None = None) -> Steps[Exchange]:
+def send(session: Session, request: Request, progress: bool | None = None) -> Operation[Exchange]:
     """The successful exchange. A request is sent again only if that cannot do anything twice."""
     for attempt in count():
         pause = _FIRST_PAUSE_SECONDS * 2**attempt
         error: EinfoldError
         try:
-            with session.meter(progress) as meter:
+            with session.progress_bar(progress) as bar:
                 for sent in request.preceded_by_check():
-                    yield (exchange := Exchange(session, sent, meter))
+                    yield (exchange := Exchange(session, sent, bar))
                     if exchange.status >= 300:
                         break
         except httpx.RequestError as cause:

@@ -18,7 +18,7 @@ class Handle:
     dtype: DType
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        """Without this, NumPy would take a handle for a scalar of dtype object."""
+        """Refuse, since NumPy would otherwise take a handle for a scalar of dtype object."""
         raise ArgumentError(
             f"{self.name!r} is a handle to a tensor on a server, not an array: give it as an "
             "operand to that client's einsum, einsum_into, run or submit, or download it with get"
@@ -43,7 +43,7 @@ class Progress:
     """Why it failed."""
     slices_done: int = 0
     slice_count: int = 1
-    """As in its plan, so 1 if it is not sliced."""
+    """The number of slices in the job's plan, which is 1 if that is not sliced."""
 
     @classmethod
     def _read(cls, info: dict[str, Any]) -> Self:

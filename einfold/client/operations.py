@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import quote
 
 from einfold.adapters.arrays import as_arrays
-from einfold.client.calls import Delivery, contraction_request, plan_request
-from einfold.client.exchange import Pause, Request, Session, Steps, send
+from einfold.client.calls import ResultFormat, contraction_request, plan_request
+from einfold.client.exchange import Operation, Pause, Request, Session, send
 from einfold.client.handles import Handle, Progress
 from einfold.client.programs import program_request
 from einfold.errors import DeadlineError, NotFoundError
@@ -24,12 +24,12 @@ _LONGEST_POLL_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Ticket:
-    """A job, and the way to it."""
+class JobAddress:
+    """A job's id, the session that reaches it, and the format that its result is given."""
 
     session: Session
     id: str
-    delivery: Delivery
+    result_format: ResultFormat
 
     @property
     def pools(self) -> Any:
@@ -42,11 +42,11 @@ class Ticket:
 
 def einsum(
     session: Session, /, equation: Any, *operands: Any, progress: bool | None = None, **options: Any
-) -> Steps[Any]:
+) -> Operation[Any]:
     """What `einfold.einsum` returns, computed on the server. An operand may be a handle."""
-    body, deliver = contraction_request(equation, operands, options)
+    body, result_format = contraction_request(equation, operands, options)
     reply = yield from send(session, Request("POST", "/v1/einsum", body, BINARY), progress)
-    return deliver(reply.array())
+    return result_format(reply.array())
 
 
 def einsum_into(
@@ -57,7 +57,7 @@ def einsum_into(
     *operands: Any,
     progress: bool | None = None,
     **options: Any,
-) -> Steps[Handle]:
+) -> Operation[Handle]:
     """Contract, and keep the result on the server under `name`, which may be an operand's."""
     body, _ = contraction_request(equation, operands, options, into=_name_of(name))
     request = Request("POST", "/v1/einsum", body, is_repeatable=False)
@@ -66,106 +66,112 @@ def einsum_into(
 
 def run(
     session: Session, /, fn: Any, *operands: Any, progress: bool | None = None, **options: Any
-) -> Steps[Any]:
+) -> Operation[Any]:
     """What a `Program` or a traceable function returns, computed on the server in one request.
     An operand may be a handle. The options go to each einsum that does not set them."""
-    body, deliver = program_request(fn, operands, options)
+    body, result_format = program_request(fn, operands, options)
     reply = yield from send(session, Request("POST", "/v1/programs", body, BINARY), progress)
-    return _results(reply.body, deliver)
+    return _results(reply.body, result_format)
 
 
 def plan(
     session: Session, /, equation: Any, *shapes: Any, dtypes: Any = None, **options: Any
-) -> Steps[Plan]:
+) -> Operation[Plan]:
     """The server's plan for C-ordered operands. A shape may also be an array or a handle."""
     request = Request("POST", "/v1/plan", plan_request(equation, shapes, dtypes, options))
     return plan_from_dict((yield from send(session, request)).json())
 
 
-def put(session: Session, name: str, array: Any, *, progress: bool | None = None) -> Steps[Handle]:
+def put(
+    session: Session, name: str, array: Any, *, progress: bool | None = None
+) -> Operation[Handle]:
     """Store or replace a tensor. It is on the server's disk when this returns."""
     path, array = _tensor_path(name), move(as_arrays([array])[0], None)
     body = Encoded(sole_header("tensor", form_of(array)), [array])
     return Handle._read((yield from send(session, Request("PUT", path, body), progress)).json())
 
 
-def get(session: Session, name: str | Handle, *, progress: bool | None = None) -> Steps[Any]:
+def get(session: Session, name: str | Handle, *, progress: bool | None = None) -> Operation[Any]:
     """A stored tensor, as a NumPy array."""
     request = Request("GET", _tensor_path(name), accept=BINARY)
     return (yield from send(session, request, progress)).array()
 
 
-def delete(session: Session, name: str | Handle) -> Steps[None]:
+def delete(session: Session, name: str | Handle) -> Operation[None]:
     """Remove a stored tensor. Work that already uses it goes on."""
     yield from send(session, Request("DELETE", _tensor_path(name), is_repeatable=False))
 
 
-def tensors(session: Session) -> Steps[list[Handle]]:
+def tensors(session: Session) -> Operation[list[Handle]]:
     """Your stored tensors, in the order of their names."""
     reply = yield from send(session, Request("GET", "/v1/tensors"))
     return list(map(Handle._read, reply.json()["tensors"]))
 
 
-def capabilities(session: Session) -> Steps[dict[str, Any]]:
+def capabilities(session: Session) -> Operation[dict[str, Any]]:
     """The server's devices, dtypes, options and limits."""
     return dict((yield from send(session, Request("GET", "/v1/capabilities"))).json())
 
 
 def submit(
     session: Session, /, equation: Any, *operands: Any, progress: bool | None = None, **options: Any
-) -> Steps[Ticket]:
+) -> Operation[JobAddress]:
     """Start a job, which goes on without this client and survives restarts. It takes the arguments
     of `einsum` or of `run`."""
     make_request = program_request if callable(equation) else contraction_request
-    body, deliver = make_request(equation, operands, options)
+    body, result_format = make_request(equation, operands, options)
     reply = yield from send(
         session, Request("POST", "/v1/jobs", body, is_repeatable=False), progress
     )
-    return Ticket(session, reply.json()["id"], deliver)
+    return JobAddress(session, reply.json()["id"], result_format)
 
 
-def job(session: Session, id: str) -> Steps[Ticket]:
+def job(session: Session, id: str) -> Operation[JobAddress]:
     """A job that was submitted earlier, perhaps by another process."""
     if not (isinstance(id, str) and id.isascii() and id.isalnum()):
         raise NotFoundError(f"there is no job {id!r}")
     reply = yield from send(session, Request("GET", f"/v1/jobs/{id}"))
-    return Ticket(session, id, Delivery(reply.json()["order"]))
+    return JobAddress(session, id, ResultFormat(reply.json()["order"]))
 
 
-def job_progress(ticket: Ticket) -> Steps[Progress]:
+def job_progress(address: JobAddress) -> Operation[Progress]:
     """The job's state, and the fraction of it that is done."""
-    return Progress._read((yield from send(ticket.session, Request("GET", ticket.path))).json())
+    return Progress._read((yield from send(address.session, Request("GET", address.path))).json())
 
 
-def job_cancel(ticket: Ticket) -> Steps[Progress]:
+def job_cancel(address: JobAddress) -> Operation[Progress]:
     """Stop the job, or discard its result if it is done."""
-    return Progress._read((yield from send(ticket.session, Request("DELETE", ticket.path))).json())
+    return Progress._read(
+        (yield from send(address.session, Request("DELETE", address.path))).json()
+    )
 
 
 def job_result(
-    ticket: Ticket, timeout: float | None = None, *, progress: bool | None = None
-) -> Steps[Any]:
+    address: JobAddress, timeout: float | None = None, *, progress: bool | None = None
+) -> Operation[Any]:
     """Wait for the job, and return or raise what the call would. A timeout leaves it running."""
     start = monotonic()
-    with ticket.session.meter(progress) as meter:
+    with address.session.progress_bar(progress) as bar:
         while True:
-            now = yield from job_progress(ticket)
+            now = yield from job_progress(address)
             slices = f", {now.slices_done:,}/{now.slice_count:,} slices" * (now.slice_count > 1)
-            meter.show(f"job {ticket.id[:8]}", now.fraction, 1, now.state + slices)
+            bar.show(f"job {address.id[:8]}", now.fraction, 1, now.state + slices)
             if now.state not in ("queued", "running"):
                 break
             waited = monotonic() - start
             if timeout is not None and waited >= timeout:
-                raise DeadlineError(f"job {ticket.id} is still {now.state} after {waited:.3g} s")
+                raise DeadlineError(f"job {address.id} is still {now.state} after {waited:.3g} s")
             pause = min(max(waited / 10, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
             yield Pause(pause if timeout is None else min(pause + waited, timeout) - waited)
-    request = Request("GET", f"{ticket.path}/result", accept=BINARY)
-    return _results((yield from send(ticket.session, request, progress)).body, ticket.delivery)
+    request = Request("GET", f"{address.path}/result", accept=BINARY)
+    return _results(
+        (yield from send(address.session, request, progress)).body, address.result_format
+    )
 
 
-def _results(file: memoryview, deliver: Delivery) -> Any:
+def _results(file: memoryview, result_format: ResultFormat) -> Any:
     arrays, nest = decode_results(file)
-    return nest.filled(deliver(array) for array in arrays)
+    return nest.filled(result_format(array) for array in arrays)
 
 
 def _name_of(name: str | Handle) -> str:

@@ -34,6 +34,8 @@ class _Pools:
 
 
 class BlockingPools(_Pools):
+    """One pool of connections for each process."""
+
     def __init__(self, host: str) -> None:
         super().__init__(host)
         self._by_process: dict[int, httpx.Client] = {}
@@ -50,6 +52,8 @@ class BlockingPools(_Pools):
 
 
 class AsyncPools(_Pools):
+    """One pool of connections for each event loop of each process."""
+
     def __init__(self, host: str) -> None:
         super().__init__(host)
         self._by_loop: dict[
@@ -75,7 +79,7 @@ class AsyncPools(_Pools):
 
 
 def _is_this_machine(host: str) -> bool:
-    """By its spelling alone, in any form that the resolver takes, such as 127.1 or 0.0.0.0."""
+    """Whether the host's spelling alone means this machine, as 127.1 and 0.0.0.0 do too."""
     if host.removesuffix(".").rpartition(".")[2] == "localhost":
         return True
     try:
@@ -93,7 +97,8 @@ def _close_own(pools: dict[int, httpx.Client]) -> None:
 
 
 async def _lifetime(pool: httpx.AsyncClient) -> AsyncGenerator[None]:
-    """A loop closes its generators as it ends, which is the last chance to close its sockets."""
+    """Close the pool with its event loop. A loop closes its generators as it ends, which is the
+    last chance to close its sockets."""
     try:
         yield
     finally:

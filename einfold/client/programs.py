@@ -4,7 +4,7 @@ from typing import Any
 
 from einfold.api.program import Program, fitted, read_defaults, record
 from einfold.cache import MIB, cached
-from einfold.client.calls import Delivery, attach
+from einfold.client.calls import ResultFormat, attach
 from einfold.client.handles import Handle
 from einfold.executor.devices import common_device, is_cupy
 from einfold.program.nests import flatten
@@ -18,8 +18,8 @@ _document = cached(32 * MIB, lambda document, *_: 2 * footprint(document))(open_
 
 def program_request(
     fn: Any, operands: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[Encoded, Delivery]:
-    """The program's constants go as tensors, like its operands."""
+) -> tuple[Encoded, ResultFormat]:
+    """The request for a program, whose constants go as tensors, like its operands."""
     defaults = read_defaults(options)
     leaves: list[Any] = []
     if isinstance(fn, Program):
@@ -35,4 +35,4 @@ def program_request(
     device = common_device([*arrays, *filter(is_cupy, constants)])
     entries, attached = attach([*leaves, *constants])
     request = {**defaults, "program": _document(graph, results), "operands": entries}
-    return encode(attached, request), Delivery("C", device)
+    return encode(attached, request), ResultFormat("C", device)

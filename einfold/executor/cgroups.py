@@ -20,13 +20,15 @@ _UNLIMITED = 2**62  # Version 1 writes "no limit" as a number near 2**63.
 
 
 class MemoryLimit(NamedTuple):
+    """One group's limit and its use, in bytes."""
+
     limit: int
     used: int
-    """By all the group's processes, without the page cache, which is given up when needed."""
+    """The memory of the group's processes, without the page cache, which is given up as needed."""
 
 
 def memory_limits() -> list[MemoryLimit]:
-    """In bytes, for each group that has a limit."""
+    """The limit and the use of each group that has a limit."""
     limits = []
     for group in _groups(ROOT, "memory"):
         stat = _words(group / "memory.stat")

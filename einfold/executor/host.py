@@ -71,7 +71,7 @@ def _thread_limit() -> int:
 
 @cache
 def instruction_set() -> Isa:
-    """The best that the processor has, and that numba's CPU settings allow."""
+    """The best instruction set that the processor has, and that numba's CPU settings allow."""
     present = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
     name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
     allowed = {AVX512: name not in ("generic", *_AVX2_CPUS), AVX2: name != "generic"}

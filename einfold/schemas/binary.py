@@ -43,7 +43,7 @@ class Header(NamedTuple):
     """A header whose tensors cover the data exactly."""
 
     forms: dict[str, Form]
-    """By key, in the order of their bytes."""
+    """The tensors' forms by key, in the order of their bytes."""
     content: dict[str, Any] | None
     """The request or reply under the metadata key `einfold`."""
 
@@ -97,7 +97,7 @@ def header_length(prefix: Chunk) -> int:
 
 
 def read_header(text: Text, max_nesting: int = NESTING) -> Header:
-    """Check the JSON that follows the prefix. Nothing is allocated on its word."""
+    """Check the JSON that follows the prefix. The sizes that it claims are not allocated."""
     entries = read_json(text, "the safetensors header", max_nesting)
     if not isinstance(entries, dict):
         raise RequestError("the safetensors header must be a JSON object")

@@ -8,6 +8,6 @@ _BYTES_PER_PICKLED_BYTE = 16
 
 
 def footprint(*records: Any) -> int:
-    """An estimate in bytes, which errs high on long strings. Pickling visits every part in C, so
-    no option or label can be overlooked, and it takes microseconds for an ordinary call."""
+    """Estimate the bytes that picklable records take, erring high on long strings. Pickling visits
+    every part, so no option or label is overlooked, and it takes microseconds for a usual call."""
     return _BYTES_PER_PICKLED_BYTE * len(pickle.dumps(records))

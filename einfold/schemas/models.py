@@ -9,7 +9,7 @@ from einfold.options import CHOICES, Options
 
 
 def _whole(value: Any) -> Any:
-    """JSON has one kind of number, and some languages write every 2 as 2.0."""
+    """A whole float as an integer, since some languages write every 2 in JSON as 2.0."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
@@ -50,7 +50,7 @@ class Interleaved(_Strict):
 
 
 Operand = SkipValidation[Dense | Resident | Attached | list[Any] | float]
-"""Checked one at a time, so that an error names the operand and the form it was meant to have."""
+"""Operands are checked one at a time, so that an error names the operand and its intended form."""
 
 
 class _Call(_Strict):

@@ -9,7 +9,7 @@ LONGEST_NAME = 200
 
 
 def checked_name(name: Any) -> str:
-    """Any printable text will do, but for what a URL cannot carry unchanged."""
+    """The name, if it is printable text that a URL can carry unchanged."""
     if not (
         isinstance(name, str)
         and 0 < len(name) <= LONGEST_NAME

@@ -15,7 +15,7 @@ from einfold.schemas.text import json_chunks
 
 
 def outputs_header(forms: Sequence[Form], results: Nest) -> bytes:
-    """It says how the outputs nest, for a client that has only a job's id."""
+    """The header of the outputs. It says how they nest, for a client that has only a job's id."""
     keyed = {str(position): form for position, form in enumerate(forms)}
     outputs = [{"tensor": key} for key in keyed]
     return write_header(keyed, {"outputs": outputs, "results": write_nest(results)})

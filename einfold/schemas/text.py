@@ -19,7 +19,7 @@ Text: TypeAlias = bytes | bytearray
 
 JSON = "application/json"
 NESTING = MOST_AXES + 8
-"""Enough for the nested list of any array, inside a request."""
+"""A depth that is enough for the nested list of any array, inside a request."""
 
 _NON_FINITE = {"nan", "inf", "-inf"}
 _EXACT_BELOW = 2**53  # From here on, neighbouring integers are read as the same float.
@@ -41,7 +41,7 @@ def write_json(document: Any) -> str:
 
 
 def read_json(text: Text, owner: str, max_nesting: int = NESTING) -> Any:
-    """Parse a document that nobody has vouched for."""
+    """Parse a document that may be malformed, or nested too deep."""
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_Named)
         may_be_deep = text.count(b"[") + text.count(b"{") > max_nesting
@@ -127,7 +127,7 @@ def _numbers(cells: HostArray, owner: str) -> tuple[HostArray, set[type]]:
 
 
 def _convert(values: HostArray, kinds: set[type], dtype: DType, owner: str) -> HostArray:
-    """A floating dtype rounds the numbers. Any other loss is an error."""
+    """The values in `dtype`. A floating dtype rounds them, and any other loss is an error."""
     if dtype.kind in "iu" and float in kinds:
         for value in values:
             if type(value) is float and _EXACT_BELOW <= abs(value) < 2**64:

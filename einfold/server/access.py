@@ -13,7 +13,9 @@ ANONYMOUS = "anonymous"
 """The owner of everything on a server without tokens."""
 
 
-class Access:
+class AccessControl:
+    """Checks a request's token, or else its host and origin."""
+
     def __init__(self, settings: Settings) -> None:
         # Looking up a digest takes no time that depends on how much of a guess was right.
         self._owners = {
@@ -22,8 +24,11 @@ class Access:
         self._hosts = {settings.host.lower(), *settings.allowed_hosts}
 
     def require_own_site(self, headers: Headers, local_address: str) -> None:
-        """Without tokens, being able to connect is all the proof there is, and a browser
-        connects for any page. A page that borrowed this address shows in Host, others in Origin."""
+        """Refuse a request that a web page from elsewhere sent to a server without tokens.
+
+        There, being able to connect is all the proof, and a browser connects for any page. A page
+        whose name resolves to this address shows in Host, and any other in Origin.
+        """
         if self._owners:
             return
         host = headers.get("host", "")

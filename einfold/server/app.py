@@ -16,8 +16,8 @@ from einfold import __version__
 from einfold.errors import NotFoundError, StorageError
 from einfold.schemas.problems import problem_of
 from einfold.server import openapi
-from einfold.server.gate import Gate
 from einfold.server.metrics import Metrics
+from einfold.server.middleware import RequestMiddleware
 from einfold.server.replies import json_reply, problem_reply
 from einfold.server.routes import router
 from einfold.server.service import Service
@@ -45,11 +45,11 @@ def create_app(service: Service) -> FastAPI:
         lifespan=lifespan,
         redoc_url=None,
         redirect_slashes=False,
-        exception_handlers={HTTPException: _leave_to_gate},
+        exception_handlers={HTTPException: _pass_to_middleware},
     )
     app.state.service = service
     metrics = Metrics(service)
-    app.add_middleware(Gate, settings=service.settings, metrics=metrics)
+    app.add_middleware(RequestMiddleware, settings=service.settings, metrics=metrics)
     app.include_router(router)
 
     @app.head("/healthz", include_in_schema=False)
@@ -71,7 +71,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/metrics", tags=["operations"], response_class=Response)
     async def prometheus_metrics() -> Response:
-        """In Prometheus's text format."""
+        """The metrics, in Prometheus's text format."""
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
@@ -92,8 +92,8 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-async def _leave_to_gate(request: Request, error: Exception) -> NoReturn:
-    """In place of FastAPI's handler, whose replies are not problem documents."""
+async def _pass_to_middleware(request: Request, error: Exception) -> NoReturn:
+    """Raise the error again, since FastAPI's own handler does not reply with problem documents."""
     if isinstance(error, HTTPException) and error.status_code == 405:
         allowed = ", ".join(method for method in HTTPMethod if _is_routed(request, method))
         raise HTTPException(405, f"this path takes only {allowed}", {"allow": allowed})
@@ -101,6 +101,6 @@ async def _leave_to_gate(request: Request, error: Exception) -> NoReturn:
 
 
 def _is_routed(request: Request, method: str) -> bool:
-    """The router's own `Allow` has only the methods of the first route with the path."""
+    """Whether any route takes this method. The router's `Allow` lists only the first route's."""
     scope = {**request.scope, "method": method}
     return any(route.matches(scope)[0] is Match.FULL for route in request.app.routes)

@@ -15,20 +15,20 @@ from einfold.planner.form import Form
 from einfold.schemas.binary import BINARY, CHECK_HEADER, LARGE_BYTES, PREFIX_BYTES, header_length
 from einfold.schemas.forms import CHUNK_BYTES, HostArray, bytes_of, clean_bools
 from einfold.schemas.text import JSON, Text
-from einfold.server.budget import Share
+from einfold.server.budget import Reservation
 from einfold.server.settings import Settings
 
 _Value = TypeVar("_Value")
 # A slow body gives way in this part of `max_wait_seconds`, so that whoever waits is still there.
-_GIVING_WAY = 1 / 6
+_GRACE_FRACTION = 1 / 6
 
 
 class CheckPassed(Exception):
     """A request that asked only for admission has come to where its data would be read."""
 
 
-class Body:
-    """Text first, which is all of a JSON body or the header of a binary one, and then data."""
+class RequestBody:
+    """A body is read as text, which is all of JSON or the header of safetensors, and then data."""
 
     def __init__(self, request: Request, settings: Settings, takes_binary: bool = True) -> None:
         headers = request.headers
@@ -42,9 +42,9 @@ class Body:
         self.is_binary = media_type == BINARY
         has_length = "content-length" in headers and "transfer-encoding" not in headers
         self._declared = int(headers["content-length"]) if has_length else None
-        self.owner: str = request.scope["visit"].owner
-        self.shares: list[Share] = []
-        """What the request keeps from others while its body comes."""
+        self.owner: str = request.scope["context"].owner
+        self.reservations: list[Reservation] = []
+        """The reservations that the request holds while its body comes."""
         self._is_check = CHECK_HEADER in headers
         self._settings = settings
         self._receive = request.receive
@@ -55,23 +55,23 @@ class Body:
         self._header_bytes = 0
         settings.require("max_body_bytes", self._declared or 0, "the body has {}")
 
-    async def read_text(self, make_room: Callable[[int], Awaitable[None]]) -> Text:
-        """`make_room` is told how much has come, before that is kept. A length that is only
-        announced gets no room, since announcing costs the sender nothing."""
+    async def read_text(self, on_received: Callable[[int], Awaitable[None]]) -> Text:
+        """Read the text, and tell `on_received` how much has come before keeping it. A length that
+        is only announced is not reported, since announcing costs the sender nothing."""
         text = bytearray()
         if self.is_binary:
             length = header_length(b"".join([each async for each in self.pieces(PREFIX_BYTES)]))
             subject = "the first 8 bytes of a safetensors body give its header's length, here {}"
             self._settings.require("max_header_bytes", length, subject)
             async for piece in self.pieces(length):
-                await make_room(len(text) + len(piece))
+                await on_received(len(text) + len(piece))
                 text += piece
             self._header_bytes = PREFIX_BYTES + length
             return text
         self._require_json(self._declared or 0)
         while await self._fill():
             self._require_json(self._received)
-            await make_room(self._received)
+            await on_received(self._received)
             text += self._take(len(self._pending))
         return text
 
@@ -104,7 +104,7 @@ class Body:
             yield piece
 
     async def finish(self) -> None:
-        """Comes before anything is run or stored."""
+        """Require the end of the body. Call this before anything is run or stored."""
         if self._is_check:
             raise CheckPassed
         if await self._fill():
@@ -157,7 +157,7 @@ class Body:
         return piece
 
     async def _fill(self) -> bool:
-        """Whether there is more."""
+        """Receive more of the body if none is pending. Returns whether there is more."""
         while not self._pending and self._has_more:
             message = await self._receive_in_time()
             if message["type"] != "http.request":
@@ -170,11 +170,13 @@ class Body:
         return bool(self._pending)
 
     async def _receive_in_time(self) -> Message:
-        """The patience is per MiB, so a trickle cannot hold memory."""
-        patience, clock = self._settings.max_stall_seconds, asyncio.get_running_loop().time
-        grace = self._settings.max_wait_seconds * _GIVING_WAY
-        while self._waited < patience:
-            if self._waited >= grace and any(share.is_in_the_way() for share in self.shares):
+        """The next message. The timeout is per MiB, so a trickle cannot hold memory."""
+        timeout, clock = self._settings.max_stall_seconds, asyncio.get_running_loop().time
+        grace = self._settings.max_wait_seconds * _GRACE_FRACTION
+        while self._waited < timeout:
+            if self._waited >= grace and any(
+                reservation.blocks_another_owner() for reservation in self.reservations
+            ):
                 raise DeadlineError(
                     f"less than 1 MiB of the body came in {grace:.3g} seconds, "
                     "while another owner waited for the memory that was reserved for it"
@@ -182,8 +184,8 @@ class Body:
             start = clock()
             try:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(min(patience - self._waited, grace)):
+                    async with asyncio.timeout(min(timeout - self._waited, grace)):
                         return await self._receive()
             finally:
                 self._waited += clock() - start
-        raise DeadlineError(f"less than 1 MiB of the body came in max_stall_seconds={patience:g}")
+        raise DeadlineError(f"less than 1 MiB of the body came in max_stall_seconds={timeout:g}")

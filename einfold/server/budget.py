@@ -16,91 +16,93 @@ class _Wait:
     amount: int
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     since: float = field(default_factory=monotonic)
-    overtakers: set["Share"] = field(default_factory=set)
-    """Those that went ahead because they fit beside this one."""
+    overtakers: set["Reservation"] = field(default_factory=set)
+    """The reservations that went ahead because they fit beside this one."""
 
 
 class Budget:
-    """Shared on the event loop. Whoever fits goes first, so that small requests are not held up
-    behind a large one, until the oldest waiter is overdue. Then room is kept for it."""
+    """A capacity that is shared on the event loop.
+
+    Whoever fits goes first, so that small requests are not held up behind a large one. Once the
+    oldest waiter is overdue, capacity is kept for it.
+    """
 
     def __init__(self, limit: str, capacity: int, light: int = 0) -> None:
-        """`limit` is the name of the setting that gave `capacity`. Shares of up to `light` may
-        always overtake."""
+        """`limit` names the setting that gave `capacity`. Amounts up to `light` always overtake."""
         self.limit = limit
         self.capacity = capacity
         self.used = 0
-        self.waiting: dict[Share, _Wait] = {}
+        self.waiting: dict[Reservation, _Wait] = {}
         self.light = light
         self._held_by_waiters = 0
 
-    async def resize(self, share: "Share", amount: int, patience: float | None) -> None:
-        if amount <= share.amount or (not self.waiting and self._fits(share, amount)):
-            return self.assign(share, amount)
-        wait = self.waiting[share] = _Wait(amount)
-        self._held_by_waiters += share.amount
+    async def resize(self, reservation: "Reservation", amount: int, timeout: float | None) -> None:
+        if amount <= reservation.amount or (not self.waiting and self._fits(reservation, amount)):
+            return self.assign(reservation, amount)
+        wait = self.waiting[reservation] = _Wait(amount)
+        self._held_by_waiters += reservation.amount
         self._grant()
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await wait.granted.wait()
         except TimeoutError:
             raise OverloadError(
-                f"other work took up {self.limit} for all of max_wait_seconds={patience:g}",
+                f"other work took up {self.limit} for all of max_wait_seconds={timeout:g}",
                 self.limit,
             ) from None
         finally:
-            if share in self.waiting:
-                self._end_wait(share)
+            if reservation in self.waiting:
+                self._end_wait(reservation)
                 self._grant()
 
-    def assign(self, share: "Share", amount: int) -> None:
-        """For an amount that is known to fit."""
-        self._hold(share, amount)
+    def assign(self, reservation: "Reservation", amount: int) -> None:
+        """Set a reservation to an amount that is known to fit."""
+        self._hold(reservation, amount)
         self._grant()
 
     def _grant(self) -> None:
-        for share, wait in list(self.waiting.items()):
-            if self._fits(share, wait.amount) and self._may_go(share, wait.amount):
-                self._end_wait(share)
-                self._hold(share, wait.amount)
+        for reservation, wait in list(self.waiting.items()):
+            if self._fits(reservation, wait.amount) and self._may_go(reservation, wait.amount):
+                self._end_wait(reservation)
+                self._hold(reservation, wait.amount)
                 wait.granted.set()
 
-    def _may_go(self, share: "Share", amount: int) -> bool:
+    def _may_go(self, reservation: "Reservation", amount: int) -> bool:
         oldest, wait = next(iter(self.waiting.items()))
         is_overdue = monotonic() - wait.since > _OVERTAKING_SECONDS
-        if share is oldest or amount <= self.light or not is_overdue:
+        if reservation is oldest or amount <= self.light or not is_overdue:
             return True
         # What would be left beside the oldest, once all who are not waiting have finished.
         spare = self.capacity - wait.amount - (self._held_by_waiters - oldest.amount)
         if spare < 0:  # It needs what other waiters hold, so those must be let finish.
-            return share.amount > 0
+            return reservation.amount > 0
         wait.overtakers = {each for each in wait.overtakers if each.amount}
         taken = sum(each.amount for each in wait.overtakers if each not in self.waiting)
-        if amount - share.amount > spare - taken:
+        if amount - reservation.amount > spare - taken:
             return False
-        wait.overtakers.add(share)
+        wait.overtakers.add(reservation)
         return True
 
-    def _fits(self, share: "Share", amount: int) -> bool:
-        return self.used + amount - share.amount <= self.capacity
+    def _fits(self, reservation: "Reservation", amount: int) -> bool:
+        return self.used + amount - reservation.amount <= self.capacity
 
-    def _hold(self, share: "Share", amount: int) -> None:
-        self.used += amount - share.amount
-        share.amount = amount
+    def _hold(self, reservation: "Reservation", amount: int) -> None:
+        self.used += amount - reservation.amount
+        reservation.amount = amount
 
-    def _end_wait(self, share: "Share") -> None:
-        del self.waiting[share]
-        self._held_by_waiters -= share.amount
+    def _end_wait(self, reservation: "Reservation") -> None:
+        del self.waiting[reservation]
+        self._held_by_waiters -= reservation.amount
 
 
-class Share:
+class Reservation:
     """One user's part of a budget, which is given back at the end of a `with` block."""
 
-    def __init__(self, budget: Budget, patience: float | None, owner: str = "") -> None:
-        """`patience` is the most seconds to wait each time the share grows."""
+    def __init__(self, budget: Budget, timeout: float | None, owner: str = "") -> None:
+        """`timeout` is the most seconds to wait each time the reservation grows."""
         self.owner = owner
         self._budget = budget
-        self._patience = patience
+        self._patience = timeout
         self.amount = 0
 
     def __enter__(self) -> Self:
@@ -112,8 +114,8 @@ class Share:
     async def resize(self, amount: int) -> None:
         await self._budget.resize(self, amount, self._patience)
 
-    def is_in_the_way(self) -> bool:
-        """Whether it is more than a light share of something that another owner waits for."""
+    def blocks_another_owner(self) -> bool:
+        """Whether this holds more than a light amount of a budget that another owner waits for."""
         return self.amount > self._budget.light and any(
             waiter.owner != self.owner for waiter in self._budget.waiting
         )

@@ -29,7 +29,7 @@ def connection_class(settings: Settings) -> type[asyncio.Protocol]:
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     class Connection(_Connection):
-        patience = settings.max_stall_seconds
+        timeout = settings.max_stall_seconds
         # Half of the descriptors stay free for files and for the connections that are at work.
         most_idle = min(descriptors // 2, _MOST_IDLE) if descriptors > 0 else _MOST_IDLE
         idle: ClassVar[dict[_Connection, float]] = {}
@@ -38,7 +38,9 @@ def connection_class(settings: Settings) -> type[asyncio.Protocol]:
 
 
 class _Connection(HttpToolsProtocol):
-    patience: ClassVar[float]
+    """Uvicorn's HTTP protocol, with bounds on a head's size and time and on unread replies."""
+
+    timeout: ClassVar[float]
     most_idle: ClassVar[int]
     idle: ClassVar[dict["_Connection", float]]
     """The connections with no open request, oldest first, and when their next head is due."""
@@ -49,8 +51,8 @@ class _Connection(HttpToolsProtocol):
         self._is_in_body = False
         self._head_bytes = 0
         self._unsent, self._sent_at = 0, self.loop.time()
-        self._timer = self.loop.call_later(self.patience / _CHECKS_PER_STALL, self._check)
-        self._await_head(self.loop.time() + self.patience)
+        self._timer = self.loop.call_later(self.timeout / _CHECKS_PER_STALL, self._check)
+        self._await_head(self.loop.time() + self.timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -61,7 +63,7 @@ class _Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        """Bytes count as a head's until the parser yields something, which bounds trailers too."""
+        """Parse the data. It counts as a head until the parser yields, which bounds trailers."""
         while data and not self.transport.is_closing():
             room = len(data) if self._is_in_body else _MOST_HEAD_BYTES - self._head_bytes
             piece, data = data[:room], data[room:]
@@ -70,7 +72,7 @@ class _Connection(HttpToolsProtocol):
             if self._head_bytes >= _MOST_HEAD_BYTES:
                 self._refuse_head()
         if not self._unanswered:  # What is left of a refused request's body must come by then too.
-            self._await_head(self.loop.time() + self.patience)
+            self._await_head(self.loop.time() + self.timeout)
 
     def on_headers_complete(self) -> None:
         self._head_bytes, self._is_in_body = 0, True
@@ -128,7 +130,7 @@ class _Connection(HttpToolsProtocol):
         if not (unsent and self._unsent) or unsent <= self._unsent - CHUNK_BYTES:
             self._unsent, self._sent_at = unsent, now
         self._unsent = max(self._unsent, unsent)
-        if now >= min(self._sent_at + self.patience, self.idle.get(self, inf)):
+        if now >= min(self._sent_at + self.timeout, self.idle.get(self, inf)):
             self.transport.abort()
         else:
-            self._timer = self.loop.call_later(self.patience / _CHECKS_PER_STALL, self._check)
+            self._timer = self.loop.call_later(self.timeout / _CHECKS_PER_STALL, self._check)

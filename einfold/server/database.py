@@ -13,7 +13,7 @@ from einfold.errors import StorageError
 from einfold.server import disk, recovery
 
 FORMAT_VERSION = 2
-"""Of the whole data directory: the tables, the JSON in them, and the files."""
+"""The version of the whole data directory: the tables, the JSON in them, and the files."""
 
 Statement: TypeAlias = tuple[Any, ...]
 """SQL, and then the values of its parameters."""
@@ -43,7 +43,7 @@ _SET_VERSION = f"PRAGMA user_version = {FORMAT_VERSION}"
 
 @contextmanager
 def explaining_start(directory: Path) -> Iterator[None]:
-    """Whatever is wrong with the data directory at start-up becomes one line that says so."""
+    """Turn whatever is wrong with the data directory at start-up into one line that says so."""
     try:
         yield
     except StorageError:
@@ -60,7 +60,7 @@ def explaining_start(directory: Path) -> Iterator[None]:
 
 
 class Database:
-    """Writes happen one at a time, in the order asked, and are on disk when they return."""
+    """The open database. Writes go one at a time, in order, and are on disk when they return."""
 
     def __init__(self, directory: Path) -> None:
         self._reserve = directory / "reserve"
@@ -92,11 +92,11 @@ class Database:
             self.close = opened.pop_all().close
 
     def read(self, query: str) -> Iterator[Any]:
-        """For start-up only. The rows come one at a time, since a job's may be large."""
+        """A query's rows, one at a time since a job's may be large. Use it only at start-up."""
         return self._connection.execute(query)
 
     async def fetch(self, query: str, *values: Any) -> Any:
-        """The first row."""
+        """The first row of a query."""
 
         def first_row() -> Any:
             with self._reporting("read"):
@@ -105,7 +105,7 @@ class Database:
         return await asyncio.get_running_loop().run_in_executor(self._thread, first_row)
 
     async def write(self, *statements: Statement, then: Callable[[], None] | None = None) -> None:
-        """One transaction. `then` follows it on its thread, even if this task is cancelled."""
+        """Commit one transaction. `then` follows on its thread, even if this task is cancelled."""
         await asyncio.get_running_loop().run_in_executor(
             self._thread, self._write, statements, then
         )

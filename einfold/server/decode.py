@@ -17,34 +17,34 @@ from einfold.schemas.names import checked_name
 from einfold.schemas.text import Text, array_from_flat, array_from_lists, read_json
 from einfold.server.programs import ProgramSpec, read_program, require_allowed
 from einfold.server.settings import Settings
-from einfold.server.spec import Spec
+from einfold.server.spec import ContractionSpec
 
 
-class Tensors(NamedTuple):
+class BodyTensors(NamedTuple):
     """The tensors that a request brings. They are numbered in this order."""
 
     streamed: list[Form]
-    """Those whose bytes are still to be read from the body."""
+    """The tensors whose bytes are still to be read from the body."""
     inline: list[HostArray]
-    """Those that were written in JSON."""
+    """The tensors that were written in JSON."""
 
     @property
     def forms(self) -> list[Form]:
         return self.streamed + list(map(form_of, self.inline))
 
 
-class Call(NamedTuple):
+class DecodedRequest(NamedTuple):
     """A request to contract, or to run a program."""
 
-    spec: Spec | ProgramSpec
-    """Still without forms: those of resident tensors are not known here."""
+    spec: ContractionSpec | ProgramSpec
+    """Its forms are still empty, since those of resident tensors are not known here."""
     operands: list[int | str]
     """Each is the number of one of `tensors`, or the name of a resident tensor."""
     into: str | None
-    tensors: Tensors
+    tensors: BodyTensors
 
 
-def decode_plan(text: Text, settings: Settings) -> Spec:
+def decode_plan(text: Text, settings: Settings) -> ContractionSpec:
     document = read_json(text, "the body", settings.max_nesting)
     request = models.validate(models.PlanRequest, document, "the request")
     count = len(request.shapes)
@@ -59,8 +59,10 @@ def decode_plan(text: Text, settings: Settings) -> Spec:
     return spec._replace(forms=tuple(forms))
 
 
-def decode_call(text: Text, settings: Settings, is_binary: bool, model: type[BaseModel]) -> Call:
-    """`text` is a JSON body, or the header of a binary one."""
+def decode_call(
+    text: Text, settings: Settings, is_binary: bool, model: type[BaseModel]
+) -> DecodedRequest:
+    """The request in `text`, which is a JSON body or the header of a binary one."""
     attached: dict[str, Form] = {}
     if is_binary:
         attached, document = read_header(text, settings.max_nesting)
@@ -71,7 +73,7 @@ def decode_call(text: Text, settings: Settings, is_binary: bool, model: type[Bas
     if model is models.JobRequest and isinstance(document, dict) and "program" in document:
         model = models.ProgramRequest
     request: Any = models.validate(model, document, "the request")
-    spec: Spec | ProgramSpec
+    spec: ContractionSpec | ProgramSpec
     count = len(request.operands)
     if model is models.ProgramRequest:
         spec, constants = read_program(request.program, count, request.model_extra, settings)
@@ -97,19 +99,19 @@ def decode_call(text: Text, settings: Settings, is_binary: bool, model: type[Bas
         operands.append(len(attached) + len(inline))
         inline.append(constant)
     into = getattr(request, "into", None) if model is models.EinsumRequest else None
-    tensors = Tensors(list(attached.values()), inline)
-    return Call(spec, operands, None if into is None else checked_name(into), tensors)
+    tensors = BodyTensors(list(attached.values()), inline)
+    return DecodedRequest(spec, operands, None if into is None else checked_name(into), tensors)
 
 
-def decode_tensor(text: Text, settings: Settings, is_binary: bool) -> Tensors:
+def decode_tensor(text: Text, settings: Settings, is_binary: bool) -> BodyTensors:
     """The one tensor of an upload."""
     if not is_binary:
         document = read_json(text, "the body", settings.max_nesting)
-        return Tensors([], [_read_array(document, "the tensor")])
+        return BodyTensors([], [_read_array(document, "the tensor")])
     forms = read_header(text, settings.max_nesting).forms
     if len(forms) != 1:
         raise RequestError(f"the body must hold one tensor, not {len(forms)}")
-    return Tensors(list(forms.values()), [])
+    return BodyTensors(list(forms.values()), [])
 
 
 def _read_array(operand: Any, owner: str, dtype_of_lists: DType | None = None) -> HostArray:
@@ -122,8 +124,8 @@ def _read_array(operand: Any, owner: str, dtype_of_lists: DType | None = None) -
 
 def _read_spec(
     request: models.PlanRequest | models.JobRequest, count: int, settings: Settings
-) -> Spec:
-    """The checks come in the order of a local call's."""
+) -> ContractionSpec:
+    """The spec without its forms. The checks come in the order of a local call's."""
     settings.require("max_operands", count, "the request has {} operands")
     equation = _read_equation(request.equation, count, settings)
     options = read_options_and_strategy(request.model_extra or {})
@@ -133,7 +135,7 @@ def _read_spec(
     options = options._replace(backend=backend)
     require_allowed(options._asdict(), count, settings)
     dtype = None if request.dtype is None else wire_dtype(request.dtype)
-    return Spec(equation, (), dtype, options)
+    return ContractionSpec(equation, (), dtype, options)
 
 
 def _read_equation(

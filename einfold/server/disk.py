@@ -21,7 +21,7 @@ open_private = partial(os.open, mode=0o600)
 """An `opener` for `open`. Only the server's user can read a file that it creates."""
 
 
-class Record(NamedTuple):
+class FileRecord(NamedTuple):
     """What the database says of a file. Every read compares the file with it."""
 
     path: Path
@@ -29,7 +29,7 @@ class Record(NamedTuple):
     checksum: int
     """The CRC-32 of the whole file."""
     form: Form | None
-    """Of a resident tensor. The database has none for a job's own files."""
+    """The form of a resident tensor. The database has none for a job's own files."""
 
 
 @contextmanager
@@ -69,8 +69,8 @@ def sync_directory(path: Path) -> None:
 
 
 def append(path: Path, chunks: Iterable[Chunk], is_last: bool, checksum: int = 0) -> int:
-    """Takes the file's checksum so far, and returns the new one. After the last chunks, the file
-    and its name would survive a power cut."""
+    """Append the chunks, and return the file's checksum, given the one so far. After the last
+    chunks, the file and its name would survive a power cut."""
     with _reporting("write to"):
         with open(path, "ab", opener=open_private) as file:
             for chunk in chunks:
@@ -100,7 +100,7 @@ def is_cut_short(path: Path) -> bool:
     return forms is None or size < len(header) + sum(form.nbytes for form in forms)
 
 
-def load(record: Record) -> list[HostArray]:
+def load(record: FileRecord) -> list[HostArray]:
     """Every tensor of a file, each read straight into its array."""
     with _reporting("read"), record.path.open("rb") as file:
         header, forms = _checked_header(file, record)
@@ -113,7 +113,7 @@ def load(record: Record) -> list[HostArray]:
     return list(map(clean_bools, arrays))
 
 
-def chunks(record: Record) -> Iterator[bytes]:
+def chunks(record: FileRecord) -> Iterator[bytes]:
     """A file's bytes. If it is damaged, an error comes before the last chunk does."""
     with _reporting("read"), record.path.open("rb") as file:
         _checked_header(file, record)
@@ -127,7 +127,7 @@ def chunks(record: Record) -> Iterator[bytes]:
             yield chunk
 
 
-def verify(record: Record) -> None:
+def verify(record: FileRecord) -> None:
     for _ in chunks(record):
         pass
 
@@ -143,7 +143,7 @@ def _read_header(file: IO[bytes], size: int) -> tuple[bytes, list[Form] | None]:
         return prefix + text, None
 
 
-def _checked_header(file: IO[bytes], record: Record) -> tuple[bytes, list[Form]]:
+def _checked_header(file: IO[bytes], record: FileRecord) -> tuple[bytes, list[Form]]:
     size = os.fstat(file.fileno()).st_size
     if size != record.nbytes:
         raise _damaged(record, f"it has {size:,} bytes, not {record.nbytes:,}")
@@ -155,10 +155,10 @@ def _checked_header(file: IO[bytes], record: Record) -> tuple[bytes, list[Form]]
     return header, forms
 
 
-def _require_checksum(record: Record, checksum: int) -> None:
+def _require_checksum(record: FileRecord, checksum: int) -> None:
     if checksum != record.checksum:
         raise _damaged(record, "its checksum is not the one that it was written with")
 
 
-def _damaged(record: Record, cause: str) -> StorageError:
+def _damaged(record: FileRecord, cause: str) -> StorageError:
     return StorageError(f"the server's file {record.path.name} is damaged: {cause}")

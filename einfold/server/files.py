@@ -31,15 +31,15 @@ _BYTES_PER_WRITE = 4 * CHUNK_BYTES
 
 @dataclass(eq=False)
 class File:
-    """A `with` block gives up, at its end, a hold that was taken before it."""
+    """A file with a count of its holds. The end of a `with` block gives up one hold."""
 
     path: Path
-    """Where it is now. Its suffix changes once the database records it."""
+    """The file's place now. Its suffix changes once the database records it."""
     owner: str
     nbytes: int
     checksum: int = 0
     form: Form | None = None
-    """If it is a resident tensor's."""
+    """The form of the resident tensor that it holds, if it holds one."""
     is_new: bool = True
     """Whether the database has yet to record it."""
     has_failed: bool = False
@@ -49,12 +49,12 @@ class File:
 
     @property
     def name(self) -> str:
-        """As the database has it."""
+        """The file's name in the database."""
         return self.path.stem + FINISHED
 
     @property
-    def record(self) -> disk.Record:
-        return disk.Record(self.path, self.nbytes, self.checksum, self.form)
+    def record(self) -> disk.FileRecord:
+        return disk.FileRecord(self.path, self.nbytes, self.checksum, self.form)
 
     def hold(self) -> Self:
         self.holds += 1
@@ -107,17 +107,17 @@ class Files:
         self._directory.mkdir(mode=0o700, exist_ok=True)
         self._database = database
         self._files: dict[str, File] = {}
-        self._unadopted: dict[str, int] = dict(database.read("SELECT name, checksum FROM files"))
+        self._unrestored: dict[str, int] = dict(database.read("SELECT name, checksum FROM files"))
         self._removed: deque[str] = deque()  # Their rows go with the next commit.
 
-    def allot(self, owner: str, nbytes: int, replacing: File | None = None) -> File:
-        """Room for a new file, held once, if the owner's limits and the disk allow."""
+    def allocate(self, owner: str, nbytes: int, replacing: File | None = None) -> File:
+        """A new file, held once, if the owner's limits and the disk have space for it."""
         total = self.bytes_of[owner] + nbytes - (replacing.nbytes if replacing else 0)
         count = self._count_of[owner] + (replacing is None)
         self._settings.require("max_storage_bytes", total, "your tensors and jobs would take {}")
         self._settings.require("max_stored_files", count, "your tensors and jobs would be {} files")
         self.require_space(nbytes)
-        return self._enter(File(self._directory / (uuid4().hex + UNFINISHED), owner, nbytes))
+        return self._register(File(self._directory / (uuid4().hex + UNFINISHED), owner, nbytes))
 
     async def commit(self, statement: Statement, written: Sequence[File] = ()) -> None:
         """Change the database, and in the same transaction record the new files `written`."""
@@ -138,14 +138,14 @@ class Files:
         if nbytes >= free:
             raise StorageError(f"the server's disk is full: it has {format_bytes(free)} free")
 
-    def adopt(
+    def restore(
         self, name: str, owner: str, nbytes: int | None = None, is_written: bool = True
     ) -> File:
         """At start-up, hold a file that the database names."""
         if name in self._files:
             return self._files[name].hold()
         path = self._directory / name
-        file = File(path.with_suffix(UNFINISHED), owner, 0, self._unadopted.pop(name, 0))
+        file = File(path.with_suffix(UNFINISHED), owner, 0, self._unrestored.pop(name, 0))
         if is_written and file.path.exists():  # The server stopped before it could rename it.
             _finish([file])
         elif is_written:
@@ -153,18 +153,18 @@ class Files:
         if nbytes is None:
             nbytes = file.path.stat().st_size if file.path.exists() else 0
         file.nbytes = nbytes
-        return self._enter(file)
+        return self._register(file)
 
-    def sweep(self) -> None:
-        """Once all are adopted, finish the deletions, and remove what was never written whole."""
+    def remove_unused(self) -> None:
+        """Finish deletions, and remove unfinished files. Call it after every `restore`."""
         for path in self._directory.glob(STEM_PATTERN + UNFINISHED):
             file = self._files.get(path.stem + FINISHED)
             if file is None or file.is_new:
                 path.unlink()
-        self._unlink([self._directory / name for name in self._unadopted])
-        self._unadopted.clear()
+        self._unlink([self._directory / name for name in self._unrestored])
+        self._unrestored.clear()
 
-    def _enter(self, file: File) -> File:
+    def _register(self, file: File) -> File:
         self.bytes_of[file.owner] += file.nbytes
         self._count_of[file.owner] += 1
         self._files[file.name] = file
@@ -178,8 +178,8 @@ class Files:
         asyncio.get_running_loop().run_in_executor(None, self._unlink, [file.path])
 
     def _unlink(self, paths: Sequence[Path]) -> None:
-        """A file's row stays until the file cannot come back, or start-up would be refused."""
-        with suppress(OSError):  # The next sweep tries again.
+        """Remove files, and let their rows go only once a power cut cannot bring them back."""
+        with suppress(OSError):  # The next start-up tries again.
             for path in paths:
                 path.unlink(missing_ok=True)
             disk.sync_directory(self._directory)

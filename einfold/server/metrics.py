@@ -12,6 +12,8 @@ _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics:
+    """The server's registry of counters and gauges."""
+
     def __init__(self, service: Service) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -28,12 +30,12 @@ class Metrics:
         self.refusals = counter("refusals", "Requests that were past a limit.", ["limit"])
         self.open_requests = gauge("open_requests", "Requests that are being handled.")
 
-        memory, slots = service.engine.memory, service.engine.slots
+        memory, slots = service.scheduler.memory, service.scheduler.slots
         for name, meaning, read in (
             (
                 "memory_bytes",
                 "Reserved by requests and jobs, or taken by text that is not decoded yet.",
-                lambda: memory.used + service.engine.text_bytes,
+                lambda: memory.used + service.scheduler.text_bytes,
             ),
             ("memory_limit_bytes", "max_memory_bytes.", lambda: memory.capacity),
             (

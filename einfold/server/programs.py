@@ -35,14 +35,14 @@ _REPORTS = 100  # Of a job's progress. Each waits for the GPU.
 
 
 class ProgramSpec(NamedTuple):
-    """Hashable, so that it keys the cache of costs."""
+    """A program without its data. It is hashable, so that it keys the cache of costs."""
 
     graph: Graph
     results: Nest
     forms: tuple[Form, ...]
-    """Of the operands, and then of the constants."""
+    """The forms of the operands, and then of the constants."""
     options: ByLabel
-    """With a backend that is not `"auto"`."""
+    """The options for all its einsums, with a backend that is not `"auto"`."""
 
 
 class ProgramCost(NamedTuple):
@@ -53,14 +53,14 @@ class ProgramCost(NamedTuple):
     """The multiply-adds up to and including each step."""
     multiply_adds: int
     peak_bytes: int
-    """Beyond the operands and the outputs."""
+    """The working memory, beyond the operands and the outputs."""
     outputs: tuple[Form, ...]
 
 
 def read_program(
     document: Mapping[str, Any], count: int, given: Mapping[str, Any], settings: Settings
 ) -> tuple[ProgramSpec, Sequence[HostArray]]:
-    """Also returns its constants. `count` is the number of the request's operands."""
+    """A checked program and its constants. `count` is the number of the request's operands."""
     length = len(steps) if isinstance(steps := document.get("steps"), list) else 0
     settings.require("max_program_steps", length, "the program has {} steps")
     text = json.dumps(document) if length <= _LONG_STEPS else ""
@@ -86,7 +86,7 @@ def read_program(
 
 @cached(4 * MIB, lambda stored, text: len(text) + footprint(stored))
 def _checked(text: str) -> Stored:
-    """Programs repeat, and checking one takes longer than running it on small operands."""
+    """The program in `text`. It is cached, since checking takes longer than a small run does."""
     return from_document(json.loads(text))
 
 
@@ -107,7 +107,7 @@ def require_allowed(options: Mapping[str, Any], count: int, settings: Settings) 
         raise DeviceError(f"backend 'cuda' is off: this server has --backend {settings.backend}")
 
 
-def assess_program(spec: ProgramSpec) -> ProgramCost:
+def program_cost(spec: ProgramSpec) -> ProgramCost:
     for position, (given, form) in enumerate(zip(spec.forms, spec.graph.inputs)):
         require_form(form_of(given), form, position)
     graph = planned(spec.graph, plan_tree, spec.options)
@@ -122,7 +122,7 @@ def run_program(
     operands: Sequence[Array],
     after_step: Callable[[int], None] | None = None,
 ) -> list[HostArray]:
-    """Run the graph of `assess_program`. The operands may be on the host or the device."""
+    """Run the graph of `program_cost`. The operands may be on the host or the device."""
     device = device_for(backend)
     with current(device):
         placed = [move(operand, device) for operand in operands]

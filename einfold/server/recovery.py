@@ -24,13 +24,13 @@ _Read = Callable[[str], Iterator[Any]]
 
 def require_recorded(directory: Path, recorded: Set[str]) -> None:
     """Refuse to start if there is a finished file that is not among those `recorded`."""
-    strays, listing = _strays(directory, recorded), directory / "unrecorded.txt"
-    if not strays:
+    paths, listing = _unrecorded(directory, recorded), directory / "unrecorded.txt"
+    if not paths:
         return listing.unlink(missing_ok=True)
     with open(listing, "w", opener=disk.open_private) as file:
-        file.writelines(f"{path.absolute()}\n" for path in strays)
+        file.writelines(f"{path.absolute()}\n" for path in paths)
     raise StorageError(
-        f"{directory / 'einfold.sqlite'} has no record of {len(strays):,} file(s) in "
+        f"{directory / 'einfold.sqlite'} has no record of {len(paths):,} file(s) in "
         f"{directory / FILES}, so it is missing, empty or out of date, as when einfold.sqlite-wal "
         "is lost. Nothing was deleted. Restore the database from a backup, or start without those "
         f"files by moving them elsewhere: {listing} lists them, and each is a safetensors file"
@@ -44,7 +44,7 @@ def set_aside_leftovers(directory: Path, read: _Read, has_log: bool) -> None:
     was killed and its `-wal` log is still there, or else if the file is plainly unfinished.
     """
     named, unfinished = _named_files(read)
-    for path in _strays(directory, named):
+    for path in _unrecorded(directory, named):
         if has_log or path.name in unfinished or disk.is_cut_short(path):
             (aside := directory / "unclaimed").mkdir(mode=0o700, exist_ok=True)
             disk.make_private(path)
@@ -54,14 +54,15 @@ def set_aside_leftovers(directory: Path, read: _Read, has_log: bool) -> None:
 
 
 def missing_checksums(directory: Path, read: _Read, recorded: Set[str]) -> dict[str, int]:
-    """Of the files that version 1 wrote. One that was absent at the upgrade may come later."""
-    strays = _strays(directory, recorded)
-    require_recorded(directory, recorded | _named_files(read)[0] if strays else recorded)
-    if strays:
-        _log.info("taking checksums of files", extra={"fields": {"files": len(strays)}})
-    for path in strays:
+    """The checksums of the files that version 1 wrote, by name. A file that was absent at the
+    upgrade gets its checksum at the first start after it is restored."""
+    paths = _unrecorded(directory, recorded)
+    require_recorded(directory, recorded | _named_files(read)[0] if paths else recorded)
+    if paths:
+        _log.info("taking checksums of files", extra={"fields": {"files": len(paths)}})
+    for path in paths:
         disk.make_private(path)
-    return {path.name: disk.checksum_of(path) for path in strays}
+    return {path.name: disk.checksum_of(path) for path in paths}
 
 
 def _named_files(read: _Read) -> tuple[set[str], set[str]]:
@@ -74,6 +75,6 @@ def _named_files(read: _Read) -> tuple[set[str], set[str]]:
     return named, unfinished
 
 
-def _strays(directory: Path, recorded: Set[str]) -> list[Path]:
+def _unrecorded(directory: Path, recorded: Set[str]) -> list[Path]:
     paths = (directory / FILES).glob(STEM_PATTERN + FINISHED)
     return sorted(path for path in paths if path.name not in recorded)

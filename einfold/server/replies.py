@@ -24,7 +24,7 @@ _CHECKED_FIRST_BYTES = 32 * 2**20  # Reading and summing this takes about 15 ms.
 
 
 def wants_binary(request: Request, otherwise: bool) -> bool:
-    """The format that the Accept header names, if it names just one of the two."""
+    """Whether to reply in safetensors. The Accept header decides, if it names just one format."""
     accepted = request.headers.get("accept", "").lower()
     return otherwise if (BINARY in accepted) == (JSON in accepted) else BINARY in accepted
 
@@ -80,8 +80,8 @@ def _encoded_reply(encoded: Encoded) -> Response:
 
 
 async def file_reply(file: File) -> Response:
-    """Damage is refused before the reply begins. A large file is not read twice for that: its
-    reply is cut off before the end, and the client's next try is told why."""
+    """A stored file, whose damage is refused before the reply begins. A large file is not read
+    twice for that: its reply is cut off before the end, and the client's next try is told why."""
     if file.nbytes <= _CHECKED_FIRST_BYTES or file.has_failed:
         await asyncio.to_thread(disk.verify, file.record)
     reading = disk.chunks(file.record)

@@ -25,7 +25,7 @@ _LARGER_THAN_ANY_PIECE = 16 * 2**20
 
 
 class _JsonLines(logging.Formatter):
-    """JSON escapes whatever a request put in a field, so no request can forge a line."""
+    """Formats a record as JSON, which escapes a request's text, so no request can forge a line."""
 
     def format(self, record: logging.LogRecord) -> str:
         line = {
@@ -40,14 +40,13 @@ class _JsonLines(logging.Formatter):
 
 
 def keep_heap_warm() -> None:
-    """glibc returns free memory to the system, and faults it in again, for every piece of a body,
-    which takes two thirds of an upload's time. Freeing one larger block raises its threshold."""
+    """Stop glibc from returning and faulting in memory for every piece of a body, which takes two
+    thirds of an upload's time. Freeing one larger block raises its threshold for that."""
     bytes(_LARGER_THAN_ANY_PIECE)
 
 
 def serve(settings: Settings) -> None:
-    """Until SIGINT or SIGTERM. Then open requests get `shutdown_seconds` to finish,
-    and the process ends."""
+    """Serve until SIGINT or SIGTERM, give open requests `shutdown_seconds`, and end the process."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     keep_heap_warm()
     handler = logging.StreamHandler()

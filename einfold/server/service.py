@@ -25,38 +25,40 @@ from einfold.schemas.forms import Chunk, HostArray, chunks_of
 from einfold.schemas.models import EinsumRequest, JobRequest, ProgramRequest
 from einfold.schemas.programs import outputs_header
 from einfold.server import decode, disk
-from einfold.server.body import Body
-from einfold.server.budget import Share
+from einfold.server.body import RequestBody
+from einfold.server.budget import Reservation
 from einfold.server.database import Database, explaining_start
-from einfold.server.engine import Engine
 from einfold.server.files import File, Files
-from einfold.server.jobs import Job, Jobs, Status
+from einfold.server.jobs import JobRecord, Jobs, JobStatus
 from einfold.server.programs import ProgramSpec, describe_program
+from einfold.server.scheduler import Scheduler
 from einfold.server.settings import Settings, fit_to_machine
 from einfold.server.spec import plan_as_json
 from einfold.server.stages import is_worth_staging
-from einfold.server.tensors import Cache, Stored, Tensors
-from einfold.server.work import Work, describe_work
+from einfold.server.tensors import ResidentTensor, ResidentTensors, TensorCache
+from einfold.server.work import JobWork, describe_work
 
 
 @dataclass
-class Visit:
+class RequestContext:
     """What belongs to one request."""
 
     owner: str
     held: ExitStack
-    """Memory and files, which are let go once the reply is sent."""
+    """The reservations and files that are let go once the reply is sent."""
     may_have_committed: bool = False
-    """Set before a write that lasts, which goes through even if the request is then cancelled."""
+    """Whether a lasting write has begun, which goes through even if the request is cancelled."""
 
 
 class _Admitted(NamedTuple):
-    call: decode.Call
+    """A request that is decoded and planned, and whose data is still to be read."""
+
+    call: decode.DecodedRequest
     spec: Any
     cost: Any
-    """A `Spec` and its `Cost`, or a `ProgramSpec` and its `ProgramCost`."""
-    resident: dict[str, Stored]
-    memory: Share
+    """A `ContractionSpec` and its `ContractionCost`, or a `ProgramSpec` and its `ProgramCost`."""
+    resident: dict[str, ResidentTensor]
+    memory: Reservation
 
 
 class Service:
@@ -67,67 +69,73 @@ class Service:
         self.settings = settings = fit_to_machine(settings, backend.capacity)
         self.device = backend.device
         self.database = Database(settings.data_dir)
-        self.engine = Engine(settings)
-        self.cache = Cache(settings.max_cache_bytes, backend.device)
+        self.scheduler = Scheduler(settings)
+        self.cache = TensorCache(settings.max_cache_bytes, backend.device)
         with explaining_start(settings.data_dir), ExitStack() as on_failure:
             on_failure.callback(self.database.close)
             self.files = Files(settings, self.database)
-            self.tensors = Tensors(self.database, self.files)
-            self.jobs = Jobs(settings, self.database, self.files, self.engine.memory)
-            self.files.sweep()
+            self.tensors = ResidentTensors(self.database, self.files)
+            self.jobs = Jobs(settings, self.database, self.files, self.scheduler.memory)
+            self.files.remove_unused()
             on_failure.pop_all()
 
     async def close(self) -> None:
         await self.jobs.close()
-        self.engine.close()
+        self.scheduler.close()
         self.database.close()
 
-    async def plan(self, body: Body) -> bytes:
-        with self.engine.share(self.engine.memory, body.owner) as memory:
-            spec = await self.engine.decode(body, memory, decode.decode_plan)
+    async def plan(self, body: RequestBody) -> bytes:
+        with self.scheduler.reservation(self.scheduler.memory, body.owner) as memory:
+            spec = await self.scheduler.decode(body, memory, decode.decode_plan)
             await _keep_only(memory, 0, spec)
-            return await self.engine.search(plan_as_json, spec, body)
+            return await self.scheduler.search(plan_as_json, spec, body)
 
     async def contract(
-        self, visit: Visit, body: Body, has_left: Callable[[], Awaitable[bool]]
-    ) -> HostArray | Stored:
-        """The result, or where it was stored. `has_left` says if the client has given up."""
-        admitted = await self._admit(visit, body, EinsumRequest)
+        self,
+        context: RequestContext,
+        body: RequestBody,
+        is_disconnected: Callable[[], Awaitable[bool]],
+    ) -> HostArray | ResidentTensor:
+        """The result, or the resident tensor that it was stored as."""
+        admitted = await self._admit(context, body, EinsumRequest)
         call, spec, cost, _, _ = admitted
         needed = self._needed_now(admitted, cost.result)
-        target = None if call.into is None else self._allot(visit, call.into, cost.result)
-        operands = await self._operands(visit, body, admitted, needed)
-        result = await self.engine.contract(spec, cost, operands, has_left)
+        target = None if call.into is None else self._allocate(context, call.into, cost.result)
+        operands = await self._operands(context, body, admitted, needed)
+        result = await self.scheduler.contract(spec, cost, operands, is_disconnected)
         if target is None:
             return result
         await _write(target.file, sole_header("tensor", target.form), body, [], [result])
-        visit.may_have_committed = True
+        context.may_have_committed = True
         await self.tensors.assign(target)
         return target
 
     async def run_program(
-        self, visit: Visit, body: Body, has_left: Callable[[], Awaitable[bool]]
+        self,
+        context: RequestContext,
+        body: RequestBody,
+        is_disconnected: Callable[[], Awaitable[bool]],
     ) -> tuple[list[HostArray], Nest]:
         """The outputs, and how they nest."""
-        admitted = await self._admit(visit, body, ProgramRequest)
+        admitted = await self._admit(context, body, ProgramRequest)
         _, spec, cost, _, _ = admitted
         needed = self._needed_now(admitted, *cost.outputs)
-        operands = await self._operands(visit, body, admitted, needed)
-        return await self.engine.run_program(spec, cost, operands, has_left), spec.results
+        operands = await self._operands(context, body, admitted, needed)
+        return await self.scheduler.run_program(spec, cost, operands, is_disconnected), spec.results
 
-    async def put(self, visit: Visit, body: Body, name: str) -> Stored:
-        memory = self._memory(visit)
-        tensors = await self.engine.decode(body, memory, decode.decode_tensor, body.is_binary)
-        await self._settle(body, tensors, memory)
-        target = self._allot(visit, name, tensors.forms[0])
+    async def put(self, context: RequestContext, body: RequestBody, name: str) -> ResidentTensor:
+        memory = self._memory(context)
+        tensors = await self.scheduler.decode(body, memory, decode.decode_tensor, body.is_binary)
+        await self._check_decoded(body, tensors, memory)
+        target = self._allocate(context, name, tensors.forms[0])
         await _write(target.file, sole_header("tensor", target.form), body, *tensors)
-        visit.may_have_committed = True
+        context.may_have_committed = True
         await self.tensors.assign(target)
         return target
 
-    async def submit(self, visit: Visit, body: Body) -> Job:
-        self.jobs.require_room(visit.owner)
-        call, spec, cost, resident, _ = await self._admit(visit, body, JobRequest)
+    async def submit(self, context: RequestContext, body: RequestBody) -> JobRecord:
+        self.jobs.require_queue_place(context.owner)
+        call, spec, cost, resident, _ = await self._admit(context, body, JobRequest)
         subject = "the plan has {} multiply-adds"
         self.settings.require("max_job_multiply_adds", cost.multiply_adds, subject)
         forms = call.tensors.forms
@@ -136,19 +144,21 @@ class Service:
         outputs = cost.outputs if is_program else [cost.result]
         slice_count = 1 if is_program else cost.slice_count
         remote_bytes = cost.peak_bytes if self.settings.cluster and slice_count > 1 else 0
-        needed = self.engine.memory_needed(operand_bytes, cost.peak_bytes - remote_bytes, *outputs)
+        needed = self.scheduler.memory_needed(
+            operand_bytes, cost.peak_bytes - remote_bytes, *outputs
+        )
 
-        def allot(nbytes: int) -> File:
-            return visit.held.enter_context(self.files.allot(visit.owner, nbytes))
+        def allocate(nbytes: int) -> File:
+            return context.held.enter_context(self.files.allocate(context.owner, nbytes))
 
         header = (
             outputs_header(outputs, spec.results) if is_program else sole_header("result", *outputs)
         )
-        result = allot(len(header) + _bytes(outputs))
+        result = allocate(len(header) + _bytes(outputs))
         inputs = [each.file for each in resident.values()]
         if forms:
             header = write_header({str(number): form for number, form in enumerate(forms)}, {})
-            inputs.append(allot(len(header) + _bytes(forms)))
+            inputs.append(allocate(len(header) + _bytes(forms)))
             await _write(inputs[-1], header, body, *call.tensors)
         await body.finish()
         operands = [
@@ -159,43 +169,45 @@ class Service:
         named = dict(operands)
         inputs = [file for file in inputs if file.name in named]
         if is_program:
-            work = Work(
+            work = JobWork(
                 "", None, spec.options, operands, needed, False, describe_program(spec, cost)
             )
         else:
-            in_stages = is_worth_staging(spec, cost, self.engine.memory.capacity - needed)
+            in_stages = is_worth_staging(spec, cost, self.scheduler.memory.capacity - needed)
             needed += cost.intermediate_bytes * in_stages
             work = describe_work(spec, cost.order, operands, needed, in_stages)
             work = work._replace(remote_bytes=remote_bytes)
         order = work.options.get("order", "C")
-        status = Status(result.name, result.nbytes, order, body.is_binary)
+        status = JobStatus(result.name, result.nbytes, order, body.is_binary)
         status.is_program, status.slice_count = is_program, slice_count
-        job = Job(uuid4().hex, visit.owner, status, result, inputs)
-        visit.may_have_committed = True
+        job = JobRecord(uuid4().hex, context.owner, status, result, inputs)
+        context.may_have_committed = True
         await self.jobs.accept(job, work)
         return job
 
-    async def load(self, visit: Visit, file: File) -> list[HostArray]:
-        """A stored tensor, or what a job made, for a reply in JSON."""
+    async def load(self, context: RequestContext, file: File) -> list[HostArray]:
+        """A resident tensor, or a job's results, for a reply in JSON."""
         self.settings.require("max_memory_bytes", file.nbytes, "the tensor takes {}")
-        await self._memory(visit).resize(file.nbytes)
+        await self._memory(context).resize(file.nbytes)
         return await asyncio.to_thread(disk.load, file.record)
 
-    async def _admit(self, visit: Visit, body: Body, model: type[BaseModel]) -> _Admitted:
+    async def _admit(
+        self, context: RequestContext, body: RequestBody, model: type[BaseModel]
+    ) -> _Admitted:
         """Decode and plan. The resident operands are held at the values that they have now."""
-        memory = self._memory(visit)
-        call = await self.engine.decode(body, memory, decode.decode_call, body.is_binary, model)
-        await self._settle(body, call.tensors, memory, call.spec)
+        memory = self._memory(context)
+        call = await self.scheduler.decode(body, memory, decode.decode_call, body.is_binary, model)
+        await self._check_decoded(body, call.tensors, memory, call.spec)
         resident = {
-            n: self.tensors.get(visit.owner, n) for n in call.operands if isinstance(n, str)
+            n: self.tensors.get(context.owner, n) for n in call.operands if isinstance(n, str)
         }
-        for stored in resident.values():
-            visit.held.enter_context(stored.file.hold())
+        for tensor in resident.values():
+            context.held.enter_context(tensor.file.hold())
         forms = call.tensors.forms
         spec = call.spec._replace(
             forms=tuple(resident[n].form if isinstance(n, str) else forms[n] for n in call.operands)
         )
-        return _Admitted(call, spec, await self.engine.cost(spec, body), resident, memory)
+        return _Admitted(call, spec, await self.scheduler.cost(spec, body), resident, memory)
 
     def _needed_now(self, admitted: _Admitted, *results: Form) -> int:
         """The memory for a request, apart from its resident operands. Only what an idle server
@@ -205,16 +217,16 @@ class Service:
         self.settings.require("max_multiply_adds", cost.multiply_adds, subject, advice)
         overflow = self.cache.overflow(resident.values())
         operand_bytes = _bytes(call.tensors.forms) + overflow
-        return self.engine.memory_needed(operand_bytes, cost.peak_bytes, *results) - overflow
+        return self.scheduler.memory_needed(operand_bytes, cost.peak_bytes, *results) - overflow
 
     async def _operands(
-        self, visit: Visit, body: Body, admitted: _Admitted, needed: int
+        self, context: RequestContext, body: RequestBody, admitted: _Admitted, needed: int
     ) -> list[Array]:
-        """Reserve the memory, and then read them."""
+        """Reserve the memory that is `needed`, and then read the operands."""
         call, _, _, resident, memory = admitted
-        copies = visit.held.enter_context(self.cache.use(resident.values())) if resident else {}
-        needed += _bytes([c.stored.form for c in copies.values() if not c.is_cached])
-        if needed > self.engine.memory.capacity:
+        copies = context.held.enter_context(self.cache.use(resident.values())) if resident else {}
+        needed += _bytes([c.tensor.form for c in copies.values() if not c.is_cached])
+        if needed > self.scheduler.memory.capacity:
             raise OverloadError(
                 "other requests are using the part of max_cache_bytes that the resident operands "
                 "need, and they do not fit max_memory_bytes",
@@ -225,35 +237,37 @@ class Service:
         arrays = [await body.read_array(form) for form in call.tensors.streamed]
         await body.finish()
         arrays += call.tensors.inline
-        loaded = {name: await copy.array() for name, copy in copies.items()}
+        loaded = {name: await each.array() for name, each in copies.items()}
         return [loaded[n] if isinstance(n, str) else arrays[n] for n in call.operands]
 
-    async def _settle(
-        self, body: Body, tensors: decode.Tensors, memory: Share, spec: Any = None
+    async def _check_decoded(
+        self, body: RequestBody, tensors: decode.BodyTensors, memory: Reservation, spec: Any = None
     ) -> None:
         body.expect(tensors.streamed)
         nbytes = sum(array.nbytes for array in tensors.inline)
         self.settings.require("max_memory_bytes", nbytes, "the tensors in the JSON take {}")
         await _keep_only(memory, nbytes, spec)
 
-    def _memory(self, visit: Visit) -> Share:
-        return visit.held.enter_context(self.engine.share(self.engine.memory, visit.owner))
+    def _memory(self, context: RequestContext) -> Reservation:
+        return context.held.enter_context(
+            self.scheduler.reservation(self.scheduler.memory, context.owner)
+        )
 
-    def _allot(self, visit: Visit, name: str, form: Form) -> Stored:
-        old = self.tensors.of(visit.owner).get(name)
+    def _allocate(self, context: RequestContext, name: str, form: Form) -> ResidentTensor:
+        old = self.tensors.of(context.owner).get(name)
         nbytes = len(sole_header("tensor", form)) + form.nbytes
-        file = self.files.allot(visit.owner, nbytes, old.file if old else None)
-        return Stored(name, visit.held.enter_context(file), form)
+        file = self.files.allocate(context.owner, nbytes, old.file if old else None)
+        return ResidentTensor(name, context.held.enter_context(file), form)
 
 
-async def _keep_only(memory: Share, array_bytes: int, spec: Any) -> None:
-    """After decoding, only what came of it takes memory: arrays, and what waits to be planned."""
+async def _keep_only(memory: Reservation, array_bytes: int, spec: Any) -> None:
+    """Shrink the reservation for decoding to what came of it: arrays, and a spec to be planned."""
     spare = memory.amount - array_bytes
     await memory.resize(array_bytes + (min(footprint(spec), spare) if spec and spare > 0 else 0))
 
 
 async def _write(
-    file: File, header: bytes, body: Body, streamed: list[Form], arrays: list[HostArray]
+    file: File, header: bytes, body: RequestBody, streamed: list[Form], arrays: list[HostArray]
 ) -> None:
     """Write the header, the rest of the body, and then the arrays."""
 

@@ -29,7 +29,7 @@ _SCHEDULER = re.compile(r"(\w+://)?[^\s/]+:\d{1,5}")
 _TOKEN = re.compile(r"\s*([^\s:]+):([!-~]+)\s*")
 
 
-class Limits(BaseSettings):
+class ServerLimits(BaseSettings):
     """What the server admits. `/v1/capabilities` reports these, and docs/operating.md explains."""
 
     max_body_bytes: ByteSize = ByteSize(64 * 2**30)
@@ -67,7 +67,9 @@ class Limits(BaseSettings):
             )
 
 
-class Settings(Limits):
+class Settings(ServerLimits):
+    """The limits, and where and for whom the server runs."""
+
     model_config = SettingsConfigDict(env_prefix="EINFOLD_")
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
@@ -86,8 +88,8 @@ class Settings(Limits):
     @field_validator("port", mode="before")
     @classmethod
     def _ignore_service_link(cls, port: Any) -> Any:
-        """Kubernetes sets EINFOLD_PORT=tcp://address:port for a service that is named einfold.
-        That is where others reach the service, and not where to listen."""
+        """Ignore the tcp://address:port that Kubernetes sets for a service named einfold. That is
+        where others reach the service, and not where to listen."""
         return _PORT if isinstance(port, str) and port.startswith("tcp://") else port
 
     @field_validator("backend")
@@ -135,7 +137,8 @@ class Settings(Limits):
 
 
 def read_settings(**given: Any) -> Settings:
-    """From arguments, then the environment. An error never repeats a value: it may be a secret."""
+    """The settings from the arguments, or else from the environment. An error never repeats a
+    value, which may be a secret."""
     try:
         return Settings(**given)
     except ValidationError as error:

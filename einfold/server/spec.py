@@ -25,15 +25,15 @@ from einfold.schemas.text import write_json
 _Value = TypeVar("_Value")
 
 
-class Spec(NamedTuple):
-    """Hashable, so that it keys the cache of costs."""
+class ContractionSpec(NamedTuple):
+    """A contraction without its data. It is hashable, so that it keys the cache of costs."""
 
     equation: str | Equation
     """Text, or the interleaved form."""
     forms: tuple[Form, ...]
     dtype: DType | None
     options: Options
-    """With `optimize` from `read_strategy`, and a backend that is not `"auto"`."""
+    """The options, with `optimize` from `read_strategy` and a backend that is not `"auto"`."""
 
     def arguments(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         if isinstance(self.equation, str):
@@ -41,12 +41,12 @@ class Spec(NamedTuple):
         return (*chain.from_iterable(zip(operands, self.equation.terms)), self.equation.output)
 
 
-class Cost(NamedTuple):
+class ContractionCost(NamedTuple):
     """What admission needs of a plan."""
 
     order: SavedOrder
     multiply_adds: int
-    """With an allowance for each pass over slices."""
+    """The plan's multiply-adds, with an allowance for each pass over slices."""
     peak_bytes: int
     intermediate_bytes: int
     """The most that the steps' results take up at once, the last apart."""
@@ -54,18 +54,18 @@ class Cost(NamedTuple):
     slice_count: int
 
 
-def prepare(spec: Spec, order: SavedOrder) -> Contraction:
+def prepare(spec: ContractionSpec, order: SavedOrder) -> Contraction:
     """What `contract` would run, with its kernels loaded."""
     return _from_forms(compile, spec, optimize=order, order="C")
 
 
-def _from_forms(function: Callable[..., _Value], spec: Spec, **changes: Any) -> _Value:
+def _from_forms(function: Callable[..., _Value], spec: ContractionSpec, **changes: Any) -> _Value:
     shapes, dtypes = [form.shape for form in spec.forms], [form.dtype for form in spec.forms]
     options = spec.options._asdict() | changes
     return function(*spec.arguments(shapes), dtypes=dtypes, dtype=spec.dtype, **options)
 
 
-def plan_as_json(spec: Spec) -> bytes:
+def plan_as_json(spec: ContractionSpec) -> bytes:
     data = _from_forms(plan, spec).to_dict()
     try:
         return write_json(data).encode()
@@ -76,7 +76,7 @@ def plan_as_json(spec: Spec) -> bytes:
         ) from None
 
 
-def assess(spec: Spec) -> Cost:
+def contraction_cost(spec: ContractionSpec) -> ContractionCost:
     """The cost of `contract`, whose result is row-major, like everything on the wire."""
     made = _from_forms(plan, spec, order="C")
     alive: dict[int, int] = {}
@@ -87,15 +87,19 @@ def assess(spec: Spec) -> Cost:
         most = max(most, held)
         held -= sum(alive.pop(tensor, 0) for tensor in step["inputs"])
     result = read_form(made.to_dict()["output"])
-    return Cost(saved_order(made), effort_of(made), made.peak_bytes, most, result, made.slice_count)
+    return ContractionCost(
+        saved_order(made), effort_of(made), made.peak_bytes, most, result, made.slice_count
+    )
 
 
 def device_for(backend: str) -> Device:
     return choose_backend(backend, None, np.dtype(float)).device if backend == "cuda" else None
 
 
-def contract(spec: Spec, order: SavedOrder | Path, operands: Sequence[Array]) -> HostArray:
-    """Run in the order that `assess` found. The operands may be on the host or the device."""
+def contract(
+    spec: ContractionSpec, order: SavedOrder | Path, operands: Sequence[Array]
+) -> HostArray:
+    """Contract in the order of its cost. The operands may be on the host or the device."""
     device = device_for(spec.options.backend) if spec.options.executor is None else None
     options = spec.options._replace(optimize=order, order="C")._asdict()
     placed = [move(operand, device) for operand in operands]

@@ -18,7 +18,7 @@ from einfold.planner.dtypes import is_half, working_dtype
 from einfold.planner.order.paths import Path, path_from_tree, tree_from_path
 from einfold.planner.pairing import pair_up
 from einfold.schemas.forms import HostArray
-from einfold.server.spec import Cost, Spec, contract, on_host
+from einfold.server.spec import ContractionCost, ContractionSpec, contract, on_host
 
 _STAGES = 50
 _LEAST_MULTIPLY_ADDS = 2**31  # Per stage: tens of milliseconds, which hides the cost of a call.
@@ -35,16 +35,20 @@ class _Subtree(NamedTuple):
     children: tuple["_Subtree", ...] = ()
 
 
-def is_worth_staging(spec: Spec, cost: Cost, spare_bytes: int) -> bool:
-    """Stages keep their results whole. A plan that fuses its steps never stores those, and would
-    lose its speed and its small footprint, so it runs in one piece, as does one under a limit."""
+def is_worth_staging(spec: ContractionSpec, cost: ContractionCost, spare_bytes: int) -> bool:
+    """Whether a job should run in stages, which keep their results whole. A plan that fuses its
+    steps never stores those and would lose its speed, so it runs in one piece, as does one under a
+    limit."""
     if cost.slice_count > 1 or spec.options.memory_limit or spec.options.max_size:
         return False
     return cost.intermediate_bytes <= min(max(2 * cost.peak_bytes, _HARMLESS_BYTES), spare_bytes)
 
 
 def contract_in_stages(
-    spec: Spec, path: Path, operands: Sequence[HostArray], report: Callable[[float], None]
+    spec: ContractionSpec,
+    path: Path,
+    operands: Sequence[HostArray],
+    report: Callable[[float], None],
 ) -> HostArray:
     """What `contract` returns, with the fraction that is done reported along the way."""
     equation, _ = read_call((arguments := spec.arguments(operands))[0], arguments[1:])
@@ -65,8 +69,10 @@ def contract_in_stages(
 
 
 class _Runner:
+    """Gathers a tree's steps into stages, runs them, and reports after each."""
+
     def __init__(
-        self, spec: Spec, network: Network, total: int, report: Callable[[float], None]
+        self, spec: ContractionSpec, network: Network, total: int, report: Callable[[float], None]
     ) -> None:
         self._network = network
         self._backend = choose_backend(spec.options.backend, None, network.dtype)
@@ -77,7 +83,7 @@ class _Runner:
         self._stage = max(total // _STAGES, _LEAST_MULTIPLY_ADDS)
 
     def leaf(self, number: int, array: HostArray) -> _Subtree:
-        """Axes of length 1 are dropped, so that a range of a label never meets a broadcast."""
+        """An operand without its axes of length 1, so that no range meets a broadcast."""
         operand, dtype = self._network.operands[number], self._network.dtype
         if is_half(dtype):  # Rounded before it is widened, as in one call.
             array = array.astype(dtype, copy=False)

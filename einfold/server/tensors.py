@@ -19,7 +19,7 @@ from einfold.server.database import Database
 from einfold.server.files import File, Files
 
 
-class Stored(NamedTuple):
+class ResidentTensor(NamedTuple):
     """One value of a resident tensor."""
 
     name: str
@@ -30,28 +30,28 @@ class Stored(NamedTuple):
         return {"name": self.name, **write_form(self.form), "nbytes": self.form.nbytes}
 
 
-class Tensors:
-    """A name changes its value only once the new file and its row are on disk."""
+class ResidentTensors:
+    """Each owner's tensors. A name changes its value once the new file and its row are on disk."""
 
     def __init__(self, database: Database, files: Files) -> None:
         self._files = files
-        self._by_owner: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
+        self._by_owner: defaultdict[str, dict[str, ResidentTensor]] = defaultdict(dict)
         rows = database.read("SELECT owner, name, file, file_bytes, form FROM tensors")
         for owner, name, file_name, nbytes, text in rows:
-            file = files.adopt(file_name, owner, nbytes)
+            file = files.restore(file_name, owner, nbytes)
             file.form = read_form(json.loads(text))
-            self.of(owner)[name] = Stored(name, file, file.form)
+            self.of(owner)[name] = ResidentTensor(name, file, file.form)
 
-    def of(self, owner: str) -> dict[str, Stored]:
+    def of(self, owner: str) -> dict[str, ResidentTensor]:
         return self._by_owner[owner]
 
-    def get(self, owner: str, name: str) -> Stored:
+    def get(self, owner: str, name: str) -> ResidentTensor:
         if name not in self.of(owner):
             raise NotFoundError(f"there is no tensor named {name!r}")
         return self.of(owner)[name]
 
-    async def assign(self, stored: Stored) -> None:
-        name, file, form = stored
+    async def assign(self, tensor: ResidentTensor) -> None:
+        name, file, form = tensor
         row = file.owner, name, file.name, file.nbytes, write_json(write_form(form))
         file.form = form
         file.hold()  # Before the write, which may go through even if this task is cancelled.
@@ -63,7 +63,7 @@ class Tensors:
             file.release()
             raise
         self._forget(file.owner, name)
-        self.of(file.owner)[name] = stored
+        self.of(file.owner)[name] = tensor
 
     async def delete(self, owner: str, name: str) -> None:
         self.get(owner, name)
@@ -76,10 +76,10 @@ class Tensors:
 
 
 @dataclass
-class Copy:
-    """A stored tensor in memory or on the device, loaded by the first request that needs it."""
+class LoadedTensor:
+    """A resident tensor in memory or on the device, loaded by the first request that needs it."""
 
-    stored: Stored
+    tensor: ResidentTensor
     device: Device
     is_cached: bool
     users: int = 0
@@ -93,66 +93,68 @@ class Copy:
         return self._array
 
     def _load(self) -> Array:
-        return move(disk.load(self.stored.file.record)[0], self.device)
+        return move(disk.load(self.tensor.file.record)[0], self.device)
 
 
-class Cache:
+class TensorCache:
     """The most recently used tensors that fit a budget. One that is in use is never dropped."""
 
     def __init__(self, capacity: int, device: Device) -> None:
         self.used = 0
         self._capacity = capacity
         self._device = device
-        self._copies: dict[File, Copy] = {}  # Last is latest.
+        self._loaded: dict[File, LoadedTensor] = {}  # Last is latest.
 
     @contextmanager
-    def use(self, tensors: Iterable[Stored]) -> Iterator[dict[str, Copy]]:
-        """By name. A copy that there is no room for is not cached, and its user must pay for it."""
+    def use(self, tensors: Iterable[ResidentTensor]) -> Iterator[dict[str, LoadedTensor]]:
+        """Hold the tensors, by name. One that does not fit is left for its user to reserve."""
         with ExitStack() as held:
-            yield {each.name: held.enter_context(self._use(each)) for each in _in_turn(tensors)}
+            yield {
+                each.name: held.enter_context(self._use(each)) for each in _largest_first(tensors)
+            }
 
-    def overflow(self, tensors: Iterable[Stored]) -> int:
+    def overflow(self, tensors: Iterable[ResidentTensor]) -> int:
         """The bytes that `use` would leave uncached if nobody else were using the cache."""
         room, overflow = self._capacity, 0
-        for stored in _in_turn(tensors):
-            if stored.form.nbytes <= room:
-                room -= stored.form.nbytes
+        for tensor in _largest_first(tensors):
+            if tensor.form.nbytes <= room:
+                room -= tensor.form.nbytes
             else:
-                overflow += stored.form.nbytes
+                overflow += tensor.form.nbytes
         return overflow
 
     @contextmanager
-    def _use(self, stored: Stored) -> Iterator[Copy]:
-        with stored.file.hold() as file:
-            copy = self._copies.pop(file, None) or self._admit(stored)
-            if copy.is_cached:
-                self._copies[file] = copy
-            copy.users += 1
+    def _use(self, tensor: ResidentTensor) -> Iterator[LoadedTensor]:
+        with tensor.file.hold() as file:
+            loaded = self._loaded.pop(file, None) or self._admit(tensor)
+            if loaded.is_cached:
+                self._loaded[file] = loaded
+            loaded.users += 1
             try:
-                yield copy
+                yield loaded
             finally:
-                copy.users -= 1
+                loaded.users -= 1
 
-    def _admit(self, stored: Stored) -> Copy:
-        excess, victims = self.used + stored.form.nbytes - self._capacity, []
-        for file, copy in self._copies.items():
+    def _admit(self, tensor: ResidentTensor) -> LoadedTensor:
+        excess, victims = self.used + tensor.form.nbytes - self._capacity, []
+        for file, loaded in self._loaded.items():
             if excess <= 0:
                 break
-            if not copy.users:
+            if not loaded.users:
                 victims.append(file)
-                excess -= copy.stored.form.nbytes
+                excess -= loaded.tensor.form.nbytes
         if excess <= 0:
             for file in victims:
                 file.when_gone.remove(self._drop)
                 self._drop(file)
-            self.used += stored.form.nbytes
-            stored.file.when_gone.append(self._drop)
-        return Copy(stored, self._device, excess <= 0)
+            self.used += tensor.form.nbytes
+            tensor.file.when_gone.append(self._drop)
+        return LoadedTensor(tensor, self._device, excess <= 0)
 
     def _drop(self, file: File) -> None:
-        self.used -= self._copies.pop(file).stored.form.nbytes
+        self.used -= self._loaded.pop(file).tensor.form.nbytes
 
 
-def _in_turn(tensors: Iterable[Stored]) -> list[Stored]:
-    """Largest first, so that a small one does not keep out one that only the cache can hold."""
-    return sorted(tensors, key=lambda stored: stored.form.nbytes, reverse=True)
+def _largest_first(tensors: Iterable[ResidentTensor]) -> list[ResidentTensor]:
+    """The order of caching, so that a small tensor cannot keep out one that fits only there."""
+    return sorted(tensors, key=lambda tensor: tensor.form.nbytes, reverse=True)

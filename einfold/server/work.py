@@ -17,49 +17,53 @@ from einfold.schemas.forms import HostArray, dtype_name, form_of
 from einfold.schemas.programs import outputs_header
 from einfold.server import disk
 from einfold.server.programs import run_as_job
-from einfold.server.spec import Spec, contract
+from einfold.server.spec import ContractionSpec, contract
 from einfold.server.stages import contract_in_stages
 
 _Report = Callable[[Any], None]
-"""Takes the fraction that is done."""
+"""A function that takes the fraction of the work that is done."""
 
 
-class Work(NamedTuple):
-    """Only JSON's types, because it is saved. Fields that are added later need defaults."""
+class JobWork(NamedTuple):
+    """What a job computes. It is saved, so it has only JSON's types. New fields need defaults."""
 
     equation: str | list[list[Any]]
     """Text, or else the terms and then the output, with None for an ellipsis."""
     dtype: str | None
     options: dict[str, Any]
-    """With the plan that was admitted as `optimize`."""
+    """The options, with the plan that was admitted as `optimize`."""
     operands: list[tuple[str, int]]
-    """For each, the name of a file and the number of a tensor in it."""
+    """For each operand, the name of a file and the number of a tensor in it."""
     memory_bytes: int
     in_stages: bool
     program: dict[str, Any] | None = None
-    """If there is one it runs, and `equation`, `dtype` and `in_stages` mean nothing."""
+    """The program to run, if any. Then `equation`, `dtype` and `in_stages` mean nothing."""
     remote_bytes: int = 0
     """Working memory that is not in `memory_bytes`, since a cluster is to provide it."""
 
 
 def describe_work(
-    spec: Spec,
+    spec: ContractionSpec,
     order: SavedOrder,
     operands: list[tuple[str, int]],
     memory_bytes: int,
     in_stages: bool,
-) -> Work:
+) -> JobWork:
     equation: Any = spec.equation
     if isinstance(equation, Equation):
         terms = (*equation.terms, equation.output)
         equation = [[None if label is ... else label for label in term] for term in terms]
     dtype = None if spec.dtype is None else dtype_name(spec.dtype)
     options = spec.options._replace(optimize=order.to_dict())._asdict()
-    return Work(equation, dtype, options, operands, memory_bytes, in_stages)
+    return JobWork(equation, dtype, options, operands, memory_bytes, in_stages)
 
 
-def perform(
-    work: Work, inputs: dict[str, disk.Record], result: Path, cluster: str | None, report: _Report
+def run_job(
+    work: JobWork,
+    inputs: dict[str, disk.FileRecord],
+    result: Path,
+    cluster: str | None,
+    report: _Report,
 ) -> int:
     """Read the operands from `inputs`, write `result`, and return its checksum."""
     loaded = {name: disk.load(record) for name, record in inputs.items()}
@@ -75,14 +79,16 @@ def perform(
 
 
 def _contract(
-    work: Work, operands: list[HostArray], cluster: str | None, report: _Report
+    work: JobWork, operands: list[HostArray], cluster: str | None, report: _Report
 ) -> HostArray:
     equation: Any = work.equation
     if not isinstance(equation, str):
         *terms, output = (tuple(... if n is None else n for n in term) for term in equation)
         equation = Equation(tuple(terms), output)
     dtype = None if work.dtype is None else read_dtype(work.dtype)
-    spec = Spec(equation, tuple(map(form_of, operands)), dtype, read_options(work.options))
+    spec = ContractionSpec(
+        equation, tuple(map(form_of, operands)), dtype, read_options(work.options)
+    )
     order: Any = read_strategy(spec.options.optimize)
     if work.in_stages:
         return contract_in_stages(spec, order.path, operands, report)
@@ -96,7 +102,7 @@ def _contract(
 
 
 def _connect(address: str) -> Any:
-    """When this process is killed, the scheduler drops the client's tasks."""
+    """A Dask client. When this process is killed, Dask's scheduler drops the client's tasks."""
     from distributed import Client
 
     try:

@@ -49,7 +49,7 @@ def serve(channel: socket.socket) -> None:
 
 
 def _listen(channel: socket.socket, tasks: SimpleQueue[bytes]) -> None:
-    """However the server ends, the channel closes, and this ends the process even in mid-task."""
+    """Queue tasks until the channel closes, as it does with the server, and then exit at once."""
     try:
         with channel.makefile("rb") as stream:
             while length := stream.read(LENGTH_BYTES):

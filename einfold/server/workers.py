@@ -20,6 +20,8 @@ class WorkerDiedError(Exception):
 
 
 class _Worker:
+    """One child process, and the server's end of its channel."""
+
     def __init__(
         self,
         process: subprocess.Popen[bytes],
@@ -31,7 +33,7 @@ class _Worker:
 
     @classmethod
     async def start(cls) -> Self:
-        """A new interpreter, not a fork: neither threads nor CUDA survive forking."""
+        """Start a new interpreter, since neither threads nor CUDA would survive a fork."""
         ours, theirs = socket.socketpair()
         environment = {k: v for k, v in os.environ.items() if k.upper() != "EINFOLD_TOKENS"}
         with theirs:

@@ -222,7 +222,7 @@ def proxied(monkeypatch):
     """The requests that reach the proxy which the environment names."""
     with scripted((200, {}, b'{"tensors": []}')) as (proxy, requests):
         for name in ("http_proxy", "all_proxy"):
-            monkeypatch.setenv(name, proxy._subject.url)
+            monkeypatch.setenv(name, proxy._target.url)
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
         yield requests

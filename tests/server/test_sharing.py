@@ -13,7 +13,7 @@ from opt_einsum.testing import rand_equation
 
 import einfold
 from einfold.server import budget
-from einfold.server.budget import Budget, Share
+from einfold.server.budget import Budget, Reservation
 from tests.serving import JSON, Server, binary_request, problem, read_reply, until
 
 MIB = 2**20
@@ -53,23 +53,23 @@ def test_a_large_job_is_not_overtaken_for_ever(shared):
             assert read_reply(first)[0] == read_reply(second)[0] == 200
 
 
-def test_light_shares_and_holders_that_the_oldest_waits_for_still_go_ahead(monkeypatch):
+def test_light_reservations_and_holders_that_the_oldest_waits_for_still_go_ahead(monkeypatch):
     monkeypatch.setattr(budget, "_OVERTAKING_SECONDS", -1)
 
     async def contend():
         memory, order = Budget("memory", 100, light=2), []
 
-        async def use(name, share, amount):
-            with share:
-                await share.resize(amount)
+        async def use(name, reservation, amount):
+            with reservation:
+                await reservation.resize(amount)
                 order.append(name)
 
-        holder = Share(memory, 5)
+        holder = Reservation(memory, 5)
         await holder.resize(10)
         await asyncio.gather(
-            use("oldest", Share(memory, 5), 100),
-            use("newcomer", Share(memory, 5), 20),
-            use("light", Share(memory, 5), 2),
+            use("oldest", Reservation(memory, 5), 100),
+            use("newcomer", Reservation(memory, 5), 20),
+            use("light", Reservation(memory, 5), 2),
             use("holder", holder, 50),
         )
         return order, memory.used

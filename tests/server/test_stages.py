@@ -4,7 +4,7 @@ import pytest
 from einfold.options import Options
 from einfold.schemas.forms import form_of
 from einfold.server import stages
-from einfold.server.spec import Spec, assess
+from einfold.server.spec import ContractionSpec, contraction_cost
 from tests.oracle import BFLOAT16, assert_same, expected, random_array, random_equation
 
 
@@ -18,10 +18,12 @@ def test_stages_give_numpys_answer_and_count_up_to_one(backend, count, monkeypat
         equation, shapes = random_equation(rng, operands=(2, 6))
         dtype = rng.choice([np.dtype("f8"), np.dtype("f2"), BFLOAT16])
         operands = [random_array(rng, shape, dtype) for shape in shapes]
-        spec = Spec(equation, tuple(map(form_of, operands)), None, Options(backend=backend))
+        spec = ContractionSpec(
+            equation, tuple(map(form_of, operands)), None, Options(backend=backend)
+        )
         fractions = []
         result = stages.contract_in_stages(
-            spec, assess(spec).order.path, operands, fractions.append
+            spec, contraction_cost(spec).order.path, operands, fractions.append
         )
         assert_same(result, expected(equation, *operands), equation)
         assert result.flags.c_contiguous

@@ -19,11 +19,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from einfold import errors
 from einfold.schemas.problems import problem_of
-from einfold.server.access import Access
+from einfold.server.access import AccessControl
 from einfold.server.body import CheckPassed
 from einfold.server.metrics import Metrics
 from einfold.server.replies import problem_reply
-from einfold.server.service import Visit
+from einfold.server.service import RequestContext
 from einfold.server.settings import Settings
 
 _log = logging.getLogger("einfold.requests")
@@ -36,14 +36,14 @@ _OWN_PER_FREE = 3  # An owner can take three quarters of the places that others 
 _HTTP_ERRORS = {401: errors.AccessError, 403: errors.AccessError, 404: errors.NotFoundError}
 
 
-class Gate:
-    """Plain ASGI, because Starlette's class for middleware would double a small call's time."""
+class RequestMiddleware:
+    """This is plain ASGI, because Starlette's middleware class would double a small call's time."""
 
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app = app
         self._settings = settings
         self._metrics = metrics
-        self._access = Access(settings)
+        self._access = AccessControl(settings)
         self._open_requests = 0
         self._open_by_owner: Counter[str] = Counter()
         self._is_shared = len(dict(settings.tokens)) > 1
@@ -75,7 +75,7 @@ class Gate:
         except asyncio.CancelledError:  # By uvicorn, when the time to shut down is up.
             task.uncancel()
             if "status" not in record:
-                await self._interruption(scope.get("visit"), record)(scope, receive, send_with_id)
+                await self._interruption(scope.get("context"), record)(scope, receive, send_with_id)
         except Exception as error:
             reply = self._refusal(error, record)
             if "status" not in record:
@@ -102,12 +102,12 @@ class Gate:
         if not path.isprintable():  # The router would drop a final newline, and so change a name.
             raise errors.RequestError("the path has a character that is not printable")
         if path != "/metrics":
-            self._require_room(owner)
+            self._require_open_place(owner)
         self._open_requests += 1
         self._open_by_owner[owner] += 1
         try:
             with ExitStack() as held:
-                scope["visit"] = Visit(owner, held)
+                scope["context"] = RequestContext(owner, held)
                 await self._app(scope, receive, send)
         except CheckPassed:
             await Response(status_code=204)(scope, receive, send)
@@ -115,8 +115,9 @@ class Gate:
             self._open_requests -= 1
             self._open_by_owner[owner] -= 1
 
-    def _require_room(self, owner: str) -> None:
-        """Among several owners, none may take the last places from one who has no request open."""
+    def _require_open_place(self, owner: str) -> None:
+        """Refuse a request past `max_requests`. Among several owners, none may take the last places
+        from one who has no request open."""
         most, own = self._settings.max_requests, self._open_by_owner[owner]
         free = most - self._open_requests
         if free <= 0:
@@ -130,10 +131,10 @@ class Gate:
                 "max_requests",
             )
 
-    def _interruption(self, visit: Visit | None, record: dict[str, Any]) -> Response:
+    def _interruption(self, context: RequestContext | None, record: dict[str, Any]) -> Response:
         seconds = self._settings.shutdown_seconds
         cause = f"the server is stopping, and the request outlasted shutdown_seconds={seconds:g}"
-        if not (visit and visit.may_have_committed):
+        if not (context and context.may_have_committed):
             return self._refusal(errors.OverloadError(cause, "shutdown_seconds"), record)
         error = errors.EinfoldError(f"{cause}; it may have had its effect")
         reply = self._report(problem_of(error, 503), record)

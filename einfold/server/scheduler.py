@@ -21,21 +21,28 @@ from einfold.program.primitives.einsum import Contracting
 from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import HostArray, checked_form
 from einfold.schemas.text import Text
-from einfold.server.body import Body
-from einfold.server.budget import Budget, Share
+from einfold.server.body import RequestBody
+from einfold.server.budget import Budget, Reservation
 from einfold.server.programs import (
     ProgramCost,
     ProgramSpec,
-    assess_program,
+    program_cost,
     run_program,
 )
 from einfold.server.settings import Settings
-from einfold.server.spec import Cost, Spec, assess, contract, on_host, prepare
+from einfold.server.spec import (
+    ContractionCost,
+    ContractionSpec,
+    contract,
+    contraction_cost,
+    on_host,
+    prepare,
+)
 from einfold.server.workers import WorkerDiedError, Workers
 
 _Value = TypeVar("_Value")
-_Spec = TypeVar("_Spec", bound=Spec | ProgramSpec)
-_HasLeft = Callable[[], Awaitable[bool]]
+_Spec = TypeVar("_Spec", bound=ContractionSpec | ProgramSpec)
+_IsDisconnected = Callable[[], Awaitable[bool]]
 
 # Decoding holds the interpreter's lock for some 50 ns a byte.
 _TEXT_BYTES_ON_LOOP = 4 * 2**10
@@ -51,7 +58,9 @@ _SLOW_OPTIONS = ("time_limit", "memory_limit", "max_size", "sizes")
 _LIGHT_MULTIPLY_ADDS = 10**7
 _LIGHT_BYTES = 4 * 2**20
 _LIGHT_THREADS = 4
-_LIGHT_SHARES = 256  # As many as requests may be open by default. Matters only in a small budget.
+_LIGHT_RESERVATIONS = (
+    256  # As many as requests may be open by default. Matters only in a small budget.
+)
 # Once compiled, these take 1 to 40 microseconds: less of the event loop's time than handing them to
 # a thread does, and waking that thread would add a third to the request's latency.
 _TINY_MULTIPLY_ADDS = 2**13
@@ -63,18 +72,18 @@ _MOST_CACHE_BYTES = 256 * MIB
 _COMPILED_BYTES = 32 * 2**10  # What the plan and the tables of a contraction's step take.
 
 
-class Engine:
+class Scheduler:
     """Owns the memory budget, the threads and the worker processes."""
 
     def __init__(self, settings: Settings) -> None:
-        light = min(_LIGHT_BYTES, settings.max_memory_bytes // _LIGHT_SHARES)
+        light = min(_LIGHT_BYTES, settings.max_memory_bytes // _LIGHT_RESERVATIONS)
         self.memory = Budget("max_memory_bytes", settings.max_memory_bytes, light)
         self._running = Budget("max_running", settings.max_running)
         self._searching = Budget("max_running", settings.max_running)
         self._decoding = Budget("max_running", settings.max_running)
         self.slots = (self._running, self._searching, self._decoding)
         self.text_bytes = 0
-        """Of JSON and safetensors headers that have come, and have no memory to be decoded yet."""
+        """The bytes of JSON and of headers that have come, and have no reservation yet."""
         self._text_allowance = settings.max_memory_bytes // 8
         self._past_allowance = Budget("max_memory_bytes", 1)
         self._settings = settings
@@ -84,8 +93,10 @@ class Engine:
         self._cache_bytes = min(settings.max_memory_bytes // _CACHE_SHARE, _MOST_CACHE_BYTES)
         # Calls that differ only in their data have the same header.
         self._headers: Cache[Hashable, Any] = Cache(self._cache_bytes)
-        self._costs: Cache[Spec | ProgramSpec, Cost | ProgramCost] = Cache(self._cache_bytes)
-        self._tiny: Cache[Spec, Contraction] = Cache(self._cache_bytes)
+        self._costs: Cache[ContractionSpec | ProgramSpec, ContractionCost | ProgramCost] = Cache(
+            self._cache_bytes
+        )
+        self._tiny: Cache[ContractionSpec, Contraction] = Cache(self._cache_bytes)
         self._programs: Cache[tuple[Graph, Device], Executable] = Cache(self._cache_bytes)
 
     def close(self) -> None:
@@ -93,11 +104,15 @@ class Engine:
         for threads in (self._light, self._heavy):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def share(self, budget: Budget, owner: str = "") -> Share:
-        return Share(budget, self._settings.max_wait_seconds, owner)
+    def reservation(self, budget: Budget, owner: str = "") -> Reservation:
+        return Reservation(budget, self._settings.max_wait_seconds, owner)
 
     async def decode(
-        self, body: Body, memory: Share, decoder: Callable[..., _Value], *arguments: Any
+        self,
+        body: RequestBody,
+        memory: Reservation,
+        decoder: Callable[..., _Value],
+        *arguments: Any,
     ) -> _Value:
         """Read the body's text, and call `decoder(text, settings, *arguments)`."""
         text = await self._read_text(body, memory)
@@ -115,7 +130,9 @@ class Engine:
         decoding = self._in_worker(self._decoding, None, decoder, *arguments)
         return await body.unless_client_leaves(decoding)
 
-    async def search(self, planner: Callable[[_Spec], _Value], spec: _Spec, body: Body) -> _Value:
+    async def search(
+        self, planner: Callable[[_Spec], _Value], spec: _Spec, body: RequestBody
+    ) -> _Value:
         """Call a function that plans, within the limit on search time, while the client stays."""
         seconds = self._settings.max_search_seconds
         if _is_quick(spec):
@@ -130,16 +147,16 @@ class Engine:
                 "max_search_seconds",
             ) from None
 
-    async def cost(self, spec: Any, body: Body) -> Any:
-        """The `Cost` of a `Spec`, or the `ProgramCost` of a `ProgramSpec`."""
-        planner: Any = assess if isinstance(spec, Spec) else assess_program
+    async def cost(self, spec: Any, body: RequestBody) -> Any:
+        """The `ContractionCost` of a `ContractionSpec`, or the `ProgramCost` of a `ProgramSpec`."""
+        planner: Any = contraction_cost if isinstance(spec, ContractionSpec) else program_cost
         if (cost := self._costs.get(spec)) is None:
             cost = await self.search(planner, spec, body)
             self._keep(self._costs, spec, cost, footprint(spec, cost))
         return cost
 
     def memory_needed(self, operand_bytes: int, working_bytes: int, *results: Form) -> int:
-        """The total, if the budget could ever hold it."""
+        """The sum of the three. Raises if the budget could never hold it."""
         result_bytes = sum(form.nbytes for form in results)
         total = operand_bytes + working_bytes + result_bytes
         if total > self.memory.capacity:
@@ -157,9 +174,13 @@ class Engine:
         return total
 
     async def contract(
-        self, spec: Spec, cost: Cost, operands: list[Array], has_left: _HasLeft
+        self,
+        spec: ContractionSpec,
+        cost: ContractionCost,
+        operands: list[Array],
+        is_disconnected: _IsDisconnected,
     ) -> HostArray:
-        """Its memory is reserved already. `has_left` says if the client has given up."""
+        """Run a contraction whose memory is reserved, unless its client leaves while it waits."""
         nbytes = cost.peak_bytes + cost.result.nbytes + sum(each.nbytes for each in operands)
         if (
             cost.multiply_adds <= _TINY_MULTIPLY_ADDS
@@ -174,26 +195,32 @@ class Engine:
                 )
             return on_host(ready(*operands))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
-        return await self._run(is_light, has_left, contract, spec, cost.order, operands)
+        return await self._run(is_light, is_disconnected, contract, spec, cost.order, operands)
 
     async def run_program(
-        self, spec: ProgramSpec, cost: ProgramCost, operands: list[Array], has_left: _HasLeft
+        self,
+        spec: ProgramSpec,
+        cost: ProgramCost,
+        operands: list[Array],
+        is_disconnected: _IsDisconnected,
     ) -> list[HostArray]:
-        """As `contract`."""
+        """Run a program whose memory is reserved, unless its client leaves while it waits."""
         nbytes = cost.peak_bytes + sum(each.nbytes for each in (*cost.outputs, *operands))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
         arguments = self._load, cost.graph, spec.options["backend"], operands
-        return await self._run(is_light and _is_quick(spec), has_left, run_program, *arguments)
+        return await self._run(
+            is_light and _is_quick(spec), is_disconnected, run_program, *arguments
+        )
 
-    async def _read_text(self, body: Body, memory: Share) -> Text:
-        """Returns once `memory` is enough to decode it.
+    async def _read_text(self, body: RequestBody, memory: Reservation) -> Text:
+        """Read the body's text, and return it once `memory` is enough to decode it.
 
-        Text that is still coming has an allowance of its own. When that is used up, one request
-        at a time goes on. If all waited for room, each could be holding what the others need.
+        Text that is still coming has an allowance of its own. When that is used up, one request at
+        a time goes on. If all waited for memory, each could be holding what the others need.
         """
         counted = 0
 
-        async def make_room(nbytes: int) -> None:
+        async def on_received(nbytes: int) -> None:
             nonlocal counted
             self.text_bytes += nbytes - counted
             counted = nbytes
@@ -201,9 +228,9 @@ class Engine:
                 await turn.resize(1)
 
         try:
-            with self.share(self._past_allowance, body.owner) as turn:
-                body.shares += turn, memory
-                text = await body.read_text(make_room)
+            with self.reservation(self._past_allowance, body.owner) as turn:
+                body.reservations += turn, memory
+                text = await body.read_text(on_received)
                 if len(text) > _TEXT_BYTES_ON_LOOP:
                     needed = len(text) * _MEMORY_PER_TEXT_BYTE
                     await memory.resize(min(needed, self.memory.capacity))
@@ -212,13 +239,17 @@ class Engine:
             self.text_bytes -= counted
 
     async def _run(
-        self, is_light: bool, has_left: _HasLeft, function: Callable[..., _Value], *arguments: Any
+        self,
+        is_light: bool,
+        is_disconnected: _IsDisconnected,
+        function: Callable[..., _Value],
+        *arguments: Any,
     ) -> _Value:
         if is_light:
             return await self._run_light(function, *arguments)
-        with self.share(self._running) as slot:
+        with self.reservation(self._running) as slot:
             await slot.resize(1)
-            if await has_left():
+            if await is_disconnected():
                 raise ClientDisconnect
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._heavy, function, *arguments)
@@ -245,7 +276,7 @@ class Engine:
     async def _in_worker(
         self, slots: Budget, timeout: float | None, function: Callable[..., _Value], *arguments: Any
     ) -> _Value:
-        with self.share(slots) as slot:
+        with self.reservation(slots) as slot:
             await slot.resize(1)
             try:
                 return await self._workers.run(function, *arguments, timeout=timeout)
@@ -256,9 +287,9 @@ class Engine:
                 ) from None
 
 
-def _is_quick(spec: Spec | ProgramSpec) -> bool:
+def _is_quick(spec: ContractionSpec | ProgramSpec) -> bool:
     """Whether planning needs no process to stop it."""
-    if isinstance(spec, Spec):
+    if isinstance(spec, ContractionSpec):
         is_short = len(spec.equation) <= _TEXT_BYTES_ON_LOOP
         searches: list[tuple[Mapping[str, Any], Sequence[Any]]]
         searches = [(spec.options._asdict(), [form.shape for form in spec.forms])]

@@ -12,8 +12,8 @@ _display: Any = None  # One for all threads and tasks, since a terminal can hold
 _lock = threading.Lock()
 
 
-class Meter:
-    """One bar. `wanted` is True, False, or None for a bar only on a terminal."""
+class ProgressBar:
+    """One bar. `wanted` is True or False, or None to show it only on a terminal."""
 
     def __init__(self, wanted: bool | None) -> None:
         self._wanted = wanted
