@@ -1,7 +1,7 @@
 """Functions that use every part of the subset. Each takes two integers and a list of them."""
 
 from collections.abc import Sequence
-from math import exp, inf, log2, prod, sqrt
+from math import exp, exp2, inf, log2, prod, sqrt
 from typing import NamedTuple, TypeVar
 
 from einfold.native.words import from_bytes, to_bytes
@@ -55,7 +55,7 @@ def integers(a: int, b: int, items: Numbers) -> Numbers:
 def floats(a: int, b: int, items: Numbers) -> tuple[float, ...]:
     x, y = a % 1000 / 7, b % 1000 - 500.5
     rounded = float(int(y)), max(x, 3), min(y, x, inf), abs(-y)
-    return (x * y + x, x / y, log2(x), exp(-x), sqrt(x), x**0.3, prod([x, y]), *rounded)
+    return (x * y + x, x / y, log2(x), exp(-x), exp2(y), sqrt(x), x**0.3, prod([x, y]), *rounded)
 
 
 def indexing(a: int, b: int, items: Numbers) -> tuple[int, Numbers, Numbers, int]:

@@ -21,7 +21,7 @@ from einfold.native.compiler.types import (
 )
 from einfold.native.compiler.unit import attribute_count
 
-_IN_LIBM = (math.log, math.log2, math.exp, math.sqrt)
+_IN_LIBM = (math.log, math.log2, math.exp, math.exp2, math.sqrt)
 _SUPPORTED = {"extend": support.extend, "insert": support.insert, "pop": support.pop_at}
 _NONE = Value(NONE, "null")
 

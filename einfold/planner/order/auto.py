@@ -9,7 +9,12 @@ from random import Random
 from einfold.planner.bind import Network
 from einfold.planner.order import greedy, spectral
 from einfold.planner.order.budget import Budget
-from einfold.planner.order.exact import SECONDS_PER_SPLIT, cheapest_tree, exact_effort
+from einfold.planner.order.exact import (
+    MOST_ALWAYS_EXACT,
+    SECONDS_PER_SPLIT,
+    cheapest_tree,
+    exact_effort,
+)
 from einfold.planner.order.foreign import ask_opt_einsum
 from einfold.planner.order.goal import Goal, Order, SearchReport
 from einfold.planner.order.graph import Graph, Tree
@@ -20,7 +25,7 @@ from einfold.planner.order.slicing import Fitter
 _MULTIPLY_ADDS_PER_SECOND = 60e9  # Two cores, in float64.
 
 # In Python, where effort is counted in splits weighed.
-_ALWAYS_EXACT, _MOST_EXACT = 10, 14  # Operands. They take 4 ms and 0.2 s.
+_MOST_EXACT = 14  # Operands. They take 0.2 s.
 _MULTIPLY_ADDS_PER_SPLIT = 1_000  # So a search may take about four times as long as one run.
 _MOST_SPLITS = 6_000_000  # About what importing numba takes.
 _LEAST_SPLITS_PER_OPERAND = 1_500  # About what the greedy trees cost anyway.
@@ -47,7 +52,7 @@ def auto_order(network: Network, goal: Goal, workers: int, report: SearchReport 
     """Search for longer the more the contraction costs."""
     fitter, count = Fitter(network, goal), len(network.operands)
     graph = fitter.graph
-    if count <= _ALWAYS_EXACT:
+    if count <= MOST_ALWAYS_EXACT:
         return fitter.reshape(cheapest_tree(graph))
 
     most = inf if goal.time_limit else _MOST_AUTO_SECONDS
@@ -83,7 +88,7 @@ def annealed_order(
     seconds, count = inf if goal.time_limit else _ANNEAL_SECONDS, len(network.operands)
     budget = Budget(lambda _: seconds, _time_to_search(goal, count), workers, report)
     fitter = Fitter(network, goal)
-    if count <= _ALWAYS_EXACT:
+    if count <= MOST_ALWAYS_EXACT:
         return fitter.reshape(cheapest_tree(fitter.graph))
     tree = _least_work(fitter.graph, *_starts(fitter.graph, Random(goal.seed)))
     return _annealed(fitter, Order(tree), goal, budget)
