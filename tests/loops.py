@@ -81,6 +81,27 @@ def random_case(rng, lengths=(1, 2, 3, 4, 6), most_terms=1500):
     return Case(terms, output, sizes, {label for label in sorted(windowed) if rng.random() < 0.25})
 
 
+def spoiled_case(rng, value, dtype="f8", most_terms=200):
+    """A case of several steps in which whole elements have no term, its operands and a random path.
+    The operands are positive but for `value`, so no order of the steps can change the answer."""
+
+    def moved(axis):
+        if axis.offset is None:
+            return axis
+        shift, growth = map(int, rng.integers(-2, 3, 2))
+        return axis._replace(offset=axis.offset + shift, length=max(axis.length + growth, 1))
+
+    while len((case := random_case(rng, (2, 3, 4, 5), most_terms)).terms) < 3:
+        pass
+    *terms, output = (list(map(moved, term)) for term in (*case.terms, case.output))
+    case = case._replace(terms=terms, output=output)
+    operands = [np.array(rng.integers(1, 4, shape), dtype) for shape in case.shapes]
+    spoiled = operands[rng.integers(len(operands))]
+    spoiled[rng.random(spoiled.shape) < 0.7] = value
+    path = [tuple(rng.choice(n, 2, replace=False).tolist()) for n in range(len(operands), 1, -1)]
+    return case, operands, path
+
+
 def by_loops(case, operands, semiring="sum-product"):
     add, multiply, zero, one = OPERATIONS[semiring]
     result = np.full([axis.length for axis in case.output], zero, np.result_type(*operands))

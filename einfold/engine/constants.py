@@ -10,6 +10,7 @@ from einfold.engine.ordering import Ordered
 from einfold.engine.results import require_room
 from einfold.executor.backend import Array
 from einfold.executor.devices import current, move
+from einfold.executor.schedules import load, target_of
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem, Step, Tensor
 from einfold.planner.pairing import Pairing
@@ -66,10 +67,10 @@ def _folded(ordered: Ordered, constants: Mapping[int, Array]) -> Ordered:
             ordered.options.precision,
             network.semiring,
         )
-        schedule = backend.lower(problem)
+        schedule = target_of(backend).lower(problem)
         require_room(backend, network, schedule.peak_bytes + count * dtype.itemsize)
         result = backend.arrays.empty(count, dtype)
-        backend.load(schedule).run(arrays, result)
+        load(schedule, backend).run(arrays, result)
         known[pairing.result] = (Tensor(pairing.result, schedule.result, dtype), result)
         folded.append(schedule.steps[0]._replace(kernel="constant: done once", offset=None))
     return ordered._replace(

@@ -9,6 +9,7 @@ from einfold.executor.backend import Array, Backend
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device
 from einfold.executor.host import worker_count
+from einfold.executor.schedules import target_of
 from einfold.options import Options
 from einfold.planner.bind import Labels, Network
 from einfold.planner.dtypes import working_dtype
@@ -17,12 +18,12 @@ from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing, pair_up
+from einfold.planner.passes.target import Target
 from einfold.planner.plan import SavedOrder
 from einfold.progress import reporting
 
 if TYPE_CHECKING:
     from einfold.planner.passes.slices.fit import Limits
-    from einfold.planner.passes.slices.lower import Target
 
 _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
 # Lower limits share one tree, so that the least limit, which depends on the tree, is one number.
@@ -89,10 +90,6 @@ def order_network(
     # A cluster's workers lower for their own devices, and this machine need not have a GPU.
     name = options.backend if options.executor is None or options.backend == "numpy" else "cpu"
     backend = choose_backend(name, device, network.dtype, *dtypes)
-    if not network.is_plain:
-        from einfold.executor.commands import WindowBackend
-
-        backend = WindowBackend(backend)
     nbytes = options.memory_limit
     if fits_device and _could_outgrow(network, backend.capacity):
         nbytes = min(nbytes or backend.capacity, backend.capacity)
@@ -111,7 +108,6 @@ def order_network(
         goal = goal._replace(time_limit=goal.time_limit / 2)  # The retries have the other half.
     order, pairings = find_order(network, options, goal)
     if may_retry and order.sliced:
-        from einfold.executor.slices.chunks import target_of
         from einfold.planner.passes.slices.fit import Limits
 
         limits, target = Limits(options.memory_limit, options.max_size), target_of(backend)
@@ -172,7 +168,7 @@ def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None
         order = _as_saved(choose_order(network, strategy, goal, worker_count(), report))
     else:
         from einfold.planner.order.windowed import choose_windowed_order
-        from einfold.planner.passes.windows.pairing import Joiner
+        from einfold.planner.passes.windows.pairing import Pairer
 
         order = _as_saved(choose_windowed_order(network, strategy, goal))
     if not network.commutes:
@@ -181,7 +177,7 @@ def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None
         order = order._replace(tree=tree)
     if network.is_plain:
         return order, pair_up(network, order.tree)
-    return order, Joiner(network).pairings(order.tree)
+    return order, Pairer(network).pairings(order.tree)
 
 
 _searched = _cached_order(_search)
@@ -189,7 +185,7 @@ _searched = _cached_order(_search)
 
 @_cached_order
 def _reviewed(
-    network: Network, strategy: str, goal: Goal, first: Order, limits: "Limits", target: "Target"
+    network: Network, strategy: str, goal: Goal, first: Order, limits: "Limits", target: Target
 ) -> _Found:
     from einfold.planner.order.review import RETRIES, reviewed
 

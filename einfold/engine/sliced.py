@@ -12,7 +12,8 @@ from einfold.engine.whole import Whole
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.backends import get_backend
-from einfold.executor.slices.chunks import SlicedRunner, target_of
+from einfold.executor.schedules import target_of
+from einfold.executor.slices.chunks import SlicedRunner
 from einfold.executor.views import viewer
 from einfold.lazy import lazy
 from einfold.planner.order.windowed import unsliceable

@@ -9,6 +9,7 @@ from einfold.engine.ordering import Ordered
 from einfold.engine.results import Body, require_room, result_order, zeros
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, FastPath, Runner
+from einfold.executor.schedules import load, target_of
 from einfold.lazy import lazy
 from einfold.planner.lowering import Problem, Strides, contiguous_strides, label_strides
 from einfold.planner.plan import Plan, describe
@@ -38,7 +39,7 @@ class Whole(Body):
             ordered.options.precision,
             network.semiring,
         )
-        self.schedule = backend.lower(problem)
+        self.schedule = target_of(backend).lower(problem)
         unrounded = prod(network.shape) * self._storage.itemsize * (self._storage != network.dtype)
         copied = sum(each.copied_bytes for each in self.inputs)
         self.peak_bytes = self.schedule.peak_bytes + unrounded + copied
@@ -89,6 +90,6 @@ class Whole(Body):
     @lazy
     def _runner(self) -> Runner:
         require_room(self.ordered.backend, self.ordered.network, self.peak_bytes)
-        runner = self.ordered.backend.load(self.schedule)
+        runner = load(self.schedule, self.ordered.backend)
         self.nbytes = runner.nbytes
         return runner

@@ -1,111 +1,107 @@
-"""Networks with windows on any backend: its plain schedules, and copies at the edges."""
+"""Run a list of commands on any backend: its own schedules, and copies by its array library."""
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
-from typing import Protocol, runtime_checkable
+from collections.abc import Sequence
 
 import numpy as np
 
+from einfold.cache import MIB, Cache
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, Backend, Runner
 from einfold.executor.sums import add_up
 from einfold.executor.views import view_at
-from einfold.planner.dtypes import DType, working_dtype
-from einfold.planner.lowering import Problem, Schedule, dense_strides, layout_of
+from einfold.planner.dtypes import working_dtype
+from einfold.planner.lowering import Schedule, dense_strides, layout_of
 from einfold.planner.passes.commands import (
     Add,
+    Checkpoint,
     Clear,
+    CommandList,
+    Contract,
     Copy,
-    Run,
-    Script,
-    Slab,
+    Repair,
     TapByTap,
+    View,
     plain_problem,
     tap_dtype,
-    whole,
+    view_of,
 )
 from einfold.planner.passes.regions import Region
-from einfold.planner.passes.windows.lower import lower
 from einfold.planner.passes.windows.split import tap_by_tap
+from einfold.progress import Report
 
-_ACTION_BYTES = 4096
-_PLACES_KEPT = 256
-_TAPS_KEPT = 64  # Most taps of a step are the same problem at another address.
+_COMMAND_BYTES = 4096
+_TAPS_BYTES = MIB  # For loaded taps. Most taps of a step are the same problem at another address.
 
-
-@runtime_checkable
-class JoinsScripts(Protocol):
-    """A backend that can run some scripts whole."""
-
-    def join(self, schedule: Schedule) -> Schedule:
-        """With its own kind of code in place of the script, if it has kernels for every action."""
+_Place = tuple[int, int, ArrayForm]
+"""Which of a run's arrays holds a view, at what offset and in what form, all in bytes."""
 
 
-class WindowBackend:
-    """A backend that also takes pairings with windows."""
-
-    def __init__(self, plain: Backend) -> None:
-        self._plain = plain
-        self.name, self.device, self.arrays = plain.name, plain.device, plain.arrays
-        self.capacity = plain.capacity
-
-    def storage_dtype(self, dtype: DType) -> DType:
-        return self._plain.storage_dtype(dtype)
-
-    def lower(self, problem: Problem) -> Schedule:
-        schedule = lower(problem, self._plain.lower)
-        return self._plain.join(schedule) if isinstance(self._plain, JoinsScripts) else schedule
-
-    def load(self, schedule: Schedule) -> Runner:
-        if not isinstance(schedule.code, Script):
-            return self._plain.load(schedule)
-        match schedule.code.actions:
-            case [Run(only, operands, result)] if all(
-                (slab.buffer, slab.offset) == (at, 0) for at, slab in enumerate((*operands, result))
-            ):
-                return self._plain.load(only)  # Windows that stay in bounds are only strides.
-        return ScriptRunner(schedule, self._plain)
+def load_commands(schedule: Schedule, backend: Backend) -> Runner:
+    """The runner of a schedule that was lowered to commands, and may have been joined since."""
+    match schedule.code:
+        case CommandList([Contract(only, operands, result)]) if all(
+            (view.buffer, view.offset) == (at, 0) for at, view in enumerate((*operands, result))
+        ):
+            return backend.load(only)  # Windows that stay in bounds are only strides.
+        case CommandList():
+            return CommandRunner(schedule, backend)
+    return backend.load(schedule)
 
 
-class ScriptRunner:
-    """Runs a script one action at a time. Each call has its own workspace."""
+def wait_for(backend: Backend) -> None:
+    """Return once the work so far is done. On a GPU a launch returns before that."""
+    if backend.device is not None:
+        backend.arrays.cuda.get_current_stream().synchronize()
+
+
+class CommandRunner:
+    """It runs one command at a time. Each call has its own workspace."""
 
     def __init__(self, schedule: Schedule, backend: Backend) -> None:
         self._problem, self._backend = schedule.problem, backend
-        self._script: Script = schedule.code
+        self._code: CommandList = schedule.code
         self._semiring = schedule.problem.semiring
         self._add = getattr(backend.arrays, self._semiring.add)
         self._dtype = dtype = working_dtype(schedule.problem.dtype)
-        elements = self._script.workspace_bytes // dtype.itemsize
+        elements = self._code.workspace_bytes // dtype.itemsize
         self._workspace = ArrayForm((elements,), (dtype.itemsize,), dtype)
-        self._place = lru_cache(_PLACES_KEPT)(partial(_place, self._script.scratch))
+        self._places: dict[View, _Place] = {}  # Those of the commands' own views, once worked out.
         self._loaded = [
-            backend.load(action.schedule) if isinstance(action, Run) else None
-            for action in self._script.actions
+            backend.load(command.schedule) if isinstance(command, Contract) else None
+            for command in self._code.commands
         ]
-        self.nbytes = sum(_ACTION_BYTES + (each.nbytes if each else 0) for each in self._loaded)
+        self.nbytes = sum(_COMMAND_BYTES + (each.nbytes if each else 0) for each in self._loaded)
 
-    def run(self, operands: Sequence[Array], result: Array) -> None:
+    def run(self, operands: Sequence[Array], result: Array, report: Report | None = None) -> None:
         buffers = [*operands, result, allocate(self._backend, self._workspace)]
+        places = self._places
+
+        def array(view: View) -> Array:
+            at, offset, form = places.get(view) or places.setdefault(view, self._place(view))
+            return view_at(buffers[at], offset, form)
+
         with np.errstate(all="ignore"):  # As in `numpy.einsum`, overflow is silent.
-            for action, loaded in zip(self._script.actions, self._loaded):
-                match action:
-                    case Run(_, inputs, target) if loaded:
-                        loaded.run(
-                            [self._view(s, buffers) for s in inputs], self._view(target, buffers)
-                        )
+            for command, loaded in zip(self._code.commands, self._loaded):
+                match command:
+                    case Contract(_, inputs, target) if loaded:
+                        loaded.run(list(map(array, inputs)), array(target))
                     case Clear(target):
-                        self._view(target, buffers).fill(self._semiring.zero)
+                        array(target).fill(self._semiring.zero)
                     case Copy(source, target):
-                        self._view(target, buffers)[...] = self._view(source, buffers)
+                        array(target)[...] = array(source)
                     case Add(source, target, axis):
-                        edge = self._view(target, buffers).squeeze(axis)
-                        total = add_up(
-                            self._semiring, self._view(source, buffers), axis, self._backend.arrays
-                        )
+                        edge = array(target).squeeze(axis)
+                        total = add_up(self._semiring, array(source), axis, self._backend.arrays)
                         self._add(edge, total, out=edge)
-                    case TapByTap(region, met) if not met or self._is_spoiled(region, met, buffers):
+                    case TapByTap(region):
                         self._run_tap_by_tap(region, buffers)
+                    case Repair(region, suspects):
+                        written = array(view_of(region.result))
+                        if self._is_spoiled(written, list(map(array, suspects))):
+                            self._run_tap_by_tap(region, buffers)
+                    case Checkpoint(terms) if report:
+                        wait_for(self._backend)
+                        report(terms)
 
     def fast_path(
         self,
@@ -116,54 +112,51 @@ class ScriptRunner:
     ) -> None:
         return None
 
-    def _view(self, slab: Slab, buffers: Sequence[Array]) -> Array:
-        at, offset, form = self._place(slab)
+    def _place(self, view: View) -> _Place:
+        buffer, dtype, offset, shape, strides = view
+        form = ArrayForm(shape, tuple(stride * dtype.itemsize for stride in strides), dtype)
+        at = -1 if buffer in self._code.scratch else buffer
+        return at, self._code.scratch.get(buffer, 0) + offset * dtype.itemsize, form
+
+    def _array(self, view: View, buffers: Sequence[Array]) -> Array:
+        at, offset, form = self._place(view)
         return view_at(buffers[at], offset, form)
 
-    def _is_spoiled(self, region: Region, met: Sequence[Slab], buffers: Sequence[Array]) -> bool:
-        """Whether padding may have made NaN. If it has, both sides show it, so the smaller is asked
-        first."""
-        arrays, semiring, result = self._backend.arrays, self._semiring, whole(region.result)
+    def _is_spoiled(self, result: Array, suspects: Sequence[Array]) -> bool:
+        """Whether padding may have made NaN. If it has, both the result and a suspect show it, so
+        the smaller is asked first."""
+        arrays, semiring = self._backend.arrays, self._semiring
         multiply = getattr(arrays, semiring.multiply)
 
         def result_has_nan() -> bool:
-            return bool(arrays.isnan(self._view(result, buffers)).any())
+            return bool(arrays.isnan(result).any())
 
         def padding_makes_nan() -> bool:
-            views = (self._view(slab, buffers) for slab in met)
-            return any(arrays.isnan(multiply(view, semiring.zero)).any() for view in views)
+            return any(arrays.isnan(multiply(each, semiring.zero)).any() for each in suspects)
 
-        if result.size < sum(slab.size for slab in met):
+        if result.size < sum(each.size for each in suspects):
             return result_has_nan() and padding_makes_nan()
         return padding_makes_nan() and result_has_nan()
 
     def _run_tap_by_tap(self, region: Region, buffers: Sequence[Array]) -> None:
         arrays, dtype, result = self._backend.arrays, self._dtype, region.result
-        shape = whole(result).shape
+        shape = view_of(result).shape
         total = arrays.full(shape, self._semiring.zero, tap_dtype(dtype))
         strides = dense_strides(range(len(shape)), shape)
         axes = tuple(axis._replace(stride=strides[at]) for at, axis in enumerate(result.axes))
-        loaded: dict[str, Runner] = {}
+        loaded: Cache[str, Runner] = Cache(_TAPS_BYTES)
         for tap in tap_by_tap(region._replace(result=result._replace(dtype=dtype, axes=axes))):
             problem, (*inputs, target) = plain_problem(tap, self._problem)
             layout = layout_of(problem.result or {})
             product = arrays.empty([problem.sizes[label] for label in layout], dtype)
             dense = problem._replace(result=dense_strides(layout, problem.sizes))
-            if (key := repr(dense)) not in loaded:
-                loaded = loaded if len(loaded) < _TAPS_KEPT else {}
-                loaded[key] = self._backend.load(self._backend.lower(dense))
-            loaded[key].run([self._view(slab, buffers) for slab in inputs], product)
+            if (runner := loaded.get(key := repr(dense))) is None:
+                runner = self._backend.load(self._backend.lower(dense))
+                loaded.put(key, runner, _COMMAND_BYTES + runner.nbytes)
+            runner.run([self._array(view, buffers) for view in inputs], product)
             steps = tuple((problem.result or {})[label] * total.itemsize for label in layout)
             into = view_at(
                 total, target.offset * total.itemsize, ArrayForm(product.shape, steps, total.dtype)
             )
             self._add(into, product, out=into)
-        self._view(whole(result), buffers)[...] = total
-
-
-def _place(scratch: Mapping[int, int], slab: Slab) -> tuple[int, int, ArrayForm]:
-    """Which of a run's arrays holds a slab, at what offset and in what form, all in bytes."""
-    buffer, dtype, offset, shape, strides = slab
-    form = ArrayForm(shape, tuple(stride * dtype.itemsize for stride in strides), dtype)
-    at = -1 if buffer in scratch else buffer
-    return at, scratch.get(buffer, 0) + offset * dtype.itemsize, form
+        self._array(view_of(result), buffers)[...] = total

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from einfold.planner.bind import Labels, Network
 from einfold.planner.order.graph import Tree
-from einfold.planner.windows import Window
+from einfold.planner.windows import Condition, Window
 
 
 class Windowing(NamedTuple):
@@ -19,6 +19,8 @@ class Windowing(NamedTuple):
     """The labels that the result has only through its windows."""
     made: Labels
     """The axes of those windows, apart from any of length 1."""
+    conditions: tuple[Condition, ...] = ()
+    """Where one fails, an input's element is a sum of no terms, so the step's term is left out."""
 
 
 class Pairing(NamedTuple):

@@ -25,6 +25,13 @@ class Window(NamedTuple):
         return tuple(label for label, _ in self.terms)
 
 
+class Condition(NamedTuple):
+    """It holds where `offset`, plus each label's position times its coefficient, is at least 0."""
+
+    terms: tuple[tuple[int, int], ...]
+    offset: int
+
+
 class WindowAxis(NamedTuple):
     """The name of an axis under a window. Equal ones line up, as equal labels do."""
 

@@ -6,8 +6,9 @@ from torch.nn import functional
 
 import einfold
 from einfold.planner import reference
-from einfold.planner.passes.windows import lower, split
-from tests.loops import OPERATIONS, Case, Index, by_loops, random_case
+from einfold.planner.passes import builder
+from einfold.planner.passes.windows import split
+from tests.loops import OPERATIONS, Case, Index, by_loops, random_case, spoiled_case
 from tests.oracle import LAYOUTS, random_array
 
 
@@ -34,7 +35,7 @@ def test_random_windows_agree_with_nested_loops(backend, semiring):
 def test_cutting_off_edges_and_unfolding_in_pieces_changes_no_answer(backend, monkeypatch):
     for name in ("_LEAST_ELEMENTS_SPARED", "_LEAST_RUN", "_LEAST_INTERIOR_SHARE"):
         monkeypatch.setattr(split, name, 0.1)
-    monkeypatch.setattr(lower, "_ELEMENTS_WORTH_A_KERNEL", 4)
+    monkeypatch.setattr(builder, "_ELEMENTS_WORTH_A_KERNEL", 4)
     monkeypatch.setattr(reference, "_ELEMENTS_UNFOLDED", 4)
     rng = np.random.default_rng(11)
     for _ in range(60):
@@ -85,6 +86,54 @@ def test_a_term_that_is_left_out_spoils_nothing(backend, semiring, value, is_tra
             operands[spoiled][place] = value
             want = by_loops(case, operands, semiring)
             check(case, operands, want, semiring=semiring, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("semiring", "dtype", "value"),
+    [
+        ("sum-product", "f8", np.inf),
+        ("sum-product", "c8", np.nan),
+        ("max-plus", "f4", np.inf),
+        ("min-plus", "f8", -np.inf),
+        ("max-times", "f8", np.inf),
+        ("log", "f8", np.inf),
+    ],
+)
+def test_a_term_stays_left_out_through_later_steps_in_any_order(backend, semiring, dtype, value):
+    rng = np.random.default_rng(len(semiring))
+    for _ in range(8 if backend == "cuda" else 40):
+        case, operands, path = spoiled_case(rng, value, dtype)
+        want = by_loops(case, operands, semiring)
+        check(case, operands, want, semiring=semiring, backend=backend, optimize=path)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "sizes", "places"),
+    [
+        ("[x+k-3],k,->x", [(3,), (2,)], {"x": 7}, [2, 3, 4, 5]),
+        ("[x+y-2],,->xy", [(2,), ()], {"x": 2, "y": 3}, [2, 4, 5]),
+        ("[x+3*k-4],k,->x", [(2,), (2,)], {"x": 7}, [1, 2, 4, 5]),
+        ("x,k,->[x+k+1]", [(4,), (3,)], {"x+k+1": 8}, [1, 2, 3, 4, 5, 6]),
+        ("x,k,->[2*x+3*k]", [(7,), (7,)], {}, [0, *range(2, 29), 30]),
+    ],
+    ids=["edges", "a band", "gaps", "written", "written with gaps"],
+)
+@pytest.mark.parametrize("way", ["plain", "constants", "objects"])
+def test_only_elements_with_a_term_meet_infinity(backend, equation, shapes, sizes, places, way):
+    a, b, last = (np.ones(shape, "O" if way == "objects" else "f8") for shape in (*shapes, ()))
+    last[...] = np.inf
+    options = {"sizes": sizes, "backend": backend, "optimize": [(0, 1), (0, 1)]}
+    if way == "constants":
+        got = einfold.compile(equation, last, constants={0: a, 1: b}, **options)(last)
+    else:
+        got = einfold.einsum(equation, a, b, last, **options)
+    assert got.ravel().tolist() == [np.inf if at in places else 0 for at in range(got.size)]
+
+
+def test_a_filter_whose_edges_have_no_term_stays_separable():
+    shapes, sizes = [(100, 100), (9,), (9,)], {"y": 140, "x": 140}
+    plan = einfold.plan("[y+i-20][x+j-20],i,j->yx", *shapes, sizes=sizes)
+    assert plan.multiply_adds == 140 * 100 * 9 + 140 * 140 * 9
 
 
 def test_constants_and_slices_go_with_windows(backend):

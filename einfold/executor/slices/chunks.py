@@ -6,12 +6,13 @@ from math import prod
 import numpy as np
 
 from einfold.executor.backend import Array, Backend
+from einfold.executor.schedules import load
 from einfold.executor.slices.sums import Cascade
 from einfold.executor.views import view_by_strides
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType, is_rounded_first
 from einfold.planner.lowering import Strides
-from einfold.planner.passes.slices.lower import Slices, Target, terms_per_sum
+from einfold.planner.passes.slices.lower import Slices, terms_per_sum
 from einfold.planner.passes.slices.split import Widths, axes_of, turns
 from einfold.progress import Report
 
@@ -20,17 +21,13 @@ _MOST_TERMS_PER_REPORT = 2**32  # A tenth of a second on a CPU. A GPU's queue st
 _MOST_PASSES_PER_REPORT = 2**13  # As long, if the passes are tiny.
 
 
-def target_of(backend: Backend) -> Target:
-    return Target(backend.lower, backend.device is not None)
-
-
 class SlicedRunner:
     """Slices that are ready to run, from any number of threads at once."""
 
     def __init__(self, slices: Slices, backend: Backend) -> None:
         self._slices, self._backend = slices, backend
-        self._once = [backend.load(schedule) for schedule in slices.once]
-        self._passes = {key: backend.load(schedule) for key, schedule in slices.passes.items()}
+        self._once = [load(schedule, backend) for schedule in slices.once]
+        self._passes = {key: load(schedule, backend) for key, schedule in slices.passes.items()}
         sizes, one = slices.source.problem.sizes, slices.full_pass.problem
         passes = prod([turns(sizes[label], width) for label, width in slices.widths.items()])
         terms = sum(pairing.terms(one.sizes) for pairing in one.pairings)

@@ -37,10 +37,9 @@ class ClusterRunner:
             raise ArgumentError("executor must be a blocking Dask client, not an asynchronous one")
         self._slices, self._client = slices, client
         source, problem = slices.source, slices.source.problem
-        has_windows = any(pairing.windowing for pairing in problem.pairings)
 
         def errand(part: Problem, widths: Widths) -> Errand:
-            return Errand(part, source.promoted, source.whole, widths, limits, backend, has_windows)
+            return Errand(part, source.promoted, source.whole, widths, limits, backend)
 
         known = {tensor.number: tensor for tensor in problem.operands}
         self._once = []

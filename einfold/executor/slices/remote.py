@@ -12,7 +12,8 @@ from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.backends import get_backend
 from einfold.executor.free_memory import budget
-from einfold.executor.slices.chunks import SlicedRunner, target_of
+from einfold.executor.schedules import target_of
+from einfold.executor.slices.chunks import SlicedRunner
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Tensor, dense_strides
 from einfold.planner.passes.slices.fit import Limits, finest_slices, fit
@@ -41,7 +42,6 @@ class Errand:
     widths: Widths
     limits: Limits
     backend: str
-    has_windows: bool
     token: str = field(default_factory=lambda: uuid4().hex)
     """Stands for all the rest, so that a worker lowers once for all the copies that reach it."""
 
@@ -130,11 +130,7 @@ def _open(errand: Errand) -> Backend:
         backend = get_backend("cuda", current_device())
     else:
         backend = get_backend(errand.backend)
-    if not errand.has_windows:
-        return backend
-    from einfold.executor.commands import WindowBackend
-
-    return WindowBackend(backend)
+    return backend
 
 
 def _memory_limit(given: int | None, backend: Backend) -> int | None:

@@ -16,8 +16,8 @@ from einfold.planner.order.slicing import largest_intermediate
 from einfold.planner.pairing import pair_up
 from einfold.planner.passes.slices.estimate import Estimator
 from einfold.planner.passes.slices.fit import Limits, fit
-from einfold.planner.passes.slices.lower import Target
 from einfold.planner.passes.slices.split import Sliceable
+from einfold.planner.passes.target import Target
 
 RETRIES = 2
 _TOLERATED = log2(1.2)  # More work than this from added labels is worth another search.

@@ -12,7 +12,7 @@ from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import CONSTANT_DISCOUNT, MULTIPLY_ADDS_PER_ELEMENT, Tree
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing
-from einfold.planner.passes.windows.pairing import Joined, Joiner
+from einfold.planner.passes.windows.pairing import Node, Pairer
 from einfold.planner.plan import SavedOrder
 
 _MOST_FOR_EXACT = 8  # Operands. Some 3,000 splits, or a tenth of a second.
@@ -24,7 +24,7 @@ Cost = tuple[int, int]
 
 class _Subtree(NamedTuple):
     cost: Cost
-    tensor: Joined
+    tensor: Node
     children: tuple["_Subtree", ...] = ()
 
 
@@ -52,17 +52,17 @@ def unsliceable(network: Network) -> frozenset[int]:
 
 class _Search:
     def __init__(self, network: Network, goal: Goal) -> None:
-        self._joiner, self._sizes, self._minimize = Joiner(network), network.sizes, goal.minimize
+        self._pairer, self._sizes, self._minimize = Pairer(network), network.sizes, goal.minimize
         self._constants = sum(1 << position for position in goal.constants)
         self._leaves = []
-        for tensor in self._joiner.operands:
-            while pairing := self._joiner.sum_alone(tensor):
-                tensor = tensor._replace(labels=pairing.kept)
+        for tensor in self._pairer.operands:
+            while step := self._pairer.sum_alone(tensor):
+                tensor = step[1]._replace(number=tensor.number)
             self._leaves.append(_Subtree((0, 0), tensor))
         self._everything = (1 << len(self._leaves)) - 1
 
     def exact(self) -> _Subtree:
-        """By dynamic programming over the subsets of the operands."""
+        """The best tree, by dynamic programming over the subsets of the operands."""
         best = {leaf.tensor.members: leaf for leaf in self._leaves}
         for members in range(3, self._everything + 1):
             some = rest = members & (members - 1)  # Without its lowest, so each split is met once.
@@ -74,7 +74,7 @@ class _Search:
         return best[self._everything]
 
     def greedy(self) -> _Subtree:
-        """Always take the step that frees the most memory."""
+        """The tree that always takes the step that frees the most memory."""
         alive, join = list(self._leaves), cache(self._join)
 
         def growth(subtree: _Subtree) -> int:
@@ -105,15 +105,14 @@ class _Search:
         return tuple(pairs)
 
     def _join(self, left: _Subtree, right: _Subtree) -> _Subtree:
-        pairing, sizes = self._joiner.join(left.tensor, right.tensor), self._sizes
-        tensor = Joined(-1, left.tensor.members | right.tensor.members, pairing.kept)
+        (pairing, tensor), sizes = self._pairer.pair(left.tensor, right.tensor), self._sizes
         work = _time(pairing, sizes) if self._minimize == "time" else pairing.terms(sizes)
         work //= 1 if tensor.members & ~self._constants else CONSTANT_DISCOUNT
         counts = self._minimize == "size" and tensor.members != self._everything
         largest = max(left.cost[0], right.cost[0], self._size(tensor) * counts)
         return _Subtree((largest, left.cost[1] + right.cost[1] + work), tensor, (left, right))
 
-    def _size(self, tensor: Joined) -> int:
+    def _size(self, tensor: Node) -> int:
         return prod(self._sizes[label] for label in tensor.labels)
 
 

@@ -1,4 +1,8 @@
-"""What a problem with windows is lowered to: plain problems, with a few copies at the edges."""
+"""A list of commands: what a problem becomes when one of the device's schedules cannot do it all.
+
+Most commands are plain problems, which any backend can lower. The others fill or copy margins, or
+say how much is done.
+"""
 
 from collections.abc import Mapping
 from math import prod
@@ -10,14 +14,15 @@ from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Problem, Schedule, Tensor
 from einfold.planner.pairing import Pairing
 from einfold.planner.passes.regions import Access, Region
+from einfold.planner.semiring import SUM_PRODUCT
 
 
-class Slab(NamedTuple):
-    """A strided piece of a buffer, counted in elements."""
+class View(NamedTuple):
+    """Some elements of a buffer. The offset and the strides count elements."""
 
     buffer: int
     dtype: DType
-    offset: int
+    offset: int = 0
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
 
@@ -25,76 +30,101 @@ class Slab(NamedTuple):
     def size(self) -> int:
         return prod(self.shape)
 
-    def cut(self, axis: int, start: int, stop: int) -> "Slab":
+    def cut(self, axis: int, start: int, stop: int) -> "View":
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
         return self._replace(offset=self.offset + start * self.strides[axis], shape=shape)
 
 
-class Run(NamedTuple):
-    """A plain problem, on the addresses of these slabs."""
+class Contract(NamedTuple):
+    """Run one of the device's own schedules on the addresses of these views."""
 
     schedule: Schedule
-    operands: tuple[Slab, ...]
-    result: Slab
-    part: Region | None = None
-    """What it works out of a step with windows, with the inputs as they are without margins."""
+    operands: tuple[View, ...]
+    result: View
+    region: Region | None = None
+    """If it is a region of one step, this has that step's inputs as they are without margins."""
 
 
 class Clear(NamedTuple):
-    """Fill with the semiring's zero."""
+    """Fill the target with the semiring's zero."""
 
-    target: Slab
+    target: View
 
 
 class Copy(NamedTuple):
-    """An axis of length 1 in the source is repeated."""
+    """Copy the source to the target. An axis of length 1 in the source is repeated."""
 
-    source: Slab
-    target: Slab
+    source: View
+    target: View
 
 
 class Add(NamedTuple):
     """Add the source's sum along an axis to the target, in which that axis has length 1."""
 
-    source: Slab
-    target: Slab
+    source: View
+    target: View
     axis: int
 
 
 class TapByTap(NamedTuple):
-    """Work out a whole step by `parts.tap_by_tap`."""
+    """Work out a whole step by `tap_by_tap`, which multiplies nothing by padding."""
 
     region: Region
-    only_if_spoiled: tuple[Slab, ...] = ()
-    """If there are any, the step has run already, multiplying these by padding. That gave the right
-    answer unless one of them holds something that zero does not absorb, such as NaN."""
 
 
-Action = Run | Clear | Copy | Add | TapByTap
+class Repair(NamedTuple):
+    """The step has just run, and multiplied the `suspects` by padding. If one of them holds what
+    zero does not absorb, such as infinity, work the step out again as `TapByTap` does."""
+
+    region: Region
+    suspects: tuple[View, ...]
 
 
-class Script(NamedTuple):
+class Checkpoint(NamedTuple):
+    """Wait for the device, and tell the caller how many terms have been added up so far."""
+
+    terms: int
+
+
+Command = Contract | Clear | Copy | Add | TapByTap | Repair | Checkpoint
+
+
+class CommandList(NamedTuple):
     """The `code` of a schedule. The buffers are the operands, the result, and then scratch."""
 
-    actions: tuple[Action, ...]
+    commands: tuple[Command, ...]
     scratch: Mapping[int, int]
     """Where in the workspace each buffer of scratch starts, in bytes."""
     workspace_bytes: int
 
 
 def tap_dtype(dtype: DType) -> DType:
-    """Taps are added one after another, which single precision could not stand for long."""
+    """Taps are added one after another, which would soon lose digits in single precision."""
     return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
 
 
-def whole(access: Access) -> Slab:
-    """All of a tensor."""
+def view_of(access: Access) -> View:
+    """A view of the whole tensor."""
     shape, strides = tuple(a.length for a in access.axes), tuple(a.stride for a in access.axes)
-    return Slab(access.buffer, access.dtype, 0, shape, strides)
+    return View(access.buffer, access.dtype, 0, shape, strides)
 
 
-def plain_problem(region: Region, like: Problem) -> tuple[Problem, list[Slab]]:
-    """A region that is in bounds as a problem, and where its inputs and its result start."""
+def copy_problem(source: View, target: View, like: Problem) -> Problem:
+    """The problem that does what `Copy` does."""
+    labels = tuple(at for at, length in enumerate(target.shape) if length > 1)
+    strides = {n: source.strides[n] * (source.shape[n] > 1) for n in labels}
+    return like._replace(
+        sizes=target.shape,
+        operands=(Tensor(0, strides, source.dtype),),
+        pairings=(Pairing((0,), 1, (), labels, (), ()),),
+        dtype=target.dtype,
+        result={n: target.strides[n] for n in labels},
+        semiring=SUM_PRODUCT,
+    )
+
+
+def plain_problem(region: Region, like: Problem) -> tuple[Problem, list[View]]:
+    """The problem of a region that stays in bounds, and where its inputs and its result start."""
     accesses = (*region.inputs, region.result)
     offsets, (*inputs, result) = zip(*(access.place(region.box) for access in accesses))
     left, right = inputs[0], inputs[1] if len(inputs) == 2 else ()
@@ -114,4 +144,4 @@ def plain_problem(region: Region, like: Problem) -> tuple[Problem, list[Slab]]:
         dtype=region.result.dtype,
         result=result,
     )
-    return problem, [Slab(a.buffer, a.dtype, offset) for a, offset in zip(accesses, offsets)]
+    return problem, [View(a.buffer, a.dtype, offset) for a, offset in zip(accesses, offsets)]

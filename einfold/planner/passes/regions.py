@@ -1,4 +1,8 @@
-"""A step as a box of positions, and the affine way in which each tensor's axes follow them."""
+"""A step as nested loops over a box of positions, with each tensor indexed by their counters.
+
+`[x+k-1],k->x` on 5 elements and 3 taps loops over x in 0..4 and k in 0..2. Its first input has one
+axis, at position x + k - 1, which leaves its bounds at two corners of that box.
+"""
 
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -21,7 +25,7 @@ class Axis(NamedTuple):
     clamps: bool = False
 
     def reach(self, box: Box) -> range:
-        """From the lowest position that it takes to the highest."""
+        """Its positions within the box run from the start of this range to the end."""
         ends = [sorted((times * box[n][0], times * box[n][-1])) for n, times in self.terms]
         return range(
             self.offset + sum(low for low, _ in ends), self.offset + sum(hi for _, hi in ends) + 1
@@ -32,7 +36,8 @@ class Axis(NamedTuple):
         return reach.start < 0 or reach.stop > self.length
 
     def inside(self, box: Box, label: int, always: bool) -> range:
-        """Where along a label it is within bounds: for any of the others' positions, or for all."""
+        """The positions of a label at which the axis is within bounds: for some position of the
+        other labels, or `always`."""
         times = dict(self.terms)[label]
         rest = self.reach({**box, label: range(1)})
         lowest, highest = (rest[0], rest[-1]) if always else (rest[-1], rest[0])
@@ -68,10 +73,37 @@ class Region(NamedTuple):
     box: Box
     inputs: tuple[Access, ...]
     result: Access
+    conditions: tuple[Axis, ...] = ()
+    """These belong to no tensor, but a term that is outside one of them is left out too."""
+
+    @property
+    def stored_axes(self) -> list[Axis]:
+        return [axis for access in (*self.inputs, self.result) for axis in access.axes]
 
     @property
     def axes(self) -> list[Axis]:
-        return [axis for access in (*self.inputs, self.result) for axis in access.axes]
+        return [*self.stored_axes, *self.conditions]
+
+    @property
+    def padded(self) -> list[Axis]:
+        """The axes outside which a plain kernel would read zeros, for terms that are left out."""
+        read = (axis for access in self.inputs for axis in access.axes if not axis.clamps)
+        return [axis for axis in (*read, *self.conditions) if axis.leaves(self.box)]
+
+    @property
+    def times_padding(self) -> list[int]:
+        """The positions of the inputs that a plain kernel may multiply by those zeros."""
+        padded = set(self.padded)
+        return [
+            at
+            for at, other in enumerate(self.inputs[::-1])
+            if len(self.inputs) == 2 and padded.intersection(other.axes + self.conditions)
+        ]
+
+    @property
+    def kept(self) -> set[int]:
+        """The labels that move through the result."""
+        return {label for axis in self.result.axes for label, _ in axis.terms}
 
     @property
     def terms(self) -> int:
@@ -86,12 +118,12 @@ class Region(NamedTuple):
             access._replace(axes=tuple(next(given) for _ in access.axes))
             for access in (*self.inputs, self.result)
         )
-        return Region(self.box, tuple(inputs), result)
+        return Region(self.box, tuple(inputs), result, tuple(given))
 
 
 def trimmed(region: Region) -> Region | None:
-    """Without the positions whose terms are all left out, and with an axis that is clamped
-    throughout fixed at its edge. None if no term is left."""
+    """The region without the positions whose terms are all left out, or None if no term is left.
+    An axis that is clamped throughout is fixed at its edge."""
     for axis in region.axes:
         for label, _ in () if axis.clamps else axis.terms:
             region = region.within(label, axis.inside(region.box, label, always=False))

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 
 import einfold
-from einfold.planner.cuda.repair import Repair
-from tests.executor.cuda.test_kernels import kernels
 from tests.loops import Case, Index, by_loops, random_case
 from tests.oracle import LAYOUTS, random_array
 
 
-def check(case, operands, semiring="sum-product"):
-    contraction = einfold.compile(case.equation, *operands, semiring=semiring, **case.options)
+def check(case, operands, semiring="sum-product", **options):
+    options |= case.options
+    contraction = einfold.compile(case.equation, *operands, semiring=semiring, **options)
     want = by_loops(case, operands, semiring)
     np.testing.assert_array_equal(contraction(*operands), want, case.equation)
 
@@ -37,4 +36,14 @@ def test_a_weight_that_meets_only_padding_is_left_out(emulated, semiring, dtype,
     operands = [np.ones(shape, dtype) for shape in case.shapes]
     operands[1][1, 0, 0] = value
     check(case, operands, semiring)
-    assert isinstance(kernels(emulated)[-1], Repair)
+    assert len(emulated.programs) == 1  # The host had nothing to wait for or to mend.
+
+
+def test_a_term_stays_left_out_through_later_steps(emulated):
+    sizes = {"x": 5, "y": 4, "k": 2}
+    x, y, k = (Index({label: 1}, None, size) for label, size in sizes.items())
+    case = Case([[Index({"x": 1, "y": 1, "k": 1}, -3, 2)], [k], [y]], [x], sizes, set())
+    operands = [np.ones(shape) for shape in case.shapes]
+    operands[2][0] = np.inf
+    check(case, operands, optimize=False)
+    assert len(emulated.programs) == 1

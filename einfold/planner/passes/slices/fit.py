@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from einfold.errors import OutOfMemoryError
 from einfold.planner.passes.slices.estimate import Estimator
-from einfold.planner.passes.slices.lower import Slices, Target, lower_slices, stored_elements
+from einfold.planner.passes.slices.lower import Slices, lower_slices, stored_elements
 from einfold.planner.passes.slices.split import Sliceable, Widths, turns
+from einfold.planner.passes.target import Target
 from einfold.planner.render import format_bytes
 
 _LEAST_HARM = 1e-3  # Among labels that repeat next to nothing, the one that frees most wins.

@@ -1,6 +1,6 @@
 """Lower each part of a sliced problem, and add up the memory that they really need."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -19,16 +19,10 @@ from einfold.planner.passes.slices.split import (
     split,
     turns,
 )
+from einfold.planner.passes.target import Target
 
 _GPU_GRANULE_BYTES = 512  # CuPy's pool rounds every allocation up to this.
 _ADDRESS_BYTES = 8
-
-
-class Target(NamedTuple):
-    """The device, as slicing sees it."""
-
-    lower: Callable[[Problem], Schedule]
-    is_gpu: bool
 
 
 class Buffer(NamedTuple):

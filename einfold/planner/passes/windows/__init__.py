@@ -1,1 +1,1 @@
-"""Windows: affine indices, which put several labels on one axis."""
+"""The pass that turns steps with windows into plain problems, with a few copies at the edges."""

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import dense_strides
-from einfold.planner.passes.commands import Add, Clear, Copy, Slab, whole
+from einfold.planner.passes.commands import Add, Clear, Copy, View, view_of
 from einfold.planner.passes.regions import Access, Box
 
 
 class Margined:
-    """A dense stand-in for a tensor, with the given range of each of its axes."""
+    """A dense copy of a tensor, with the given range of each of its axes."""
 
     def __init__(
         self, original: Access, ranges: Sequence[range], buffer: int, dtype: DType
@@ -25,8 +25,8 @@ class Margined:
                 for at, (axis, span) in enumerate(zip(axes, ranges))
             ),
         )
-        self.outside, self.inside = whole(original), whole(self.access)
-        """What the two have in common, in the original and in the stand-in."""
+        self.outside, self.inside = view_of(original), view_of(self.access)
+        """The elements that the two have in common, as views of the original and of the copy."""
         self._common = []
         for at, (axis, span) in enumerate(zip(axes, ranges)):
             start, stop = max(span.start, 0), min(span.stop, axis.length)
@@ -35,22 +35,22 @@ class Margined:
             self.inside = self.inside.cut(at, *self._common[-1])
 
     def filling(self) -> list[Clear | Copy]:
-        """What puts the boundary in the margins, once the inside is there."""
+        """The commands that put the boundary in the margins, once the inside is there."""
         return [
             Copy(edge, margin) if self.access.axes[at].clamps else Clear(margin)
             for at, margin, edge in reversed(list(self._margins()))
         ]
 
     def folding(self) -> list[Add]:
-        """What moves clamped writes from the margins to the inside."""
+        """The commands that move clamped writes from the margins to the inside."""
         margins = self._margins()
         return [
             Add(margin, edge, at) for at, margin, edge in margins if self.access.axes[at].clamps
         ]
 
-    def _margins(self) -> Iterator[tuple[int, Slab, Slab]]:
-        """Peels one axis after another. With each margin come its axis and the edge beside it."""
-        rest = whole(self.access)
+    def _margins(self) -> Iterator[tuple[int, View, View]]:
+        """Each margin, with its axis and the edge beside it. One axis is peeled after another."""
+        rest = view_of(self.access)
         for at, (start, stop) in enumerate(self._common):
             if start:
                 yield at, rest.cut(at, 0, start), rest.cut(at, start, start + 1)

@@ -1,100 +1,110 @@
-"""Which step opens each window, and which closes each window of the output.
+"""The steps of a network with windows: which opens each window, and which closes it.
 
 A window that is read stays one stored axis, like any other label, until a step meets or sums one of
-its labels. So `[y+i][x+j],i,j->yx` costs the sum of the tap counts. A window of the output becomes
-a stored axis as soon as no operand is left that has one of its labels.
+its labels. That step opens it, so `[y+i][x+j],i,j->yx` costs the sum of the tap counts. A window of
+the output is closed, and becomes a stored axis, once no operand is left that has one of its labels.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 from math import prod
 from typing import NamedTuple
 
 from einfold.planner.bind import Labels, Network
 from einfold.planner.order.graph import Tree
 from einfold.planner.pairing import Pairing, Windowing
+from einfold.planner.passes.windows.support import (
+    Support,
+    in_bounds,
+    labels_in,
+    on_its_axis,
+    project,
+)
 from einfold.planner.windows import Window
 
-# Summing one window at a time takes a pass over memory for each, so it must save this much.
+# Summing one window at a time takes a sweep over memory for each, so it must save this much.
 _WORTH_SEPARATING = 2
 
 
-class Joined(NamedTuple):
-    """A tensor that holds some of the operands."""
+class Node(NamedTuple):
+    """A tensor of the tree: an operand, or the result of a step."""
 
     number: int
     members: int
-    """A bit for each of those operands."""
+    """It has a bit for each operand that the tensor is made from."""
     labels: Labels
-    """As it is stored."""
+    """These are its stored axes, so a window that is not open yet is one label."""
+    support: Support = ()
 
 
-class Joiner:
-    """Works out the steps of a network that is not plain."""
+class Pairer:
+    """It works out the steps of a network that is not plain."""
 
     def __init__(self, network: Network) -> None:
-        self._network = network
+        self._network, sizes = network, network.sizes
         self._read = {w.axis: w for w in network.windows if w.axis not in network.output}
         self._written = [w for w in network.windows if w.axis in network.output]
-        self._spread = tuple(label for label in network.spread if network.sizes[label] != 1)
+        self._spread = tuple(label for label in network.spread if sizes[label] != 1)
         self._everything = (1 << len(network.operands)) - 1
         self._holders: defaultdict[int, int] = defaultdict(int)
         self.operands = []
         for number, operand in enumerate(network.operands):
             # A windowed axis of length 1 is no label of its operand, but it still has to be opened.
             axes = dict.fromkeys((*operand.labels, *(n for n in operand.axes if n in self._read)))
-            self.operands.append(Joined(number, 1 << number, tuple(axes)))
+            self.operands.append(Node(number, 1 << number, tuple(axes)))
             for label in _opened(axes, self._read.values()):
                 self._holders[label] |= 1 << number
         self._output_uses = [*network.kept, *(n for w in self._written for n in w.labels)]
+        self._zero_absorbs_all = network.dtype.kind in "biu" or network.is_empty
+        # A search for the order asks these the same few things thousands of times.
+        self._in_bounds = cache(partial(in_bounds, sizes=sizes))
+        self._project = cache(partial(project, sizes=sizes))
 
     def pairings(self, tree: Tree) -> tuple[Pairing, ...]:
         """All the steps of a tree."""
         steps: list[Pairing] = []
         count = len(self.operands)
 
-        def add(pairing: Pairing, members: int) -> Joined:
+        def add(pairing: Pairing, result: Node) -> Node:
             steps.append(pairing._replace(result=count + len(steps)))
-            return Joined(steps[-1].result, members, pairing.kept)
+            return result._replace(number=steps[-1].result)
 
-        def take(node: int) -> Joined:
-            tensor = tensors[node]
-            while node < count and (pairing := self.sum_alone(tensor)):
-                tensor = add(pairing, tensor.members)
-            return tensor
+        def take(at: int) -> Node:
+            node = nodes[at]
+            while at < count and (step := self.sum_alone(node)):
+                node = add(*step)
+            return node
 
-        tensors = list(self.operands)
+        nodes = list(self.operands)
         for pair in tree:
-            left, right = map(take, pair)
-            tensors.append(add(self.join(left, right), left.members | right.members))
-        last = tensors[-1] if tree else take(0)
+            nodes.append(add(*self.pair(*map(take, pair))))
+        last = nodes[-1] if tree else take(0)
         if self._spread or not steps or not self._is_finished(steps[-1]):
-            add(self._step([last], self._pending(last), self._written, self._spread), 0)
+            add(*self._step([last], self._unopened(last), self._written, self._spread))
         return tuple(steps)
 
-    def sum_alone(self, tensor: Joined) -> Pairing | None:
-        """The next step that sums labels of one operand alone, if it has any."""
-        sizes, pending = self._network.sizes, self._pending(tensor)
+    def sum_alone(self, node: Node) -> tuple[Pairing, Node] | None:
+        """The next step that sums labels of one operand alone, if it has any, and its result."""
+        sizes, unopened = self._network.sizes, self._unopened(node)
         pooled = [
-            w for w in pending if not all(self._is_needed(n, tensor.members) for n in w.labels)
+            w for w in unopened if not all(self._is_needed(n, node.members) for n in w.labels)
         ]
-        plain = (label for label in tensor.labels if label not in self._read)
-        if not pooled and all(self._is_needed(label, tensor.members) for label in plain):
-            return None
         overlap = [prod(sizes[n] for n in w.labels) / max(sizes[w.axis], 1) for w in pooled]
         labels = [label for window in pooled for label in window.labels]
         if len(set(labels)) == len(labels) and prod(overlap) > _WORTH_SEPARATING * sum(overlap):
-            unshared = set(labels).isdisjoint(tensor.labels)
+            unshared = set(labels).isdisjoint(node.labels)
             pooled = pooled[:1] if unshared else pooled
-        return self._step([tensor], [w for w in pending if w in pooled or self._is_thin(w)], [])
+        step = self._step([node], [w for w in unopened if w in pooled or self._is_thin(w)], [])
+        return step if step[0].summed else None
 
-    def join(self, left: Joined, right: Joined) -> Pairing:
-        """The step that contracts two tensors. Its result has no number yet."""
+    def pair(self, left: Node, right: Node) -> tuple[Pairing, Node]:
+        """The step that contracts two tensors, and its result. That has no number yet."""
         members = left.members | right.members
         is_last = members == self._everything
 
-        def opens(window: Window, other: Joined) -> bool:
-            met = _opened((n for n in other.labels if n != window.axis), self._pending(other))
+        def opens(window: Window, other: Node) -> bool:
+            met = _opened((n for n in other.labels if n != window.axis), self._unopened(other))
             return (
                 is_last
                 or self._is_thin(window)
@@ -102,42 +112,66 @@ class Joiner:
             )
 
         sides = (left, right), (right, left)
-        read = [w for tensor, other in sides for w in self._pending(tensor) if opens(w, other)]
+        read = [w for node, other in sides for w in self._unopened(node) if opens(w, other)]
         if is_last and not self._spread:
             return self._step([left, right], read, self._written)
-        closed = [w for tensor in (left, right) for w in self._pending(tensor) if w not in read]
-        busy = {label for window in closed for label in window.labels}
+        unread = [w for node in (left, right) for w in self._unopened(node) if w not in read]
+        busy = {label for window in unread for label in window.labels}
         return self._step([left, right], read, list(self._complete(members, busy)))
 
     def _step(
         self,
-        tensors: Sequence[Joined],
+        inputs: Sequence[Node],
         read: Sequence[Window],
         written: Sequence[Window],
         spread: Labels = (),
-    ) -> Pairing:
-        network, members = self._network, sum(tensor.members for tensor in tensors)
-        left, right = (*(_opened(tensor.labels, read) for tensor in tensors), ())[:2]
+    ) -> tuple[Pairing, Node]:
+        network, members = self._network, sum(node.members for node in inputs)
+        left, right = (*(_opened(node.labels, read) for node in inputs), ())[:2]
         every = tuple(dict.fromkeys((*left, *right, *spread)))
-        kept = [n for n in every if n in self._read or self._is_needed(n, members)]
+        summed = tuple(n for n in every if n not in self._read and not self._is_needed(n, members))
         written = [window for window in written if window.axis not in every]
+        conditions = tuple(dict.fromkeys(each for node in inputs for each in node.support))
+        support: Support = ()
+        if members != self._everything and not self._zero_absorbs_all:
+            bounds = (each for window in read for each in self._in_bounds(window))
+            support, written = self._support((*conditions, *bounds), summed, written)
+            summed = tuple(label for label in summed if label not in labels_in(support))
+        kept = [label for label in every if label not in summed]
         pairing = Pairing(
-            tuple(tensor.number for tensor in tensors),
+            tuple(node.number for node in inputs),
             -1,
             tuple(label for label in kept if label in left and label in right),
             tuple(label for label in kept if label not in right),
             tuple(label for label in kept if label in right and label not in left),
-            tuple(label for label in every if label not in kept),
+            summed,
         )
-        if not (read or written or spread):
-            return pairing
-        gone = tuple(n for window in written for n in window.labels if n not in network.output)
-        made = tuple(window.axis for window in written if network.sizes[window.axis] != 1)
-        windowing = Windowing(tuple(dict.fromkeys(read)), tuple(written), gone, made)
-        return pairing._replace(windowing=windowing)
+        if read or written or spread or conditions:
+            gone = tuple(n for window in written for n in window.labels if n not in network.output)
+            made = tuple(window.axis for window in written if network.sizes[window.axis] != 1)
+            pairing = pairing._replace(
+                windowing=Windowing(
+                    tuple(dict.fromkeys(read)), tuple(written), gone, made, conditions
+                )
+            )
+        return pairing, Node(-1, members, pairing.kept, support)
 
-    def _pending(self, tensor: Joined) -> list[Window]:
-        return [self._read[label] for label in tensor.labels if label in self._read]
+    def _support(
+        self, conditions: Support, summed: Labels, closable: Sequence[Window]
+    ) -> tuple[Support, list[Window]]:
+        """The support of a step's result, and the windows that it can close with that known."""
+        support, closed = self._project(conditions, summed), []
+        for window in closable:
+            landing = on_its_axis(window, self._network.sizes)
+            after = self._project((*support, *landing), summed + window.labels)
+            # Writes that are clamped only add to the support, so a full one is still exact.
+            if labels_in(after).isdisjoint(window.labels) and not (window.clamps and after):
+                support = after
+                closed.append(window)
+        return support, closed
+
+    def _unopened(self, node: Node) -> list[Window]:
+        return [self._read[label] for label in node.labels if label in self._read]
 
     def _is_needed(self, label: int, members: int) -> bool:
         return bool(self._holders[label] & ~members) or label in self._output_uses
@@ -168,6 +202,6 @@ class Joiner:
 
 
 def _opened(labels: Iterable[int], windows: Iterable[Window]) -> Labels:
-    """With the axis of each of these windows replaced by its labels."""
+    """The labels, with the axis of each of these windows replaced by that window's labels."""
     under = {window.axis: window.labels for window in windows}
     return tuple(dict.fromkeys(n for label in labels for n in under.get(label, (label,))))

@@ -1,10 +1,17 @@
-"""Ways to cut a step with windows into parts that plain kernels can run."""
+"""Ways to split a step with windows into regions that plain kernels can run.
+
+A padded convolution, `[x+k-1],k->x`, becomes an interior that is read in place and two edges that
+are read from small copies with margins:
+
+    x = 0 | x = 1 .. n-2 | x = n-1
+    edge  |   interior   |  edge
+"""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import chain, pairwise, product
 from math import gcd, prod
 
-from einfold.planner.passes.commands import whole
+from einfold.planner.passes.commands import view_of
 from einfold.planner.passes.regions import Axis, Box, Region, trimmed
 
 # Cutting the edges off a step spares its interior a copy. That pays if the copy would be large and
@@ -13,25 +20,41 @@ _LEAST_ELEMENTS_SPARED = 2**17
 _MOST_TERMS_PER_ELEMENT = 256
 _LEAST_INTERIOR_SHARE = 0.75
 _LEAST_RUN = 256
-_MOST_PARTS = 64  # Each is lowered, and every window of the output can double their number.
+_LEAST_BAND = 256  # Matrix kernels lose speed on fewer rows.
+_MOST_REGIONS = 64  # Each is lowered, and every window of the output can double their number.
 
 
-def disjoint_parts(region: Region) -> list[Region] | None:
-    """Parts that write no element twice, the main one first; or None if there are none such."""
+def disjoint_regions(region: Region) -> list[Region] | None:
+    """Regions that write no element twice, the main one first, or None if there are no such."""
     phases = _as_gathers(region)
-    cut = (part for each in map(trimmed, phases) if each for part in _interior_and_edges(each))
-    parts = [part for part in map(trimmed, cut) if part]
-    if len(parts) == 1:
-        is_disjoint = _writes_once(parts[0])
+    cut = chain.from_iterable(map(_interior_and_edges, filter(None, map(trimmed, phases))))
+    regions = list(filter(None, map(trimmed, cut)))
+    if len(regions) == 1:
+        is_disjoint = _writes_once(regions[0])
     else:
         is_disjoint = _writes_once(_hull(phases)) and not any(
             before.terms
             and not after.terms  # Clamping has moved it to an edge that another writes.
-            for part in parts
-            for before, after in zip(region.result.axes, part.result.axes)
+            for each in regions
+            for before, after in zip(region.result.axes, each.result.axes)
         )
-    is_worthwhile = len(parts) <= _MOST_PARTS and all(map(_is_worth_margins, parts))
-    return parts if is_disjoint and is_worthwhile else None
+    is_worthwhile = len(regions) <= _MOST_REGIONS and all(map(_is_worth_margins, regions))
+    return regions if is_disjoint and is_worthwhile else None
+
+
+def in_bands(region: Region, terms: float) -> list[Region]:
+    """The region cut along the longest label of its result, into bands of about this many terms."""
+    box = region.box
+    label = max(sorted(region.kept), key=lambda n: len(box[n]), default=None)
+    # A band that lies wholly past a clamped edge would write where its neighbour does.
+    is_clamped = any(axis.clamps and axis.leaves(box) for axis in region.result.axes)
+    if label is None or is_clamped or region.terms // 2 < terms:
+        return [region]
+    start, length = box[label].start, len(box[label])
+    count = max(min(region.terms // int(terms), length // _LEAST_BAND), 1)
+    edges = (start + length * at // count for at in range(count + 1))
+    bands = (trimmed(region.within(label, range(*ends))) for ends in pairwise(edges))
+    return list(filter(None, bands))
 
 
 def _hull(regions: Sequence[Region]) -> Region:
@@ -76,8 +99,8 @@ def _as_gathers(region: Region) -> list[Region]:
     regions, first_free = [region], max(region.box, default=0) + 1
     for at, axis in enumerate(region.result.axes):
         if len(axis.terms) > 1 and not _is_one_to_one(axis, region.box, set()):
-            regions = [part for each in regions for part in _gathered(each, at, first_free)]
-        if len(regions) > _MOST_PARTS:
+            regions = [phase for each in regions for phase in _gathered(each, at, first_free)]
+        if len(regions) > _MOST_REGIONS:
             return [region]
     return regions
 
@@ -95,14 +118,14 @@ def _gathered(region: Region, at: int, first_free: int) -> list[Region]:
         return box[label].start == 0 and {a._replace(stride=0) for a in axes} == {plain}
 
     candidates = [term for term in written.terms if is_bounded_by_inputs(term[0])]
-    if not candidates or len(written.terms) > _MOST_PARTS.bit_length():
+    if not candidates or len(written.terms) > _MOST_REGIONS.bit_length():
         return [region]
     x, s = max(candidates, key=lambda term: abs(term[1]) * len(box[term[0]]))
     regions = [region]
     for k, d in written.terms:
         if k != x:
             j = first_free + k
-            regions = [part for each in regions for part in _split(each, x, s, k, d, j)]
+            regions = [phase for each in regions for phase in _split(each, x, s, k, d, j)]
     return regions
 
 
@@ -112,8 +135,8 @@ def _split(region: Region, x: int, s: int, k: int, d: int, j: int) -> Iterator[R
     shift = -m * d // s
     replaced = [_with_term(_with_term(axis, k, j, m), x, j, shift) for axis in region.axes]
     taps, xs = region.box[k], region.box[x]
-    turns, rest = divmod(len(taps), m)
-    for phases, length in ((taps[:rest], turns + 1), (taps[rest:m], turns)):
+    rounds, rest = divmod(len(taps), m)
+    for phases, length in ((taps[:rest], rounds + 1), (taps[rest:m], rounds)):
         if phases and length:
             ends = (0, -shift * (length - 1))
             qs = range(xs.start + min(ends), xs.stop + max(ends))
@@ -171,18 +194,17 @@ def _in_bounds(region: Region | None) -> Iterator[Region]:
 
 def _around(every: range, middle: range) -> list[range]:
     """The middle of a range, then what is before it and after it, leaving out what is empty."""
-    parts = middle, range(every.start, middle.start), range(middle.stop, every.stop)
-    return [part for part in parts if part]
+    spans = middle, range(every.start, middle.start), range(middle.stop, every.stop)
+    return [span for span in spans if span]
 
 
 def _interior_and_edges(region: Region) -> list[Region]:
-    """The region in parts, the first of which reads its largest input in place; or else whole."""
-    largest = max(region.inputs, key=lambda access: whole(access).size)
-    elements = whole(largest).size
+    """An interior that reads the largest input in place, then its edges; or else the region."""
+    largest = max(region.inputs, key=lambda access: view_of(access).size)
+    elements = view_of(largest).size
     if elements < _LEAST_ELEMENTS_SPARED or region.terms > elements * _MOST_TERMS_PER_ELEMENT:
         return [region]
-    kept = {label for axis in region.result.axes for label, _ in axis.terms}
-    interior, edges = region, []
+    interior, edges, kept = region, [], region.kept
     for axis in sorted(largest.axes, key=lambda axis: -abs(axis.stride)):
         box = interior.box
         if axis.leaves(box):
@@ -194,7 +216,7 @@ def _interior_and_edges(region: Region) -> list[Region]:
                 or len(middle) * abs(axis.stride) < _LEAST_RUN
             ):
                 return [region]
-            edges += [interior.within(label, part) for part in _around(box[label], middle)[1:]]
+            edges += [interior.within(label, span) for span in _around(box[label], middle)[1:]]
             interior = interior.within(label, middle)
     return [interior, *edges]
 
@@ -204,5 +226,5 @@ def _is_worth_margins(region: Region) -> bool:
     box = region.box
     return all(
         len(axis.reach(box)) <= axis.length + 2 * prod(len(box[label]) for label, _ in axis.terms)
-        for axis in region.axes
+        for axis in region.stored_axes
     )

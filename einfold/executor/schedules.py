@@ -1,0 +1,21 @@
+"""Lowering and loading for any backend, with the passes that the backend need not know of."""
+
+from einfold.executor.backend import Backend, Runner
+from einfold.lazy import loading
+from einfold.planner.lowering import Schedule
+from einfold.planner.passes.target import Target
+
+
+def target_of(backend: Backend) -> Target:
+    """A backend may also have a `join`, as `Target` describes it."""
+    return Target(backend.lower, backend.device is not None, getattr(backend, "join", None))
+
+
+def load(schedule: Schedule, backend: Backend) -> Runner:
+    """Get a schedule from `Target.lower` ready to run."""
+    if not any(pairing.windowing for pairing in schedule.problem.pairings):
+        return backend.load(schedule)
+    with loading():
+        from einfold.executor.commands import load_commands
+
+    return load_commands(schedule, backend)

@@ -1,0 +1,25 @@
+"""What the passes know of a device, and how they lower any problem for it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from einfold.lazy import loading
+from einfold.planner.lowering import Problem, Schedule
+
+
+class Target(NamedTuple):
+    lower_plain: Callable[[Problem], Schedule]
+    """The backend's own lowering, which knows no windows."""
+    is_gpu: bool
+    join: Callable[[Schedule], Schedule] | None = None
+    """Turns a list of commands into the backend's own kind of code, where it can."""
+
+    def lower(self, problem: Problem) -> Schedule:
+        """The schedule of a problem that may have windows."""
+        if not any(pairing.windowing for pairing in problem.pairings):
+            return self.lower_plain(problem)
+        with loading():
+            from einfold.planner.passes.lower import lower_to_commands
+
+        schedule = lower_to_commands(problem, self.lower_plain)
+        return self.join(schedule) if self.join else schedule
