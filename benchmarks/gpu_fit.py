@@ -19,6 +19,7 @@ import numpy as np
 
 import einfold
 from benchmarks.suites import SUITES, load
+from einfold.executor.backends import open_gpu
 from einfold.executor.cuda.compiler import Function, compile_source
 from einfold.executor.cuda.launches import bind_step
 from einfold.executor.cuda.source import step_source
@@ -92,9 +93,7 @@ class Stopwatch:
     def __init__(self):
         import cupy
 
-        from einfold.executor.cuda.device import Device
-
-        self.cupy, self.device = cupy, Device(0)
+        self.cupy, self.device = cupy, open_gpu(0)
         self.stream = cupy.cuda.Stream(non_blocking=True).use()
         # These read as ordinary numbers in every floating-point dtype.
         bits = cupy.random.randint(0x3C00, 0x3F00, _BUFFER_BYTES // 2, cupy.uint16)
@@ -109,7 +108,8 @@ class Stopwatch:
         else:
             shared_bytes = self.device.gpu.shared_bytes * isinstance(kernel, tiled.Tiled)
             places = [(0, 0), (1, 0), (2, 0)]
-            launch = bind_step(kernel, Function(code, shared_bytes), places, self.device)
+            function = Function(code, shared_bytes, self.device.context)
+            launch = bind_step(kernel, function, places, self.device)
             run = lambda: launch(stream.ptr, addresses)  # noqa: E731
         run()
         repeats = int(min(max(400 / expected, 1), 40))

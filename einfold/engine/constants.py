@@ -9,7 +9,8 @@ from einfold.engine.normalized import undivided
 from einfold.engine.ordering import Ordered
 from einfold.engine.results import require_room
 from einfold.executor.backend import Array
-from einfold.executor.devices import current, move
+from einfold.executor.backends import making_constants
+from einfold.executor.devices import move
 from einfold.executor.schedules import load, target_of
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem, Step, Tensor
@@ -21,7 +22,7 @@ def fold(ordered: Ordered, constants: Mapping[int, Array]) -> Ordered:
     """Copy the constants, and contract every subtree that holds nothing else."""
     if not constants:
         return ordered
-    with current(ordered.backend.device):
+    with making_constants(ordered.backend.device):
         require_domain(ordered, constants)
         if not ordered.network.normalizes:
             return _folded(ordered, constants)

@@ -12,6 +12,7 @@ from einfold.engine.whole import Whole
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.backends import get_backend
+from einfold.executor.free_memory import hand_back
 from einfold.executor.schedules import target_of
 from einfold.executor.slices.chunks import SlicedRunner
 from einfold.executor.views import viewer
@@ -93,6 +94,7 @@ class Sliced(Body):
         count = prod([network.sizes[label] for label in slices.widths])
         with reporting(ordered.options.progress, "Slices", count) as report:
             contract(operands, viewer(network.output, axes_of(slices.result))(plain), report)
+        hand_back(ordered.backend, slices.peak_bytes)
         return result
 
     def _new_result(self) -> Array:

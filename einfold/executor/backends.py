@@ -1,11 +1,16 @@
 """The three backends, each loaded on first use, and which one a call gets."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import TYPE_CHECKING
 
 from einfold.executor.backend import Backend
 from einfold.executor.devices import Device
 from einfold.lazy import loading
 from einfold.planner.dtypes import DType, is_numpy_only
+
+if TYPE_CHECKING:
+    from einfold.executor.cuda.device import Device as Gpu
 
 
 def choose_backend(name: str, device: Device, *dtypes: DType) -> Backend:
@@ -37,3 +42,16 @@ def get_backend(name: str, device: Device = None) -> Backend:
         from einfold.executor.reference import ReferenceBackend
 
         return ReferenceBackend()
+
+
+def open_gpu(number: int) -> "Gpu":
+    """The state that all contractions on one GPU share."""
+    with loading():
+        from einfold.executor.cuda.backend import open_device
+
+    return open_device(number)
+
+
+def making_constants(device: Device) -> AbstractContextManager[None]:
+    """A context in which `device` is current, for arrays that later calls read on any stream."""
+    return nullcontext() if device is None else open_gpu(device).making_constants()

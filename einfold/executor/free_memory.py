@@ -5,10 +5,12 @@ from pathlib import Path
 
 from einfold.executor import cgroups
 from einfold.executor.backend import Backend
+from einfold.executor.backends import open_gpu
 
 # A call that needs no more is spared the cost of reading the free memory, and no budget is lower.
 _LEAST_BUDGET_BYTES = 2**26
 _USABLE_SHARE = 0.8  # The rest is for gaps in the allocators, and for whatever else is running.
+_LARGE_SHARE = 0.25  # Up to here, what is left has room for the same blocks once more.
 
 
 def budget(backend: Backend, needed: int, present: int = 0, coming: int = 0) -> int | None:
@@ -19,17 +21,18 @@ def budget(backend: Backend, needed: int, present: int = 0, coming: int = 0) -> 
     least = min(_LEAST_BUDGET_BYTES, backend.capacity // 16)
     if needed <= least:
         return None
-    free = _free_on_host() if backend.device is None else _free_on_gpu(backend)
+    free = _free_on_host() if backend.device is None else open_gpu(backend.device).free_bytes()
     spare = max(int((min(free, backend.capacity - present) - coming) * _USABLE_SHARE), least)
     return spare if needed > spare else None
 
 
-def _free_on_gpu(backend: Backend) -> float:
-    cupy = backend.arrays
-    with cupy.cuda.Device(backend.device):
-        pool = cupy.get_default_memory_pool()
-        free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-        return float(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
+def hand_back(backend: Backend, used: int) -> None:
+    """Return a GPU's unused blocks to the driver, if a call has `used` much of its memory. In a
+    pool a small array could split the largest block, and the same call would not fit again."""
+    if backend.device is not None and used > _LEAST_BUDGET_BYTES:
+        gpu = open_gpu(backend.device)
+        if used > gpu.free_bytes() * _LARGE_SHARE:
+            gpu.empty_pools()
 
 
 def _free_on_host() -> float:

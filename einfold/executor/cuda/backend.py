@@ -1,9 +1,13 @@
 """The `cuda` backend's entry points, which load CuPy only once a GPU is asked for."""
 
+from functools import cache
 from types import ModuleType
 
 from einfold.errors import DeviceError
 from einfold.executor.backend import Runner
+from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.runner import CudaRunner
+from einfold.lazy import loading
 from einfold.planner.cuda.commands import join
 from einfold.planner.cuda.lower import lower
 from einfold.planner.dtypes import DType
@@ -17,9 +21,7 @@ class CudaBackend:
 
     def __init__(self, device: int) -> None:
         self.arrays = _cupy_with_gpu()
-        from einfold.executor.cuda.device import Device
-
-        self._device = Device(device)
+        self._device = open_device(device)
         self.device: int | None = device
         self.capacity = self._device.capacity
 
@@ -33,9 +35,12 @@ class CudaBackend:
         return join(schedule, self._device.gpu)
 
     def load(self, schedule: Schedule) -> Runner:
-        from einfold.executor.cuda.runner import CudaRunner
-
         return CudaRunner(schedule.code, self._device)
+
+
+@cache
+def open_device(number: int) -> Device:
+    return Device(number, _cupy_with_gpu())
 
 
 def current_device() -> int:
@@ -45,7 +50,8 @@ def current_device() -> int:
 
 def _cupy_with_gpu() -> ModuleType:
     try:
-        import cupy
+        with loading():
+            import cupy
     except ImportError as error:
         raise DeviceError(
             "backend='cuda' needs an NVIDIA GPU and CuPy, which einfold's extra 'cuda12' or "

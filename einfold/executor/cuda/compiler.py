@@ -1,22 +1,25 @@
 """From source to loaded kernels, with NVRTC, behind bounded caches in memory and on disk."""
 
 import os
-import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buffer
 from pathlib import Path
-from threading import Lock, Semaphore, Thread, main_thread
+from threading import Semaphore, Thread, main_thread
+from time import perf_counter
 
+from einfold.cache import MIB, Cache, on_release
 from einfold.errors import DeviceError
 from einfold.executor.cuda import disk
-from einfold.executor.cuda.libraries import call_driver, driver, toolkit
+from einfold.executor.cuda.context import Context
+from einfold.executor.cuda.libraries import call_driver, toolkit
 from einfold.executor.cuda.source import Source
+from einfold.log import log
 from einfold.planner.cuda.cost import Gpu
 
-_KERNELS_KEPT = 1024  # Of some 20 KiB each. A kernel that a contraction still uses stays loaded.
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_CACHE_BYTES = 32 * MIB  # Over a thousand kernels. One that a contraction still uses stays loaded.
+_MAX_DYNAMIC_SHARED_BYTES = 8
 _TEMPLATES_WITH_DYNAMIC_SHARED_MEMORY = ("tiled.cu", "merged.cu")
 _CORES = os.cpu_count() or 1
 _background_cores = Semaphore(max(_CORES // 2, 1))  # The rest are for callers who are waiting.
@@ -30,8 +33,8 @@ def compile_source(source: Source, capability: tuple[int, int]) -> bytes:
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
             nvrtc.nvrtcGetProgramLogSize(program, byref(size))
-            nvrtc.nvrtcGetProgramLog(program, log := create_string_buffer(size.value))
-            raise DeviceError(f"NVRTC could not compile {source.template}: {log.value.decode()}")
+            nvrtc.nvrtcGetProgramLog(program, text := create_string_buffer(size.value))
+            raise DeviceError(f"NVRTC could not compile {source.template}: {text.value.decode()}")
         nvrtc.nvrtcGetCUBINSize(program, byref(size))
         nvrtc.nvrtcGetCUBIN(program, code := create_string_buffer(size.value))
         return code.raw
@@ -83,28 +86,31 @@ class Compilation:
     def _make(self, source: Source) -> bytes:
         path = _path_on_disk(source, self._capability)
         if not (code := disk.read(path)):
+            began = perf_counter()
             disk.write(path, code := compile_source(source, self._capability))
+            log("compiled", perf_counter() - began, source.template)
         return code
 
 
 class Function:
-    """A kernel on the current GPU, which is unloaded once nothing refers to it."""
+    """A loaded kernel, which is unloaded once nothing refers to it."""
 
-    def __init__(self, code: bytes, shared_bytes: int) -> None:
+    def __init__(self, code: bytes, shared_bytes: int, context: Context) -> None:
         module, self.handle = c_void_p(), c_void_p()
-        call_driver("cuModuleLoadData", byref(module), code)
-        weakref.finalize(self, driver().cuModuleUnload, module).atexit = False
-        call_driver("cuModuleGetFunction", byref(self.handle), module, b"contract")
-        call_driver("cuFuncSetAttribute", self.handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+        with context.outside_capture():
+            call_driver("cuModuleLoadData", byref(module), code)
+            context.destroy_with(self, "cuModuleUnload", module)
+            call_driver("cuModuleGetFunction", byref(self.handle), module, b"contract")
+            call_driver("cuFuncSetAttribute", self.handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
 
-class Functions:
-    """The kernels of one GPU that were used last."""
+class Kernels:
+    """The kernels of one GPU that were loaded last."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._kept: OrderedDict[Source, Function] = OrderedDict()
-        self._lock = Lock()
+    def __init__(self, gpu: Gpu, context: Context) -> None:
+        self._gpu, self._context = gpu, context
+        self._loaded: Cache[Source, Function] = Cache(_CACHE_BYTES)
+        on_release(self._loaded.clear)
 
     def count_uncompiled(self, sources: Iterable[Source]) -> int:
         paths = (_path_on_disk(source, self._gpu.capability) for source in self._missing(sources))
@@ -118,23 +124,19 @@ class Functions:
         self, sources: Iterable[Source], started: Compilation | None = None
     ) -> dict[Source, Function]:
         """The kernels, compiled and loaded where they are not in the cache."""
-        found = {source: self._kept.get(source) for source in sources}
+        found = {source: self._loaded.get(source) for source in sources}
         functions = {source: function for source, function in found.items() if function}
-        compilation = started or Compilation(
-            found.keys() - functions.keys(), self._gpu.capability, Semaphore(_CORES)
-        )
-        for source in found.keys() - functions.keys():
+        missing = found.keys() - functions.keys()
+        compilation = started or Compilation(missing, self._gpu.capability, Semaphore(_CORES))
+        for source in missing:
             shared_bytes = self._gpu.shared_bytes * (
                 source.template in _TEMPLATES_WITH_DYNAMIC_SHARED_MEMORY
             )
-            functions[source] = Function(compilation.code(source), shared_bytes)
-        with self._lock:
-            for source, function in functions.items():
-                self._kept[source] = function
-                self._kept.move_to_end(source)
-            while len(self._kept) > _KERNELS_KEPT:
-                self._kept.popitem(last=False)
+            code = compilation.code(source)
+            function = Function(code, shared_bytes, self._context)
+            nbytes = len(code) + len(source.definitions)
+            functions[source] = self._loaded.put(source, function, nbytes)
         return functions
 
     def _missing(self, sources: Iterable[Source]) -> list[Source]:
-        return [source for source in dict.fromkeys(sources) if source not in self._kept]
+        return [source for source in dict.fromkeys(sources) if not self._loaded.get(source)]

@@ -7,6 +7,7 @@ from threading import Lock
 import numpy as np
 
 from einfold.errors import DeviceError, OutOfMemoryError
+from einfold.executor.cuda.context import Context
 from einfold.executor.cuda.libraries import toolkit
 from einfold.lazy import lazy
 from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm
@@ -33,7 +34,8 @@ Product = Callable[[int, int, int, int, int], None]
 class Cublas:
     """One GPU's handle. Its stream and scratch space are state, so calls take turns."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._lock = Lock()
 
     def product(self, kernel: Gemm) -> Product:
@@ -84,7 +86,8 @@ class Cublas:
     @lazy
     def _handle(self) -> c_void_p:
         library, handle = toolkit("cublas"), c_void_p()
-        _check(library.cublasCreate_v2(byref(handle)))
+        with self._context.outside_capture():
+            _check(library.cublasCreate_v2(byref(handle)))
         _check(library.cublasSetMathMode(handle, _DISALLOW_REDUCED_PRECISION_REDUCTION))
         return handle
 

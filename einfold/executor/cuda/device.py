@@ -1,26 +1,32 @@
-"""What the contractions on one GPU share: its context, its kernels, cuBLAS and recorded graphs."""
+"""What the contractions on one GPU share: its context, its memory, kernels, cuBLAS and graphs."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_int, c_void_p
-from typing import Any
+from ctypes import byref, c_size_t, c_void_p
+from types import ModuleType
+from typing import Any, TypeVar
 
-import cupy
-
+from einfold.cache import on_release
 from einfold.errors import OutOfMemoryError
-from einfold.executor.cuda.compiler import Functions
+from einfold.executor.cuda.captures import Captures
+from einfold.executor.cuda.compiler import Kernels
+from einfold.executor.cuda.context import Context, UnpooledMemory
 from einfold.executor.cuda.cublas import Cublas
-from einfold.executor.cuda.graphs import Graphs
+from einfold.executor.cuda.graphs import ReplayCache
 from einfold.executor.cuda.libraries import call_driver
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.render import format_bytes
 
-_SHARE_FOR_GRAPHS = 8  # Graphs hold on to their workspaces, up to an eighth of the memory.
+_Memory = TypeVar("_Memory")
+_NON_BLOCKING = 1
 
 
 class Device:
-    def __init__(self, number: int) -> None:
-        self.number = number
+    """One GPU. It lasts as long as the process."""
+
+    def __init__(self, number: int, cupy: ModuleType) -> None:
+        self.number, self.cupy = number, cupy
         facts = cupy.cuda.runtime.getDeviceProperties(number)
         self.capacity: int = facts["totalGlobalMem"]
         self.gpu = Gpu(
@@ -29,41 +35,89 @@ class Device:
             facts["sharedMemPerBlockOptin"],
             facts["l2CacheSize"],
         )
-        self.functions = Functions(self.gpu)
-        self.cublas = Cublas()
-        self.graphs = Graphs(self.capacity // _SHARE_FOR_GRAPHS)
-        handle, self._context = c_int(), c_void_p()
-        call_driver("cuDeviceGet", byref(handle), number)
-        call_driver("cuDevicePrimaryCtxRetain", byref(self._context), handle)
+        self.context = Context(number)
+        self.kernels = Kernels(self.gpu, self.context)
+        self.cublas = Cublas(self.context)
+        self.replays = ReplayCache()
+        self.captures = Captures()
+        self._upload_stream = c_void_p()
+        with self.context.outside_capture():
+            call_driver("cuStreamCreate", byref(self._upload_stream), _NON_BLOCKING)
+        on_release(self.captures.drop_ended)
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this the calling thread's GPU, for CuPy and for the driver."""
-        with cupy.cuda.Device(self.number):
-            call_driver("cuCtxSetCurrent", self._context)
+        with self.cupy.cuda.Device(self.number):
+            call_driver("cuCtxSetCurrent", self.context.handle)
             yield
 
     def allocate(self, nbytes: int) -> Any:
-        """Memory from CuPy's allocator, for use on the current stream."""
+        """Memory from CuPy's current allocator, for use on the current stream."""
         try:
-            return cupy.cuda.alloc(nbytes)
+            return self.cupy.cuda.alloc(nbytes)
+        except MemoryError:
+            return self._after_making_room(self.cupy.cuda.alloc, nbytes)
+
+    def upload(self, data: bytes) -> UnpooledMemory:
+        """A copy that any stream may read at once. It waits for no work of the caller's."""
+        memory, stream = self._allocate_unpooled(len(data)), self._upload_stream
+        with self.context.outside_capture():
+            call_driver(
+                "cuMemcpyHtoDAsync_v2", c_void_p(memory.ptr), data, c_size_t(len(data)), stream
+            )
+            call_driver("cuStreamSynchronize", stream)
+        return memory
+
+    @contextmanager
+    def making_constants(self) -> Iterator[None]:
+        """The arrays that are made within it may afterwards be read on any stream."""
+        cuda = self.cupy.cuda
+
+        def allocate(nbytes: int) -> Any:
+            owner = self._allocate_unpooled(nbytes)
+            return cuda.MemoryPointer(cuda.UnownedMemory(owner.ptr, nbytes, owner, self.number), 0)
+
+        with self.current(), cuda.using_allocator(allocate):
+            yield
+            if not (stream := cuda.get_current_stream()).is_capturing():
+                stream.synchronize()
+
+    def free_bytes(self) -> int:
+        """What a call can allocate, with the blocks that CuPy and PyTorch hold but do not use."""
+        with self.current():
+            pool = self.cupy.get_default_memory_pool()
+            free: int = self.cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+            if torch := _torch_if_on_a_gpu():
+                free += torch.cuda.memory_reserved(self.number)
+                free -= torch.cuda.memory_allocated(self.number)
+            return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
+    def empty_pools(self) -> None:
+        """Hand the blocks that CuPy and PyTorch do not use back to the driver."""
+        with self.current():
+            self.cupy.get_default_memory_pool().free_all_blocks()
+        if torch := _torch_if_on_a_gpu():
+            torch.cuda.empty_cache()
+
+    def _allocate_unpooled(self, nbytes: int) -> UnpooledMemory:
+        try:
+            return UnpooledMemory(self.context, nbytes)
+        except MemoryError:
+            return self._after_making_room(lambda n: UnpooledMemory(self.context, n), nbytes)
+
+    def _after_making_room(self, allocate: Callable[[int], _Memory], nbytes: int) -> _Memory:
+        self.replays.clear()
+        self.captures.drop_ended()
+        self.empty_pools()
+        try:
+            return allocate(nbytes)
         except MemoryError as error:
-            if self.graphs.shrink():
-                return self.allocate(nbytes)
             raise OutOfMemoryError(
                 f"out of memory: GPU {self.number} has no room for {format_bytes(nbytes)}. {error}"
             ) from None
 
-    def upload(self, data: bytes) -> Any:
-        """A copy on the GPU that any stream may read, for as long as it is referred to."""
-        memory = cupy.cuda.Memory(len(data))  # Not pooled: freeing it waits for its readers.
-        stream = cupy.cuda.Stream(non_blocking=True)
-        call_driver(
-            "cuMemcpyHtoDAsync_v2",
-            c_void_p(memory.ptr),
-            data,
-            c_void_p(len(data)),
-            c_void_p(stream.ptr),
-        )
-        stream.synchronize()
-        return memory
+
+def _torch_if_on_a_gpu() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None

@@ -4,7 +4,7 @@ Each path makes the result's array after the launch, while the GPU is already at
 a `DeviceError` to the general path, which gives a new thread its context or else raises it again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from itertools import compress
 from math import prod
@@ -12,15 +12,15 @@ from operator import attrgetter, call, contains, is_not, or_
 from typing import Any
 from weakref import ref
 
-import cupy
-
 from einfold.errors import DeviceError
 from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.cuda.device import Device
-from einfold.executor.cuda.launches import Enqueue
 from einfold.planner.cuda.loops import VECTOR_BYTES
 
 _MANY_OPERANDS = 12  # From here on, checking them takes longer than the launch.
+
+Start = Callable[[Any, list[int], Iterable[object]], None]
+"""It takes the stream, a list of the operands' and the result's addresses, and the constants."""
 
 address_of = attrgetter("data.ptr")
 _shape_of = attrgetter("shape")
@@ -28,13 +28,14 @@ _form_of = attrgetter("shape", "strides", "dtype")
 
 
 def pair_fast_path(
-    operands: Sequence[ArrayForm], result: ArrayForm, launch: Enqueue, device: Device
+    operands: Sequence[ArrayForm], result: ArrayForm, start: Start, device: Device
 ) -> FastPath:
-    """For two operands and one kernel, with no workspace."""
+    """The path for two operands and no constants."""
     (left_shape, left_strides, left_dtype), (right_shape, right_strides, right_dtype) = operands
     shape, strides, dtype = result
     nbytes = prod(shape) * dtype.itemsize
-    number, ndarray, allocate = device.number, cupy.ndarray, device.allocate
+    number, cupy, allocate = device.number, device.cupy, device.allocate
+    ndarray = cupy.ndarray
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
     def contract(arrays: tuple[Any, ...], out: Any) -> Any:
@@ -57,7 +58,7 @@ def pair_fast_path(
         if (first | second) % VECTOR_BYTES:
             return None
         try:
-            launch(current_stream(number).ptr, (first, second, memory.ptr, 0))
+            start(current_stream(number), [first, second, memory.ptr], ())
         except DeviceError:
             return None
         return ndarray(shape, dtype, memory, strides)
@@ -69,21 +70,22 @@ def any_fast_path(
     operands: Sequence[ArrayForm],
     constants: Sequence[Array],
     result: ArrayForm,
-    start: Callable[[Any, list[int]], None],
+    start: Start,
     device: Device,
 ) -> FastPath:
-    """`start` takes the stream, and a list of the operands' and the result's addresses."""
+    """The path for any number of operands."""
     forms, fixed = list(map(tuple, operands)), list(map(address_of, constants))
     shape, strides, dtype = result
     nbytes = prod(shape) * dtype.itemsize
-    number, ndarray, allocate = device.number, cupy.ndarray, device.allocate
+    number, cupy, allocate = device.number, device.cupy, device.allocate
+    ndarray = cupy.ndarray
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
     is_long, shapes = len(forms) >= _MANY_OPERANDS, [form.shape for form in operands]
-    address_if_fit = partial(_address_if_fit, number)
+    address_if_fit = partial(_address_if_fit, ndarray, number)
     # The last call's operands, weakly, and their addresses. It is replaced whole, never changed.
     known: tuple[list[Callable[[], Any]], list[int]] = ([type(None)] * len(forms), [0] * len(forms))
 
-    def recall(arrays: tuple[Any, ...]) -> list[int] | None:
+    def addresses_if_fit(arrays: tuple[Any, ...]) -> list[int] | None:
         """An array's memory is fixed for life, so one that fitted before is safe to read again."""
         nonlocal known
         references, addresses = known
@@ -98,18 +100,18 @@ def any_fast_path(
             known = references, addresses
         return addresses
 
-    def contract(arrays: tuple[Any, ...], out: Any, _constants: Any = constants) -> Any:
+    def contract(arrays: tuple[Any, ...], out: Any) -> Any:
         if len(arrays) != len(forms) or out is not None or current_device() != number:
             return None
         if is_long:
-            addresses = recall(arrays) if set(map(type, arrays)) == {ndarray} else None
+            addresses = addresses_if_fit(arrays) if set(map(type, arrays)) == {ndarray} else None
         else:
             addresses = list(map(address_if_fit, arrays, forms))
         if addresses is None or (not is_long and reduce(or_, addresses, 0) % VECTOR_BYTES):
             return None
         memory = allocate(nbytes)
         try:
-            start(current_stream(number), [*addresses, *fixed, memory.ptr])
+            start(current_stream(number), [*addresses, *fixed, memory.ptr], constants)
         except DeviceError:
             return None
         if is_long and list(map(_shape_of, arrays)) != shapes:  # Only these can be set in place.
@@ -123,18 +125,19 @@ def out_fast_path(
     operands: Sequence[ArrayForm],
     constants: Sequence[Array],
     out: ArrayForm,
-    start: Callable[[Any, list[int]], None],
+    start: Start,
     device: Device,
 ) -> FastPath:
-    """For calls that bring `out`. It declines if their memory may overlap."""
+    """The path for calls that bring `out`. It declines if their memory may overlap."""
     forms, fixed = list(map(tuple, (*operands, out))), list(map(address_of, constants))
-    number, address_if_fit = device.number, partial(_address_if_fit, device.number)
+    number, cupy = device.number, device.cupy
+    address_if_fit = partial(_address_if_fit, cupy.ndarray, number)
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
     first, last = _byte_bounds(out)
     # For each operand, the distances from its address to that of `out` at which the two meet.
     clashes = [range(low - last, high - first + 1) for low, high in map(_byte_bounds, operands)]
 
-    def contract(arrays: tuple[Any, ...], given: Any, _constants: Any = constants) -> Any:
+    def contract(arrays: tuple[Any, ...], given: Any) -> Any:
         if len(arrays) != len(operands) or given is None or current_device() != number:
             return None
         *addresses, target = map(address_if_fit, (*arrays, given), forms)
@@ -143,7 +146,7 @@ def out_fast_path(
         if any(map(contains, clashes, map(target.__sub__, addresses))):
             return None
         try:
-            start(current_stream(number), [*addresses, *fixed, target])
+            start(current_stream(number), [*addresses, *fixed, target], constants)
         except DeviceError:
             return None
         return given
@@ -151,9 +154,9 @@ def out_fast_path(
     return contract
 
 
-def _address_if_fit(device: int, array: Any, form: tuple[Any, ...]) -> int:
-    """An odd number if the array does not fit, which then fails the check of alignment."""
-    if type(array) is not cupy.ndarray or _form_of(array) != form:
+def _address_if_fit(ndarray: Any, device: int, array: Any, form: tuple[Any, ...]) -> int:
+    """Returns an odd number if the array does not fit, which fails the check of alignment."""
+    if type(array) is not ndarray or _form_of(array) != form:
         return 1
     data = array.data
     address: int = data.ptr if data.device_id == device else 1

@@ -7,18 +7,27 @@ from threading import Lock
 from time import monotonic
 from typing import Any
 
-import cupy
-
+from einfold.cache import MIB
+from einfold.executor.cuda.context import CAPTURE_RELAXED, Context
 from einfold.executor.cuda.libraries import call_driver, driver, driver_error
 from einfold.planner.cuda.program import Program
 
-_GRAPHS_KEPT = 256
-_CAPTURE_RELAXED = 2  # Other threads, and cuBLAS's first call, may allocate meanwhile.
+MOST_HELD_BYTES = 32 * MIB
+"""A larger workspace goes back to the allocator after each call."""
+
+_CACHE_BYTES = 256 * MIB  # For all the graphs on one GPU, with their workspaces.
+_GRAPH_BYTES, _NODE_BYTES = 2**18, 2**13  # What the driver takes for a graph, generously.
 _SET_DEPENDENCIES = 1
+_NON_BLOCKING = 1
+
+
+def replay_bytes(program: Program) -> int:
+    """The size of a program's workspace with the table of addresses that a graph needs."""
+    return program.workspace_bytes + 8 * program.slots * bool(program.graphed)
 
 
 class Replay:
-    """A program's graph and workspace, for use on one stream.
+    """A program's launches on a workspace at one address. From the second run on they are a graph.
 
     The graph's kernels find the operands and the result through a table after the workspace,
     which is rewritten, in stream order, whenever a call brings other addresses.
@@ -29,68 +38,76 @@ class Replay:
         program: Program,
         launches: Sequence[Callable[[int, Sequence[int]], None]],
         write_table: Callable[[int, int, Sequence[int]], None],
-        memory: Any,
+        context: Context,
+        workspace: int,
+        held: Any = None,
     ) -> None:
-        self.nbytes = program.workspace_bytes
+        """`held` is the memory at `workspace`, unless each call allocates that anew."""
+        self.nbytes = _GRAPH_BYTES + _NODE_BYTES * program.graphed
+        self.nbytes += 0 if held is None else replay_bytes(program)
         self.last_run = monotonic()
         self._program = program
         self._launches = launches
         self._tail = launches[program.graphed :]
         self._write_table = write_table
-        self._memory = memory
-        self._table = memory.ptr + program.workspace_bytes
-        self._slots = [
-            *(~(self._table + 8 * slot) for slot in range(program.slots - 1)),
-            memory.ptr,
-            self._table,
-        ]
+        self._context = context
+        self._held = held
+        self._table = workspace + program.workspace_bytes
+        self._last_slots = [workspace, self._table]
         self._written: list[int] = []
         self._graph: c_void_p | None = None
         self._lock = Lock()
 
-    def run(self, stream: int, addresses: list[int], recorded: bool = True) -> None:
-        """`addresses` are the operands' and the result's. Unless `recorded`, launch one by one."""
-        addresses += self._slots[-2:]
+    def run(self, stream: int, addresses: list[int]) -> None:
+        """`addresses` are the operands' and the result's."""
+        addresses += self._last_slots
         with self._lock:
-            if addresses != self._written:
+            has_run = bool(self._written)
+            if addresses != self._written or self._held is None:
                 self._written = []
                 self._write_table(stream, self._table, addresses[:-1])
                 self._written = addresses
-            if recorded and (
+            if has_run and (
                 status := driver().cuGraphLaunch(self._graph or self._record(), c_void_p(stream))
             ):
                 raise driver_error("cuGraphLaunch", status)
-            for launch in self._tail if recorded else self._launches:
+            for launch in self._tail if has_run else self._launches:
                 launch(stream, addresses)
         self.last_run = monotonic()
 
     def _record(self) -> c_void_p:
-        stream = cupy.cuda.Stream(non_blocking=True)
-        handle, template, graph = c_void_p(stream.ptr), c_void_p(), c_void_p()
-        call_driver("cuStreamBeginCapture_v2", handle, _CAPTURE_RELAXED)
-        try:
-            ends: list[list[int]] = []  # The last nodes of each launch. cuBLAS may add several.
-            for launch, enqueue in zip(
-                self._program.launches[: self._program.graphed], self._launches
-            ):
-                _continue_from(handle, [node for earlier in launch.after for node in ends[earlier]])
-                enqueue(stream.ptr, self._slots)
-                ends.append(_last_nodes(handle))
-            awaited = {n for launch in self._program.launches[: len(ends)] for n in launch.after}
-            _continue_from(
-                handle, [n for at, nodes in enumerate(ends) if at not in awaited for n in nodes]
-            )
-        finally:
-            status = driver().cuStreamEndCapture(handle, byref(template))
-        if status:
-            raise driver_error("cuStreamEndCapture", status)
-        try:
-            call_driver("cuGraphInstantiateWithFlags", byref(graph), template, c_size_t(0))
-        finally:
-            driver().cuGraphDestroy(template)
-        weakref.finalize(self, driver().cuGraphExecDestroy, graph).atexit = False
+        stream, template, graph = c_void_p(), c_void_p(), c_void_p()
+        with self._context.outside_capture():
+            call_driver("cuStreamCreate", byref(stream), _NON_BLOCKING)
+            try:
+                call_driver("cuStreamBeginCapture_v2", stream, CAPTURE_RELAXED)
+                self._enqueue_with_dependencies(stream)
+            finally:
+                status = driver().cuStreamEndCapture(stream, byref(template))
+                driver().cuStreamDestroy_v2(stream)
+            if status:
+                raise driver_error("cuStreamEndCapture", status)
+            try:
+                call_driver("cuGraphInstantiateWithFlags", byref(graph), template, c_size_t(0))
+            finally:
+                driver().cuGraphDestroy(template)
+        self._context.destroy_with(self, "cuGraphExecDestroy", graph)
         self._graph = graph
         return graph
+
+    def _enqueue_with_dependencies(self, stream: c_void_p) -> None:
+        graphed = self._program.launches[: self._program.graphed]
+        slots = [~(self._table + 8 * slot) for slot in range(self._program.slots - 1)]
+        slots += self._last_slots
+        ends: list[list[int]] = []  # The last nodes of each launch. cuBLAS may add several.
+        for launch, enqueue in zip(graphed, self._launches):
+            _continue_from(stream, [node for earlier in launch.after for node in ends[earlier]])
+            enqueue(stream.value or 0, slots)
+            ends.append(_last_nodes(stream))
+        awaited = {earlier for launch in graphed for earlier in launch.after}
+        _continue_from(
+            stream, [node for at, nodes in enumerate(ends) if at not in awaited for node in nodes]
+        )
 
 
 def _continue_from(stream: c_void_p, nodes: Sequence[int]) -> None:
@@ -110,39 +127,37 @@ def _last_nodes(stream: c_void_p) -> list[int]:
 
 
 class Replays(dict[Hashable, Replay]):
-    """One runner's replays, by stream. Unlike a plain dict, it can be referred to weakly."""
+    """One loaded program's replays. Unlike a plain dict, it can be referred to weakly."""
 
 
-class Graphs:
-    """Keeps the replays on one GPU within a number and a budget of memory.
+class ReplayCache:
+    """It keeps the replays on one GPU within a budget of bytes.
 
-    Runners own their replays, so that dropping a contraction frees its workspaces.
+    Loaded programs own their replays, so that dropping a contraction frees its workspaces.
     """
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self) -> None:
         self._owners: weakref.WeakKeyDictionary[Replay, tuple[Any, Hashable]]
         self._owners = weakref.WeakKeyDictionary()
         self._lock = Lock()
 
-    def keep(self, replays: Replays, key: Hashable, replay: Replay) -> bool:
-        """Put a replay among its owner's, unless it alone is over the budget. Its steps then
-        dwarf the time that it takes to launch them."""
-        if replay.nbytes > self._most_bytes:
-            return False
-        self.shrink(_GRAPHS_KEPT - 1, self._most_bytes - replay.nbytes)
+    def keep(self, replays: Replays, key: Hashable, replay: Replay) -> None:
+        """Put a replay among its owner's, at the expense of those that ran longest ago."""
+        self._shrink(max(_CACHE_BYTES - replay.nbytes, 0))
         with self._lock:
             replays[key] = replay
             self._owners[replay] = (weakref.ref(replays), key)
-        return True
 
-    def shrink(self, most: int = 0, most_bytes: int = 0) -> bool:
-        """Drop the replays that ran longest ago, and say whether there were any to drop."""
+    def clear(self) -> None:
+        self._shrink(0)
+
+    def _shrink(self, most_bytes: int) -> None:
         with self._lock:
-            kept = sorted(self._owners, key=lambda replay: -replay.last_run)
-            count, total = len(kept), sum(replay.nbytes for replay in kept)
-            while len(kept) > most or total > most_bytes:
-                total -= kept[-1].nbytes
-                owner, key = self._owners.pop(kept.pop())
+            kept = sorted(self._owners, key=lambda replay: replay.last_run)
+            total = sum(replay.nbytes for replay in kept)
+            for replay in kept:
+                if total <= most_bytes:
+                    break
+                total -= replay.nbytes
+                owner, key = self._owners.pop(replay)
                 (owner() or {}).pop(key, None)
-            return len(kept) < count

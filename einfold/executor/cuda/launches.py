@@ -53,7 +53,7 @@ _GENERAL_FULL = 2**18  # Threads that fill a GPU.
 def bind_program(program: Program, variant: Variant, device: "Device") -> list[Enqueue]:
     """Compile and load what is missing. The device must be current."""
     needed = program_sources(program, variant)
-    functions = device.functions.get(source for source in needed if source)
+    functions = device.kernels.get(source for source in needed if source)
     bound = []
     for launch, source in zip(program.launches, needed):
         kernel = launch.kernel
@@ -216,7 +216,7 @@ def _merged_capacity(program: Program) -> int:
 def bind_address_writer(slots: int, device: "Device") -> Callable[[int, int, Sequence[int]], None]:
     """A function that writes addresses, in stream order, to a table on the GPU."""
     capacity = _FEW_ADDRESSES if slots <= _FEW_ADDRESSES else MOST_ADDRESSES
-    (function,) = device.functions.get([sources.addresses_source(capacity)]).values()
+    (function,) = device.kernels.get([sources.addresses_source(capacity)]).values()
     launch = launcher(function, 1, sources.ADDRESS_THREADS, 0, early=False)
 
     def write(stream: int, table: int, addresses: Sequence[int]) -> None:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from einfold.errors import DeviceError, OutOfMemoryError
+from einfold.lazy import loading
 
 _DRIVER_OUT_OF_MEMORY = 2
 
@@ -22,12 +23,15 @@ def driver() -> ctypes.CDLL:
 @cache
 def toolkit(name: str) -> ctypes.CDLL:
     """The copy of a library of the CUDA toolkit that CuPy would load."""
-    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+    with loading():
+        from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
-    try:
-        return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
-    except DynamicLibNotFoundError as error:
-        raise DeviceError(f"the cuda backend needs the CUDA toolkit's {name}: {error}") from None
+        try:
+            return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+        except DynamicLibNotFoundError as error:
+            raise DeviceError(
+                f"the cuda backend needs the CUDA toolkit's {name}: {error}"
+            ) from None
 
 
 def call_driver(name: str, *arguments: Any) -> None:

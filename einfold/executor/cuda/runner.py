@@ -1,31 +1,26 @@
 """A program on a GPU: its kernels, loaded when first needed, and how a call starts them."""
 
-from collections.abc import Sequence
-from threading import get_ident
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-import cupy
 
 from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.cuda.compiler import Compilation
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.fast_paths import (
+    Start,
     address_of,
     any_fast_path,
     out_fast_path,
     pair_fast_path,
 )
-from einfold.executor.cuda.graphs import Replay, Replays
 from einfold.executor.cuda.launches import (
     ALIGNED,
-    Enqueue,
     Variant,
-    bind_address_writer,
     bind_program,
     program_sources,
 )
+from einfold.executor.cuda.loaded import LoadedProgram
 from einfold.executor.cuda.source import Source, fits_32_bits
-from einfold.lazy import lazy
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.loops import VECTOR_BYTES, count
 from einfold.planner.cuda.program import Program
@@ -37,44 +32,37 @@ from einfold.planner.cuda.tiled import Tiled
 _MOST_KERNELS_AWAITED = 4
 _GENERAL_TERMS_PER_KERNEL = 2 * 10**9
 _LAUNCH_BYTES = 16384  # Of host memory, with its source and its arguments.
-_PER_THREAD_STREAM = 2  # One handle for a different stream in each thread.
 
 
 class CudaRunner:
-    """Safe for any number of threads and streams: each call, or stream, has its own workspace."""
+    """It chooses among a program's loaded variants. Any number of threads may share it."""
 
     def __init__(self, program: Program, device: Device) -> None:
         self._program = program
         self._device = device
         self.nbytes = _LAUNCH_BYTES * len(program.launches)
-        self._variants: dict[Variant, list[Enqueue]] = {}
-        self._replays = Replays()
+        self._variants: dict[Variant, LoadedProgram] = {}
         self._has_run = False
         self._unaligned = ALIGNED
         self._general_calls_left = 0
         self._awaited: tuple[list[Source], Compilation] | None = None
 
     def run(self, operands: Sequence[Array], result: Array) -> None:
-        addresses = [*map(address_of, operands), address_of(result)]
+        arrays = (*operands, result)
+        addresses = list(map(address_of, arrays))
         # Slices start at all kinds of offsets, and should not each need kernels of their own.
-        variant = self._unaligned.union(
+        variant = self._unaligned = self._unaligned.union(
             slot for slot, address in enumerate(addresses) if address % VECTOR_BYTES
         )
-        if variant != self._unaligned:
-            self._unaligned = variant
-            self._replays.clear()
         is_first, self._has_run = not (self._has_run or self._variants), True
         with self._device.current():
-            stream = cupy.cuda.get_current_stream()
+            stream = self._device.cupy.cuda.get_current_stream()
             if not is_first:
-                self._start(stream, addresses, variant)
+                self._start(stream, addresses, arrays, variant)
                 return
             self._general_calls_left = self._affordable_general_calls(variant)
             first: Variant = "general" if self._general_calls_left else variant
-            if self._program.graphed:  # There may be no second call to record for.
-                self._new_replay(first).run(stream.ptr, addresses, recorded=False)
-            else:
-                self._enqueue(first, stream, addresses)
+            self._loaded(first).start(stream, addresses, arrays)
 
     def fast_path(
         self,
@@ -85,72 +73,45 @@ class CudaRunner:
     ) -> FastPath:
         if is_out:
             return out_fast_path(operands, constants, result, self._start, self._device)
-        # Before any run this is `compile`, whose caller expects to wait for the compiler now.
-        if not self._has_run or len(self._program.launches) == 1:
-            with self._device.current():
-                self._launches(ALIGNED)
-        program = self._program
-        is_one_kernel = len(program.launches) == 1 and not program.workspace_bytes
-        if is_one_kernel and len(operands) == 2 and not constants:
-            return pair_fast_path(operands, result, self._launches(ALIGNED)[0], self._device)
-        return any_fast_path(operands, constants, result, self._start, self._device)
+        start: Start = self._start
+        if not self._has_run:  # This is `compile`, whose caller expects to wait for the compiler.
+            start = self._loaded(ALIGNED).start
+        if len(operands) == 2 and not constants:
+            return pair_fast_path(operands, result, start, self._device)
+        return any_fast_path(operands, constants, result, start, self._device)
 
-    def _start(self, stream: Any, addresses: list[int], variant: Variant = ALIGNED) -> None:
-        if self._general_calls_left and self._general_stands_in(variant, stream):
+    def _start(
+        self,
+        stream: Any,
+        addresses: list[int],
+        arrays: Iterable[object],
+        variant: Variant = ALIGNED,
+    ) -> None:
+        if self._general_calls_left and self._general_stands_in(variant):
             variant = "general"
-        self._enqueue(variant, stream, addresses)
+        self._loaded(variant).start(stream, addresses, arrays)
 
-    def _general_stands_in(self, variant: Variant, stream: Any) -> bool:
+    def _general_stands_in(self, variant: Variant) -> bool:
         """Whether the kernels, which a second call orders, are still not worth waiting for."""
-        if stream.ptr and stream.is_capturing():  # Nothing can be loaded meanwhile.
-            return True
-        functions = self._device.functions
+        kernels = self._device.kernels
         if (awaited := self._awaited) is None:
             sources = self._sources(variant)
-            awaited = self._awaited = sources, functions.start(sources)
+            awaited = self._awaited = sources, kernels.start(sources)
         calls_left = self._general_calls_left = max(self._general_calls_left - 1, 0)
         if calls_left and not awaited[1].is_done():
             return True
-        with self._device.current():
-            functions.get(*awaited)
-            self._launches(variant)
+        kernels.get(*awaited)
+        self._loaded(variant)
         self._general_calls_left, self._awaited = 0, None
-        self._replays.clear()
+        self._variants.pop("general", None)
         return False
 
-    def _enqueue(self, variant: Variant, stream: Any, addresses: list[int]) -> None:
-        program, handle = self._program, stream.ptr
-        if not program.graphed:
-            launches = self._variants.get(variant) or self._launches(variant)
-            # CuPy's pool hands this memory out again only to later work on the same stream.
-            workspace = self._device.allocate(program.workspace_bytes)
-            addresses.append(workspace.ptr)
-            for launch in launches:
-                launch(handle, addresses)
-        elif handle and stream.is_capturing():  # The caller's own graph takes the launches.
-            self._new_replay(variant).run(handle, addresses, recorded=False)
-        else:
-            key = (variant, handle, get_ident() if handle == _PER_THREAD_STREAM else 0)
-            replay, is_kept = self._replays.get(key), True
-            if replay is None:
-                replay = self._new_replay(variant)
-                is_kept = self._device.graphs.keep(self._replays, key, replay)
-            replay.run(handle, addresses, is_kept)
-
-    def _launches(self, variant: Variant) -> list[Enqueue]:
-        if variant not in self._variants:
-            self._variants[variant] = bind_program(self._program, variant, self._device)
-        return self._variants[variant]
-
-    def _new_replay(self, variant: Variant) -> Replay:
-        program = self._program
-        launches, write_table = self._launches(variant), self._write_table
-        memory = self._device.allocate(program.workspace_bytes + 8 * program.slots)
-        return Replay(program, launches, write_table, memory)
-
-    @lazy
-    def _write_table(self) -> Any:
-        return bind_address_writer(self._program.slots, self._device)
+    def _loaded(self, variant: Variant) -> LoadedProgram:
+        if (loaded := self._variants.get(variant)) is None:
+            launches = bind_program(self._program, variant, self._device)
+            loaded = LoadedProgram(self._program, launches, self._device)
+            loaded = self._variants.setdefault(variant, loaded)
+        return loaded
 
     def _sources(self, variant: Variant) -> list[Source]:
         return list(filter(None, program_sources(self._program, variant)))
@@ -159,6 +120,6 @@ class CudaRunner:
         steps = [n.kernel for n in self._program.launches if isinstance(n.kernel, Direct | Tiled)]
         if len(steps) <= _MOST_KERNELS_AWAITED or not all(map(fits_32_bits, steps)):
             return 0
-        missing = self._device.functions.count_uncompiled(self._sources(variant))
+        missing = self._device.kernels.count_uncompiled(self._sources(variant))
         terms = sum(count(step.loops) for step in steps)
         return missing * _GENERAL_TERMS_PER_KERNEL // terms * (missing > _MOST_KERNELS_AWAITED)

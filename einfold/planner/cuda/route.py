@@ -1,9 +1,9 @@
 """The quickest way to run one step: its kernel, its result's layout, and any passes around it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
+from einfold.cache import MIB, cached
 from einfold.planner.cuda import cost, direct, gemm, tiled
 from einfold.planner.cuda.cost import Gpu, pass_microseconds
 from einfold.planner.cuda.direct import Direct
@@ -30,6 +30,7 @@ _LIBRARY_HOST_MICROSECONDS = 18.0  # What cuBLAS takes to choose a kernel, unles
 _LEAST_REPACKED_TERMS = 2**24  # In a smaller step, a copy's launch costs more than it can save.
 _LEAST_REPACKED_ELEMENTS = 2**14  # A smaller input stays in the first-level cache in any order.
 _LEAST_TILED_TERMS = 2**14  # A smaller step is over before a tile could be filled.
+_LOOP_BYTES = 512
 _MOST_ELEMENTS = 2**40  # No GPU holds such a tensor, so its step is described and not tuned.
 
 
@@ -73,7 +74,7 @@ class Route(NamedTuple):
     description: str
 
 
-@lru_cache(maxsize=4096)
+@cached(16 * MIB, lambda route, task, _: _LOOP_BYTES * len(task.loops) * (1 + len(route.calls)))
 def best_route(task: Task, gpu: Gpu) -> Route:
     """The left input should be the larger."""
     if task.types.semiring.add == "logaddexp" and all(loop.result for loop in task.loops):

@@ -1,15 +1,28 @@
+import os
 import shutil
 
 import pytest
 
+import einfold
 from einfold.engine import ordering
+from einfold.executor.cuda import runner
 from tests.executor.cuda.emulator import EmulatedBackend
 
 
 @pytest.fixture
-def emulated(monkeypatch):
+def emulated(monkeypatch, tmp_path):
     if not shutil.which("g++"):
-        pytest.skip("needs a C++ compiler")
+        (pytest.fail if os.environ.get("REQUIRE_EMULATOR") else pytest.skip)("needs g++")
+    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path))
+    einfold.release_memory()  # A cached executable would belong to another backend.
     backend = EmulatedBackend(monkeypatch)
     monkeypatch.setattr(ordering, "choose_backend", lambda *arguments: backend)
-    return backend
+    yield backend
+    backend.close()
+
+
+@pytest.fixture
+def general(monkeypatch):
+    """Every step runs on the general kernel, which saves compiling one for each."""
+    bind = runner.bind_program
+    monkeypatch.setattr(runner, "bind_program", lambda it, _, device: bind(it, "general", device))

@@ -1,6 +1,7 @@
 // kernels/hardware.cuh for a CPU. A block's threads are coroutines that take turns from one
 // barrier to the next, so an exchange within a warp must be reached by the whole block.
 
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
@@ -14,9 +15,11 @@
 
 static struct { unsigned x; } threadIdx, blockIdx;
 static char* dynamic_shared;
-static ucontext_t scheduler, contexts[512];
+static jmp_buf scheduler, resumptions[512];  // Unlike `swapcontext`, a jump makes no system call.
 
-inline void __syncthreads() { swapcontext(&contexts[threadIdx.x], &scheduler); }
+inline void __syncthreads() {
+    if (!_setjmp(resumptions[threadIdx.x])) _longjmp(scheduler, 1);
+}
 
 // Every thread's value, by lane, for the calling thread's warp.
 template <class T>
@@ -84,28 +87,34 @@ void run_grid(void (*kernel)(Argument), unsigned blocks, unsigned threads, unsig
     static bool finished[512];
     entry = kernel;
     memcpy(&argument, bytes, sizeof argument);
-    char* const stacks = (char*)malloc(threads * STACK_BYTES);
+    static char* const stacks = (char*)malloc(512 * STACK_BYTES);
+    static unsigned started = 0;
+    for (; started < threads; ++started) {
+        ucontext_t context;
+        getcontext(&context);
+        context.uc_stack = {stacks + started * STACK_BYTES, 0, STACK_BYTES};
+        makecontext(&context, [] {
+            for (;;) __syncthreads(), entry(argument), finished[threadIdx.x] = true;
+        }, 0);
+        threadIdx.x = started;
+        if (!_setjmp(scheduler)) setcontext(&context);
+    }
     dynamic_shared = (char*)malloc(shared_bytes + 1);
     dynamic_shared[shared_bytes] = 42;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
         memset(dynamic_shared, 0xff, shared_bytes);  // NaN, which shows if it is ever added.
-        for (unsigned n = 0; n < threads; ++n) {
-            finished[n] = false;
-            getcontext(&contexts[n]);
-            contexts[n].uc_stack = {stacks + n * STACK_BYTES, 0, STACK_BYTES};
-            contexts[n].uc_link = &scheduler;
-            makecontext(&contexts[n], [] { entry(argument), finished[threadIdx.x] = true; }, 0);
-        }
+        memset(finished, false, sizeof finished);
         for (bool running = true; running;) {
             running = false;
             for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
-                if (!finished[threadIdx.x]) swapcontext(&scheduler, &contexts[threadIdx.x]), running = true;
+                if (finished[threadIdx.x]) continue;
+                running = true;
+                if (!_setjmp(scheduler)) _longjmp(resumptions[threadIdx.x], 1);
             }
         }
     }
     if (dynamic_shared[shared_bytes] != 42) abort();
     free(dynamic_shared);
-    free(stacks);
 }
 
 #define ENTRY                                                                                       \

@@ -1,130 +1,133 @@
-"""A GPU for machines without one: the real kernels, compiled as C++, and cuBLAS in NumPy."""
+"""The `cuda` backend on machines without a GPU: its own host code and kernels, on stand-ins for
+CuPy and for NVIDIA's libraries."""
 
-import ctypes
-import subprocess
-import tempfile
-from functools import cache
-from pathlib import Path
+import threading
+import weakref
+from contextlib import contextmanager, nullcontext
+from ctypes import byref, c_void_p
 from types import SimpleNamespace
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from einfold.executor.cuda import cublas, launches
-from einfold.executor.cuda.source import _read
-from einfold.planner.cuda.commands import join
+from einfold import cache
+from einfold.executor.cuda import backend, compiler, context, cublas, graphs, launches, libraries
+from einfold.executor.cuda.device import Device
 from einfold.planner.cuda.cost import H100
-from einfold.planner.cuda.lower import lower
-from einfold.planner.dtypes import read_dtype
-
-_HARDWARE = Path(__file__).with_name("emulated_hardware.h").read_text()
-# Python's memory is aligned to 16 bytes, so the sanitizer traps where a GPU would.
-_COMPILE = """g++ -std=c++17 -w -shared -fPIC -fno-gnu-unique
-    -fsanitize=alignment -fsanitize-undefined-trap-on-error"""
+from tests.executor.cuda.emulated_libraries import Cublas, Driver, Nvrtc
 
 
-@cache
-def compile_for_cpu(source):
-    text = source.text().replace(_read("hardware.cuh"), _HARDWARE) + "ENTRY"
-    with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        command = [*_COMPILE.split(), "-x", "c++", "-", "-o", file.name]
-        subprocess.run(command, input=text, text=True, check=True)
-        return ctypes.CDLL(file.name).launch
+class DeviceArray:
+    """CuPy's array, as far as the backend uses it."""
+
+    def __init__(self, shape, dtype, data, strides):
+        self.shape, self.dtype, self.data, self.strides = shape, dtype, data, strides
+
+    @classmethod
+    def of(cls, array):
+        data = SimpleNamespace(ptr=array.ctypes.data, device_id=0, owner=array)
+        return cls(array.shape, array.dtype, data, array.strides)
+
+    def as_numpy(self):
+        return np.ndarray(self.shape, self.dtype, np.asarray(self.data), 0, self.strides)
 
 
-def _launcher(function, blocks, threads, shared_bytes, early):
-    return lambda stream, argument: function(blocks, threads, shared_bytes, argument)
+class Memory:
+    device_id = 0
+
+    def __init__(self, driver, nbytes):
+        self.ptr = driver.malloc(nbytes)
+        self.__array_interface__ = {"shape": (nbytes,), "typestr": "u1", "data": (self.ptr, False)}
+        weakref.finalize(self, driver.free, self.ptr)
 
 
-class NumpyBlas:
-    """The calls of cuBLAS that einfold makes, as its manual defines them."""
+class EmulatedBackend(backend.CudaBackend):
+    """An H100 whose memory is the host's, so that the engine hands it NumPy's arrays."""
 
-    def __getattr__(self, name):
-        return lambda *arguments: 0
-
-    def cublasGemmEx(self, *given):
-        zero = ctypes.c_longlong(0)
-        spread = (*given[:10], zero, *given[10:13], zero, *given[13:17], zero, 1, *given[17:])
-        return self.cublasGemmStridedBatchedEx(*spread)
-
-    def cublasGemmStridedBatchedEx(self, handle, a_transposed, b_transposed, m, n, k, alpha, *rest):
-        a, b, c, batch = rest[0:4], rest[4:8], rest[9:13], rest[13]
-
-        def matrices(address, code, leading, stride, rows, columns, transposed=False):
-            if transposed:
-                return matrices(address, code, leading, stride, columns, rows).swapaxes(1, 2)
-            assert leading >= rows
-            (dtype,) = (read_dtype(n) for n, each in cublas._DATA_TYPES.items() if each == code)
-            start = np.frombuffer(
-                (ctypes.c_char * dtype.itemsize).from_address(address.value), "u1"
-            )
-            strides = np.array([stride.value, 1, leading, 0]) * dtype.itemsize + [0, 0, 0, 1]
-            return as_strided(start, (batch, rows, columns, dtype.itemsize), strides).view(dtype)[
-                ..., 0
-            ]
-
-        left, right = matrices(*a, m, k, a_transposed), matrices(*b, k, n, b_transposed)
-        wide = np.result_type(left.dtype, np.float32)
-        matrices(*c, m, n)[...] = left.astype(wide) @ right.astype(wide)
-        return 0
-
-
-class EmulatedBackend:
-    """Lowers for an H100, and runs the launches one by one on NumPy's arrays."""
-
-    name, device, arrays, capacity, gpu = "cuda", None, np, 2**32, H100
+    device, arrays, capacity = None, np, 2**32
 
     def __init__(self, monkeypatch):
-        monkeypatch.setattr(launches, "launcher", _launcher)
-        monkeypatch.setattr(cublas, "toolkit", lambda name: NumpyBlas())
-        self.functions = SimpleNamespace(get=lambda all: {n: compile_for_cpu(n) for n in all})
-        self.cublas = cublas.Cublas()
-        self.general = False
-        self.programs = []
-
-    def storage_dtype(self, dtype):
-        return dtype
-
-    def lower(self, problem):
-        return lower(problem, self.gpu)
-
-    def join(self, schedule):
-        return join(schedule, self.gpu)
-
-    def upload(self, data):
-        array = np.frombuffer(data, np.uint8).copy()
-        return SimpleNamespace(ptr=array.ctypes.data, array=array)
+        self.driver, self.nvrtc, self.stream, self.programs = Driver(), Nvrtc(), 0, []
+        toolkit = {"nvrtc": self.nvrtc, "cublas": Cublas(self.driver)}
+        for module in (libraries, launches, graphs):
+            monkeypatch.setattr(module, "driver", lambda: self.driver)
+        for module in (compiler, cublas):
+            monkeypatch.setattr(module, "toolkit", toolkit.get)
+        monkeypatch.setattr(cache, "_releases", cache._releases.copy())
+        monkeypatch.setattr(context, "weakref", SimpleNamespace(finalize=self._finalize))
+        self._finalizers, self._others = [], set(threading.enumerate())
+        self._device = Device(0, self._cupy())
 
     def load(self, schedule):
         self.programs.append(schedule.code)
-        return SimpleNamespace(
-            run=lambda *arrays: self._run(schedule.code, *arrays),
-            fast_path=lambda *forms: None,
-            nbytes=0,
+        return HostRunner(super().load(schedule))
+
+    def finish_compiling(self):
+        self.nvrtc.in_background.set()
+        while threads := set(threading.enumerate()) - self._others:
+            threads.pop().join()
+
+    def close(self):
+        """Leave nothing that could reach the real driver, or be found by another test."""
+        self.finish_compiling()
+        cache.release_all()
+        for finalizer in self._finalizers:
+            finalizer.detach()
+
+    @contextmanager
+    def capturing(self):
+        """Gives the caller's own graph, which is complete afterwards."""
+        driver, stream, graph = self.driver, c_void_p(self.driver.new(None)), c_void_p()
+        driver.cuStreamBeginCapture_v2(stream, 0)
+        self.stream = stream.value
+        yield SimpleNamespace(
+            launch=lambda: driver.cuGraphLaunch(graph, None),
+            destroy=lambda: driver.cuGraphDestroy(graph),
         )
+        self.stream = 0
+        driver.cuStreamEndCapture(stream, byref(graph))
 
-    def _run(self, program, operands, result):
-        workspace = self.upload(b"\xff" * program.workspace_bytes)
-        addresses = [array.ctypes.data for array in (*operands, result)] + [workspace.ptr]
-        variant = frozenset(slot for slot, address in enumerate(addresses) if address % 16)
-        bound = launches.bind_program(program, "general" if self.general else variant, self)
-        if program.graphed:
-            table = self.upload(bytes(8 * program.slots))
-            launches.bind_address_writer(program.slots, self)(0, table.ptr, addresses)
-            slots = [~(table.ptr + 8 * slot) for slot in range(program.slots - 1)] + [
-                workspace.ptr,
-                table.ptr,
-            ]
-            for at in latest_first(program.launches[: program.graphed]):
-                bound[at](0, slots)
-        for launch in bound[program.graphed :]:
-            launch(0, addresses)
+    def _finalize(self, *arguments):
+        self._finalizers.append(weakref.finalize(*arguments))
+        return self._finalizers[-1]
+
+    def _cupy(self):
+        facts = {
+            "totalGlobalMem": self.capacity,
+            "major": H100.capability[0],
+            "minor": H100.capability[1],
+            "multiProcessorCount": H100.multiprocessors,
+            "sharedMemPerBlockOptin": H100.shared_bytes,
+            "l2CacheSize": H100.cache_bytes,
+        }
+        cuda = SimpleNamespace(
+            runtime=SimpleNamespace(getDeviceProperties=lambda _: facts, getDevice=lambda: 0),
+            Device=lambda number: nullcontext(),
+            alloc=lambda nbytes: Memory(self.driver, nbytes),
+            get_current_stream=lambda number=0: SimpleNamespace(
+                ptr=self.stream, is_capturing=lambda: self.stream in self.driver.captures
+            ),
+        )
+        return SimpleNamespace(cuda=cuda, ndarray=DeviceArray)
 
 
-def latest_first(graph):
-    """An order that respects the stated dependencies and no others."""
-    order = []
-    while len(order) < len(graph):
-        ready = (n for n, each in enumerate(graph) if n not in order and {*each.after} <= {*order})
-        order.append(max(ready))
-    return order
+class HostRunner:
+    """It passes NumPy's arrays to a runner as if they were CuPy's."""
+
+    def __init__(self, runner):
+        self._runner, self.nbytes = runner, runner.nbytes
+
+    def run(self, operands, result):
+        self._runner.run(list(map(DeviceArray.of, operands)), DeviceArray.of(result))
+
+    def fast_path(self, operands, constants, result, is_out):
+        path = self._runner.fast_path(operands, [*map(DeviceArray.of, constants)], result, is_out)
+
+        def contract(arrays, out):
+            if any(type(array) is not np.ndarray for array in arrays):
+                return None
+            got = path(
+                tuple(map(DeviceArray.of, arrays)), out if out is None else DeviceArray.of(out)
+            )
+            return got and (got.as_numpy() if out is None else out)
+
+        return contract

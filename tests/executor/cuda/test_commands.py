@@ -12,11 +12,11 @@ def check(case, operands, semiring="sum-product", **options):
     options |= case.options
     contraction = einfold.compile(case.equation, *operands, semiring=semiring, **options)
     want = by_loops(case, operands, semiring)
-    np.testing.assert_array_equal(contraction(*operands), want, case.equation)
+    for _ in range(3):  # The third call replays a graph.
+        np.testing.assert_array_equal(contraction(*operands), want, case.equation)
 
 
-def test_random_windows_agree_with_nested_loops(emulated):
-    emulated.general = True
+def test_random_windows_agree_with_nested_loops(emulated, general):
     rng = np.random.default_rng(0)
     for _ in range(60):
         case = random_case(rng, most_terms=300)

@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
 from einfold.planner.cuda import gemm, lower, route
+from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.merging import Merged
@@ -16,9 +17,10 @@ from tests.executor.test_semirings import SEMIRINGS, random_operand, whole_produ
 from tests.oracle import BFLOAT16, LAYOUTS, assert_same, expected, random_array, random_equation
 
 
-def check(equation, operands, **options):
-    got = einfold.compile(equation, *operands, **options)(*operands)
-    assert_same(got, expected(equation, *operands), equation)
+def check(equation, operands, calls=1, **options):
+    contraction = einfold.compile(equation, *operands, **options)
+    for _ in range(calls):
+        assert_same(contraction(*operands), expected(equation, *operands), equation)
 
 
 def random_product(rng, dtype):
@@ -87,8 +89,7 @@ def test_any_kernel_sums_in_any_semiring(emulated, monkeypatch, family, semiring
 
 
 @pytest.mark.parametrize("semiring", ["min-plus", "log"])
-def test_merged_steps_and_the_general_kernel_follow_the_semiring(emulated, semiring):
-    emulated.general = True
+def test_merged_steps_and_the_general_kernel_follow_the_semiring(emulated, general, semiring):
     rng = np.random.default_rng(1)
     for _ in range(8):
         equation, shapes = random_equation(rng, (4, 8), (2, 3, 9, 33), most_terms=30_000)
@@ -128,18 +129,16 @@ def test_tiny_steps_share_a_launch(emulated, dtype):
     assert [type(kernel) for kernel in kernels(emulated)] == [Merged] * 15
 
 
-def test_the_general_kernel_runs_any_network_in_any_order_that_its_graph_allows(emulated):
-    emulated.general = True
+def test_the_general_kernel_runs_any_network_in_any_order_that_its_graph_allows(emulated, general):
     rng = np.random.default_rng(0)
     for _ in range(25):
         equation, shapes = random_equation(rng, (6, 12), (2, 3, 9, 16, 33), most_terms=30_000)
-        check(equation, [random_array(rng, s, "f8", rng.choice(LAYOUTS[:6])) for s in shapes])
+        check(equation, [random_array(rng, s, "f8", rng.choice(LAYOUTS[:6])) for s in shapes], 3)
     assert sum(program.graphed > 4 for program in emulated.programs) > 3
+    assert emulated.driver.graph_launches > 3
 
 
-@pytest.mark.parametrize("general", [False, True])
-def test_out_may_run_backwards(emulated, general):
-    emulated.general = general
+def test_out_may_run_backwards(emulated):
     a, out = random_array(np.random.default_rng(0), (40, 40)), np.zeros((40, 80))[::-1, ::-2]
     einfold.compile("ij,jk->ik", a, a)(a, a, out=out)
     assert_same(out, a @ a)
@@ -160,6 +159,11 @@ def test_an_infinity_beside_the_padding_of_a_tile_makes_no_nan(emulated):
 
 
 def test_a_long_sum_in_float32_keeps_its_digits(emulated):
-    emulated.gpu = emulated.gpu._replace(multiprocessors=1)  # Which leaves each thread many terms.
+    emulated._device.gpu = H100._replace(multiprocessors=1)  # Which leaves each thread many terms.
     terms = np.full(4_000_001, 0.1, "f4")
     assert einfold.compile("i->", terms)(terms) == pytest.approx(terms.sum(dtype="f8"), rel=1e-6)
+
+
+def test_a_sum_of_complex_numbers_multiplies_nothing(emulated):
+    terms = np.array([complex(np.inf, 1), 1j])
+    assert einfold.einsum("i->", terms) == complex(np.inf, 2)

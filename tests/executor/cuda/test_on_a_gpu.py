@@ -3,6 +3,7 @@ import math
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.executor.test_semirings import SEMIRINGS, whole_product_reduced
 from tests.oracle import BFLOAT16, DTYPES, assert_same, expected, random_array, random_equation
 
 pytestmark = pytest.mark.gpu
+OUTER_FIRST = [(0, 1), (0, 2), (0, 1)]
 
 
 @pytest.fixture
@@ -20,6 +22,16 @@ def cupy():
     import cupy
 
     return cupy
+
+
+@pytest.fixture
+def pool(cupy, monkeypatch):
+    """An empty default pool, which no other test's arrays share."""
+    pool = cupy.cuda.MemoryPool()
+    monkeypatch.setattr(cupy, "get_default_memory_pool", lambda: pool)
+    with cupy.cuda.using_allocator(pool.malloc):
+        yield pool
+    einfold.release_memory()
 
 
 def chain(rng, length, side=48, dtype="f8"):
@@ -198,19 +210,76 @@ def test_threads_may_share_a_contraction(cupy, length, side, own_streams):
             assert all(np.array_equal(result, want) for result in results)
 
 
-@pytest.mark.parametrize("length", [2, 16])
-def test_a_call_can_be_recorded_in_the_callers_own_graph(cupy, length):
-    equation, matrices = chain(np.random.default_rng(0), length)
+@pytest.mark.parametrize(("length", "side"), [(2, 48), (6, 3), (3, 1024), (16, 48)])
+@pytest.mark.parametrize("way", ["einsum", "einsum's first call", "compile"])
+def test_the_callers_own_graph_keeps_what_it_needs_until_it_is_destroyed(cupy, length, side, way):
+    equation, matrices = chain(np.random.default_rng(0), length, side)
+    pool = cupy.get_default_memory_pool()
     with cupy.cuda.Stream() as stream:
         held = list(map(cupy.asarray, matrices))
-        contraction = einfold.compile(equation, *held)
-        contraction(*held)
+        einfold.release_memory()
+        gc.collect()
+        before = pool.used_bytes()
+        call, operands = einfold.einsum, [equation, *held]
+        if way == "compile":
+            operands = held[:-1]
+            call = einfold.compile(equation, *operands, constants={length - 1: held[-1]})
+        if way == "einsum":
+            call(*operands)
         stream.begin_capture()
-        result = contraction(*held)
+        result = call(*operands)
         graph = stream.end_capture()
+        del call
+        gc.collect()
+        einfold.release_memory()
+        others = [cupy.full(2**power, np.nan) for power in range(4, 23) for _ in range(3)]
         held[0] *= 3
         graph.launch(stream)
         assert_same(result.get(), 3 * np.linalg.multi_dot(matrices))
+        assert all(cupy.isnan(other).all() for other in others)
+        del graph, result, others
+        for _ in range(1000):  # The driver reports a graph's end in its own time.
+            time.sleep(0.01 * (pool.used_bytes() > before))
+            einfold.release_memory()
+        assert pool.used_bytes() <= before
+
+
+def test_dropping_a_contraction_does_not_break_a_capture(cupy):
+    equation, matrices = chain(np.random.default_rng(0), 6, 3)
+    with cupy.cuda.Stream() as stream:
+        *held, last = map(cupy.asarray, matrices)
+        dropped = einfold.compile(equation, *held, constants={5: last})
+        dropped(*held)
+        doubled = last * 2
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        del dropped
+        gc.collect()
+        einfold.release_memory()
+        cupy.multiply(last, 2, out=last)
+        stream.end_capture().launch(stream)
+        assert_same(last.get(), doubled.get())
+
+
+def test_constants_may_be_made_on_one_stream_and_read_on_another(cupy):
+    slow, eye = cupy.ones((8192, 8192), "f4"), cupy.eye(512)
+    making, using = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    for factor in (2, 3, 4):  # The first round loads the kernels, which may wait for the GPU.
+        cupy.cuda.runtime.deviceSynchronize()
+        with making:
+            slow @ slow
+            contraction = einfold.compile("ij,jk,kl", eye, constants={1: eye * factor, 2: eye})
+        with using:
+            first = contraction(eye).get()
+            slow @ slow
+            second = contraction(eye)
+        with making:
+            del contraction
+            gc.collect()
+            others = [cupy.zeros_like(eye) for _ in range(8)]
+        cupy.cuda.runtime.deviceSynchronize()
+        assert_same(first, factor * np.eye(512))
+        assert_same(second.get(), first)
+        assert not any(other.any() for other in others)
 
 
 def test_host_scalars_constants_and_out_mix_with_cupy_operands(cupy):
@@ -306,26 +375,22 @@ def test_operands_on_the_host_and_the_gpu_are_refused(cupy):
         einfold.einsum("i,i->", cupy.ones(3), np.ones(3))
 
 
-def test_running_out_of_memory_leaves_the_process_usable(cupy):
-    pool, vector = cupy.get_default_memory_pool(), cupy.ones(20_000, "f4")
+def test_running_out_of_memory_leaves_the_process_usable(cupy, pool):
+    vector = cupy.ones(20_000, "f4")
     with pytest.raises(einfold.OutOfMemoryError, match="the device has"):
         einfold.einsum("i,j,k->ijk", vector, vector, vector)
     einfold.einsum("i,j->ij", vector, vector)
-    planned_with_room = einfold.compile("i,j,i,j->", *[vector] * 4, optimize=False)
-    gc.collect()
+    planned_with_room = einfold.compile("i,j,i,j->", *[vector] * 4, optimize=OUTER_FIRST)
+    pool.set_limit(2**26)
     pool.free_all_blocks()
-    pool.set_limit(pool.total_bytes() + 2**26)
-    try:
-        for _ in range(2):
-            with pytest.raises(einfold.OutOfMemoryError, match="out of memory"):
-                einfold.einsum("i,j->ij", vector, vector)
+    for _ in range(2):
         with pytest.raises(einfold.OutOfMemoryError, match="out of memory"):
-            planned_with_room(*[vector] * 4)
-        sliced_to_fit = einfold.einsum("i,j,i,j->", *[vector] * 4, optimize=False)
-        assert sliced_to_fit.item() == pytest.approx(20_000**2)
-        assert einfold.einsum("i,i->", vector, vector).item() == 20_000
-    finally:
-        pool.set_limit(0)
+            einfold.einsum("i,j->ij", vector, vector)
+    with pytest.raises(einfold.OutOfMemoryError, match="out of memory"):
+        planned_with_room(*[vector] * 4)
+    sliced_to_fit = einfold.einsum("i,j,i,j->", *[vector] * 4, optimize=OUTER_FIRST)
+    assert sliced_to_fit.item() == pytest.approx(20_000**2)
+    assert einfold.einsum("i,i->", vector, vector).item() == 20_000
 
 
 def test_dropping_a_contraction_frees_its_workspace(cupy):
@@ -343,14 +408,37 @@ def test_dropping_a_contraction_frees_its_workspace(cupy):
     assert pool.used_bytes() == before
 
 
-def test_graphs_on_many_streams_keep_a_bounded_amount_of_memory(cupy):
-    equation, matrices = chain(np.random.default_rng(0), 8, 128)
-    held = list(map(cupy.asarray, matrices))
-    contraction, pool = einfold.compile(equation, *held), cupy.get_default_memory_pool()
-    streams, used = [cupy.cuda.Stream() for _ in range(600)], []
-    for stream in streams:
-        with stream:
-            contraction(*held)
-        used.append(pool.used_bytes())
-    cupy.cuda.runtime.deviceSynchronize()
-    assert used[-1] == used[300]
+@pytest.mark.parametrize("side", [256, 2048])
+def test_old_graphs_keep_little_memory_and_none_once_it_is_released(cupy, side):
+    pool, equation = cupy.get_default_memory_pool(), chain(np.random.default_rng(0), 8, 1)[0]
+    eye = cupy.eye(side)
+    einfold.release_memory()
+    gc.collect()
+    before = pool.used_bytes()
+    for _ in range(40_000 // side):
+        with cupy.cuda.Stream():
+            for _ in range(4):
+                assert cupy.array_equal(einfold.einsum(equation, *[eye] * 8), eye)
+    assert pool.used_bytes() - before <= 2**28
+    einfold.release_memory()
+    assert pool.used_bytes() <= before
+
+
+def test_a_sliced_call_that_fills_the_pool_can_be_repeated(cupy, pool):
+    vector = cupy.ones(30_000, "f4")
+    pool.set_limit(2**30)
+    kept = []
+    for _ in range(3):
+        result = einfold.einsum("i,j,i,j->", *[vector] * 4, optimize=OUTER_FIRST)
+        assert result.item() == pytest.approx(30_000**2)
+        assert pool.free_bytes() < 2**28
+        kept.append(cupy.empty(2**24, "u1"))
+
+
+def test_blocks_that_pytorch_has_cached_count_as_free(cupy):
+    torch = pytest.importorskip("torch")
+    from einfold.executor.backends import open_gpu
+
+    torch.empty(2**31, dtype=torch.uint8, device="cuda")
+    unused = cupy.get_default_memory_pool().free_bytes() + cupy.cuda.runtime.memGetInfo()[0]
+    assert open_gpu(0).free_bytes() > unused + 2**30
