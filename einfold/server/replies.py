@@ -1,17 +1,18 @@
 """Responses. A large one is sent a piece at a time, straight from its array or its file."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from einfold.errors import StorageError
 from einfold.program.nests import Nest
 from einfold.schemas.binary import BINARY, Encoded, sole_header
-from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray, form_of
+from einfold.schemas.forms import CHUNK_BYTES, HostArray, form_of
 from einfold.schemas.problems import PROBLEM
 from einfold.schemas.programs import outputs_as_json, outputs_header
 from einfold.schemas.text import JSON, json_chunks, write_json
@@ -47,36 +48,18 @@ def json_array_reply(array: HostArray, key: str | None) -> Response:
     chunks: Iterable[str] = json_chunks(array)
     if key:
         chunks = chain([f'{{"{key}":'], chunks, ["}"])
-    return _json_stream(chunks, array.size)
+    return _json_reply_of(chunks, array.size)
 
 
 def outputs_reply(arrays: list[HostArray], results: Nest | None) -> Response:
     """A program's outputs: in safetensors, which says how they nest, or else in JSON."""
     if results is None:
-        return _json_stream(outputs_as_json(arrays), sum(array.size + 1 for array in arrays))
+        return _json_reply_of(outputs_as_json(arrays), sum(array.size + 1 for array in arrays))
     return _encoded_reply(Encoded(outputs_header(list(map(form_of, arrays)), results), arrays))
-
-
-def _json_stream(chunks: Iterable[str], numbers: int) -> Response:
-    if numbers <= _NUMBERS_ON_LOOP:
-        return Response("".join(chunks), media_type=JSON)
-    return StreamingResponse(chunks, media_type=JSON)  # It makes each chunk on a thread.
 
 
 def binary_array_reply(array: HostArray) -> Response:
     return _encoded_reply(Encoded(sole_header("result", form_of(array)), [array]))
-
-
-def _encoded_reply(encoded: Encoded) -> Response:
-    if encoded.nbytes <= CHUNK_BYTES:
-        return Response(b"".join(encoded.chunks()), media_type=BINARY)
-
-    async def chunks() -> AsyncIterator[Chunk]:
-        for chunk in encoded.chunks():
-            yield bytes(chunk)  # A view would let a stalled socket keep the whole array alive.
-            await asyncio.sleep(0)  # A fast reader would otherwise keep the loop to itself.
-
-    return _binary_stream(chunks(), encoded.nbytes)
 
 
 async def file_reply(file: File) -> Response:
@@ -84,20 +67,64 @@ async def file_reply(file: File) -> Response:
     twice for that: its reply is cut off before the end, and the client's next try is told why."""
     if file.nbytes <= _CHECKED_FIRST_BYTES or file.has_failed:
         await asyncio.to_thread(disk.verify, file.record)
-    reading = disk.chunks(file.record)
-    first = await asyncio.to_thread(next, reading, b"")
+    chunks = _chunks_noting_damage(file)
+    first = await asyncio.to_thread(next, chunks, b"")  # This checks the header.
+    return _StreamedReply(chain([first], chunks), BINARY, file.nbytes, on_thread=True)
 
-    async def chunks() -> AsyncIterator[Chunk]:
-        yield first
+
+def _chunks_noting_damage(file: File) -> Iterator[bytes]:
+    try:
+        yield from disk.chunks(file.record)
+    except StorageError:
+        file.has_failed = True
+        raise
+
+
+def _json_reply_of(chunks: Iterable[str], numbers: int) -> Response:
+    if numbers <= _NUMBERS_ON_LOOP:
+        return Response("".join(chunks), media_type=JSON)
+    return _StreamedReply(map(str.encode, chunks), JSON, None, on_thread=True)
+
+
+def _encoded_reply(encoded: Encoded) -> Response:
+    if encoded.nbytes <= CHUNK_BYTES:
+        return Response(b"".join(encoded.chunks()), media_type=BINARY)
+    # Each chunk is copied, since a view would let a stalled socket keep the whole array alive.
+    return _StreamedReply(map(bytes, encoded.chunks()), BINARY, encoded.nbytes, on_thread=False)
+
+
+class _StreamedReply(Response):
+    """A reply that is sent a chunk at a time, until it ends or its client leaves.
+
+    Starlette's own class stops by cancelling, whose traceback is in a reference cycle. That would
+    keep the array or the open file of an abandoned reply, outside any budget, until a collection.
+    """
+
+    def __init__(
+        self, chunks: Iterator[bytes], media_type: str, nbytes: int | None, on_thread: bool
+    ) -> None:
+        """If a chunk takes long to make, it is made `on_thread`."""
+        self._chunks, self._on_thread = chunks, on_thread
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers(None if nbytes is None else {"content-length": str(nbytes)})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            while chunk := await asyncio.to_thread(next, reading, b""):
-                yield chunk
-        except StorageError:
-            file.has_failed = True
-            raise
+            while not disconnect.done() and (chunk := await self._next_chunk()) is not None:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        finally:
+            disconnect.cancel()
+        await send({"type": "http.response.body"})
 
-    return _binary_stream(chunks(), file.nbytes)
+    async def _next_chunk(self) -> bytes | None:
+        if self._on_thread:
+            return await asyncio.to_thread(next, self._chunks, None)
+        await asyncio.sleep(0)  # A fast reader would otherwise keep the loop to itself.
+        return next(self._chunks, None)
 
 
-def _binary_stream(chunks: AsyncIterator[Chunk], nbytes: int) -> Response:
-    return StreamingResponse(chunks, headers={"content-length": str(nbytes)}, media_type=BINARY)
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -96,6 +96,23 @@ def test_connections_that_stall_are_dropped_and_slow_work_is_not(start_server):
     until(lambda: server.metric("open_requests") == 1)
 
 
+def test_an_abandoned_reply_leaves_neither_its_array_nor_its_file_behind(start_server):
+    server = start_server(backend="numpy")
+    process = psutil.Process(server.process.pid)
+    server.client.put("large", np.ones(2 * MIB))
+    body = binary_request({"a": np.ones(2500)}, equation="i,j->ij", operands=[{"tensor": "a"}] * 2)
+    before = process.memory_info().rss
+    for _ in range(4):
+        with (
+            server.partial_request("POST", "/v1/einsum", body, len(body)) as result,
+            server.partial_request("GET", "/v1/tensors/large", b"", 0) as download,
+        ):
+            assert result.recv(12) == download.recv(12) == b"HTTP/1.1 200"
+    until(lambda: server.metric("open_requests") == 1)
+    assert [file for file in process.open_files() if file.path.endswith(".safetensors")] == []
+    assert process.memory_info().rss - before < 90 * MIB  # Each result takes 48 MiB.
+
+
 def test_json_that_is_only_announced_reserves_nothing(team):
     head = UPLOAD + ADA + b"content-type: application/json\r\ncontent-length: 40000000\r\n\r\n["
     prefix = (8 * MIB).to_bytes(8, "little") + b"{"
