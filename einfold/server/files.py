@@ -5,6 +5,7 @@ writing a new file and changing one row, and it disturbs nobody. Names never rea
 """
 
 import asyncio
+import logging
 import os
 import shutil
 from collections import Counter, deque
@@ -25,6 +26,7 @@ from einfold.server.database import RECORD_FILE, Database, Statement
 from einfold.server.recovery import FILES, FINISHED, STEM_PATTERN, UNFINISHED
 from einfold.server.settings import Settings
 
+_log = logging.getLogger("einfold")
 _SPARE_BYTES = 2**20  # Kept free for the database.
 _BYTES_PER_WRITE = 4 * CHUNK_BYTES
 
@@ -150,6 +152,8 @@ class Files:
             _finish([file])
         elif is_written:
             file.path, file.is_new = path, False
+            if not path.exists():
+                _log.warning("a stored file is missing", extra={"fields": {"file": str(path)}})
         if nbytes is None:
             nbytes = file.path.stat().st_size if file.path.exists() else 0
         file.nbytes = nbytes
@@ -187,8 +191,10 @@ class Files:
 
 
 def _finish(files: Sequence[File]) -> None:
-    """Give files that the database has recorded their lasting names."""
+    """Give files that the database has recorded their lasting names. A start-up without the
+    database goes by those names, so they must outlast a power cut too."""
     for file in files:
         file.is_new = False
         with suppress(OSError):  # It can be read where it is, and start-up tries again.
             file.path = file.path.rename(file.path.with_suffix(FINISHED))
+            disk.sync_directory(file.path.parent)

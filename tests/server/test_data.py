@@ -8,7 +8,6 @@ import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,11 +19,8 @@ from einfold.server.database import Database
 from einfold.server.service import Service
 from einfold.server.settings import Settings
 from tests.oracle import assert_same
+from tests.server.write_version_1 import ARCHIVE, MATRIX
 from tests.serving import Server, problem, until
-
-MATRIX = np.arange(6.0).reshape(2, 3)
-# Written by einfold 0.1.0, which was killed with one job running, three queued and an upload open.
-VERSION_1 = Path(__file__).with_name("data-version-1.tar.xz")
 
 
 def start_and_stop(data):
@@ -77,7 +73,7 @@ def killed(killed_once, tmp_path):
 
 @pytest.fixture
 def version_1(tmp_path):
-    with tarfile.open(VERSION_1) as archive:
+    with tarfile.open(ARCHIVE) as archive:
         archive.extraction_filter = lambda member, _: member
         archive.extractall(tmp_path)
     return tmp_path / "data"
@@ -137,28 +133,38 @@ def test_a_directory_of_version_1_opens_whole_and_becomes_private(version_1, sta
     ids = json.loads((version_1.parent / "jobs.json").read_text())
     server = start_server(tokens="ada:a,bo:b", job_expiry_seconds=1e10)
     ada, bo = server.connect("a"), server.connect("b")
-    tensors = {"gram": MATRIX @ MATRIX.T, "matrix": MATRIX, "phases": np.array([1j, 2 - 1j])}
+    gram = MATRIX @ MATRIX.T
+    tensors = {"gram": gram, "later": np.array(0), "matrix": MATRIX, "phases": [1j, 2 - 1j]}
     assert [handle.name for handle in ada.tensors()] == list(tensors)
     for name, array in tensors.items():
-        assert_same(ada.get(name), array)
+        assert_same(ada.get(name), np.asarray(array))
     assert_same(bo.get("matrix"), np.array([True, False]))
     assert ada.job(ids.pop("cancelled")).progress().state == "cancelled"
+    with pytest.raises(einfold.IndexingError, match="index 9"):
+        ada.job(ids.pop("failed")).result()
+    results = {name: ada.job(job).result() for name, job in ids.items()}
     np.testing.assert_equal(
-        {name: ada.job(job).result() for name, job in ids.items()},
+        results,
         {
             "done": MATRIX.sum(1),
             "done program": {"sum": 15, "twice": 2 * MATRIX},
             "running": MATRIX.T @ MATRIX,
-            "queued": 3 * 5 + 4 * 6,
+            "replaced operand": 3 * 5 + 4 * 6,
+            "interleaved": gram,
+            "window": [3 + 3 + 4, 3 + 4 + 5, 4 + 5 + 5],
+            "semiring": (MATRIX[:, None] + MATRIX).max(2),
             "sliced": 8**3,
-            "queued program": 2 * MATRIX.sum(0),
+            "queued program": 2 * gram @ MATRIX,
         },
     )
+    assert results["interleaved"].dtype == complex and results["semiring"].flags.f_contiguous
+    assert ada.job(ids["running"]).progress().attempts == 2
+    assert ada.job(ids["sliced"]).progress().slice_count > 1
     assert len(list((version_1 / "unclaimed").iterdir())) == 1
-    ada.put("later", 1)
+    ada.put("new", 1)
     assert [path for path in version_1.rglob("*") if path.stat().st_mode & 0o077] == []
     server.kill()
-    assert start_and_stop(version_1) == ["gram", "later", "matrix", "phases"]
+    assert start_and_stop(version_1) == ["gram", "later", "matrix", "new", "phases"]
 
 
 def test_a_directory_of_version_1_that_lost_its_log_is_left_as_it_is(version_1):
@@ -169,7 +175,7 @@ def test_a_directory_of_version_1_that_lost_its_log_is_left_as_it_is(version_1):
     assert contents(version_1) == before
 
 
-def test_version_1_without_a_log_may_lack_only_files_that_are_cut_short(version_1):
+def test_version_1_without_a_log_may_lack_only_files_that_are_cut_short(version_1, caplog):
     row = change_database(version_1, "SELECT * FROM tensors WHERE name = 'gram'")[0]
     change_database(version_1, "DELETE FROM tensors WHERE name = 'gram'")
     with pytest.raises(einfold.StorageError, match="no record of 1 "):
@@ -178,6 +184,7 @@ def test_version_1_without_a_log_may_lack_only_files_that_are_cut_short(version_
     path = version_1 / "files" / row[2]
     away = path.rename(version_1.parent / "away")  # It is restored only after the upgrade.
     assert "gram" in start_and_stop(version_1)
+    assert [line.fields["file"] for line in caplog.records if "missing" in line.msg] == [str(path)]
     away.rename(path)
     assert "gram" in start_and_stop(version_1)
 
