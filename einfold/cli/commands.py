@@ -15,6 +15,7 @@ from einfold.cli.arguments import options_from, read_words, shapes_by_label
 from einfold.cli.inputs import ArrayInFile
 from einfold.cli.outputs import check_output, write
 from einfold.errors import ArgumentError
+from einfold.lazy import loading
 from einfold.options import CHOICES
 
 # A traceback with locals could show the tokens. Rich's markup would swallow brackets in the help.
@@ -102,7 +103,7 @@ def plan(
     ]
     operands = operands or shapes_by_label(equation, options["sizes"])
     with running.open_runner(server, token, progress) as runner:
-        found = runner.plan(equation, operands, {**options, "dtypes": dtype})
+        found = runner.plan(equation, operands, options)
     typer.echo(json.dumps(found.to_dict()) if as_json else str(found))
 
 
@@ -168,8 +169,9 @@ def serve(
     backend: Annotated[str | None, Option(help="cpu, cuda or numpy.", show_default="cpu")] = None,
 ) -> None:
     """Run the HTTP service. Every setting is also an EINFOLD_* environment variable."""
-    from einfold.server import run as runner
-    from einfold.server import settings
+    with loading():
+        from einfold.server.run import serve_until_stopped
+        from einfold.server.settings import read_settings
 
     given = {"host": host, "port": port, "data_dir": data_dir, "backend": backend}
-    runner.serve(settings.read_settings(**{k: v for k, v in given.items() if v is not None}))
+    serve_until_stopped(read_settings(**{k: v for k, v in given.items() if v is not None}))

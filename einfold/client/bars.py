@@ -1,15 +1,27 @@
 """Progress bars, which appear only once a transfer or a job has gone on for a while."""
 
+import os
 import sys
 import threading
 from time import monotonic
 from typing import Any, Self
+
+from einfold.lazy import loading
 
 _QUIET_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
 
 _display: Any = None  # One for all threads and tasks, since a terminal can hold only one.
 _lock = threading.Lock()
+
+
+def _forget_parents_display() -> None:
+    """A forked child has neither the thread that draws the bars nor one that held the lock."""
+    global _display, _lock
+    _display, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_parents_display)
 
 
 class ProgressBar:
@@ -41,16 +53,18 @@ class ProgressBar:
             return
         with _lock:
             if self._task is None:
-                _display = _display or _start_display()
-                self._task = _display.add_task(activity, total=total, detail=detail)
+                with loading():  # Rich imports more as it first draws.
+                    _display = _display or _start_display()
+                    self._task = _display.add_task(activity, total=total, detail=detail)
             _display.update(
                 self._task, description=activity, completed=done, total=total, detail=detail
             )
 
 
 def _start_display() -> Any:
-    from rich import progress
-    from rich.console import Console
+    with loading():
+        from rich import progress
+        from rich.console import Console
 
     display = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

@@ -15,15 +15,17 @@ from typing import Any
 import httpx
 
 from einfold.errors import RequestError
+from einfold.lazy import loading
 
 
 class _Pools:
     def __init__(self, host: str) -> None:
-        self._options: dict[str, Any] = {
-            "verify": httpx.create_ssl_context(),  # It is slow to make, so the pools share it.
-            # A proxy would see the token, and would pass the request to its own machine.
-            "trust_env": not _is_this_machine(host),
-        }
+        with loading():  # httpx and the resolver import modules at their first use.
+            self._options: dict[str, Any] = {
+                "verify": httpx.create_ssl_context(),  # It is slow to make, so the pools share it.
+                # A proxy would see the token, and would pass the request to its own machine.
+                "trust_env": not _is_this_machine(host),
+            }
         self._is_closed = False
 
     def _require_open(self) -> None:
@@ -44,7 +46,10 @@ class BlockingPools(_Pools):
     def current(self) -> httpx.Client:
         self._require_open()
         pools, process = self._by_process, os.getpid()
-        return pools.get(process) or pools.setdefault(process, httpx.Client(**self._options))
+        if process not in pools:
+            with loading():
+                pools.setdefault(process, httpx.Client(**self._options))
+        return pools[process]
 
     def close(self) -> None:
         self._is_closed = True
@@ -67,7 +72,8 @@ class AsyncPools(_Pools):
             for process, loop in list(self._by_loop):
                 if loop.is_closed():
                     self._by_loop.pop((process, loop), None)
-            pool = httpx.AsyncClient(**self._options)
+            with loading():
+                pool = httpx.AsyncClient(**self._options)
             self._by_loop[key] = pool, (lifetime := _lifetime(pool))
             await anext(lifetime)
         return self._by_loop[key][0]

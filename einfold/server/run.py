@@ -45,7 +45,7 @@ def keep_heap_warm() -> None:
     bytes(_LARGER_THAN_ANY_PIECE)
 
 
-def serve(settings: Settings) -> None:
+def serve_until_stopped(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM, give open requests `shutdown_seconds`, and end the process."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     keep_heap_warm()

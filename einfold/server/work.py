@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from einfold.errors import DeviceError
+from einfold.lazy import loading
 from einfold.options import read_options
 from einfold.planner.dtypes import read_dtype
 from einfold.planner.order.search import read_strategy
@@ -103,7 +104,8 @@ def _contract(
 
 def _connect(address: str) -> Any:
     """A Dask client. When this process is killed, Dask's scheduler drops the client's tasks."""
-    from distributed import Client
+    with loading():
+        from distributed import Client
 
     try:
         return Client(address, set_as_default=False)

@@ -35,6 +35,7 @@ def test_every_dtype_and_layout_gives_numpys_answer(client, dtype):
         ((A, [0, 70], B, [70, 2]), {}),
         ((A, [..., "x"], B, ["x", ("a", 1)], [("a", 1), ...]), {}),
         ((A, [None, "None"], ["None", None]), {}),
+        ((A, [lambda: "A label need not pickle.", 0], [0]), {}),
         (CHAIN, {"optimize": False}),
         (CHAIN, {"optimize": "greedy", "minimize": "size"}),
         (CHAIN, {"optimize": ["einsum_path", (np.int64(1), 2), (0, 1)]}),

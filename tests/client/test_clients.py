@@ -236,13 +236,13 @@ def test_a_token_for_this_machine_goes_through_no_proxy(server, proxied, host):
         async with einfold.AsyncClient(url, "secret") as remote:
             return await remote.tensors()
 
+    before = server.metric("requests_total", method="GET")
     with einfold.Client(url, "secret") as client:
         for call in (client.tensors, lambda: asyncio.run(use())):
-            with suppress(
-                einfold.AccessError
-            ):  # The server itself does not know 127.1 as its name.
+            with suppress(einfold.AccessError):  # The server does not know 127.1 as its name.
                 call()
     assert proxied == []
+    assert server.metric("requests_total", method="GET") == before + 3  # With that of `before`.
 
 
 def test_another_machine_is_reached_through_the_proxy(proxied):
