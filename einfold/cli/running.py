@@ -51,7 +51,7 @@ def require_in_range(array: HostArray, dtype: DType, position: int) -> None:
                 )
             if is_lost.any():
                 raise DTypeError(
-                    f"operand {position} holds {part[is_lost][0]}, which {dtype} cannot hold; "
+                    f"operand {position} holds {part[is_lost][0]!s}, which {dtype} cannot hold; "
                     "choose a wider --dtype"
                 )
 

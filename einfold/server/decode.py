@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from einfold.errors import ArgumentError, OptionError, RequestError, ShapeError
+from einfold.api.compile import read_dtypes
+from einfold.errors import ArgumentError, RequestError, ShapeError
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
 from einfold.planner.order.search import read_options_and_strategy
@@ -49,14 +50,11 @@ def decode_plan(text: Text, settings: Settings) -> ContractionSpec:
     request = models.validate(models.PlanRequest, document, "the request")
     count = len(request.shapes)
     spec = _read_spec(request, count, settings)
-    given = (request.dtype or "float64") if request.dtypes is None else request.dtypes
-    names = [given] * count if isinstance(given, str) else given
-    if len(names) != count:
-        raise OptionError(
-            f"dtypes has {len(names)} entries, for {count} operand(s) given as shapes"
-        )
-    forms = (Form(tuple(shape), wire_dtype(name)) for shape, name in zip(request.shapes, names))
-    return spec._replace(forms=tuple(forms))
+    names = [request.dtypes] if isinstance(request.dtypes, str) else request.dtypes
+    for name in names or ():
+        wire_dtype(name)  # NumPy knows more names than the wire does.
+    dtypes = read_dtypes(request.dtypes, count, spec.dtype)
+    return spec._replace(forms=tuple(map(Form, map(tuple, request.shapes), dtypes)))
 
 
 def decode_call(

@@ -59,6 +59,8 @@ def contract_in_stages(
     total = sum(step.terms(network.sizes) for step in steps)
     if network.is_empty or not network.is_plain or total < 2 * _LEAST_MULTIPLY_ADDS:
         return contract(spec, path, operands)
+    if network.semiring.takes_no_negatives and any(each.min() < 0 for each in operands):
+        return contract(spec, path, operands)  # Its error has the operand's number; a stage's not.
 
     runner = _Runner(spec, network, total, report)
     pending = {number: runner.leaf(number, array) for number, array in enumerate(operands)}

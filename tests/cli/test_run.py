@@ -188,6 +188,12 @@ def test_a_value_past_the_range_of_the_dtype_is_refused(command, value, dtype):
     assert "operand 0 holds" in err and f"{dtype} cannot hold" in err
 
 
+def test_max_times_refuses_negative_values(command):
+    np.savez("x.npz", [-1.0, -2], [-3.0, -4])
+    status, out, err = command("run", "i,j->", "x.npz", "--semiring", "max-times")
+    assert (status, out, "no negative values" in err) == (1, "", True)
+
+
 def test_values_within_the_range_of_the_dtype_are_converted(command):
     for values, dtype in [([127, -128], "int8"), ([0.1, -np.inf, np.nan, 1e-60], "float32")]:
         np.save("x.npy", values)

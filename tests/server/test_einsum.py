@@ -25,7 +25,7 @@ def test_complex_data_is_pairs_and_large_integers_are_exact(server):
     assert reply.json()["result"] == {"shape": [], "dtype": "int64", "data": [2**62 + 1]}
 
 
-@pytest.mark.parametrize("length", [30, 300], ids=["on a thread", "in a process"])
+@pytest.mark.parametrize("length", [30, 300])
 def test_large_json_is_read_and_written_whole(server, length):
     a = np.random.default_rng(0).random((length, length))
     reply = server.http.post("/v1/einsum", json={"equation": "ij->ji", "operands": [a.tolist()]})
@@ -71,6 +71,47 @@ def test_a_plan_has_exact_costs_past_64_bits_and_can_be_sent_back(server):
 
 
 @pytest.mark.parametrize(
+    ("given", "operand"),
+    [
+        ({"dtype": "float32"}, "float32"),
+        ({"dtype": "float32", "dtypes": "int8"}, "int8"),
+        ({}, "float64"),
+    ],
+)
+def test_shapes_without_dtypes_take_the_dtype_of_the_result(server, given, operand):
+    request = {"equation": "i,i", "shapes": [[2], [2]], **given}
+    plan = server.http.post("/v1/plan", json=request).json()
+    assert [each["dtype"] for each in plan["operands"]] == [operand] * 2
+    assert plan["output"]["dtype"] == given.get("dtype", "float64")
+
+
+def test_max_times_refuses_negative_values_on_every_route(server, client):
+    x, y, options = np.array([1.0, 2]), np.array([-3.0, -4]), {"semiring": "max-times"}
+
+    def best(a, b):
+        return einfold.einsum("i,j->", a, b, **options)
+
+    for call in (
+        lambda b: client.einsum("i,j->", x, b, **options),
+        lambda b: client.get(client.einsum_into("z", "i,j->", x, client.put("b", b), **options)),
+        lambda b: client.submit("i,j->", x, b, **options).result(),
+        lambda b: client.run(best, x, b),
+        lambda b: client.submit(best, x, b).result(),
+    ):
+        assert call(-y) == 8  # What is cached for this call must not let the next one through.
+        with pytest.raises(einfold.OptionError, match="no negative values, but operand 1"):
+            call(y)
+    request = {"equation": "i,j->", "operands": [[-1, -2.0], [-3, -4]], **options}
+    assert "negative" in problem(server.http.post("/v1/einsum", json=request), 422)["detail"]
+
+
+def test_a_problem_stays_short_whatever_the_request_holds(server):
+    request = {"equation": f"i->[{'x' * 100_000}]", "operands": [[1]]}
+    detail = problem(server.http.post("/v1/einsum", json=request), 422)["detail"]
+    assert "xxx" in detail and len(detail) < 3000
+
+
+@pytest.mark.parametrize(
     ("change", "status", "kind", "cause"),
     [
         ({"equation": "ij,jk->i$"}, 422, "equation", "column 9"),
@@ -83,6 +124,7 @@ def test_a_plan_has_exact_costs_past_64_bits_and_can_be_sent_back(server):
         ({"operands": [[[1]], {"tensor": "b"}]}, 400, "request", "'b'"),
         ({"dtype": "longdouble"}, 422, "dtype", "over HTTP"),
         ({"dtype": "object"}, 422, "dtype", "over HTTP"),
+        ({"dtype": "int8", "operands": [[[300]], [[1]]]}, 422, "dtype", "int64 to int8"),
         ({"optimise": True}, 422, "argument", "'optimise'"),
         ({"optimize": "best"}, 422, "option", "'best'"),
         ({"optimize": [[0, 5]]}, 422, "path", "(0, 5)"),

@@ -76,12 +76,16 @@ def mutate(rng, document):
 def send(server, client):
     client.put("fuzzed", np.ones(1))
 
+    statuses = set()
+
     def send(method, path, body, headers):
         reply = server.http.request(method, path, content=body, headers=headers)
         assert reply.status_code < 500, body
         assert reply.is_success or reply.json()["detail"], body
+        statuses.add(reply.status_code)
 
-    return send
+    yield send
+    assert {200, 202, 400, 422} <= statuses, "the damage must reach every depth of the server"
 
 
 def test_damaged_json_is_never_a_server_error(send):

@@ -155,4 +155,5 @@ def test_a_program_job_reports_progress_and_survives_a_restart(start_server):
 
 
 def test_the_capabilities_hold_the_manifest(client):
-    assert client.capabilities()["primitives"] == manifest()
+    primitives = client.capabilities()["primitives"]
+    assert primitives == manifest() and "supported" in primitives["einsum"].values()

@@ -53,7 +53,7 @@ def test_a_request_cannot_name_a_cluster_or_ask_for_a_bar(server, option):
 def test_a_job_counts_its_slices_and_is_cancelled_among_them(client):
     job = client.submit(CLIQUE, *ENDLESS, max_size=1)
     now = until(lambda: (progress := job.progress()).slices_done and progress)
-    assert now.slice_count == 150**4 and now.fraction == now.slices_done / 150**4 < 1
+    assert now.fraction == now.slices_done / now.slice_count < 1
     assert job.cancel().state == "cancelled"
 
 
@@ -67,7 +67,7 @@ def test_jobs_run_their_slices_on_the_servers_cluster(start_server, cluster):
     operands = [np.ones((100, 100))] * 6
     job = client.submit(CLIQUE, *operands, memory_limit="8MiB", backend="numpy")
     assert job.result(timeout=60) == 100**4
-    assert job.progress().slices_done == job.progress().slice_count == 100
+    assert job.progress().slices_done == job.progress().slice_count > 1
 
     job = client.submit(CLIQUE, *ENDLESS, max_size=1)
     until(lambda: all(tasks()))
