@@ -12,9 +12,9 @@ import numpy as np
 import einfold
 from benchmarks.report import duration, table, write_sections
 from einfold import einsum, grad, vmap
-from einfold.api.routine import plan_of, plan_tree
+from einfold.program.einsums import plan_of
 from einfold.program.planning import planned
-from einfold.program.primitives.einsum import Contracting
+from einfold.program.primitives.contracting import Contracting
 
 _PAGE = Path(__file__).parent.parent / "docs/programs.md"
 # A GPU gets more work, so that a call takes about as long as on a CPU.
@@ -138,10 +138,10 @@ def _networks(xp: Any) -> Iterator[tuple[str, list[list[Any]], int, str]]:
 
 def multiply_adds(program: einfold.Program) -> int:
     """Of all its contractions, as they are planned to run."""
-    graph = planned(program._stored.graph, plan_tree, {})
+    graph = planned(program._recording.graph, {})
     forms = graph.forms
     return sum(
-        plan_of(primitive, [forms[n] for n in operands]).multiply_adds
+        plan_of(primitive.call, [forms[n] for n in operands]).multiply_adds
         for primitive, operands, _ in graph.steps
         if isinstance(primitive, Contracting)
     )

@@ -23,7 +23,7 @@ def as_arrays(operands: Sequence[Any]) -> list[Array]:
         if type(operand) is np.ndarray or is_cupy(operand):
             continue
         if is_tensor(operand):
-            from einfold.api.pytorch.memory import to_array
+            from einfold.adapters.torch.memory import to_array
 
             arrays[position] = to_array(operand)
         else:

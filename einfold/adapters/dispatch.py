@@ -16,7 +16,7 @@ from einfold.options import DEFAULTS
 _PLAIN = {np.ndarray}
 _STAND_INS = {
     ("einfold.program.tracer", "Tracer"): "einfold.program.contracting",
-    ("torch", "Tensor"): "einfold.api.pytorch.calls",
+    ("torch", "Tensor"): "einfold.adapters.torch.calls",
 }
 """By the module and name of a class, the module whose `einsum` takes a call with such an operand:
 `einsum(parsed_equation, operands, out, dtype, options)`. The first that applies wins."""
@@ -30,7 +30,7 @@ def contract(template: Template, operands: tuple[Any, ...], out: Any) -> Any:
     every = operands if out is None else (*operands, out)
     if isinstance(template, Compiled):
         if any(map(is_tensor, every)):
-            return import_module("einfold.api.pytorch.calls").call(template, operands, out)
+            return import_module("einfold.adapters.torch.calls").call(template, operands, out)
     elif stand_in := stand_in_for(every):
         options = template.options._asdict()
         given = {

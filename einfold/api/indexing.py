@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from einfold.api.routine import Routine
 from einfold.engine.call import require_array
 from einfold.errors import ArgumentError, ShapeError, TraceError
 from einfold.executor.devices import device_of, is_cupy, move
 from einfold.planner.dtypes import read_dtype, require_cast
 from einfold.planner.form import Form
 from einfold.program.checks import integers
+from einfold.program.compiled import CompiledGraph
 from einfold.program.graph import trace
 from einfold.program.primitives import indexing, shapes
 from einfold.program.promotion import number_as
@@ -101,8 +101,10 @@ def _apply(function: Callable[..., Any], given: Sequence[Any], **keywords: Any) 
 
 
 @lru_cache(maxsize=256, typed=True)
-def _routine(function: Callable[..., Any], forms: tuple[Form, ...], **keywords: Any) -> Routine:
-    return Routine(*trace(lambda *inputs: _listed(function(*inputs, **keywords)), forms))
+def _routine(
+    function: Callable[..., Any], forms: tuple[Form, ...], **keywords: Any
+) -> CompiledGraph:
+    return CompiledGraph(*trace(lambda *inputs: _listed(function(*inputs, **keywords)), forms))
 
 
 def _listed(result: Any) -> list[Any]:

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NamedTuple
 
-from einfold.api.program import traced
-from einfold.api.routine import plan_tree, transformed
 from einfold.errors import ArgumentError, DTypeError, ShapeError
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.form import Form
 from einfold.program import derivatives
 from einfold.program.batching import batched
 from einfold.program.checks import integers, read_axis
+from einfold.program.compiled import transformed
 from einfold.program.graph import Graph
-from einfold.program.nests import LEAF, Nest, flatten, row
 from einfold.program.primitives.elementwise import StopGradient
+from einfold.program.pytree import LEAF, PyTree, flatten, row
+from einfold.program.recording import traced
 from einfold.program.tracer import Tracer, as_numbers, form_of
 
 _Function = Callable[..., Any]
@@ -31,8 +31,8 @@ def vmap(fn: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:
     @wraps(fn, _COPIED, ())
     def mapped(*arguments: Any, **keywords: Any) -> Any:
         leaves: list[Any] = []
-        nest = flatten(arguments, leaves)
-        given = nest.leaves_of(in_axes, "in_axes", spreads=True)
+        pytree = flatten(arguments, leaves)
+        given = pytree.leaves_of(in_axes, "in_axes", spreads=True)
         arrays = {at: as_numbers(leaves[at]) for at, axis in enumerate(given) if axis is not None}
         axes = [read_axis(given[at], array.ndim) for at, array in arrays.items()]
         sizes = {array.shape[axis]: at for (at, array), axis in zip(arrays.items(), axes)}
@@ -46,7 +46,7 @@ def vmap(fn: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:
 
         def of_one(*inputs: Tracer) -> Any:
             samples = dict(zip(arrays, inputs))
-            return fn(*nest.filled(map(samples.get, range(len(leaves)), leaves)), **keywords)
+            return fn(*pytree.filled(map(samples.get, range(len(leaves)), leaves)), **keywords)
 
         (graph, captured), results = traced(of_one, row(len(forms)), (), forms)
         targets = results.leaves_of(out_axes, "out_axes", spreads=True)
@@ -112,8 +112,8 @@ def jvp(fn: _Function, primals: Any, tangents: Any) -> tuple[Any, Any]:
 def stop_gradient(x: Any) -> Any:
     """The value, which every derivative takes for a constant."""
     leaves: list[Any] = []
-    nest = flatten(x, leaves)
-    return nest.filled(
+    pytree = flatten(x, leaves)
+    return pytree.filled(
         StopGradient()(each) if isinstance(each, Tracer) else each for each in leaves
     )
 
@@ -121,11 +121,11 @@ def stop_gradient(x: Any) -> Any:
 class _Call(NamedTuple):
     """A function that was traced for its primals."""
 
-    arguments: Nest
+    arguments: PyTree
     arrays: list[Any]
     graph: Graph
     captured: tuple[Any, ...]
-    results: Nest
+    results: PyTree
 
     @classmethod
     def of(cls, fn: _Function, primals: Any) -> "_Call":
@@ -148,7 +148,7 @@ class _Call(NamedTuple):
     def run(
         self, derivative: Any, varying: tuple[int, ...], seeds: Sequence[Any] = ()
     ) -> list[Any]:
-        routine = transformed(derivative, self.graph, plan_tree, varying)
+        routine = transformed(derivative, self.graph, varying)
         return routine(self.arrays, self.captured, seeds)
 
 
@@ -179,5 +179,5 @@ def _matched(
     return seeds
 
 
-def _where_inexact(nest: Nest, forms: Sequence[Form], derived: Any) -> Any:
-    return nest.filled(next(derived) if form.is_inexact else None for form in forms)
+def _where_inexact(pytree: PyTree, forms: Sequence[Form], derived: Any) -> Any:
+    return pytree.filled(next(derived) if form.is_inexact else None for form in forms)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einfold.adapters.arrays import as_arrays
-from einfold.api.compile import is_shape, read_dtypes
+from einfold.adapters.compiling import is_shape, read_dtypes
 from einfold.client.handles import Handle
 from einfold.engine.arguments import read_call
 from einfold.errors import ArgumentError

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from einfold.api.program import Program, fitted, read_defaults, record
+from einfold.api.program import Program
 from einfold.cache import MIB, cached
 from einfold.client.calls import ResultFormat, attach
 from einfold.client.handles import Handle
 from einfold.executor.devices import common_device, is_cupy
-from einfold.program.nests import flatten
+from einfold.program.pytree import flatten
+from einfold.program.recording import fitted, read_defaults, record
 from einfold.program.stored import open_document
 from einfold.schemas.binary import Encoded, encode
 from einfold.schemas.footprint import footprint
@@ -23,7 +24,7 @@ def program_request(
     defaults = read_defaults(options)
     leaves: list[Any] = []
     if isinstance(fn, Program):
-        graph, constants, arguments, results = fn._stored
+        graph, constants, arguments, results = fn._recording
         leaves = arguments.leaves_of(operands, "the program's arguments")
     else:
         arguments = flatten(operands, leaves)

@@ -18,7 +18,8 @@ from einfold.planner.parse import Equation, parse
 from einfold.program.checks import read_axes
 from einfold.program.graph import Step, repeat
 from einfold.program.primitive import checked_form
-from einfold.program.primitives.einsum import STORED_OPTIONS, Einsum
+from einfold.program.primitives.contracting import STORED_OPTIONS
+from einfold.program.primitives.einsum import Einsum
 from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype

@@ -13,7 +13,7 @@ from einfold.program.graph import (
     trace,
     variables,
 )
-from einfold.program.primitive import ZERO, Planner, Tangent, zeros
+from einfold.program.primitive import ZERO, Tangent, zeros
 from einfold.program.primitives.elementwise import StopGradient
 from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype
@@ -22,43 +22,42 @@ from einfold.program.tracer import Tracer, as_tracer
 _Dual = tuple[Tracer, Tangent]
 
 
-def pushed_forward(graph: Graph, plan: Planner, varying: Sequence[int]) -> Closure:
+def pushed_forward(graph: Graph, varying: Sequence[int]) -> Closure:
     """From the inputs and the tangents of those at `varying`, to the outputs and the tangents of
     those that are inexact."""
     count = len(graph.inputs)
 
     def function(*given: Tracer) -> list[Tracer]:
-        duals = _linearise(graph, plan, given[:count], dict(zip(varying, given[count:])))
+        duals = _linearise(graph, given[:count], dict(zip(varying, given[count:])))
         inexact = [dual for dual in duals if dual[0].form.is_inexact]
         return [x for x, _ in duals] + [zeros(x.form) if dx is ZERO else dx for x, dx in inexact]
 
     return trace(function, [*graph.inputs, *(graph.inputs[at] for at in varying)])
 
 
-def pulled_back(graph: Graph, plan: Planner, varying: Sequence[int]) -> Closure:
+def pulled_back(graph: Graph, varying: Sequence[int]) -> Closure:
     """From the inputs and the cotangents of the inexact outputs, to the outputs and the cotangents
     of the inputs at `varying`."""
     count = len(graph.inputs)
 
     def function(*given: Tracer) -> list[Tracer]:
-        results, cotangents = _backwards(graph, plan, given[:count], varying, given[count:])
+        results, cotangents = _backwards(graph, given[:count], varying, given[count:])
         return results + cotangents
 
     return trace(function, [*graph.inputs, *(form for form in graph.results if form.is_inexact)])
 
 
-def gradient(graph: Graph, plan: Planner, varying: Sequence[int]) -> Closure:
+def gradient(graph: Graph, varying: Sequence[int]) -> Closure:
     """From the inputs to the gradients of the one output. That itself is not computed."""
 
     def function(*inputs: Tracer) -> list[Tracer]:
-        return _backwards(graph, plan, inputs, varying, [astype(1, graph.results[0].dtype)])[1]
+        return _backwards(graph, inputs, varying, [astype(1, graph.results[0].dtype)])[1]
 
     return trace(function, graph.inputs)
 
 
 def _backwards(
     graph: Graph,
-    plan: Planner,
     inputs: Sequence[Tracer],
     varying: Sequence[int],
     cotangents: Sequence[Tracer],
@@ -69,7 +68,7 @@ def _backwards(
     Conjugating at both ends gives PyTorch's convention, with no conjugates in between.
     """
     level, sources = variables(inputs[at].form for at in varying)
-    duals = _linearise(graph, plan, inputs, dict(zip(varying, sources)))
+    duals = _linearise(graph, inputs, dict(zip(varying, sources)))
     sums: dict[int, Tracer] = {}
 
     def add(node: Tracer, cotangent: Tracer) -> None:
@@ -88,15 +87,13 @@ def _backwards(
     return [result for result, _ in duals], found
 
 
-def _linearise(
-    graph: Graph, plan: Planner, inputs: Sequence[Tracer], tangents: dict[int, Tangent]
-) -> list[_Dual]:
+def _linearise(graph: Graph, inputs: Sequence[Tracer], tangents: dict[int, Tangent]) -> list[_Dual]:
     duals = [(x, tangents.get(at, ZERO)) for at, x in enumerate(inputs)]
     needed = _reach_the_outputs(graph)
     for step in graph.steps:
         if not step.form.is_inexact and step.form.dtype.kind not in "biu":
             raise DTypeError(f"a derivative cannot pass through dtype {step.form.dtype}")
-        duals.append(_push(plan, step, [duals[n] for n in step.operands], len(duals) in needed))
+        duals.append(_push(step, [duals[n] for n in step.operands], len(duals) in needed))
     return [duals[number] for number in graph.outputs]
 
 
@@ -111,16 +108,16 @@ def _reach_the_outputs(graph: Graph) -> set[int]:
     return needed
 
 
-def _push(plan: Planner, step: Step, duals: list[_Dual], is_needed: bool) -> _Dual:
+def _push(step: Step, duals: list[_Dual], is_needed: bool) -> _Dual:
     operands, tangents = zip(*duals)
     varies = [tangent is not ZERO for tangent in tangents]
     if not (is_needed and any(varies) and step.form.is_inexact):
         return repeat(step, operands), ZERO
     forms = [operand.form for operand in operands]
-    if simpler := step.primitive.decompose(plan, forms, varies):
+    if simpler := step.primitive.decompose(forms, varies):
         graph, constants = trace(lambda *given: [simpler(*given)], forms)
         inputs = [*operands, *map(as_tracer, constants)]
-        return _linearise(graph, plan, inputs, dict(enumerate(tangents)))[0]
+        return _linearise(graph, inputs, dict(enumerate(tangents)))[0]
     result = repeat(step, operands)
     tangent = step.primitive.linearise(result, operands, tangents)
     if tangent is not ZERO:

@@ -75,7 +75,7 @@ class _Instruction(NamedTuple):
     freed: list[int]
 
 
-class Executable:
+class Interpreter:
     """A planned graph with its functions ready. Any number of threads may run it at once."""
 
     def __init__(self, graph: Graph, machine: Machine) -> None:

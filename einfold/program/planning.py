@@ -9,15 +9,16 @@ from einfold.options import ByLabel
 from einfold.planner.dtypes import DType
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import path_from_tree
+from einfold.program.einsums import tree_of
 from einfold.program.graph import Graph, Step, repeat, trace
-from einfold.program.primitive import Planner
-from einfold.program.primitives.einsum import Contracting, Einsum
+from einfold.program.primitives.contracting import Contracting
+from einfold.program.primitives.einsum import Einsum
 from einfold.program.sharing import reordered, shared_steps
 from einfold.program.tracer import Tracer
 from einfold.program.trees import Dissection, dissect
 
 
-def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
+def planned(graph: Graph, defaults: Mapping[str, Any]) -> Graph:
     """`defaults` are options for every contraction that does not set them itself."""
     forms, steps = graph.forms, list(graph.steps)
     dissections: dict[int, Dissection] = {}
@@ -29,14 +30,14 @@ def planned(graph: Graph, plan: Planner, defaults: Mapping[str, Any]) -> Graph:
         if len(operands) > 1 and not primitive.is_limited:
             tree: Tree = ((0, 1),)
             if len(operands) > 2:
-                tree = plan(primitive, [forms[n] for n in operands])
+                tree = tree_of(primitive.call, [forms[n] for n in operands])
                 primitive = replace(primitive, path=path_from_tree(tree))
             # Sharing a step may swap its factors, which Python objects do not allow.
             if isinstance(primitive, Einsum) and form.dtype.kind != "O":
                 dissections[number] = dissect(primitive, tree, operands, known)
         steps[number] = steps[number]._replace(primitive=primitive)
     free = _free_to_share(graph, dissections, defaults)
-    for number, dissection in reordered(dissections, free, plan, known).items():
+    for number, dissection in reordered(dissections, free, known).items():
         primitive, operands, form = steps[number]
         path = path_from_tree(dissection.tree)
         steps[number] = Step(replace(cast(Einsum, primitive), path=path), operands, form)

@@ -12,9 +12,9 @@ import numpy as np
 
 from einfold.errors import ShapeError, TraceError
 from einfold.executor.backend import Array
+from einfold.executor.devices import Device
 from einfold.planner.bind import MOST_AXES
 from einfold.planner.form import Form
-from einfold.planner.order.graph import Tree
 from einfold.program.tracer import Tracer, as_tracer
 
 RULES = {
@@ -39,16 +39,11 @@ DISCRETE = Lack("does not apply", "its result is an integer or a bool")
 
 
 class Machine(NamedTuple):
-    """What evaluation needs of the layers above."""
+    """Where a graph is evaluated."""
 
     arrays: ModuleType
     """NumPy or CuPy."""
-    contraction: Callable[..., Callable[..., Array]]
-    """From a primitive that contracts and its operands' forms, the compiled contraction."""
-
-
-Planner: TypeAlias = Callable[[Any, Sequence[Form]], Tree]
-"""From a primitive that contracts and its operands' forms, the tree that it would follow."""
+    device: Device = None
 
 
 class Zero:
@@ -119,7 +114,7 @@ class Primitive:
         """The result with the batch as its first axis, as it is of each mapped operand."""
         self._refuse("batching")
 
-    def decompose(self, plan: Planner, operands: Sequence[Form], varies: Sequence[bool]) -> Any:
+    def decompose(self, operands: Sequence[Form], varies: Sequence[bool]) -> Any:
         """If it is differentiated as several other primitives, the function that applies them."""
         return None
 

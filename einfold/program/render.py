@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from einfold.executor.backend import Array
 from einfold.program.graph import Graph
 from einfold.program.primitive import Primitive
-from einfold.program.primitives.einsum import Contracting
+from einfold.program.primitives.contracting import Contracting
 
 
 def render(graph: Graph, constants: Sequence[Array]) -> str:

@@ -8,7 +8,7 @@ from itertools import combinations
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
 from einfold.planner.order.graph import Tree
-from einfold.program.primitive import Planner
+from einfold.program.einsums import tree_of
 from einfold.program.subscripts import has_window
 from einfold.program.trees import Dissection, dissect
 
@@ -16,7 +16,6 @@ from einfold.program.trees import Dissection, dissect
 def reordered(
     dissections: Mapping[int, Dissection],
     free: Mapping[int, DType],
-    plan: Planner,
     known: dict[Hashable, int],
 ) -> dict[int, Dissection]:
     """Other trees for those of the `free` einsums that cost less together if they begin alike."""
@@ -24,7 +23,7 @@ def reordered(
     groups: defaultdict[int, dict[int, Dissection]] = defaultdict(dict)
     for number, begun in _beginnings({n: dissections[n] for n in free}, settled, known).items():
         if begun.tree:
-            whole = _finished(begun, free[number], plan, known)
+            whole = _finished(begun, free[number], known)
             groups[next(iter(begun.costs))][number] = whole
 
     def cost(each: Iterable[Dissection]) -> int:
@@ -71,9 +70,7 @@ def _next_steps(begun: Dissection, known: dict[Hashable, int]) -> dict[int, Diss
     return {each.keys[-1]: each for each in longer}
 
 
-def _finished(
-    begun: Dissection, dtype: DType, plan: Planner, known: dict[Hashable, int]
-) -> Dissection:
+def _finished(begun: Dissection, dtype: DType, known: dict[Hashable, int]) -> Dissection:
     """The planner orders the tensors that are left."""
     if len(begun.remaining) == 1:
         return begun
@@ -81,7 +78,7 @@ def _finished(
         terms=tuple(begun.terms[n] for n in begun.remaining)
     )
     forms = [Form(subscripts.shape_of(term), dtype) for term in subscripts.terms]
-    rest = plan(begun.einsum.rewritten(subscripts), forms)
+    rest = tree_of(begun.einsum.rewritten(subscripts).call, forms)
     nodes = [*begun.remaining, *range(len(begun.terms), len(begun.terms) + len(rest))]
     return _along(begun, (*begun.tree, *((nodes[a], nodes[b]) for a, b in rest)), known)
 

@@ -16,23 +16,23 @@ from einfold.options import ByLabel
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.form import Form
 from einfold.program.graph import Graph, Step
-from einfold.program.nests import LEAF, NOTHING, Nest, row
 from einfold.program.primitive import PRIMITIVES, checked_form, require_possible
+from einfold.program.pytree import LEAF, NOTHING, PyTree, row
 
 FORMAT_VERSION = 1
 _DTYPES = (
     *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 )
-_DEEPEST_NEST = 32  # Far within Python's limit on recursion.
+_DEEPEST_PYTREE = 32  # Far within Python's limit on recursion.
 
 
-class Stored(NamedTuple):
+class Recording(NamedTuple):
     graph: Graph
     constants: tuple[Array, ...]
     """The graph's last inputs."""
-    arguments: Nest
-    results: Nest
+    arguments: PyTree
+    results: PyTree
 
 
 class _Constant(NamedTuple):
@@ -56,13 +56,13 @@ class _Document(NamedTuple):
     constants: tuple[_Constant, ...]
     steps: tuple[_Step, ...]
     outputs: tuple[int, ...]
-    arguments: Nest
-    results: Nest
+    arguments: PyTree
+    results: PyTree
 
 
-def to_document(stored: Stored) -> dict[str, Any]:
+def to_document(recording: Recording) -> dict[str, Any]:
     """The constants must be on the host."""
-    graph, constants, arguments, results = stored
+    graph, constants, arguments, results = recording
     forms = graph.inputs[len(graph.inputs) - len(constants) :]
     document = _Document(
         FORMAT_VERSION,
@@ -79,12 +79,12 @@ def to_document(stored: Stored) -> dict[str, Any]:
     return dict(_write(document))
 
 
-def open_document(graph: Graph, results: Nest) -> dict[str, Any]:
+def open_document(graph: Graph, results: PyTree) -> dict[str, Any]:
     """For a graph all of whose inputs will be given, one by one."""
-    return to_document(Stored(graph, (), row(len(graph.inputs)), results))
+    return to_document(Recording(graph, (), row(len(graph.inputs)), results))
 
 
-def from_document(data: Any) -> Stored:
+def from_document(data: Any) -> Recording:
     version = data.get("version") if isinstance(data, dict) else None
     if version != FORMAT_VERSION:
         raise ProgramError(
@@ -108,7 +108,7 @@ def from_document(data: Any) -> Stored:
         raise ProgramError("program.arguments must be a tuple")
     graph = Graph(inputs, tuple(steps), document.outputs)
     constants = tuple(map(_decoded, document.constants))
-    return Stored(graph, constants, document.arguments, document.results)
+    return Recording(graph, constants, document.arguments, document.results)
 
 
 def _checked_step(step: _Step, forms: Sequence[Form], place: str) -> Step:
@@ -153,8 +153,8 @@ def _decoded(constant: _Constant) -> Array:
 
 
 def _write(value: Any) -> Any:
-    if isinstance(value, Nest):
-        return write_nest(value)
+    if isinstance(value, PyTree):
+        return write_pytree(value)
     if isinstance(value, np.dtype):
         if value.name not in _DTYPES:
             raise DTypeError(f"a program with dtype {value} cannot be written as JSON")
@@ -173,8 +173,8 @@ def _read(kind: Any, data: Any, place: str) -> Any:
     if origin is UnionType:  # Of a number or None, and one other type.
         plain = [part for part in parts if part is type(data)]
         return _read(plain[0] if plain else next(p for p in parts if p is not int), data, place)
-    if origin is Nest:
-        return read_nest(data, place)
+    if origin is PyTree:
+        return read_pytree(data, place)
     if origin is np.dtype and data in _DTYPES:
         return read_dtype(data)
     if hasattr(origin, "_fields"):
@@ -203,20 +203,20 @@ def _read_option(data: Any, place: str) -> Any:
     )
 
 
-def write_nest(nest: Nest, depth: int = 0) -> Any:
-    if nest in (LEAF, NOTHING):
-        return "array" if nest == LEAF else None
-    if depth >= _DEEPEST_NEST:
-        raise ProgramError(f"JSON holds arrays that are nested at most {_DEEPEST_NEST} deep")
-    children = [write_nest(child, depth + 1) for child in nest.children]
-    if nest.kind is not dict:
-        return {"tuple" if issubclass(nest.kind, tuple) else "list": children}
-    if not all(isinstance(key, str) for key in nest.keys):
-        raise ProgramError(f"JSON needs a dict's keys to be strings, not {list(nest.keys)}")
-    return {"dict": dict(zip(nest.keys, children))}
+def write_pytree(pytree: PyTree, depth: int = 0) -> Any:
+    if pytree in (LEAF, NOTHING):
+        return "array" if pytree == LEAF else None
+    if depth >= _DEEPEST_PYTREE:
+        raise ProgramError(f"JSON holds arrays that are nested at most {_DEEPEST_PYTREE} deep")
+    children = [write_pytree(child, depth + 1) for child in pytree.children]
+    if pytree.kind is not dict:
+        return {"tuple" if issubclass(pytree.kind, tuple) else "list": children}
+    if not all(isinstance(key, str) for key in pytree.keys):
+        raise ProgramError(f"JSON needs a dict's keys to be strings, not {list(pytree.keys)}")
+    return {"dict": dict(zip(pytree.keys, children))}
 
 
-def read_nest(data: Any, place: str, depth: int = 0) -> Nest:
+def read_pytree(data: Any, place: str, depth: int = 0) -> PyTree:
     kind: type
     match data:
         case "array" | None:
@@ -227,6 +227,6 @@ def read_nest(data: Any, place: str, depth: int = 0) -> Nest:
             kind, keys = tuple if "tuple" in data else list, ()
         case _:
             raise ProgramError(f'{place} must be made of "array", null, tuple, list and dict')
-    if depth >= _DEEPEST_NEST:
-        raise ProgramError(f"{place} is nested more than {_DEEPEST_NEST} deep")
-    return Nest(kind, keys, tuple(read_nest(child, place, depth + 1) for child in children))
+    if depth >= _DEEPEST_PYTREE:
+        raise ProgramError(f"{place} is nested more than {_DEEPEST_PYTREE} deep")
+    return PyTree(kind, keys, tuple(read_pytree(child, place, depth + 1) for child in children))

@@ -10,7 +10,7 @@ from einfold.planner.brackets import Affine
 from einfold.planner.parse import Equation
 
 
-class Window(NamedTuple):
+class WindowIndex(NamedTuple):
     """An axis of `length`, indexed by `offset` plus each label times its coefficient. It means the
     same in an operand and in the output, so a transpose only has to move it."""
 
@@ -20,7 +20,7 @@ class Window(NamedTuple):
     clamps: bool
 
 
-Axis: TypeAlias = int | Window
+Axis: TypeAlias = int | WindowIndex
 Term: TypeAlias = tuple[Axis, ...]
 
 
@@ -28,12 +28,12 @@ def labels_of(axes: Iterable[Axis]) -> Labels:
     """The distinct labels, those in windows included."""
     found: dict[int, int] = {}
     for axis in axes:
-        found.update(axis.terms if isinstance(axis, Window) else [(axis, 1)])
+        found.update(axis.terms if isinstance(axis, WindowIndex) else [(axis, 1)])
     return tuple(found)
 
 
 def has_window(axes: Iterable[Axis]) -> bool:
-    return Window in map(type, axes)
+    return WindowIndex in map(type, axes)
 
 
 class Subscripts(NamedTuple):
@@ -47,7 +47,7 @@ class Subscripts(NamedTuple):
         return [axis for term in (*self.terms, self.output) for axis in term]
 
     def shape_of(self, term: Iterable[Axis]) -> Shape:
-        return tuple(n.length if isinstance(n, Window) else self.sizes[n] for n in term)
+        return tuple(n.length if isinstance(n, WindowIndex) else self.sizes[n] for n in term)
 
     def require_fit(self, shapes: Sequence[Shape]) -> None:
         if sorted(labels_of(self.axes)) != list(range(len(self.sizes))):
@@ -66,7 +66,7 @@ class Subscripts(NamedTuple):
         numbers = {label: number for number, label in enumerate(labels_of(self.axes))}
 
         def rename(axis: Axis) -> Axis:
-            if not isinstance(axis, Window):
+            if not isinstance(axis, WindowIndex):
                 return numbers[axis]
             return axis._replace(terms=tuple((numbers[n], times) for n, times in axis.terms))
 
@@ -80,7 +80,7 @@ class Subscripts(NamedTuple):
         boundary = {}
         names: dict[Axis, str | Affine] = {}
         for axis in dict.fromkeys(self.axes):
-            if not isinstance(axis, Window):
+            if not isinstance(axis, WindowIndex):
                 names[axis] = _name(axis)
                 continue
             # A label of size 1 tells apart windows that differ only in length or boundary.
@@ -103,7 +103,9 @@ def _name(label: int) -> str:
 def subscripts_of(network: Network) -> Subscripts:
     """Its terms leave out the axes that broadcast."""
     sizes = network.sizes
-    windows = {w.axis: Window(w.terms, w.offset, sizes[w.axis], w.clamps) for w in network.windows}
+    windows = {
+        w.axis: WindowIndex(w.terms, w.offset, sizes[w.axis], w.clamps) for w in network.windows
+    }
 
     def term(labels: Sequence[int], shape: Shape) -> Term:
         return tuple(windows.get(n, n) for n, length in zip(labels, shape) if length == sizes[n])

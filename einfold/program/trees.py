@@ -5,18 +5,16 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from einfold.options import ByLabel
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT, Tree
 from einfold.planner.order.paths import depth_first, path_from_tree
+from einfold.program.primitives.contracting import Contracting
 from einfold.program.promotion import astype
-from einfold.program.subscripts import Axis, Subscripts, Term, Window, labels_of
+from einfold.program.subscripts import Axis, Subscripts, Term, WindowIndex, labels_of
 from einfold.program.tracer import Tracer
-
-if TYPE_CHECKING:
-    from einfold.program.primitives.einsum import Einsum
 
 _OPTIONS_OF_A_PIECE = ("backend", "precision")  # Its order is settled.
 
@@ -24,7 +22,7 @@ _OPTIONS_OF_A_PIECE = ("backend", "precision")  # Its order is settled.
 class Dissection(NamedTuple):
     """An einsum's tree, with every tensor in a form that depends only on what it is made of."""
 
-    einsum: "Einsum"
+    einsum: Contracting
     tree: Tree
     terms: list[Term]
     """Of each tensor. A window in a step's result is still stored whole, and not yet read."""
@@ -72,7 +70,7 @@ class Dissection(NamedTuple):
 
 
 def dissect(
-    einsum: "Einsum", tree: Tree, operands: Sequence[int], known: dict[Hashable, int]
+    einsum: Contracting, tree: Tree, operands: Sequence[int], known: dict[Hashable, int]
 ) -> Dissection:
     """`operands` are their keys, from 0 up. `known` collects the steps' keys, from -1 down."""
     options = ByLabel((k, v) for k, v in einsum.options.items() if k in _OPTIONS_OF_A_PIECE)
@@ -105,7 +103,7 @@ def _unread(left: Term, right: Term) -> Term:
     found = []
     for term, other in ((left, right), (right, left)):
         for axis in term:
-            if isinstance(axis, Window) and axis.terms:
+            if isinstance(axis, WindowIndex) and axis.terms:
                 met = {*labels_of(n for n in other if n != axis), *term}
                 found.append((axis, met.isdisjoint(labels_of([axis]))))
     return tuple(dict.fromkeys(axis for axis, _ in found if (axis, False) not in found))
@@ -114,13 +112,13 @@ def _unread(left: Term, right: Term) -> Term:
 def _left_unread(subscripts: Subscripts) -> Subscripts:
     """With a plain label in the place of each window that the output has."""
     terms, output, sizes = subscripts
-    windows = [axis for axis in output if isinstance(axis, Window)]
+    windows = [axis for axis in output if isinstance(axis, WindowIndex)]
     labels: dict[Axis, Axis] = dict(zip(windows, range(len(sizes), len(sizes) + len(windows))))
     *plain, output = (tuple(labels.get(n, n) for n in term) for term in (*terms, output))
     return Subscripts(tuple(plain), output, sizes + subscripts.shape_of(windows))
 
 
-def along_tree(einsum: "Einsum", tree: Tree, varies: Sequence[bool]) -> Callable[..., Tracer]:
+def along_tree(einsum: Contracting, tree: Tree, varies: Sequence[bool]) -> Callable[..., Tracer]:
     """The einsum as one pair for each step that varies. A subtree that does not stays whole."""
     count, varying = len(varies), list(varies)
     cuts: set[int] = set()

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einfold.api.program import read_defaults, require_form
-from einfold.api.routine import load, plan_of, plan_tree
 from einfold.cache import MIB, cached
 from einfold.errors import DeviceError, LimitError, ShapeError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device, current, move
 from einfold.options import ByLabel
 from einfold.planner.form import Form
+from einfold.program.compiled import load
 from einfold.program.costs import tally
-from einfold.program.execution import Executable
+from einfold.program.execution import Interpreter
 from einfold.program.graph import Graph
-from einfold.program.nests import Nest
 from einfold.program.planning import planned
-from einfold.program.primitives.einsum import Contracting
-from einfold.program.stored import Stored, from_document, open_document
+from einfold.program.primitives.contracting import Contracting
+from einfold.program.pytree import PyTree
+from einfold.program.recording import read_defaults, require_form
+from einfold.program.stored import Recording, from_document, open_document
 from einfold.program.tracer import form_of
 from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import HostArray
@@ -38,7 +38,7 @@ class ProgramSpec(NamedTuple):
     """A program without its data. It is hashable, so that it keys the cache of costs."""
 
     graph: Graph
-    results: Nest
+    results: PyTree
     forms: tuple[Form, ...]
     """The forms of the operands, and then of the constants."""
     options: ByLabel
@@ -85,7 +85,7 @@ def read_program(
 
 
 @cached(4 * MIB, lambda stored, text: len(text) + footprint(stored))
-def _checked(text: str) -> Stored:
+def _checked(text: str) -> Recording:
     """The program in `text`. It is cached, since checking takes longer than a small run does."""
     return from_document(json.loads(text))
 
@@ -110,13 +110,13 @@ def require_allowed(options: Mapping[str, Any], count: int, settings: Settings) 
 def program_cost(spec: ProgramSpec) -> ProgramCost:
     for position, (given, form) in enumerate(zip(spec.forms, spec.graph.inputs)):
         require_form(form_of(given), form, position)
-    graph = planned(spec.graph, plan_tree, spec.options)
-    work, peak_bytes = tally(graph, plan_of)
+    graph = planned(spec.graph, spec.options)
+    work, peak_bytes = tally(graph)
     return ProgramCost(graph, tuple(accumulate(work)), sum(work), peak_bytes, tuple(graph.results))
 
 
 def run_program(
-    loader: Callable[[Graph, Device], Executable],
+    loader: Callable[[Graph, Device], Interpreter],
     graph: Graph,
     backend: str,
     operands: Sequence[Array],
@@ -141,7 +141,7 @@ def run_as_job(
     backend: str,
     operands: Sequence[HostArray],
     report: Callable[[float], None],
-) -> tuple[list[HostArray], Nest]:
+) -> tuple[list[HostArray], PyTree]:
     graph, _, _, results = from_document(saved["document"])
     shares, device = [0, *saved["shares"]], device_for(backend)
 

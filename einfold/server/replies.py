@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from einfold.errors import StorageError
-from einfold.program.nests import Nest
+from einfold.program.pytree import PyTree
 from einfold.schemas.binary import BINARY, Encoded, sole_header
 from einfold.schemas.forms import CHUNK_BYTES, HostArray, form_of
 from einfold.schemas.problems import PROBLEM
@@ -51,7 +51,7 @@ def json_array_reply(array: HostArray, key: str | None) -> Response:
     return _json_reply_of(chunks, array.size)
 
 
-def outputs_reply(arrays: list[HostArray], results: Nest | None) -> Response:
+def outputs_reply(arrays: list[HostArray], results: PyTree | None) -> Response:
     """A program's outputs: in safetensors, which says how they nest, or else in JSON."""
     if results is None:
         return _json_reply_of(outputs_as_json(arrays), sum(array.size + 1 for array in arrays))

@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect
 
 from einfold.api.contraction import Contraction
-from einfold.api.routine import load
 from einfold.cache import MIB, Cache
 from einfold.errors import LimitError, MemoryLimitError, OutOfMemoryError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device
 from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
-from einfold.program.execution import Executable
+from einfold.program.compiled import load
+from einfold.program.execution import Interpreter
 from einfold.program.graph import Graph
-from einfold.program.primitives.einsum import Contracting
+from einfold.program.primitives.contracting import Contracting
 from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import HostArray, checked_form
 from einfold.schemas.text import Text
@@ -97,7 +97,7 @@ class Scheduler:
             self._cache_bytes
         )
         self._tiny: Cache[ContractionSpec, Contraction] = Cache(self._cache_bytes)
-        self._programs: Cache[tuple[Graph, Device], Executable] = Cache(self._cache_bytes)
+        self._programs: Cache[tuple[Graph, Device], Interpreter] = Cache(self._cache_bytes)
 
     def close(self) -> None:
         self._workers.close()
@@ -257,7 +257,7 @@ class Scheduler:
     async def _run_light(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
         return await asyncio.get_running_loop().run_in_executor(self._light, function, *arguments)
 
-    def _load(self, graph: Graph, device: Device) -> Executable:
+    def _load(self, graph: Graph, device: Device) -> Interpreter:
         if (executable := self._programs.get((graph, device))) is None:
             executable, forms = load(graph, device), graph.forms
             compiled = {  # Equal contractions share what is compiled.

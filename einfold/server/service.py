@@ -18,7 +18,7 @@ from einfold.errors import OverloadError
 from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.planner.form import Form
-from einfold.program.nests import Nest
+from einfold.program.pytree import PyTree
 from einfold.schemas.binary import sole_header, write_header
 from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import Chunk, HostArray, chunks_of
@@ -115,7 +115,7 @@ class Service:
         context: RequestContext,
         body: RequestBody,
         is_disconnected: Callable[[], Awaitable[bool]],
-    ) -> tuple[list[HostArray], Nest]:
+    ) -> tuple[list[HostArray], PyTree]:
         """The outputs, and how they nest."""
         admitted = await self._admit(context, body, ProgramRequest)
         _, spec, cost, _, _ = admitted

@@ -68,7 +68,7 @@ def test_a_memory_limit_holds_for_each_gradient_too():
     rng = np.random.default_rng(0)
     matrices = list(rng.normal(size=(4, 8, 8)))
     limited = Program.trace(grad(lambda x: ring(*x, max_size=16)), matrices)
-    assert [step.primitive.options for step in limited._stored.graph.steps] == [
+    assert [step.primitive.options for step in limited._recording.graph.steps] == [
         {"max_size": 16}
     ] * 4
     assert_allclose(limited(matrices), grad(lambda x: ring(*x))(matrices))

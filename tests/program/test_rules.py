@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import einfold
 from benchmarks.report import table
-from einfold.api.routine import transformed
+from einfold.program.compiled import transformed
 from einfold.program.primitive import PRIMITIVES, RULES, manifest
 from tests.program.cases import RECIPES, draw
 

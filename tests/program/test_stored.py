@@ -140,7 +140,7 @@ def test_a_damaged_step_is_refused_or_else_gives_what_it_claims():
             program = Program.from_json(json.dumps(document))
         except einfold.ProgramError:
             continue
-        graph = program._stored.graph
+        graph = program._recording.graph
         if max(form.nbytes for form in graph.forms) < 10**6:
             inputs = [np.zeros(*form) for form in graph.inputs]
             try:

@@ -17,7 +17,7 @@ X = np.arange(1.0, 7).reshape(2, 3)
 
 
 def primitives(program):
-    return Counter(step.primitive.name for step in program._stored.graph.steps)
+    return Counter(step.primitive.name for step in program._recording.graph.steps)
 
 
 def test_equal_expressions_are_kept_once_and_dead_ones_not_at_all():

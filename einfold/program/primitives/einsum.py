@@ -1,99 +1,31 @@
 """The primitives that contract."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from math import prod
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from einfold.errors import DTypeError, OptionError, TraceError
 from einfold.executor.backend import Array
-from einfold.options import ByLabel, read_options
-from einfold.planner.bind import bind
 from einfold.planner.dtypes import is_half, working_dtype
 from einfold.planner.form import Form
-from einfold.planner.order.paths import Path, tree_from_path
-from einfold.planner.order.search import read_options_and_strategy
-from einfold.planner.parse import parse
-from einfold.program.checks import same_dtype
-from einfold.program.primitive import ZERO, Machine, Planner, Primitive, Tangent
+from einfold.program.einsums import tree_of
+from einfold.program.primitive import ZERO, Machine, Tangent
+from einfold.program.primitives.contracting import LIMITS, Contracting, replaced
 from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.selection import SELECTING, is_plain, made_plain, selected_tangent
 from einfold.program.primitives.shapes import broadcast_to, reshape, transpose
 from einfold.program.promotion import astype
-from einfold.program.subscripts import Subscripts, Term, has_window, labels_of
+from einfold.program.subscripts import Term, has_window, labels_of
 from einfold.program.tracer import Tracer
 from einfold.program.trees import along_tree
 
 _MOST_SOLVED_SOON = 8  # Operands. The search is exact up to here, with windows too.
-LIMITS = ("memory_limit", "max_size")
-STORED_OPTIONS = ("optimize", "minimize", "time_limit", "seed", "backend", "precision", *LIMITS)
-"""Those that say how a contraction is computed, and not what."""
-
-
-@dataclass(frozen=True)
-class Contracting(Primitive, is_abstract=True):
-    """Its operands have the dtype of its result."""
-
-    subscripts: Subscripts
-    semiring: str
-    options: ByLabel
-    path: Path | None
-    """The order that planning chose. It comes before `optimize`."""
-
-    arity = None
-
-    @property
-    def call(self) -> tuple[str, dict[str, Any]]:
-        """The equation and the options of the einsum that it runs."""
-        equation, options = self.subscripts.spelled()
-        planned = {} if self.path is None else {"optimize": self.path}
-        return equation, {**self.options, **options, **planned, "semiring": self.semiring}
-
-    @property
-    def runs(self) -> int:
-        """At most how many times it runs that einsum."""
-        return 1
-
-    @property
-    def is_limited(self) -> bool:
-        """If so it is never cut into steps, whose results would have to be kept whole."""
-        return any(self.options.get(limit) is not None for limit in LIMITS)
-
-    def infer(self, *operands: Form) -> Form:
-        shapes = [form.shape for form in operands]
-        self.subscripts.require_fit(shapes)
-        require_stored(self.options)
-        if self.path is not None:
-            tree_from_path(self.path, len(operands))
-        equation, options = self.call
-        dtype = same_dtype(*operands)
-        network = bind(parse(equation), shapes, [dtype] * len(shapes), None, read_options(options))
-        return Form(network.shape, dtype)
-
-    def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
-        subscripts = self.subscripts.batched(len(operands[is_mapped.index(True)]), is_mapped)
-        return replace(self, subscripts=subscripts, path=None)(*operands)
-
-    def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
-        """An operand and the output change places."""
-        terms, output, _ = self.subscripts
-        swapped = (*terms[:position], output, *terms[position + 1 :])
-        return self.over(swapped, terms[position], _with(operands, position, cotangent))
-
-    def over(self, terms: Sequence[Term], output: Term, operands: Sequence[Tracer]) -> Tracer:
-        """Another contraction of this kind, written in this one's labels."""
-        subscripts = Subscripts(tuple(terms), output, self.subscripts.sizes)
-        return self.rewritten(subscripts)(*operands)
-
-    def rewritten(self, subscripts: Subscripts) -> Self:
-        """Another equation with the same options, but for a path, which would not fit it."""
-        options = ByLabel((k, v) for k, v in self.options.items() if not isinstance(v, tuple))
-        return replace(self, subscripts=subscripts.renumbered(), options=options, path=None)
 
 
 class Einsum(Contracting):
@@ -111,12 +43,12 @@ class Einsum(Contracting):
         return is_small and self.path is None and search == ("auto", "time")
 
     def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
-        return machine.contraction(self, operands)
+        return self._contraction(machine, operands)
 
-    def decompose(self, plan: Planner, operands: Sequence[Form], varies: Sequence[bool]) -> Any:
+    def decompose(self, operands: Sequence[Form], varies: Sequence[bool]) -> Any:
         """Pair by pair along the forward tree, each step has two transposes of its own cost."""
         if len(operands) > 2 and not self.is_limited and not self._has_one_transpose(varies):
-            return along_tree(self, plan(self, operands), varies)
+            return along_tree(self, tree_of(self.call, operands), varies)
         if self.semiring != "sum-product" and is_half(dtype := operands[0].dtype):
             wide = partial(astype, dtype=working_dtype(dtype))
             return lambda *given: astype(self(*map(wide, given)), dtype)
@@ -137,7 +69,7 @@ class Einsum(Contracting):
         terms, output, _ = self.subscripts
         varying = [(at, tangent) for at, tangent in enumerate(tangents) if tangent is not ZERO]
         if self.semiring == "sum-product":
-            return sum((self(*_with(operands, *each)) for each in varying), ZERO)
+            return sum((self(*replaced(operands, *each)) for each in varying), ZERO)
         if self.semiring in SELECTING:
             return selected_tangent(self, operands, tangents)
         # Under "log" a term weighs exp(term - result), or nothing if no term is possible.
@@ -184,12 +116,12 @@ class WeightedSum(Contracting):
         return nbytes // result.dtype.itemsize * self.runs, nbytes
 
     def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
-        xp, contract = machine.arrays, machine.contraction(self, operands)
+        xp, contract = machine.arrays, self._contraction(machine, operands)
 
         def signed_logs(factor: Array) -> list[tuple[int, Array]]:
             """A cotangent often has one sign, and then one contraction is enough."""
             signs = [-1] if (factor <= 0).all() else [1] if (factor >= 0).all() else [1, -1]
-            return [(sign, xp.log(xp.maximum(factor * sign, 0))) for sign in signs]
+            return [(sign, xp.asarray(xp.log(xp.maximum(factor * sign, 0)))) for sign in signs]
 
         def weighted_sum(*arrays: Array) -> Array:
             total = 0
@@ -205,21 +137,8 @@ class WeightedSum(Contracting):
 
         def part(position: int, tangent: Tracer) -> Tracer:
             if position < self.factors:
-                return self(*_with(operands, position, tangent))
+                return self(*replaced(operands, position, tangent))
             wider = replace(self, factors=self.factors + 1)
             return wider.over((terms[position], *terms), output, (tangent, *operands))
 
         return sum((part(at, dx) for at, dx in enumerate(tangents) if dx is not ZERO), ZERO)
-
-
-def require_stored(options: Mapping[str, Any]) -> None:
-    for name in options:
-        if name not in STORED_OPTIONS:
-            raise OptionError(
-                f"a program takes no option {name!r} here; it takes {', '.join(STORED_OPTIONS)}"
-            )
-    read_options_and_strategy(options)
-
-
-def _with(operands: Sequence[Tracer], position: int, operand: Tracer) -> list[Tracer]:
-    return [*operands[:position], operand, *operands[position + 1 :]]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,15 +20,13 @@ from einfold.planner.lowering import dense_strides
 from einfold.planner.semiring import SEMIRINGS
 from einfold.program.checks import same_dtype
 from einfold.program.primitive import ZERO, Machine, Primitive, Tangent
+from einfold.program.primitives.contracting import Contracting
 from einfold.program.primitives.elementwise import StopGradient, where
 from einfold.program.primitives.indexing import INDEX_BYTES, positions
 from einfold.program.primitives.shapes import broadcast_to
 from einfold.program.promotion import astype
 from einfold.program.subscripts import Subscripts, Term, has_window, labels_of
 from einfold.program.tracer import Tracer
-
-if TYPE_CHECKING:
-    from einfold.program.primitives.einsum import Einsum
 
 SELECTING = ("max-plus", "min-plus", "max-times")
 _TERMS_AT_ONCE = 2**16  # So that they stay in the core's own cache.
@@ -162,7 +160,7 @@ def is_plain(subscripts: Subscripts) -> bool:
     )
 
 
-def selected_tangent(einsum: "Einsum", operands: Any, tangents: Any) -> Tangent:
+def selected_tangent(einsum: Contracting, operands: Any, tangents: Any) -> Tangent:
     """For an einsum that `is_plain`: the tangent of its best term."""
     terms, output, sizes = einsum.subscripts
     total = ZERO
@@ -178,7 +176,7 @@ def selected_tangent(einsum: "Einsum", operands: Any, tangents: Any) -> Tangent:
     return total
 
 
-def made_plain(einsum: "Einsum", *operands: Tracer) -> Tracer:
+def made_plain(einsum: Contracting, *operands: Tracer) -> Tracer:
     """An einsum of one or two operands, from plain ones and sum-products that only move values."""
     terms, output, _ = einsum.subscripts
     wanted, labels = labels_of(output), list(map(labels_of, terms))
@@ -194,7 +192,7 @@ def made_plain(einsum: "Einsum", *operands: Tracer) -> Tracer:
     return x if wanted == output else _written(einsum, x)
 
 
-def _read(einsum: "Einsum", x: Tracer, term: Term) -> Tracer:
+def _read(einsum: Contracting, x: Tracer, term: Term) -> Tracer:
     """With one axis for each label."""
     plain = _moved(einsum, x, term, labels_of(term))
     if not has_window(term):
@@ -203,7 +201,7 @@ def _read(einsum: "Einsum", x: Tracer, term: Term) -> Tracer:
     return where(is_inside, plain, SEMIRINGS[einsum.semiring].zero)
 
 
-def _written(einsum: "Einsum", x: Tracer) -> Tracer:
+def _written(einsum: Contracting, x: Tracer) -> Tracer:
     """Where several elements land on one place of the output, the last of the best counts."""
     output = einsum.subscripts.output
     labels = labels_of(output)
@@ -215,5 +213,5 @@ def _written(einsum: "Einsum", x: Tracer) -> Tracer:
     return where(winners, _moved(einsum, chosen, labels, output), best)
 
 
-def _moved(einsum: "Einsum", x: Tracer, source: Term, target: Term) -> Tracer:
+def _moved(einsum: Contracting, x: Tracer, source: Term, target: Term) -> Tracer:
     return replace(einsum, semiring="sum-product").over([source], target, [x])

@@ -7,21 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from einfold.api.compile import unprepared
-from einfold.api.contraction import Contraction
-from einfold.engine.compiled import Compiled
 from einfold.errors import TraceError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device, common_device, current, is_cupy, move
 from einfold.options import ByLabel
-from einfold.planner.form import Form
-from einfold.planner.order.graph import Tree
-from einfold.planner.plan import Plan
-from einfold.program.execution import Executable
+from einfold.program.execution import Interpreter
 from einfold.program.graph import Closure, Graph, replay
 from einfold.program.planning import planned
 from einfold.program.primitive import Machine
-from einfold.program.primitives.einsum import Contracting
 from einfold.program.tracer import Tracer
 
 _ROUTINES_KEPT = 256
@@ -31,7 +24,7 @@ open_levels: set[int] = set()
 """Of the traces whose functions have not returned yet, in any thread."""
 
 
-class Routine:
+class CompiledGraph:
     """It plans and compiles on its first call with arrays."""
 
     def __init__(self, graph: Graph, constants: Sequence[Array] = ()) -> None:
@@ -69,40 +62,18 @@ class Routine:
 
 
 @lru_cache(maxsize=_ROUTINES_KEPT)
-def transformed(transform: Callable[..., Closure], *arguments: Any) -> Routine:
+def transformed(transform: Callable[..., Closure], *arguments: Any) -> CompiledGraph:
     """A function is traced on every call, but its graph is transformed and compiled only once."""
-    return Routine(*transform(*arguments))
+    return CompiledGraph(*transform(*arguments))
 
 
-def plan_tree(primitive: Contracting, operands: Sequence[Form]) -> Tree:
-    return _compiled(None, primitive, operands, fits_device=False).ordered.tree
-
-
-def plan_of(primitive: Contracting, operands: Sequence[Form]) -> Plan:
-    return _compiled(None, primitive, operands, fits_device=False).plan
-
-
-def load(graph: Graph, device: Device) -> Executable:
+def load(graph: Graph, device: Device) -> Interpreter:
     """For a planned graph. `device` must be the current one."""
     arrays = np if device is None else sys.modules["cupy"]
-    return Executable(graph, Machine(arrays, partial(_contraction, device)))
+    return Interpreter(graph, Machine(arrays, device))
 
 
 def _prepare(
     graph: Graph, constants: Sequence[Array], device: Device, options: ByLabel
-) -> tuple[Executable, list[Array]]:
-    return load(planned(graph, plan_tree, options), device), [move(x, device) for x in constants]
-
-
-def _contraction(device: Device, primitive: Contracting, operands: Sequence[Form]) -> Contraction:
-    return Contraction(_compiled(device, primitive, operands))
-
-
-def _compiled(
-    device: Device, primitive: Contracting, operands: Sequence[Form], fits_device: bool = True
-) -> Compiled:
-    equation, options = primitive.call
-    if device is not None and options.get("backend", "auto") == "auto":
-        options["backend"] = "cuda"
-    shapes, dtypes = zip(*operands)
-    return unprepared(equation, shapes, dtypes, None, options, fits_device)
+) -> tuple[Interpreter, list[Array]]:
+    return load(planned(graph, options), device), [move(x, device) for x in constants]

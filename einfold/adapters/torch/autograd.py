@@ -13,12 +13,12 @@ import torch
 from torch.autograd import forward_ad
 
 from einfold.adapters.arrays import as_arrays
-from einfold.api.program import record
-from einfold.api.pytorch.memory import as_torch_would, to_tensor, unwrapped
-from einfold.api.routine import Routine
+from einfold.adapters.torch.memory import as_torch_would, to_tensor, unwrapped
 from einfold.api.transforms import jvp, vjp, vmap
 from einfold.planner.form import Form
-from einfold.program.nests import row
+from einfold.program.compiled import CompiledGraph
+from einfold.program.pytree import row
+from einfold.program.recording import record
 from einfold.program.tracer import form_of
 
 Function = Callable[..., Sequence[Any]]
@@ -129,11 +129,11 @@ def _varying(
     return of_some, tuple(operands[at] for at in positions)
 
 
-def _run(routine_for: Callable[[tuple[Form, ...]], Routine], *operands: Any) -> list[Any]:
+def _run(routine_for: Callable[[tuple[Form, ...]], CompiledGraph], *operands: Any) -> list[Any]:
     arrays = as_arrays(operands)
     return routine_for(tuple(map(form_of, arrays)))(arrays)
 
 
-def _routine(fn: Function, forms: tuple[Form, ...]) -> Routine:
+def _routine(fn: Function, forms: tuple[Form, ...]) -> CompiledGraph:
     stored = record(fn, row(len(forms)), forms)
-    return Routine(stored.graph, stored.constants)
+    return CompiledGraph(stored.graph, stored.constants)

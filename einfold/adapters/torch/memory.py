@@ -83,4 +83,4 @@ def as_torch_would(operands: Sequence[Any]) -> AbstractContextManager[Any]:
 @cache
 def _cuda() -> Any:
     import_module("einfold.executor.cuda.backend").current_device()  # It explains a missing CuPy.
-    return import_module("einfold.api.pytorch.cuda")
+    return import_module("einfold.adapters.torch.cuda")

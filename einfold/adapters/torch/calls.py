@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary, proxy
 import torch
 
 from einfold.adapters.arrays import as_arrays, is_tensor
+from einfold.adapters.torch.autograd import Operation, is_tracked
+from einfold.adapters.torch.memory import as_torch_would, numpy_dtype, unwrapped
 from einfold.api.einsum import einsum as einsum_of_arrays
-from einfold.api.pytorch.autograd import Operation, is_tracked
-from einfold.api.pytorch.memory import as_torch_would, numpy_dtype, unwrapped
 from einfold.engine.compiled import Compiled
 from einfold.errors import ArgumentError
 from einfold.executor.views import diagonals_and_order

@@ -9,13 +9,13 @@ from einfold.errors import ArgumentError
 from einfold.program.tracer import PYTHON_NUMBERS
 
 
-class Nest(NamedTuple):
+class PyTree(NamedTuple):
     """A container without its arrays."""
 
     kind: Any
     """Its class, or None if it is itself an array."""
     keys: tuple[Any, ...] = ()
-    children: tuple["Nest", ...] = ()
+    children: tuple["PyTree", ...] = ()
 
     def filled(self, leaves: Iterator[Any]) -> Any:
         if self.kind in (None, type(None)):
@@ -46,22 +46,22 @@ class Nest(NamedTuple):
         return [x for n, m in zip(self.children, members) for x in n.leaves_of(m, owner, spreads)]
 
 
-LEAF, NOTHING = Nest(None), Nest(type(None))
+LEAF, NOTHING = PyTree(None), PyTree(type(None))
 
 
-def row(count: int) -> Nest:
+def row(count: int) -> PyTree:
     """A tuple of arrays."""
-    return Nest(tuple, (), (LEAF,) * count)
+    return PyTree(tuple, (), (LEAF,) * count)
 
 
-def flatten(value: Any, leaves: list[Any]) -> Nest:
+def flatten(value: Any, leaves: list[Any]) -> PyTree:
     """Append the arrays to `leaves`. A nested list that holds only numbers is one array."""
     if value is None:
         return NOTHING
     if isinstance(value, dict):
-        return Nest(dict, tuple(value), tuple([flatten(each, leaves) for each in value.values()]))
+        return PyTree(dict, tuple(value), tuple([flatten(each, leaves) for each in value.values()]))
     if isinstance(value, tuple) or (isinstance(value, list) and not _holds_numbers(value)):
-        return Nest(type(value), (), tuple([flatten(each, leaves) for each in value]))
+        return PyTree(type(value), (), tuple([flatten(each, leaves) for each in value]))
     leaves.append(value)
     return LEAF
 
