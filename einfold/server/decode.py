@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from einfold.api.compile import read_dtypes
+from einfold.adapters.compiling import read_dtypes
 from einfold.errors import ArgumentError, RequestError, ShapeError
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
