@@ -16,7 +16,7 @@ import numpy as np
 
 import einfold
 from benchmarks.report import duration, table
-from einfold.planner.render import count_passes, format_bytes
+from einfold.planner.render import count_chunks, format_bytes
 
 _CLIQUE = "ab,ac,ad,bc,bd,cd->"
 _MIB = 2**20
@@ -79,7 +79,7 @@ def measure(case: Case, backend: str) -> list[str]:
         format_bytes(whole.plan.peak_bytes),
         format_bytes(case.limit),
         f"{used / case.limit:.0%}",
-        f"{count_passes(sliced.plan.to_dict()):,}",
+        f"{count_chunks(sliced.plan.to_dict()):,}",
         f"{sliced.plan.multiply_adds / whole.plan.multiply_adds:.2f}",
         f"{seconds / whole_seconds:.2f}",
     ]
@@ -112,11 +112,11 @@ def _seconds(contraction: einfold.Contraction, operands: list) -> float:
     return time.perf_counter() - start
 
 
-def time_per_pass(backend: str) -> str:
+def time_per_chunk(backend: str) -> str:
     operands = [np.ones((8, 8))] * 6
     contraction = einfold.compile(_CLIQUE, *operands, backend=backend, max_size=1)
     seconds = min(_seconds(contraction, operands) for _ in range(_ROUNDS))
-    return f"A pass of five scalar steps takes {duration(seconds / contraction.plan.slice_count)}."
+    return f"A chunk of five scalar steps takes {duration(seconds / contraction.plan.slice_count)}."
 
 
 def main(backend: str) -> None:
@@ -124,8 +124,8 @@ def main(backend: str) -> None:
     with nullcontext() if backend == "cuda" else ProcessPoolExecutor(1, **spawning) as processes:
         every = cases(backend == "cuda")
         rows = list((processes.map if processes else map)(measure, every, [backend] * len(every)))
-    heads = ["Case", "Unsliced", "Limit", "Measured", "Passes", "Multiply-adds", "Time"]
-    print(table(heads, rows), time_per_pass(backend), sep="\n\n")
+    heads = ["Case", "Unsliced", "Limit", "Measured", "Chunks", "Multiply-adds", "Time"]
+    print(table(heads, rows), time_per_chunk(backend), sep="\n\n")
 
 
 if __name__ == "__main__":

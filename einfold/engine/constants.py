@@ -5,7 +5,6 @@ from math import prod
 
 from einfold.engine.call import form_of
 from einfold.engine.conversion import plan_input, require_domain
-from einfold.engine.normalized import undivided
 from einfold.engine.ordering import Ordered
 from einfold.engine.results import require_room
 from einfold.executor.backend import Array
@@ -15,6 +14,7 @@ from einfold.executor.schedules import load, target_of
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem, Step, Tensor
 from einfold.planner.pairing import Pairing
+from einfold.planner.passes.normalize import quotient_of
 from einfold.planner.plan import SavedOrder
 
 
@@ -26,7 +26,8 @@ def fold(ordered: Ordered, constants: Mapping[int, Array]) -> Ordered:
         require_domain(ordered, constants)
         if not ordered.network.normalizes:
             return _folded(ordered, constants)
-        return _folded(undivided(ordered), constants)._replace(
+        sums = ordered._replace(network=quotient_of(ordered.network).sums)
+        return _folded(sums, constants)._replace(
             network=ordered.network,
             originals={position: array.copy() for position, array in constants.items()},
         )

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import numpy as np
 
-from einfold.engine.call import Call
+from einfold.engine.call import Call, form_of
 from einfold.engine.conversion import convert
 from einfold.engine.ordering import Ordered, order_network
 from einfold.engine.results import Body
@@ -15,34 +14,23 @@ from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array, dense_form
 from einfold.executor.devices import move
 from einfold.options import Options
-from einfold.planner.bind import bind
-from einfold.planner.dtypes import working_dtype
-from einfold.planner.passes.normalize import Divisor, divisors
+from einfold.planner.passes.normalize import Divisor, quotient_of
 from einfold.planner.plan import Plan
 
 
-def undivided(ordered: Ordered) -> Ordered:
-    """The sums alone. Half precision is rounded after the division, as they may pass its range."""
-    network = ordered.network
-    wide = network._replace(dtype=working_dtype(network.dtype), normalizes=False)
-    return ordered._replace(network=wide)
-
-
 class Normalized(Body):
-    """It runs one executable for the sums, and one for each factor of their divisor."""
+    """It runs one executable for each network of a `Quotient`, and divides."""
 
     def __init__(self, ordered: Ordered, call: Call, build: Callable[[Ordered, Call], Any]) -> None:
         """`build` makes those executables."""
         self._ordered, self.device = ordered, call.home
-        network, limit, sums = ordered.network, ordered.options.memory_limit, undivided(ordered)
-        self._wide = sums.network.dtype
-        self._unrounded = prod(network.shape) * self._wide.itemsize * (self._wide != network.dtype)
+        self._quotient = quotient = quotient_of(ordered.network)
+        options, limit = ordered.options, ordered.options.memory_limit
         if limit is not None:
-            options = sums.options._replace(memory_limit=max(limit - self._unrounded, 1))
-            sums = sums._replace(options=options)
+            options = options._replace(memory_limit=max(limit - quotient.unrounded_bytes, 1))
+        sums = ordered._replace(network=quotient.sums, options=options)
         self._sums = build(sums, call._replace(out=None))
-        self._divisors = [] if network.is_empty else divisors(network)
-        self._weighers = [build(*self._weigher(call, each)) for each in self._divisors]
+        self._divisors = [build(*self._ordered_call(call, each)) for each in quotient.divisors]
         if limit is not None and (needed := self.describe().peak_bytes) > limit:
             raise OutOfMemoryError(
                 "boundary 'normalize' keeps its divisor whole; "
@@ -53,41 +41,39 @@ class Normalized(Body):
         result = _as_array(self._sums.run(arrays))
         given = {**self._ordered.originals, **dict(zip(self._ordered.variables, arrays))}
         weights = []
-        for divisor, weigher in zip(self._divisors, self._weighers):
+        for (network, sources, shape), executable in zip(self._quotient.divisors, self._divisors):
             operands = [
-                move(given[n] if isinstance(n, int) else np.ones(n, self._wide), self.device)
-                for n in divisor.operands
+                move(np.ones(each.shape, each.dtype) if at is None else given[at], self.device)
+                for at, each in zip(sources, network.operands)
             ]
-            weights.append(_as_array(weigher.run(operands)).reshape(divisor.shape))
+            weights.append(_as_array(executable.run(operands)).reshape(shape))
         _divide(result, weights)
-        self.nbytes = sum(each.nbytes for each in (self._sums, *self._weighers))
+        self.nbytes = sum(each.nbytes for each in (self._sums, *self._divisors))
         return convert(result, self._ordered.network.dtype, copy=False)
 
     def describe(self) -> Plan:
         plan: Plan = self._sums.describe()
-        # A byte more for each weight says whether it is zero.
-        weights = sum(prod(each.shape) * (self._wide.itemsize + 1) for each in self._divisors)
-        weighing = max((each.describe().peak_bytes for each in self._weighers), default=0)
-        return replace(plan, peak_bytes=max(plan.peak_bytes, weights + weighing) + self._unrounded)
+        for_divisors = [each.describe().peak_bytes for each in self._divisors]
+        return replace(plan, peak_bytes=self._quotient.peak_bytes(plan.peak_bytes, for_divisors))
 
     def load(self) -> None:
-        for executable in (self._sums, *self._weighers):
+        for executable in (self._sums, *self._divisors):
             executable.load()
 
-    def _weigher(self, call: Call, divisor: Divisor) -> tuple[Ordered, Call]:
+    def _ordered_call(self, call: Call, divisor: Divisor) -> tuple[Ordered, Call]:
+        """A divisor's network with its order, and the call that it gets as part of this one."""
         ordered = self._ordered
         given = dict(zip(ordered.variables, zip(call.forms, call.aligned)))
-        given |= {at: (dense_form(x.shape, x.dtype), True) for at, x in ordered.originals.items()}
-        operands = [
-            given[n] if isinstance(n, int) else (dense_form(n, self._wide), True)
-            for n in divisor.operands
-        ]
-        forms, aligned = tuple(form for form, _ in operands), tuple(each for _, each in operands)
-        options = Options(backend=ordered.backend.name, casting="unsafe", sizes=divisor.sizes)
-        shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
-        weights = bind(divisor.equation, shapes, dtypes, self._wide, options)
-        weighing = order_network(weights, options, call.home, fits_device=ordered.fits_device)
-        return weighing, Call(forms, aligned, call.home)
+        given |= {at: (form_of(array), True) for at, array in ordered.originals.items()}
+        forms, aligned = zip(
+            *(
+                (dense_form(each.shape, each.dtype), True) if at is None else given[at]
+                for at, each in zip(divisor.sources, divisor.network.operands)
+            )
+        )
+        options = Options(backend=ordered.backend.name, casting="unsafe")
+        own = order_network(divisor.network, options, call.home, fits_device=ordered.fits_device)
+        return own, Call(forms, aligned, call.home)
 
 
 def _as_array(result: Any) -> Array:
@@ -95,7 +81,7 @@ def _as_array(result: Any) -> Array:
 
 
 def _divide(result: Array, weights: Sequence[Array]) -> None:
-    """In place, with 0 wherever a weight is 0."""
+    """Divide in place, and write 0 wherever a weight is 0."""
     with np.errstate(all="ignore"):
         for weight in weights:
             result /= weight

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from math import log2
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from einfold.cache import MIB, cached
 from einfold.executor.backend import Array, Backend
@@ -10,6 +10,7 @@ from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device
 from einfold.executor.host import worker_count
 from einfold.executor.schedules import target_of
+from einfold.lazy import loading
 from einfold.options import Options
 from einfold.planner.bind import Labels, Network
 from einfold.planner.dtypes import working_dtype
@@ -18,12 +19,10 @@ from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing, pair_up
+from einfold.planner.passes.slices.split import Limits
 from einfold.planner.passes.target import Target
 from einfold.planner.plan import SavedOrder
 from einfold.progress import reporting
-
-if TYPE_CHECKING:
-    from einfold.planner.passes.slices.fit import Limits
 
 _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
 # Lower limits share one tree, so that the least limit, which depends on the tree, is one number.
@@ -108,8 +107,6 @@ def order_network(
         goal = goal._replace(time_limit=goal.time_limit / 2)  # The retries have the other half.
     order, pairings = find_order(network, options, goal)
     if may_retry and order.sliced:
-        from einfold.planner.passes.slices.fit import Limits
-
         limits, target = Limits(options.memory_limit, options.max_size), target_of(backend)
         order, pairings = _reviewed(network, options.optimize, goal, order, limits, target)
     if is_saved:
@@ -167,8 +164,9 @@ def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None
     if network.is_plain:
         order = _as_saved(choose_order(network, strategy, goal, worker_count(), report))
     else:
-        from einfold.planner.order.windowed import choose_windowed_order
-        from einfold.planner.passes.windows.pairing import Pairer
+        with loading():
+            from einfold.planner.order.windowed import choose_windowed_order
+            from einfold.planner.passes.windows.pairing import Pairer
 
         order = _as_saved(choose_windowed_order(network, strategy, goal))
     if not network.commutes:
@@ -185,9 +183,10 @@ _searched = _cached_order(_search)
 
 @_cached_order
 def _reviewed(
-    network: Network, strategy: str, goal: Goal, first: Order, limits: "Limits", target: Target
+    network: Network, strategy: str, goal: Goal, first: Order, limits: Limits, target: Target
 ) -> _Found:
-    from einfold.planner.order.review import RETRIES, reviewed
+    with loading():
+        from einfold.planner.order.review import RETRIES, reviewed
 
     def search(max_size: int) -> Order:
         seconds = goal.time_limit and goal.time_limit / RETRIES

@@ -12,26 +12,24 @@ from einfold.engine.whole import Whole
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.backends import get_backend
-from einfold.executor.free_memory import hand_back
+from einfold.executor.free_memory import budget, hand_back
 from einfold.executor.schedules import target_of
-from einfold.executor.slices.chunks import SlicedRunner
+from einfold.executor.slices.chunks import STEP_BYTES, SlicedRunner
 from einfold.executor.views import viewer
-from einfold.lazy import lazy
-from einfold.planner.order.windowed import unsliceable
-from einfold.planner.passes.slices.fit import Limits, fit
+from einfold.lazy import lazy, loading
+from einfold.planner.passes.progress import with_checkpoints
+from einfold.planner.passes.slices.fit import fit
 from einfold.planner.passes.slices.lower import Slices
 from einfold.planner.passes.slices.sharing import widths_to_share
-from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of
+from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of, unsliceable
 from einfold.planner.plan import Plan, SavedOrder, describe
 from einfold.progress import reporting
-
-_STEP_BYTES = 2**15  # Of host memory, for a step's schedules and their tables.
 
 
 def slice_to_fit(
     whole: Whole, delivery: Delivery, nbytes: int | None, unsliced_bytes: int | None
 ) -> "Sliced":
-    """Within `nbytes`. `unsliced_bytes` is what `whole` takes, unless it cannot be used anyway."""
+    """The call within `nbytes`. `unsliced_bytes` is what `whole` takes, if it could be used."""
     ordered = whole.ordered
     options, sizes = ordered.options, ordered.network.sizes
     source, views = _sliceable(whole, delivery)
@@ -46,11 +44,22 @@ def slice_to_fit(
     start = {label: min(width, sizes[label]) for label, width in start.items() if label in free}
     limits, target = Limits(nbytes, options.max_size), target_of(ordered.backend)
     slices = fit(source, start, limits, target, is_pinned, unsliced_bytes or inf)
+    if options.progress is not False and options.executor is None:
+        slices = _reporting(ordered, slices, nbytes)
     return Sliced(ordered, slices, views, whole.order, delivery)
 
 
+def _reporting(ordered: Ordered, slices: Slices, nbytes: int | None) -> Slices:
+    """The slices with checkpoints, unless the device lacks the memory that those add."""
+    network, backend = ordered.network, ordered.backend
+    cut = with_checkpoints(slices, target_of(backend), nbytes)
+    result_bytes = prod(network.shape) * network.dtype.itemsize
+    takes_more = cut.peak_bytes > slices.peak_bytes
+    return slices if takes_more and budget(backend, cut.peak_bytes, coming=result_bytes) else cut
+
+
 class Sliced(Body):
-    """It runs pass by pass, here or on a cluster."""
+    """It runs chunk by chunk, here or on a cluster."""
 
     def __init__(
         self,
@@ -60,14 +69,14 @@ class Sliced(Body):
         order: str,
         delivery: Delivery,
     ) -> None:
-        """`views` give the staged operands an axis for each label."""
+        """`views` give the buffered operands an axis for each label."""
         self._ordered, self._slices, self._views, self._order = ordered, slices, views, order
         self._result_backend = (
             get_backend("numpy") if delivery is Delivery.FROM_HOST else ordered.backend
         )
         self.device = self._result_backend.device
         self.writes_out = delivery in (Delivery.IN_PLACE, Delivery.IN_PIECES)
-        self.nbytes = _STEP_BYTES * len(slices.steps)
+        self.nbytes = STEP_BYTES * len(slices.steps)
 
     def describe(self) -> Plan:
         ordered, slices = self._ordered, self._slices
@@ -78,7 +87,7 @@ class Sliced(Body):
             slices.peak_bytes,
             ordered.backend.name,
             slices.widths,
-            {step.pairing.result for step in slices.full_pass.steps},
+            {step.pairing.result for step in slices.full_chunk.steps},
         )
 
     def load(self) -> None:
@@ -91,8 +100,8 @@ class Sliced(Body):
         operands += [array for _, array in ordered.constants]
         result = self._new_result() if out is None else out
         plain = np.asarray(result) if isinstance(result, np.ndarray) else result  # Not a subclass.
-        count = prod([network.sizes[label] for label in slices.widths])
-        with reporting(ordered.options.progress, "Slices", count) as report:
+        title = "Multiply-adds" if slices.reported_terms else "Slices"
+        with reporting(ordered.options.progress, title, slices.total) as report:
             contract(operands, viewer(network.output, axes_of(slices.result))(plain), report)
         hand_back(ordered.backend, slices.peak_bytes)
         return result
@@ -112,7 +121,8 @@ class Sliced(Body):
         require_room(self._result_backend, ordered.network, slices.peak_bytes * is_local)
         if options.executor is None:
             return SlicedRunner(slices, ordered.backend).run
-        from einfold.executor.slices.cluster import ClusterRunner
+        with loading():
+            from einfold.executor.slices.cluster import ClusterRunner
 
         limits = Limits(options.memory_limit, options.max_size)
         return ClusterRunner(slices, limits, ordered.remote_backend, options.executor).run
@@ -132,8 +142,8 @@ def _sliceable(
     source = Sliceable(
         problem._replace(operands=tensors, result=schedule.result),
         network.dtype,
-        staged=frozenset(each.tensor.number for each in inputs if each.select),
-        stages_result=streams or delivery is Delivery.IN_PIECES or problem.dtype != network.dtype,
+        buffered=frozenset(each.tensor.number for each in inputs if each.select),
+        buffers_result=streams or delivery is Delivery.IN_PIECES or problem.dtype != network.dtype,
         is_layout_free=problem.result is None,
         whole=unsliceable(network),
     )

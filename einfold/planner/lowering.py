@@ -49,7 +49,7 @@ class Step(NamedTuple):
     offset: int | None
     """The result's place in the workspace, in bytes, if it has one."""
     taps: int = 0
-    """How many passes it takes if it has windows, and must run tap by tap."""
+    """The most taps that it may have to add up one by one, if it has windows."""
 
 
 class Schedule(NamedTuple):

@@ -16,7 +16,7 @@ from einfold.planner.order.paths import Path, path_from_tree
 from einfold.planner.parse import spell
 from einfold.planner.passes.slices.overheads import CPU
 from einfold.planner.passes.slices.split import Widths, sizes_within
-from einfold.planner.render import count_passes, render
+from einfold.planner.render import count_chunks, render
 
 FORMAT_VERSION = 1
 _MULTIPLY_ADDS_PER_TAP = 5 * 10**7  # A tap may be lowered afresh, which takes half a millisecond.
@@ -70,13 +70,13 @@ class Plan:
 
 def effort_of(plan: Plan) -> int:
     """Its multiply-adds, plus as many as could be done in the time that the rest takes: sums over
-    the windows of one operand, and starting passes over slices or taps."""
+    the windows of one operand, and starting chunks of slices, or taps."""
     if 0 in plan._context["sizes"]:
         return 0  # The sum is empty, and no step runs.
-    passes = count_passes(plan._as_data()) if plan.sliced_labels else 0
-    effort = plan.multiply_adds + passes * CPU.per_pass
+    chunks = count_chunks(plan._as_data()) if plan.sliced_labels else 0
+    effort = plan.multiply_adds + chunks * CPU.per_chunk
     for step in plan.steps:
-        runs = passes if step["repeated"] else 0
+        runs = chunks if step["repeated"] else 0
         effort += step["window_terms"] + runs * CPU.per_step
         effort += step["taps"] * max(runs, 1) * _MULTIPLY_ADDS_PER_TAP
     return effort
@@ -97,7 +97,7 @@ class SavedOrder(NamedTuple):
     operands: tuple[tuple[Labels, Shape], ...]
     output: Labels
     slices: tuple[tuple[int, int], ...] = ()
-    """Each sliced label, and how many of its indices a pass covers."""
+    """Each sliced label, and how many of its indices a chunk covers."""
 
     def to_dict(self) -> dict[str, Any]:
         """The least that `saved_order` reads back. A label's number is its name."""
@@ -181,7 +181,7 @@ def describe(
     """Put names to the steps that an executor was given. Those that make the `repeated` tensors run
     for every slice of the labels in `widths`."""
     sizes, widths = network.sizes, widths or {}
-    in_pass, in_slice = sizes_within(sizes, widths), sizes_within(sizes, dict.fromkeys(widths, 1))
+    in_chunk, in_slice = sizes_within(sizes, widths), sizes_within(sizes, dict.fromkeys(widths, 1))
     slice_count = prod([sizes[label] for label in widths])
 
     def names(labels: Sequence[int]) -> list[str]:
@@ -214,7 +214,7 @@ def describe(
         dtype = network.dtype if step is steps[-1] else working_dtype(network.dtype)
         is_repeated = bool(widths) and pairing.result in repeated
         work = pairing.terms(in_slice) * slice_count if is_repeated else pairing.terms(sizes)
-        stored = prod([(in_pass if is_repeated else sizes)[label] for label in pairing.kept])
+        stored = prod([(in_chunk if is_repeated else sizes)[label] for label in pairing.kept])
         described.append(
             {
                 "inputs": list(pairing.inputs),

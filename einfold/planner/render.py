@@ -46,7 +46,7 @@ def render(plan: Mapping[str, Any]) -> str:
             f"#{step['result']} = {' * '.join(f'#{tensor}' for tensor in step['inputs'])}",
             _clip(step["equation"]),
             *(_clip(spell(step[group])) or "-" for group in groups),
-            *("each pass" if step["repeated"] else "once" for _ in runs),
+            *("each chunk" if step["repeated"] else "once" for _ in runs),
             format_count(step["multiply_adds"]),
             f"{step['multiply_adds'] / (total or 1):.0%}",
             format_bytes(step["result_bytes"]),
@@ -60,7 +60,7 @@ def render(plan: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def count_passes(plan: Mapping[str, Any]) -> int:
+def count_chunks(plan: Mapping[str, Any]) -> int:
     """How many times the repeated steps run."""
     sizes = dict(zip(plan["labels"], plan["sizes"]))
     widths = zip(plan["sliced_labels"], plan["slice_widths"])
@@ -68,11 +68,11 @@ def count_passes(plan: Mapping[str, Any]) -> int:
 
 
 def _slices(plan: Mapping[str, Any]) -> str:
-    widths, passes = dict(zip(plan["sliced_labels"], plan["slice_widths"])), count_passes(plan)
+    widths, chunks = dict(zip(plan["sliced_labels"], plan["slice_widths"])), count_chunks(plan)
     wide = [f"{width:,} of {spell([label])}" for label, width in widths.items() if width > 1]
     return (
         f"{format_count(plan['slice_count'])} slices of {spell(list(widths))}, in "
-        f"{format_count(passes)} passes{' that take ' * bool(wide)}{' and '.join(wide)}"
+        f"{format_count(chunks)} chunks{' that take ' * bool(wide)}{' and '.join(wide)}"
     )
 
 

@@ -46,7 +46,7 @@ class ContractionCost(NamedTuple):
 
     order: SavedOrder
     multiply_adds: int
-    """The plan's multiply-adds, with an allowance for each pass over slices."""
+    """The plan's multiply-adds, with an allowance for each chunk of slices."""
     peak_bytes: int
     intermediate_bytes: int
     """The most that the steps' results take up at once, the last apart."""

@@ -125,8 +125,8 @@ def test_a_memory_limit_shows_the_slices(server, visit):
     page = visit(server)
     page.get_by_role("link", name="Sliced to fit").click()
     plan = einfold.plan("ab,ac,ad,bc,bd,cd->", *[(1000, 1000)] * 6, memory_limit="16MiB")
-    passes = str(plan).splitlines()[2].partition(", in ")[2]
-    expect(page.locator("#right .slices")).to_contain_text(passes)
+    chunks = str(plan).splitlines()[2].partition(", in ")[2]
+    expect(page.locator("#right .slices")).to_contain_text(chunks)
     expect(page.locator("#right dl")).to_contain_text(f"{plan.slice_count:,}")
     expect(page.locator("#left .slices")).to_have_count(0)
     page.locator("#right").get_by_label("Memory limit").fill("1")

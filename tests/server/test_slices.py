@@ -10,7 +10,7 @@ from tests.serving import PRODUCT, problem, until
 CLIQUE = "ab,ac,ad,bc,bd,cd->"
 OPERANDS = [random_array(np.random.default_rng(seed), (30, 30)) for seed in range(6)]
 TOTAL = np.einsum(CLIQUE, *OPERANDS)
-ENDLESS = [np.ones((150, 150))] * 6  # With max_size=1, half a billion passes.
+ENDLESS = [np.ones((150, 150))] * 6  # With max_size=1, half a billion chunks.
 
 
 @pytest.mark.parametrize("limit", [{"memory_limit": "40KiB"}, {"max_size": 900}])

@@ -1,1 +1,1 @@
-"""Run the passes of a sliced problem, here or on a cluster."""
+"""Run the chunks of a sliced problem, here or on a cluster."""

@@ -1,11 +1,13 @@
-"""The loop over a sliced problem's passes, on any backend."""
+"""The loop over a sliced problem's chunks, on any backend."""
 
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
+from typing import cast
 
 import numpy as np
 
 from einfold.executor.backend import Array, Backend
+from einfold.executor.commands import CommandRunner, wait_for
 from einfold.executor.schedules import load
 from einfold.executor.slices.sums import Cascade
 from einfold.executor.views import view_by_strides
@@ -13,12 +15,13 @@ from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType, is_rounded_first
 from einfold.planner.lowering import Strides
 from einfold.planner.passes.slices.lower import Slices, terms_per_sum
-from einfold.planner.passes.slices.split import Widths, axes_of, turns
+from einfold.planner.passes.slices.split import Widths, axes_of, divide_up
 from einfold.progress import Report
 
+STEP_BYTES = 2**15  # Of host memory, for a step's schedules and their tables.
 _LEAST_REPORTS = 100  # One for each per cent.
 _MOST_TERMS_PER_REPORT = 2**32  # A tenth of a second on a CPU. A GPU's queue stays as short.
-_MOST_PASSES_PER_REPORT = 2**13  # As long, if the passes are tiny.
+_MOST_CHUNKS_PER_REPORT = 2**13  # As long, if the chunks are tiny.
 
 
 class SlicedRunner:
@@ -27,36 +30,40 @@ class SlicedRunner:
     def __init__(self, slices: Slices, backend: Backend) -> None:
         self._slices, self._backend = slices, backend
         self._once = [load(schedule, backend) for schedule in slices.once]
-        self._passes = {key: load(schedule, backend) for key, schedule in slices.passes.items()}
-        sizes, one = slices.source.problem.sizes, slices.full_pass.problem
-        passes = prod([turns(sizes[label], width) for label, width in slices.widths.items()])
+        load_chunk = CommandRunner if slices.reported_terms else load
+        self._chunks = {key: load_chunk(each, backend) for key, each in slices.chunks.items()}
+        loaded = (*self._once, *self._chunks.values())
+        self.nbytes = sum(each.nbytes for each in loaded) + STEP_BYTES * len(slices.steps)
+        """About how much host memory it holds."""
+        sizes, one = slices.source.problem.sizes, slices.full_chunk.problem
+        chunks = prod([divide_up(sizes[label], width) for label, width in slices.widths.items()])
         terms = sum(pairing.terms(one.sizes) for pairing in one.pairings)
-        self._passes_per_report = max(
-            min(passes // _LEAST_REPORTS, _MOST_TERMS_PER_REPORT // terms, _MOST_PASSES_PER_REPORT),
+        self._chunks_per_report = max(
+            min(chunks // _LEAST_REPORTS, _MOST_TERMS_PER_REPORT // terms, _MOST_CHUNKS_PER_REPORT),
             1,
         )
 
     def run(self, operands: Sequence[Array], result: Array, report: Report) -> None:
-        """Staged and copied operands, and the result, have an axis for each of `axes_of` their
+        """Buffered and copied operands, and the result, have an axis for each of `axes_of` their
         strides, and may be on the host. Of the others only the address matters. `report` is told
-        how many slices are done, and an exception in it stops the run."""
+        how much of `Slices.total` is done. An exception in it stops the run."""
         slices, source = self._slices, self._slices.source
         given = {tensor.number: array for tensor, array in zip(source.problem.operands, operands)}
         buffers = {n: self._backend.arrays.empty(*each) for n, each in slices.buffers.items()}
         position = _Position(slices.widths, source.problem.sizes)
         with np.errstate(all="ignore"):  # As in `numpy.einsum`, overflow is silent.
             for number in source.copied:
-                _stage(given[number], buffers[number], source.promoted)
+                _fill(given[number], buffers[number], source.promoted)
                 given[number] = buffers.pop(number)
             for schedule, runner in zip(slices.once, self._once):
                 tensors = schedule.problem.operands
-                for number in source.staged.intersection(tensor.number for tensor in tensors):
-                    _stage(given[number], buffers[number], source.promoted)
+                for number in source.buffered.intersection(tensor.number for tensor in tensors):
+                    _fill(given[number], buffers[number], source.promoted)
                 inputs = [buffers.get(tensor.number, given[tensor.number]) for tensor in tensors]
                 runner.run(inputs, buffers[schedule.problem.pairings[-1].result])
-            self._run_passes(given, buffers, result, position, report)
+            self._run_chunks(given, buffers, result, position, report)
 
-    def _run_passes(
+    def _run_chunks(
         self,
         given: dict[int, Array],
         buffers: dict[int, Array],
@@ -67,14 +74,14 @@ class SlicedRunner:
         slices, backend = self._slices, self._backend
         source, sizes = slices.source, slices.source.problem.sizes
         whole = {tensor.number: tensor.strides for tensor in source.problem.operands}
-        numbers = [tensor.number for tensor in slices.full_pass.problem.operands]
+        numbers = [tensor.number for tensor in slices.full_chunk.problem.operands]
         arrays = [buffers[number] if number in buffers else given[number] for number in numbers]
 
-        # For each loop, what must be moved or copied again when it turns. The last is the start.
+        # For each loop, what must be moved or copied again when it advances. The last is the start.
         moves: list[list[tuple[int, _Cursor, int]]] = [[] for _ in range(position.depth + 1)]
         copies: list[list[tuple[Array, Labels, Array]]] = [[] for _ in moves]
         for at, number in enumerate(numbers):
-            if number in source.staged:
+            if number in source.buffered:
                 axes = axes_of(whole[number])
                 for loop in (*position.loops_that_change(axes), -1):
                     copies[loop].append((given[number], axes, buffers[number]))
@@ -84,29 +91,28 @@ class SlicedRunner:
                     moves[loop].append((at, cursor, jump))
 
         output = (_Gathered if slices.sums else _InPlace)(slices, backend, result, position)
-        runner = next(iter(self._passes.values()))
-        countdown = self._passes_per_report
+        runner = next(iter(self._chunks.values()))
+        countdown = self._chunks_per_report
         for loop in position.walk():
             for at, cursor, jump in moves[loop]:
                 arrays[at] = cursor.move(jump)
             for array, axes, buffer in copies[loop]:
-                _stage(array[position.box(axes)], buffer, source.promoted)
-            if not countdown:  # After the copies, which a GPU's last pass can overlap.
-                self._wait()
+                _fill(array[position.box(axes)], buffer, source.promoted)
+            if not countdown:  # After the copies, which a GPU's last chunk can overlap.
+                wait_for(backend)
                 report(position.slices_done())
-                countdown = self._passes_per_report
+                countdown = self._chunks_per_report
             if slices.ragged:
-                runner = self._passes[tuple(map(position.extent, slices.ragged))]
-            runner.run(arrays, output.target(loop))
+                runner = self._chunks[tuple(map(position.extent, slices.ragged))]
+            if slices.reported_terms:
+                cast(CommandRunner, runner).run(arrays, output.target(loop), report)
+            else:
+                runner.run(arrays, output.target(loop))
             output.take()
             countdown -= 1
         output.finish()
-        self._wait()
-        report(prod([sizes[label] for label in slices.widths]))
-
-    def _wait(self) -> None:
-        if self._backend.device is not None:  # A launch returns before the work is done.
-            self._backend.arrays.cuda.get_current_stream().synchronize()
+        wait_for(backend)
+        report(slices.total)
 
 
 class _Position:
@@ -118,7 +124,7 @@ class _Position:
         self._starts = dict.fromkeys(widths, 0)
 
     def walk(self) -> Iterator[int]:
-        """For each pass, the outermost loop that has turned, or -1 for the first."""
+        """For each chunk, the outermost loop that has advanced, or -1 for the first."""
         starts = self._starts
         loops = [(at, n, self._widths[n], self._sizes[n]) for at, n in enumerate(starts)][::-1]
         yield -1
@@ -136,7 +142,7 @@ class _Position:
         return min(self._widths[label], self._sizes[label] - self._starts[label])
 
     def box(self, axes: Labels) -> tuple[object, ...]:
-        """The index of this pass's piece of an array."""
+        """The index of this chunk of an array."""
         starts, widths = self._starts, self._widths
         spans = [
             slice(starts[n], starts[n] + widths[n]) if n in starts else slice(None) for n in axes
@@ -144,7 +150,7 @@ class _Position:
         return (*spans, ...)
 
     def slices_done(self) -> int:
-        """Before this pass."""
+        """How many slices come before this chunk."""
         done, across = 0, 1
         for label, start in self._starts.items():
             done = done * self._sizes[label] + across * start
@@ -152,17 +158,17 @@ class _Position:
         return done
 
     def loops_that_change(self, labels: Labels) -> range:
-        """A loop that turns starts those inside it again."""
+        """The loops that move these labels. One that advances restarts those inside it."""
         return range(max((at + 1 for at, n in enumerate(self._widths) if n in labels), default=0))
 
     def jumps(self, strides: Strides) -> Iterator[tuple[int, int]]:
-        """The loops whose turns move a tensor's address, and by how many elements."""
+        """The loops that move a tensor's address, and by how many elements."""
         rewind = 0
         for at, (label, width) in reversed(list(enumerate(self._widths.items()))):
             step = strides.get(label, 0) * width
             if step != rewind:
                 yield at, step - rewind
-            rewind += step * (turns(self._sizes[label], width) - 1)
+            rewind += step * (divide_up(self._sizes[label], width) - 1)
 
 
 class _Cursor:
@@ -191,7 +197,7 @@ class _Cursor:
 
 
 class _InPlace:
-    """Each pass writes its own part of the result."""
+    """Each chunk writes its own block of the result."""
 
     def __init__(self, slices: Slices, backend: Backend, result: Array, position: _Position):
         self._result = result
@@ -209,7 +215,7 @@ class _InPlace:
 
 
 class _Gathered:
-    """Passes write to buffers, and each part of the result is delivered when its sum is whole."""
+    """Chunks write to buffers, and each block of the result is delivered when its sum is whole."""
 
     def __init__(self, slices: Slices, backend: Backend, result: Array, position: _Position):
         self._result, self._position, self._axes = result, position, axes_of(slices.result)
@@ -227,23 +233,23 @@ class _Gathered:
 
     def finish(self) -> None:
         total = self._cascade.total()
-        if isinstance(self._part, np.ndarray) and not isinstance(total, np.ndarray):
+        if isinstance(self._block, np.ndarray) and not isinstance(total, np.ndarray):
             total = total.get()
-        self._part[...] = total.reshape(self._part.shape)
+        self._block[...] = total.reshape(self._block.shape)
 
     def _begin(self) -> None:
-        self._part = part = self._result[self._position.box(self._axes)]
-        buffers = [buffer[: part.size] for buffer in self._buffers]
+        self._block = block = self._result[self._position.box(self._axes)]
+        buffers = [buffer[: block.size] for buffer in self._buffers]
         self._cascade = Cascade(buffers, self._add, self._terms_per_sum)
         self.take = self._cascade.take
 
 
-def _stage(piece: Array, buffer: Array, promoted: DType) -> None:
-    """Copy a piece of an operand to the start of a flat buffer."""
-    if is_rounded_first(piece.dtype, promoted, buffer.dtype):
-        piece = piece.astype(promoted, copy=False)
-    start = buffer[: piece.size]
-    if isinstance(piece, np.ndarray) and not isinstance(buffer, np.ndarray):
-        start.set(piece.astype(buffer.dtype, order="C", copy=False).reshape(-1))
+def _fill(chunk: Array, buffer: Array, promoted: DType) -> None:
+    """Copy a chunk of an operand to the start of a flat buffer."""
+    if is_rounded_first(chunk.dtype, promoted, buffer.dtype):
+        chunk = chunk.astype(promoted, copy=False)
+    start = buffer[: chunk.size]
+    if isinstance(chunk, np.ndarray) and not isinstance(buffer, np.ndarray):
+        start.set(chunk.astype(buffer.dtype, order="C", copy=False).reshape(-1))
     else:
-        start.reshape(piece.shape)[...] = piece
+        start.reshape(chunk.shape)[...] = chunk

@@ -13,12 +13,19 @@ import numpy as np
 from einfold.errors import ArgumentError, DeviceError
 from einfold.executor.backend import Array
 from einfold.executor.slices import remote
-from einfold.executor.slices.remote import Box, Errand, Tensors
+from einfold.executor.slices.remote import Box, RemoteProblem, Tensors
 from einfold.executor.views import view_by_strides
+from einfold.lazy import loading
 from einfold.planner.lowering import Problem, Tensor, dense_strides
-from einfold.planner.passes.slices.fit import Limits
 from einfold.planner.passes.slices.lower import Slices
-from einfold.planner.passes.slices.split import Widths, axes_of, part_of, split, turns
+from einfold.planner.passes.slices.split import (
+    Limits,
+    Widths,
+    axes_of,
+    divide_up,
+    split,
+    subproblem,
+)
 from einfold.progress import Report
 
 # Enough tasks to keep every thread busy to the end and to lose little with a worker, and few enough
@@ -30,7 +37,7 @@ _SECONDS_FOR_A_WORKER = 60
 
 
 class ClusterRunner:
-    """Has the interface of `SlicedRunner`, for arrays on the host."""
+    """It has the interface of `SlicedRunner`, for arrays on the host."""
 
     def __init__(self, slices: Slices, limits: Limits, backend: str, client: Any) -> None:
         if getattr(client, "asynchronous", False):
@@ -38,24 +45,25 @@ class ClusterRunner:
         self._slices, self._client = slices, client
         source, problem = slices.source, slices.source.problem
 
-        def errand(part: Problem, widths: Widths) -> Errand:
-            return Errand(part, source.promoted, source.whole, widths, limits, backend)
+        def remote_problem(own: Problem, widths: Widths) -> RemoteProblem:
+            return RemoteProblem(own, source.promoted, source.whole, widths, limits, backend)
 
         known = {tensor.number: tensor for tensor in problem.operands}
         self._once = []
         for schedule in slices.once:
             root = schedule.problem.pairings[-1].result
             known[root] = Tensor(root, schedule.result, schedule.problem.dtype)
-            self._once.append(errand(schedule.problem._replace(result=schedule.result), {}))
-        repeated = part_of(problem, split(problem, slices.widths)[1], known)
+            self._once.append(remote_problem(schedule.problem._replace(result=schedule.result), {}))
+        repeated = subproblem(problem, split(problem, slices.widths)[1], known)
         result = dense_strides(axes_of(slices.result), problem.sizes)
-        self._errand = errand(repeated._replace(result=result), slices.widths)
+        self._repeated = remote_problem(repeated._replace(result=result), slices.widths)
 
     def run(self, operands: Sequence[Array], result: Array, report: Report) -> None:
-        from distributed import KilledWorker
-        from distributed.client import ClosedClientError
-        from distributed.comm import CommClosedError
-        from distributed.core import RPCClosed
+        with loading():
+            from distributed import KilledWorker
+            from distributed.client import ClosedClientError
+            from distributed.comm import CommClosedError
+            from distributed.core import RPCClosed
 
         losses = CancelledError, ClosedClientError, CommClosedError, KilledWorker, RPCClosed
 
@@ -63,7 +71,7 @@ class ClusterRunner:
         run = _Run(self._client, self._blocks(self._count_threads()), result, report)
         for _ in range(_ATTEMPTS):
             try:
-                return run.attempt(self._errand, self._once, arrays)
+                return run.attempt(self._repeated, self._once, arrays)
             except (*losses, remote.AbandonedError) as error:
                 cause = error
                 self._count_threads()
@@ -71,7 +79,7 @@ class ClusterRunner:
 
     def _to_send(self, operands: Sequence[Array]) -> Tensors:
         source = self._slices.source
-        labelled = source.staged | source.copied
+        labelled = source.buffered | source.copied
         firsts: dict[object, int] = {}
         tensors = {}
         for (number, strides, _), array in zip(source.problem.operands, operands):
@@ -97,27 +105,27 @@ class ClusterRunner:
             raise DeviceError(f"the cluster's scheduler cannot be reached: {error}") from None
 
     def _blocks(self, threads: int) -> dict[Box, list[Box]]:
-        """For each part of the result, the boxes whose sum it is."""
+        """For each block of the result, the boxes whose sum it is."""
         slices, sizes = self._slices, self._slices.source.problem.sizes
-        passes = prod([turns(sizes[label], width) for label, width in slices.widths.items()])
+        chunks = prod([divide_up(sizes[label], width) for label, width in slices.widths.items()])
         most = max(_MOST_TASKS_PER_THREAD * threads, _TASKS_FOR_PROGRESS)
-        wanted = max(min(passes, most), _LEAST_TASKS_PER_THREAD * threads)
-        # Whole passes are shared out if there are enough of them, and otherwise single slices.
-        grains = slices.widths if passes >= wanted else dict.fromkeys(slices.widths, 1)
+        wanted = max(min(chunks, most), _LEAST_TASKS_PER_THREAD * threads)
+        # Whole chunks are shared out if there are enough of them, and otherwise single slices.
+        grains = slices.widths if chunks >= wanted else dict.fromkeys(slices.widths, 1)
         spans: dict[int, list[tuple[int, int, int]]] = {}
         for label, grain in grains.items():
-            size, count = sizes[label], turns(sizes[label], grain)
-            parts = min(count, wanted)
-            edges = [min(count * at // parts * grain, size) for at in range(parts + 1)]
+            size, count = sizes[label], divide_up(sizes[label], grain)
+            cuts = min(count, wanted)
+            edges = [min(count * at // cuts * grain, size) for at in range(cuts + 1)]
             spans[label] = [(label, start, stop - start) for start, stop in pairwise(edges)]
-            wanted = turns(wanted, parts)
+            wanted = divide_up(wanted, cuts)
         kept = [each for label, each in spans.items() if label in slices.result]
         summed = [each for label, each in spans.items() if label not in slices.result]
         return {block: [block + rest for rest in product(*summed)] for block in product(*kept)}
 
 
 class _Run:
-    """One call. The parts of the result that have arrived outlast a failed attempt."""
+    """One call. The blocks of the result that have arrived outlast a failed attempt."""
 
     def __init__(
         self, client: Any, blocks: dict[Box, list[Box]], result: Array, report: Report
@@ -126,23 +134,23 @@ class _Run:
         self._counted: set[Box] = set()
         self._slices_done = 0
 
-    def attempt(self, errand: Errand, once: Sequence[Errand], arrays: Tensors) -> None:
+    def attempt(self, sent: RemoteProblem, once: Sequence[RemoteProblem], arrays: Tensors) -> None:
         client, name = self._client, uuid4().hex
         finished: SimpleQueue[Any] = SimpleQueue()
         boxes: dict[str, Box] = {}
         totals: dict[str, Box] = {}
-        keys = f"einfold-operands-{name}", f"einfold-errand-{name}"
-        futures = dict(client.scatter(dict(zip(keys, (arrays, errand)))))
+        keys = f"einfold-operands-{name}", f"einfold-problem-{name}"
+        futures = dict(client.scatter(dict(zip(keys, (arrays, sent)))))
         try:
-            operands, sent = map(futures.get, keys)
+            operands, scattered = map(futures.get, keys)
             fixed = client.submit(remote.prepare, once, operands, key=f"einfold-once-{name}")
             for block, members in self._blocks.items():
                 level = [
-                    client.submit(remote.contract, sent, box, operands, fixed, pure=False)
+                    client.submit(remote.contract, scattered, box, operands, fixed, pure=False)
                     for box in members
                 ]
                 boxes |= {future.key: box for future, box in zip(level, members)}
-                total = _add_as_a_tree(client, errand.problem.semiring.add, level)
+                total = _add_as_a_tree(client, sent.problem.semiring.add, level)
                 totals[total.key] = block
                 futures |= {future.key: future for future in (*level, total)}
             del fixed, level, total
@@ -151,7 +159,7 @@ class _Run:
             while totals:
                 future = finished.get()
                 if future.key in totals or future.status in ("error", "cancelled"):
-                    self._deliver(errand, totals, future)
+                    self._deliver(sent, totals, future)
                 if future.key in boxes:
                     self._count([boxes[future.key]])
                 futures.pop(future.key).release()  # Its sum keeps it for as long as it is needed.
@@ -159,11 +167,11 @@ class _Run:
             for future in futures.values():
                 future.release()
 
-    def _deliver(self, errand: Errand, totals: dict[str, Box], future: Any) -> None:
+    def _deliver(self, sent: RemoteProblem, totals: dict[str, Box], future: Any) -> None:
         value = future.result()
         block = totals.pop(future.key)
         spans = {label: slice(start, start + count) for label, start, count in block}
-        index = [spans.get(label, slice(None)) for label in axes_of(errand.problem.result or {})]
+        index = [spans.get(label, slice(None)) for label in axes_of(sent.problem.result or {})]
         with np.errstate(all="ignore"):
             self._result[(*index, ...)] = value
         self._count(self._blocks.pop(block))

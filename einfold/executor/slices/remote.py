@@ -2,28 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any
 from uuid import uuid4
 
 import numpy as np
 
+from einfold.cache import MIB, cached
 from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array, ArrayForm, Backend
-from einfold.executor.backends import get_backend
+from einfold.executor.backends import choose_backend
 from einfold.executor.free_memory import budget
 from einfold.executor.schedules import target_of
 from einfold.executor.slices.chunks import SlicedRunner
+from einfold.lazy import loading
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Tensor, dense_strides
-from einfold.planner.passes.slices.fit import Limits, finest_slices, fit
-from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of, packed, restrict
+from einfold.planner.passes.slices.fit import finest_slices, fit
+from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of, packed, restrict
 
 Box = tuple[tuple[int, int, int], ...]
 """For some of the sliced labels: the label, its first index, and how many indices there are."""
 Tensors = Mapping[int, Array | int]
-"""By number. An array that is given twice, even transposed, has the first one's number instead."""
+"""Arrays by number. One that is given twice, even transposed, has the first one's number."""
 
+_RUNNERS_BYTES = 64 * MIB
 _SHARE_OF_WORKER = 0.5  # Dask starts to spill at 0.6 of a worker's memory, and pauses it at 0.8.
 
 
@@ -32,7 +35,7 @@ class AbandonedError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Errand:
+class RemoteProblem:
     """A problem for workers. Its arrays have an axis for each of `axes_of` their strides."""
 
     problem: Problem
@@ -43,23 +46,23 @@ class Errand:
     limits: Limits
     backend: str
     token: str = field(default_factory=lambda: uuid4().hex)
-    """Stands for all the rest, so that a worker lowers once for all the copies that reach it."""
+    """It stands for all the rest, so that a worker lowers once for all the copies it gets."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Errand) and other.token == self.token
+        return isinstance(other, RemoteProblem) and other.token == self.token
 
     def __hash__(self) -> int:
         return hash(self.token)
 
 
-def prepare(errands: Sequence[Errand], operands: Tensors) -> Tensors:
+def prepare(subtrees: Sequence[RemoteProblem], operands: Tensors) -> Tensors:
     """Contract the subtrees that no slice changes. Returns their results by number."""
-    return {each.problem.pairings[-1].result: contract(each, (), operands) for each in errands}
+    return {each.problem.pairings[-1].result: contract(each, (), operands) for each in subtrees}
 
 
-def contract(errand: Errand, box: Box, *sources: Tensors) -> Array:
+def contract(sent: RemoteProblem, box: Box, *sources: Tensors) -> Array:
     """The sum of the slices in a box, on the host, in the working dtype."""
-    problem = errand.problem
+    problem = sent.problem
     assert problem.result is not None
     known: dict[int, Array] = {
         number: source[array] if isinstance(array, int) else array
@@ -74,7 +77,7 @@ def contract(errand: Errand, box: Box, *sources: Tensors) -> Array:
     ]
     extents = {label: count for label, _, count in box}
     forms = tuple((ArrayForm(a.shape, a.strides, a.dtype), a.flags.aligned) for a in arrays)
-    runner = _runner(errand, tuple(extents.items()), forms)
+    runner = _runner(sent, tuple(extents.items()), forms)
     lengths = {n: extents.get(n, problem.sizes[n]) for n in axes_of(problem.result)}
     result = np.empty(list(lengths.values()), working_dtype(problem.dtype))
     runner.run(arrays, result.squeeze(), _stop_if_abandoned)
@@ -82,18 +85,20 @@ def contract(errand: Errand, box: Box, *sources: Tensors) -> Array:
 
 
 def add_up(name: str, *terms: Array) -> Array:
-    """`name` is the ufunc's."""
+    """The sum of the terms by the ufunc of this name."""
     with np.errstate(all="ignore"):
         return np.asarray(reduce(getattr(np, name), terms), terms[0].dtype)
 
 
-@lru_cache(maxsize=32)
+@cached(_RUNNERS_BYTES, lambda runner, *_: runner.nbytes)
 def _runner(
-    errand: Errand, extents: tuple[tuple[int, int], ...], forms: tuple[tuple[ArrayForm, bool], ...]
+    sent: RemoteProblem,
+    extents: tuple[tuple[int, int], ...],
+    forms: tuple[tuple[ArrayForm, bool], ...],
 ) -> SlicedRunner:
-    backend, problem = _open(errand), restrict(errand.problem, dict(extents))
+    backend, problem = choose_backend(sent.backend, None), restrict(sent.problem, dict(extents))
     assert problem.result is not None
-    tensors, staged = [], set()
+    tensors, buffered = [], set()
     for tensor, (form, is_aligned) in zip(problem.operands, forms):
         dtype = backend.storage_dtype(tensor.dtype)
         steps, rests = zip((0, 0), *(divmod(stride, dtype.itemsize) for stride in form.strides))
@@ -101,7 +106,7 @@ def _runner(
         if backend.device is None and is_aligned and form.dtype == dtype and not any(rests):
             strides |= dict(zip(axes_of(tensor.strides), steps[1:]))
         else:
-            staged.add(tensor.number)
+            buffered.add(tensor.number)
         tensors.append(Tensor(tensor.number, strides, dtype))
 
     result = dense_strides(axes_of(problem.result), problem.sizes)
@@ -109,13 +114,13 @@ def _runner(
         problem._replace(
             operands=tuple(tensors), dtype=working_dtype(problem.dtype), result=result
         ),
-        errand.promoted,
-        staged=frozenset(staged),
-        stages_result=backend.device is not None,
-        whole=errand.whole,
+        sent.promoted,
+        buffered=frozenset(buffered),
+        buffers_result=backend.device is not None,
+        whole=sent.whole,
     )
-    widths = {n: width for n, width in errand.widths.items() if width < problem.sizes[n]}
-    limits = errand.limits._replace(nbytes=_memory_limit(errand.limits.nbytes, backend))
+    widths = {n: width for n, width in sent.widths.items() if width < problem.sizes[n]}
+    limits = sent.limits._replace(nbytes=_memory_limit(sent.limits.nbytes, backend))
     try:
         slices = fit(source, widths, limits, target_of(backend), is_pinned=True)
     except OutOfMemoryError:  # The caller has met its limit, and a copy here may add a few bytes.
@@ -123,18 +128,8 @@ def _runner(
     return SlicedRunner(slices, backend)
 
 
-def _open(errand: Errand) -> Backend:
-    if errand.backend == "cuda":
-        from einfold.executor.cuda.backend import current_device
-
-        backend = get_backend("cuda", current_device())
-    else:
-        backend = get_backend(errand.backend)
-    return backend
-
-
 def _memory_limit(given: int | None, backend: Backend) -> int | None:
-    """Each of a worker's threads may be running a task."""
+    """The working memory for one task. Each of a worker's threads may be running one."""
     worker = _worker()
     room = budget(backend, backend.capacity) or backend.capacity
     if backend.device is None and worker.memory_manager.memory_limit:
@@ -144,14 +139,15 @@ def _memory_limit(given: int | None, backend: Backend) -> int | None:
 
 
 def _stop_if_abandoned(done: int) -> None:
-    """Dask cannot interrupt a task, so the task looks between passes."""
+    """Dask cannot interrupt a task, so the task looks between chunks."""
     worker = _worker()
-    task = worker.state.tasks.get(worker.get_current_task())
-    if task is None or task.state == "cancelled":
+    current = worker.state.tasks.get(worker.get_current_task())
+    if current is None or current.state == "cancelled":
         raise AbandonedError
 
 
 def _worker() -> Any:
-    from distributed import get_worker
+    with loading():
+        from distributed import get_worker
 
     return get_worker()

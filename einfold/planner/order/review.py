@@ -9,14 +9,11 @@ from math import inf, log2
 
 from einfold.errors import OutOfMemoryError
 from einfold.planner.bind import Network
-from einfold.planner.dtypes import working_dtype
-from einfold.planner.lowering import Problem, Tensor, dense_strides
-from einfold.planner.order.goal import Order
-from einfold.planner.order.slicing import largest_intermediate
-from einfold.planner.pairing import pair_up
+from einfold.planner.order.goal import Goal, Order
+from einfold.planner.order.slicing import Fitter, with_dense_operands
 from einfold.planner.passes.slices.estimate import Estimator
-from einfold.planner.passes.slices.fit import Limits, fit
-from einfold.planner.passes.slices.split import Sliceable
+from einfold.planner.passes.slices.fit import fit
+from einfold.planner.passes.slices.split import Limits
 from einfold.planner.passes.target import Target
 
 RETRIES = 2
@@ -37,30 +34,19 @@ def reviewed(
         return order
     best, least = order, inf
     for retries_left in range(RETRIES, -1, -1):
-        source = _with_dense_operands(network, order)
-        searched = dict.fromkeys(order.sliced, 1)
-        cost = Estimator(source, target.is_gpu).multiply_adds
-        if cost(searched) > _HOPELESS:
+        source = with_dense_operands(network, order.tree)
+        searched, estimator = dict.fromkeys(order.sliced, 1), Estimator(source)
+        searched_cost = estimator.cost(estimator.of(searched))
+        if searched_cost > _HOPELESS:
             break
         try:
             fitted = dict.fromkeys(fit(source, searched, limits, target).widths, 1)
         except OutOfMemoryError:
             break
-        if cost(fitted) < least:
-            best, least = order._replace(sliced=tuple(sorted(fitted))), cost(fitted)
-        bound = largest_intermediate(network, order) // 2
-        if least < cost(searched) + _TOLERATED or not (bound and retries_left):
+        if (cost := estimator.cost(estimator.of(fitted))) < least:
+            best, least = order._replace(sliced=tuple(sorted(fitted))), cost
+        bound = Fitter(network, Goal()).largest(order) // 2
+        if least < searched_cost + _TOLERATED or not (bound and retries_left):
             break
         order = search(bound)
     return best
-
-
-def _with_dense_operands(network: Network, order: Order) -> Sliceable:
-    sizes, dtype = network.sizes, working_dtype(network.dtype)
-    tensors = tuple(
-        Tensor(number, dense_strides(operand.labels, sizes), dtype)
-        for number, operand in enumerate(network.operands)
-    )
-    steps, result = pair_up(network, order.tree), dense_strides(network.kept, sizes)
-    problem = Problem(sizes, tensors, steps, dtype, result, "highest", network.semiring)
-    return Sliceable(problem, dtype)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from einfold.errors import ArgumentError
+from einfold.lazy import loading
 from einfold.options import Options, read_options
 from einfold.planner.bind import Network
 from einfold.planner.order.foreign import ask_opt_einsum
@@ -76,12 +77,14 @@ def choose_order(
         order = Order(tree_from_path([range(count)], count))
     else:
         # A script that multiplies two matrices should not wait for the searches to load.
-        from einfold.planner.order.auto import annealed_order, auto_order
+        with loading():
+            from einfold.planner.order.auto import annealed_order, auto_order
 
         search = auto_order if strategy == "auto" else annealed_order
         return search(network, goal, workers, report)
     if goal.max_size is None or network.is_empty:
         return order
-    from einfold.planner.order.slicing import Fitter
+    with loading():
+        from einfold.planner.order.slicing import Fitter
 
     return Fitter(network, goal).slice(order)

@@ -44,12 +44,6 @@ def choose_windowed_order(network: Network, strategy: Any, goal: Goal) -> Order:
     return Order(search.tree_of(min(general, own, key=attrgetter("cost"))))
 
 
-def unsliceable(network: Network) -> frozenset[int]:
-    """The labels that a slice cannot fix by an offset alone."""
-    in_windows = (label for window in network.windows for label in (window.axis, *window.labels))
-    return frozenset((*in_windows, *network.spread))
-
-
 class _Search:
     def __init__(self, network: Network, goal: Goal) -> None:
         self._pairer, self._sizes, self._minimize = Pairer(network), network.sizes, goal.minimize

@@ -1,13 +1,17 @@
-"""What `boundary="normalize"` divides by: the contraction with its windowed operand all ones.
+"""The pass for `boundary="normalize"`, which turns a network into a quotient of other networks.
 
-Ones are a product of a vector of ones for each axis. So that contraction falls apart into small
-ones wherever the other operands do, and a separable filter has one vector for each axis.
+The denominator is the contraction with its windowed operand all ones. Ones are a product of a
+vector of ones for each axis. So the denominator falls apart into small factors wherever the other
+operands do, and a separable filter has one vector for each axis.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from math import prod
 from typing import NamedTuple
 
-from einfold.planner.bind import Labels, Network, Shape
+from einfold.options import Options
+from einfold.planner.bind import Labels, Network, Shape, bind
+from einfold.planner.dtypes import working_dtype
 from einfold.planner.parse import Equation
 from einfold.planner.windows import WindowAxis
 
@@ -15,22 +19,47 @@ from einfold.planner.windows import WindowAxis
 class Divisor(NamedTuple):
     """One factor of the denominator."""
 
-    equation: Equation
-    operands: tuple[int | Shape, ...]
-    """Each is the position of an operand of the network, or the shape of an array of ones."""
-    sizes: dict[Hashable, int]
+    network: Network
+    sources: tuple[int | None, ...]
+    """Each of its operands is the one at this position in the original, or else is all ones."""
     shape: Shape
-    """In which it broadcasts against the result."""
+    """In this shape it broadcasts against the result."""
+
+
+class Quotient(NamedTuple):
+    """The result is the sums over each of the divisors, or 0 where one of those is 0."""
+
+    sums: Network
+    divisors: tuple[Divisor, ...]
+    unrounded_bytes: int
+    """What the sums take beside the result, if they are in a wider dtype."""
+
+    def peak_bytes(self, for_sums: int, for_divisors: Sequence[int]) -> int:
+        """Its working memory, given that of its networks."""
+        # A byte more for each weight says whether it is zero.
+        weights = sum(prod(each.shape) * (self.sums.dtype.itemsize + 1) for each in self.divisors)
+        return max(for_sums, weights + max(for_divisors, default=0)) + self.unrounded_bytes
+
+
+def quotient_of(network: Network) -> Quotient:
+    """Half precision is rounded after the division, because the sums may pass its range."""
+    wide = working_dtype(network.dtype)
+    sums = network._replace(dtype=wide, normalizes=False)
+    unrounded = prod(network.shape) * wide.itemsize * (wide != network.dtype)
+    return Quotient(sums, () if network.is_empty else _divisors(sums), unrounded)
 
 
 class _Group(NamedTuple):
+    """Operands and axes of the result that share labels, and so belong to one factor."""
+
     labels: set[int]
     operands: list[tuple[int | Shape, Labels]]
+    """Each is a position in the network or the shape of an array of ones, with its axes."""
     output: list[int]
     """Positions among the result's axes."""
 
 
-def divisors(network: Network) -> list[Divisor]:
+def _divisors(network: Network) -> tuple[Divisor, ...]:
     """The factors, apart from those that are all ones."""
     under = {window.axis: _labels_under(network, window.axis) for window in network.windows}
     groups: list[_Group] = []
@@ -57,11 +86,11 @@ def divisors(network: Network) -> list[Divisor]:
         has_values = any(isinstance(source, int) for source, _ in group.operands)
         return bool(group.output) and not has_values and under.keys().isdisjoint(group.labels)
 
-    return [_divisor(network, group) for group in groups if not is_ones(group)]
+    return tuple(_divisor(network, group) for group in groups if not is_ones(group))
 
 
 def _labels_under(network: Network, axis: int) -> Labels:
-    """Those of size 1 too, since the equation names them."""
+    """A window's labels. Those of size 1 are among them, since the equation names them."""
     name = network.names[axis]
     assert isinstance(name, WindowAxis)
     return tuple(map(network.names.index, name.affine.names))
@@ -76,9 +105,12 @@ def _divisor(network: Network, group: _Group) -> Divisor:
     output = tuple(network.output[position] for position in sorted(group.output))
     read = {window.axis for window in network.windows} - set(output)
     sized = tuple(group.labels - read)
+    sizes = {name: network.sizes[label] for name, label in zip(term(sized), sized)}
+    shapes = [network.operands[n].shape if isinstance(n, int) else n for n in sources]
+    dtypes = [network.operands[n].dtype if isinstance(n, int) else network.dtype for n in sources]
+    equation = Equation(tuple(map(term, terms)), term(output))
     return Divisor(
-        Equation(tuple(map(term, terms)), term(output)),
-        sources,
-        {name: network.sizes[label] for name, label in zip(term(sized), sized)},
+        bind(equation, shapes, dtypes, network.dtype, Options(casting="unsafe", sizes=sizes)),
+        tuple(n if isinstance(n, int) else None for n in sources),
         tuple(n if at in group.output else 1 for at, n in enumerate(network.shape)),
     )

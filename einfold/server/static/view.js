@@ -91,13 +91,13 @@ function describeWindows({ windows, normalizes }) {
 }
 
 function describeSlices({ labels, sizes, sliced_labels: sliced, slice_widths: widths }) {
-  const turns = sliced.map((label, at) => Math.ceil(sizes[labels.indexOf(label)] / widths[at]));
+  const counts = sliced.map((label, at) => Math.ceil(sizes[labels.indexOf(label)] / widths[at]));
   const wide = sliced.flatMap((label, at) =>
     widths[at] > 1 ? [`${count(widths[at])} of ${spell([label])}`] : [],
   );
-  const passes = `${count(turns.reduce((total, each) => total * each, 1))} passes`;
+  const chunks = `${count(counts.reduce((total, each) => total * each, 1))} chunks`;
   const taken = wide.length ? ` that take ${wide.join(" and ")}` : "";
-  return `Sliced along ${spell(sliced)}, in ${passes}${taken}. Sizes are those of one pass.`;
+  return `Sliced along ${spell(sliced)}, in ${chunks}${taken}. Sizes are those of one chunk.`;
 }
 
 function figure(name, value) {

@@ -1,10 +1,13 @@
 import math
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 import einfold
+from einfold.planner.passes import builder, progress
+from einfold.planner.passes.windows import split
 from tests import loops
 from tests.oracle import DTYPES, LAYOUTS, assert_same, expected, random_array, random_equation
 
@@ -167,6 +170,39 @@ def test_a_plan_without_slices_reports_one():
     for shape in [(2, 3), (2, 3), (0, 3)]:
         einfold.einsum("ij->ji", np.ones(shape), progress=lambda *call: calls.append(call))
     assert calls == [(1, 1)] * 4
+
+
+@pytest.mark.parametrize("reports", [2, 50], ids=["subtrees", "bands"])
+def test_a_long_plan_without_slices_reports_as_it_goes(backend, reports, monkeypatch):
+    monkeypatch.setattr(progress, "_REPORTS", reports)
+    monkeypatch.setattr(progress, "_LEAST_TERMS", 1)
+    monkeypatch.setattr(split, "_LEAST_BAND", 1)
+    rng, counts = np.random.default_rng(reports), {True: 0, False: 0}
+    for has_windows in [True, False] * (4 if backend == "cuda" else 20):
+        if has_windows:
+            case, operands, _ = loops.spoiled_case(rng, np.inf)
+            equation, options, want = case.equation, case.options, loops.by_loops(case, operands)
+        else:
+            (equation, shapes), options = random_equation(rng, operands=(2, 6)), {}
+            operands = random_operands(rng, shapes, [rng.choice(["f8", "f2", "i4"])])
+            want = expected(equation, *operands)
+        calls = []
+        report = partial(lambda calls, *call: calls.append(call), calls)
+        got = einfold.einsum(equation, *operands, progress=report, backend=backend, **options)
+        assert_same(got, want, equation)
+        done, totals = zip(*calls)
+        assert list(done) == sorted(set(done)) and set(totals) == {done[-1]}
+        counts[has_windows] += len(calls) > 1
+    assert min(counts.values()) > (0 if backend == "cuda" else 4)
+
+
+def test_reports_take_no_more_memory_than_the_limit(monkeypatch):
+    monkeypatch.setattr(progress, "_LEAST_TERMS", 1)
+    plan = partial(einfold.plan, "ij,jk,kl->il", *[(300, 300)] * 3, backend="numpy")
+    limit = plan().peak_bytes
+    monkeypatch.setattr(builder, "_ALIGNMENT", limit)  # So that cutting the tree takes more.
+    assert plan(progress=True).peak_bytes > limit
+    assert plan(progress=True, memory_limit=limit).peak_bytes <= limit
 
 
 def test_the_progress_bar_goes_to_standard_error(capsys):

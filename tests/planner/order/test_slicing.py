@@ -11,11 +11,13 @@ from tests.planner.order.networks import lattice, network_of, recount_order, spe
 def test_intermediates_fit_and_no_sliced_label_is_needless(strategy):
     for seed in range(15):
         case, max_size = tangle(3 + seed, seed), 1 + seed % 5 * 4
-        order = choose_order(network_of(*case), strategy, Goal(max_size=max_size))
+        network = network_of(*case)
+        order = choose_order(network, strategy, Goal(max_size=max_size))
         assert recount_order(*case, order)[1] <= max_size
         for label in order.sliced:
             fewer = order._replace(sliced={*order.sliced} - {label})
-            assert recount_order(*case, fewer)[1] > max_size
+            # Partial sums of the result count too, so its labels may be sliced for their sake.
+            assert recount_order(*case, fewer)[1] > max_size or label in network.kept
 
 
 @pytest.mark.parametrize(("count", "size"), [(4, 200), (5, 60)])

@@ -5,6 +5,7 @@ operands first, or over the steps.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from math import log2, prod
 from typing import NamedTuple, TypeAlias
 
@@ -15,86 +16,139 @@ from einfold.planner.bind import Labels
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT
 from einfold.planner.passes.slices.lower import stored_elements, sum_buffers
-from einfold.planner.passes.slices.overheads import CPU, GPU
-from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of, turns
+from einfold.planner.passes.slices.overheads import Overheads
+from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of, divide_up
 
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
 
-_WASTED_BYTES_PER_RUN = (
-    64  # Where an operand is cut across its rows: half a cache line at each end.
-)
-_ELEMENTS_PER_CALL = 1000  # Calling NumPy takes as long as passing over this many.
+# Where an operand is cut across its rows, half a cache line is wasted at each end.
+_WASTED_BYTES_PER_RUN = 64
+_ELEMENTS_PER_CALL = 1000  # Calling NumPy takes as long as reading this many.
 _LARGEST_LOG = 1000  # A sum of many such powers of two is still a float.
-_TENSORS_TRIED = 3  # For labels to slice: about as many as one step has.
 
 
-class _Label(NamedTuple):
-    """Where one label is."""
+class Slicing(NamedTuple):
+    """One way to slice a problem. `Estimator.changed` gives its neighbours."""
 
-    in_tensor: Flags
-    in_step: Flags
-    below: Flags
-    """Whether a tensor has it, or is made from one that does."""
+    widths: Widths
+    elements: Floats
+    """In a chunk of each tensor."""
+    reached_by: NDArray[np.int32]
+    """How many sliced labels each tensor has, or is made from. It is not a logarithm."""
+    repeats: Floats
+    """How often each step's arithmetic is repeated, if a sliced label reaches it."""
+    addends: int
+    """How many chunks add up to each element of the result. It is not a logarithm."""
 
 
 class Memory(NamedTuple):
-    """What one way of slicing stores."""
+    """The working memory of one way to slice, in bytes and not in their logarithms."""
 
-    elements: Floats
-    """In a pass's piece of each tensor."""
     nbytes: Floats
-    """Of working memory for each tensor. Not a logarithm."""
+    """For each tensor."""
     is_held: Flags
     """Whether a tensor's memory is taken throughout."""
     alive: Floats
-    """Bytes at each step. Not a logarithm."""
+    """At each step."""
+
+
+class _Places(NamedTuple):
+    """Where one label is."""
+
+    in_tensor: Flags
+    outside_step: Flags
+    reaches: Flags
+    """Whether a tensor has it, or is made from one that does."""
 
 
 class Estimator:
-    def __init__(self, source: Sliceable, is_gpu: bool) -> None:
+    """It holds one problem's tree as arrays."""
+
+    def __init__(self, source: Sliceable, costs: Sequence[int] | None = None) -> None:
+        """`costs` are those of the unsliced steps, and by default their multiply-adds."""
         problem = source.problem
-        operands, steps = problem.operands, problem.pairings
-        self._source, self._sizes, self._overheads = source, problem.sizes, GPU if is_gpu else CPU
+        operands, steps, sizes = problem.operands, problem.pairings, problem.sizes
+        self._source, self._sizes, self._kept = source, sizes, frozenset(source.kept)
         self._first = first = len(operands)
-        self._labels = [tuple(t.strides) for t in operands] + [step.kept for step in steps]
+        self.labels: list[Labels] = [tuple(t.strides) for t in operands] + [s.kept for s in steps]
+        """Of each tensor."""
         numbers = [t.number for t in operands] + [step.result for step in steps]
         places = {number: place for place, number in enumerate(numbers)}
-        self._reader = np.full(len(numbers), len(numbers) - 1)
+        readers, counts = [len(numbers) - 1] * len(numbers), [1] * len(numbers)
         for place, step in enumerate(steps, first):
-            self._reader[[places[number] for number in step.inputs]] = place
+            for number in step.inputs:
+                readers[places[number]] = place
+                counts[place] += counts[places[number]]
+        self._reader = np.array(readers)
+        # In a depth-first order of the tensors, each subtree is one range.
+        starts = [0] * len(numbers)
+        for place, step in reversed(list(enumerate(steps, first))):
+            start = starts[place] + 1
+            for number in step.inputs:
+                starts[places[number]], start = start, start + counts[places[number]]
+        self._starts, self._stops = np.array(starts), np.add(starts, counts)
 
-        stored = [axes_of(t.strides) for t in operands] + self._labels[first:]
+        self._stored = stored = [axes_of(t.strides) for t in operands] + self.labels[first:]
         self._holders: defaultdict[int, list[int]] = defaultdict(list)
-        for place, labels in enumerate(self._labels):
+        for place, labels in enumerate(self.labels):
             for label in labels:
                 self._holders[label].append(place)
-        self._stored = stored
         inmost = [labels[-1] if labels else -1 for labels in stored[:first]]
         self._fastest = np.array(inmost + [-1] * len(steps))  # An operand's label of least stride.
-        self._elements = np.array([log2(prod([self._sizes[n] for n in each])) for each in stored])
-        self._terms = np.array([log2(step.terms(self._sizes)) for step in steps])
+        self._costs = np.array([log2(n) for n in costs or [step.terms(sizes) for step in steps]])
         working = working_dtype(problem.dtype).itemsize
         self._itemsize = np.array([t.dtype.itemsize for t in operands] + [working] * len(steps))
-        self._is_staged = np.array([number in source.staged for number in numbers])
+        self._is_buffered = np.array([number in source.buffered for number in numbers])
         self._copied_bytes = sum(
-            stored_elements(tensor, self._sizes) * tensor.dtype.itemsize
+            stored_elements(tensor, sizes) * tensor.dtype.itemsize
             for tensor in operands
             if tensor.number in source.copied
         )
-        self._known: dict[int, _Label] = {}
+        elements = np.array([log2(prod([sizes[n] for n in labels])) for labels in stored])
+        self.unsliced = Slicing(
+            {}, elements, np.zeros(len(numbers), np.int32), np.zeros(len(steps)), 1
+        )
+        self._known: dict[int, _Places] = {}
         self.effort = 0
-        """Spent on estimates so far, in elements of arrays passed over."""
+        """What estimates have cost so far, in elements of arrays that they have read."""
 
-    def memory(self, widths: Widths) -> Memory:
-        first, steps = self._first, len(self._terms)
-        elements, varies = self._elements.copy(), self._varies(widths)
+    def changed(self, slicing: Slicing, label: int, width: int | None = 1) -> Slicing:
+        """The slicing with a label at this width, or with None no longer sliced."""
+        self.effort += len(self.labels) + _ELEMENTS_PER_CALL
+        size, places, widths = self._sizes[label], self._places(label), dict(slicing.widths)
+        old = widths.pop(label, None) if width is None else widths.get(label)
+        if width is not None:
+            widths[label] = width
+        before, after = divide_up(size, old or size), divide_up(size, width or size)
+        return Slicing(
+            widths,
+            slicing.elements + places.in_tensor * log2((width or size) / (old or size)),
+            slicing.reached_by + places.reaches * np.int32(bool(width) - bool(old)),
+            slicing.repeats + places.outside_step * log2(after / before),
+            slicing.addends if label in self._kept else slicing.addends // before * after,
+        )
+
+    def of(self, widths: Widths) -> Slicing:
+        slicing = self.unsliced
         for label, width in widths.items():
-            elements -= self._label(label).in_tensor * log2(self._sizes[label] / width)
-        copies = self._is_staged.astype(float)
+            slicing = self.changed(slicing, label, width)
+        return slicing
+
+    def oversize(self, slicing: Slicing, max_size: int) -> Floats:
+        """How far each intermediate, and the result's partial sum, is past a number of elements."""
+        # The half keeps rounding from mattering.
+        excess: Floats = np.maximum(slicing.elements - (log2(2 * max_size + 1) - 1), 0)
+        excess[: self._first] = 0
+        excess[-1] *= slicing.addends > 1 or self._source.buffers_result
+        return excess
+
+    def memory(self, slicing: Slicing) -> Memory:
+        first, steps, varies = self._first, len(self._costs), slicing.reached_by > 0
+        copies = self._is_buffered.astype(float)
         copies[first:] = 1
-        copies[-1] = sum_buffers(self._source, widths)
-        nbytes = np.exp2(np.minimum(elements, _LARGEST_LOG)) * self._itemsize * copies
+        copies[-1] = sum_buffers(self._source, slicing.addends)
+        nbytes = np.exp2(np.minimum(slicing.elements, _LARGEST_LOG)) * self._itemsize * copies
         is_held = varies[self._reader] & ~varies
         is_held[:first] = is_held[-1] = True
 
@@ -103,100 +157,62 @@ class Estimator:
         for phase in (varies[first:], ~varies[first:]):
             made = nbytes[first:] * (phase & ~is_held[first:])
             alive += phase * np.cumsum(made - np.bincount(ends, made, steps + 1)[:steps]).clip(0)
-        return Memory(elements, nbytes, is_held, alive)
+        return Memory(nbytes, is_held, alive)
 
-    def excess(self, widths: Widths, nbytes: float, max_size: float) -> float:
-        """How far the steps and the intermediates are past their bounds, all told."""
-        memory = self.memory(widths)
-        over_bytes = np.log2(np.maximum(memory.alive, nbytes) / nbytes)
-        return float(over_bytes.sum() + self._oversize(memory, max_size).sum())
+    def is_alive(self, memory: Memory, step: int) -> Flags:
+        """Which tensors are stored while a step runs."""
+        now, places = self._first + step, np.arange(len(self.labels))
+        is_alive: Flags = memory.is_held | (places <= now) & (self._reader >= now)
+        return is_alive
 
-    def culprits(self, widths: Widths, nbytes: float, max_size: float) -> Labels:
-        """The free labels of the largest tensors that help to break a bound."""
-        memory = self.memory(widths)
-        is_guilty = self._oversize(memory, max_size) > 0
-        worst = int(memory.alive.argmax())
-        if memory.alive[worst] > nbytes:
-            now, places = self._first + worst, np.arange(len(is_guilty))
-            is_guilty |= memory.is_held | (places <= now) & (self._reader >= now)
-        return self._free_labels(memory.nbytes * is_guilty, widths)
+    def cost(self, slicing: Slicing) -> float:
+        """The sum of the steps' costs over all chunks."""
+        return _total(self._step_costs(slicing))
 
-    def bulkiest(self, widths: Widths) -> Labels:
-        """The free labels of the largest tensors, whether or not they take working memory."""
-        return self._free_labels(self.memory(widths).elements + 1, widths)
-
-    def multiply_adds(self, widths: Widths) -> float:
-        return float(np.logaddexp2.reduce(self._work(widths, self._varies(widths))))
-
-    def time(self, widths: Widths) -> float:
-        """In multiply-adds."""
-        varies, overheads = self._varies(widths), self._overheads
-        moved, staged = self._elements.copy(), self._elements.copy()
-        refreshes = np.zeros(len(moved), bool)  # A staged piece stays while only inner loops turn.
-        passes = 0.0
+    def time(self, slicing: Slicing, overheads: Overheads) -> float:
+        """That, and what it takes to start the chunks and move their data, in multiply-adds."""
+        widths, varies = slicing.widths, slicing.reached_by > 0
+        self.effort += len(widths) * (len(self.labels) + _ELEMENTS_PER_CALL)
+        moved, buffered = self.unsliced.elements.copy(), self.unsliced.elements.copy()
+        refills = np.zeros(len(moved), bool)  # A buffer stays while only inner loops advance.
+        chunks = 0.0
         for label in reversed(self._source.loops(widths)):
-            has, count = self._label(label).in_tensor, self._log_turns(label, widths)
+            has = self._places(label).in_tensor
+            count = log2(divide_up(self._sizes[label], widths[label]))
             moved += count * (varies[self._reader] & ~has)
-            staged += count * (refreshes & ~has)
+            buffered += count * (refills & ~has)
             run_bytes = float(widths[label]) * self._itemsize
             wasted = np.log2(1 + _WASTED_BYTES_PER_RUN / run_bytes) * (self._fastest == label)
-            moved += wasted * ~self._is_staged
-            staged += wasted
-            refreshes |= has
-            passes += count
-        steps = int(varies[self._first :].sum())
-        overhead = overheads.per_pass + overheads.per_step * steps
+            moved += wasted * ~self._is_buffered
+            buffered += wasted
+            refills |= has
+            chunks += count
+        overhead = overheads.per_chunk + overheads.per_step * int(varies[self._first :].sum())
         costs = [
-            self._work(widths, varies),
+            self._step_costs(slicing),
             moved + log2(MULTIPLY_ADDS_PER_ELEMENT),
             moved[self._first :] + log2(MULTIPLY_ADDS_PER_ELEMENT),  # Written as well as read.
-            staged[self._is_staged] + log2(overheads.per_staged_element),
-            np.array([passes + log2(overhead)]),
+            buffered[self._is_buffered] + log2(overheads.per_buffered_element),
+            np.array([chunks + log2(overhead)]),
         ]
-        return float(np.logaddexp2.reduce(np.concatenate(costs)))
+        return _total(np.concatenate(costs))
 
-    def _work(self, widths: Widths, varies: Flags) -> Floats:
-        """Each step's multiply-adds over all passes."""
-        repeats = np.zeros(len(self._terms))
-        for label in widths:
-            repeats += self._log_turns(label, widths) * ~self._label(label).in_step
-        work: Floats = self._terms + repeats * varies[self._first :]
-        return work
+    def _step_costs(self, slicing: Slicing) -> Floats:
+        costs: Floats = self._costs + slicing.repeats * (slicing.reached_by[self._first :] > 0)
+        return costs
 
-    def _oversize(self, memory: Memory, max_size: float) -> Floats:
-        is_intermediate = memory.nbytes > 0
-        is_intermediate[: self._first] = False
-        return np.where(is_intermediate, memory.elements - log2(max_size + 0.5), 0).clip(0)
-
-    def _free_labels(self, weights: Floats, widths: Widths) -> Labels:
-        found: list[list[int]] = []
-        for place in np.argsort(-weights, kind="stable"):
-            if weights[place] <= 0 or len(found) == _TENSORS_TRIED:
-                break
-            labels = [n for n in self._labels[place] if n not in widths]
-            if free := [label for label in labels if label not in self._source.whole]:
-                found.append(free)
-        return tuple(dict.fromkeys(label for labels in found for label in labels))
-
-    def _log_turns(self, label: int, widths: Widths) -> float:
-        return log2(turns(self._sizes[label], widths[label]))
-
-    def _varies(self, widths: Widths) -> Flags:
-        """Every estimate starts here, and makes a few passes for each label."""
-        self.effort += len(widths) * (len(self._labels) + _ELEMENTS_PER_CALL)
-        varies = np.full(len(self._labels), not widths)
-        for label in widths:
-            varies |= self._label(label).below
-        return varies
-
-    def _label(self, label: int) -> _Label:
+    def _places(self, label: int) -> _Places:
         if label not in self._known:
             holders = self._holders[label]
-            in_tensor, in_step, below = np.zeros((3, len(self._labels)), bool)
-            in_tensor[[place for place in holders if label in self._stored[place]]] = True
+            in_tensor, in_step = np.zeros((2, len(self.labels)), bool)
+            in_tensor[[n for n in holders if n >= self._first or label in self._stored[n]]] = True
             in_step[self._reader[holders]] = True
-            for place in holders:
-                while not below[place]:
-                    below[place], place = True, self._reader[place]
-            self._known[label] = _Label(in_tensor, in_step[self._first :], below)
+            before = np.cumsum(np.bincount(self._starts[holders] + 1, None, len(self.labels) + 1))
+            reaches = before[self._stops] > before[self._starts]
+            self._known[label] = _Places(in_tensor, ~in_step[self._first :], reaches)
         return self._known[label]
+
+
+def _total(logs: Floats) -> float:
+    largest = float(logs.max())
+    return largest + log2(np.exp2(np.maximum(logs - largest, -_LARGEST_LOG)).sum())

@@ -1,4 +1,4 @@
-"""Lower each part of a sliced problem, and add up the memory that they really need."""
+"""Lower the subtrees and the chunks of a sliced problem, and add up their real memory."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
@@ -12,15 +12,16 @@ from einfold.planner.passes.slices.split import (
     Sliceable,
     Widths,
     axes_of,
+    divide_up,
     packed,
-    part_of,
     restrict,
     sizes_within,
     split,
-    turns,
+    subproblem,
 )
 from einfold.planner.passes.target import Target
 
+MOST_RAGGED = 3  # Labels whose last chunk is narrower. Each doubles the number of schedules.
 _GPU_GRANULE_BYTES = 512  # CuPy's pool rounds every allocation up to this.
 _ADDRESS_BYTES = 8
 
@@ -35,30 +36,38 @@ class Slices(NamedTuple):
 
     source: Sliceable
     widths: Widths
-    """In the order of the loops."""
+    """They are in the order of the loops."""
     once: tuple[Schedule, ...]
     """The subtrees that no slice changes."""
-    passes: Mapping[tuple[int, ...], Schedule]
-    """By the extents of the `ragged` labels. The first has their full widths."""
+    chunks: Mapping[tuple[int, ...], Schedule]
+    """A schedule for each extent of the `ragged` labels. The first has their full widths."""
     ragged: Labels
-    """The labels whose last turn is narrower."""
+    """The labels whose last chunk is narrower."""
     result: Strides
     buffers: Mapping[int, Buffer]
-    """By tensor: the copied operands, a piece of each staged one, and the results of `once`."""
+    """By tensor: the copied operands, a chunk of each buffered one, and the results of `once`."""
     sums: tuple[Buffer, ...]
-    """A pass's result, then the running sums. With none, a pass writes the result in place."""
+    """A chunk's result, then the running sums. With none, a chunk writes the result in place."""
     peak_bytes: int
+    reported_terms: int = 0
+    """If its one chunk has checkpoints, these count up to this number."""
 
     @property
-    def full_pass(self) -> Schedule:
-        return next(iter(self.passes.values()))
+    def total(self) -> int:
+        """What its progress counts up to."""
+        sizes = self.source.problem.sizes
+        return self.reported_terms or prod([sizes[label] for label in self.widths])
+
+    @property
+    def full_chunk(self) -> Schedule:
+        return next(iter(self.chunks.values()))
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        """In the order in which they run, with the labels that they have in the whole problem."""
+        """The steps in the order in which they run, with their labels in the whole problem."""
         whole = {pairing.result: pairing for pairing in self.source.problem.pairings}
         steps = []
-        for step in (step for each in (*self.once, self.full_pass) for step in each.steps):
+        for step in (step for each in (*self.once, self.full_chunk) for step in each.steps):
             pairing = whole[step.pairing.result]
             fixed = (label for label in pairing.kept if self.widths.get(label) == 1)
             steps.append(step._replace(pairing=pairing, layout=(*fixed, *step.layout)))
@@ -75,61 +84,62 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     known = {tensor.number: tensor for tensor in problem.operands}
     buffers = {
         number: Buffer(stored_elements(known[number], widest), known[number].dtype)
-        for number in source.staged
+        for number in source.buffered
     }
     buffers |= {n: Buffer(stored_elements(known[n], sizes), known[n].dtype) for n in source.copied}
     subtrees, repeated = split(problem, widths)
     once = []
     for pairings in subtrees:
         once.append(
-            target.lower(part_of(problem, pairings, known)._replace(dtype=working, result=None))
+            target.lower(subproblem(problem, pairings, known)._replace(dtype=working, result=None))
         )
         root = pairings[-1]
         known[root.result] = Tensor(root.result, once[-1].result, working)
         buffers[root.result] = Buffer(_count(root.kept, sizes), working)
 
-    count = sum_buffers(source, widths)
+    addends = prod(
+        [divide_up(sizes[n], width) for n, width in widths.items() if n not in source.kept]
+    )
+    count = sum_buffers(source, addends)
     dtype = working if count > 1 else problem.dtype
     sums = (Buffer(_count(source.kept, widest), dtype),) * count
-    every = part_of(problem, repeated, known)._replace(dtype=dtype, result=result)
+    every = subproblem(problem, repeated, known)._replace(dtype=dtype, result=result)
     ragged = tuple(label for label, width in widths.items() if sizes[label] % width)
-    passes = {}
+    chunks = {}
     for extents in product(*((widths[n], sizes[n] % widths[n]) for n in ragged)):
         one = restrict(every, widths | dict(zip(ragged, extents)))
-        passes[extents] = target.lower(_in_buffers(one, source.staged, bool(sums)))
+        chunks[extents] = target.lower(_in_buffers(one, source.buffered, bool(sums)))
 
     held = [each.elements * each.dtype.itemsize for each in (*buffers.values(), *sums)]
-    workspaces = [schedule.peak_bytes for schedule in (*once, *passes.values())]
+    workspaces = [schedule.peak_bytes for schedule in (*once, *chunks.values())]
     if target.is_gpu:  # Each schedule's graph keeps a workspace, and a table of addresses after it.
         workspaces = [n + _ADDRESS_BYTES * (len(problem.operands) + 2) for n in workspaces]
-        peak = sum(turns(n, _GPU_GRANULE_BYTES) * _GPU_GRANULE_BYTES for n in held + workspaces)
+        peak = sum(divide_up(n, _GPU_GRANULE_BYTES) * _GPU_GRANULE_BYTES for n in held + workspaces)
     elif any(pairing.windowing for pairing in problem.pairings):
         peak = sum(held + workspaces)  # Each one's memory is kept for its next run.
-    else:  # They take turns in one workspace.
+    else:  # They use one workspace, one after another.
         peak = sum(held) + max(workspaces)
-    return Slices(source, widths, tuple(once), passes, ragged, result, buffers, sums, peak)
+    return Slices(source, widths, tuple(once), chunks, ragged, result, buffers, sums, peak)
 
 
 def terms_per_sum(problem: Problem) -> int:
     """A running sum takes this many terms and is then added to the next, so that rounding grows
-    with the logarithm of the number of passes. `numpy.sum` starts pairing at 128. A sum that is
+    with the logarithm of the number of chunks. `numpy.sum` starts pairing at 128. A sum that is
     kept as its logarithm has fewer digits to spare."""
     return 4 if problem.semiring.add == "logaddexp" else 256
 
 
-def sum_buffers(source: Sliceable, widths: Widths) -> int:
-    """How many buffers it takes to add up the passes and deliver the total."""
-    sizes, kept = source.problem.sizes, source.kept
-    terms = prod([turns(sizes[n], width) for n, width in widths.items() if n not in kept])
-    if terms == 1:
-        return int(source.stages_result)
+def sum_buffers(source: Sliceable, addends: int) -> int:
+    """How many buffers it takes to add up this many chunks and deliver the total."""
+    if addends == 1:
+        return int(source.buffers_result)
     if working_dtype(source.problem.dtype).kind not in "fc":
         return 2
-    return 1 + turns((terms - 1).bit_length(), terms_per_sum(source.problem).bit_length() - 1)
+    return 1 + divide_up((addends - 1).bit_length(), terms_per_sum(source.problem).bit_length() - 1)
 
 
 def _result_strides(source: Sliceable, widths: Widths) -> Strides:
-    """If there is a choice, each pass fills one stretch of memory."""
+    """The result's strides. If there is a choice, each chunk fills one stretch of memory."""
     strides = source.problem.result
     assert strides is not None
     if not source.is_layout_free:
@@ -138,12 +148,12 @@ def _result_strides(source: Sliceable, widths: Widths) -> Strides:
     return dense_strides(layout, source.problem.sizes)
 
 
-def _in_buffers(problem: Problem, staged: frozenset[int], has_sums: bool) -> Problem:
+def _in_buffers(problem: Problem, buffered: frozenset[int], has_sums: bool) -> Problem:
     assert problem.result is not None
     return problem._replace(
         operands=tuple(
             tensor._replace(strides=packed(tensor.strides, problem.sizes))
-            if tensor.number in staged
+            if tensor.number in buffered
             else tensor
             for tensor in problem.operands
         ),

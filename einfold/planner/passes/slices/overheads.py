@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 
 class Overheads(NamedTuple):
-    """In the multiply-adds that could be done meanwhile."""
+    """Times, in the multiply-adds that could be done meanwhile."""
 
-    per_pass: int
+    per_chunk: int
     per_step: int
-    per_staged_element: int
+    per_buffered_element: int
 
 
 # At 1e11 multiply-adds a second: 3 microseconds of Python, 0.1 to start a nest, and a nanosecond.

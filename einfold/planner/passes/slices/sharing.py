@@ -12,19 +12,19 @@ _MOST_REPEATED = log2(1.2)
 
 def widths_to_share(source: Sliceable) -> Widths:
     """Labels of the costliest step, for as long as they repeat little work. Each has its full
-    width, so that a worker runs its share in one pass."""
+    width, so that a worker runs its share in one chunk."""
     sizes = source.problem.sizes
     step = max(source.problem.pairings, key=lambda each: each.terms(sizes))
     if step.terms(sizes) < _LEAST_MULTIPLY_ADDS:
         return {}
-    estimator, chosen = Estimator(source, is_gpu=False), dict[int, int]()
-    most = estimator.multiply_adds({}) + _MOST_REPEATED
+    estimator = Estimator(source)
+    chosen, most = estimator.unsliced, estimator.cost(estimator.unsliced) + _MOST_REPEATED
     free = {*step.batch, *step.rows, *step.columns, *step.summed} - source.whole
-    while free and prod([sizes[label] for label in chosen]) < _SLICES_WANTED:
-        work = {label: estimator.multiply_adds({**chosen, label: 1}) for label in sorted(free)}
+    while free and prod([sizes[label] for label in chosen.widths]) < _SLICES_WANTED:
+        work = {label: estimator.cost(estimator.changed(chosen, label)) for label in sorted(free)}
         label = min(work, key=lambda n: (round(work[n], 2), n not in source.kept, -sizes[n]))
         if work[label] > most:
             break
-        chosen[label] = 1
+        chosen = estimator.changed(chosen, label)
         free.remove(label)
-    return {label: sizes[label] for label in chosen}
+    return {label: sizes[label] for label in chosen.widths}

@@ -1,47 +1,58 @@
-"""A problem split into what no slice changes and what one pass does.
-
-A slice fixes each sliced label at one index. A pass runs a box of neighbouring slices at once,
-which keeps matrix products from turning into products of vectors.
-"""
+"""A problem split into what no slice changes and what one chunk does."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from einfold.planner.bind import Labels
+from einfold.planner.bind import Labels, Network
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Problem, Strides, Tensor, dense_strides, layout_of
 from einfold.planner.pairing import Pairing
 
 Widths = Mapping[int, int]
-"""For each sliced label, how many of its indices a pass covers."""
+"""For each sliced label, how many of its indices a chunk covers."""
+
+
+class Limits(NamedTuple):
+    """What slicing must hold a problem to. None is no limit."""
+
+    nbytes: int | None = None
+    """The most working memory."""
+    max_size: int | None = None
+    """The most elements in an intermediate."""
 
 
 class Sliceable(NamedTuple):
     """A whole problem, and how its arrays reach the device."""
 
     problem: Problem
-    """Its result has strides."""
+    """Its result always has strides."""
     promoted: DType
     """What the operands are rounded to, which may be narrower than the dtype they are read in."""
-    staged: frozenset[int] = frozenset()
-    """Operands that are copied to a buffer piece by piece, to convert or to upload them."""
-    stages_result: bool = False
-    """Whether the result is copied from a buffer piece by piece, to round or to download it."""
+    buffered: frozenset[int] = frozenset()
+    """Operands that are copied to a buffer a chunk at a time, to convert or to upload them."""
+    buffers_result: bool = False
+    """Whether the result is copied from a buffer a chunk at a time, to round or to download it."""
     is_layout_free: bool = False
     """Whether the result's labels may be put in another order."""
     whole: frozenset[int] = frozenset()
     """Labels that must not be sliced."""
     copied: frozenset[int] = frozenset()
-    """Operands that would be staged, but are small enough to be copied whole, once."""
+    """Operands that would be buffered, but are small enough to be copied whole, once."""
 
     @property
     def kept(self) -> Labels:
         return self.problem.pairings[-1].kept
 
     def loops(self, sliced: Iterable[int]) -> list[int]:
-        """Outermost first. The result's labels lead, so that one sum is under way at a time."""
+        """The sliced labels, outermost first. The result's lead, to add up one sum at a time."""
         kept = self.kept
         return sorted(sliced, key=lambda label: (label not in kept, label))
+
+
+def unsliceable(network: Network) -> frozenset[int]:
+    """The labels that a slice cannot fix by an offset alone."""
+    in_windows = (label for window in network.windows for label in (window.axis, *window.labels))
+    return frozenset((*in_windows, *network.spread))
 
 
 def axes_of(strides: Strides) -> Labels:
@@ -58,8 +69,8 @@ def sizes_within(sizes: Sequence[int], extents: Widths) -> tuple[int, ...]:
     return tuple(extents.get(label, size) for label, size in enumerate(sizes))
 
 
-def turns(size: int, width: int) -> int:
-    """How many passes cover a label."""
+def divide_up(size: int, width: int) -> int:
+    """How many chunks of this width cover a label of this size."""
     return -(-size // width)
 
 
@@ -84,7 +95,9 @@ def split(
     return once, tuple(pairing for pairing in problem.pairings if pairing.result in varies)
 
 
-def part_of(problem: Problem, pairings: Sequence[Pairing], known: Mapping[int, Tensor]) -> Problem:
+def subproblem(
+    problem: Problem, pairings: Sequence[Pairing], known: Mapping[int, Tensor]
+) -> Problem:
     """Some of a problem's steps, which read those of the `known` tensors that they name."""
     made = {pairing.result for pairing in pairings}
     inputs = [known[n] for pairing in pairings for n in pairing.inputs if n not in made]

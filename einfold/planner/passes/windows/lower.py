@@ -50,9 +50,9 @@ def add_step(builder: Builder, problem: Problem, views: Sequence[View]) -> tuple
     else:
         kernel = _add_regions(builder, region, regions)
         if suspects and working.kind in "fc":
-            builder.commands.append(
-                Repair(region, tuple(view_of(region.inputs[at]) for at in suspects))
-            )
+            inputs = tuple(view_of(region.inputs[at]) for at in suspects)
+            builder.commands.append(Repair(region, inputs))
+            taps = most_taps(region)
     offset = builder.scratch.get(region.result.buffer)
     return Step(pairing, kernel, layout_of(strides), offset, taps), strides
 
