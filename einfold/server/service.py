@@ -34,9 +34,8 @@ from einfold.server.programs import ProgramSpec, describe_program
 from einfold.server.scheduler import Scheduler
 from einfold.server.settings import Settings, fit_to_machine
 from einfold.server.spec import plan_as_json
-from einfold.server.stages import is_worth_staging
 from einfold.server.tensors import ResidentTensor, ResidentTensors, TensorCache
-from einfold.server.work import JobWork, describe_work
+from einfold.server.work import JobWork, describe_work, may_report_progress
 
 
 @dataclass
@@ -173,7 +172,7 @@ class Service:
                 "", None, spec.options, operands, needed, False, describe_program(spec, cost)
             )
         else:
-            in_stages = is_worth_staging(spec, cost, self.scheduler.memory.capacity - needed)
+            in_stages = may_report_progress(spec, cost, self.scheduler.memory.capacity - needed)
             needed += cost.intermediate_bytes * in_stages
             work = describe_work(spec, cost.order, operands, needed, in_stages)
             work = work._replace(remote_bytes=remote_bytes)

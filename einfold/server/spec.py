@@ -16,7 +16,6 @@ from einfold.executor.devices import Device, is_cupy, move
 from einfold.options import Options
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
-from einfold.planner.order.paths import Path
 from einfold.planner.parse import Equation
 from einfold.planner.plan import SavedOrder, effort_of, saved_order
 from einfold.schemas.forms import HostArray, read_form
@@ -96,9 +95,7 @@ def device_for(backend: str) -> Device:
     return choose_backend(backend, None, np.dtype(float)).device if backend == "cuda" else None
 
 
-def contract(
-    spec: ContractionSpec, order: SavedOrder | Path, operands: Sequence[Array]
-) -> HostArray:
+def contract(spec: ContractionSpec, order: SavedOrder, operands: Sequence[Array]) -> HostArray:
     """Contract in the order of its cost. The operands may be on the host or the device."""
     device = device_for(spec.options.backend) if spec.options.executor is None else None
     options = spec.options._replace(optimize=order, order="C")._asdict()

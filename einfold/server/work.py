@@ -12,14 +12,14 @@ from einfold.options import read_options
 from einfold.planner.dtypes import read_dtype
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation
+from einfold.planner.passes.progress import most_bytes
 from einfold.planner.plan import SavedOrder
 from einfold.schemas.binary import Encoded, sole_header
 from einfold.schemas.forms import HostArray, dtype_name, form_of
 from einfold.schemas.programs import outputs_header
 from einfold.server import disk
 from einfold.server.programs import run_as_job
-from einfold.server.spec import ContractionSpec, contract
-from einfold.server.stages import contract_in_stages
+from einfold.server.spec import ContractionCost, ContractionSpec, contract
 
 _Report = Callable[[Any], None]
 """A function that takes the fraction of the work that is done."""
@@ -37,10 +37,18 @@ class JobWork(NamedTuple):
     """For each operand, the name of a file and the number of a tensor in it."""
     memory_bytes: int
     in_stages: bool
+    """Whether it has no slices, and `memory_bytes` allows for reporting its progress."""
     program: dict[str, Any] | None = None
     """The program to run, if any. Then `equation`, `dtype` and `in_stages` mean nothing."""
     remote_bytes: int = 0
     """Working memory that is not in `memory_bytes`, since a cluster is to provide it."""
+
+
+def may_report_progress(spec: ContractionSpec, cost: ContractionCost, spare_bytes: int) -> bool:
+    """Whether a job without slices can afford reports, for which intermediates are stored whole."""
+    if cost.slice_count > 1 or spec.options.memory_limit or spec.options.max_size:
+        return False
+    return cost.intermediate_bytes <= min(most_bytes(cost.peak_bytes), spare_bytes)
 
 
 def describe_work(
@@ -91,11 +99,9 @@ def _contract(
         equation, tuple(map(form_of, operands)), dtype, read_options(work.options)
     )
     order: Any = read_strategy(spec.options.optimize)
-    if work.in_stages:
-        return contract_in_stages(spec, order.path, operands, report)
-    if not order.slices:
+    if not order.slices and not work.in_stages:
         return contract(spec, order, operands)
-    with _connect(cluster) if cluster else nullcontext() as client:
+    with _connect(cluster) if cluster and order.slices else nullcontext() as client:
         options = spec.options._replace(
             executor=client, progress=lambda done, total: report(Fraction(done, total))
         )
