@@ -2,6 +2,17 @@ from functools import cache
 
 import pytest
 
+from einfold.native.deferred import Deferred
+
+
+def wait_for_machine_code(deferred):
+    deferred.wait()
+    return True
+
+
+# Otherwise a new machine would build each kernel twice. Tests in subprocesses cover that state.
+Deferred.request = wait_for_machine_code
+
 
 @cache
 def has_gpu():

@@ -27,6 +27,8 @@ class Compiled(Template):
     """Only the operands' strides and their device may differ between its calls. It keeps its own
     executables, so they live as long as it does."""
 
+    _direct = ()  # Its shapes are fixed.
+
     _constants: Mapping[int, Array] = {}
 
     def __init__(

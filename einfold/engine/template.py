@@ -4,8 +4,11 @@ from collections.abc import Hashable, Sequence
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from einfold.cache import MIB, Cache, on_release
 from einfold.engine.call import Call, call_of
+from einfold.engine.direct import direct_path
 from einfold.engine.executable import Executable
 from einfold.engine.ordering import Ordered, order_network
 from einfold.errors import EinfoldError, OutOfMemoryError
@@ -34,7 +37,10 @@ class Template:
     """It contracts operands of any shapes, strides and dtypes that fit its equation."""
 
     fast_paths: tuple[FastPath, ...] = ()
-    """Those of the latest executables. A caller may try them on anything before `contract`."""
+    """The one for direct calls, and those of the latest executables. A caller may try them on
+    anything before `contract`."""
+    _direct: tuple[FastPath, ...] | None = None
+    """It is made for the first NumPy operands, because it loads the CPU's runtime."""
     _home: Device = None
     _executables = _executables
 
@@ -48,6 +54,9 @@ class Template:
     def contract(self, arrays: Sequence[Array], out: Any = None) -> Any:
         """The result of plain NumPy or CuPy arrays, in `out` if that is given."""
         arrays = tuple(arrays)
+        if self._direct is None and type(arrays[0] if arrays else None) is np.ndarray:
+            direct = direct_path(self.equation, self.dtype, self.options)
+            self._direct = self.fast_paths = (direct,) if direct else ()
         for fast_path in self.fast_paths:
             if (result := fast_path(arrays, out)) is not None:
                 return result
@@ -78,7 +87,7 @@ class Template:
 
     def forget_fast_paths(self) -> None:
         """They keep their executables alive."""
-        self.fast_paths = ()
+        self.fast_paths = self._direct or ()
 
     def _build(self, call: Call) -> Executable:
         began = perf_counter()
@@ -91,6 +100,8 @@ class Template:
             return  # No global cache should keep a cluster or a callback alive.
         fast_path = executable.fast_path
         if fast_path is not None and fast_path not in self.fast_paths:
-            self.fast_paths = (fast_path, *self.fast_paths[: _FAST_PATHS_KEPT - 1])
+            direct = self._direct or ()
+            others = self.fast_paths[len(direct) :][: _FAST_PATHS_KEPT - 1]
+            self.fast_paths = (*direct, fast_path, *others)
         if not self._executables.get((self, call)):
             self._executables.put((self, call), executable, self.nbytes + executable.nbytes)

@@ -5,8 +5,7 @@ from math import prod
 import numpy as np
 
 from einfold.executor.backend import Array, ArrayForm, Backend
-
-BYTES_WORTH_RECYCLING = 2**17  # Switching allocators takes a third of a microsecond.
+from einfold.planner.cpu.machine import BYTES_WORTH_RECYCLING
 
 
 def allocate(backend: Backend, form: ArrayForm) -> Array:

@@ -13,12 +13,16 @@ _USABLE_SHARE = 0.8  # The rest is for gaps in the allocators, and for whatever 
 _LARGE_SHARE = 0.25  # Up to here, what is left has room for the same blocks once more.
 
 
+def least_budget(backend: Backend) -> int:
+    return min(_LEAST_BUDGET_BYTES, backend.capacity // 16)
+
+
 def budget(backend: Backend, needed: int, present: int = 0, coming: int = 0) -> int | None:
     """The bytes of working memory that the device can spare, or None if it has those `needed`.
 
     `present` counts arrays that may be on the device already, and `coming` those that are not.
     """
-    least = min(_LEAST_BUDGET_BYTES, backend.capacity // 16)
+    least = least_budget(backend)
     if needed <= least:
         return None
     free = _free_on_host() if backend.device is None else open_gpu(backend.device).free_bytes()

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from einfold.lazy import loading
+from einfold.native.deferred import Deferred
 from einfold.native.store import ObjectFile
 
 _Arguments = TypeVarTuple("_Arguments")
@@ -35,7 +36,7 @@ class compiled(Generic[*_Arguments, _Result]):
         result: _Result = self.machine_code(*arguments)
         if result is not NotImplemented:
             return result
-        if self.machine_code is _not_linked and self._module.link_if_built():
+        if self.machine_code is _not_linked and self._module.request():
             return self(*arguments)
         began = perf_counter()
         result = self.__wrapped__(*arguments)
@@ -44,25 +45,21 @@ class compiled(Generic[*_Arguments, _Result]):
 
     def wait(self) -> None:
         """Get the machine code now, ahead of work that would take the interpreter too long."""
-        if self.machine_code is _not_linked:
-            self._module.link(self._module.file.wait())
+        self._module.code.wait()
 
 
 class _Module:
     def __init__(self, name: str) -> None:
-        self.file = ObjectFile("einfold.native.compiler.build", (name,))
+        self.code = Deferred(ObjectFile("einfold.native.compiler.build", (name,)), self._link)
         self.functions: list[compiled[*tuple[Any, ...], Any]] = []
         self.interpreted_seconds = 0.0
 
-    def link_if_built(self) -> bool:
-        is_overdue = self.interpreted_seconds > _SECONDS_WORTH_A_BUILD
-        if code := self.file.wait() if is_overdue else self.file.stored():
-            self.link(code)
-        elif not self.interpreted_seconds:
-            self.file.build_in_background()
-        return code is not None
+    def request(self) -> bool:
+        if self.interpreted_seconds > _SECONDS_WORTH_A_BUILD:
+            self.code.wait()
+        return self.code.request()
 
-    def link(self, code: bytes) -> None:
+    def _link(self, code: bytes) -> None:
         with loading():
             from einfold.native.library import Library
 

@@ -69,25 +69,34 @@ class ObjectFile(NamedTuple):
                 code = self.stored() or self.build()
         return code or self.build()
 
-    def build_in_background(self) -> None:
-        """Start a process that builds it, unless one is at it. That process may outlive this
-        one, or a machine that only runs short scripts would never have the code."""
+    def build_in_background(self) -> bool:
+        """Start a process that builds it, unless one is at it, and return whether one is now.
+        That may outlive this one, so that a machine that only runs short scripts gets the code."""
         if getattr(sys, "frozen", False) or "python" not in Path(sys.executable or "").name:
-            return  # The executable is some application, which must not be started again.
-        with loading(), suppress(OSError), self._lock() as lock:
-            import subprocess
+            return False  # The executable is some application, which must not be started again.
+        command = [sys.executable, "-P", "-c", _IN_BACKGROUND, self.builder, *self.arguments]
+        try:
+            with loading(), self._lock() as lock:
+                import subprocess
 
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            command = [sys.executable, "-P", "-c", _IN_BACKGROUND, self.builder, *self.arguments]
-            subprocess.run(
-                ["/bin/sh", "-c", '"$@" &', "sh", *command],  # So that it is no child to wait for.
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [_ROOT, *sys.path]))},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[lock.fileno()],
-                start_new_session=True,
-            )
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                subprocess.run(
+                    ["/bin/sh", "-c", '"$@" &', "sh", *command],  # It is no child to wait for.
+                    env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [_ROOT, *sys.path]))},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[lock.fileno()],
+                    start_new_session=True,
+                )
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return True
+
+    def wait_for_builder(self) -> None:
+        with suppress(OSError), self._lock() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would not do if a fork has copied the file.
 
     def __str__(self) -> str:
         return "-".join([self.builder.split(".")[-2], *self.arguments])

@@ -1,7 +1,7 @@
 """Bind: an equation meets shapes and dtypes. Every shape error is raised here."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from einfold.errors import DTypeError, OptionError, ShapeError
 from einfold.options import DEFAULTS, Options
@@ -11,6 +11,7 @@ from einfold.planner.parse import Equation, Term, spell
 from einfold.planner.semiring import SEMIRINGS, SUM_PRODUCT, Semiring
 from einfold.planner.windows import Window, WindowAxis, clamped, complete_sizes
 
+Name = TypeVar("Name", bound=Hashable)
 Shape = tuple[int, ...]
 Labels = tuple[int, ...]
 """From here on a label is a number, counted in order of first appearance."""
@@ -100,28 +101,9 @@ def bind(
 ) -> Network:
     """Give every label a size, and the result a dtype."""
     require_count(equation, len(shapes))
-    numbers: dict[Hashable, int] = {}
-    sizes: list[int] = []
-    sized_by: list[int] = []  # The operand that gave each label its size.
-    operands = []
-    for position, (term, shape) in enumerate(zip(equation.terms, shapes)):
-        names = _name_axes(term, shape, position)
-        lengths = _label_lengths(names, shape, position)
-        for name, length in lengths.items():
-            label = numbers.setdefault(name, len(numbers))
-            if label == len(sizes):
-                sizes.append(length)
-                sized_by.append(position)
-            elif sizes[label] == 1:
-                sizes[label], sized_by[label] = length, position
-            elif length not in (1, sizes[label]):
-                raise ShapeError(
-                    f"{_describe(name)} has size {sizes[label]} in operand {sized_by[label]} "
-                    f"but size {length} in operand {position}"
-                )
-        axes = tuple(numbers[name] for name in names)
-        labels = tuple(numbers[name] for name, length in lengths.items() if length != 1)
-        operands.append(Operand(shape, dtypes[position], axes, labels))
+    terms = [_name_axes(term, shapes[at], at) for at, term in enumerate(equation.terms)]
+    numbers, sizes, axes, labels = size_labels(terms, shapes)
+    operands = list(map(Operand, shapes, dtypes, axes, labels))
     ellipsis_rank = sum(isinstance(name, EllipsisAxis) for name in numbers)
     written = _name_windows(_expand(equation.output, ellipsis_rank), None)
     has_windows = any(isinstance(name, WindowAxis) for name in numbers)
@@ -152,6 +134,41 @@ def bind(
     )
     _require_arithmetic(network, options)
     return network
+
+
+def size_labels(
+    terms: Sequence[Sequence[Name]], shapes: Sequence[Shape]
+) -> tuple[dict[Name, int], list[int], list[Labels], list[Labels]]:
+    """From a name for each axis to each name's label, each label's size, and each operand's `axes`
+    and `labels`. A size of 1 gives way to another operand's."""
+    numbers: dict[Name, int] = {}
+    sizes: list[int] = []
+    sized_by: list[int] = []  # The operand that gave each label its size.
+    axes: list[Labels] = []
+    labels: list[Labels] = []
+    for position, (term, shape) in enumerate(zip(terms, shapes)):
+        lengths: dict[int, int] = {}
+        for name, length in zip(term, shape):
+            label = numbers[name] = numbers.get(name, len(sizes))
+            if label == len(sizes):
+                sizes.append(1)
+                sized_by.append(position)
+            if lengths.get(label, length) != length:
+                raise ShapeError(
+                    f"{_describe(name)} takes a diagonal of operand {position}, "
+                    f"whose axes have sizes {lengths[label]} and {length}"
+                )
+            lengths[label] = length
+            if sizes[label] == 1:
+                sizes[label], sized_by[label] = length, position
+            elif length not in (1, sizes[label]):
+                raise ShapeError(
+                    f"{_describe(name)} has size {sizes[label]} in operand {sized_by[label]} "
+                    f"but size {length} in operand {position}"
+                )
+        axes.append(tuple([numbers[name] for name in term]))
+        labels.append(tuple([label for label, length in lengths.items() if length != 1]))
+    return numbers, sizes, axes, labels
 
 
 def _windows(
@@ -232,17 +249,6 @@ def _expand(term: Term, ellipsis_rank: int) -> Term:
         return term
     at = term.index(...)
     return (*term[:at], *map(EllipsisAxis, range(ellipsis_rank, 0, -1)), *term[at + 1 :])
-
-
-def _label_lengths(names: Term, shape: Shape, position: int) -> dict[Hashable, int]:
-    lengths: dict[Hashable, int] = {}
-    for name, length in zip(names, shape):
-        if lengths.setdefault(name, length) != length:
-            raise ShapeError(
-                f"{_describe(name)} takes a diagonal of operand {position}, "
-                f"whose axes have sizes {lengths[name]} and {length}"
-            )
-    return lengths
 
 
 def _describe(name: Hashable) -> str:

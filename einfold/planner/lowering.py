@@ -75,7 +75,8 @@ def label_strides(axes: Labels, shape: Sequence[int], strides: Iterable[int]) ->
 
 def dense_strides(layout: Sequence[int], sizes: Sizes) -> dict[int, int]:
     """The strides of a tensor without gaps, from its labels, slowest first."""
-    strides, stride = {}, 1
+    strides: dict[int, int] = {}
+    stride = 1
     for label in reversed(layout):
         strides[label] = stride
         stride *= sizes[label]
@@ -84,8 +85,8 @@ def dense_strides(layout: Sequence[int], sizes: Sizes) -> dict[int, int]:
 
 def contiguous_strides(shape: Shape, order: str = "C") -> list[int]:
     """Strides in elements, in Fortran's order for `"F"` and otherwise in C's."""
-    axes = range(len(shape))
-    strides = dense_strides(axes[::-1] if order == "F" else axes, shape)
+    axes = list(range(len(shape)))
+    strides = dense_strides(list(reversed(axes)) if order == "F" else axes, shape)
     return [strides[axis] for axis in axes]
 
 

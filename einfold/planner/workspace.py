@@ -1,6 +1,6 @@
 """Places for intermediates in one block of memory, fixed before the run."""
 
-from bisect import insort
+from einfold.planner.arithmetic import round_up
 
 
 class Workspace:
@@ -10,20 +10,25 @@ class Workspace:
         self.size = 0
         """The bytes needed to hold everything reserved so far."""
         self._alignment = alignment
-        self._taken: list[tuple[int, int]] = []  # Start and end, sorted.
+        self._starts: list[int] = []  # In rising order.
+        self._ends: list[int] = []
 
     def reserve(self, nbytes: int) -> int:
         """The offset of the lowest gap that holds `nbytes`."""
-        nbytes = -(-max(nbytes, 1) // self._alignment) * self._alignment
-        offset = 0
-        for start, end in self._taken:
+        nbytes = round_up(max(nbytes, 1), self._alignment)
+        offset = position = 0
+        for start, end in zip(self._starts, self._ends):
             if start - offset >= nbytes:
                 break
-            offset = end
-        insort(self._taken, (offset, offset + nbytes))
+            offset, position = end, position + 1
+        self._starts.insert(position, offset)
+        self._ends.insert(position, offset + nbytes)
         self.size = max(self.size, offset + nbytes)
         return offset
 
     def release(self, offset: int) -> None:
-        """Give back what `reserve` placed at `offset`."""
-        self._taken = [span for span in self._taken if span[0] != offset]
+        """Give back what `reserve` placed at `offset`, unless that has been done."""
+        if offset in self._starts:
+            position = self._starts.index(offset)
+            self._starts.pop(position)
+            self._ends.pop(position)

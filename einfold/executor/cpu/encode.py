@@ -1,191 +1,244 @@
-"""A program as one array of words, in the records that the kernels read."""
+"""A lowered problem as a program: one list of words, in the records that the kernels read."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain, product
-from struct import pack
+from collections.abc import Sequence
 
-import numpy as np
-
-from einfold.executor.cpu import records
-from einfold.executor.cpu.records import WORD, size_of
+from einfold.executor.cpu.numbering import pack_number, tile_number
+from einfold.executor.cpu.records import (
+    BLOCK_BYTES,
+    ENTRY_BYTES,
+    HEADER_BYTES,
+    LOOP_BYTES,
+    PROGRAM_SLOT,
+    RESULT_SLOT,
+    STORE,
+    STREAM,
+    WORKSPACE_SLOT,
+    Address,
+    BlockCalls,
+    EncodedNest,
+    Footprint,
+    Header,
+    Loop,
+    PackCall,
+    TileCall,
+)
 from einfold.executor.cpu.tables import BlockTables, Table
 from einfold.executor.cpu.tasks import cut_into_tasks
+from einfold.native.words import WORD
 from einfold.planner.cpu.costs import cover
-from einfold.planner.cpu.machine import CACHE_LINE, CYCLES_WORTH_THE_GIL, pack_name, tile_name
+from einfold.planner.cpu.lower import Lowered
+from einfold.planner.cpu.machine import CACHE_LINE, CYCLES_WORTH_THE_GIL
 from einfold.planner.cpu.nest import (
+    BATCH,
+    COLUMNS,
+    LEFT,
     RESULT,
-    TENSORS,
-    Axis,
+    RIGHT,
+    ROWS,
+    SUMMED,
     Groups,
     Nest,
     Place,
-    Program,
     Tiling,
+    iterations,
+    packed_groups,
 )
-from einfold.planner.dtypes import DType
-
-Addresses = Callable[[DType, str], int]
+from einfold.planner.cpu.problem import CpuProblem
 
 
-class Words:
-    """A growing array of words. Equal tables are stored once."""
-
-    def __init__(self, head: type) -> None:
-        self._bytes = bytearray(size_of(head))
-        self._known: dict[bytes, int] = {}
-
-    def add_bytes(self, data: bytes) -> tuple[int, int]:
-        """Where the data starts and ends."""
-        start = self._known.setdefault(data, len(self._bytes))
-        if start == len(self._bytes):
-            self._bytes += data
-        return start, start + len(data)
-
-    def add(self, rows: Iterable[Iterable[int]]) -> tuple[int, int]:
-        words = list(chain.from_iterable(rows))
-        return self.add_bytes(pack(f"{len(words)}q", *words))
-
-    def finish(self, head: tuple[int, ...]) -> Table:
-        self._bytes[: WORD * len(head)] = pack(f"{len(head)}q", *head)
-        return np.frombuffer(self._bytes, np.int64)
-
-
-def encode(program: Program, dtype: DType, operands: int, address: Addresses) -> Table:
-    """`address` gives a kernel's address from its dtype and name."""
-    return _Encoder(program, dtype, operands, address).words()
+def encode(problem: CpuProblem, lowered: Lowered, kernels: int) -> list[int]:
+    """`kernels` is the address of the table of kernels."""
+    return _Encoder(problem, lowered).program(kernels)
 
 
 class _Encoder:
-    def __init__(self, program: Program, dtype: DType, operands: int, address: Addresses) -> None:
-        self._program, self._dtype = program, dtype
-        self._operands, self._address = operands, address
-        self._words = Words(records.Program)
+    def __init__(self, problem: CpuProblem, lowered: Lowered) -> None:
+        self._machine, self._operands = problem.machine, len(problem.operands)
+        self._lowered = lowered
+        self._words = [0] * (HEADER_BYTES // WORD)
+        self._start_by_checksum: dict[int, int] = {}
+        self._used: list[int] = []
 
-    def words(self) -> Table:
-        program = self._program
-        nests = [self._nest(nest) for stage in program.stages for nest in stage.nests]
-        tasks = cut_into_tasks(program, self._words.add(nests)[0])
-        cycles = sum(stage.cycles for stage in program.stages)
-        head = records.Program(
-            tasks=self._words.add(tasks)[0],
+    def program(self, kernels: int) -> list[int]:
+        lowered, cycles = self._lowered, 0.0
+        nests: Table = []
+        for stage in lowered.stages:
+            cycles += stage.cycles
+            for nest in stage.nests:
+                nests.extend(self._nest(nest))
+                for place in nest.places:
+                    nests.extend(self._address(place))
+        tasks = cut_into_tasks(lowered, self._append(nests)[0])
+        first_task = len(self._words) * WORD
+        for task in tasks:
+            self._append(task)
+        used, used_end = self._append(self._used)
+        header: Sequence[int] = Header(
+            tasks=first_task,
             task_count=len(tasks),
-            workers=program.workers,
+            workers=lowered.workers,
             releases_gil=cycles > CYCLES_WORTH_THE_GIL,
             operands=self._operands,
-            workspace_bytes=program.workspace_bytes,
-            private_offset=program.shared_bytes,
-            private_bytes=program.private_bytes,
+            workspace_bytes=lowered.workspace_bytes,
+            private_offset=lowered.shared_bytes,
+            private_bytes=lowered.private_bytes,
+            kernels=kernels,
+            used=used,
+            used_end=used_end,
         )
-        return self._words.finish(head)
+        for position, word in enumerate(header):
+            self._words[position] = word
+        return self._words
 
-    def _nest(self, nest: Nest) -> tuple[int, ...]:
-        tiling, itemsize = nest.tiling, self._dtype.itemsize
-        axes = (*nest.pieces, *tiling.kept_loops, *tiling.summed_loops)
-        ragged = [axis for axis in axes if axis.size % axis.extent]
-        edges = {axis: size_of(records.Block) << at for at, axis in enumerate(ragged)}
-        loops = [
-            (
-                axis.turns,
-                *(
-                    n * axis.extent * dtype.itemsize
-                    for n, dtype in zip(axis.strides, tiling.stored)
-                ),
-                edges.get(axis, 0),
-            )
-            for axis in axes
-        ]
-        blocks = [
-            self._block(
-                tiling, _shortened(tiling.groups, [a for a, s in zip(ragged, reversed(short)) if s])
-            )
-            for short in product((False, True), repeat=len(ragged))
-        ]
-        pieces, loops_end = self._words.add(loops)
-        kept = pieces + size_of(records.Loop) * len(nest.pieces)
-        head = records.Nest(
-            self._words.add(blocks)[0],
-            pieces,
-            kept,
-            kept + size_of(records.Loop) * len(tiling.kept_loops),
-            loops_end,
-            tiling.kept_turns,
-            tiling.summed_turns,
-            tiling.splits,
-            nest.split_stride * itemsize,
-            records.STREAM if tiling.streams else records.STORE,
-            tiling.chunk,
-            *nest.buffers,
+    def _nest(self, nest: Nest) -> EncodedNest:
+        tiling = nest.tiling
+        ragged: list[int] = []  # The labels whose last block is shorter.
+        loops: Table = []
+        for axis in (*nest.pieces, *tiling.kept_loops, *tiling.summed_loops):
+            left, right, result = [
+                a * b * axis.extent for a, b in zip(axis.strides, tiling.itemsizes)
+            ]
+            edge = BLOCK_BYTES << len(ragged) if axis.size % axis.extent else 0
+            loops.extend(Loop(axis.iterations, left, right, result, edge))
+            if edge:
+                ragged.append(axis.label)
+        only_sums = any(place.home == "ones" for place in nest.places)
+        blocks: Table = []
+        for edges in range(1 << len(ragged)):
+            short = [label for at, label in enumerate(ragged) if edges >> at & 1]
+            blocks.extend(self._block(tiling, _shortened(tiling.groups, short), only_sums))
+        pieces, loops_end = self._append(loops)
+        kept = pieces + LOOP_BYTES * len(nest.pieces)
+        return EncodedNest(
+            blocks=self._append(blocks)[0],
+            pieces=pieces,
+            kept=kept,
+            summed=kept + LOOP_BYTES * len(tiling.kept_loops),
+            loops_end=loops_end,
+            kept_iterations=iterations(tiling.kept_loops),
+            summed_iterations=iterations(tiling.summed_loops),
+            splits=tiling.splits,
+            split_stride=nest.split_stride * self._machine.itemsize,
+            first_write=STREAM if tiling.streams else STORE,
+            chunk=tiling.chunk,
+            packed_left=nest.buffers[LEFT],
+            packed_right=nest.buffers[RIGHT],
+            packed_result=nest.buffers[RESULT],
         )
-        return (*head, *chain.from_iterable(map(self._place, nest.places)))
 
-    def _place(self, place: Place) -> records.Place:
-        program, workspace = self._program, self._operands + records.WORKSPACE_SLOT
+    def _address(self, place: Place) -> Address:
+        lowered, extra = self._lowered, self._operands
+        if place.home == "operand":
+            return Address(place.operand, place.offset, 0)
         if place.home == "ones":
-            one = program.machine.isa.semiring.one
-            ones = np.full(CACHE_LINE // self._dtype.itemsize, one, self._dtype).tobytes()
-            return records.Place(
-                self._operands + records.PROGRAM_SLOT, self._words.add_bytes(ones)[0], 0
-            )
+            ones, _ = self._share([self._machine.one] * (CACHE_LINE // WORD))
+            return Address(extra + PROGRAM_SLOT, ones, 0)
         if place.home == "private":
-            return records.Place(
-                workspace, program.shared_bytes + place.offset, program.private_bytes
+            offset = lowered.shared_bytes + place.offset
+            return Address(extra + WORKSPACE_SLOT, offset, lowered.private_bytes)
+        slot = RESULT_SLOT if place.home == "result" else WORKSPACE_SLOT
+        return Address(extra + slot, place.offset, 0)
+
+    def _block(self, tiling: Tiling, groups: Groups, only_sums: bool) -> BlockCalls:
+        tables = BlockTables(tiling, groups, self._machine)
+        batch, batch_end = self._share(tables.for_tiles(BATCH))
+        rows, rows_end = self._share(tables.for_tiles(ROWS))
+        columns, columns_end = self._share(tables.for_tiles(COLUMNS))
+        summed, summed_end = self._share(tables.for_tiles(SUMMED))
+        height, width = (rows_end - rows) // ENTRY_BYTES, (columns_end - columns) // ENTRY_BYTES
+        calls, tiles = len(self._words) * WORD, 0
+        for patch in cover(tiling.kind, self._machine, tiling.tile, height, width):
+            top, left = rows + patch.row * ENTRY_BYTES, columns + patch.column * ENTRY_BYTES
+            bottom = top + patch.down * patch.height * ENTRY_BYTES
+            right = left + patch.across * patch.width * ENTRY_BYTES
+            tiles += patch.down * patch.across
+            kernel = self._use(tile_number(tiling.kind, patch.height, patch.width))
+            self._append(
+                TileCall(
+                    kernel,
+                    only_sums,
+                    batch,
+                    batch_end,
+                    top,
+                    bottom,
+                    left,
+                    right,
+                    summed,
+                    summed_end,
+                )
             )
-        slots = {"operand": place.operand, "result": self._operands + records.RESULT_SLOT}
-        return records.Place(slots.get(place.home, workspace), place.offset, 0)
-
-    def _block(self, tiling: Tiling, groups: Groups) -> records.Block:
-        isa = self._program.machine.isa
-        tables = BlockTables(tiling, groups, self._dtype, isa.lanes(self._dtype))
-        batch, rows, columns, summed = (self._add(tables.for_tiles(group)) for group in range(4))
-        entry = size_of(records.Entry)
-        counts = ((end - start) // entry for start, end in (rows, columns))
-        calls, tiles = [], 0
-        for shape, row, column, down, across in cover(
-            tiling.kind, isa, self._dtype, tiling.tile, *counts
-        ):
-            top, left = rows[0] + row * entry, columns[0] + column * entry
-            bottom, right = top + down * shape[0] * entry, left + across * shape[1] * entry
-            tiles += down * across
-            function = self._address(self._dtype, tile_name(tiling.kind, *shape))
-            calls.append(records.TileCall(function, *batch, top, bottom, left, right, *summed))
-
-        left, right, result = (self._pack(tables, tiling, tensor) for tensor in TENSORS)
-        footprints = (self._footprint(tables, n) if n in tiling.fetched else 0 for n in TENSORS)
-        tiles *= (batch[1] - batch[0]) // entry
-        return records.Block(left, right, result, *self._words.add(calls), tiles, *footprints)
+        calls_end = len(self._words) * WORD
+        return BlockCalls(
+            pack_left=self._pack(tables, tiling, LEFT),
+            pack_right=self._pack(tables, tiling, RIGHT),
+            unpack_result=self._pack(tables, tiling, RESULT),
+            calls=calls,
+            calls_end=calls_end,
+            tiles=tiles * ((batch_end - batch) // ENTRY_BYTES),
+            left_footprint=self._footprint(tables, tiling, LEFT),
+            right_footprint=self._footprint(tables, tiling, RIGHT),
+            result_footprint=self._footprint(tables, tiling, RESULT),
+        )
 
     def _pack(self, tables: BlockTables, tiling: Tiling, tensor: int) -> int:
-        how = tiling.packs[tensor]
-        if how is None:
+        """Blocks that pack a tensor alike share the call, so the loops know not to repeat it."""
+        pack = tiling.packs[tensor]
+        if pack is None:
             return 0
-        vectors, inner, outer, inner_stride = tables.for_pack(tensor, how)
-        call = records.PackCall(
-            self._address(tiling.stored[tensor], pack_name(how.method, inward=tensor != RESULT)),
-            *self._add(vectors),
-            vectors.shape[1] * WORD,
-            *self._add(inner),
-            *self._add(outer),
-            inner_stride,
+        _, first, second = packed_groups(tiling.kind, tensor)
+        table, row_words = tables.vectors_for_pack(tensor, pack.method)
+        vectors, vectors_end = self._share(table)
+        inner, inner_end = self._share(tables.lines_for_pack(tensor, pack.inner, pack))
+        other = first + second - pack.inner
+        outer, outer_end = self._share(tables.lines_for_pack(tensor, other, pack))
+        converts = tiling.itemsizes[tensor] != self._machine.itemsize
+        call = PackCall(
+            self._use(pack_number(pack.method, tensor != RESULT, converts)),
+            vectors,
+            vectors_end,
+            row_words * WORD,
+            inner,
+            inner_end,
+            outer,
+            outer_end,
+            tables.packed_stride(tensor, pack.inner),
         )
-        return self._words.add([call])[0]
+        return self._share(call)[0]
 
-    def _footprint(self, tables: BlockTables, tensor: int) -> int:
+    def _footprint(self, tables: BlockTables, tiling: Tiling, tensor: int) -> int:
+        if tensor not in tiling.fetched:
+            return 0
         runs, run_bytes = tables.footprint(tensor)
+        start, end = self._share(runs)
         lines = len(runs) * (run_bytes // CACHE_LINE + 1)
-        return self._words.add([records.Footprint(*self._add(runs), run_bytes, lines)])[0]
+        return self._share(Footprint(start, end, run_bytes, lines))[0]
 
-    def _add(self, table: Table) -> tuple[int, int]:
-        return self._words.add_bytes(table.tobytes())
+    def _use(self, kernel: int) -> int:
+        if kernel not in self._used:
+            self._used.append(kernel)
+        return kernel
+
+    def _append(self, table: Sequence[int]) -> tuple[int, int]:
+        """Where a table starts and ends."""
+        start = len(self._words)
+        self._words.extend(table)
+        return start * WORD, len(self._words) * WORD
+
+    def _share(self, table: Sequence[int]) -> tuple[int, int]:
+        """`_append`, unless an equal table is there already."""
+        checksum = len(table) + 1021 * sum(word & 0xFFFFFFFF for word in table)
+        start = self._start_by_checksum.get(checksum, 0)
+        if start and self._words[start : start + len(table)] == list(table):
+            return start * WORD, (start + len(table)) * WORD
+        self._start_by_checksum[checksum] = len(self._words)
+        return self._append(table)
 
 
-def _shortened(groups: Groups, axes: list[Axis]) -> Groups:
-    """The groups as they are in the last turn of these axes."""
-    return tuple(
-        tuple(
-            [
-                axis._replace(extent=axis.size % axis.extent) if axis in axes else axis
-                for axis in group
-            ]
-        )
+def _shortened(groups: Groups, labels: Sequence[int]) -> Groups:
+    """The groups as they are in the last iteration along these labels."""
+    if not labels:
+        return groups
+    return [
+        [a._replace(extent=a.size % a.extent) if a.label in labels else a for a in group]
         for group in groups
-    )
+    ]

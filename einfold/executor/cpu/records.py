@@ -5,12 +5,16 @@ program. A table is given by its start and its end. The encoder fills the fields
 and a kernel gets the same records filled with the values that it loaded.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from einfold.planner.cpu.machine import MOST_ROWS
+from einfold.native.words import WORD
 
-Field: TypeAlias = Any
-WORD = 8
+if TYPE_CHECKING:
+    Field: TypeAlias = Any
+else:
+    Field = int
+PLAN_SLOT_BITS = 14
+"""The table of plans has 2 to this power slots."""
 DOT_WAYS = 4
 """Small dot tiles keep this many separate sums, so their table has a multiple of it."""
 
@@ -39,7 +43,10 @@ class Term(NamedTuple):
 class TileCall(NamedTuple):
     """Cover part of a block with tiles of one shape."""
 
-    function: Field
+    kernel: Field
+    """Its number in the program's table of kernels."""
+    only_sums: Field
+    """Whether one of the factors is the constant 1."""
     batch: Field
     batch_end: Field
     rows: Field
@@ -66,7 +73,7 @@ class Run(NamedTuple):
     count: Field
 
 
-class Window(NamedTuple):
+class Shuffle(NamedTuple):
     """A vector's width of a tensor, from which some lanes of a packed vector are picked."""
 
     tensor: Field
@@ -82,11 +89,11 @@ class Window(NamedTuple):
 class PackCall(NamedTuple):
     """Copy a block between a tensor and whole vectors."""
 
-    function: Field
+    kernel: Field
     vectors: Field
     vectors_end: Field
     vector_bytes: Field
-    """The size of a row of `vectors`, whose form depends on the function."""
+    """The size of a row of `vectors`, whose form depends on the kernel."""
     inner: Field
     inner_end: Field
     outer: Field
@@ -106,7 +113,7 @@ class Footprint(NamedTuple):
     """About how many cache lines that is."""
 
 
-class Block(NamedTuple):
+class BlockCalls(NamedTuple):
     """What runs at one position of a nest's loops. A pack that is not needed is 0."""
 
     pack_left: Field
@@ -130,10 +137,10 @@ class Loop(NamedTuple):
     right: Field
     result: Field
     edge: Field
-    """How far on, in its last turn, the `Block` for a shorter extent is. 0 if it divides evenly."""
+    """How far on the `BlockCalls` of its shorter last iteration is. 0 if it divides evenly."""
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     """An address: a slot's, plus `offset`, plus `per_worker` times the worker's number."""
 
     slot: Field
@@ -141,8 +148,8 @@ class Place(NamedTuple):
     per_worker: Field
 
 
-class Nest(NamedTuple):
-    """One step. The `Place`s of its left, right and result follow it."""
+class EncodedNest(NamedTuple):
+    """One step. The `Address`s of its left, right and result follow it."""
 
     blocks: Field
     pieces: Field
@@ -150,15 +157,15 @@ class Nest(NamedTuple):
     kept: Field
     summed: Field
     loops_end: Field
-    kept_turns: Field
-    summed_turns: Field
+    kept_iterations: Field
+    summed_iterations: Field
     splits: Field
-    """The summed turns are shared among this many partial results."""
+    """The summed iterations are shared among this many partial results."""
     split_stride: Field
     first_write: Field
-    """`STORE` or `STREAM`: how the first summed turn writes. The others `ADD`."""
+    """`STORE` or `STREAM`: how the first summed iteration writes. The others `ADD`."""
     chunk: Field
-    """This many kept turns go through one summed turn before any goes on to the next."""
+    """This many kept iterations go through one summed iteration before any goes on to the next."""
     packed_left: Field
     """Where the packed copy is, in the worker's own memory."""
     packed_right: Field
@@ -166,20 +173,20 @@ class Nest(NamedTuple):
 
 
 class Task(NamedTuple):
-    """What one worker takes at a time: for some pieces, some turns of some nests."""
+    """What one worker takes at a time: for some pieces, some iterations of some nests."""
 
     nests: Field
     nests_end: Field
     piece: Field
     piece_end: Field
-    turn: Field
-    turn_end: Field
-    """Counting kept turns, for one split after another. It may lie past the last."""
+    iteration: Field
+    iteration_end: Field
+    """Counting kept iterations, for one split after another. It may lie past the last."""
     stage_end: Field
     """The number of the first task that must wait for this one."""
 
 
-class Program(NamedTuple):
+class Header(NamedTuple):
     """The head of an encoded schedule."""
 
     tasks: Field
@@ -192,92 +199,42 @@ class Program(NamedTuple):
     private_offset: Field
     """Where the workers' own memory starts in the workspace."""
     private_bytes: Field
+    kernels: Field
+    """The address of a table that has each kernel's address."""
+    used: Field
+    """A table of the numbers of the kernels that it calls."""
+    used_end: Field
 
 
 # The slots that follow the operands'.
 RESULT_SLOT, WORKSPACE_SLOT, PROGRAM_SLOT, EXTRA_SLOTS = range(4)
 
 
-class Form(NamedTuple):
-    """What an array must look like. `axes` points to its shape and then its strides."""
+class Delivery(NamedTuple):
+    """How a call's result is made. It follows the program, if there is one, in a plan.
 
-    dtype: Field
+    After it come the result's shape and its strides, a `Span` for each operand and for the
+    result, and last the size of all this in bytes.
+    """
+
     rank: Field
-    axes: Field
+    is_view: Field
+    """Whether the result is the first operand's memory, and there is no program."""
+
+
+class Span(NamedTuple):
+    """Where an array's bytes start and end, from its address."""
+
     start: Field
-    """Where its lowest byte is, from its address."""
     end: Field
 
 
-class Signature(NamedTuple):
-    """The head of a shortcut. `forms` has one for each operand of a call, then the result's."""
-
-    program: Field
-    """An address."""
-    variables: Field
-    forms: Field
-    constants: Field
-    """The addresses of the program's remaining operands."""
-    allocator: Field
-    """The address of a NumPy memory handler for the result, or 0 for the usual one."""
-
-
-class Pair(NamedTuple):
-    """The head of a draft: an equation of two operands, for any shapes."""
-
-    first_rank: Field
-    second_rank: Field
-    result_rank: Field
-    batch: Field
-    """Four tables of `Label`s, each of which ends where the next starts."""
-    first: Field
-    """The labels that only the first operand and the result have."""
-    second: Field
-    summed: Field
-    end: Field
-    kits: Field
-    """The address of a `Kit` for each of the light dtypes."""
-    allocator: Field
-
-
-class Label(NamedTuple):
-    """The axis that has a label in each tensor, or -1."""
-
-    first: Field
-    second: Field
-    result: Field
-
-
-class Kit(NamedTuple):
-    """One dtype's kernels and figures. Its fields are addresses, and all 0 until it is loaded."""
-
-    dtype: Field
-    itemsize: Field
-    parts: Field
-    lanes: Field
-    packed_bytes: Field
-    """How much of the right operand is packed at a time."""
-    copy: Field
-    transpose: Field
-    gather: Field
-    scalar_tiles: Field
-    """A `Tiles` record."""
-    outer_tiles: Field
-
-
-class Tiles(NamedTuple):
-    """A table follows, with a row of `TILES_ROW` words for each width from 1 on: the height of
-    the tallest tile, and then the function of each height from 1 on."""
-
-    widest: Field
-
-
-TILES_ROW = 1 + MOST_ROWS
-
-
-def size_of(record: Any) -> int:
+def bytes_of(record: Any) -> int:
     """The bytes that one record of this class takes."""
     return WORD * len(record._fields)
 
 
-NEST_BYTES = size_of(Nest) + 3 * size_of(Place)
+NEST_BYTES = bytes_of(EncodedNest) + 3 * bytes_of(Address)
+HEADER_BYTES, BLOCK_BYTES, LOOP_BYTES, ENTRY_BYTES = map(
+    bytes_of, (Header, BlockCalls, Loop, Entry)
+)

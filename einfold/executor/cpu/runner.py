@@ -1,26 +1,26 @@
 """A schedule bound to machine code."""
 
 from collections.abc import Sequence
-from functools import partial
 
-from einfold.executor.allocation import BYTES_WORTH_RECYCLING
 from einfold.executor.backend import Array, ArrayForm, FastPath
-from einfold.executor.cpu import loader, records
-from einfold.executor.cpu.encode import Words, encode
-from einfold.planner.dtypes import working_dtype
-from einfold.planner.lowering import Schedule
+from einfold.executor.cpu.internals import dtype_code
+from einfold.executor.cpu.loader import kernel_table, runtime
+from einfold.executor.cpu.numbering import Family
+from einfold.executor.cpu.planning import program_of
+from einfold.executor.cpu.plans import Layout, add_delivery, write_signature
+from einfold.native.words import to_bytes
+from einfold.planner.cpu.problem import CpuProblem
 
 
 class CpuRunner:
     """Runs a whole schedule in one compiled call."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        problem, program = schedule.problem, schedule.code
-        self._runtime = loader.runtime()
-        address = partial(loader.kernel_address, program.machine.isa)
-        self._words = encode(program, working_dtype(problem.dtype), len(problem.operands), address)
-        self.nbytes = self._words.nbytes
-        self._run = self._runtime.bind("run", self._words)
+    def __init__(self, problem: CpuProblem, family: Family) -> None:
+        kernels = kernel_table(family)
+        self._program = program_of(problem, kernels.address)
+        kernels.load_for(self._program)
+        self.nbytes = 2 * len(self._program)  # A fast path has a copy.
+        self._run = runtime().built_in("run", self._program)
 
     def run(self, operands: Sequence[Array], result: Array) -> None:
         self._run(tuple(operands), result)
@@ -32,21 +32,8 @@ class CpuRunner:
         result: ArrayForm,
         is_out: bool,
     ) -> FastPath:
-        entry, forms = "fast_path_into" if is_out else "fast_path", (*operands, result)
-        words, encoded = Words(records.Signature), []
-        for shape, strides, dtype in forms:
-            reaches = [(length - 1) * stride for length, stride in zip(shape, strides)]
-            start = sum(reach for reach in reaches if reach < 0)
-            end = sum(reaches) - start + dtype.itemsize
-            encoded.append(
-                records.Form(id(dtype), len(shape), words.add([shape, strides])[0], start, end)
-            )
-        is_large = encoded[-1].end >= BYTES_WORTH_RECYCLING
-        head = records.Signature(
-            program=self._words.ctypes.data,
-            variables=len(forms) - 1,
-            forms=words.add(encoded)[0],
-            constants=words.add([[array.ctypes.data for array in constants]])[0],
-            allocator=self._runtime.allocator if is_large else 0,
-        )
-        return self._runtime.bind(entry, words.finish(head), self._words, forms, tuple(constants))
+        layouts = [Layout(dtype_code(dtype), *axes) for *axes, dtype in (*operands, result)]
+        signature = to_bytes(write_signature(layouts[: len(operands) + is_out], is_out))
+        delivery = add_delivery([], layouts[:-1], layouts[-1], result.dtype.itemsize, False)
+        closure = signature, self._program + to_bytes(delivery), result.dtype, tuple(constants)
+        return runtime().built_in("run_if_same", runtime().allocator, *closure)

@@ -1,184 +1,227 @@
 """The offset tables of one block: where each row, vector and term is, in place or packed."""
 
-from functools import lru_cache
-from typing import Any, TypeAlias
-
-import numpy as np
+from collections.abc import Sequence
 
 from einfold.executor.cpu.records import DOT_WAYS
-from einfold.planner.cpu.machine import CACHE_LINE
+from einfold.planner.arithmetic import divide_up, round_up
+from einfold.planner.cpu.machine import CACHE_LINE, Machine
 from einfold.planner.cpu.nest import (
-    PACKED_GROUPS,
+    LEFT,
+    RESULT,
+    RIGHT,
     SUMMED,
     TENSORS,
-    VECTOR_GROUP,
+    Axis,
     Group,
     Groups,
     Pack,
     Tiling,
+    axes_in,
     by_stride,
+    common_run,
+    packed_groups,
     packed_layout,
-    run_length,
+    vector_group,
     volume,
 )
-from einfold.planner.dtypes import DType
 
-Table: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
-_MASK = 3
-_ONE_POSITION: Table = np.zeros((1, 4), np.int64)
+Table = list[int]
+"""Rows of words, one after another."""
+_ENTRY, _TERM, _MASK = 4, 2, 3  # The words of each row, and the place of an `Entry`'s mask.
 
 
 class BlockTables:
     """Builds the tables for a tiling at given extents. Offsets are in bytes."""
 
-    def __init__(self, tiling: Tiling, groups: Groups, dtype: DType, lanes: int) -> None:
-        self._tiling, self._groups, self._lanes = tiling, groups, lanes
-        self._itemsize, self._parts = dtype.itemsize, 2 if dtype.kind == "c" else 1
-        self._along = VECTOR_GROUP[tiling.kind]
-        self._stored_sizes = left, right, result = [each.itemsize for each in tiling.stored]
-        self._positions = [
-            _positions(
-                tuple(
-                    [
-                        (n, (a * left, b * right, c * result))
-                        for _, _, (a, b, c), n in group
-                        if n > 1
-                    ]
-                )
-            )
-            for group in groups
-        ]
-        self._layouts = {
-            tensor: packed_layout(tiling, groups, tensor, lanes)
+    def __init__(self, tiling: Tiling, groups: Groups, machine: Machine) -> None:
+        self._tiling, self._groups, self._machine = tiling, groups, machine
+        self._along = vector_group(tiling.kind)
+        self._layouts = [
+            packed_layout(tiling, groups, tensor, machine.lanes) if tiling.packs[tensor] else None
             for tensor in TENSORS
-            if tiling.packs[tensor]
-        }
+        ]
 
     def for_tiles(self, group: int) -> Table:
         """A group's `Entry` rows or, for summed labels with no vectors along them, `Term` rows."""
-        table = self._positions[group]
-        if group == self._along and self._tiling.kind != "scalar":
-            first, counts = self._vectors(self._groups[group], self._tiling.unbroken)
-            table = table[first]
-            table[:, _MASK] = self._masks(counts)
-        for tensor in self._layouts:
-            if group in PACKED_GROUPS[self._tiling.kind][tensor]:
-                table = table.copy()
-                table[:, tensor] = self._packed(tensor, group, len(table))
-        if group != SUMMED:
-            return table
-        if group != self._along:
-            return table[:, :2]
-        return np.concatenate([table, *[_ONE_POSITION] * (-len(table) % DOT_WAYS)])
-
-    def for_pack(self, tensor: int, pack: Pack) -> tuple[Table, Table, Table, int]:
-        """The vectors, the inner lines and the outer lines, and the packed inner stride."""
-        along, *others = PACKED_GROUPS[self._tiling.kind][tensor]
-        (outer,) = (group for group in others if group != pack.inner)
-        unbroken = self._tiling.unbroken if along == self._along else ()
-        first, counts = self._vectors(self._groups[along], unbroken)
-        source = self._positions[along][:, tensor]
-        packed = self._packed_vectors(tensor, np.arange(len(first)))
-        if pack.method == "copy":
-            vectors = _columns(source[first], packed, self._masks(counts), counts)
+        tiling, axes = self._tiling, self._groups[group]
+        width = _TERM if group == SUMMED and group != self._along else _ENTRY
+        if group == self._along and tiling.kind != "scalar":
+            table = self._vector_entries(axes)
         else:
-            lanes = source[first[:, None] + np.minimum(np.arange(self._lanes), counts[:, None] - 1)]
-            rest = self._windows(lanes, tensor) if pack.method == "shuffle" else lanes
-            vectors = np.concatenate([packed[:, None], rest], axis=1)
+            table = [0] * (width * volume(axes))
+            self._repeat_rows(table, width, width, axes)
+        for tensor in TENSORS:
+            if tiling.packs[tensor] and group in packed_groups(tiling.kind, tensor):
+                offsets = self._packed(tensor, group, len(table) // width)
+                for row in range(len(table) // width):
+                    table[row * width + tensor] = offsets[row]
+        if group == SUMMED == self._along:
+            table.extend([0] * (-len(table) % (DOT_WAYS * _ENTRY)))
+        return table
 
-        inner = self._lines(tensor, pack.inner)
-        if pack.method == "transpose":
-            first, counts = self._vectors(self._groups[pack.inner], (tensor,))
-            inner = _columns(*inner[first].T, self._masks(counts), counts)
-        return vectors, inner, self._lines(tensor, outer), self._packed_stride(tensor, pack.inner)
+    def vectors_for_pack(self, tensor: int, method: str) -> tuple[Table, int]:
+        """The table of a pack's vectors, and the words in each of its rows."""
+        along, lanes = packed_groups(self._tiling.kind, tensor)[0], self._machine.lanes
+        axes = self._groups[along]
+        vectors = _vectors(axes, self._tiling.unbroken if along == self._along else (), lanes)
+        source, packed = self._offsets(axes, tensor), self._packed_vectors(tensor, len(vectors))
+        if method == "copy":
+            runs = [(source[at], to, count) for (at, count), to in zip(vectors, packed)]
+            return self._runs(runs), _ENTRY
+        rows = [[source[at + min(n, count - 1)] for n in range(lanes)] for at, count in vectors]
+        if method == "shuffle":
+            rows = self._shuffles(rows, tensor)
+        table: Table = []
+        for row, to in zip(rows, packed):
+            table.append(to)
+            table.extend(row)
+        return table, len(rows[0]) + 1
+
+    def lines_for_pack(self, tensor: int, group: int, pack: Pack) -> Table:
+        """A pack's `Line`s along a group, or the `Run`s that a transpose flips."""
+        axes, stride = self._groups[group], self.packed_stride(tensor, group)
+        source = self._offsets(axes, tensor)
+        if pack.method == "transpose" and group == pack.inner:
+            vectors = _vectors(axes, (tensor,), self._machine.lanes)
+            return self._runs([(source[at], at * stride, count) for at, count in vectors])
+        table = [0] * (2 * len(source))
+        for row, offset in enumerate(source):
+            table[2 * row], table[2 * row + 1] = offset, row * stride
+        return table
+
+    def packed_stride(self, tensor: int, group: int) -> int:
+        """Between neighbouring positions of a group that a packed tensor has no vectors along."""
+        layout = self._layouts[tensor]
+        assert layout
+        is_first = group == packed_groups(self._tiling.kind, tensor)[1]
+        vector_bytes = self._machine.lanes * self._machine.itemsize
+        return (layout.width if is_first else layout.second_stride) * vector_bytes
 
     def footprint(self, tensor: int) -> tuple[Table, int]:
         """The offsets of the runs that hold a tensor's block, in rising order, and their length."""
-        axes = by_stride((a for group in self._groups for a in group if a.strides[tensor]), tensor)
-        span = itemsize = self._stored_sizes[tensor]
+        axes = by_stride([axis for axis in axes_in(self._groups) if axis.strides[tensor]], tensor)
+        span = itemsize = self._tiling.itemsizes[tensor]
         lowest = sum(min(axis.strides[tensor], 0) * (axis.extent - 1) for axis in axes) * itemsize
-        apart: list[tuple[int, tuple[int, ...]]] = []
+        apart: list[Axis] = []
         for axis in axes:
-            stride = abs(axis.strides[tensor]) * itemsize
-            if apart or stride - span > CACHE_LINE:
-                apart.append((axis.extent, (stride, 0, 0)))
+            stride = abs(axis.strides[tensor])
+            if apart or stride * itemsize - span > CACHE_LINE:
+                apart.append(axis._replace(strides=(stride, stride, stride)))
             else:
-                span += stride * (axis.extent - 1)
-        return _positions(tuple(apart))[:, 0] + lowest, span
+                span += stride * itemsize * (axis.extent - 1)
+        return [lowest + offset for offset in self._offsets(apart, tensor)], span
 
-    def _vectors(self, group: Group, unbroken: tuple[int, ...]) -> tuple[Table, Table]:
-        return _vectors(volume(group), run_length(group, unbroken), self._lanes)
+    def _vector_entries(self, axes: Group) -> Table:
+        unbroken, lanes = self._tiling.unbroken, self._machine.lanes
+        run = common_run(axes, unbroken)
+        in_run = divide_up(run, lanes)
+        table = [0] * (_ENTRY * in_run * (volume(axes) // run))
+        for tensor in unbroken:
+            step = lanes * self._tiling.itemsizes[tensor]
+            for row in range(in_run):
+                table[row * _ENTRY + tensor] = row * step
+        for row in range(in_run):
+            table[row * _ENTRY + _MASK] = self._mask(min(run - row * lanes, lanes))
+        inner = 0
+        while run > 1:
+            run, inner = run // axes[inner].extent, inner + 1
+        self._repeat_rows(table, _ENTRY, _ENTRY * in_run, axes[inner:])
+        return table
 
-    def _masks(self, counts: Table) -> Table:
-        return (1 << counts * self._parts) - 1
+    def _repeat_rows(self, table: Table, width: int, filled: int, axes: Group) -> None:
+        """Fill a table by moving its first words along each of the axes."""
+        for axis in axes:
+            left, right, result = axis.strides
+            left *= self._tiling.itemsizes[LEFT]
+            right *= self._tiling.itemsizes[RIGHT]
+            result *= self._tiling.itemsizes[RESULT]
+            for at in range(filled, filled * axis.extent, width):
+                table[at + LEFT] = table[at - filled + LEFT] + left
+                table[at + RIGHT] = table[at - filled + RIGHT] + right
+                if width == _ENTRY:
+                    table[at + RESULT] = table[at - filled + RESULT] + result
+                    table[at + _MASK] = table[at - filled + _MASK]
+            filled *= axis.extent
 
-    def _lines(self, tensor: int, group: int) -> Table:
-        source = self._positions[group][:, tensor]
-        return _columns(source, self._packed(tensor, group, len(source)))
+    def _offsets(self, axes: Group, tensor: int) -> list[int]:
+        """Where each position of some axes is in a tensor."""
+        offsets, filled = [0] * volume(axes), 1
+        for axis in axes:
+            stride = axis.strides[tensor] * self._tiling.itemsizes[tensor]
+            for at in range(filled, filled * axis.extent):
+                offsets[at] = offsets[at - filled] + stride
+            filled *= axis.extent
+        return offsets
 
-    def _packed(self, tensor: int, group: int, count: int) -> Table:
-        """Where the rows of a group's table are in a packed tensor."""
-        rows = np.arange(count)
-        if group != PACKED_GROUPS[self._tiling.kind][tensor][0]:
-            return rows * self._packed_stride(tensor, group)
+    def _runs(self, runs: Sequence[tuple[int, int, int]]) -> Table:
+        table = [0] * (_ENTRY * len(runs))
+        for row, (source, packed, count) in enumerate(runs):
+            at = row * _ENTRY
+            table[at], table[at + 1], table[at + 2] = source, packed, self._mask(count)
+            table[at + 3] = count
+        return table
+
+    def _mask(self, count: int) -> int:
+        return (1 << count * self._machine.parts) - 1
+
+    def _packed(self, tensor: int, group: int, count: int) -> list[int]:
+        """Where the first `count` rows of a group's table are in a packed tensor, or more."""
+        lanes, itemsize = self._machine.lanes, self._machine.itemsize
+        if group != packed_groups(self._tiling.kind, tensor)[0]:
+            stride = self.packed_stride(tensor, group)
+            return [row * stride for row in range(count)]
         if group == self._along:
-            return self._packed_vectors(tensor, rows)
+            return self._packed_vectors(tensor, count)
         # Packed as vectors, and read one number at a time.
-        return (
-            self._packed_vectors(tensor, rows // self._lanes) + rows % self._lanes * self._itemsize
-        )
+        vectors = self._packed_vectors(tensor, divide_up(count, lanes))
+        return [vector + lane * itemsize for vector in vectors for lane in range(lanes)]
 
-    def _packed_vectors(self, tensor: int, vectors: Table) -> Table:
-        layout = self._layouts[tensor]
-        places = vectors // layout.width * layout.panel_stride + vectors % layout.width
-        return places * (self._lanes * self._itemsize)
+    def _packed_vectors(self, tensor: int, count: int) -> list[int]:
+        layout, vector_bytes = self._layouts[tensor], self._machine.lanes * self._machine.itemsize
+        assert layout
+        offsets = [0] * round_up(count, layout.width)
+        for panel in range(len(offsets) // layout.width):
+            for at in range(layout.width):
+                place = panel * layout.panel_stride + at
+                offsets[panel * layout.width + at] = place * vector_bytes
+        return offsets
 
-    def _packed_stride(self, tensor: int, group: int) -> int:
-        layout, is_first = (
-            self._layouts[tensor],
-            group == PACKED_GROUPS[self._tiling.kind][tensor][1],
-        )
-        return (layout.width if is_first else layout.second_stride) * self._lanes * self._itemsize
-
-    def _windows(self, lanes: Table, tensor: int) -> Table:
-        """Each vector's `Window` rows, side by side, from the offsets of its lanes."""
-        number_bytes = self._stored_sizes[tensor] // self._parts
-        offsets = (lanes[:, :, None] // number_bytes + np.arange(self._parts)).reshape(
-            len(lanes), -1
-        )
-        width = offsets.shape[1]
-        left_over = np.ones(offsets.shape, bool)
-        windows = []
-        while left_over.any():
-            start = np.where(left_over, offsets, offsets.max(axis=1, keepdims=True)).min(axis=1)
-            sources = offsets - start[:, None]
-            taken = left_over & (sources < width)
-            sources *= taken
-            source_bytes = np.zeros((len(lanes), 16), np.uint8)
-            source_bytes[:, :width] = sources
-            read = np.bitwise_or.reduce(taken.astype(np.int64) << sources, axis=1)
-            written = taken @ (1 << np.arange(width))
-            windows += [_columns(start * number_bytes, read, written), source_bytes.view(np.int64)]
-            left_over &= ~taken
-        return np.concatenate(windows, axis=1)
+    def _shuffles(self, vectors: list[list[int]], tensor: int) -> list[Table]:
+        """Equally many `Shuffle`s for each vector, side by side, from the offsets of its lanes."""
+        parts = self._machine.parts
+        number_bytes = self._tiling.itemsizes[tensor] // parts
+        rows = [
+            _shuffles_of(
+                [at // number_bytes + n for at in lanes for n in range(parts)], number_bytes
+            )
+            for lanes in vectors
+        ]
+        longest = max(len(row) for row in rows)
+        return [row + [0] * (longest - len(row)) for row in rows]
 
 
-@lru_cache(maxsize=256)
-def _positions(axes: tuple[tuple[int, tuple[int, ...]], ...]) -> Table:
-    """An `Entry` for each position of some axes, given as extents and strides in bytes."""
-    table = _ONE_POSITION
-    for extent, strides in axes:
-        steps = np.multiply.outer(np.arange(extent), (*strides, 0))
-        table = steps if len(table) == 1 else (steps[:, None] + table).reshape(-1, 4)
+def _vectors(axes: Group, unbroken: Sequence[int], lanes: int) -> list[tuple[int, int]]:
+    """The first position of each vector of a group, and how many it holds."""
+    run = common_run(axes, unbroken)
+    return [
+        (start + at, min(run - at, lanes))
+        for start in range(0, volume(axes), run)
+        for at in range(0, run, lanes)
+    ]
+
+
+def _shuffles_of(numbers: list[int], number_bytes: int) -> Table:
+    """The loads that hold the numbers of one vector, given their positions in the tensor."""
+    table: Table = []
+    waiting = list(range(len(numbers)))
+    while waiting:
+        start = min(numbers[lane] for lane in waiting)
+        read, written, sources = 0, 0, [0, 0]
+        for lane in waiting:
+            source = numbers[lane] - start
+            if source < len(numbers):
+                read, written = read | 1 << source, written | 1 << lane
+                sources[lane // 8] |= source << lane % 8 * 8
+        table.extend((start * number_bytes, read, written, sources[0], sources[1]))
+        waiting = [lane for lane in waiting if not written >> lane & 1]
     return table
-
-
-@lru_cache(maxsize=256)
-def _vectors(count: int, run: int, lanes: int) -> tuple[Table, Table]:
-    """The first position of each vector, and how many it holds."""
-    first = np.add.outer(np.arange(0, count, run), np.arange(0, run, lanes)).ravel()
-    return first, np.minimum(run - first % run, lanes)
-
-
-def _columns(*columns: Table) -> Table:
-    return np.array(columns).T

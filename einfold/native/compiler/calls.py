@@ -22,7 +22,7 @@ from einfold.native.compiler.types import (
 from einfold.native.compiler.unit import attribute_count
 
 _IN_LIBM = (math.log, math.log2, math.exp, math.exp2, math.sqrt)
-_SUPPORTED = {"extend": support.extend, "insert": support.insert, "pop": support.pop_at}
+_SUPPORTED = {"insert": support.insert, "pop": support.pop_at}
 _NONE = Value(NONE, "null")
 
 
@@ -81,7 +81,9 @@ class Calls(Expressions):
             case "list", "clear", []:
                 self.store(owner.code, integer(0))
                 return _NONE
-            case "list", "extend" | "insert" | "pop", _:
+            case "list", "extend", [items]:
+                return self.extend(owner, items)
+            case "list", "insert" | "pop", _:
                 return self.invoke(_SUPPORTED[name], [owner, *arguments])
             case "list" | "tuple", "index", [item]:
                 position = self.find(owner, item)
@@ -124,6 +126,8 @@ class Calls(Expressions):
                 return self.convert(self.value(number), FLOAT)
             case "int", [number], []:
                 return self._truncated(self.value(number))
+            case "gcd", [a, b], []:
+                return self.invoke(support.gcd, [self.value(a), self.value(b)])
             case name, [number], [] if callee in _IN_LIBM:
                 return self.math(name, self.value(number))
         raise CompileError(f"{callee.__name__} is not in the subset, with these arguments")

@@ -7,7 +7,7 @@ alone. It returns `NotImplemented` if the code gives up. A result's sequences be
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from einfold.native.compiler.frame import Value, integer, unstored
+from einfold.native.compiler.frame import LIST_WORDS, Value, integer, unstored
 from einfold.native.compiler.operators import Operators, signature_of
 from einfold.native.compiler.statements import translate
 from einfold.native.compiler.types import BYTES, FLOAT, INT, NONE, CompileError, Type
@@ -88,7 +88,9 @@ class _Entry(Operators):
         if kind == BYTES:
             count = self.emit(f"udiv {self._checked(INT, 'PyBytes_Size', given)}, {WORD}")
             data = self._python(_OBJECT, "PyBytes_AsString", given)
-            return self.new_object(BYTES, [integer(count), integer(count), data])
+            made = self.allocate(BYTES, LIST_WORDS)
+            self.set_head(made.code, count, count, data.code)
+            return made
         if kind.kind == "dict":
             made, cursor = self.new_dict(kind), self.variable(integer(0))
             slots = [

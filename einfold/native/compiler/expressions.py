@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from einfold.native.compiler import support
-from einfold.native.compiler.frame import Value, integer, unstored
+from einfold.native.compiler.frame import FIELD, Value, integer, unstored
 from einfold.native.compiler.operators import Operators, Source
 from einfold.native.compiler.types import FLOAT, INT, NOTHING, CompileError, Type, common, list_of
 from einfold.native.compiler.unit import Unit
@@ -79,7 +79,7 @@ class Expressions(Operators):
             case ast.Attribute(owner, name):
                 instance = self.value(owner)
                 kind = self.unit.fields(instance.type).setdefault(name, value.type)
-                self.store(self._field(instance, name), self.convert(value, kind))
+                self.store(self._field(instance, name), self.convert(value, kind), FIELD)
             case _:
                 raise CompileError(f"{ast.unparse(target)} cannot be assigned")
 
@@ -183,7 +183,7 @@ class Expressions(Operators):
         if instance.type.kind != "object" or node.attr not in self.unit.fields(instance.type):
             raise CompileError(f"a {instance.type} has no attribute {node.attr}")
         kind = self.unit.fields(instance.type)[node.attr]
-        return self.load(kind, self._field(instance, node.attr))
+        return self.load(kind, self._field(instance, node.attr), FIELD)
 
     def _Subscript(self, node: ast.Subscript) -> Value:
         container = self.value(node.value)

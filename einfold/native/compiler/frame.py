@@ -15,6 +15,8 @@ from einfold.native.words import WORD
 
 LIST_WORDS = 3
 _POINTER = NONE
+# What a word of memory is. Writing a list's item then lets LLVM keep its length in a register.
+_HEAD, ITEM, FIELD = (f", !tbaa !{number}" for number in (4, 5, 6))
 
 
 class Value(NamedTuple):
@@ -131,11 +133,11 @@ class Frame:
         """The address of a later word."""
         return self.emit(f"getelementptr inbounds i64, ptr {address}, i64 {position}")
 
-    def load(self, kind: Type, address: str) -> Value:
-        return Value(kind, self.emit(f"load {kind.llvm}, ptr {address}"))
+    def load(self, kind: Type, address: str, role: str = "") -> Value:
+        return Value(kind, self.emit(f"load {kind.llvm}, ptr {address}{role}"))
 
-    def store(self, address: str, value: Value) -> None:
-        self.block.append(f"store {self.stored(value)}, ptr {address}")
+    def store(self, address: str, value: Value, role: str = "") -> None:
+        self.block.append(f"store {self.stored(value)}, ptr {address}{role}")
 
     def stored(self, value: Value) -> Value:
         """A value as one word."""
@@ -148,33 +150,42 @@ class Frame:
         fields = list(map(self.stored, fields))
         made = self.allocate(kind, len(fields))
         for position, field in enumerate(fields):
-            self.store(self.word(made.code, position), field)
+            self.store(self.word(made.code, position), field, FIELD)
         return made
 
     def new_list(self, item: Type, capacity: str | int) -> Value:
         return self.runtime(list_of(item), "@new_list", integer(capacity))
 
+    def set_head(self, head: str, length: str | int, capacity: str | int, items: str) -> None:
+        for at, field in enumerate((integer(length), integer(capacity), Value(_POINTER, items))):
+            self.store(self.word(head, at), field, _HEAD)
+
     def length(self, items: Value) -> str:
-        return self.load(INT, items.code).code
+        return self.load(INT, items.code, _HEAD).code
 
     def item_address(self, items: Value, position: str) -> str:
-        return self.word(self.load(_POINTER, self.word(items.code, 2)).code, position)
+        return self.word(self.load(_POINTER, self.word(items.code, 2), _HEAD).code, position)
+
+    def load_item(self, kind: Type, items: Value, position: str) -> Value:
+        return self.load(kind, self.item_address(items, position), ITEM)
+
+    def store_item(self, items: Value, position: str, item: Value) -> None:
+        self.store(self.item_address(items, position), item, ITEM)
 
     def append(self, items: Value, item: Value, has_room: bool = False) -> None:
         item, length = self.stored(item), self.length(items)
         if not has_room:
-            capacity = self.load(INT, self.word(items.code, 1))
+            capacity = self.load(INT, self.word(items.code, 1), _HEAD)
             with self.when(self.emit(f"icmp eq {capacity}, {length}")):
-                self.block.append(f"call void @grow(ptr %arena, {items}) cold")
-        self.store(self.item_address(items, length), item)
-        self.store(items.code, integer(self.emit(f"add nuw nsw i64 {length}, 1")))
+                self.block.append(f"call void @grow(ptr %arena, {items}, i64 1) cold")
+        self.store_item(items, length, item)
+        self.store(items.code, integer(self.emit(f"add nuw nsw i64 {length}, 1")), _HEAD)
 
     def new_dict(self, kind: Type, capacity: int = 8) -> Value:
         made = self.allocate(kind, 3 * LIST_WORDS + 2 * capacity)
         for number, room in enumerate((capacity, capacity, 0)):
-            items = Value(_POINTER, self.word(made.code, 3 * LIST_WORDS + number * capacity))
-            for position, field in enumerate((integer(0), integer(room), items)):
-                self.store(self.word(made.code, number * LIST_WORDS + position), field)
+            items = self.word(made.code, 3 * LIST_WORDS + number * capacity)
+            self.set_head(self.word(made.code, number * LIST_WORDS), 0, room, items)
         return made
 
     def dict_lists(self, mapping: Value) -> list[Value]:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 from einfold.native.compiler import support
-from einfold.native.compiler.frame import Frame, Value, integer, unstored
+from einfold.native.compiler.frame import ITEM, Frame, Value, integer, unstored
 from einfold.native.compiler.types import (
     FLOAT,
     INT,
@@ -55,7 +55,7 @@ class Operators(Frame):
             return Value(wanted, value.code)
         if (given, wanted) == (INT, FLOAT):
             return Value(FLOAT, self.emit(f"sitofp {value} to double"))
-        if given.kind == "tuple" and wanted.kind == "list":
+        if (given.kind == "tuple" or given.is_record) and wanted.kind == "list":
             return self.list_from(self.unpack(value), wanted.parts[0])
         if given.kind == wanted.kind == "tuple" and len(given.parts) == len(wanted.parts):
             return unstored(list(map(self.convert, self.unpack(value), wanted.parts)))
@@ -90,9 +90,7 @@ class Operators(Frame):
             raise CompileError(f"a {value.type} has no items")
         item, length = common(value.type.parts), len(value.type.parts)
         if value.type.kind == "list":
-            return Source(
-                lambda: self.length(value), lambda at: self.load(item, self.item_address(value, at))
-            )
+            return Source(lambda: self.length(value), lambda at: self.load_item(item, value, at))
         fields = self.stored(self.convert(value, Type("tuple", (item,) * length)))
         return Source(lambda: str(length), lambda at: self.load(item, self.word(fields.code, at)))
 
@@ -151,7 +149,7 @@ class Operators(Frame):
         if operator is ast.Pow and FLOAT in (a.type, b.type):
             return self.math("pow", a, b)
         if operator is ast.Mult and b.type == INT:
-            return self.invoke(support.repeat, [a, b])
+            return self.runtime(self.as_list(a).type, "@repeat", self.as_list(a), b)
         if operator is ast.Add:
             return self.joined([self.as_list(a), self.as_list(b)])
         raise CompileError(f"{operator.__name__} does not apply to a {a.type} and a {b.type}")
@@ -174,8 +172,17 @@ class Operators(Frame):
             total = self.arithmetic(ast.Add, total, integer(self.length(each)))
         made = self.new_list(common(each.type.parts[0] for each in lists), total.code)
         for each in lists:
-            self.invoke(support.extend, [made, each])
+            self.extend(made, each)
         return made
+
+    def extend(self, items: Value, more: Value) -> Value:
+        if more.type.kind == "list":
+            return self.runtime(NONE, "@extend", items, self.convert(more, items.type))
+        parts = [self.stored(self.convert(each, items.type.parts[0])) for each in self.unpack(more)]
+        start = self.runtime(NONE, "@lengthen", items, integer(len(parts)))
+        for position, part in enumerate(parts):
+            self.store(self.word(start.code, position), part, ITEM)
+        return self.constant(None)
 
     def compare(self, relation: str, a: Value, b: Value) -> str:
         """`relation` is `"=="`, `"<"` or `"<="`. Neither value may be None."""
@@ -221,11 +228,11 @@ class Operators(Frame):
         item = self.stored(self.convert(item, container.type.parts[-1]))
         if container.type.kind != "dict":
             position = self._position(index, self.length(container))
-            self.store(self.item_address(container, position), item)
+            self.store_item(container, position, item)
             return
         found, values = self.find(container, index), self.dict_lists(container)[1]
         with self.when(self.is_found(found)):
-            self.store(self.item_address(values, found.code), item)
+            self.store_item(values, found.code, item)
         with self.when(self.negation(self.is_found(found))):
             self.invoke(support.add_key, self._lookup(container, index))
             self.append(values, item)

@@ -6,6 +6,15 @@ PRELUDE = """
 ; The length, the capacity, and the items.
 %List = type { i64, i64, ptr }
 
+; The roles of a word, which never alias each other: of a list's head, an item, and a field.
+!0 = !{!"word"}
+!1 = !{!"head", !0}
+!2 = !{!"item", !0}
+!3 = !{!"field", !0}
+!4 = !{!1, !1, i64 0}
+!5 = !{!2, !2, i64 0}
+!6 = !{!3, !3, i64 0}
+
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @_setjmp(ptr) returns_twice
@@ -16,7 +25,8 @@ declare { i64, i1 } @llvm.ssub.with.overflow.i64(i64, i64)
 declare { i64, i1 } @llvm.smul.with.overflow.i64(i64, i64)
 declare i64 @llvm.ctlz.i64(i64, i1)
 declare i64 @llvm.ctpop.i64(i64)
-declare i64 @llvm.umax.i64(i64, i64)
+declare i64 @llvm.smax.i64(i64, i64)
+declare i64 @llvm.smin.i64(i64, i64)
 declare double @llvm.fabs.f64(double)
 
 define internal void @give_up(ptr %arena) cold noinline noreturn nounwind {
@@ -53,7 +63,7 @@ no:
 
 ; A chunk starts with the address of the one before. It stays under malloc's threshold for mmap.
 define internal ptr @add_chunk(ptr %arena, i64 %bytes) cold noinline nounwind {
-  %room = call i64 @llvm.umax.i64(i64 %bytes, i64 65000)
+  %room = call i64 @llvm.smax.i64(i64 %bytes, i64 65000)
   %size = add i64 %room, 8
   %chunk = call ptr @malloc(i64 %size)
   %is_there = icmp ne ptr %chunk, null
@@ -101,12 +111,13 @@ define internal noalias ptr @new_list(ptr %arena, i64 %capacity) noinline nounwi
   ret ptr %list
 }
 
-define internal void @grow(ptr %arena, ptr %list) noinline nounwind {
+define internal void @grow(ptr %arena, ptr %list, i64 %more) noinline nounwind {
   %head = load %List, ptr %list
   %length = extractvalue %List %head, 0
   %old = extractvalue %List %head, 2
-  %doubled = shl i64 %length, 1
-  %capacity = add i64 %doubled, 8
+  %needed = add i64 %length, %more
+  %doubled = shl i64 %needed, 1
+  %capacity = add i64 %doubled, 4
   %bytes = shl i64 %capacity, 3
   %items = call ptr @allocate(ptr %arena, i64 %bytes)
   %used = shl i64 %length, 3
@@ -115,6 +126,70 @@ define internal void @grow(ptr %arena, ptr %list) noinline nounwind {
   %moved = insertvalue %List %counted, ptr %items, 2
   store %List %moved, ptr %list
   ret void
+}
+
+; Returns the address of the new items, which are not set.
+define internal ptr @lengthen(ptr %arena, ptr %list, i64 %more) noinline nounwind {
+  %head = load %List, ptr %list
+  %length = extractvalue %List %head, 0
+  %capacity = extractvalue %List %head, 1
+  %needed = add i64 %length, %more
+  %fits = icmp ule i64 %needed, %capacity
+  br i1 %fits, label %yes, label %no
+no:
+  call void @grow(ptr %arena, ptr %list, i64 %more)
+  br label %yes
+yes:
+  store i64 %needed, ptr %list
+  %grown = load %List, ptr %list
+  %items = extractvalue %List %grown, 2
+  %start = getelementptr i64, ptr %items, i64 %length
+  ret ptr %start
+}
+
+define internal ptr @extend(ptr %arena, ptr %list, ptr %more) noinline nounwind {
+  %head = load %List, ptr %more
+  %count = extractvalue %List %head, 0
+  %items = extractvalue %List %head, 2
+  %is_empty = icmp eq i64 %count, 0
+  br i1 %is_empty, label %done, label %copy
+copy:
+  %start = call ptr @lengthen(ptr %arena, ptr %list, i64 %count) alwaysinline
+  %bytes = shl i64 %count, 3
+  call void @llvm.memcpy.p0.p0.i64(ptr %start, ptr %items, i64 %bytes, i1 false)
+  br label %done
+done:
+  ret ptr null
+}
+
+; Each copy doubles what has been written.
+define internal ptr @repeat(ptr %arena, ptr %list, i64 %times) noinline nounwind {
+entry:
+  %head = load %List, ptr %list
+  %count = extractvalue %List %head, 0
+  %first = extractvalue %List %head, 2
+  %copies = call i64 @llvm.smax.i64(i64 %times, i64 0)
+  %outcome = call { i64, i1 } @llvm.smul.with.overflow.i64(i64 %count, i64 %copies)
+  %length = call i64 @exact(ptr %arena, { i64, i1 } %outcome)
+  %made = call ptr @new_list(ptr %arena, i64 %length)
+  %items = call ptr @lengthen(ptr %arena, ptr %made, i64 %length) alwaysinline
+  br label %test
+test:
+  %filled = phi i64 [ 0, %entry ], [ %further, %copy ]
+  %source = phi ptr [ %first, %entry ], [ %items, %copy ]
+  %left = sub i64 %length, %filled
+  %is_full = icmp eq i64 %left, 0
+  br i1 %is_full, label %done, label %copy
+copy:
+  %ready = call i64 @llvm.smax.i64(i64 %filled, i64 %count)
+  %now = call i64 @llvm.smin.i64(i64 %ready, i64 %left)
+  %bytes = shl i64 %now, 3
+  %end = getelementptr i64, ptr %items, i64 %filled
+  call void @llvm.memcpy.p0.p0.i64(ptr %end, ptr %source, i64 %bytes, i1 false)
+  %further = add i64 %filled, %now
+  br label %test
+done:
+  ret ptr %made
 }
 
 ; An index that may count from the end, as a position.

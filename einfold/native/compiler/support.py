@@ -11,6 +11,12 @@ Key = TypeVar("Key")
 _MOST_SCANNED = 12  # Up to here, a scan or an insertion sort beats anything cleverer.
 
 
+def gcd(a: int, b: int) -> int:
+    while b:
+        a, b = b, a % b
+    return abs(a)
+
+
 def find(items: Sequence[Item], wanted: Item) -> int:
     """The first position of an item, or -1."""
     for position, item in enumerate(items):
@@ -21,11 +27,6 @@ def find(items: Sequence[Item], wanted: Item) -> int:
 
 def are_equal(first: Sequence[Item], second: Sequence[Item]) -> bool:
     return len(first) == len(second) and all(a == b for a, b in zip(first, second))
-
-
-def extend(items: list[Item], more: Sequence[Item]) -> None:
-    for position in range(len(more)):
-        items.append(more[position])
 
 
 def insert(items: list[Item], index: int, item: Item) -> None:
@@ -42,13 +43,6 @@ def pop_at(items: list[Item], index: int) -> Item:
         items[position - 1] = items[position]
     items.pop()
     return item
-
-
-def repeat(items: Sequence[Item], times: int) -> list[Item]:
-    if len(items) == 1:
-        only = items[0]
-        return [only for _ in range(times)]
-    return [item for _ in range(times) for item in items]
 
 
 def between(items: Sequence[Item], start: int, stop: int) -> list[Item]:

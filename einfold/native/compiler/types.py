@@ -28,7 +28,7 @@ class Type(NamedTuple):
 
     def __str__(self) -> str:
         parts = f"[{', '.join(map(str, self.parts))}]" if self.parts else ""
-        return self.named.__name__ if self.named else self.kind + parts
+        return getattr(self.named, "__name__", "") or self.kind + parts
 
 
 INT, FLOAT, STR, NONE, BYTES = map(Type, ("int", "float", "str", "None", "bytes"))
@@ -47,6 +47,8 @@ def type_of(annotation: Any) -> Type:
         present = [type_of(each) for each in arguments if each is not NoneType]
         if len(present) == 1 and present[0].llvm == "ptr":
             return present[0]
+        if len(present) == len(arguments):  # The function is compiled for each kind of argument.
+            return Type("variable", (), annotation)
     elif origin in (list, Sequence, Iterable, Collection) or arguments[1:] == (...,):
         return list_of(type_of(arguments[0]))
     elif origin is tuple:

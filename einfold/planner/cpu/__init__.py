@@ -1,1 +1,1 @@
-"""Lowering for the `cpu` backend: each step becomes loops around a block that fits the caches."""
+"""Lowering for a CPU. It is written in the subset of `einfold.native.compiler`."""

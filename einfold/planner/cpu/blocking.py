@@ -3,20 +3,21 @@ long enough runs of each large tensor for main memory."""
 
 from math import gcd, prod
 
-from einfold.planner.cpu.choice import Choice
-from einfold.planner.cpu.machine import Machine
+from einfold.planner.arithmetic import divide_up, round_up
+from einfold.planner.cpu.choice import NO_TENSOR, Choice
 from einfold.planner.cpu.nest import (
     BATCH,
     COLUMNS,
-    PACKED_GROUPS,
     RIGHT,
     ROWS,
     SUMMED,
     TENSORS,
-    VECTOR_GROUP,
     Axis,
     Groups,
+    axes_in,
     by_stride,
+    packed_groups,
+    vector_group,
     volume,
 )
 
@@ -36,45 +37,46 @@ _BLOCKS_PER_CACHE = 8
 # picked by timing products beside OpenBLAS; half or twice any of them costs a few per cent.
 _OUTER_TERM_BYTES, _OUTER_LEAST_TERMS = 2048, 256
 _OUTER_VECTORS, _OUTER_ROWS = 64, 96
-RIGHT_SHARE = 0.4
+_RIGHT_SHARE = 0.4
 _ROWS_PER_CACHE = 128  # With fewer rows the right block is used up at once, so it can be smaller.
 _OTHER_SIDE = 32  # Rows and columns of the other kinds: enough to pay for packing.
+_NO_BUDGET = -1
 
 
 class Block:
     """The extents of a block. They start at 1 and grow, the most needed first."""
 
-    def __init__(self, choice: Choice, machine: Machine) -> None:
+    def __init__(self, choice: Choice) -> None:
+        machine = choice.product.machine
         self._choice, self._groups = choice, choice.groups
-        self._itemsize = choice.product.dtype.itemsize
-        self._lanes = 1 if choice.kind == "scalar" else machine.isa.lanes(choice.product.dtype)
-        self._along = VECTOR_GROUP[choice.kind]
+        self._itemsize = machine.itemsize
+        self._lanes = 1 if choice.kind == "scalar" else machine.lanes
+        self._along = vector_group(choice.kind)
         self._cache = machine.cache_bytes // self._itemsize
         self._group_of = {
             axis.label: at for at, group in enumerate(choice.groups) for axis in group
         }
-        self._extents = dict.fromkeys(self._group_of, 1)
+        self._extents = {label: 1 for label in self._group_of}  # noqa: C420
         self._volumes = [1, 1, 1, 1]
         self._limits = [_MOST_ENTRIES] * 4
         vectors = _MOST_DOT_VECTORS if choice.kind == "dot" else _MOST_ENTRIES
         self._limits[self._along] = vectors * self._lanes
         # A step that only sums may be adding up the partial results of a long one.
-        is_long = volume(choice.groups[SUMMED]) >= _LONG_SUM or choice.product.ones is not None
-        if is_long and choice.product.dtype.char in "fF":
+        is_long = volume(choice.groups[SUMMED]) >= _LONG_SUM or choice.product.ones != NO_TENSOR
+        if is_long and machine.is_inexact and machine.itemsize == 4 * machine.parts:
             self._limits[SUMMED] = _LONG_SUM_CHAIN * (self._lanes if choice.kind == "dot" else 1)
         self._fill()
 
     def groups(self) -> Groups:
         extents = self._extents
-        return tuple(
-            tuple([Axis(n, size, strides, extents[n]) for n, size, strides, _ in group])
+        return [
+            [Axis(n, size, strides, extents[n]) for n, size, strides, _ in group]
             for group in self._groups
-        )
+        ]
 
-    def turns(self, *groups: int) -> int:
-        """How many blocks cover these groups."""
-        axes = (axis for group in groups for axis in self._groups[group])
-        return prod([-(-axis.size // self._extents[axis.label]) for axis in axes])
+    def count(self, group: int) -> int:
+        """How many blocks cover a group."""
+        return prod(divide_up(axis.size, self._extents[axis.label]) for axis in self._groups[group])
 
     def halve(self) -> bool:
         """Make twice as many blocks by cutting a kept label, if one is long enough."""
@@ -83,9 +85,9 @@ class Block:
         # Both halves need the whole of the tensor that lacks the label, so that should be small.
         for group in (BATCH, *sorted((ROWS, COLUMNS), key=lambda at: -self._volumes[at])):
             if self._volumes[group] >= 2 * least[group]:
-                axis = next(a for a in reversed(self._groups[group]) if self._extents[a.label] > 1)
+                axis = [a for a in self._groups[group] if self._extents[a.label] > 1][-1]
                 extent = self._extents[axis.label]
-                half = self._fit(axis, -(-extent // 2))
+                half = self._fit(axis, divide_up(extent, 2))
                 if half < extent:
                     self._set(axis, half)
                     return True
@@ -99,17 +101,15 @@ class Block:
             if product.has_strides(tensor) and (product.cold[tensor] or elements > self._cache // 4)
         ]
         summed = self._groups[SUMMED]
-        jumps = summed and abs(summed[0].strides[RIGHT]) > 2 * _TILE_VECTORS * self._lanes
+        jumps = bool(summed) and abs(summed[0].strides[RIGHT]) > 2 * _TILE_VECTORS * self._lanes
         if jumps and choice.kind != "dot" and RIGHT in large and RIGHT not in choice.packed:
             # Each term is a stream of its own. With no arithmetic to speak of, fewer flow faster.
             only_reads = product.cold[RIGHT] and volume(self._groups[ROWS]) <= 2
             self._limits[SUMMED] = _FEW_STREAMS if only_reads else _MOST_STREAMS
 
-        if product.is_chained:
-            self._grow(SUMMED, volume(summed))
         self._grow(self._along, _TILE_VECTORS * self._lanes)
         for tensor in large:
-            self._lengthen(tensor, _SHORTEST_RUN_BYTES // self._itemsize)
+            self._lengthen(tensor, _SHORTEST_RUN_BYTES // self._itemsize, _NO_BUDGET)
         if choice.kind == "outer":
             self._grow_for_outer_tiles()
         else:
@@ -123,13 +123,15 @@ class Block:
             run_bytes *= 4
             for tensor in large:
                 self._lengthen(tensor, run_bytes // self._itemsize, budget)
-        for group in dict.fromkeys((self._along, SUMMED, COLUMNS, ROWS, BATCH)):
-            self._grow(group, self._room(group, budget))
+        self._grow(self._along, self._room(self._along, budget))
+        for group in (SUMMED, COLUMNS, ROWS, BATCH):
+            if group != self._along:
+                self._grow(group, self._room(group, budget))
 
     def _grow_for_outer_tiles(self) -> None:
         terms = max(_OUTER_TERM_BYTES // self._itemsize, _OUTER_LEAST_TERMS)
         self._grow(SUMMED, min(terms, self._limits[SUMMED]))
-        share = min(RIGHT_SHARE, volume(self._groups[ROWS]) / _ROWS_PER_CACHE)
+        share = min(_RIGHT_SHARE, volume(self._groups[ROWS]) / _ROWS_PER_CACHE)
         vectors = int(self._cache * share) // self._volumes[SUMMED] // self._lanes
         self._grow(COLUMNS, min(max(vectors, 2 * _TILE_VECTORS), _OUTER_VECTORS) * self._lanes)
         self._grow(ROWS, _OUTER_ROWS)
@@ -140,14 +142,14 @@ class Block:
     def _block_elements(self, tensor: int) -> int:
         if tensor == self._choice.product.ones:
             return 0
-        first, second, third = PACKED_GROUPS[self._choice.kind][tensor]
+        first, second, third = packed_groups(self._choice.kind, tensor)
         return self._volumes[first] * self._volumes[second] * self._volumes[third]
 
     def _room(self, group: int, budget: int) -> int:
         """The largest volume of a group at which the block stays within a budget of elements."""
         growing = fixed = 0
-        for tensor, groups in enumerate(PACKED_GROUPS[self._choice.kind]):
-            if group in groups:
+        for tensor in TENSORS:
+            if group in packed_groups(self._choice.kind, tensor):
                 growing += self._block_elements(tensor)
             else:
                 fixed += self._block_elements(tensor)
@@ -159,19 +161,19 @@ class Block:
             if not self._widen(axis, target * self._extents[axis.label] // self._volumes[group]):
                 return
 
-    def _lengthen(self, tensor: int, run: int, budget: int | None = None) -> None:
+    def _lengthen(self, tensor: int, run: int, budget: int) -> None:
         """Widen a tensor's fastest labels until the block holds `run` of its neighbours."""
-        for axis in by_stride((axis for group in self._groups for axis in group), tensor):
+        for axis in by_stride(axes_in(self._groups), tensor):
             if not axis.strides[tensor] or run <= 1:
                 return
             wanted = run
-            if budget is not None:
+            if budget != _NO_BUDGET:
                 group = self._group_of[axis.label]
                 room = self._room(group, budget)
                 wanted = min(run, room * self._extents[axis.label] // self._volumes[group])
             if not self._widen(axis, wanted):
                 return
-            run = -(-run // axis.size)
+            run = divide_up(run, axis.size)
 
     def _widen(self, axis: Axis, wanted: int) -> bool:
         """Raise an extent to about `wanted`, and say whether it now covers the whole label."""
@@ -180,21 +182,21 @@ class Block:
         return self._extents[axis.label] == axis.size
 
     def _fit(self, axis: Axis, wanted: int) -> int:
-        """An extent near `wanted` that cuts a label into even turns and whole tiles."""
-        if 4 * axis.size <= 5 * wanted:  # A quarter too much beats a second turn.
+        """An extent near `wanted` that cuts a label into even iterations and whole tiles."""
+        if 4 * axis.size <= 5 * wanted:  # A quarter too much beats a second iteration.
             return axis.size
         group = self._group_of[axis.label]
         unit = _ROW_UNIT if group == ROWS else 1
         if group == self._along:
             unit = self._lanes * (1 if group == SUMMED else _TILE_VECTORS)
         for inner in self._groups[group]:
-            if inner is axis:
+            if inner.label == axis.label:
                 break
             unit = unit // gcd(unit, self._extents[inner.label])
         while unit > wanted:
             unit //= 2 if unit % 2 == 0 else unit
-        even = -(-axis.size // -(-axis.size // wanted))
-        return min(-(-even // unit) * unit, axis.size)
+        even = divide_up(axis.size, divide_up(axis.size, wanted))
+        return min(round_up(even, unit), axis.size)
 
     def _set(self, axis: Axis, extent: int) -> None:
         group = self._group_of[axis.label]

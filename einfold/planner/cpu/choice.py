@@ -1,29 +1,30 @@
 """Which kind of tile suits a step, which input is on which side, and which tensors are packed."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
 from einfold.planner.cpu.costs import ADD_LATENCY, COPY, best_pack, best_tile
-from einfold.planner.cpu.machine import Isa, term_cycles
+from einfold.planner.cpu.machine import SUM_PRODUCT_CYCLES, Machine
 from einfold.planner.cpu.nest import (
     BATCH,
     LEFT,
-    PACKED_GROUPS,
     RESULT,
     RIGHT,
     SUMMED,
-    VECTOR_GROUP,
+    TENSORS,
     Axis,
+    Group,
     Groups,
     by_stride,
+    packed_groups,
     run_length,
     vector_count,
+    vector_group,
     volume,
 )
-from einfold.planner.dtypes import DType
-from einfold.planner.semiring import SUM_PRODUCT
 
+NO_TENSOR = -1
 _SCALAR_TERM, _SCALAR_RESULT = 1.2, 2.5  # Cycles.
 _PACK_OVERHEAD = 30
 _TERMS_WORTH_A_SECOND_PASS, _WORTH_A_SECOND_PASS = 16, 0.9
@@ -39,43 +40,44 @@ class Product(NamedTuple):
     """One step, before anything is decided. Every axis's extent is its size."""
 
     groups: Groups
-    dtype: DType
-    """Of the arithmetic."""
-    stored: tuple[DType, ...]
-    """Each tensor's dtype in memory."""
-    ones: int | None
-    """The input that stands for the constant 1, in a step that only sums."""
+    machine: Machine
+    itemsizes: tuple[int, int, int]
+    """Of each tensor in memory."""
+    ones: int
+    """The input that stands for the constant 1 in a step that only sums, or `NO_TENSOR`."""
     is_free: bool
     """Whether the result's strides are still to be chosen."""
-    cold: tuple[bool, ...]
+    cold: tuple[bool, bool, bool]
     """Whether each tensor is likely to be far from the core."""
-    is_chained: bool = False
-    """Whether each sum must be one chain of multiply-adds, in the order of the summed group."""
     is_swapped: bool = False
     """Whether left and right are the step's second and first input."""
 
     def swapped(self) -> "Product":
-        batch, rows, columns, summed = (
-            tuple([Axis(n, size, (b, a, c), extent) for n, size, (a, b, c), extent in group])
+        batch, rows, columns, summed = [
+            [Axis(n, size, (b, a, c), extent) for n, size, (a, b, c), extent in group]
             for group in self.groups
-        )
+        ]
         return self._replace(
             groups=(batch, columns, rows, summed),
-            ones=None if self.ones is None else 1 - self.ones,
-            stored=(self.stored[RIGHT], self.stored[LEFT], self.stored[RESULT]),
+            ones=NO_TENSOR if self.ones == NO_TENSOR else LEFT + RIGHT - self.ones,
+            itemsizes=(self.itemsizes[RIGHT], self.itemsizes[LEFT], self.itemsizes[RESULT]),
             cold=(self.cold[RIGHT], self.cold[LEFT], self.cold[RESULT]),
             is_swapped=not self.is_swapped,
         )
 
-    def elements(self) -> list[int]:
+    def elements(self) -> tuple[int, int, int]:
         """How many elements left, right and result have."""
-        batch, rows, columns, summed = map(volume, self.groups)
-        counts = [batch * rows * summed, batch * columns * summed, batch * rows * columns]
-        return [1 if tensor == self.ones else count for tensor, count in enumerate(counts)]
+        batch, rows, columns, summed = self.groups
+        shared = volume(batch) * volume(summed)
+        return (
+            1 if self.ones == LEFT else shared * volume(rows),
+            1 if self.ones == RIGHT else shared * volume(columns),
+            volume(batch) * volume(rows) * volume(columns),
+        )
 
-    def converted(self) -> tuple[int, ...]:
+    def converted(self) -> list[int]:
         """The tensors that must be packed, because they are stored in another dtype."""
-        return tuple([tensor for tensor, dtype in enumerate(self.stored) if dtype != self.dtype])
+        return [n for n in TENSORS if self.itemsizes[n] != self.machine.itemsize]
 
     def has_strides(self, tensor: int) -> bool:
         return tensor != self.ones and not (tensor == RESULT and self.is_free)
@@ -89,115 +91,119 @@ class Choice(NamedTuple):
     product: Product
     groups: Groups
     """As the kind wants them, with the vectors' group in its final order."""
-    unbroken: tuple[int, ...]
+    unbroken: Sequence[int]
     """The tensors in which each vector is neighbouring elements."""
-    packed: tuple[int, ...]
+    packed: Sequence[int]
 
 
-def best_choice(product: Product, isa: Isa) -> Choice:
+def best_choice(product: Product) -> Choice:
     """The cheapest of all the sensible ways."""
     best = scalar_choice(product)
-    best = best._replace(cycles=best.cycles * term_cycles(isa.semiring) / term_cycles(SUM_PRODUCT))
-    if product.converted() or product.is_chained:  # The scalar tile neither packs nor fuses.
-        best = best._replace(cycles=inf)
-    for unpacked in sorted(_unpacked_choices(product, isa), key=lambda choice: choice.cycles):
+    cycles = best.cycles * product.machine.term_cycles / SUM_PRODUCT_CYCLES
+    best = best._replace(cycles=inf if product.converted() else cycles)  # It cannot pack.
+    for unpacked in sorted(_unpacked_choices(product), key=lambda choice: choice.cycles):
         if unpacked.cycles < best.cycles:
-            choice = _with_packing(unpacked, isa)
+            choice = _with_packing(unpacked)
             best = choice if choice.cycles < best.cycles else best
     return best
 
 
-def is_better_summed_last(product: Product, label: int, isa: Isa) -> bool:
+def is_better_summed_last(product: Product, label: int) -> bool:
     """Whether a step is quicker if it keeps a summed label, and a second pass sums that.
 
     A dot tile must gather inputs whose fastest summed labels differ, as in `ij,ji->`. With one of
     those kept, the other input can be transposed in registers.
     """
     batch, rows, columns, summed = product.groups
-    kept = tuple(axis for axis in summed if axis.label == label)
-    others = tuple(axis for axis in summed if axis.label != label)
+    kept = [axis for axis in summed if axis.label == label]
+    others = [axis for axis in summed if axis.label != label]
     if volume(others) < _TERMS_WORTH_A_SECOND_PASS:
         return False
-    keeping = product._replace(groups=(batch + kept, rows, columns, others), is_free=True)
-    return (
-        best_choice(keeping, isa).cycles < best_choice(product, isa).cycles * _WORTH_A_SECOND_PASS
-    )
+    keeping = product._replace(groups=([*batch, *kept], rows, columns, others), is_free=True)
+    return best_choice(keeping).cycles < best_choice(product).cycles * _WORTH_A_SECOND_PASS
 
 
 def scalar_choice(product: Product) -> Choice:
     batch, rows, columns, summed = product.groups
-    kept = batch + rows + columns
-    parts = 2 if product.dtype.kind == "c" else 1
-    per_term = parts * _SCALAR_TERM if volume(kept) >= ADD_LATENCY else ADD_LATENCY
+    kept = [*batch, *rows, *columns]
+    per_term = product.machine.parts * _SCALAR_TERM if volume(kept) >= ADD_LATENCY else ADD_LATENCY
     cycles = volume(kept) * (_SCALAR_RESULT + per_term * volume(summed))
     return Choice(cycles, "scalar", product, ((), (), kept, summed), (), ())
 
 
-def _unpacked_choices(product: Product, isa: Isa) -> Iterator[Choice]:
+def _unpacked_choices(product: Product) -> list[Choice]:
     """The vector kinds that apply, each with the cost of its tiles alone."""
+    found: list[Choice] = []
     for side in (product, product.swapped()):
         batch, rows, columns, summed = side.groups
         if columns:
-            yield from _vector_choices("outer", side, side.groups, isa)
+            _add_choices(found, "outer", side, side.groups)
         if (batch or not (columns or summed)) and volume(columns) >= volume(rows):
-            yield from _vector_choices("stream", side, ((), rows, batch + columns, summed), isa)
+            _add_choices(found, "stream", side, ((), rows, [*batch, *columns], summed))
     batch, rows, columns, summed = product.groups
     if batch and (rows or columns):
-        yield from _vector_choices("lanes", product, product.groups, isa)
-    if summed and not product.is_chained:
-        yield from _vector_choices("dot", product, product.groups, isa)
+        _add_choices(found, "lanes", product, product.groups)
+    if summed:
+        _add_choices(found, "dot", product, product.groups)
+    return found
 
 
-def _vector_choices(kind: str, product: Product, groups: Groups, isa: Isa) -> Iterator[Choice]:
-    along, lanes = VECTOR_GROUP[kind], isa.lanes(product.dtype)
-    holders = [
-        tensor
-        for tensor, (vectors, _, _) in enumerate(PACKED_GROUPS[kind])
-        if vectors == along and product.has_strides(tensor)
-    ]
-    counts = list(map(volume, groups))
+def _add_choices(found: list[Choice], kind: str, product: Product, groups: Groups) -> None:
+    along, machine = vector_group(kind), product.machine
+    holders = [n for n in TENSORS if packed_groups(kind, n)[0] == along and product.has_strides(n)]
+    counts = [volume(group) for group in groups]
     length = counts[along]
-    for order in dict.fromkeys(by_stride(groups[along], tensor) for tensor in holders):
-        ordered = (*groups[:along], order, *groups[along + 1 :])
-        runs = {tensor: run_length(order, (tensor,)) for tensor in holders}
+    tried: list[list[int]] = []
+    for holder in holders:
+        order = by_stride(groups[along], holder)
+        labels = [axis.label for axis in order]
+        if labels in tried:
+            continue
+        tried.append(labels)
+        ordered = _with_group(groups, along, order)
+        runs = [run_length(order, tensor) for tensor in holders]
         # Vectors break wherever a tensor read in place does. Packing it can make them fewer.
         counts[along] = length + 1
-        for shortest in sorted({*runs.values(), length + 1} - {1}):
-            unbroken = tuple([tensor for tensor in holders if runs[tensor] >= shortest])
-            vectors = vector_count(order, unbroken, lanes)
+        for shortest in sorted([*[run for run in runs if run > 1], length + 1]):
+            unbroken = [tensor for tensor, run in zip(holders, runs) if run >= shortest]
+            vectors = vector_count(order, unbroken, machine.lanes)
             if vectors < counts[along]:
                 counts[along] = vectors
-                cycles, _ = best_tile(kind, isa, product.dtype, *counts)
-                packed = tuple([tensor for tensor in holders if tensor not in unbroken])
-                yield Choice(cycles, kind, product, ordered, unbroken, packed)
+                cycles, _ = best_tile(kind, machine, counts)
+                packed = [tensor for tensor in holders if tensor not in unbroken]
+                found.append(Choice(cycles, kind, product, ordered, unbroken, packed))
 
 
-def _with_packing(choice: Choice, isa: Isa) -> Choice:
-    cycles, kind, product, groups, unbroken, packed = choice
-    along, lanes = VECTOR_GROUP[kind], isa.lanes(product.dtype)
-    volumes = list(map(volume, groups))
+def _with_group(groups: Groups, position: int, group: Group) -> Groups:
+    return [group if at == position else each for at, each in enumerate(groups)]
+
+
+def _with_packing(choice: Choice) -> Choice:
+    cycles, kind, product, groups, unbroken, _ = choice
+    along, lanes = vector_group(kind), product.machine.lanes
+    volumes = [volume(group) for group in groups]
     vectors = vector_count(groups[along], unbroken, lanes)
-    packed += tuple([tensor for tensor in product.converted() if tensor not in packed])
+    packed = [*choice.packed, *[n for n in product.converted() if n not in choice.packed]]
     if kind == "outer":
         if RIGHT not in packed:
             copying = vectors * volumes[SUMMED] * volumes[BATCH] * COPY + _PACK_OVERHEAD
             if copying < cycles * (_IN_PLACE_DRAG - 1) and volumes[SUMMED] > 2:
-                packed += (RIGHT,)
+                packed.append(RIGHT)
             else:
                 cycles *= _IN_PLACE_DRAG
         if all(axis.strides[LEFT] > 1 for axis in groups[SUMMED]):
             cycles *= _STRIDED_LEFT_DRAG
     for tensor in packed:
-        own, first, second = PACKED_GROUPS[kind][tensor]
+        own, first, second = packed_groups(kind, tensor)
         whole = unbroken if own == along else ()
         lines, copied = volumes[first] * volumes[second], vector_count(groups[own], whole, lanes)
         if kind == "stream" and tensor == LEFT:
             varying = volume(axis for axis in groups[along] if axis.strides[LEFT])
             if varying * lines <= _REUSED_ELEMENTS:
                 copied = min(vectors, _REUSED_ELEMENTS)
-        in_its_order = [g if at == along else by_stride(g, tensor) for at, g in enumerate(groups)]
-        per_vector: float = COPY
+        per_vector = COPY
         if product.has_strides(tensor):
-            per_vector, _ = best_pack(kind, in_its_order, tensor, whole, isa, lanes)
+            own_order = [g if at == along else by_stride(g, tensor) for at, g in enumerate(groups)]
+            per_vector, _ = best_pack(kind, own_order, tensor, whole, product.machine)
         cycles += per_vector * copied * lines + _PACK_OVERHEAD
     return choice._replace(cycles=cycles, packed=packed)

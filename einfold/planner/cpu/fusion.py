@@ -4,13 +4,13 @@ Only labels that every step of a cluster keeps are cut, so no arithmetic is repe
 is reading again, for each piece, the inputs that lack those labels.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from math import log, prod
 from typing import NamedTuple
 
-from einfold.planner.cpu.machine import Machine
-from einfold.planner.dtypes import working_dtype
-from einfold.planner.lowering import Problem
+from einfold.planner.arithmetic import divide_up, size_of
+from einfold.planner.cpu.problem import CpuProblem
+from einfold.planner.lowering import Strides
 from einfold.planner.pairing import Pairing
 
 # Cycles of one core to move a byte that its own cache holds, and one that only main memory does.
@@ -25,90 +25,108 @@ _MOST_STEPS = 256  # In a cluster, which bounds the search.
 _SMALLEST_SHARE = 1 / 16  # Of the cache. Smaller intermediates are not worth a search.
 
 
+class Cut(NamedTuple):
+    label: int
+    extent: int
+    """How much of the label a piece covers."""
+
+
 class Cluster(NamedTuple):
     """Steps that run together. Only the last one's result outlives a piece."""
 
-    pairings: tuple[Pairing, ...]
-    cuts: Mapping[int, int]
-    """How much of each cut label a piece covers: 1, except perhaps for the last."""
+    pairings: Sequence[Pairing]
+    cuts: Sequence[Cut]
+    """All but the last have extent 1."""
+
+    def with_last_extent(self, extent: int) -> "Cluster":
+        return self._replace(cuts=[*self.cuts[:-1], Cut(self.cuts[-1].label, extent)])
 
 
-def clusters(problem: Problem, machine: Machine) -> list[Cluster]:
+def clusters(problem: CpuProblem) -> list[Cluster]:
     """All the steps, in clusters, in an order in which they can run."""
-    if len(problem.pairings) == 1:
-        return [Cluster(problem.pairings, {})]
-    search = _Search(problem, machine)
+    machine, steps = problem.machine, problem.pairings
+    smallest = machine.cache_bytes * _SMALLEST_SHARE / machine.itemsize
+    large = {step.result: 1 for step in steps[:-1] if size_of(step.kept, problem.sizes) > smallest}
+    if not large:
+        return [Cluster((step,), ()) for step in steps]
+    search = _Search(problem)
     found: list[Cluster] = []
-    taken: set[int] = set()
-    for pairing in reversed(problem.pairings):
-        if pairing.result not in taken:
-            found.append(search.best_ending_in(pairing))
-            taken.update(member.result for member in found[-1].pairings)
-    return found[::-1]
+    taken: dict[int, bool] = {}
+    for root in reversed(steps):
+        if root.result not in taken:
+            is_worth_it = any(number in large for number in root.inputs)
+            found.append(search.best_ending_in(root) if is_worth_it else Cluster((root,), ()))
+            for member in found[-1].pairings:
+                taken[member.result] = True
+    return list(reversed(found))
+
+
+class _Tensor(NamedTuple):
+    labels: Sequence[int]
+    nbytes: int
+    byte_cost: float
+    strides: Strides | None
+    """None if the layout is lowering's to choose."""
 
 
 class _Search:
-    def __init__(self, problem: Problem, machine: Machine) -> None:
-        self._sizes, self._machine = problem.sizes, machine
-        self._itemsize = working_dtype(problem.dtype).itemsize
-        self._tile_width = 4 * machine.isa.lanes(working_dtype(problem.dtype))
-        self._makers = {pairing.result: pairing for pairing in problem.pairings}
-        self._fixed = {tensor.number: tensor.strides for tensor in problem.operands}
+    """Its clusters have their last step first."""
+
+    def __init__(self, problem: CpuProblem) -> None:
+        self._sizes, self._machine = problem.sizes, problem.machine
+        self._tile_width = 4 * problem.machine.lanes
+        self._makers = {step.result: step for step in problem.pairings}
+        self._tensors: dict[int, _Tensor] = {}
+        for operand in problem.operands:
+            self._add(operand.number, list(operand.strides), operand.strides)
+        for step in problem.pairings:
+            self._add(step.result, step.kept, None)
         if problem.result is not None:
-            self._fixed[problem.pairings[-1].result] = problem.result
-        self._labels = {number: frozenset(pairing.kept) for number, pairing in self._makers.items()}
-        self._labels |= {number: frozenset(strides) for number, strides in self._fixed.items()}
-        self._bytes = {
-            number: prod([problem.sizes[label] for label in labels]) * self._itemsize
-            for number, labels in self._labels.items()
-        }
-        self._byte_costs = {number: self._byte_cost(n) for number, n in self._bytes.items()}
+            self._add(problem.pairings[-1].result, list(problem.result), problem.result)
 
     def best_ending_in(self, root: Pairing) -> Cluster:
-        best, best_gain = Cluster((root,), {}), 0.0
-        smallest = self._machine.cache_bytes * _SMALLEST_SHARE
-        if any(self._bytes[n] > smallest for n in root.inputs if n in self._makers):
-            for cluster in self._candidates(root):
-                gain = self._gain(cluster)
-                if gain > best_gain:
-                    best, best_gain = cluster, gain
-        return best._replace(pairings=tuple(sorted(best.pairings, key=lambda step: step.result)))
+        best, best_gain = Cluster((root,), ()), 0.0
+        for cluster in self._candidates(root):
+            gain = self._gain(cluster)
+            if gain > best_gain:
+                best, best_gain = cluster, gain
+        return best._replace(pairings=sorted(best.pairings, key=lambda step: step.result))
 
-    def _candidates(self, root: Pairing) -> Iterator[Cluster]:
+    def _add(self, number: int, labels: Sequence[int], strides: Strides | None) -> None:
+        nbytes = size_of(labels, self._sizes) * self._machine.itemsize
+        self._tensors[number] = _Tensor(labels, nbytes, self._byte_cost(nbytes), strides)
+
+    def _candidates(self, root: Pairing) -> list[Cluster]:
         """Cut one more label at a time, each time the one that promises most."""
-        cuts: dict[int, int] = {}
+        found: list[Cluster] = []
+        cuts: Sequence[Cut] = []
         cache = self._machine.cache_bytes
         while True:
-            options = [
-                Cluster(self._members(root, {*cuts, label}), {**cuts, label: 1})
-                for label in root.kept
-                if label not in cuts
-            ]
+            more = [[*cuts, Cut(label, 1)] for label in root.kept if Cut(label, 1) not in cuts]
+            options = [Cluster(self._members(root, each), each) for each in more]
             options = [option for option in options if len(option.pairings) > 1]
             if not options:
-                return
+                return found
             cluster = max(options, key=self._promise)
-            *_, label = cluster.cuts
-            largest = max(self._bytes[step.result] for step in cluster.pairings[1:])
-            thinnest = largest // self._pieces(cluster.cuts)
-            for extent in {self._round(share * cache / thinnest) for share in _PIECE_SHARES}:
-                if extent < self._sizes[label]:
-                    yield cluster._replace(cuts={**cuts, label: extent})
+            cuts = cluster.cuts
+            largest = max(self._tensors[step.result].nbytes for step in cluster.pairings[1:])
+            thinnest, tried = largest // self._pieces(cuts), 0
+            for share in _PIECE_SHARES:
+                extent = self._round(share * cache / thinnest)
+                if tried < extent < self._sizes[cuts[-1].label]:
+                    found.append(cluster.with_last_extent(extent))
+                    tried = extent
             if thinnest <= cache * _PIECE_SHARES[0]:
-                return
-            cuts[label] = 1
+                return found
 
-    def _members(self, root: Pairing, cut: set[int]) -> tuple[Pairing, ...]:
+    def _members(self, root: Pairing, cuts: Sequence[Cut]) -> list[Pairing]:
         members = [root]
         for member in members:
             for number in member.inputs:
-                if (
-                    number in self._makers
-                    and cut <= self._labels[number]
-                    and len(members) < _MOST_STEPS
-                ):
+                labels, has_room = self._tensors[number].labels, len(members) < _MOST_STEPS
+                if has_room and number in self._makers and all(n in labels for n, _ in cuts):
                     members.append(self._makers[number])
-        return tuple(members)
+        return members
 
     def _round(self, extent: float) -> int:
         """Whole tiles if it is that long, and otherwise a power of two."""
@@ -117,53 +135,55 @@ class _Search:
 
     def _promise(self, cluster: Cluster) -> float:
         """What the cluster would gain if further cuts were free, with its last label cut in few."""
-        *_, label = cluster.cuts
-        coarse = cluster._replace(cuts={**cluster.cuts, label: max(self._sizes[label] // 8, 1)})
-        inside = (step.result for step in cluster.pairings[1:])
-        saved = sum([2 * self._bytes[n] * (self._byte_costs[n] - _NEAR_BYTE / 2) for n in inside])
-        return saved - self._loss(coarse)
+        saved = 0.0
+        for step in cluster.pairings[1:]:
+            made = self._tensors[step.result]
+            saved += 2 * made.nbytes * (made.byte_cost - _NEAR_BYTE / 2)
+        coarse = max(self._sizes[cluster.cuts[-1].label] // 8, 1)
+        return saved - self._loss(cluster.with_last_extent(coarse))
 
     def _gain(self, cluster: Cluster) -> float:
         pieces, workers = self._pieces(cluster.cuts), self._machine.workers
-        saved = 0.0
+        saved, work = 0.0, self._work(cluster.pairings[0])
         for step in cluster.pairings[1:]:
-            nbytes = self._bytes[step.result]
-            traffic = 2 * nbytes * (self._byte_cost(nbytes) - self._byte_cost(nbytes // pieces))
+            _, nbytes, byte_cost, _ = self._tensors[step.result]
+            traffic = 2 * nbytes * (byte_cost - self._byte_cost(nbytes // pieces))
             # Prefetching hides traffic behind arithmetic, where there is enough of that.
             saved += traffic * traffic / (traffic + self._work(step))
             saved += _HANDOVER * (nbytes > self._machine.cache_bytes * _SMALLEST_SHARE)
+            work += self._work(step)
         # Workers take whole pieces, so some may stand idle at the end.
-        work = sum(map(self._work, cluster.pairings))
         idle = (work + saved) * (-pieces % workers) / pieces
         return saved - idle - self._loss(cluster)
 
     def _loss(self, cluster: Cluster) -> float:
-        cuts, made = cluster.cuts, {step.result for step in cluster.pairings}
-        counts = {label: self._pieces({label: extent}) for label, extent in cuts.items()}
-        pieces, cut = prod(counts.values()), frozenset(cuts)
-        loss: float = pieces * len(made) * _STEP_OVERHEAD
+        made = {step.result: True for step in cluster.pairings}
+        pieces = self._pieces(cluster.cuts)
+        loss = float(pieces) * len(made) * _STEP_OVERHEAD
         outside = [n for step in cluster.pairings for n in step.inputs if n not in made]
         for number in (*outside, cluster.pairings[0].result):
-            nbytes, own = self._bytes[number], cut & self._labels[number]
-            rereads = pieces // prod(map(counts.__getitem__, own))
-            loss += nbytes * (rereads - 1) * (_REREAD_BYTE + self._byte_costs[number])
-            if not own or number not in self._fixed:
+            labels, nbytes, byte_cost, strides = self._tensors[number]
+            own = [cut for cut in cluster.cuts if cut.label in labels]
+            rereads = pieces // self._pieces(own)
+            loss += float(nbytes) * (rereads - 1) * (_REREAD_BYTE + byte_cost)
+            if strides is None:
                 continue
-            piece_bytes, strides = nbytes // pieces * rereads, self._fixed[number]
-            runs = [abs(strides[n]) * cuts[n] * self._itemsize for n in own if strides[n]]
-            run = min(runs, default=piece_bytes)
-            if run < min(piece_bytes, _SHORTEST_RUN_BYTES):
-                loss += nbytes * self._byte_costs[number] * _SHORTEST_RUN_BYTES / 4 / run
+            runs = [abs(strides[n]) * extent * self._machine.itemsize for n, extent in own]
+            runs = [run for run in runs if run]
+            if runs and min(runs) < min(nbytes // pieces * rereads, _SHORTEST_RUN_BYTES):
+                loss += nbytes * byte_cost * _SHORTEST_RUN_BYTES / 4 / min(runs)
         return loss
 
     def _work(self, step: Pairing) -> float:
-        return step.terms(self._sizes) * 2 / self._tile_width
+        return float(step.terms(self._sizes)) * 2 / self._tile_width
 
-    def _pieces(self, cuts: Mapping[int, int]) -> int:
-        return prod([-(-self._sizes[label] // extent) for label, extent in cuts.items()])
+    def _pieces(self, cuts: Sequence[Cut]) -> int:
+        return prod(divide_up(self._sizes[label], extent) for label, extent in cuts)
 
     def _byte_cost(self, nbytes: int) -> float:
         """Rises with the logarithm of a tensor's size, from a quarter of the cache on."""
         near = self._machine.cache_bytes / 4
-        distance = log(max(nbytes / near, 1)) / log(4 * _FAR_CACHES)
+        if nbytes <= near:
+            return _NEAR_BYTE
+        distance = log(nbytes / near) / log(4 * _FAR_CACHES)
         return _NEAR_BYTE + (_FAR_BYTE - _NEAR_BYTE) * min(distance, 1)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from einfold.planner.cpu.machine import Machine
-from einfold.planner.dtypes import DType
+from einfold.planner.arithmetic import divide_up
 
-LEFT, RIGHT, RESULT = TENSORS = range(3)
-BATCH, ROWS, COLUMNS, SUMMED = range(4)
+LEFT, RIGHT, RESULT = TENSORS = 0, 1, 2
+BATCH, ROWS, COLUMNS, SUMMED = 0, 1, 2, 3
+_FARTHEST = 2**62
 
 
 class Axis(NamedTuple):
@@ -22,30 +22,32 @@ class Axis(NamedTuple):
     """How much of it one block covers. A loop covers the rest."""
 
     @property
-    def turns(self) -> int:
-        return -(-self.size // self.extent)
+    def iterations(self) -> int:
+        return divide_up(self.size, self.extent)
 
 
-Group = tuple[Axis, ...]
+Group = Sequence[Axis]
 """Axes that a table flattens into one, the fastest first."""
-Groups = tuple[Group, ...]
+Groups = Sequence[Group]
 """Batch, rows, columns and summed."""
 
-VECTOR_GROUP = {
-    "outer": COLUMNS,
-    "lanes": BATCH,
-    "stream": COLUMNS,
-    "dot": SUMMED,
-    "scalar": COLUMNS,
-}
-PACKED_GROUPS: dict[str, tuple[tuple[int, int, int], ...]] = {
-    "outer": ((ROWS, SUMMED, BATCH), (COLUMNS, SUMMED, BATCH), (COLUMNS, ROWS, BATCH)),
-    "lanes": ((BATCH, SUMMED, ROWS), (BATCH, SUMMED, COLUMNS), (BATCH, COLUMNS, ROWS)),
-    "stream": ((COLUMNS, SUMMED, ROWS), (COLUMNS, SUMMED, BATCH), (COLUMNS, ROWS, BATCH)),
-    "dot": ((SUMMED, ROWS, BATCH), (SUMMED, COLUMNS, BATCH), (COLUMNS, ROWS, BATCH)),
-    "scalar": ((COLUMNS, SUMMED, ROWS), (COLUMNS, SUMMED, BATCH), (COLUMNS, ROWS, BATCH)),
-}
-"""For each tensor, the group that its packed copy has vectors along, then its other two groups."""
+
+def vector_group(kind: str) -> int:
+    """The group that the vectors of a kind of tile run along."""
+    return BATCH if kind == "lanes" else SUMMED if kind == "dot" else COLUMNS
+
+
+def packed_groups(kind: str, tensor: int) -> tuple[int, int, int]:
+    """The group that a tensor's packed copy has vectors along, then its other two groups."""
+    if kind == "outer":
+        return _OUTER[tensor]
+    return _LANES[tensor] if kind == "lanes" else _DOT[tensor] if kind == "dot" else _STREAM[tensor]
+
+
+_OUTER = (ROWS, SUMMED, BATCH), (COLUMNS, SUMMED, BATCH), (COLUMNS, ROWS, BATCH)
+_LANES = (BATCH, SUMMED, ROWS), (BATCH, SUMMED, COLUMNS), (BATCH, COLUMNS, ROWS)
+_DOT = (SUMMED, ROWS, BATCH), (SUMMED, COLUMNS, BATCH), (COLUMNS, ROWS, BATCH)
+_STREAM = (COLUMNS, SUMMED, ROWS), (COLUMNS, SUMMED, BATCH), (COLUMNS, ROWS, BATCH)
 
 
 class Pack(NamedTuple):
@@ -71,41 +73,33 @@ class Tiling(NamedTuple):
 
     kind: str
     groups: Groups
-    stored: tuple[DType, ...]
-    """Each tensor's dtype in memory. Half precision is converted as it is packed."""
+    itemsizes: tuple[int, int, int]
+    """Of each tensor in memory. Half precision is converted as it is packed."""
     tile: tuple[int, int]
-    packs: tuple[Pack | None, ...]
+    packs: Sequence[Pack | None]
     """For left, right and result. None means in place."""
-    unbroken: tuple[int, ...]
+    unbroken: Sequence[int]
     """The tensors in which each vector must be neighbouring elements."""
-    fetched: tuple[int, ...]
+    fetched: Sequence[int]
     """The tensors whose next block is fetched into the cache during the work on this one."""
     streams: bool
     """Whether the result is written past the caches."""
     kept_loops: Group
     summed_loops: Group
     chunk: int
-    """This many kept turns go through one summed turn before any goes on to the next."""
+    """This many kept iterations go through one summed iteration before any goes on to the next."""
     splits: int
-    """The summed turns are shared among this many partial results, which another nest adds."""
+    """The summed iterations are shared among this many partial results, which another nest adds."""
     cycles: float
     """An estimate, for one core."""
-
-    @property
-    def kept_turns(self) -> int:
-        return prod([axis.turns for axis in self.kept_loops])
-
-    @property
-    def summed_turns(self) -> int:
-        return prod([axis.turns for axis in self.summed_loops])
 
 
 class Nest(NamedTuple):
     """A tiling with addresses."""
 
     tiling: Tiling
-    places: tuple[Place, ...]
-    buffers: tuple[int, ...]
+    places: Sequence[Place]
+    buffers: Sequence[int]
     """The offset of each tensor's packed copy, in private workspace."""
     split_stride: int
     pieces: Group
@@ -114,9 +108,9 @@ class Nest(NamedTuple):
 
 class Stage(NamedTuple):
     """Nests that run one after another, for each piece. Workers share the pieces or, if there is
-    one piece and one nest, the nest's turns."""
+    one piece and one nest, the nest's iterations."""
 
-    nests: tuple[Nest, ...]
+    nests: Sequence[Nest]
     pieces: int
     is_shared: bool
     """Whether more than one worker takes part."""
@@ -125,50 +119,51 @@ class Stage(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        return self.pieces * sum(nest.tiling.cycles for nest in self.nests)
-
-
-class Program(NamedTuple):
-    """The `code` of a CPU schedule."""
-
-    machine: Machine
-    stages: tuple[Stage, ...]
-    workers: int
-    shared_bytes: int
-    private_bytes: int
-    """For each worker."""
-
-    @property
-    def workspace_bytes(self) -> int:
-        return self.shared_bytes + self.workers * self.private_bytes
+        cycles = 0.0
+        for nest in self.nests:
+            cycles += nest.tiling.cycles
+        return self.pieces * cycles
 
 
 def volume(axes: Iterable[Axis]) -> int:
     """The positions that a block covers along these axes."""
-    return prod([axis.extent for axis in axes])
+    return prod(axis.extent for axis in axes)
 
 
-def run_length(axes: Iterable[Axis], tensors: Sequence[int]) -> int:
-    """How many of a group's first positions are neighbours in all these tensors."""
+def iterations(loops: Group) -> int:
+    return prod(axis.iterations for axis in loops)
+
+
+def axes_in(groups: Groups) -> Group:
+    return [axis for group in groups for axis in group]
+
+
+def run_length(axes: Group, tensor: int) -> int:
+    """How many of a group's first positions are neighbours in a tensor."""
     run = 1
     for axis in axes:
-        if axis.extent > 1:
-            for tensor in tensors:
-                if axis.strides[tensor] != run:
-                    return run
-            run *= axis.extent
+        if axis.extent > 1 and axis.strides[tensor] != run:
+            break
+        run *= axis.extent
     return run
+
+
+def common_run(axes: Group, tensors: Sequence[int]) -> int:
+    """How many of a group's first positions are neighbours in all these tensors."""
+    return min(run_length(axes, tensor) for tensor in tensors) if tensors else volume(axes)
 
 
 def vector_count(axes: Group, unbroken: Sequence[int], lanes: int) -> int:
     """How many vectors cover a group. Each run ends in a short one, unless it divides evenly."""
-    run = run_length(axes, unbroken)
-    return volume(axes) // run * -(-run // lanes)
+    run = common_run(axes, unbroken)
+    return volume(axes) // run * divide_up(run, lanes)
 
 
-def by_stride(axes: Iterable[Axis], tensor: int) -> Group:
+def by_stride(axes: Group, tensor: int) -> Group:
     """From the fastest in a tensor to the slowest, and last those that it does not vary along."""
-    return tuple(sorted(axes, key=lambda axis: abs(axis.strides[tensor]) or float("inf")))
+    if len(axes) < 2:
+        return axes
+    return sorted(axes, key=lambda axis: abs(axis.strides[tensor]) or _FARTHEST)
 
 
 class PackedLayout(NamedTuple):
@@ -183,8 +178,8 @@ class PackedLayout(NamedTuple):
 
 def packed_layout(tiling: Tiling, groups: Groups, tensor: int, lanes: int) -> PackedLayout:
     """The layout in which a tile reads a packed tensor from one end to the other."""
-    along, first, second = PACKED_GROUPS[tiling.kind][tensor]
-    is_vector = along == VECTOR_GROUP[tiling.kind]
+    along, first, second = packed_groups(tiling.kind, tensor)
+    is_vector = along == vector_group(tiling.kind)
     count = vector_count(groups[along], tiling.unbroken if is_vector else (), lanes)
     if along == SUMMED or (along == COLUMNS and tensor == RESULT):
         width = count
@@ -193,4 +188,4 @@ def packed_layout(tiling: Tiling, groups: Groups, tensor: int, lanes: int) -> Pa
     second_stride = width * volume(groups[first])
     # One spare vector keeps the panels from meeting in the same sets of the cache.
     panel_stride = second_stride * volume(groups[second]) + 1
-    return PackedLayout(width, second_stride, panel_stride, panel_stride * -(-count // width))
+    return PackedLayout(width, second_stride, panel_stride, panel_stride * divide_up(count, width))

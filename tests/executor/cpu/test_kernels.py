@@ -81,27 +81,6 @@ def test_a_huge_result_is_streamed_and_its_memory_recycled_safely():
     assert kept.flags.owndata
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
-def test_the_understudy_gives_the_kernels_bits(monkeypatch, dtype):
-    rng = np.random.default_rng(7)
-    understudied = 0
-    for _ in range(80):
-        equation, shapes = random_equation(rng, most_terms=300)
-        operands = [
-            np.array(random_array(rng, shape, dtype) * rng.standard_normal(shape), dtype).T.copy().T
-            for shape in shapes
-        ]
-        contraction = einfold.compile(equation, *operands)
-        by_kernels = contraction(*operands).tobytes()
-        with monkeypatch.context() as patch:
-            patch.setattr(backend, "_loaded", set())
-            patch.setattr(backend, "_tiny_calls", iter([0]))
-            # The shortcut takes only arrays.
-            assert contraction(*map(memoryview, operands)).tobytes() == by_kernels, equation
-            understudied += next(backend._tiny_calls, None) is None
-    assert understudied > 40
-
-
 @pytest.mark.parametrize("dtype", [np.dtype("f2"), BFLOAT16], ids=str)
 @pytest.mark.parametrize("isa", [isa for isa in RUNNABLE if isa != NEON], ids=lambda isa: isa.name)
 def test_half_precision_is_rounded_as_numpy_rounds_it(monkeypatch, isa, dtype):

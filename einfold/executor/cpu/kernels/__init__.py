@@ -1,1 +1,1 @@
-"""The kernels: Python that emits LLVM code. Imported only when the disk cache lacks them."""
+"""The compiled arithmetic: tiles and packs, for each dtype and semiring."""

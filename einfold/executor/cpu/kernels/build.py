@@ -1,45 +1,49 @@
-"""From the emitters to machine code."""
+"""From the kernels' emitters to machine code."""
 
-from llvmlite import binding, ir
+from collections.abc import Collection
 
-from einfold.executor.cpu.kernels.entry import emit_entries
-from einfold.executor.cpu.kernels.fetch import emit_fetch
-from einfold.executor.cpu.kernels.job import emit_is_interrupted
-from einfold.executor.cpu.kernels.memory import emit_allocator
-from einfold.executor.cpu.kernels.nests import emit_run_task
+from llvmlite import ir
+
+from einfold.executor.cpu.emit import assemble, new_module
 from einfold.executor.cpu.kernels.packs import Pack
-from einfold.executor.cpu.kernels.pool import emit_pool
 from einfold.executor.cpu.kernels.tiles import Tile
-from einfold.planner.cpu.machine import KINDS, Isa, pack_methods, tile_shapes
-from einfold.planner.dtypes import DType, is_half, working_dtype
+from einfold.executor.cpu.numbering import KERNEL_COUNT, Family, pack_number, tile_number
+from einfold.planner.cpu.machine import (
+    ISAS,
+    KINDS,
+    MOST_COLUMNS,
+    MOST_ROWS,
+    PACK_METHODS,
+    machine_of,
+    tallest_tile,
+)
+from einfold.planner.dtypes import is_half, read_dtype
+from einfold.planner.semiring import SEMIRINGS
 
 
-def build(isa: Isa, dtype: DType | None, target: binding.TargetMachine) -> bytes:
-    """An object file with every kernel for `dtype`, or for None the code that runs them."""
-    module = ir.Module()
-    module.triple = target.triple
-    if dtype is None:
-        emit_is_interrupted(module)
-        emit_fetch(module)
-        emit_run_task(module)
-        emit_pool(module)
-        emit_allocator(module)
-        emit_entries(module)
-    else:
-        for kind in () if is_half(dtype) else KINDS:  # Half precision is packed into float32.
-            for height, width in tile_shapes(isa, dtype, kind):
-                Tile(module, isa, dtype, kind, height, width)
+def build(isa: str, dtype: str, semiring: str) -> bytes:
+    """An object file with a whole family, given by its names."""
+    family = Family(ISAS[isa], read_dtype(dtype), SEMIRINGS[semiring])
+    return build_some(family, range(KERNEL_COUNT))
+
+
+def build_some(family: Family, numbers: Collection[int]) -> bytes:
+    module = new_module()
+    _emit(module, family, numbers)
+    return assemble(module, family.isa.llvm_cpu, family.isa.llvm_features)
+
+
+def _emit(module: ir.Module, family: Family, numbers: Collection[int]) -> None:
+    machine = machine_of(*family, cache_bytes=0, workers=0)
+    for kind in KINDS:
+        for width in range(1, MOST_COLUMNS + 1):
+            for height in range(1, MOST_ROWS + 1):
+                exists = tallest_tile(kind, machine, width, height) == height
+                if exists and tile_number(kind, height, width) in numbers:
+                    Tile(module, family, kind, height, width)
+    for method in PACK_METHODS:
         for inward in (True, False):
-            for method in pack_methods(isa, isa.lanes(working_dtype(dtype)), inward):
-                Pack(module, isa, dtype, method, inward)
-
-    parsed = binding.parse_assembly(str(module))
-    parsed.verify()
-    # The emitters have unrolled and vectorised by hand. More passes only lengthen the build.
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(parsed, binding.create_pass_builder(target, binding.PipelineTuningOptions()))
-    code: bytes = target.emit_object(parsed)
-    return code
+            exists = method != "shuffle" or (inward and machine.can_shuffle)
+            for converts in {False, is_half(family.dtype)}:
+                if exists and pack_number(method, inward, converts) in numbers:
+                    Pack(module, family, method, inward, converts)

@@ -9,30 +9,32 @@ from collections.abc import Iterator
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import Function, Word
+from einfold.executor.cpu.emit import Function, Word
 from einfold.executor.cpu.kernels.vectors import HalfVectors, Vectors
-from einfold.executor.cpu.records import WORD, Line, PackCall, Run, Window, size_of
-from einfold.planner.cpu.machine import Isa, pack_name
-from einfold.planner.dtypes import DType, is_half, working_dtype
+from einfold.executor.cpu.numbering import Family, pack_number, symbol
+from einfold.executor.cpu.records import Line, PackCall, Run, Shuffle, bytes_of
+from einfold.native.words import WORD
+from einfold.planner.dtypes import working_dtype
 
 
 class Pack:
     """Emits the function for one method, in one direction."""
 
     def __init__(
-        self, module: ir.Module, isa: Isa, dtype: DType, method: str, inward: bool
+        self, module: ir.Module, family: Family, method: str, inward: bool, converts: bool
     ) -> None:
-        self._f = f = Function(module, pack_name(method, inward), 4)
-        self._isa, self._inward = isa, inward
-        working = working_dtype(dtype)
+        self._f = f = Function(module, symbol(pack_number(method, inward, converts)), 4)
+        self._isa, self._inward, isa = family.isa, inward, family.isa
+        working = working_dtype(family.dtype)
+        dtype = family.dtype if converts else working
         lanes = isa.lanes(working)
         self._vectors, self._single = Vectors(f, working, lanes), Vectors(f, working, 1)
         # The tensor's side, where half precision is converted.
-        outside = HalfVectors if is_half(dtype) else Vectors
+        outside = HalfVectors if converts else Vectors
         self._outside, self._single_outside = outside(f, dtype, lanes), outside(f, dtype, 1)
         self._program, call_address, tensor, packed = f.arguments
         self._call = f.read(PackCall, call_address)
-        for at_outer in self._rows(self._call.outer, self._call.outer_end, size_of(Line)):
+        for at_outer in self._rows(self._call.outer, self._call.outer_end, bytes_of(Line)):
             outer = f.read(Line, at_outer)
             getattr(self, f"_{method}")(tensor + outer.tensor, packed + outer.packed)
         f.leave()
@@ -54,19 +56,19 @@ class Pack:
                         self._outside.store(strided, vectors.load(dense), mask)
 
     def _shuffle(self, tensor: Word, packed: Word) -> None:
-        """The lanes lie in a few windows. A vector's row is its packed offset, then `Window`s."""
+        """The lanes lie in a few windows. A vector's row is its packed offset, then `Shuffle`s."""
         f, vectors = self._f, self._vectors
         for line in self._lines():
             for at_vector in self._vector_rows():
                 vector = f.variable(vectors.zero)
                 for at in f.rows(
-                    at_vector + WORD, at_vector + self._call.vector_bytes, size_of(Window)
+                    at_vector + WORD, at_vector + self._call.vector_bytes, bytes_of(Shuffle)
                 ):
-                    window = f.read(Window, at)
+                    window = f.read(Shuffle, at)
                     loaded = self._outside.load(
                         tensor + line.tensor + window.tensor, vectors.mask(window.read)
                     )
-                    picked = vectors.permuted(loaded, f.fields(Window, at).sources_low)
+                    picked = vectors.permuted(loaded, f.fields(Shuffle, at).sources_low)
                     vector.value = f.ir.select(vectors.mask(window.written), picked, vector.value)
                 vectors.store(packed + line.packed + f.load(at_vector), vector.value)
 
@@ -74,7 +76,7 @@ class Pack:
         """The inner lines are `Run`s of neighbours, so squares are flipped in registers."""
         f, vectors, call = self._f, self._vectors, self._call
         for start, lanes in self._scattered_vectors(tensor, packed):
-            for at_run in self._rows(call.inner, call.inner_end, size_of(Run)):
+            for at_run in self._rows(call.inner, call.inner_end, bytes_of(Run)):
                 run = f.read(Run, at_run)
                 dense = start + run.packed
                 for (mask,) in vectors.masks([run.mask], self._isa.free_masks):
@@ -113,7 +115,7 @@ class Pack:
             yield packed + start, [tensor + lane for lane in lanes]
 
     def _lines(self) -> Iterator[Line]:
-        for at in self._rows(self._call.inner, self._call.inner_end, size_of(Line)):
+        for at in self._rows(self._call.inner, self._call.inner_end, bytes_of(Line)):
             yield self._f.read(Line, at)
 
     def _vector_rows(self) -> Iterator[Word]:

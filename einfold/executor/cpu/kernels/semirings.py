@@ -5,9 +5,8 @@ from math import factorial, log
 import numpy as np
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import Function, Value
+from einfold.executor.cpu.emit import Function, Value
 from einfold.executor.cpu.kernels.vectors import Factor, Vectors
-from einfold.planner.cpu.machine import Isa
 from einfold.planner.dtypes import DType
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
@@ -15,11 +14,13 @@ from einfold.planner.semiring import SUM_PRODUCT, Semiring
 _EXP_TERMS, _LOG_TERMS = {32: 7, 64: 13}, {32: 5, 64: 11}
 
 
-def vectors_of(f: Function, isa: Isa, dtype: DType, lanes: int, fused: bool = True) -> Vectors:
-    if isa.semiring == SUM_PRODUCT:
+def vectors_of(
+    f: Function, dtype: DType, semiring: Semiring, lanes: int, fused: bool = True
+) -> Vectors:
+    if semiring == SUM_PRODUCT:
         return Vectors(f, dtype, lanes, fused)
-    kind = LogVectors if isa.semiring.add == "logaddexp" else ExtremeVectors
-    return kind(f, dtype, lanes, isa.semiring)
+    kind = LogVectors if semiring.add == "logaddexp" else ExtremeVectors
+    return kind(f, dtype, lanes, semiring)
 
 
 class ExtremeVectors(Vectors):

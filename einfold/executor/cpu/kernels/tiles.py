@@ -11,10 +11,10 @@ from operator import or_
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import Function, Value, Variable, Word
-from einfold.executor.cpu.kernels.fetch import fetch_a_share
+from einfold.executor.cpu.emit import Function, Value, Variable, Word
 from einfold.executor.cpu.kernels.semirings import vectors_of
 from einfold.executor.cpu.kernels.vectors import Factor
+from einfold.executor.cpu.numbering import Family, symbol, tile_number
 from einfold.executor.cpu.records import (
     ADD,
     DOT_WAYS,
@@ -22,12 +22,13 @@ from einfold.executor.cpu.records import (
     Entry,
     Term,
     TileCall,
-    size_of,
+    bytes_of,
 )
-from einfold.planner.cpu.machine import CACHE_LINE, Isa, tile_name
-from einfold.planner.dtypes import DType
+from einfold.executor.cpu.runtime.fetch import fetch_a_share
+from einfold.planner.cpu.machine import CACHE_LINE
+from einfold.planner.dtypes import working_dtype
 
-_ENTRY = size_of(Entry)
+_ENTRY = bytes_of(Entry)
 # Even where masks are free, hardware prefetchers follow masked loads badly: they read main memory a
 # third slower. So sums that are longer than this, and all dot tiles, load full vectors plainly.
 _TERMS_WORTH_UNMASKING = 3
@@ -40,18 +41,20 @@ class Tile:
     """Emits `function(program, call, left, right, result, how, fetcher)` for one shape."""
 
     def __init__(
-        self, module: ir.Module, isa: Isa, dtype: DType, kind: str, height: int, width: int
+        self, module: ir.Module, family: Family, kind: str, height: int, width: int
     ) -> None:
-        self._f = f = Function(module, tile_name(kind, height, width), 7)
+        self._f = f = Function(module, symbol(tile_number(kind, height, width)), 7)
+        isa, dtype, semiring = family.isa, working_dtype(family.dtype), family.semiring
         self._isa, self._kind = isa, kind
-        # The scalar tile rounds each product, so that NumPy can reproduce its bits.
-        self._single = vectors_of(f, isa, dtype, 1, fused=False)
+        # The scalar tile rounds each product, as NumPy's loops do.
+        self._single = vectors_of(f, dtype, semiring, 1, fused=False)
         self._vectors = (
-            self._single if kind == "scalar" else vectors_of(f, isa, dtype, isa.lanes(dtype))
+            self._single if kind == "scalar" else vectors_of(f, dtype, semiring, isa.lanes(dtype))
         )
         program, call_address, left, right, result, self._how, fetcher = f.arguments
         call = TileCall(*(program + field for field in f.read(TileCall, call_address)))
         self._summed = call.summed, call.summed_end
+        self._at_only_sums = f.fields(TileCall, call_address).only_sums
 
         for at_batch in f.rows(call.batch, call.batch_end, _ENTRY):
             batch = f.read(Entry, at_batch)
@@ -76,7 +79,7 @@ class Tile:
         plain: list[Value] = [None] * width
 
         def add_terms(masks: list[Value]) -> None:
-            for at_term in f.rows(*self._summed, size_of(Term)):
+            for at_term in f.rows(*self._summed, bytes_of(Term)):
                 term = f.read(Term, at_term)
                 loaded = [vectors.load(at + term.right, mask) for at, mask in zip(rights, masks)]
                 for left, sums in zip(lefts, totals):
@@ -87,7 +90,9 @@ class Tile:
         is_scalar, is_free = self._kind == "scalar", self._isa.free_masks
         for masks in [plain] if is_scalar else vectors.masks(bits, is_free):
             if is_free and not is_scalar:
-                is_long = self._summed[1] - self._summed[0] > _TERMS_WORTH_UNMASKING * size_of(Term)
+                is_long = self._summed[1] - self._summed[0] > _TERMS_WORTH_UNMASKING * bytes_of(
+                    Term
+                )
                 for unmasks in f.either(is_long & vectors.is_full(bits)):
                     add_terms(plain if unmasks else masks)
             else:
@@ -138,11 +143,14 @@ class Tile:
         # Read again, or the offsets would hold registers all through the sum.
         rows, columns = self._entries(at_rows, len(totals)), self._entries(at_columns, len(masks))
         starts = [base.result + row.result for row in rows]
+        only_sums = f.load(self._at_only_sums)
 
         def results() -> Iterator[tuple[Word, Value, Value]]:
             for start, sums in zip(starts, totals):
                 for column, total, mask in zip(columns, sums, masks):
                     value = vectors.finish(_values(total))
+                    if vectors.parts == 2:
+                        value = vectors.sum_if(only_sums, _values(total), value)
                     yield (
                         start + column.result,
                         vectors.add_lanes(value) if self._kind == "dot" else value,

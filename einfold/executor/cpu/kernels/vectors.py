@@ -7,7 +7,7 @@ from operator import and_
 import numpy as np
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import I1, I32, Function, Value, Word
+from einfold.executor.cpu.emit import I1, I32, Function, Value, Word
 from einfold.planner.dtypes import DType
 
 Factor = tuple[Value, ...]
@@ -111,6 +111,14 @@ class Vectors:
         swapped = self.shuffle(by_imaginary, by_imaginary, (n ^ 1 for n in range(self._width)))
         signs = ir.Constant(self._type, [-1.0, 1.0] * self.lanes)
         return self._multiply_add(swapped, signs, by_real)
+
+    def sum_if(self, only_sums: Word, total: Factor, otherwise: Value) -> Value:
+        """`finish` for complex numbers whose other factor is 1 in both parts. Multiplying by
+        1 + 0j instead would spread an infinity to the other part, as NaN."""
+        by_real, by_imaginary = total
+        lanes = (n + n % 2 * self._width for n in range(self._width))
+        sums = self.shuffle(by_real, by_imaginary, lanes)
+        return self._f.ir.select(self._f.truth(only_sums), sums, otherwise)
 
     def add(self, a: Value, b: Value) -> Value:
         builder = self._f.ir

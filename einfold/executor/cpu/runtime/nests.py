@@ -2,27 +2,27 @@
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import Function, Word
-from einfold.executor.cpu.kernels.fetch import FETCHER_BYTES, fetch_a_share, start_fetching
-from einfold.executor.cpu.kernels.job import Job, is_interrupted
+from einfold.executor.cpu.emit import Function, Word
 from einfold.executor.cpu.records import (
     ADD,
     NEST_BYTES,
-    WORD,
     WORKSPACE_SLOT,
-    Block,
+    Address,
+    BlockCalls,
+    EncodedNest,
+    Header,
     Loop,
-    Nest,
-    Place,
-    Program,
     Task,
     TileCall,
-    size_of,
+    bytes_of,
 )
+from einfold.executor.cpu.runtime.fetch import FETCHER_BYTES, fetch_a_share, start_fetching
+from einfold.executor.cpu.runtime.job import Job, is_interrupted
+from einfold.native.words import WORD
 from einfold.planner.cpu.nest import LEFT, RESULT, RIGHT, TENSORS
 
 Position = list[Word]
-"""The addresses of left, right and result, and of the `Block` to run there."""
+"""The addresses of left, right and result, and of the `BlockCalls` to run there."""
 _BLOCK = 3
 _BLOCKS_BETWEEN_CHECKS = 32  # No block takes more than a millisecond or two.
 
@@ -31,14 +31,17 @@ def emit_run_task(module: ir.Module) -> None:
     """`run_task(job, task, worker)`"""
     f = Function(module, "run_task", 3)
     job, at_task, worker = f.arguments
-    program, slots = f.read(Job, job).program, job + size_of(Job)
-    head, task = f.read(Program, program), f.read(Task, at_task)
+    program, slots = f.read(Job, job).program, job + bytes_of(Job)
+    head, task = f.read(Header, program), f.read(Task, at_task)
     workspace = f.load(slots + (head.operands + WORKSPACE_SLOT) * WORD)
     blocks = _Blocks(f, job, worker, workspace + head.private_offset + worker * head.private_bytes)
     for piece in f.range(task.piece, task.piece_end):
         for at_nest in f.rows(program + task.nests, program + task.nests_end, NEST_BYTES):
-            nest = f.read(Nest, at_nest)
-            places = [f.read(Place, at_nest + size_of(Nest) + n * size_of(Place)) for n in TENSORS]
+            nest = f.read(EncodedNest, at_nest)
+            places = [
+                f.read(Address, at_nest + bytes_of(EncodedNest) + n * bytes_of(Address))
+                for n in TENSORS
+            ]
             origin = [
                 f.load(slots + p.slot * WORD) + p.offset + worker * p.per_worker for p in places
             ]
@@ -49,19 +52,27 @@ def emit_run_task(module: ir.Module) -> None:
                 if is_one_block:  # As every small step is. It needs no divisions.
                     blocks.push(origin, write=nest.first_write, unpacks=1)
                 else:
-                    _push_turns(f, program, nest, task, origin, blocks)
+                    _push_iterations(f, program, nest, task, origin, blocks)
     blocks.run_waiting()
     f.leave()
 
 
-def _push_turns(
-    f: Function, program: Word, nest: Nest, task: Task, origin: Position, blocks: "_Blocks"
+def _push_iterations(
+    f: Function, program: Word, nest: EncodedNest, task: Task, origin: Position, blocks: "_Blocks"
 ) -> None:
-    turn, last = f.variable(task.turn), f.minimum(task.turn_end, nest.kept_turns * nest.splits)
-    for _ in f.while_(lambda: turn.value < last):
-        split, kept = turn.value // nest.kept_turns, turn.value % nest.kept_turns
-        count = f.minimum(f.minimum(nest.chunk, last - turn.value), nest.kept_turns - kept)
-        begin, end = (nest.summed_turns * n // nest.splits for n in (split, split + 1))
+    iteration, last = (
+        f.variable(task.iteration),
+        f.minimum(task.iteration_end, nest.kept_iterations * nest.splits),
+    )
+    for _ in f.while_(lambda: iteration.value < last):
+        split, kept = (
+            iteration.value // nest.kept_iterations,
+            iteration.value % nest.kept_iterations,
+        )
+        count = f.minimum(
+            f.minimum(nest.chunk, last - iteration.value), nest.kept_iterations - kept
+        )
+        begin, end = (nest.summed_iterations * n // nest.splits for n in (split, split + 1))
         start = list(origin)
         start[RESULT] += split * nest.split_stride
         for summed in f.range(begin, end):
@@ -73,14 +84,16 @@ def _push_turns(
                     write=f.select(summed > begin, ADD, nest.first_write),
                     unpacks=end.equals(summed + 1),
                 )
-        turn.value += count
+        iteration.value += count
 
 
-def _advance(f: Function, start: Position, loops: Word, loops_end: Word, turn: Word) -> Position:
-    """Where some loops are after `turn` turns."""
+def _advance(
+    f: Function, start: Position, loops: Word, loops_end: Word, iteration: Word
+) -> Position:
+    """Where some loops are after `iteration` iterations."""
     position = [f.variable(address) for address in start]
-    rest = f.variable(turn)
-    for at_loop in f.range(loops, loops_end, size_of(Loop)):
+    rest = f.variable(iteration)
+    for at_loop in f.range(loops, loops_end, bytes_of(Loop)):
         loop = f.read(Loop, at_loop)
         index = rest.value % loop.count
         rest.value //= loop.count
@@ -130,15 +143,18 @@ class _Blocks:
     def run_waiting(self, following: Position | None = None) -> None:
         f, program = self._f, self._program
         position = [variable.value for variable in self._position]
-        nest, block = f.read(Nest, self._nest.value), f.read(Block, position[_BLOCK])
+        nest, block = f.read(EncodedNest, self._nest.value), f.read(BlockCalls, position[_BLOCK])
         packs = block.pack_left, block.pack_right, block.unpack_result
         buffers = [
             self._private + at for at in (nest.packed_left, nest.packed_right, nest.packed_result)
         ]
 
+        def kernel_of(call: Word) -> Word:
+            return f.load(f.read(Header, program).kernels + f.load(call) * WORD)
+
         def pack(tensor: int) -> None:
             call = program + packs[tensor]
-            f.call(f.load(call), program, call, position[tensor], buffers[tensor])
+            f.call(kernel_of(call), program, call, position[tensor], buffers[tensor])
 
         for tensor, (source, method) in enumerate(self._held):
             is_new = position[tensor].differs(source.value) | packs[tensor].differs(method.value)
@@ -147,13 +163,13 @@ class _Blocks:
                 source.value, method.value = position[tensor], packs[tensor]
         fetcher = self._start_fetching(following, block.tiles) if following else 0
         tensors = [f.select(*choice) for choice in zip(packs, buffers, position)]
-        for call in f.rows(program + block.calls, program + block.calls_end, size_of(TileCall)):
-            f.call(f.load(call), program, call, *tensors, self._write.value, fetcher)
+        for call in f.rows(program + block.calls, program + block.calls_end, bytes_of(TileCall)):
+            f.call(kernel_of(call), program, call, *tensors, self._write.value, fetcher)
         with f.when(packs[RESULT].differs(0) & self._unpacks.value):
             pack(RESULT)
 
     def _start_fetching(self, following: Position, tiles: Word | int) -> Word:
-        f, block = self._f, self._f.read(Block, following[_BLOCK])
+        f, block = self._f, self._f.read(BlockCalls, following[_BLOCK])
         footprints = block.left_footprint, block.right_footprint, block.result_footprint
         is_new = [then.differs(now.value) for now, then in zip(self._position, following)]
         is_new[RIGHT] &= following[RIGHT].differs(following[LEFT])  # One array passed twice.

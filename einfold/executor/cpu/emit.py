@@ -1,4 +1,4 @@
-"""A few words of Python for writing LLVM functions: integers, loops, branches and calls.
+"""Python for writing LLVM functions by hand: integers, loops, branches and calls.
 
 A kernel is Python that runs once, at compile time. An ordinary `for` or `if` in it is unrolled or
 decided there and then; `f.range` and `f.when` put a loop or a branch into the compiled code.
@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
-from einfold.executor.cpu.records import WORD
+from einfold.native.library import target_machine
+from einfold.native.words import WORD
 from einfold.planner.cpu.machine import CACHE_LINE
 
 Value: TypeAlias = Any
@@ -45,7 +46,8 @@ class Word:
 
     __add__, __sub__, __mul__ = _arithmetic("add"), _arithmetic("sub"), _arithmetic("mul")
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
-    __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
+    __rshift__ = _arithmetic("lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     equals, differs = _comparison("=="), _comparison("!=")
 
@@ -120,14 +122,14 @@ class Function:
         self.ir.position_at_end(body)
         yield position.value
         position.value += step
-        self.ir.cbranch(self._truth(position.value < end), body, after)
+        self.ir.cbranch(self.truth(position.value < end), body, after)
         self.ir.position_at_end(after)
 
     def while_(self, condition: Callable[[], Word | int]) -> Iterator[None]:
         head, body, after = self._block(), self._block(), self._block()
         self.ir.branch(head)
         self.ir.position_at_end(head)
-        self.ir.cbranch(self._truth(condition()), body, after)
+        self.ir.cbranch(self.truth(condition()), body, after)
         self.ir.position_at_end(body)
         yield
         self.ir.branch(head)
@@ -135,18 +137,18 @@ class Function:
 
     @contextmanager
     def when(self, condition: Word) -> Iterator[None]:
-        with self.ir.if_then(self._truth(condition)):
+        with self.ir.if_then(self.truth(condition)):
             yield
 
     def either(self, condition: Word) -> Iterator[bool]:
         """A branch whose two sides share their source: the body is emitted for True and False."""
-        with self.ir.if_else(self._truth(condition)) as sides:
+        with self.ir.if_else(self.truth(condition)) as sides:
             for outcome, side in zip((True, False), sides):
                 with side:
                     yield outcome
 
     def select(self, condition: Word, yes: Word | int, no: Word | int) -> Word:
-        return Word(self, self.ir.select(self._truth(condition), raw(yes), raw(no)))
+        return Word(self, self.ir.select(self.truth(condition), raw(yes), raw(no)))
 
     def minimum(self, a: Word, b: Word | int) -> Word:
         return self.select(a < b, a, b)
@@ -228,5 +230,25 @@ class Function:
     def _block(self) -> Value:
         return self._function.append_basic_block()
 
-    def _truth(self, condition: Word | int) -> Value:
+    def truth(self, condition: Word | int) -> Value:
         return self.ir.icmp_signed("!=", raw(condition), I64(0))
+
+
+def new_module() -> ir.Module:
+    module = ir.Module()
+    module.triple = binding.get_process_triple()
+    return module
+
+
+def assemble(module: ir.Module, cpu: str = "", features: str = "") -> bytes:
+    """An object file, for a processor as LLVM names it."""
+    target, parsed = target_machine(cpu, features), binding.parse_assembly(str(module))
+    parsed.verify()
+    # The emitters have unrolled and vectorised by hand. More passes only lengthen the build.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, binding.create_pass_builder(target, binding.PipelineTuningOptions()))
+    code: bytes = target.emit_object(parsed)
+    return code

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import Function, Word
-from einfold.executor.cpu.records import WORD, Field, Footprint, size_of
+from einfold.executor.cpu.emit import Function, Word
+from einfold.executor.cpu.records import Field, Footprint, bytes_of
+from einfold.native.words import WORD
 from einfold.planner.cpu.machine import CACHE_LINE
 
 _ONE_LINE = 256  # Credit is counted in fractions of a line, since a tile may be due less than one.
@@ -35,7 +36,7 @@ class _Source(NamedTuple):
     run_bytes: Field
 
 
-FETCHER_BYTES = size_of(_Fetcher) + 4 * size_of(_Source)
+FETCHER_BYTES = bytes_of(_Fetcher) + 4 * bytes_of(_Source)
 
 
 def start_fetching(
@@ -49,14 +50,14 @@ def start_fetching(
 
     Returns the fetcher, or 0 if there is nothing to fetch.
     """
-    first = fetcher + size_of(_Fetcher)
+    first = fetcher + bytes_of(_Fetcher)
     source, lines = f.variable(first), f.variable(0)
     for at_footprint, base in wanted:
         with f.when(at_footprint):
             footprint = f.read(Footprint, program + at_footprint)
             runs = program + footprint.runs, program + footprint.runs_end
             f.write(source.value, _Source(*runs, base, footprint.run_bytes))
-            source.value += size_of(_Source)
+            source.value += bytes_of(_Source)
             lines.value += footprint.lines
     with f.when(lines.value):
         f.write(source.value, _Source(0, 0, 0, 0))
@@ -92,7 +93,7 @@ def emit_fetch(module: ir.Module) -> None:
             line.value, run_end.value = start & -CACHE_LINE, start + source.run_bytes
             f.store(f.fields(_Source, at_source).run, source.run + WORD)
             with f.when((source.run + WORD).equals(source.runs_end)):
-                f.store(fields.source, at_source + size_of(_Source))
+                f.store(fields.source, at_source + bytes_of(_Source))
         f.prefetch(line.value)
         line.value += CACHE_LINE
     f.store(fields.credit, state.credit % _ONE_LINE)

@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import I32, Function, Word
-from einfold.executor.cpu.kernels.job import Job, is_interrupted
-from einfold.executor.cpu.records import WORD, Field, Program, Task, size_of
+from einfold.executor.cpu.emit import I32, Function, Word
+from einfold.executor.cpu.records import Field, Header, Task, bytes_of
+from einfold.executor.cpu.runtime.job import Job, is_interrupted
+from einfold.native.words import WORD
 from einfold.planner.cpu.machine import MOST_WORKERS
 
 # After a few microseconds the thread being waited for may need this very core, so offer it.
 _SPINS_BEFORE_YIELD = 200
 # Some 100 µs of yielding: enough to bridge a Python loop's work between two calls.
 _SPINS_BEFORE_SLEEP = _SPINS_BEFORE_YIELD + 500
+_FENV_BYTES = 64  # At least any system's `fenv_t`.
 
 
 class _Pool(NamedTuple):
@@ -56,11 +58,11 @@ def _emit_work(module: ir.Module) -> None:
     at_job, worker = f.arguments
     job = f.fields(Job, at_job)
     program = f.load(job.program)
-    head = f.read(Program, program)
+    head = f.read(Header, program)
     first = f.variable(0)
     for _ in f.while_(lambda: first.value < head.task_count):
         tasks = program + head.tasks
-        count = f.read(Task, tasks + first.value * size_of(Task)).stage_end - first.value
+        count = f.read(Task, tasks + first.value * bytes_of(Task)).stage_end - first.value
         _wait(
             f,
             lambda: (f.atomic_load(job.tasks_done) >= first.value) | f.atomic_load(job.interrupted),
@@ -76,7 +78,7 @@ def _emit_work(module: ir.Module) -> None:
                 with f.when(is_interrupted(f, at_job, worker)):
                     f.leave()
                 with f.when(f.atomic("xchg", taken, 1).equals(0)):
-                    f.call("run_task", at_job, tasks + number * size_of(Task), worker)
+                    f.call("run_task", at_job, tasks + number * bytes_of(Task), worker)
                     f.atomic("add", job.tasks_done, 1)
         first.value += count
     f.leave()
@@ -95,8 +97,9 @@ def _emit_worker_main(module: ir.Module) -> None:
                 job = f.atomic_load(pool.job)
                 with (
                     f.when(job),
-                    f.when(worker < f.read(Program, f.read(Job, job).program).workers),
+                    f.when(worker < f.read(Header, f.read(Job, job).program).workers),
                 ):
+                    f.call("fesetenv", f.read(Job, job).float_mode)
                     f.call("work", job, worker)
                 f.atomic("add", pool.inside, -1)
                 spins.value = 0
@@ -122,12 +125,12 @@ def _emit_run_job(module: ir.Module) -> None:
     (at_job,) = f.arguments
     job, pool = f.fields(Job, at_job), f.fields(_Pool, _pool(f))
     program = f.load(job.program)
-    head = f.read(Program, program)
+    head = f.read(Header, program)
     for field in (job.thread_state, job.tasks_done, job.interrupted, job.next_look):
         f.store(field, 0)
     with f.when(head.releases_gil.equals(0)):
         for number in f.range(0, head.task_count):
-            f.call("run_task", at_job, program + head.tasks + number * size_of(Task), 0)
+            f.call("run_task", at_job, program + head.tasks + number * bytes_of(Task), 0)
         f.leave(0)
 
     for number in f.range(0, head.task_count):
@@ -136,6 +139,9 @@ def _emit_run_job(module: ir.Module) -> None:
     with f.when(head.workers > 1):
         has_workers.value = f.atomic("xchg", pool.taken, 1).equals(0)
     with f.when(has_workers.value):
+        float_mode = f.local(_FENV_BYTES)
+        f.call("fegetenv", float_mode)
+        f.store(job.float_mode, float_mode)
         f.atomic("xchg", pool.job, at_job)
         f.atomic("add", pool.jobs_posted, 1)
         for number in f.range(1, head.workers):
@@ -165,11 +171,11 @@ def _rouse(f: Function, pool: _Pool, number: Word) -> None:
 
 
 def _pool(f: Function) -> Word:
-    return f.shared("pool", size_of(_Pool) + MOST_WORKERS * size_of(_Worker))
+    return f.shared("pool", bytes_of(_Pool) + MOST_WORKERS * bytes_of(_Worker))
 
 
 def _worker(f: Function, number: Word) -> _Worker:
-    return f.fields(_Worker, _pool(f) + size_of(_Pool) + number * size_of(_Worker))
+    return f.fields(_Worker, _pool(f) + bytes_of(_Pool) + number * bytes_of(_Worker))
 
 
 def _wait(f: Function, is_over: Callable[[], Word], job: Word, worker: Word | int) -> None:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import Function, Word
-from einfold.executor.cpu.records import WORD, Field, size_of
+from einfold.executor.cpu.emit import Function, Word
+from einfold.executor.cpu.records import Field, bytes_of
+from einfold.native.words import WORD
 from einfold.planner.cpu.machine import CACHE_LINE, RECYCLED_BYTES
 
 _SPARES = 8
@@ -25,9 +26,16 @@ class _Spare(NamedTuple):
 
 
 def emit_allocator(module: ir.Module) -> None:
-    """The hook's four functions. NumPy calls them with the GIL held."""
+    """The hook's four functions, and `free_spares()`."""
     _emit_allocate(module)
     _emit_release(module)
+    f = Function(module, "free_spares", 0)
+    _lock(f)
+    for number in f.range(0, _SPARES):
+        f.call("free", f.read(_Spare, _spare(f, number)).block)
+        f.write(_spare(f, number), _Spare(0, 0))
+    _unlock(f)
+    f.leave()
     f = Function(module, "allocate_zeros", 3)
     f.leave(f.call("calloc", *f.arguments[1:]))
     f = Function(module, "reallocate", 3)
@@ -37,11 +45,14 @@ def emit_allocator(module: ir.Module) -> None:
 def _emit_allocate(module: ir.Module) -> None:
     f = Function(module, "allocate", 2)
     _, size = f.arguments
+    _lock(f)
     for number in f.range(0, _SPARES):
         spare = f.read(_Spare, _spare(f, number))
         with f.when(spare.size.equals(size)):
             f.write(_spare(f, number), _Spare(0, 0))
+            _unlock(f)
             f.leave(spare.block)
+    _unlock(f)
     at_block = f.local(WORD)
     with f.when(f.call_int("posix_memalign", at_block, CACHE_LINE, size)):
         f.leave(0)
@@ -60,6 +71,7 @@ def _emit_release(module: ir.Module) -> None:
     with f.when(size > RECYCLED_BYTES):
         f.leave(f.call("free", block))
     total, moving = f.variable(size), _Spare(f.variable(block), f.variable(size))
+    _lock(f)
     for number in f.range(0, _SPARES):
         older = f.read(_Spare, _spare(f, number))
         f.write(_spare(f, number), _Spare(moving.block.value, moving.size.value))
@@ -69,8 +81,20 @@ def _emit_release(module: ir.Module) -> None:
                 total.value += older.size
             else:
                 f.call("free", older.block)
+    _unlock(f)
     f.leave(f.call("free", moving.block.value))
 
 
+def _lock(f: Function) -> None:
+    """Free-threaded Python calls the hook from several threads at once. A fork cannot come
+    between this and `_unlock`, since it waits until every thread has left such calls."""
+    for _ in f.while_(lambda: f.atomic("xchg", f.shared("spares_lock"), 1)):
+        f.call("sched_yield")
+
+
+def _unlock(f: Function) -> None:
+    f.atomic("xchg", f.shared("spares_lock"), 0)
+
+
 def _spare(f: Function, number: Word) -> Word:
-    return f.shared("spares", _SPARES * size_of(_Spare)) + number * size_of(_Spare)
+    return f.shared("spares", _SPARES * bytes_of(_Spare)) + number * bytes_of(_Spare)

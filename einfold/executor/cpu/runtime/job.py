@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from einfold.executor.cpu.kernels.emit import Function, Word
-from einfold.executor.cpu.kernels.objects import known_object
-from einfold.executor.cpu.records import WORD, Field
+from einfold.executor.cpu.emit import Function, Word
+from einfold.executor.cpu.records import Field
+from einfold.executor.cpu.runtime.objects import known_object
+from einfold.native.words import WORD
 
 # Looking for a signal takes the GIL, which another thread can withhold for 5 ms.
 _NANOSECONDS_BETWEEN_LOOKS = 50_000_000
@@ -25,6 +26,8 @@ class Job(NamedTuple):
     interrupted: Field
     """Whether a signal handler has raised."""
     next_look: Field
+    float_mode: Field
+    """The address of the caller's `fenv_t`, which says whether subnormals are flushed."""
 
 
 def is_interrupted(f: Function, job: Word, worker: Word | int) -> Word:

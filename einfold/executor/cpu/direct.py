@@ -1,0 +1,132 @@
+"""Planning a direct call: one whose NumPy arrays the kernels can take just as they are.
+
+It calls the stages that `einfold.engine` calls, with nothing in between, so that all of it can be
+compiled. A call that needs more, such as a conversion, slices or an error message, gets no plan.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from einfold.executor.cpu.encode import encode
+from einfold.executor.cpu.plans import Layout, WordReader, add_delivery, read_signature
+from einfold.planner.arithmetic import size_of
+from einfold.planner.bind import MOST_AXES, Labels, Shape, size_labels
+from einfold.planner.cpu.lower import lower
+from einfold.planner.cpu.machine import Machine
+from einfold.planner.cpu.problem import CpuOperand, CpuProblem
+from einfold.planner.lowering import Strides, contiguous_strides, label_strides
+from einfold.planner.order.exact import best_tree
+from einfold.planner.order.graph import Tree
+from einfold.planner.pairing import pair_terms
+from einfold.planner.parse import Equation
+
+ORDERS = ("K", "C", "F")
+ANY_DTYPE = 0
+_ELLIPSIS = -1  # The axes under it are named by negative numbers, counted from the right.
+
+
+class Pattern(NamedTuple):
+    """A template as numbers. Equations that differ only in their labels' names have the same."""
+
+    dtype_code: int
+    order: str
+    most_workspace_bytes: int
+    terms: Sequence[Labels]
+    output: Labels
+    tree: Tree
+    """Empty if the order depends on the sizes."""
+
+
+def write_pattern(
+    equation: Equation, dtype_code: int, order: str, most_workspace_bytes: int, tree: Tree
+) -> list[int]:
+    words = [dtype_code, ORDERS.index(order), most_workspace_bytes, len(equation.terms), len(tree)]
+    numbers: dict[Hashable, int] = {...: _ELLIPSIS}
+    for term in (*equation.terms, equation.output):
+        words.append(len(term))
+        for name in term:
+            words.append(numbers.setdefault(name, len(numbers)))
+    for pair in tree:
+        words += pair
+    return words
+
+
+def _read_pattern(words: list[int]) -> Pattern:
+    reader = WordReader(words)
+    dtype_code, order, most_workspace_bytes, count, steps = reader.take(5)
+    terms = [reader.take(reader.word()) for _ in range(count)]
+    output = reader.take(reader.word())
+    tree = tuple([(reader.word(), reader.word()) for _ in range(steps)])
+    return Pattern(dtype_code, ORDERS[order], most_workspace_bytes, terms, output, tree)
+
+
+def plan_direct(
+    pattern_words: list[int], signature: list[int], machine: Machine, kernels: int, most_bytes: int
+) -> list[int]:
+    """The plan, or no words. No tensor that it makes has more than `most_bytes`."""
+    pattern, (operands, out) = _read_pattern(pattern_words), read_signature(signature)
+    itemsize, code = machine.stored_itemsize, operands[0].dtype_code
+    if len(operands) != len(pattern.terms) or pattern.dtype_code not in (ANY_DTYPE, code):
+        return []
+    if not all(_is_readable(each, code, itemsize) for each in operands):
+        return []
+    terms = [_expanded(term, len(each.shape)) for term, each in zip(pattern.terms, operands)]
+    if any(len(term) != len(each.shape) for term, each in zip(terms, operands)):
+        return []
+    numbers, sizes, axes, labels = size_labels(terms, [each.shape for each in operands])
+    rank = len(pattern.output) - 1 + sum(name < 0 for name in numbers)
+    output = tuple([numbers.get(name, -1) for name in _expanded(pattern.output, rank)])
+    if len(output) > MOST_AXES or any(n < 0 or n in output[:at] for at, n in enumerate(output)):
+        return []
+    shape = tuple([sizes[label] for label in output])
+    strides = [_in_elements(own, each, itemsize) for own, each in zip(axes, operands)]
+    kept = tuple([label for label in output if sizes[label] > 1])
+    if len(operands) == 1 and len(kept) == len(labels[0]):  # There is no arithmetic.
+        if out or pattern.order != "K" or len(output) < len(sizes):
+            return []
+        view = _result(code, output, shape, strides[0], itemsize)
+        return add_delivery([], operands, view, itemsize, views=True)
+
+    required: Strides | None = None
+    if out:
+        required = _in_elements(output, out, itemsize)
+        if out.shape != shape or not _is_readable(out, code, itemsize):
+            return []
+        if not all(stride for stride in required.values()):
+            return []
+    elif pattern.order != "K":
+        required = label_strides(output, shape, contiguous_strides(shape, pattern.order))
+    tree = pattern.tree if pattern.tree or len(operands) == 1 else best_tree(labels, kept, sizes)
+    pairings = pair_terms(labels, kept, len(sizes), tree)
+    if any(size_of(step.kept, sizes) > most_bytes // machine.itemsize for step in pairings):
+        return []
+    inputs = [CpuOperand(number, each, itemsize) for number, each in enumerate(strides)]
+    problem = CpuProblem(machine, sizes, inputs, pairings, required, itemsize)
+    lowered = lower(problem)
+    if lowered.workspace_bytes > pattern.most_workspace_bytes:
+        return []
+    result = out or _result(code, output, shape, lowered.steps[-1].result.strides, itemsize)
+    program = encode(problem, lowered, kernels)
+    return add_delivery(program, operands, result, itemsize, views=False)
+
+
+def _is_readable(array: Layout, dtype_code: int, itemsize: int) -> bool:
+    is_whole = all(stride & itemsize - 1 == 0 for stride in array.strides)
+    return is_whole and array.dtype_code == dtype_code and 0 not in array.shape
+
+
+def _expanded(term: Labels, rank: int) -> Labels:
+    """A term with as many axes under its ellipsis as make it `rank` long."""
+    if _ELLIPSIS not in term:
+        return term
+    at = term.index(_ELLIPSIS)
+    return (*term[:at], *list(range(len(term) - 1 - rank, 0)), *term[at + 1 :])
+
+
+def _in_elements(axes: Labels, array: Layout, itemsize: int) -> Strides:
+    shift = itemsize.bit_length() - 1
+    return label_strides(axes, array.shape, [stride >> shift for stride in array.strides])
+
+
+def _result(code: int, output: Labels, shape: Shape, strides: Strides, itemsize: int) -> Layout:
+    return Layout(code, shape, [strides.get(label, 1) * itemsize for label in output])

@@ -1,0 +1,42 @@
+"""The three ways into the CPU's planner. Everything that they call is compiled with them."""
+
+from einfold.executor.cpu.direct import plan_direct
+from einfold.executor.cpu.encode import encode
+from einfold.native.functions import compiled
+from einfold.native.words import from_bytes, to_bytes
+from einfold.planner.cpu.lower import LoweredStep, lower
+from einfold.planner.cpu.machine import KINDS, PACK_METHODS, Machine
+from einfold.planner.cpu.problem import CpuProblem
+
+KernelSummary = tuple[int, tuple[int, int], tuple[int, ...], int, int]
+"""The kind's number, the tile, each tensor's pack method or -1, the splits and the pieces."""
+StepSummary = tuple[int, KernelSummary, tuple[tuple[int, int], ...], int]
+"""The result's number, the kernel, the result's strides, and its offset in the workspace or -1."""
+
+
+@compiled
+def summary_of(problem: CpuProblem) -> tuple[tuple[StepSummary, ...], int]:
+    """The steps in the order in which they run, and the bytes of workspace."""
+    lowered = lower(problem)
+    return tuple([_summary(step) for step in lowered.steps]), lowered.workspace_bytes
+
+
+@compiled
+def program_of(problem: CpuProblem, kernels: int) -> bytes:
+    return to_bytes(encode(problem, lower(problem), kernels))
+
+
+@compiled
+def direct_plan_of(
+    pattern: bytes, signature: bytes, machine: Machine, kernels: int, most_bytes: int
+) -> bytes:
+    words = plan_direct(from_bytes(pattern), from_bytes(signature), machine, kernels, most_bytes)
+    return to_bytes(words)
+
+
+def _summary(step: LoweredStep) -> StepSummary:
+    tiling, place = step.tiling, step.result.place
+    packs = tuple([PACK_METHODS.index(pack.method) if pack else -1 for pack in tiling.packs])
+    kernel = KINDS.index(tiling.kind), tiling.tile, packs, tiling.splits, step.pieces
+    offset = place.offset if place.home == "shared" else -1
+    return step.pairing.result, kernel, tuple(step.result.strides.items()), offset

@@ -1,0 +1,171 @@
+"""The functions that Python calls, written as CPython built-ins.
+
+Checking operands, allocating the result and running a small plan take a fifth of a microsecond
+here. The same checks in Python would cost more than `numpy.einsum` does in all. Each function takes
+a closure, which is a tuple, and its arguments. A fast path returns None for a call it declines.
+"""
+
+from llvmlite import ir
+
+from einfold.executor.cpu.emit import Function, Word
+from einfold.executor.cpu.internals import IS_WRITEABLE
+from einfold.executor.cpu.records import PLAN_SLOT_BITS, Delivery, Span, bytes_of
+from einfold.executor.cpu.runtime import objects
+from einfold.executor.cpu.runtime.objects import (
+    bytes_data,
+    known_object,
+    leave_with_none,
+    owned,
+    read_array,
+    tuple_item,
+)
+from einfold.executor.cpu.runtime.signature import emit_signatures
+from einfold.native.words import WORD
+from einfold.planner.cpu.machine import BYTES_WORTH_RECYCLING
+
+_EQUAL = 2  # `Py_EQ`
+
+
+def emit_entries(module: ir.Module) -> None:
+    emit_signatures(module)
+    _emit_run_plan(module)
+    _emit_run(module)
+    _emit_run_if_same(module)
+    _emit_run_any(module)
+
+    f = Function(module, "release_memory", 3)
+    f.call("free_workspace")
+    f.call("free_spares")
+    leave_with_none(f)
+
+
+def _items(f: Function, closure: Word, count: int) -> list[Word]:
+    return [tuple_item(f, closure, position) for position in range(count)]
+
+
+def _arguments(f: Function, count: int) -> list[Word]:
+    return [f.load(f.arguments[1] + position * WORD) for position in range(count)]
+
+
+def _emit_run(module: ir.Module) -> None:
+    """`run(operands, result)` with the closure `(program,)`. Nothing is checked."""
+    f = Function(module, "run", 3)
+    (program,), (arrays, result) = _items(f, f.arguments[0], 1), _arguments(f, 2)
+    with f.when(f.call("execute", bytes_data(program), arrays, 0, result)):
+        f.leave(0)
+    leave_with_none(f)
+
+
+def _emit_run_if_same(module: ir.Module) -> None:
+    """`run_if_same(operands, out)`, the fast path of one plan."""
+    f = Function(module, "run_if_same", 3)
+    allocator, signature, plan, dtype, constants = _items(f, f.arguments[0], 5)
+    arrays, out = _arguments(f, 2)
+    _decline_if(f, f.call("has_signature", arrays, out, signature).equals(0))
+    f.leave(f.call("run_plan", plan, arrays, constants, out, dtype, allocator))
+
+
+def _emit_run_any(module: ir.Module) -> None:
+    """`run_any(pattern, operands, out)`, the fast path of a template, for any shapes.
+
+    `entries` is a list of None or `(pattern, signature, plan)`. A call's entry is in the slot of
+    its hash, or in the one beside. If not, `add(slot, pattern, signature, dtype)` makes it.
+    """
+    f = Function(module, "run_any", 3)
+    allocator, entries, add = _items(f, f.arguments[0], 3)
+    pattern, arrays, out = _arguments(f, 3)
+    _decline_if(f, objects.length(f, arrays).equals(0))
+    hashed = f.call("hash_signature", arrays, out, f.call("PyObject_Hash", pattern))
+    _decline_if(f, hashed.equals(0))
+    slot, dtype = hashed >> 64 - PLAN_SLOT_BITS, read_array(f, tuple_item(f, arrays, 0)).dtype
+
+    def run(entry: Word) -> None:
+        result = f.call("run_plan", tuple_item(f, entry, 2), arrays, 0, out, dtype, allocator)
+        f.call("Py_DecRef", entry)
+        f.leave(result)
+
+    for neighbour in f.range(0, 2):
+        entry = f.call("PySequence_GetItem", entries, slot ^ neighbour)
+        with f.when(objects.is_none(f, entry).equals(0)):
+            own_pattern, signature = _items(f, entry, 2)
+            with (
+                f.when(f.call("has_signature", arrays, out, signature)),
+                f.when(
+                    f.call_int("PyObject_RichCompareBool", pattern, own_pattern, _EQUAL).equals(1)
+                ),
+            ):
+                run(entry)
+        f.call("Py_DecRef", entry)
+
+    made = f.call("PyLong_FromLongLong", slot), f.call("new_signature", arrays, out)
+    arguments, added = f.local(4 * WORD), f.variable(0)
+    with f.when(made[0].differs(0) & made[1].differs(0)):
+        f.write(arguments, (made[0], pattern, made[1], dtype))
+        added.value = f.call("PyObject_Vectorcall", add, arguments, 4, 0)
+    for each in made:
+        f.call("Py_DecRef", each)
+    with f.when(added.value):
+        run(added.value)
+    f.leave(0)
+
+
+def _emit_run_plan(module: ir.Module) -> None:
+    """`run_plan(plan, operands, constants, out, dtype, allocator)`. An empty plan declines."""
+    f = Function(module, "run_plan", 6)
+    plan, arrays, constants, out, dtype, allocator = f.arguments
+    _decline_if(f, objects.length(f, plan).equals(0))
+    end, count = bytes_data(plan) + objects.length(f, plan), objects.length(f, arrays)
+    at_delivery = end - f.load(end - WORD)
+    rank, is_view = f.read(Delivery, at_delivery)
+    shape = at_delivery + bytes_of(Delivery)
+    strides, spans = shape + rank * WORD, shape + rank * 2 * WORD
+
+    def span(array: Word, position: Word) -> Span:
+        start, stop = f.read(Span, spans + position * bytes_of(Span))
+        return Span(read_array(f, array).data + start, read_array(f, array).data + stop)
+
+    def fill(result: Word) -> None:
+        with f.when(f.call("execute", bytes_data(plan), arrays, constants, result)):
+            f.call("Py_DecRef", result)
+            _fail(f)
+
+    with f.when(objects.is_none(f, out).equals(0)):
+        written = span(out, count)
+        for position in f.range(0, count):
+            read = span(tuple_item(f, arrays, position), position)
+            _decline_if(f, (read.start < written.end) & (written.start < read.end))
+        fill(owned(f, out))
+        f.leave(out)
+    with f.when(is_view):
+        base = tuple_item(f, arrays, 0)
+        data, flags = read_array(f, base).data, read_array(f, base).flags & IS_WRITEABLE
+        view = objects.new_array(f, owned(f, dtype), rank, shape, strides, data, flags)
+        with f.when(view):
+            f.call("einfold_set_base", view, owned(f, base))
+        f.leave(f.call("einfold_array_or_scalar", view))
+
+    usual = f.variable(0)
+    with f.when(f.read(Span, spans + count * bytes_of(Span)).end >= BYTES_WORTH_RECYCLING):
+        usual.value = f.call("einfold_set_allocator", allocator)
+    result = objects.new_array(f, owned(f, dtype), rank, shape, strides)
+    with f.when(result.equals(0)):
+        f.call("PyErr_Clear")  # The general route fails in the same way, with a better message.
+    with f.when(usual.value):
+        f.call("Py_DecRef", f.call("einfold_set_allocator", usual.value))
+        f.call("Py_DecRef", usual.value)
+    _decline_if(f, result.equals(0))
+    fill(result)
+    f.leave(f.call("einfold_array_or_scalar", result))
+
+
+def _decline_if(f: Function, condition: Word) -> None:
+    with f.when(condition):
+        leave_with_none(f)
+
+
+def _fail(f: Function) -> None:
+    """Pass on the exception, or decline if it is only for lack of memory."""
+    with f.when(f.call_int("PyErr_ExceptionMatches", known_object(f, "memory_error"))):
+        f.call("PyErr_Clear")
+        leave_with_none(f)
+    f.leave(0)

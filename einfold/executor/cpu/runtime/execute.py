@@ -1,0 +1,78 @@
+"""Running a program on arrays, with the workspace that is kept between calls."""
+
+from llvmlite import ir
+
+from einfold.executor.cpu.emit import Function, Word
+from einfold.executor.cpu.internals import UINT8
+from einfold.executor.cpu.records import (
+    EXTRA_SLOTS,
+    PROGRAM_SLOT,
+    RESULT_SLOT,
+    WORKSPACE_SLOT,
+    Header,
+    bytes_of,
+)
+from einfold.executor.cpu.runtime import objects
+from einfold.executor.cpu.runtime.job import Job
+from einfold.executor.cpu.runtime.objects import read_array, tuple_item
+from einfold.native.words import WORD
+from einfold.planner.cpu.machine import CACHE_LINE
+
+# Fresh memory costs a page fault per page, so one workspace is kept between calls, up to this size.
+_MOST_KEPT_BYTES = 2**30
+
+
+def emit_execute(module: ir.Module) -> None:
+    """`execute(program, arrays, constants, result)`, which returns 1 if an exception is set, and
+    `free_workspace()`. The program's operands are in two tuples, of which the second may be 0."""
+    f = Function(module, "execute", 4)
+    program, arrays, constants, result = f.arguments
+    head, count = f.read(Header, program), objects.length(f, arrays)
+    job_bytes = (head.operands + EXTRA_SLOTS + head.task_count) * WORD + bytes_of(Job)
+    memory = _take_workspace(f, job_bytes + head.workspace_bytes + 2 * CACHE_LINE)
+
+    job = read_array(f, memory).data
+    slots = job + bytes_of(Job)
+    extra = slots + head.operands * WORD
+    f.store(f.fields(Job, job).program, program)
+    f.store(f.fields(Job, job).taken, extra + EXTRA_SLOTS * WORD)
+    for position in f.range(0, count):
+        f.store(slots + position * WORD, read_array(f, tuple_item(f, arrays, position)).data)
+    for position in f.range(count, head.operands):
+        constant = tuple_item(f, constants, position - count)
+        f.store(slots + position * WORD, read_array(f, constant).data)
+    f.store(extra + RESULT_SLOT * WORD, read_array(f, result).data)
+    f.store(extra + WORKSPACE_SLOT * WORD, (job + job_bytes + CACHE_LINE) & -CACHE_LINE)
+    f.store(extra + PROGRAM_SLOT * WORD, program)
+    interrupted = f.call("run_job", job)
+
+    for keeps in f.either(_length(f, memory) <= _MOST_KEPT_BYTES):
+        f.call("Py_DecRef", _exchange_kept(f, memory) if keeps else memory)
+    f.leave(interrupted)
+
+    f = Function(module, "free_workspace", 0)
+    f.leave(f.call("Py_DecRef", _exchange_kept(f, 0)))
+
+
+def _take_workspace(f: Function, needed: Word) -> Word:
+    """An array of at least `needed` bytes that no other call has."""
+    memory = f.variable(_exchange_kept(f, 0))
+    with f.when(memory.value), f.when(_length(f, memory.value) < needed):
+        f.call("Py_DecRef", memory.value)
+        memory.value = 0
+    with f.when(memory.value.equals(0)):
+        shape = f.local(WORD)
+        f.store(shape, needed)
+        memory.value = objects.new_array(f, f.call("einfold_dtype_from_number", UINT8), 1, shape, 0)
+        with f.when(memory.value.equals(0)):
+            f.leave(1)
+    taken: Word = memory.value
+    return taken
+
+
+def _exchange_kept(f: Function, memory: Word | int) -> Word:
+    return f.atomic("xchg", f.shared("kept_workspace"), memory)
+
+
+def _length(f: Function, array: Word) -> Word:
+    return f.load(read_array(f, array).shape)

@@ -1,0 +1,50 @@
+"""Machine code that a caller can do without for a while, and that takes seconds to build."""
+
+import atexit
+from collections.abc import Callable
+from threading import Lock, Thread
+
+from einfold.lazy import loading
+from einfold.native.store import ObjectFile
+
+_linking = Lock()
+_is_exiting = False
+
+
+@atexit.register
+def _stop_linking() -> None:
+    """LLVM's destructors must not run while a thread is inside it."""
+    global _is_exiting
+    with _linking:
+        _is_exiting = True
+
+
+class Deferred:
+    """An object file that is handed to `link` once: from the disk, or when its build is over."""
+
+    def __init__(self, file: ObjectFile, link: Callable[[bytes], None]) -> None:
+        self._file, self._link = file, link
+        self._is_requested = self.is_linked = False
+
+    def request(self) -> bool:
+        """Link it if it is on the disk, or else have it built. Returns whether it is linked."""
+        if not self.is_linked and not self._link_once(self._file.stored()):
+            if not self._is_requested and self._file.build_in_background():
+                Thread(target=self._link_when_built, name="einfold-link", daemon=True).start()
+            self._is_requested = True
+        return self.is_linked
+
+    def wait(self) -> None:
+        if not self.is_linked:
+            self._link_once(self._file.wait())
+
+    def _link_when_built(self) -> None:
+        self._file.wait_for_builder()
+        self._link_once(self._file.stored(), is_optional=True)
+
+    def _link_once(self, code: bytes | None, is_optional: bool = False) -> bool:
+        with loading(), _linking:
+            if code and not self.is_linked and not (is_optional and _is_exiting):
+                self._link(code)
+                self.is_linked = True
+        return self.is_linked
