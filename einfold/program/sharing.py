@@ -97,11 +97,9 @@ def shared_steps(dissections: Sequence[Dissection]) -> list[set[int]]:
                 uses[keys[child]].add((keys[node], side))
         if not has_window(einsum.subscripts.output):  # Or its last step accumulates as it goes.
             uses[keys[-1]].add(number)
-    return [
-        {
-            node
-            for node in range(len(tree) + 1, len(keys) - has_window(einsum.subscripts.output))
-            if len(uses[keys[node]]) > 1
-        }
-        for einsum, tree, _, keys, _ in dissections
-    ]
+    shared = []
+    for each in dissections:
+        stop = len(each.keys) - has_window(each.einsum.subscripts.output)
+        steps = range(len(each.tree) + 1, stop)
+        shared.append({node for node in steps if len(uses[each.keys[node]]) > 1} - each.gapped)
+    return shared

@@ -11,6 +11,8 @@ from einfold.options import ByLabel
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT, Tree
 from einfold.planner.order.paths import depth_first, path_from_tree
+from einfold.planner.passes.windows.support import Support, between, project
+from einfold.planner.windows import Condition
 from einfold.program.primitives.contracting import Contracting
 from einfold.program.promotion import astype
 from einfold.program.subscripts import Axis, Subscripts, Term, WindowIndex, labels_of
@@ -35,6 +37,24 @@ class Dissection(NamedTuple):
     def remaining(self) -> list[int]:
         """The tensors that no step reads. There are several if the tree is only begun."""
         return sorted(set(range(len(self.terms))).difference(*self.tree))
+
+    @property
+    def gapped(self) -> set[int]:
+        """The intermediates in which padding may leave an element with no term. A cut there would
+        make that a plain zero, which a later infinity turns into NaN."""
+        sizes, count = self.einsum.subscripts.sizes, len(self.tree) + 1
+        if 0 in sizes:
+            return set()
+        supports: list[Support] = [()] * count
+        for pair, kept in zip(self.tree[:-1], self.terms[count:]):
+            conditions = [each for node in pair for each in supports[node]]
+            for axis in (axis for node in pair for axis in self.terms[node] if axis not in kept):
+                if isinstance(axis, WindowIndex) and not axis.clamps:
+                    position = Condition(axis.terms, axis.offset)
+                    conditions += between(position, axis.length - 1, sizes)
+            summed = tuple(set(range(len(sizes))).difference(labels_of(kept)))
+            supports.append(project(tuple(conditions), summed, sizes))
+        return {node for node, support in enumerate(supports) if support}
 
     def cut(self, cuts: Collection[int], *operands: Tracer) -> Tracer:
         """The result, from one einsum for each step in `cuts` and one for whatever is left."""
@@ -116,6 +136,11 @@ def _left_unread(subscripts: Subscripts) -> Subscripts:
     labels: dict[Axis, Axis] = dict(zip(windows, range(len(sizes), len(sizes) + len(windows))))
     *plain, output = (tuple(labels.get(n, n) for n in term) for term in (*terms, output))
     return Subscripts(tuple(plain), output, sizes + subscripts.shape_of(windows))
+
+
+def has_gaps(einsum: Contracting, tree: Tree) -> bool:
+    """Whether cutting the einsum at some step would let a term that is left out back in."""
+    return bool(dissect(einsum, tree, range(len(tree) + 1), {}).gapped)
 
 
 def along_tree(einsum: Contracting, tree: Tree, varies: Sequence[bool]) -> Callable[..., Tracer]:

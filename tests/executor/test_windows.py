@@ -130,6 +130,21 @@ def test_only_elements_with_a_term_meet_infinity(backend, equation, shapes, size
     assert got.ravel().tolist() == [np.inf if at in places else 0 for at in range(got.size)]
 
 
+def test_a_program_keeps_a_term_out_when_it_shares_steps_or_takes_a_derivative():
+    def smoothed(signal, taps, scale):
+        equation, path = "[x+k-3],k,x->x", [(0, 1), (0, 1)]
+        return einfold.einsum(equation, signal, taps, scale, optimize=path)
+
+    arrays = np.ones(3), np.ones(2), np.full(7, np.inf)
+    want = [0, 0, np.inf, np.inf, np.inf, np.inf, 0]
+    both = einfold.Program.trace(
+        lambda a, b, c: (smoothed(a, b, c), smoothed(a, b, 2 * c)), *arrays
+    )
+    assert [each.tolist() for each in both(*arrays)] == [want, want]
+    value, tangent = einfold.jvp(smoothed, arrays, tuple(map(np.ones_like, arrays)))
+    assert value.tolist() == tangent.tolist() == want
+
+
 def test_a_filter_whose_edges_have_no_term_stays_separable():
     shapes, sizes = [(100, 100), (9,), (9,)], {"y": 140, "x": 140}
     plan = einfold.plan("[y+i-20][x+j-20],i,j->yx", *shapes, sizes=sizes)

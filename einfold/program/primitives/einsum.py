@@ -23,7 +23,7 @@ from einfold.program.primitives.shapes import broadcast_to, reshape, transpose
 from einfold.program.promotion import astype
 from einfold.program.subscripts import Term, has_window, labels_of
 from einfold.program.tracer import Tracer
-from einfold.program.trees import along_tree
+from einfold.program.trees import along_tree, has_gaps
 
 _MOST_SOLVED_SOON = 8  # Operands. The search is exact up to here, with windows too.
 
@@ -48,7 +48,9 @@ class Einsum(Contracting):
     def decompose(self, operands: Sequence[Form], varies: Sequence[bool]) -> Any:
         """Pair by pair along the forward tree, each step has two transposes of its own cost."""
         if len(operands) > 2 and not self.is_limited and not self._has_one_transpose(varies):
-            return along_tree(self, tree_of(self.call, operands), varies)
+            tree = tree_of(self.call, operands)
+            if self.semiring in SELECTING or not has_gaps(self, tree):
+                return along_tree(self, tree, varies)
         if self.semiring != "sum-product" and is_half(dtype := operands[0].dtype):
             wide = partial(astype, dtype=working_dtype(dtype))
             return lambda *given: astype(self(*map(wide, given)), dtype)

@@ -29,12 +29,12 @@ def in_bounds(window: Window, sizes: Sequence[int]) -> Support:
     """Where a window that is read keeps its term."""
     if window.clamps:
         return ()
-    return _between(Condition(window.terms, window.offset), sizes[window.axis] - 1, sizes)
+    return between(Condition(window.terms, window.offset), sizes[window.axis] - 1, sizes)
 
 
 def on_its_axis(window: Window, sizes: Sequence[int]) -> Support:
     """Where the position of a window that is written equals that of its axis."""
-    return _between(Condition((*window.terms, (window.axis, -1)), window.offset), 0, sizes)
+    return between(Condition((*window.terms, (window.axis, -1)), window.offset), 0, sizes)
 
 
 def project(support: Support, summed: Labels, sizes: Sequence[int]) -> Support:
@@ -59,8 +59,8 @@ def extremes(condition: Condition, sizes: Sequence[int]) -> tuple[int, int]:
     )
 
 
-def _between(value: Condition, most: int, sizes: Sequence[int]) -> Support:
-    """Where the value is from 0 to `most`."""
+def between(value: Condition, most: int, sizes: Sequence[int]) -> Support:
+    """Where a condition's sum is from 0 to `most`."""
     return _simplified([value, _combined(Condition((), most), 1, value, -1)], sizes)
 
 
