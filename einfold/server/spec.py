@@ -1,6 +1,7 @@
 """A contraction without its data, and the calls into the library that it stands for."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,7 +10,8 @@ import numpy as np
 from einfold.api.compile import compile, plan
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
-from einfold.errors import LimitError, RequestError
+from einfold.engine.budget import UNOPTIMIZED_BYTES
+from einfold.errors import LimitError, OutOfMemoryError, RequestError
 from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device, is_cupy, move
@@ -78,6 +80,13 @@ def plan_as_json(spec: ContractionSpec) -> bytes:
 def contraction_cost(spec: ContractionSpec) -> ContractionCost:
     """The cost of `contract`, whose result is row-major, like everything on the wire."""
     made = _from_forms(plan, spec, order="C")
+    result = read_form(made.to_dict()["output"])
+    if spec.options.optimize is False and spec.options.memory_limit is None:
+        # A local call slices this by itself, but here the order is saved before the call.
+        limit = max(UNOPTIMIZED_BYTES, sum(form.nbytes for form in (*spec.forms, result)))
+        if made.peak_bytes > limit:
+            with suppress(OutOfMemoryError):
+                made = _from_forms(plan, spec, order="C", memory_limit=limit)
     alive: dict[int, int] = {}
     held = most = 0
     for step in made.steps[:-1]:
@@ -85,7 +94,6 @@ def contraction_cost(spec: ContractionSpec) -> ContractionCost:
         held += step["result_bytes"]
         most = max(most, held)
         held -= sum(alive.pop(tensor, 0) for tensor in step["inputs"])
-    result = read_form(made.to_dict()["output"])
     return ContractionCost(
         saved_order(made), effort_of(made), made.peak_bytes, most, result, made.slice_count
     )
