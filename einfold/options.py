@@ -59,6 +59,7 @@ class Options(NamedTuple):
 
 
 DEFAULTS = Options()
+NO_OPTIONS = ByLabel()
 
 
 def read_options(given: Mapping[str, Any]) -> Options:
@@ -73,16 +74,19 @@ def read_options(given: Mapping[str, Any]) -> Options:
             value = value.upper() if isinstance(value, str) else "K" if value is None else value
         if name in CHOICES and not (isinstance(value, str) and value in CHOICES[name]):
             choices = ", ".join(map(repr, CHOICES[name]))
-            raise OptionError(f"{name} must be one of {choices}, not {_shown(given[name])}")
+            raise OptionError(f"{name} must be one of {choices}, not {shown(given[name])}")
         checked[name] = _READERS[name](value) if name in _READERS else value
     return Options(**checked)
 
 
-def _shown(value: Any) -> str:
-    """A value for a message, in a few dozen characters."""
-    if isinstance(value, int) and value.bit_length() > 128:  # Python prints 4,300 digits at most.
-        return f"about {'-' * (value < 0)}1e{log10(abs(value)):.0f}"
-    return reprlib.repr(value)
+class _Short(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python prints 4,300 digits at most."""
+        return repr(x) if x.bit_length() <= 128 else f"about {'-' * (x < 0)}1e{log10(abs(x)):.0f}"
+
+
+shown = _Short().repr
+"""A user's value for a message, in a few dozen characters."""
 
 
 def _read_sizes(sizes: Any) -> ByLabel:
@@ -91,7 +95,7 @@ def _read_sizes(sizes: Any) -> ByLabel:
     for label, size in (sizes or {}).items():
         if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
             raise OptionError(
-                f"sizes gives {label!r} the size {_shown(size)}, which is not a length"
+                f"sizes gives {label!r} the size {shown(size)}, which is not a length"
             )
     return ByLabel((label, int(size)) for label, size in (sizes or {}).items())
 
@@ -101,12 +105,12 @@ def _read_boundary(boundary: Any) -> str | ByLabel:
         return boundary
     if not isinstance(boundary, Mapping):
         raise OptionError(
-            f"boundary must be 'zero', 'clamp', 'normalize' or a mapping, not {_shown(boundary)}"
+            f"boundary must be 'zero', 'clamp', 'normalize' or a mapping, not {shown(boundary)}"
         )
     for label, kind in boundary.items():
         if not isinstance(kind, str) or kind not in _BOUNDARIES:
             raise OptionError(
-                f"the boundary of {label!r} must be 'zero' or 'clamp', not {_shown(kind)}"
+                f"the boundary of {label!r} must be 'zero' or 'clamp', not {shown(kind)}"
             )
     return ByLabel(boundary)
 
@@ -115,9 +119,9 @@ def _read_positive(name: str, unit: str, value: Any) -> Any:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise ArgumentError(f"{name} must be a number of {unit}, not {_shown(value)}")
+        raise ArgumentError(f"{name} must be a number of {unit}, not {shown(value)}")
     if value <= 0 or not value < inf:
-        raise OptionError(f"{name} must be positive and finite, not {_shown(value)}")
+        raise OptionError(f"{name} must be positive and finite, not {shown(value)}")
     return value
 
 
@@ -139,7 +143,7 @@ def _read_memory_limit(limit: Any) -> int | None:
         if not match:
             raise OptionError(
                 "memory_limit must be a number of bytes, or a size such as '2GiB' or '500 MB', "
-                f"not {_shown(limit)}"
+                f"not {shown(limit)}"
             )
         digits, exponent, prefix, is_binary = match.groups("")
         power = "kmgtp".index(prefix) + 1 if prefix else 0
@@ -149,9 +153,9 @@ def _read_memory_limit(limit: Any) -> int | None:
 
 def _read_seed(seed: Any) -> int:
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
-        raise ArgumentError(f"seed must be an integer, not {_shown(seed)}")
+        raise ArgumentError(f"seed must be an integer, not {shown(seed)}")
     if int(seed or 0) < 0:
-        raise OptionError(f"seed must not be negative, but is {_shown(seed)}")
+        raise OptionError(f"seed must not be negative, but is {shown(seed)}")
     return int(seed or 0)
 
 
@@ -166,7 +170,7 @@ def _read_executor(executor: Any) -> Any:
 def _read_progress(progress: Any) -> Progress:
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise ArgumentError(
-            f"progress must be True or a function of (done, total), not {_shown(progress)}"
+            f"progress must be True or a function of (done, total), not {shown(progress)}"
         )
     return False if progress is None else progress
 

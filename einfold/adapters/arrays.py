@@ -1,34 +1,60 @@
-"""Operands as the plain NumPy or CuPy arrays that the engine takes."""
+"""Any library's arrays as the plain NumPy or CuPy arrays that the engine takes, or as forms."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from einfold.errors import ShapeError
+from einfold.engine.operands import Kind, as_plain, is_stored, kind_of, read_form, require_plain
+from einfold.engine.template import Template
+from einfold.errors import ArgumentError
 from einfold.executor.backend import Array
-from einfold.executor.devices import is_cupy
+from einfold.lazy import loading
+from einfold.planner.form import Form
 
 
-def is_tensor(value: Any) -> bool:
-    """Whether this is a tensor of PyTorch, found out without importing that."""
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+def as_array(value: Any, owner: str) -> Array:
+    """The elements, in place where they are in memory. It raises if they would lose their meaning,
+    such as a mask or units. `owner` is what the error calls the value."""
+    if kind_of(value) is not Kind.TORCH:
+        return as_plain(value, owner)
+    with loading():
+        from einfold.adapters.torch.memory import to_array
+
+    return to_array(value)
 
 
 def as_arrays(operands: Sequence[Any]) -> list[Array]:
-    """Each operand as a plain NumPy or CuPy array."""
-    arrays = list(operands)
-    for position, operand in enumerate(operands):
-        if type(operand) is np.ndarray or is_cupy(operand):
-            continue
-        if is_tensor(operand):
-            from einfold.adapters.torch.memory import to_array
+    return [
+        x if type(x) is np.ndarray else as_array(x, f"operand {at}")
+        for at, x in enumerate(operands)
+    ]
 
-            arrays[position] = to_array(operand)
-        else:
-            try:
-                arrays[position] = np.asarray(operand)
-            except ValueError as error:
-                raise ShapeError(f"operand {position} is not an array: {error}") from None
-    return arrays
+
+def as_constant(value: Any, owner: str) -> Array:
+    """`as_array`, for a value that is kept, and so can get no gradient."""
+    if kind_of(value) is Kind.TORCH and value.requires_grad:
+        raise ArgumentError(
+            f"{owner} requires a gradient, which a constant cannot get; "
+            "pass it at each call, or detach() it"
+        )
+    return as_array(value, owner)
+
+
+def unread_forms(operands: Sequence[Any]) -> dict[int, Form]:
+    """By position, the forms of the operands that planning must not turn into arrays."""
+    return {
+        at: read_form(x)
+        for at, x in enumerate(operands)
+        if kind_of(x) not in (Kind.PLAIN, Kind.SPARSE, Kind.TORCH) or is_stored(x)
+    }
+
+
+def contract_into(out: Any, template: Template, arrays: Sequence[Array]) -> Any:
+    """`template.contract`, whose `out` may also be stored, as an HDF5 dataset is."""
+    if out is not None and is_stored(out):
+        out[...] = template.contract(arrays, np.empty(out.shape, out.dtype))
+        return out
+    if isinstance(out, np.ndarray):
+        require_plain(out, "out")
+    return template.contract(arrays, out)

@@ -1,17 +1,20 @@
 """From the arguments of `compile` and `plan` to what the engine compiles."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from typing import Any
 
-from einfold.adapters.arrays import as_arrays
+from einfold.adapters.arrays import as_arrays, as_constant, unread_forms
 from einfold.adapters.dispatch import unlisted
 from einfold.engine.arguments import read_call
 from einfold.engine.call import call_of
 from einfold.engine.compiled import Compiled
+from einfold.engine.operands import Kind, leading_kind
 from einfold.errors import ArgumentError, OptionError, ShapeError
 from einfold.executor.backend import Array, ArrayForm, dense_form
 from einfold.executor.devices import common_device
+from einfold.lazy import loading
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.order.search import read_options_and_strategy
 
@@ -41,17 +44,30 @@ def unprepared(
         )
 
     shapes = {at: operand for at, operand in enumerate(given) if is_shape(operand)}
-    arrays = as_arrays([0 if at in shapes else operand for at, operand in enumerate(given)])
+    unread = unread_forms(given)
+    arrays = as_arrays([0 if at in shapes or at in unread else x for at, x in enumerate(given)])
     first = call_of(arrays)
     forms = list(first.forms)
     for (at, shape), shape_dtype in zip(shapes.items(), read_dtypes(dtypes, len(shapes), dtype)):
         forms[at] = _read_shape(at, shape, shape_dtype)
+    for at, form in unread.items():
+        forms[at] = dense_form(*form)
     for position in sorted(fixed):
         arrays.insert(position, fixed[position])
     first = first._replace(forms=tuple(forms), home=common_device(arrays))
     requested = None if dtype is None else read_dtype(dtype)
     is_placed = not shapes or len(shapes) < len(given)
     return Compiled(parsed, requested, checked, first, fixed, fits_device, is_placed)
+
+
+def where_constants_live(constants: Any) -> AbstractContextManager[Any]:
+    """A context in which constants are read after the work that their library has queued."""
+    if not isinstance(constants, Mapping) or leading_kind(constants.values()) is not Kind.TORCH:
+        return nullcontext()
+    with loading():
+        from einfold.adapters.torch.memory import as_torch_would
+
+    return as_torch_would(list(constants.values()))
 
 
 def is_shape(operand: Any) -> bool:
@@ -86,5 +102,4 @@ def _read_constants(constants: Any, count: int) -> dict[int, Array]:
             raise OptionError(
                 f"constants has position {position!r}, but the operands are 0 to {count - 1}"
             )
-    arrays = as_arrays([constants.get(position, 0) for position in range(count)])
-    return {int(position): arrays[position] for position in constants}
+    return {int(at): as_constant(value, f"operand {at}") for at, value in constants.items()}

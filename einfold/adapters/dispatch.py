@@ -1,69 +1,113 @@
-"""Operands that are not arrays, such as traced values, and who contracts them."""
+"""Choosing the adapter for a call from its operands' kinds. Each adapter loads on its first use."""
 
-import sys
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from importlib import import_module
-from typing import Any
+from collections.abc import Collection, Sequence
+from functools import cache
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from einfold.adapters.arrays import as_arrays, is_tensor
+from einfold.adapters.arrays import as_array, as_arrays, contract_into
+from einfold.adapters.templates import order_for, unfolded, with_constants
 from einfold.engine.compiled import Compiled
+from einfold.engine.operands import Kind, is_foreign, kind_of, leading_kind
 from einfold.engine.template import Template
-from einfold.options import DEFAULTS
+from einfold.errors import TraceError
+from einfold.lazy import loading
+from einfold.options import NO_OPTIONS, ByLabel
 
-_PLAIN = {np.ndarray}
-_STAND_INS = {
-    ("einfold.program.tracer", "Tracer"): "einfold.program.contracting",
-    ("torch", "Tensor"): "einfold.adapters.torch.calls",
-}
-"""By the module and name of a class, the module whose `einsum` takes a call with such an operand:
-`einsum(parsed_equation, operands, out, dtype, options)`. The first that applies wins."""
+if TYPE_CHECKING:
+    from einfold.adapters.library import Library
+    from einfold.program.compiled import CompiledGraph
+
+_NUMPY = {np.ndarray}
 
 
 def contract(template: Template, operands: tuple[Any, ...], out: Any) -> Any:
     """The result of operands of any kind."""
-    if out is None and set(map(type, operands)) == _PLAIN:
-        return template.contract(operands)
+    if set(map(type, operands)) == _NUMPY and (out is None or type(out) is np.ndarray):
+        return template.contract(operands, out)
     operands = unlisted(operands)
-    every = operands if out is None else (*operands, out)
+    kind = leading_kind(operands if out is None else (*operands, out))
+    if kind is Kind.TORCH:
+        return _torch().contract(template, operands, out)
+    if kind <= Kind.SPARSE or (out is not None and kind is not Kind.TRACED):
+        return contract_into(out, template, as_arrays(operands))
+    given = _for_library(kind, operands)
     if isinstance(template, Compiled):
-        if any(map(is_tensor, every)):
-            return import_module("einfold.adapters.torch.calls").call(template, operands, out)
-    elif stand_in := stand_in_for(every):
-        options = template.options._asdict()
-        given = {
-            name: options[name] for name in options if options[name] != getattr(DEFAULTS, name)
-        }
-        given = {"order": "K", "casting": "safe", **given}
-        return stand_in(template.equation, operands, out, template.dtype, given)
-    return template.contract(as_arrays(operands), out)
+        order_for(template, given)
+        given, template = with_constants(template, given), unfolded(template)
+    if kind is not Kind.TRACED:
+        return _library(kind, given).contract(template, given)
+    if out is not None or template.options.is_watched:
+        raise TraceError("einsum takes none of out, executor and progress with a traced value")
+    return _tracing().einsum(template.equation, given, template.dtype, template.options)
 
 
-def stand_in_for(operands: Sequence[Any]) -> Callable[..., Any] | None:
-    """What takes the call, if anything does."""
-    return _stand_in_for(frozenset(map(type, operands)))
-
-
-@lru_cache(maxsize=64)
-def _stand_in_for(kinds: frozenset[type]) -> Callable[..., Any] | None:
-    """A class that was never imported has no instances, so the answer cannot change later."""
-    for (module, name), owner in _STAND_INS.items():
-        kind = getattr(sys.modules.get(module), name, None)
-        if kind and any(issubclass(each, kind) for each in kinds):
-            return import_module(owner).einsum  # type: ignore[no-any-return]
-    return None
+def run_graph(
+    compiled: "CompiledGraph",
+    inputs: Sequence[Any],
+    movable: Collection[int] = (),
+    options: ByLabel = NO_OPTIONS,
+) -> list[Any]:
+    """The outputs for arrays of any library. The arguments are those of `CompiledGraph.run`."""
+    if set(map(type, inputs)) == _NUMPY or (kind := leading_kind(inputs)) is Kind.PLAIN:
+        return compiled.run(inputs, movable, options)
+    if kind is Kind.TRACED:
+        return compiled.replay(inputs)
+    if kind is Kind.TORCH:
+        return _torch().run_graph(compiled, inputs, movable, options)  # type: ignore[no-any-return]
+    given = [*_for_library(kind, inputs), *compiled.constants]
+    return _library(kind, given).run(compiled.graph, given, options)
 
 
 def unlisted(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """As `torch.einsum` does, a call may give all its tensors in one list."""
-    is_list = len(operands) == 1 and type(operands[0]) in (list, tuple) and operands[0]
-    return tuple(operands[0]) if is_list and all(map(is_tensor, operands[0])) else operands
+    if len(operands) == 1 and type(operands[0]) in (list, tuple):
+        members = operands[0]
+        if members and all(kind_of(member) is Kind.TORCH for member in members):
+            return tuple(members)
+    return operands
 
 
-def with_shapes(operands: Sequence[Any]) -> list[Any]:
-    """`as_arrays`, which leaves alone the operands that a stand-in takes."""
-    kept = {at: each for at, each in enumerate(operands) if stand_in_for([each])}
-    arrays = as_arrays([0 if at in kept else each for at, each in enumerate(operands)])
-    return [kept.get(at, array) for at, array in enumerate(arrays)]
+def _for_library(kind: Kind, operands: Sequence[Any]) -> list[Any]:
+    """Tracing can capture any library's arrays, and a dispatching library may wrap another's.
+    Python's numbers stay as they are, since JAX promotes them in its own way."""
+    takes_any = kind in (Kind.TRACED, Kind.DISPATCHING)
+    given = list(operands)
+    for at, operand in enumerate(operands):
+        is_taken = is_foreign(operand) if takes_any else kind_of(operand) is kind
+        if not is_taken and type(operand) not in (int, float, complex):
+            given[at] = as_array(operand, f"operand {at}")
+    return given
+
+
+def _library(kind: Kind, operands: Sequence[Any]) -> "Library":
+    with loading():
+        if kind is Kind.JAX:
+            from einfold.adapters.jax import Jax
+
+            return Jax()
+        if kind is Kind.DASK:
+            from einfold.adapters.dask import Dask
+
+            return Dask()
+        from einfold.adapters.dispatching import Dispatching
+
+    return Dispatching(operands)
+
+
+@cache
+def _torch() -> ModuleType:
+    with loading():
+        from einfold.adapters.torch import calls
+
+    return calls
+
+
+@cache
+def _tracing() -> ModuleType:
+    with loading():
+        from einfold.program import contracting
+
+    return contracting

@@ -1,11 +1,9 @@
 """Planning ahead of a call, from arrays or from shapes alone."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
-from einfold.adapters.arrays import is_tensor
-from einfold.adapters.compiling import unprepared
+from einfold.adapters.compiling import unprepared, where_constants_live
 from einfold.api.contraction import Contraction
 from einfold.planner.plan import Plan
 
@@ -23,13 +21,8 @@ def compile(
     `constants` maps positions in the equation to arrays, which are copied, and left out of both
     `arrays_or_shapes` and later calls. The options are `einsum`'s, apart from `out`.
     """
-    build = partial(unprepared, equation, arrays_or_shapes, dtypes, constants, options)
-    if isinstance(constants, Mapping) and any(map(is_tensor, constants.values())):
-        from einfold.adapters.torch.calls import with_constants
-
-        compiled = with_constants(build, constants)
-    else:
-        compiled = build()
+    with where_constants_live(constants):
+        compiled = unprepared(equation, arrays_or_shapes, dtypes, constants, options)
     compiled.prepare()
     return Contraction(compiled)
 

@@ -1,23 +1,22 @@
-"""NumPy's indexing and joining functions, alike on NumPy arrays, CuPy arrays and traced values.
+"""NumPy's indexing and joining functions, alike on every library's arrays and on traced values.
 
 Each returns new arrays. A negative index counts from the end. One that is still out of range is
 an error, or is clamped with `mode="clip"`, or wraps around with `mode="wrap"`.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from einfold.adapters.arrays import as_arrays
+from einfold.adapters.dispatch import run_graph
 from einfold.engine.call import require_array
+from einfold.engine.operands import is_stored, require_plain
 from einfold.errors import ArgumentError, ShapeError, TraceError
-from einfold.executor.devices import device_of, is_cupy, move
 from einfold.planner.dtypes import read_dtype, require_cast
-from einfold.planner.form import Form
 from einfold.program.checks import integers
-from einfold.program.compiled import CompiledGraph
-from einfold.program.graph import trace
+from einfold.program.functions import Function
 from einfold.program.primitives import indexing, shapes
 from einfold.program.promotion import number_as
 from einfold.program.tracer import Tracer, as_array, form_of
@@ -68,7 +67,9 @@ def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
 
 def _with_values(arr: Any, indices: Any, values: Any) -> tuple[Any, Any, Any]:
     """A Python integer must fit the array's dtype, as in NumPy."""
-    return arr, indices, number_as(values, as_array(arr).dtype) if type(values) is int else values
+    if type(values) is int:
+        values = number_as(values, form_of(as_array(arr)).dtype)
+    return arr, indices, values
 
 
 def _join(join: Any, arrays: Any, axis: Any, out: Any, dtype: Any, casting: str) -> Any:
@@ -85,6 +86,7 @@ def _joined(*arrays: Any, join: Any, **keywords: Any) -> Any:
 
 def _apply(function: Callable[..., Any], given: Sequence[Any], **keywords: Any) -> list[Any]:
     """A direct call is a program too, so it cannot differ from a traced one."""
+    given = list(given)
     arrays = list(map(as_array, given))
     if Tracer in map(type, arrays):
         return _listed(function(*given, **keywords))
@@ -92,19 +94,15 @@ def _apply(function: Callable[..., Any], given: Sequence[Any], **keywords: Any) 
         hash(tuple(keywords.values()))
     except TypeError:
         raise ArgumentError(f"axis and mode must be single values, not {keywords}") from None
-    routine = _routine(function, tuple(map(form_of, arrays)), **keywords)
+    # With its type in the key, an axis of 1.0 is not taken for 1.
+    named = tuple([(name, value, type(value)) for name, value in keywords.items()])
+    compiled = Function(_called, (function, named)).compiled_for(arrays)
     # Lists and numbers have no device of their own.
-    home = next((x for x in given if isinstance(x, np.ndarray) or is_cupy(x)), None)
-    if is_cupy(home):
-        arrays = [x if x is y else move(x, device_of(home)) for x, y in zip(arrays, given)]
-    return routine(arrays)
+    return run_graph(compiled, arrays, [at for at, x in enumerate(arrays) if x is not given[at]])
 
 
-@lru_cache(maxsize=256, typed=True)
-def _routine(
-    function: Callable[..., Any], forms: tuple[Form, ...], **keywords: Any
-) -> CompiledGraph:
-    return CompiledGraph(*trace(lambda *inputs: _listed(function(*inputs, **keywords)), forms))
+def _called(function: Callable[..., Any], named: Sequence[Any], *inputs: Tracer) -> list[Tracer]:
+    return _listed(function(*inputs, **{name: value for name, value, _ in named}))
 
 
 def _listed(result: Any) -> list[Any]:
@@ -116,7 +114,10 @@ def _into(out: Any, casting: str, result: Any) -> Any:
         return result
     if isinstance(result, Tracer):
         raise TraceError("out= is not supported on a traced value")
-    require_array(out)
+    if not is_stored(out):
+        require_array(out)
+        require_plain(out, "out")
+    result = as_arrays([result])[0]
     require_cast(result.dtype, out.dtype, casting, "the result")
     if out.shape != result.shape:
         raise ShapeError(f"out has shape {out.shape}, but the result has shape {result.shape}")

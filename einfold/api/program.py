@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any, Self
 
+from einfold.adapters.arrays import as_constant
+from einfold.adapters.dispatch import run_graph
 from einfold.errors import ProgramError, TraceError
 from einfold.executor.devices import move
 from einfold.program.compiled import CompiledGraph
@@ -19,16 +21,17 @@ class Program:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._routine = CompiledGraph(recording.graph, recording.constants)
+        self._compiled = CompiledGraph(recording.graph, recording.constants)
 
     @classmethod
     def trace(cls, fn: Callable[..., Any], *arrays: Any) -> Self:
-        """Call `fn` once, on stand-ins with the shapes and dtypes of `arrays`, and record what it
+        """Call `fn` once, on tracers with the shapes and dtypes of `arrays`, and record what it
         does. Any other array that it uses is copied into the program."""
         leaves: list[Any] = []
         arguments = flatten(arrays, leaves)
         recording = record(fn, arguments, leaves)
-        return cls(recording._replace(constants=tuple(x.copy() for x in recording.constants)))
+        constants = tuple(as_constant(x, "a captured array") for x in recording.constants)
+        return cls(recording._replace(constants=constants))
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
         """Run where the arrays live. The options go to each einsum that did not set them."""
@@ -37,7 +40,7 @@ class Program:
         inputs = [fitted(x, form, at) for at, (x, form) in enumerate(zip(leaves, graph.inputs))]
         if options and Tracer in map(type, inputs):
             raise TraceError("a program that is called with traced values takes no options")
-        return results.filled(iter(self._routine(inputs, options=read_defaults(options))))
+        return results.filled(iter(run_graph(self._compiled, inputs, (), read_defaults(options))))
 
     def to_json(self) -> str:
         """The graph with its constants, in a format that later releases read too."""

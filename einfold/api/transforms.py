@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NamedTuple
 
+from einfold.adapters.dispatch import run_graph
 from einfold.errors import ArgumentError, DTypeError, ShapeError
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.form import Form
 from einfold.program import derivatives
-from einfold.program.batching import batched
+from einfold.program.batching import batched, sample_form
 from einfold.program.checks import integers, read_axis
-from einfold.program.compiled import transformed
+from einfold.program.compiled import CompiledGraph, transformed
+from einfold.program.functions import of_cast
 from einfold.program.graph import Graph
 from einfold.program.primitives.elementwise import StopGradient
 from einfold.program.pytree import LEAF, PyTree, flatten, row
@@ -34,15 +36,13 @@ def vmap(fn: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:
         pytree = flatten(arguments, leaves)
         given = pytree.leaves_of(in_axes, "in_axes", spreads=True)
         arrays = {at: as_numbers(leaves[at]) for at, axis in enumerate(given) if axis is not None}
-        axes = [read_axis(given[at], array.ndim) for at, array in arrays.items()]
-        sizes = {array.shape[axis]: at for (at, array), axis in zip(arrays.items(), axes)}
+        batches = list(map(form_of, arrays.values()))
+        axes = [read_axis(given[at], len(form.shape)) for at, form in zip(arrays, batches)]
+        sizes = {form.shape[axis]: at for at, form, axis in zip(arrays, batches, axes)}
         if len(sizes) != 1:
             found = " and ".join(f"{size} in array {at}" for size, at in sizes.items())
             raise ShapeError(f"vmap needs one size for the batch, but has {found or 'no axis'}")
-        forms = [
-            Form(x.shape[:axis] + x.shape[axis + 1 :], form_of(x).dtype)
-            for x, axis in zip(arrays.values(), axes)
-        ]
+        forms = list(map(sample_form, batches, axes))
 
         def of_one(*inputs: Tracer) -> Any:
             samples = dict(zip(arrays, inputs))
@@ -52,8 +52,8 @@ def vmap(fn: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:
         targets = results.leaves_of(out_axes, "out_axes", spreads=True)
         targets = [None if axis is None else integers([axis], "out_axes")[0] for axis in targets]
         sources = (*axes, *[None] * len(captured))
-        routine = transformed(batched, graph, *sizes, sources, tuple(targets))
-        return results.filled(iter(routine(list(arrays.values()), captured)))
+        compiled = transformed(batched, graph, *sizes, sources, tuple(targets))
+        return results.filled(iter(_run(compiled, list(arrays.values()), captured)))
 
     return mapped
 
@@ -78,9 +78,9 @@ def grad(fn: _Function, argnums: Any = 0) -> _Function:
             return fn(*map(dict(zip(positions, inputs)).get, range(count), arguments), **keywords)
 
         call = _Call.of(of_chosen, [arguments[at] for at in positions])
-        for array in call.arrays:
-            if not form_of(array).is_inexact:
-                raise DTypeError(f"an argument of dtype {array.dtype} has no gradient")
+        for form in call.forms:
+            if not form.is_inexact:
+                raise DTypeError(f"an argument of dtype {form.dtype} has no gradient")
         _require_real_scalar(call)
         gradients = call.arguments.filled(iter(call.run(derivatives.gradient, call.inexact)))
         return gradients if isinstance(argnums, Sequence) else gradients[0]
@@ -148,8 +148,15 @@ class _Call(NamedTuple):
     def run(
         self, derivative: Any, varying: tuple[int, ...], seeds: Sequence[Any] = ()
     ) -> list[Any]:
-        routine = transformed(derivative, self.graph, varying)
-        return routine(self.arrays, self.captured, seeds)
+        return _run(transformed(derivative, self.graph, varying), self.arrays, self.captured, seeds)
+
+
+def _run(
+    compiled: CompiledGraph, arrays: list[Any], captured: Sequence[Any], seeds: Sequence[Any] = ()
+) -> list[Any]:
+    """What the function captured on the host follows its arguments to their device."""
+    movable = range(len(arrays), len(arrays) + len(captured))
+    return run_graph(compiled, [*arrays, *captured, *seeds], movable)
 
 
 def _require_real_scalar(call: _Call) -> None:
@@ -172,10 +179,13 @@ def _matched(
         if leaf is None:
             raise ArgumentError(f"{owner} {at} is None, but belongs to {form}")
         seed = as_numbers(leaf)
-        if seed.shape != form.shape or (seed.dtype.kind == "c" and form.dtype.kind != "c"):
-            error = ShapeError if seed.shape != form.shape else DTypeError
+        shape, dtype = form_of(seed)
+        if shape != form.shape or (dtype.kind == "c" and form.dtype.kind != "c"):
+            error = ShapeError if shape != form.shape else DTypeError
             raise error(f"{owner} {at} is {form_of(seed)}, but belongs to {form}")
-        seeds[at] = seed.astype(form.dtype, copy=False)
+        if dtype != form.dtype:
+            seed = as_numbers(run_graph(of_cast(form.dtype).compiled_for([seed]), [seed])[0])
+        seeds[at] = seed
     return seeds
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einfold.adapters.arrays import as_arrays
+from einfold.adapters.arrays import as_arrays, unread_forms
 from einfold.adapters.compiling import is_shape, read_dtypes
 from einfold.client.handles import Handle
 from einfold.engine.arguments import read_call
@@ -78,6 +78,7 @@ def plan_request(
     dtypes = read_dtypes(dtypes, len(shapes), request.get("dtype"))
     forms = dict(zip(shapes, zip(shapes.values(), dtypes)))
     forms |= {at: (x.shape, x.dtype) for at, x in enumerate(given) if isinstance(x, Handle)}
+    forms |= unread_forms(given)
     arrays = as_arrays([0 if at in forms else each for at, each in enumerate(given)])
     every = [forms.get(at, (array.shape, array.dtype)) for at, array in enumerate(arrays)]
     names = [dtype_name(dtype) for _, dtype in every]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from einfold.adapters.arrays import as_array
 from einfold.api.program import Program
 from einfold.cache import MIB, cached
 from einfold.client.calls import ResultFormat, attach
@@ -29,9 +30,10 @@ def program_request(
     else:
         arguments = flatten(operands, leaves)
         graph, constants, _, results = record(fn, arguments, leaves)
+        constants = tuple(as_array(x, "a captured array") for x in constants)
     for at, (leaf, form) in enumerate(zip(leaves, graph.inputs)):
         if not isinstance(leaf, Handle):  # That may be stale, so the server checks it.
-            leaves[at] = fitted(leaf, form, at)
+            leaves[at] = as_array(fitted(leaf, form, at), f"input {at}")
     arrays = [leaf for leaf in leaves if not isinstance(leaf, Handle)]
     device = common_device([*arrays, *filter(is_cupy, constants)])
     entries, attached = attach([*leaves, *constants])

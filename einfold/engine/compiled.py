@@ -29,8 +29,6 @@ class Compiled(Template):
 
     _direct = ()  # Its shapes are fixed.
 
-    _constants: Mapping[int, Array] = {}
-
     def __init__(
         self,
         equation: Equation,
@@ -55,8 +53,6 @@ class Compiled(Template):
         if not is_placed and (not fits_device or _could_hold(ordered)):
             ordered = ordered._replace(home=ordered.backend.device)
         self.ordered = fold(ordered, constants)
-        if network.dtype.kind == "O":  # A later call may need the written order.
-            self._constants = {position: array.copy() for position, array in constants.items()}
         self._first, self._home = first._replace(home=ordered.home), ordered.home
         self._executables = Cache(_OWN_CACHE_BYTES)
 
@@ -93,8 +89,8 @@ class Compiled(Template):
     def _written(self) -> Ordered:
         """The order for Python objects that are not numbers."""
         network = self.ordered.network._replace(commutes=False)
-        ordered = order_network(network, self.options, None, frozenset(self._constants))
-        return fold(ordered, self._constants)
+        ordered = order_network(network, self.options, None, frozenset(self.ordered.originals))
+        return fold(ordered, self.ordered.originals)
 
     @lazy
     def _first_executable(self) -> Executable:

@@ -9,7 +9,7 @@ from einfold.engine.ordering import Ordered
 from einfold.engine.results import require_room
 from einfold.executor.backend import Array
 from einfold.executor.backends import making_constants
-from einfold.executor.devices import move
+from einfold.executor.devices import current, device_of, move
 from einfold.executor.schedules import load, target_of
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem, Step, Tensor
@@ -24,20 +24,23 @@ def fold(ordered: Ordered, constants: Mapping[int, Array]) -> Ordered:
         return ordered
     with making_constants(ordered.backend.device):
         require_domain(ordered, constants)
-        if not ordered.network.normalizes:
-            return _folded(ordered, constants)
-        sums = ordered._replace(network=quotient_of(ordered.network).sums)
-        return _folded(sums, constants)._replace(
-            network=ordered.network,
-            originals={position: array.copy() for position, array in constants.items()},
-        )
+        copies = {position: _copied(array) for position, array in constants.items()}
+        network = ordered.network
+        sums = quotient_of(network).sums if network.normalizes else network
+        folded = _folded(ordered._replace(network=sums), copies)
+    return folded._replace(network=network, originals=copies)
+
+
+def _copied(array: Array) -> Array:
+    with current(device_of(array)):
+        return array.copy(order="K")
 
 
 def _folded(ordered: Ordered, constants: Mapping[int, Array]) -> Ordered:
     network, backend = ordered.network, ordered.backend
     known: dict[int, tuple[Tensor, Array]] = {}
     for position, given in constants.items():
-        array = move(given, backend.device).copy(order="K")
+        array = move(given, backend.device)
         if ordered.rearranges or network.is_empty:
             return ordered._replace(constants=((Tensor(position, {}, array.dtype), array),))
         each = plan_input(network, position, form_of(array), True, backend)

@@ -51,7 +51,7 @@ class Ordered(NamedTuple):
     folded: tuple[Step, ...] = ()
     """The steps on constants alone, which have run already."""
     originals: Mapping[int, Array] = {}
-    """By position, copies of the constants, if the divisors of `"normalize"` may need them."""
+    """By position, the constants as they were given, for whatever cannot use the folded steps."""
     sliced: Labels = ()
     """What the search would slice, or a saved plan did."""
     max_size: int | None = None

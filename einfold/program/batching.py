@@ -42,3 +42,9 @@ def batched(graph: Graph, size: int, in_axes: Axes, out_axes: Axes) -> Closure:
         for (shape, dtype), axis in zip(graph.inputs, in_axes)
     )
     return trace(function, forms)
+
+
+def sample_form(batch: Form, axis: int | None) -> Form:
+    """The form of one sample, if the batch is along `axis`."""
+    shape, dtype = batch
+    return batch if axis is None else Form(shape[:axis] + shape[axis + 1 :], dtype)

@@ -1,79 +1,81 @@
 """A graph with its constants, which runs on arrays and is replayed on tracers."""
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from einfold.cache import MIB, Cache, cached
 from einfold.errors import TraceError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device, common_device, current, is_cupy, move
-from einfold.options import ByLabel
+from einfold.options import NO_OPTIONS, ByLabel
 from einfold.program.execution import Interpreter
 from einfold.program.graph import Closure, Graph, replay
 from einfold.program.planning import planned
 from einfold.program.primitive import Machine
 from einfold.program.tracer import Tracer
 
-_ROUTINES_KEPT = 256
-_VARIANTS_KEPT = 8  # Per routine: devices and sets of options.
-NO_OPTIONS = ByLabel()
+_EDGE_BYTES = 4096  # With the plans and kernels' tables of the einsums.
+_VARIANTS_BYTES = 32 * MIB
 open_levels: set[int] = set()
-"""Of the traces whose functions have not returned yet, in any thread."""
+"""The levels of the traces whose functions have not returned yet, in any thread."""
 
 
 class CompiledGraph:
-    """It plans and compiles on its first call with arrays."""
+    """It plans and compiles on its first call with arrays, for each device and set of options."""
 
     def __init__(self, graph: Graph, constants: Sequence[Array] = ()) -> None:
         self.graph, self.constants = graph, tuple(constants)
-        self._ready = lru_cache(_VARIANTS_KEPT)(partial(_prepare, graph, self.constants))
+        self._variants: Cache[tuple[Device, ByLabel], tuple[Interpreter, list[Array]]]
+        self._variants = Cache(_VARIANTS_BYTES)
 
-    def __call__(
-        self,
-        arguments: Sequence[Any],
-        captured: Sequence[Any] = (),
-        later: Sequence[Any] = (),
-        options: ByLabel = NO_OPTIONS,
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it holds once it has run."""
+        return _EDGE_BYTES * self.graph.edges + sum(array.nbytes for array in self.constants)
+
+    def run(
+        self, inputs: Sequence[Array], movable: Collection[int] = (), options: ByLabel = NO_OPTIONS
     ) -> list[Any]:
-        """The inputs are in the order of the parameters. What a function `captured` on the host
-        follows the others to their device."""
-        inputs = [*arguments, *captured, *later]
-        if Tracer in map(type, inputs):
-            for x in inputs:
-                if type(x) is Tracer and x.level and x.level not in open_levels:
-                    raise TraceError(f"{x} was kept from a trace that has ended")
-            return replay(self.graph, [*inputs, *self.constants])
+        """The outputs for NumPy or CuPy arrays. Host arrays at the `movable` positions, such as
+        those that a function captured, follow the others to their device."""
         device = None
         if "cupy" in sys.modules:
-            device = common_device(
-                [*arguments, *later, *filter(is_cupy, [*captured, *self.constants])]
-            )
+            placed = [x for at, x in enumerate(inputs) if at not in movable or is_cupy(x)]
+            device = common_device([*placed, *filter(is_cupy, self.constants)])
         with current(device):
-            executable, constants = self._ready(device, options)
+            key = device, options
+            interpreter, constants = self._variants.get(key) or self._prepare(*key)
             if device is not None:
                 inputs = [move(x, device) if type(x) is np.ndarray else x for x in inputs]
-            outputs = executable.run([*inputs, *constants])
+            outputs = interpreter.run([*inputs, *constants])
         if device is None:  # As einsum does, it gives a NumPy scalar for a result without axes.
             return [x if x.ndim else x[()] for x in outputs]
         return outputs
 
+    def replay(self, inputs: Sequence[Any]) -> list[Tracer]:
+        """The outputs, as a part of the trace that some of the inputs belong to."""
+        for x in inputs:
+            if type(x) is Tracer and x.level and x.level not in open_levels:
+                raise TraceError(f"{x} was kept from a trace that has ended")
+        return replay(self.graph, [*inputs, *self.constants])
 
-@lru_cache(maxsize=_ROUTINES_KEPT)
+    def _prepare(self, device: Device, options: ByLabel) -> tuple[Interpreter, list[Array]]:
+        interpreter = load(planned(self.graph, options), device)
+        constants = [move(array, device) for array in self.constants]
+        # On the host all the variants share the constants.
+        nbytes = _EDGE_BYTES * self.graph.edges if device is None else self.nbytes
+        return self._variants.put((device, options), (interpreter, constants), nbytes)
+
+
+@cached(64 * MIB, lambda compiled, *_: compiled.nbytes)
 def transformed(transform: Callable[..., Closure], *arguments: Any) -> CompiledGraph:
     """A function is traced on every call, but its graph is transformed and compiled only once."""
     return CompiledGraph(*transform(*arguments))
 
 
 def load(graph: Graph, device: Device) -> Interpreter:
-    """For a planned graph. `device` must be the current one."""
-    arrays = np if device is None else sys.modules["cupy"]
-    return Interpreter(graph, Machine(arrays, device))
-
-
-def _prepare(
-    graph: Graph, constants: Sequence[Array], device: Device, options: ByLabel
-) -> tuple[Interpreter, list[Array]]:
-    return load(planned(graph, options), device), [move(x, device) for x in constants]
+    """Make a planned graph ready to run. `device` must be the current one."""
+    return Interpreter(graph, Machine(np if device is None else sys.modules["cupy"], device))

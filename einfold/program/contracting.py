@@ -1,23 +1,23 @@
 """The traced functions that become einsums: `einsum` itself, `@` and `sum`."""
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from einfold.errors import ShapeError, TraceError
+from einfold.cache import MIB, cached
+from einfold.errors import ShapeError
 from einfold.options import DEFAULTS, ByLabel, Options
 from einfold.planner.bind import bind
-from einfold.planner.dtypes import DType, read_dtype, working_dtype
+from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.form import Form
 from einfold.planner.order.goal import Goal
 from einfold.planner.order.paths import path_from_tree
-from einfold.planner.order.search import choose_order, read_options_and_strategy
+from einfold.planner.order.search import choose_order
 from einfold.planner.parse import Equation, parse
 from einfold.program.checks import read_axes
 from einfold.program.graph import Step, repeat
-from einfold.program.primitive import checked_form
+from einfold.program.primitive import FORM_BYTES, checked_form
 from einfold.program.primitives.contracting import STORED_OPTIONS
 from einfold.program.primitives.einsum import Einsum
 from einfold.program.primitives.elementwise import where
@@ -26,26 +26,20 @@ from einfold.program.promotion import astype
 from einfold.program.subscripts import has_window, subscripts_of
 from einfold.program.tracer import Tracer, as_tracer, provides
 
-_USUAL = DEFAULTS._asdict()
-
 
 def einsum(
-    equation: Equation, given: Sequence[Any], out: Any, dtype: Any, options: Mapping[str, Any]
+    equation: Equation,
+    given: Sequence[Any],
+    dtype: DType | None = None,
+    options: Options = DEFAULTS,
 ) -> Tracer:
     """What `einfold.einsum` does when an operand is traced."""
     operands = list(map(as_tracer, given))
-    checked = DEFAULTS  # Reading options takes as long as all the rest.
-    if out is not None or not all(
-        value is _USUAL.get(name, ...) for name, value in options.items()
-    ):
-        checked = read_options_and_strategy(options)
-        if out is not None or checked.is_watched:
-            raise TraceError("einsum takes none of out, executor and progress with a traced value")
     forms = tuple([x.form for x in operands])
-    step, wanted = _bound(equation, forms, None if dtype is None else read_dtype(dtype), checked)
+    step, wanted = _bound(equation, forms, dtype, options)
     if wanted != forms:
         operands = [reshape(astype(x, n.dtype), n.shape) for x, n in zip(operands, wanted)]
-    if checked.boundary != "normalize":
+    if options.boundary != "normalize":
         return repeat(step, operands)
     return astype(_normalized(cast(Einsum, step.primitive), operands), step.form.dtype)
 
@@ -60,7 +54,7 @@ def _normalized(einsum: Einsum, given: Sequence[Tracer]) -> Tracer:
     return where(weights == 0, 0, einsum(*operands) / where(weights == 0, 1, weights))
 
 
-@lru_cache(maxsize=512)
+@cached(16 * MIB, lambda _, equation, forms, *__: equation.nbytes + 2 * FORM_BYTES * len(forms))
 def _bound(
     equation: Equation, forms: tuple[Form, ...], dtype: DType | None, options: Options
 ) -> tuple[Step, tuple[Form, ...]]:
@@ -87,7 +81,7 @@ def _matmul(left: Any, right: Any) -> Tracer:
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
         raise ShapeError(f"shapes {a.shape} and {b.shape} do not fit a matrix product")
     rows, columns = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
-    return einsum(parse(f"...{rows}j,...j{columns}->...{rows}{columns}"), (a, b), None, None, {})
+    return einsum(parse(f"...{rows}j,...j{columns}->...{rows}{columns}"), (a, b))
 
 
 @provides(np.sum)
@@ -101,6 +95,6 @@ def _sum(a: Tracer, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
     result = astype(a, dtype)
     if axes:
         kept = tuple(label for label in labels if label not in axes)
-        result = einsum(Equation((labels,), kept), [result], None, None, {})
+        result = einsum(Equation((labels,), kept), [result])
     shape = [1 if label in axes else length for label, length in enumerate(a.shape)]
     return reshape(result, shape) if keepdims else result

@@ -8,7 +8,8 @@ import numpy as np
 from einfold.errors import TraceError
 from einfold.planner.form import Form
 from einfold.program.primitive import Primitive
-from einfold.program.tracer import SMALL_BYTES, Tracer, as_tracer, clock, sample_of
+from einfold.program.snapshots import SMALL_BYTES
+from einfold.program.tracer import Tracer, as_tracer, clock
 
 _Value = TypeVar("_Value")
 
@@ -34,6 +35,11 @@ class Graph(NamedTuple):
     @property
     def results(self) -> list[Form]:
         return list(map(self.forms.__getitem__, self.outputs))
+
+    @property
+    def edges(self) -> int:
+        """How many values it holds and reads, which is what its memory grows with."""
+        return len(self.inputs) + sum([1 + len(step.operands) for step in self.steps])
 
 
 class Closure(NamedTuple):
@@ -95,11 +101,6 @@ def ancestry(outputs: Sequence[Tracer], level: int) -> tuple[list[Tracer], list[
 
 def _require_unchanged(inner: list[Tracer], outer: list[Tracer], outputs: list[Tracer]) -> None:
     """A graph holds values, so it would not see what the function wrote over them."""
-    for node in outer:
-        if node.sample is not None and node.sample != sample_of(node.array):
-            raise TraceError(
-                f"an array of {node.form} changed after the traced function used it; use a copy"
-            )
     if not any(node.overwritten_at for node in inner + outer):
         return
     uses = [(operand, node.serial) for node in inner for operand in node.operands]
@@ -112,7 +113,7 @@ def _require_unchanged(inner: list[Tracer], outer: list[Tracer], outputs: list[T
 
 
 def _identity(node: Tracer) -> Hashable:
-    if isinstance(node.array, np.ndarray) and node.array.nbytes <= SMALL_BYTES:
+    if type(node.array) is np.ndarray and node.array.nbytes <= SMALL_BYTES:
         return node.array.dtype, node.shape, node.array.tobytes()
     return id(node if node.array is None else node.array)
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
+from einfold.cache import MIB, cached
 from einfold.errors import ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device
@@ -24,6 +24,8 @@ RULES = {
     "transposition": "transpose",
 }
 """The manifest's columns, and the method that each is read from."""
+FORM_BYTES = 1024
+"""About the most that a form takes in a cache, with its term if it is an einsum's operand."""
 PRIMITIVES: dict[str, type["Primitive"]] = {}
 
 
@@ -150,7 +152,7 @@ def zeros(form: Form) -> Tracer:
     return np.broadcast_to(as_tracer(np.zeros((), form.dtype)), form.shape)  # type: ignore
 
 
-@lru_cache(maxsize=1024)
+@cached(8 * MIB, lambda *entry: FORM_BYTES * len(entry))
 def checked_form(primitive: Primitive, *operands: Form) -> Form:
     return require_possible(primitive.infer(*operands), f"the result of {primitive.name}")
 

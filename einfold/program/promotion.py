@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from einfold.cache import on_release
 from einfold.errors import DTypeError
 from einfold.executor.backend import Array
 from einfold.planner.dtypes import DType, is_half, read_dtype
@@ -80,6 +81,9 @@ def loop_dtypes(ufunc: np.ufunc, *kinds: Any) -> tuple[DType, ...]:
         return ufunc.resolve_dtypes((*_settled(kinds), None))
     except TypeError:
         raise DTypeError(f"{ufunc.__name__} does not take {_named(kinds)}") from None
+
+
+on_release(loop_dtypes.cache_clear)  # Its entries are all of one small size.
 
 
 def _settled(kinds: Sequence[Any]) -> list[Any]:

@@ -37,8 +37,8 @@ def traced(
 
 
 def record(fn: Callable[..., Any], arguments: PyTree, leaves: Sequence[Any]) -> Recording:
-    """`traced`, for a function that must stand alone. Its constants are not copied. A leaf needs
-    only a shape and a dtype, as a handle has."""
+    """`traced`, for a function that must stand alone. A leaf needs only a shape and a dtype, as
+    a handle has. The constants may be other libraries' arrays."""
     forms = [
         form_of(x if isinstance(getattr(x, "dtype", None), np.dtype) else as_numbers(x))
         for x in leaves

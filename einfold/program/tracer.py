@@ -1,4 +1,4 @@
-"""The stand-in for an array while a function is traced. It is a node of an expression."""
+"""A tracer takes an array's place while a function is traced. It is a node of an expression."""
 
 import reprlib
 from collections.abc import Callable, Iterator
@@ -9,18 +9,17 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from einfold.engine.operands import as_plain, is_foreign, read_form
 from einfold.errors import DTypeError, ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType, is_half, require_cast
 from einfold.planner.form import Form
+from einfold.program.snapshots import snapshot
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PYTHON_NUMBERS = (bool, int, float, complex)
-SMALL_BYTES = 4096
-"""A constant up to this size takes less time to copy than one operation takes to trace."""
-_SAMPLED = 128  # Elements, which take about a microsecond.
 clock = count(1)
 """Orders the tracers, and so also the traces: an inner one begins later."""
 _provided: dict[Any, Callable[..., Any]] = {}
@@ -111,7 +110,6 @@ class Tracer:
         "operands",
         "overwritten_at",
         "primitive",
-        "sample",
         "serial",
     )
 
@@ -131,8 +129,6 @@ class Tracer:
         """Whether it stands for a Python number, which takes on the precision of what it meets."""
         self.overwritten_at = 0
         """When an operator such as `+=` was applied to it or to a view of it."""
-        self.sample: bytes | None = None
-        """Of a constant that was not copied: some of its elements at the time of its use."""
 
     @property
     def owner(self) -> "Tracer":
@@ -165,12 +161,17 @@ class Tracer:
     real = property(_method(np.real))
     imag = property(_method(np.imag))
     T = property(_method(np.transpose))
-    conj = conjugate = _method(np.conjugate)
     astype = _method(np.astype)
     clip = _method(np.clip)
     sum = _method(np.sum)
     max = _method(np.max)
     min = _method(np.min)
+
+    def conj(self) -> "Tracer":
+        """Unlike `numpy.conjugate`, the method leaves bools as they are."""
+        return _method(np.conjugate)(self) if self.dtype.kind == "c" else self
+
+    conjugate = conj
 
     def reshape(self, *shape: Any, **keywords: Any) -> "Tracer":
         return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **keywords)
@@ -186,7 +187,7 @@ class Tracer:
     __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, True)
     __floordiv__, __rfloordiv__ = _operator(np.floor_divide), _operator(np.floor_divide, True)
     __mod__, __rmod__ = _operator(np.remainder), _operator(np.remainder, True)
-    __pow__, __rpow__ = _operator(np.power), _operator(np.power, True)
+    __rpow__ = _operator(np.power, True)
     __matmul__, __rmatmul__ = _operator(np.matmul), _operator(np.matmul, True)
     __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
     __itruediv__, __ifloordiv__, __imod__ = map(
@@ -208,12 +209,24 @@ class Tracer:
     __round__ = _needs_value("round()")
     __index__ = _needs_value("an index, a length or a range", "; index with einfold.take")
     __array__ = _needs_value(
-        "making an array, indexing one or calling a Contraction",
+        "making an array or indexing one",
         "; use einfold's stack, take or einsum",
     )
 
     def __format__(self, spec: str) -> str:
         return _needs_value("formatting")(self) if spec else repr(self)
+
+    def __pow__(self, exponent: Any) -> "Tracer":
+        base = self
+        if (
+            self.dtype.kind == "b"
+            and self.shape
+            and type(exponent) in (int, float)
+            and exponent == 2
+        ):
+            # An array's operator calls `numpy.square`, whose dtype is not that of `numpy.power`.
+            base = self.astype((np.zeros(1, bool) ** exponent).dtype)
+        return _operator(np.power)(base, exponent)
 
     def __pos__(self) -> "Tracer":
         return self
@@ -253,19 +266,17 @@ def is_weak(value: Any) -> bool:
 
 
 def as_array(value: Any) -> Any:
-    """A tracer, or a NumPy or CuPy array."""
-    if type(value) in (np.ndarray, Tracer) or type(value).__module__ == "cupy":
+    """A tracer, a NumPy or CuPy array, or an array that an adapter will compute with."""
+    if type(value) in (np.ndarray, Tracer) or is_foreign(value):
         return value
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise ShapeError(f"an operand is not an array: {error}") from None
+    return as_plain(value, "an operand")
 
 
 def as_numbers(value: Any) -> Any:
     """`as_array`, for a value that is to be computed with."""
     array = as_array(value)
-    if array.dtype.kind not in "biufc" and not is_half(array.dtype):
+    dtype = array.dtype if type(array) is np.ndarray else form_of(array).dtype
+    if dtype.kind not in "biufc" and not is_half(dtype):
         raise DTypeError(f"a program holds arrays of numbers, not {reprlib.repr(value)}")
     return array
 
@@ -275,22 +286,14 @@ def as_tracer(value: Any) -> Tracer:
     if type(value) is Tracer:
         return value
     array = as_numbers(value)
-    is_small = array.nbytes <= SMALL_BYTES
-    constant = Tracer(form_of(array), 0, array=array.copy() if is_small else array)
-    if not is_small and isinstance(array, np.ndarray):
-        constant.sample = sample_of(array)
-    return constant
+    return Tracer(form_of(array), 0, array=snapshot(array))
 
 
-def sample_of(array: Array) -> bytes:
-    """An odd step keeps it from staying in one column."""
-    return bytes(array.flat[:: array.size // _SAMPLED | 1].tobytes())
-
-
-def form_of(array: Array) -> Form:
-    """Byte order is a matter of storage."""
-    dtype = array.dtype
-    return Form(array.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
+def form_of(array: Any) -> Form:
+    """Byte order is a matter of storage, so the form has none."""
+    is_usual = type(array) in (np.ndarray, Tracer)
+    shape, dtype = (array.shape, array.dtype) if is_usual else read_form(array)
+    return Form(shape, dtype if dtype.isnative else dtype.newbyteorder("="))
 
 
 provides(np.shape)(lambda a: a.shape)

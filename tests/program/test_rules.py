@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose
 
 import einfold
 from benchmarks.report import table
-from einfold.program.compiled import transformed
 from einfold.program.primitive import PRIMITIVES, RULES, manifest
 from tests.program.cases import RECIPES, draw
 
@@ -129,7 +128,7 @@ def test_the_cases_exercise_every_rule_that_the_manifest_claims(monkeypatch):
     for name, rule in claims:
         kind = PRIMITIVES[name]
         monkeypatch.setattr(kind, RULES[rule], spy(rule, getattr(kind, RULES[rule])))
-    transformed.cache_clear()
+    einfold.release_memory()
     for name in RECIPES:
         case = draw(name)
         _, stacked = batches(name, [True] * len(case.arguments))

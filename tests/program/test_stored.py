@@ -144,7 +144,7 @@ def test_a_damaged_step_is_refused_or_else_gives_what_it_claims():
         if max(form.nbytes for form in graph.forms) < 10**6:
             inputs = [np.zeros(*form) for form in graph.inputs]
             try:
-                results = program._routine(inputs)
+                results = program._compiled.run(inputs)
             except einfold.EinfoldError:
                 continue
             assert [(x.shape, x.dtype) for x in results] == graph.results, document

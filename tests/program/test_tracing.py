@@ -270,13 +270,6 @@ def write_to_a_row(x):
     return x + 1
 
 
-def reuse_a_buffer(x):
-    buffer = np.zeros((1000, 1, 1))
-    result = x * buffer
-    buffer += 1
-    return result
-
-
 def accumulate(x):
     total = np.zeros(x.shape)
     total += x
@@ -304,12 +297,10 @@ def accumulate(x):
         (assign, "assigning to elements"),
         (accumulate, r"a = a \+ b"),
         (lambda x: Program.trace(lambda y: x + y, X), "another trace"),
-        (lambda x: einfold.compile("ij", (2, 3))(x), "calling a Contraction"),
         (lambda x: f"{x.sum():.2f}", "formatting needs the value"),
         (lambda x: np.take(x, [-1], mode="clip"), "unlike einfold.take"),
         (alias, "used after an in-place operator"),
         (write_to_a_row, "used after an in-place operator"),
-        (reuse_a_buffer, r"float64\[1000, 1, 1\] changed after"),
     ],
 )
 def test_what_cannot_be_traced_is_named(function, message):
@@ -344,3 +335,26 @@ def test_a_mistake_raises_the_class_that_numpy_does(function, error):
     with pytest.raises(error) as raised:
         Program.trace(function, X)
     assert isinstance(raised.value, einfold.EinfoldError)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x**2,
+        lambda x: x**2.0,
+        lambda x: x**3,
+        lambda x: np.power(x, 2),
+        np.conj,
+        lambda x: x.conj(),
+    ],
+)
+def test_bools_get_the_dtype_that_numpy_gives_them(function):
+    bools = X > 2
+    assert_array_equal(Program.trace(function, bools)(bools), function(bools), strict=True)
+
+
+def test_a_contraction_can_be_traced_with_its_constants():
+    layer = einfold.compile("i,ij,jk->k", (2,), constants={1: X, 2: X.T})
+    assert_allclose(einfold.grad(lambda v: layer(v).sum())(np.ones(2)), (X @ X.T).sum(1))
+    with pytest.raises(einfold.ShapeError, match="compiled for"):
+        einfold.vmap(layer)(X)

@@ -1,39 +1,32 @@
 """A function of arrays as an operation of PyTorch, with derivatives of every order.
 
-Each derivative is again a function of arrays, which einfold's own transforms derive, and which is
-applied in the same way. Only the operands are saved; a backward pass recomputes what else it needs.
+Only the operands are saved, so a backward pass recomputes what else it needs.
 """
 
-from collections.abc import Callable, Sequence
-from copy import deepcopy
-from functools import lru_cache, partial
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from einfold.adapters.arrays import as_arrays
-from einfold.adapters.torch.memory import as_torch_would, to_tensor, unwrapped
-from einfold.api.transforms import jvp, vjp, vmap
-from einfold.planner.form import Form
-from einfold.program.compiled import CompiledGraph
-from einfold.program.pytree import row
-from einfold.program.recording import record
-from einfold.program.tracer import form_of
-
-Function = Callable[..., Sequence[Any]]
-"""From arrays to arrays."""
-
-_KEPT = 64  # For each operation: its derivatives, and the shapes that it is compiled for.
+from einfold.adapters.torch.memory import on_memory
+from einfold.options import NO_OPTIONS, ByLabel
+from einfold.program.functions import Function
 
 
+@dataclass(slots=True)
 class Operation:
-    def __init__(self, traceable: Function, direct: Function | None = None) -> None:
-        """`direct` does the same as `traceable` for arrays, without a trace."""
-        self._direct = direct or partial(_run, lru_cache(_KEPT)(partial(_routine, traceable)))
-        self.derived = lru_cache(_KEPT)(
-            lambda rule, *how: Operation(partial(rule, traceable, *how))
-        )
+    """Its operands are tensors, and NumPy or CuPy arrays."""
+
+    function: Function
+    direct: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+    """A quicker way to the function's results for arrays."""
+    constants: Collection[int] = ()
+    """The positions of the arrays that never change."""
+    movable: Collection[int] = ()
+    """The positions of the host arrays that follow the tensors to their device."""
+    options: ByLabel = NO_OPTIONS
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         if not is_tracked(operands):
@@ -42,8 +35,14 @@ class Operation:
         return node.apply(self, *operands)  # type: ignore[no-any-return]
 
     def untracked(self, operands: Sequence[Any]) -> tuple[Any, ...]:
-        with as_torch_would(operands):
-            return tuple(map(to_tensor, self._direct(*unwrapped(operands))))
+        return on_memory(self.direct or self._run, operands)
+
+    def derived(self, function: Function) -> "Operation":
+        """The operation of a derivative, whose first operands are this one's."""
+        return Operation(function, None, self.constants, self.movable, self.options)
+
+    def _run(self, arrays: Sequence[Any]) -> list[Any]:
+        return self.function.compiled_for(arrays).run(arrays, self.movable, self.options)
 
 
 def is_tracked(operands: Sequence[Any]) -> bool:
@@ -61,11 +60,15 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         return operation.untracked(operands)
 
     @staticmethod
-    def setup_context(context: Any, inputs: tuple[Any, ...], _: Any) -> None:
+    def setup_context(context: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
         context.operation, *operands = inputs
         tensors = [x if isinstance(x, torch.Tensor) else None for x in operands]
         # PyTorch notices if a saved tensor changes. Nothing would notice that of an array.
-        context.others = [deepcopy(x) if t is None else None for x, t in zip(operands, tensors)]
+        context.arrays = [
+            None if tensor is not None else x if at in context.operation.constants else x.copy()
+            for at, (x, tensor) in enumerate(zip(operands, tensors))
+        ]
+        context.inexact = list(map(_is_inexact, results))
         context.save_for_backward(*tensors)
         context.save_for_forward(*tensors)
 
@@ -73,20 +76,22 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
         needs = context.needs_input_grad[1:]
         wanted = tuple(at for at, is_needed in enumerate(needs) if is_needed)
-        pull = context.operation.derived(_pulled_back, len(needs), wanted)
+        pull = context.operation.derived(context.operation.function.pulled_back(len(needs), wanted))
         gradients = iter(pull(*_saved(context), *cotangents))
         return None, *(next(gradients) if is_needed else None for is_needed in needs)
 
     @staticmethod
     def jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-        moving = tuple(at for at, tangent in enumerate(tangents) if tangent is not None)
-        push = context.operation.derived(_pushed_forward, len(tangents), moving)
-        return tuple(push(*_saved(context), *(tangents[at] for at in moving)))
+        moving = tuple(at for at, x in enumerate(tangents) if x is not None and _is_inexact(x))
+        function = context.operation.function.pushed_forward(len(tangents), moving)
+        push = context.operation.derived(function)
+        found = iter(push(*_saved(context), *(tangents[at] for at in moving)))
+        return tuple(next(found) if is_inexact else None for is_inexact in context.inexact)
 
     @staticmethod
     def vmap(_: Any, axes: tuple[Any, ...], operation: Operation, *operands: Any) -> Any:
         flat = tuple(axis if isinstance(axis, int) else None for axis in axes[1:])
-        results = operation.derived(_batched, flat)(*operands)
+        results = operation.derived(operation.function.batched(flat))(*operands)
         return results, (0,) * len(results)
 
 
@@ -97,43 +102,14 @@ class _QuickNode(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
-        _Node.setup_context(context, inputs, None)
-        return _Node.forward(*inputs)
+        results = _Node.forward(*inputs)
+        _Node.setup_context(context, inputs, results)
+        return results
 
 
 def _saved(context: Any) -> list[Any]:
-    return [x if x is not None else y for x, y in zip(context.saved_tensors, context.others)]
+    return [x if x is not None else y for x, y in zip(context.saved_tensors, context.arrays)]
 
 
-def _pulled_back(fn: Function, count: int, wanted: tuple[int, ...], *arrays: Any) -> Any:
-    """`arrays` are `count` operands, and then a cotangent for each result."""
-    return vjp(*_varying(fn, arrays[:count], wanted), arrays[count:])[1]
-
-
-def _pushed_forward(fn: Function, count: int, moving: tuple[int, ...], *arrays: Any) -> Any:
-    return jvp(*_varying(fn, arrays[:count], moving), arrays[count:])[1]
-
-
-def _batched(fn: Function, axes: tuple[int | None, ...], *arrays: Any) -> Any:
-    return vmap(fn, axes)(*arrays)
-
-
-def _varying(
-    fn: Function, operands: Sequence[Any], positions: tuple[int, ...]
-) -> tuple[Function, tuple[Any, ...]]:
-    """`fn` of only the operands at some positions, and those operands."""
-
-    def of_some(*some: Any) -> tuple[Any, ...]:
-        return tuple(fn(*map(dict(zip(positions, some)).get, range(len(operands)), operands)))
-
-    return of_some, tuple(operands[at] for at in positions)
-
-
-def _run(routine_for: Callable[[tuple[Form, ...]], CompiledGraph], *operands: Any) -> list[Any]:
-    arrays = as_arrays(operands)
-    return routine_for(tuple(map(form_of, arrays)))(arrays)
-
-
-def _routine(fn: Function, forms: tuple[Form, ...]) -> CompiledGraph:
-    stored = record(fn, row(len(forms)), forms)
-    return CompiledGraph(stored.graph, stored.constants)
+def _is_inexact(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating_point or tensor.dtype.is_complex)

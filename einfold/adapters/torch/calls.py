@@ -1,128 +1,146 @@
-"""What `einsum` and a `Contraction` do when an operand is a tensor."""
+"""What `einsum`, a `Contraction` and a program do when an operand is a tensor."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
 
+import numpy as np
 import torch
+from torch.overrides import handle_torch_function, has_torch_function
 
-from einfold.adapters.arrays import as_arrays, is_tensor
+from einfold.adapters.arrays import contract_into
+from einfold.adapters.templates import order_for, unfolded, with_constants
 from einfold.adapters.torch.autograd import Operation, is_tracked
-from einfold.adapters.torch.memory import as_torch_would, numpy_dtype, unwrapped
-from einfold.api.einsum import einsum as einsum_of_arrays
+from einfold.adapters.torch.memory import as_torch_would, numpy_dtype, on_memory, unwrapped
+from einfold.cache import MIB, cached
+from einfold.engine.arguments import template_of
 from einfold.engine.compiled import Compiled
+from einfold.engine.operands import as_plain
+from einfold.engine.template import Template
 from einfold.errors import ArgumentError
 from einfold.executor.views import diagonals_and_order
-from einfold.options import DEFAULTS, Options
+from einfold.options import DEFAULTS, ByLabel
 from einfold.planner.bind import Shape, bind, require_count
-from einfold.planner.dtypes import DType, read_dtype
-from einfold.planner.order.paths import path_from_tree
-from einfold.planner.order.search import read_options_and_strategy
+from einfold.planner.dtypes import DType
 from einfold.planner.parse import Equation
+from einfold.program.compiled import CompiledGraph
+from einfold.program.functions import of_einsum, of_graph
+from einfold.program.primitive import FORM_BYTES
 
-_USUAL = {"order": "K", "casting": "safe"}
-_operations: WeakKeyDictionary[Compiled, Operation] = WeakKeyDictionary()
+_WIDE = np.dtype(np.int64)
+_CACHE_BYTES = 4 * MIB
 
 
-def einsum(
-    equation: Equation, operands: Sequence[Any], out: Any, dtype: Any, options: Mapping[str, Any]
-) -> Any:
+def contract(template: Template, operands: Sequence[Any], out: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():  # There is no Python here that it could compile.
-        return torch.compiler.disable(einsum)(equation, operands, out, dtype, options)
-    require_count(equation, len(operands))
-    checked = DEFAULTS
-    if options != _USUAL:
-        checked = read_options_and_strategy(options)
-    dtype = None if dtype is None else read_dtype(dtype)
+        return torch.compiler.disable(contract)(template, operands, out)
+    if has_torch_function(operands):  # A subclass calls back, and gives the result its own class.
+        return handle_torch_function(_einsum, operands, template, *operands, out=out)
+    operands = _tensors_and_arrays(operands)
     if out is not None:
-        return _into(out, partial(_contract, equation, dtype, _changed(checked)), operands)
-    if len(operands) == 1 and dtype is None and checked == DEFAULTS:
+        return _into(out, template, operands)
+    if isinstance(template, Compiled):
+        return _call(template, operands)
+    equation = template.equation
+    require_count(equation, len(operands))
+    if len(operands) == 1 and template.dtype is None and template.options == DEFAULTS:
         (tensor,) = operands
         if view_of := _viewer(equation, tuple(tensor.shape), numpy_dtype(tensor.dtype)):
             return view_of(tensor)
-    find = _operation.__wrapped__ if checked.is_watched else _operation
-    return find(equation, dtype, checked)(*operands)[0]
+    if _widens(template, operands):
+        template = template_of(equation, _WIDE, template.options._replace(casting="safe"))
+    direct = partial(_own_result, template, range(len(operands)))
+    if not is_tracked(operands):
+        return on_memory(direct, operands)[0]
+    return Operation(of_einsum(equation, template.dtype, template.options), direct)(*operands)[0]
 
 
-def call(contraction: Compiled, operands: Sequence[Any], out: Any) -> Any:
+def run_graph(
+    compiled: CompiledGraph, inputs: Sequence[Any], movable: Collection[int], options: ByLabel
+) -> list[Any]:
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(call)(contraction, operands, out)
-    if out is not None:
-        return _into(
-            out, lambda *arrays, out: contraction.contract(as_arrays(arrays), out), operands
-        )
-    if contraction not in _operations:
-        _operations[contraction] = operation_of(contraction)
-    return _operations[contraction](*operands)[0]
-
-
-def with_constants(build: Callable[[], Compiled], constants: Mapping[int, Any]) -> Compiled:
-    """A contraction with tensors among its constants, which its derivatives will need unfolded."""
-    with as_torch_would(list(constants.values())):
-        contraction = build()
-        arrays = as_arrays(list(constants.values()))
-        originals = {at: array.copy() for at, array in zip(constants, arrays)}
-        contraction.ordered = contraction.ordered._replace(originals=originals)
-    return contraction
-
-
-def operation_of(contraction: Compiled) -> Operation:
-    """Its derivatives follow its own order."""
-    ordered, constants = contraction.ordered, dict(contraction.ordered.originals)
-    network = ordered.network
-    options = ordered.options._replace(optimize=path_from_tree(ordered.tree))
-    traced = _traceable(network.equation, network.dtype, options)
-
-    def traceable(*variables: Any) -> Any:
-        given = constants | dict(zip(ordered.variables, variables))
-        if len(given) < len(network.operands):
-            raise ArgumentError("for derivatives, give `compile` its constants as tensors too")
-        return traced(*(given[at] for at in sorted(given)))
-
-    # The contraction keeps the operation, so a strong reference would be a cycle.
-    weakly = proxy(contraction)
-    return Operation(
-        traceable, lambda *arrays: (_owned(weakly.contract(as_arrays(arrays)), ordered.rearranges),)
+        return list(torch.compiler.disable(run_graph)(compiled, inputs, movable, options))
+    if has_torch_function(inputs):
+        return list(handle_torch_function(_program, inputs, compiled, movable, options, *inputs))
+    count = len(inputs)
+    constants = range(count, count + len(compiled.constants))
+    operation = Operation(
+        of_graph(compiled.graph),
+        lambda arrays: compiled.run(arrays[:count], movable, options),
+        constants,
+        (*movable, *constants),
+        options,
     )
+    return list(operation(*_tensors_and_arrays(inputs), *compiled.constants))
 
 
-@lru_cache(maxsize=512)
-def _operation(equation: Equation, dtype: Any, options: Options) -> Operation:
-    contract = partial(_contract, equation, dtype, _changed(options))
-    is_lone = len(equation.terms) == 1
-    return Operation(
-        _traceable(equation, dtype, options), lambda *arrays: (_owned(contract(*arrays), is_lone),)
+def _einsum(template: Template, *operands: Any, out: Any) -> Any:
+    return contract(template, operands, out)
+
+
+def _program(compiled: CompiledGraph, movable: Any, options: ByLabel, *inputs: Any) -> list[Any]:
+    return run_graph(compiled, inputs, movable, options)
+
+
+def _tensors_and_arrays(operands: Sequence[Any]) -> list[Any]:
+    return [
+        x if isinstance(x, torch.Tensor) else as_plain(x, f"operand {at}")
+        for at, x in enumerate(operands)
+    ]
+
+
+def _call(compiled: Compiled, operands: Sequence[Any]) -> Any:
+    """Its derivatives follow its own order, and need its constants as they were given."""
+    ordered = compiled.ordered
+    if len(operands) != len(ordered.variables) or ordered.network.dtype.kind in "biu":
+        order_for(compiled, operands)
+        if _widens(compiled, every := with_constants(compiled, operands)):
+            return contract(unfolded(compiled), every, None)
+    if not is_tracked(operands):
+        return on_memory(partial(_own_result, compiled, range(len(operands))), operands)[0]
+    operation = Operation(
+        of_einsum(compiled.equation, compiled.dtype, unfolded(compiled).options),
+        partial(_own_result, compiled, ordered.variables),
+        ordered.originals,
+        ordered.originals,
     )
+    return operation(*with_constants(compiled, operands))[0]
 
 
-def _traceable(equation: Equation, dtype: Any, options: Options) -> Callable[..., Any]:
-    keywords = _changed(options._replace(executor=None, progress=False))
-    return lambda *arrays: (_contract(equation, dtype, keywords, *arrays),)
+def _own_result(template: Template, variables: Sequence[int], arrays: Sequence[Any]) -> list[Any]:
+    """A view is copied, since autograd would not know that it shares its operand's memory."""
+    result = template.contract([arrays[at] for at in variables])
+    may_be_view = len(arrays) == 1 and type(result) is type(arrays[0])
+    return [result.copy("K") if may_be_view and np.may_share_memory(result, *arrays) else result]
 
 
-def _contract(
-    equation: Equation, dtype: Any, keywords: Mapping[str, Any], *arrays: Any, out: Any = None
-) -> Any:
-    interleaved = chain.from_iterable(zip(arrays, equation.terms))
-    return einsum_of_arrays(*interleaved, equation.output, out=out, dtype=dtype, **keywords)
+def _widens(template: Template, operands: Sequence[Any]) -> bool:
+    """Whether `torch.einsum` would take a sum of one integer or bool operand, which is in int64."""
+    if getattr(operands[0].dtype, "is_floating_point", False) or template.dtype is not None:
+        return False
+    dtypes = [x.dtype if isinstance(x.dtype, np.dtype) else numpy_dtype(x.dtype) for x in operands]
+    if template.options.sizes or not all(np.can_cast(dtype, _WIDE) for dtype in dtypes):
+        return False
+    return _sums_one_operand(template.equation, tuple([tuple(x.shape) for x in operands]))
 
 
-def _changed(options: Options) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value, usual in zip(Options._fields, options, DEFAULTS)
-        if value != usual
-    }
+def _entry_bytes(_: Any, equation: Equation, *__: Any) -> int:
+    return equation.nbytes + FORM_BYTES * len(equation.terms)
 
 
-def _owned(result: Any, may_be_view: bool) -> Any:
-    """Autograd would not know that a view shares its operand's memory."""
-    return result.copy("K") if may_be_view and result.base is not None else result
+@cached(_CACHE_BYTES, _entry_bytes)
+def _sums_one_operand(equation: Equation, shapes: tuple[Shape, ...]) -> bool:
+    network = bind(equation, shapes, [_WIDE] * len(shapes))
+    if not network.is_plain:
+        return False
+    if len(shapes) == 1:  # Only here does PyTorch count a sum over a label of size 1.
+        return len(set(network.output)) < len(network.sizes)
+    holders = Counter(label for operand in network.operands for label in operand.labels)
+    return any(count == 1 and label not in network.output for label, count in holders.items())
 
 
-@lru_cache(maxsize=512)
+@cached(_CACHE_BYTES, _entry_bytes)
 def _viewer(equation: Equation, shape: Shape, dtype: DType) -> Callable[[Any], Any] | None:
     """To a transpose or diagonal as PyTorch's own view. None if the equation is more than that."""
     network = bind(equation, [shape], [dtype])
@@ -139,14 +157,14 @@ def _viewer(equation: Equation, shape: Shape, dtype: DType) -> Callable[[Any], A
     return view_of
 
 
-def _into(out: Any, contract: Callable[..., Any], operands: Sequence[Any]) -> Any:
+def _into(out: Any, template: Template, operands: Sequence[Any]) -> Any:
     if is_tracked((*operands, out)):
         raise ArgumentError("out= cannot be differentiated; leave it out, or use torch.no_grad()")
-    if is_tensor(out) and (out.is_conj() or out.is_neg()):
+    if isinstance(out, torch.Tensor) and (out.is_conj() or out.is_neg()):
         raise ArgumentError("out cannot be a lazily conjugated or negated view")
     with as_torch_would((*operands, out)):
         *arrays, target = unwrapped((*operands, out))
-        contract(*arrays, out=target)
-    if is_tensor(out):  # So that autograd notices, if it had saved the old values.
+        contract_into(target, template, arrays)
+    if isinstance(out, torch.Tensor):  # So that autograd notices, if it had saved the old values.
         torch.autograd.graph.increment_version(out)
     return out

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import cupy
 import torch
 
+from einfold.cache import on_release
 from einfold.errors import ArgumentError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType
-
-_NO_WAIT = -1  # As DLPack's stream.
 
 
 class _Handle(NamedTuple):
@@ -48,10 +47,16 @@ def to_array(tensor: Any, dtype: DType) -> Array:
 
 
 def to_tensor(array: Array) -> Any:
+    """A tensor on PyTorch's own storage. One that came through DLPack would ignore
+    `record_stream`, and its memory could be reused while another stream still reads it."""
+    tensor = torch.empty(0, dtype=getattr(torch, array.dtype.name), device=array.device.id)
     if not array.size:
-        dtype = getattr(torch, array.dtype.name)
-        return torch.empty(array.shape, dtype=dtype, device=f"cuda:{array.device.id}")
-    return torch.from_dlpack(array.__dlpack__(stream=_NO_WAIT))
+        return tensor.new_empty(array.shape)
+    if not isinstance(getattr(array.data.mem, "_owner", None), torch.Tensor):
+        array = array.copy("K")  # It is from another allocator, and `borrowing` holds here.
+    storage = array.data.mem._owner.untyped_storage()
+    offset = (array.data.ptr - storage.data_ptr()) // array.itemsize
+    return tensor.set_(storage, offset, array.shape, [n // array.itemsize for n in array.strides])
 
 
 @lru_cache(maxsize=1024)
@@ -66,6 +71,10 @@ def _layout(shape: Shape, steps: Shape, itemsize: int) -> tuple[Shape, Shape, in
 def _adopted(device: int, stream: int) -> Any:
     """CuPy ties a stream to the device on which it is first used, so the device is in the key."""
     return cupy.cuda.Stream.from_external(_Handle(stream)) if stream else cupy.cuda.Stream.null
+
+
+on_release(_layout.cache_clear)  # The entries of these two are all small.
+on_release(_adopted.cache_clear)
 
 
 def _allocate(nbytes: int) -> Any:

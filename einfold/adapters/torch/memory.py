@@ -1,10 +1,9 @@
 """Tensors as NumPy or CuPy arrays on the same memory, and back."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 
 from einfold.errors import ArgumentError, DeviceError, DTypeError, EinfoldError, TraceError
 from einfold.executor.backend import Array
+from einfold.lazy import loading
 from einfold.planner.dtypes import DType, read_dtype
 
 _NAMES = (
@@ -27,6 +27,14 @@ def numpy_dtype(dtype: Any) -> DType:
     if dtype not in _DTYPES:
         raise DTypeError(f"einfold cannot multiply and add {dtype}")
     return read_dtype(dtype)
+
+
+def on_memory(
+    function: Callable[[Sequence[Array]], Sequence[Array]], operands: Sequence[Any]
+) -> tuple[Any, ...]:
+    """The results of a function of arrays as tensors, unseen by autograd."""
+    with as_torch_would(operands):
+        return tuple(map(to_tensor, function(unwrapped(operands))))
 
 
 def unwrapped(operands: Sequence[Any]) -> list[Any]:
@@ -64,6 +72,8 @@ def to_array(tensor: Any) -> Array:
 
 def to_tensor(result: Any) -> Any:
     array = np.asarray(result) if isinstance(result, np.generic) else result
+    if min(array.strides or [0]) < 0 or not getattr(array.flags, "writeable", True):
+        array = array.copy()  # A tensor can be neither reversed nor read-only.
     is_bfloat = array.dtype.type.__name__ == "bfloat16"  # The ways across do not know it.
     array = array.view(np.int16) if is_bfloat else array
     if array.dtype.char in "OgG":
@@ -82,5 +92,10 @@ def as_torch_would(operands: Sequence[Any]) -> AbstractContextManager[Any]:
 
 @cache
 def _cuda() -> Any:
-    import_module("einfold.executor.cuda.backend").current_device()  # It explains a missing CuPy.
-    return import_module("einfold.adapters.torch.cuda")
+    with loading():
+        from einfold.executor.cuda.backend import current_device
+
+        current_device()  # It explains a missing CuPy.
+        from einfold.adapters.torch import cuda
+
+    return cuda

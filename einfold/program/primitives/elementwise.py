@@ -24,7 +24,7 @@ from einfold.program.primitive import (
 )
 from einfold.program.primitives.shapes import with_rank
 from einfold.program.promotion import astype, loop_dtypes, promoted
-from einfold.program.tracer import Tracer, as_array, as_tracer, is_weak, provides
+from einfold.program.tracer import Tracer, as_array, as_tracer, form_of, is_weak, provides
 
 
 class _Elementwise(Primitive, is_abstract=True):
@@ -83,7 +83,7 @@ class Negative(Ufunc, Linear):
 
 class Conjugate(Ufunc, Linear):
     def apply(self, x: Tracer) -> Tracer:
-        return self(x) if x.dtype.kind == "c" else x
+        return self(x) if x.dtype.kind == "c" else promoted([x], self.ufunc)[0]
 
     def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
         return self(cotangent)
@@ -205,11 +205,11 @@ class _Comparison(_Discrete, is_abstract=True):
 
 
 def _widened(x: Any, other: Any) -> Any:
-    if not is_weak(x) or is_weak(other) or as_array(other).dtype.kind not in "iu":
+    if not is_weak(x) or is_weak(other) or form_of(as_array(other)).dtype.kind not in "iu":
         return x
     if type(x) is Tracer:
         return astype(x, x.dtype) if x.dtype.kind == "i" else x
-    limits = np.iinfo(as_array(other).dtype)
+    limits = np.iinfo(form_of(as_array(other)).dtype)
     return astype(x, np.int64) if type(x) is int and not limits.min <= x <= limits.max else x
 
 

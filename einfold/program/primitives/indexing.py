@@ -46,7 +46,7 @@ class _Indexed(Linear, is_abstract=True):
             )
         return broadcast_shapes(across, indices.shape)
 
-    def _in_range(self, xp: ModuleType, indices: Array, length: int) -> Array:
+    def in_range(self, xp: ModuleType, indices: Array, length: int) -> Array:
         """Indices from 0 to `length` - 1, in int64."""
         if not indices.size:
             return indices.astype(np.int64)
@@ -88,7 +88,7 @@ class Gather(_Indexed):
         squeezed = [shape[n] for n in sorted([*whole, axis])]
 
         def gather(array: Array, indices: Array) -> Array:
-            indices = self._in_range(xp, indices, shape[axis]).reshape(lengths)
+            indices = self.in_range(xp, indices, shape[axis]).reshape(lengths)
             if 0 in result.shape:  # Its other axes may be too long to count along.
                 return xp.empty(*result)
             if is_take:
@@ -138,7 +138,7 @@ class _Scatter(_Indexed, is_abstract=True):
     def _scatter(self, xp: ModuleType, array: Array, indices: Array, values: Array) -> Array:
         """Both libraries are quick only at flat offsets."""
         shape = array.shape
-        indices = self._in_range(xp, indices, shape[self.axis])
+        indices = self.in_range(xp, indices, shape[self.axis])
         result = array.copy(order="C")
         if not values.size:
             return result

@@ -119,18 +119,95 @@ def test_an_operand_that_changed_after_the_call_is_refused_by_backward():
 
 
 def test_a_compiled_contraction_takes_tensors_and_has_derivatives(device):
-    x, w, v = tensors([(2, 3), (3, 4), (4, 5)], device, grad=True)
-    contraction = einfold.compile("ij,jk,kl->il", x, constants={1: w, 2: v})
+    x, w, v = tensors([(2, 3), (3, 4), (4, 5)], device)
+    contraction = einfold.compile("ij,jk,kl->il", x.requires_grad_(), constants={1: w, 2: v})
     got, want = contraction(x), x @ w @ v
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad((y**2).sum(), x) for y in (got, want)))
 
 
-def test_constants_that_were_arrays_are_named_when_a_derivative_needs_them():
+def test_a_derivative_passes_constants_that_were_arrays():
     (x,) = tensors([(3,)], grad=True)
-    result = einfold.compile("i,i", (3,), dtypes=torch.float64, constants={1: np.ones(3)})(x)
-    with pytest.raises(einfold.ArgumentError, match="constants as tensors"):
-        result.backward()
+    einfold.compile("i,i", (3,), constants={0: np.arange(3.0)})(x).backward()
+    assert x.grad.tolist() == [0, 1, 2]
+
+
+def test_a_constant_that_requires_a_gradient_is_refused():
+    (w,) = tensors([(3,)], grad=True)
+    with pytest.raises(einfold.ArgumentError, match="operand 1 requires a gradient"):
+        einfold.compile("i,i", (3,), constants={1: w})
+    with pytest.raises(einfold.ArgumentError, match="requires a gradient"):
+        einfold.Program.trace(lambda x: x * w, np.ones(3))
+
+
+@pytest.mark.parametrize(
+    "fill", [torch.tensor(200, dtype=torch.uint8), torch.tensor(True)], ids=str
+)
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("i->", [(4,)]),
+        ("ii->", [(4, 4)]),
+        ("ii->i", [(4, 4)]),
+        ("ij->i", [(4, 1)]),
+        ("...i->i", [(4, 4)]),
+        ("i,j->", [(4,), (4,)]),
+        ("i,i->", [(4,), (1,)]),
+        ("ij,i->i", [(4, 4), (4,)]),
+        ("ij,i->i", [(4, 1), (4,)]),
+        ("i,i->i", [(4,), (4,)]),
+    ],
+)
+def test_a_sum_of_one_integer_operand_widens_as_in_pytorch(device, fill, equation, shapes):
+    operands = [fill.expand(shape).to(device) for shape in shapes]
+    want = torch.einsum(equation, *operands)
+    torch.testing.assert_close(einfold.einsum(equation, *operands), want)
+    constants = dict(list(enumerate(operands))[1:])
+    compiled = einfold.compile(equation, operands[0], constants=constants)
+    torch.testing.assert_close(compiled(operands[0]), want)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_subclass_gives_its_own_class_and_a_parameter_a_plain_tensor():
+    a, b = tensors([(3, 4), (4, 3)], grad=True)
+    compiled = einfold.compile("ij,jk", a, b)
+    for function in (
+        partial(einfold.einsum, "ij,jk"),
+        partial(einfold.tensordot, axes=1),
+        compiled,
+        einfold.Program.trace(lambda x, y: x @ y, a, b),
+    ):
+        result = function(a, b.as_subclass(Tagged))
+        assert type(result) is Tagged
+        (gradient,) = torch.autograd.grad(result.sum(), b)
+        torch.testing.assert_close(gradient, a.sum(0)[:, None].expand(4, 3))
+        assert type(function(a, torch.nn.Parameter(b))) is torch.Tensor
+    assert type(einfold.transpose(a.as_subclass(Tagged))) is Tagged
+
+
+def test_indexing_gives_tensors_with_derivatives(device):
+    (a,) = tensors([(3, 4)], device, grad=True)
+    taken = einfold.take(a, [2, 2, 0], axis=1)
+    torch.testing.assert_close(taken, a[:, [2, 2, 0]])
+    assert torch.autograd.grad(taken.sum(), a)[0].tolist() == [[1, 0, 2, 0]] * 3
+    torch.testing.assert_close(einfold.stack([a, a]), torch.stack([a, a]))
+    torch.testing.assert_close(einfold.split(a, 2, 1), list(a.split(2, 1)))
+
+
+def test_a_transformed_function_has_derivatives_for_the_tensors_that_it_captures():
+    def batch(w, x):
+        def one(w, v):
+            return np.tanh(einfold.einsum("ij,j->i", w, v))[::-1], v[0] > 0
+
+        return einfold.vmap(one, (None, 0))(w, x)
+
+    w, x = tensors([(2, 3), (4, 3)], grad=True)
+    torch.testing.assert_close(batch(w, x), ((x @ w.T).tanh().flip(1), x[:, 0] > 0))
+    assert gradcheck(lambda *both: batch(*both)[0], (w, x), check_forward_ad=True, fast_mode=True)
+    torch.testing.assert_close(einfold.grad(lambda v: (v * v).sum())(x), 2 * x)
 
 
 def test_an_array_that_changes_after_the_call_leaves_the_gradient_alone():
@@ -176,7 +253,7 @@ def test_torch_func_transforms_a_call():
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: torch.eye(2).to_sparse(), einfold.ArgumentError, "dense"),
+        (lambda: torch.eye(2).to_sparse(), einfold.ArgumentError, "sparse"),
         (lambda: torch.eye(2, device="meta"), einfold.DeviceError, "meta"),
         (lambda: torch.eye(2).to(torch.float8_e4m3fn), einfold.DTypeError, "float8"),
         (lambda: torch.eye(3), einfold.ShapeError, "label 'j'"),
@@ -201,3 +278,29 @@ def test_work_is_on_pytorchs_stream_and_in_its_memory():
         assert (result == 512).all()
     with pytest.raises(einfold.DeviceError, match="one device"):
         einfold.einsum("ij,jk", a, a.cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["einsum", "contraction", "program"])
+def test_a_result_obeys_record_stream(kind, dtype):
+    a = torch.ones(64, 64, device="cuda", dtype=dtype)
+    product = {
+        "einsum": partial(einfold.einsum, "ij,jk"),
+        "contraction": einfold.compile("ij,jk", a, a),
+        "program": einfold.Program.trace(lambda x, y: x @ y, a, a),
+    }[kind]
+    side = torch.cuda.Stream()
+    for _ in range(4):  # Later calls may take a quicker way than the first.
+        result = product(a, a)
+        address = result.data_ptr()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(200_000_000)
+            late_copy = result.clone()
+        result.record_stream(side)
+        del result
+        others = [torch.full_like(a, 7) for _ in range(8)]
+        assert side.query() or address not in [x.data_ptr() for x in others]
+        torch.cuda.synchronize()
+        assert (late_copy == 64).all()
