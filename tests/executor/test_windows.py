@@ -32,16 +32,18 @@ def test_random_windows_agree_with_nested_loops(backend, semiring):
         check(case, operands, want, semiring=semiring, backend=backend, **options)
 
 
-def test_cutting_off_edges_and_unfolding_in_pieces_changes_no_answer(backend, monkeypatch):
+def test_cutting_off_edges_and_unfolding_in_blocks_changes_no_answer(backend, monkeypatch):
     for name in ("_LEAST_ELEMENTS_SPARED", "_LEAST_RUN", "_LEAST_INTERIOR_SHARE"):
         monkeypatch.setattr(split, name, 0.1)
     monkeypatch.setattr(builder, "_ELEMENTS_WORTH_A_KERNEL", 4)
     monkeypatch.setattr(reference, "_ELEMENTS_UNFOLDED", 4)
-    rng = np.random.default_rng(11)
+    rng, plans = np.random.default_rng(11), ""
     for _ in range(60):
         case = random_case(rng, (2, 3, 9), most_terms=400)
         operands = [random_array(rng, shape) for shape in case.shapes]
         check(case, operands, by_loops(case, operands), backend=backend)
+        plans += str(einfold.plan(case.equation, *operands, backend=backend, **case.options))
+    assert plans.count(" regions") > 5  # Or the thresholds above no longer cut anything.
 
 
 def test_normalize_divides_by_the_contraction_of_ones(backend):

@@ -61,8 +61,8 @@ def test_random_limits_are_met_or_refused(backend):
 
 @pytest.mark.parametrize("semiring", loops.OPERATIONS)
 def test_slices_go_with_windows_and_semirings(backend, semiring):
-    rng = np.random.default_rng(2)
-    for _ in range(4 if backend == "cuda" else 15):
+    rng, sliced = np.random.default_rng(2), 0
+    for _ in range(10 if backend == "cuda" else 25):
         case = loops.random_case(rng, most_terms=200)
         operands = [
             abs(random_array(rng, shape))[..., ::-1] if shape else np.float64(2)
@@ -72,6 +72,9 @@ def test_slices_go_with_windows_and_semirings(backend, semiring):
         saved = with_random_slices(rng, einfold.plan(case.equation, *operands, **options))
         got = einfold.einsum(case.equation, *operands, optimize=saved, backend=backend, **options)
         np.testing.assert_allclose(got, loops.by_loops(case, operands, semiring), err_msg=str(case))
+        plan = einfold.plan(case.equation, *operands, optimize=saved, **options)
+        sliced += plan.slice_count > 1 and bool(plan.to_dict()["windows"])
+    assert sliced
 
 
 def test_slices_write_to_out_and_to_a_diagonal():
@@ -88,7 +91,9 @@ def test_slices_write_to_out_and_to_a_diagonal():
 
 def test_python_objects_are_sliced():
     a = np.arange(16).reshape(4, 4).astype(object) * 10**20
-    assert einfold.einsum("ij,jk,ki->", a, a[::-1], a, max_size=2) == np.trace(a @ a[::-1] @ a)
+    contraction = einfold.compile("ij,jk,ki->", a, a[::-1], a, max_size=2)
+    assert contraction.plan.slice_count > 1
+    assert contraction(a, a[::-1], a) == np.trace(a @ a[::-1] @ a)
 
 
 def test_constants_are_sliced_and_never_multiplied_out_past_the_limit(backend):
@@ -124,7 +129,7 @@ def test_half_precision_is_rounded_once(backend):
     assert einfold.einsum("i,i->", ones, ones, optimize=saved, backend=backend) == 3000
 
 
-def test_an_operand_is_converted_a_piece_at_a_time():
+def test_an_operand_is_converted_a_chunk_at_a_time():
     large, vector = np.ones((2000, 2000), np.int8), np.ones(2000)
     contraction = einfold.compile("ij,j->i", large, vector, memory_limit="1MiB")
     tracemalloc.start()

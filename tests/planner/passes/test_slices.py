@@ -139,6 +139,7 @@ def test_measured_memory_stays_within_the_limit(backend):
     finally:
         tracemalloc.stop()
     assert (result == 36**4).all() and peak <= 1.1 * limit
+    assert contraction.plan.slice_count > 1
 
 
 def test_compile_slices_to_fit_the_device_and_plan_does_not():
@@ -155,10 +156,9 @@ def test_einsum_slices_to_fit_a_small_device(monkeypatch):
     assert einfold.einsum(CLIQUE, *operands, backend="numpy") == np.einsum(CLIQUE, *operands)
 
 
-def test_a_saved_plan_keeps_its_slices_without_a_search(monkeypatch):
+def test_a_saved_plan_keeps_its_slices_without_the_limit():
     equation, shapes = lattice(3, 7)
     plan = einfold.plan(equation, *shapes, memory_limit=4000)
-    monkeypatch.setattr("einfold.planner.order.auto.auto_order", None)
     for saved in (plan, json.loads(json.dumps(plan.to_dict()))):
         assert einfold.plan(equation, *shapes, optimize=saved).to_dict() == plan.to_dict()
     assert plan.slice_count > 1

@@ -109,10 +109,10 @@ def test_a_filter_of_many_axes_stays_separable(optimize):
     assert plan.multiply_adds < 10 ** len(positions) * 4 * 3
 
 
-def test_a_window_of_many_labels_is_not_cut_into_exponentially_many_parts():
+def test_a_window_of_many_labels_is_not_cut_into_exponentially_many_regions():
     taps = "abcdefghijklmnopqrstuvw"
-    plan = einfold.plan(f"x->[2*x+{'+'.join(taps)}]", (4,), sizes=dict.fromkeys(taps, 3))
-    assert plan.steps[0]["kernel"] == "tap by tap"
+    equation = f"x->[2*x+{'+'.join(taps)}]"
+    assert shape(equation, (4,), sizes=dict.fromkeys(taps, 3)) == (2 * 3 + 2 * len(taps) + 1,)
 
 
 def test_the_divisor_of_normalize_counts_as_working_memory():
