@@ -90,10 +90,12 @@ class Estimator:
         self._starts, self._stops = np.array(starts), np.add(starts, counts)
 
         self._stored = stored = [axes_of(t.strides) for t in operands] + self.labels[first:]
-        self._holders: defaultdict[int, list[int]] = defaultdict(list)
+        holders = defaultdict(list)
         for place, labels in enumerate(self.labels):
             for label in labels:
-                self._holders[label].append(place)
+                holders[label].append(place)
+        self.holders = {label: np.array(places) for label, places in holders.items()}
+        """For each label, the tensors that have it."""
         inmost = [labels[-1] if labels else -1 for labels in stored[:first]]
         self._fastest = np.array(inmost + [-1] * len(steps))  # An operand's label of least stride.
         self._costs = np.array([log2(n) for n in costs or [step.terms(sizes) for step in steps]])
@@ -203,9 +205,11 @@ class Estimator:
 
     def _places(self, label: int) -> _Places:
         if label not in self._known:
-            holders = self._holders[label]
+            holders = self.holders[label]
             in_tensor, in_step = np.zeros((2, len(self.labels)), bool)
-            in_tensor[[n for n in holders if n >= self._first or label in self._stored[n]]] = True
+            in_tensor[holders] = True
+            for operand in holders[holders < self._first]:  # A stride of 0 stores nothing.
+                in_tensor[operand] = label in self._stored[operand]
             in_step[self._reader[holders]] = True
             before = np.cumsum(np.bincount(self._starts[holders] + 1, None, len(self.labels) + 1))
             reaches = before[self._stops] > before[self._starts]

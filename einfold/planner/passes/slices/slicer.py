@@ -4,7 +4,7 @@ The search for an order asks it about each tree that it weighs, and `fit` about 
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from math import log2
+from math import inf, log2
 
 import numpy as np
 
@@ -101,10 +101,10 @@ class Slicer:
         """Restore what is needless, then widen the chunks for as long as that pays."""
         slicing = self.restore(slicing, pinned, check)
         factors = {label: list(_GROWTH) for label in slicing.widths}  # Those that have not failed.
-        while options := dict(self._wider(slicing, pinned, factors)):
+        while not self._is_spent and (options := dict(self._wider(slicing, pinned, factors))):
             times = {label: self._time(wider) for label, wider in options.items()}
             label = min(times, key=times.__getitem__)
-            if times[label] > self._time(slicing) - _LEAST_SAVING:
+            if times[label] > self._time(slicing) - _LEAST_SAVING or self._is_spent:
                 break
             if check(options[label].widths):
                 slicing = options[label]
@@ -118,7 +118,7 @@ class Slicer:
         """Each label's largest growth that may fit. The factors that cannot are struck out."""
         for label, width in slicing.widths.items():
             size, left = self._sizes[label], factors[label]
-            while left and width < size:
+            while left and width < size and not self._is_spent:
                 wider = _next_width(size, width, left[0])
                 is_restored = wider == size and label not in pinned
                 if option := self._if_it_fits(slicing, label, None if is_restored else wider):
@@ -131,11 +131,9 @@ class Slicer:
         return self.estimator.effort > _MOST_EFFORT
 
     def _time(self, slicing: Slicing) -> float:
-        return self.estimator.time(slicing, self._overheads)
+        return inf if self._is_spent else self.estimator.time(slicing, self._overheads)
 
     def _if_it_fits(self, slicing: Slicing, label: int, width: int | None) -> Slicing | None:
-        if self._is_spent:
-            return None
         changed = self.estimator.changed(slicing, label, width)
         ragged = sum(self._sizes[n] % each > 0 for n, each in changed.widths.items())
         return None if ragged > MOST_RAGGED or self._excess(changed, self._limits) else changed
@@ -176,10 +174,15 @@ class Slicer:
         return tuple(dict.fromkeys(label for labels in found for label in labels))
 
     def _with_best(self, labels: Labels, slicing: Slicing, limits: Limits) -> Slicing:
-        """Slice the best of the labels, or all of them once the time to weigh them is spent."""
-        for label in labels if self._is_spent else self._by_merit(labels, slicing, limits)[:1]:
-            slicing = self.estimator.changed(slicing, label)
-        return slicing
+        """Slice the best of the labels. Once the time to weigh them is spent, that is the one that
+        the most large tensors have."""
+        estimator = self.estimator
+        if self._is_spent:
+            weights = estimator.oversize(slicing, limits.max_size or 1) > 0
+            best = max(labels, key=lambda label: weights[estimator.holders[label]].sum())
+        else:
+            best = self._by_merit(labels, slicing, limits)[0]
+        return estimator.changed(slicing, best)
 
     def _by_merit(self, labels: Labels, slicing: Slicing, limits: Limits) -> list[int]:
         """First comes the label that does most to meet the limits, for the work that it repeats.
