@@ -1,9 +1,11 @@
 """Functions that use every part of the subset. Each takes two integers and a list of them."""
 
 from collections.abc import Sequence
+from heapq import heappop, heappush
 from math import exp, exp2, inf, log2, prod, sqrt
 from typing import NamedTuple, TypeVar
 
+from einfold.native.gil import release_gil
 from einfold.native.words import from_bytes, to_bytes
 
 Item = TypeVar("Item")
@@ -95,6 +97,16 @@ def ordering(a: int, b: int, items: Numbers) -> tuple[Numbers, Numbers, Numbers]
     return tuple(by_key), tuple([n for _, n in pairs]), (*best, *alike)
 
 
+def heaps(a: int, b: int, items: Numbers) -> tuple[Numbers, Numbers]:
+    release_gil()
+    heap: list[tuple[float, int]] = []
+    for number in items:
+        heappush(heap, (number % 5 / 2, number))
+    release_gil()
+    least = [heappop(heap)[1] for _ in range(a % 7)]
+    return tuple(least), tuple([number for _, number in heap])
+
+
 def mappings(a: int, b: int, items: Numbers) -> tuple[Numbers, Numbers, int, float]:
     places = {n: at for at, n in enumerate(items)}
     places[a] = places.get(b, -5) + len(places)
@@ -125,4 +137,4 @@ def passing(
     return point.y + table[point.x][1], to_bytes([2 * word for word in from_bytes(data)])
 
 
-SAMPLES = integers, floats, indexing, lists, loops, ordering, mappings, objects
+SAMPLES = integers, floats, indexing, lists, loops, ordering, heaps, mappings, objects

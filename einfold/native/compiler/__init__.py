@@ -8,7 +8,8 @@ The subset has:
 - lists, tuples, dicts with `int` or `str` keys and no deletion, `NamedTuple`s, and classes whose
   `__init__` sets every attribute;
 - functions, methods and properties with annotations, which may have `TypeVar`s;
-- `if`, `for`, `while`, comprehensions, and the functions and methods in `calls.py`;
+- `if`, `for`, `while`, comprehensions, and the functions and methods in `calls.py`, with
+  `heappush`, `heappop` and `release_gil` among them;
 - module-level constants, which are read when the code is compiled.
 
 A variable keeps one type. There are no generators, closures, sets or exception handlers, and a

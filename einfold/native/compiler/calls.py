@@ -1,11 +1,12 @@
 """Calls: of the subset's own functions and classes, and of the built-ins that it has."""
 
 import ast
+import heapq
 import math
 from functools import reduce
 from typing import Any
 
-from einfold.native import words
+from einfold.native import gil, words
 from einfold.native.compiler import support
 from einfold.native.compiler.expressions import NOT_GLOBAL, Expressions
 from einfold.native.compiler.frame import Value, integer
@@ -23,6 +24,7 @@ from einfold.native.compiler.unit import attribute_count
 
 _IN_LIBM = (math.log, math.log2, math.exp, math.exp2, math.sqrt)
 _SUPPORTED = {"insert": support.insert, "pop": support.pop_at}
+_REPLACED: dict[Any, Any] = {heapq.heappush: support.heap_push, heapq.heappop: support.heap_pop}
 _NONE = Value(NONE, "null")
 
 
@@ -44,9 +46,12 @@ class Calls(Expressions):
         if callee in (words.to_bytes, words.from_bytes):
             given, made = (list_of(INT), BYTES)[:: 1 if callee is words.to_bytes else -1]
             return Value(made, self.convert(arguments[0], given).code)
+        if callee is gil.release_gil:
+            self.block.append("call void @release_gil(ptr %arena)")
+            return _NONE
         if isinstance(callee, type):
             return self._construct(callee, arguments, named)
-        return self.invoke(callee, arguments, named)
+        return self.invoke(_REPLACED.get(callee, callee), arguments, named)
 
     def _construct(self, owner: Any, arguments: list[Value], named: dict[str, Value]) -> Value:
         kind = Type("object", (), owner)

@@ -36,9 +36,10 @@ class _Entry(Operators):
         """The function that sets up the arena, and to which giving up returns."""
         chunk = self.local(f"[{_FIRST_CHUNK_BYTES} x i8]")
         self.block.append("%arena = alloca %Arena, align 16")
-        for at, address in enumerate((chunk, self.word(chunk, _FIRST_CHUNK_BYTES // WORD), "null")):
+        end = self.word(chunk, _FIRST_CHUNK_BYTES // WORD)
+        for at, address in enumerate((chunk, end, "null", "null")):
             self.store(self.word("%arena", at), Value(_OBJECT, address))
-        jumped = self.emit(f"call i32 @_setjmp(ptr {self.word('%arena', 3)})")
+        jumped = self.emit(f"call i32 @_setjmp(ptr {self.word('%arena', 4)})")
         result = self.choose(
             self.emit(f"icmp eq i32 {jumped}, 0"),
             lambda: self.runtime(_OBJECT, f"@{name}.body", "ptr %arguments", "i64 %count"),
@@ -55,7 +56,9 @@ class _Entry(Operators):
             self._read(self.load(_OBJECT, self.word("%arguments", position)), hints[name])
             for position, name in enumerate(signature.parameters)
         ]
-        self.end_block(f"ret {self._write(self.invoke(function, arguments))}")
+        result = self.invoke(function, arguments)
+        self.block.append("call void @take_gil(ptr %arena)")
+        self.end_block(f"ret {self._write(result)}")
         parameters = "ptr %arena, ptr %arguments, i64 %count"
         return self.definition(f"internal ptr @{function.__name__}.body({parameters}) noinline")
 

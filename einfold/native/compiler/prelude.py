@@ -1,8 +1,9 @@
 """What all compiled code shares: the arena, giving up, lists' storage, and Python's integers."""
 
 PRELUDE = """
-; The next free byte, the end of the chunk, the latest chunk from malloc, and a jmp_buf.
-%Arena = type { ptr, ptr, ptr, [64 x i64] }
+; The next free byte, the end of the chunk, the latest chunk from malloc, the thread's state if it
+; has released the GIL, and a jmp_buf.
+%Arena = type { ptr, ptr, ptr, ptr, [64 x i64] }
 ; The length, the capacity, and the items.
 %List = type { i64, i64, ptr }
 
@@ -17,6 +18,8 @@ PRELUDE = """
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
 declare i32 @_setjmp(ptr) returns_twice
 declare void @_longjmp(ptr, i32) noreturn nounwind
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
@@ -30,9 +33,36 @@ declare i64 @llvm.smin.i64(i64, i64)
 declare double @llvm.fabs.f64(double)
 
 define internal void @give_up(ptr %arena) cold noinline noreturn nounwind {
-  %jump = getelementptr %Arena, ptr %arena, i64 0, i32 3
+  call void @take_gil(ptr %arena)
+  %jump = getelementptr %Arena, ptr %arena, i64 0, i32 4
   call void @_longjmp(ptr %jump, i32 1)
   unreachable
+}
+
+define internal void @release_gil(ptr %arena) noinline {
+  %at_state = getelementptr %Arena, ptr %arena, i64 0, i32 3
+  %before = load ptr, ptr %at_state
+  %is_held = icmp eq ptr %before, null
+  br i1 %is_held, label %yes, label %no
+yes:
+  %state = call ptr @PyEval_SaveThread()
+  store ptr %state, ptr %at_state
+  br label %no
+no:
+  ret void
+}
+
+define internal void @take_gil(ptr %arena) {
+  %at_state = getelementptr %Arena, ptr %arena, i64 0, i32 3
+  %state = load ptr, ptr %at_state
+  %is_held = icmp eq ptr %state, null
+  br i1 %is_held, label %yes, label %no
+no:
+  call void @PyEval_RestoreThread(ptr %state)
+  store ptr null, ptr %at_state
+  br label %yes
+yes:
+  ret void
 }
 
 define internal void @require(ptr %arena, i1 %holds) alwaysinline nounwind {

@@ -56,29 +56,65 @@ def _clamped(index: int, length: int) -> int:
 def sort(items: list[Item], keys: list[Key]) -> None:
     """Put both lists in the order of the keys. Equals keep their order."""
     if len(items) > _MOST_SCANNED:
-        _merge_sort(items, keys)
-        return
-    for unsorted in range(1, len(items)):
+        _merge_sort(items, keys, 0, len(items), items[:], keys[:])
+    else:
+        _insertion_sort(items, keys, 0, len(items))
+
+
+def _insertion_sort(items: list[Item], keys: list[Key], start: int, stop: int) -> None:
+    for unsorted in range(start + 1, stop):
         item, key, position = items[unsorted], keys[unsorted], unsorted
-        while position and key < keys[position - 1]:  # type: ignore[operator]
+        while position > start and key < keys[position - 1]:  # type: ignore[operator]
             items[position], keys[position] = items[position - 1], keys[position - 1]
             position -= 1
         items[position], keys[position] = item, key
 
 
-def _merge_sort(items: list[Item], keys: list[Key]) -> None:
-    half = len(items) // 2
-    first, first_keys, second, second_keys = items[:half], keys[:half], items[half:], keys[half:]
-    sort(first, first_keys)
-    sort(second, second_keys)
-    a = b = 0
-    while a + b < len(items):
-        if a == half or (b < len(second) and second_keys[b] < first_keys[a]):  # type: ignore[operator]
-            items[a + b], keys[a + b] = second[b], second_keys[b]
-            b += 1
+def _merge_sort(
+    items: list[Item],
+    keys: list[Key],
+    start: int,
+    stop: int,
+    spare_items: list[Item],
+    spare_keys: list[Key],
+) -> None:
+    """The spare lists start as copies. Each half is sorted there, and the two are merged back."""
+    if stop - start <= _MOST_SCANNED:
+        _insertion_sort(items, keys, start, stop)
+        return
+    middle = (start + stop) // 2
+    _merge_sort(spare_items, spare_keys, start, middle, items, keys)
+    _merge_sort(spare_items, spare_keys, middle, stop, items, keys)
+    a, b = start, middle
+    for position in range(start, stop):
+        if a == middle or (b < stop and spare_keys[b] < spare_keys[a]):  # type: ignore[operator]
+            items[position], keys[position], b = spare_items[b], spare_keys[b], b + 1
         else:
-            items[a + b], keys[a + b] = first[a], first_keys[a]
-            a += 1
+            items[position], keys[position], a = spare_items[a], spare_keys[a], a + 1
+
+
+def heap_push(heap: list[Item], item: Item) -> None:
+    heap.append(item)
+    _rise(heap, len(heap) - 1, item)
+
+
+def heap_pop(heap: list[Item]) -> Item:
+    """The gap sinks to a leaf and the last item rises from there, which leaves `heapq`'s layout."""
+    least, last, gap = heap[0], heap.pop(), 0
+    while 2 * gap + 1 < len(heap):
+        child = 2 * gap + 1
+        if child + 1 < len(heap) and not heap[child] < heap[child + 1]:  # type: ignore[operator]
+            child += 1
+        heap[gap], gap = heap[child], child
+    if heap:
+        _rise(heap, gap, last)
+    return least
+
+
+def _rise(heap: list[Item], gap: int, item: Item) -> None:
+    while gap and item < heap[(gap - 1) // 2]:  # type: ignore[operator]
+        heap[gap], gap = heap[(gap - 1) // 2], (gap - 1) // 2
+    heap[gap] = item
 
 
 def find_key(keys: list[int], index: list[int], key: int) -> int:
