@@ -59,12 +59,13 @@ def path_from_tree(tree: Tree) -> Path:
 
 def depth_first(children: Mapping[int, Sequence[int]], root: int, count: int) -> Tree:
     """Number the steps so that each subtree is finished before the next is begun."""
-    backwards, pending = [], [root]
+    backwards: list[int] = []
+    pending = [root]
     while pending:
         node = pending.pop()
         if node in children:
             backwards.append(node)
-            pending += children[node]
+            pending.extend(children[node])
     numbers = {node: number for number, node in enumerate(reversed(backwards), count)}
     pairs = (children[node] for node in numbers)
     return tuple((numbers.get(left, left), numbers.get(right, right)) for left, right in pairs)

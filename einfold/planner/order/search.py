@@ -13,8 +13,6 @@ from einfold.options import Options, read_options
 from einfold.planner.bind import Network
 from einfold.planner.order.foreign import ask_opt_einsum
 from einfold.planner.order.goal import Goal, Order, SearchReport
-from einfold.planner.order.graph import graph_of
-from einfold.planner.order.greedy import greedy_tree, growth
 from einfold.planner.order.paths import read_path, tree_from_path
 from einfold.planner.plan import Plan, SavedOrder, saved_order
 
@@ -64,7 +62,10 @@ def choose_order(
         # Nothing will run, so a quick order will do. It must still suit whoever takes the path.
         filled = network._replace(sizes=tuple(size or 2 for size in network.sizes))
         if strategy in ("auto", "anneal"):
-            return Order(greedy_tree(graph_of(filled, goal.minimize), growth))
+            with loading():
+                from einfold.planner.order.auto import quick_tree
+
+            return Order(quick_tree(filled, goal))
         return choose_order(filled, strategy, Goal())
     if isinstance(strategy, SavedOrder):
         strategy.require_fit(network)

@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from einfold.planner.bind import Network
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem, Tensor, dense_strides
-from einfold.planner.order.exact import exact_effort
+from einfold.planner.order.entries import refine
+from einfold.planner.order.exact import exact_seconds
 from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import Tree, graph_of
-from einfold.planner.order.refine import refine
 from einfold.planner.pairing import pair_up
 from einfold.planner.passes.slices.estimate import Slicing
 from einfold.planner.passes.slices.slicer import Slicer
 from einfold.planner.passes.slices.split import Limits, Sliceable
 
-_EFFORT_TO_RESHAPE = 2_000_000  # Splits weighed: a tenth of a second or two.
+_SECONDS_TO_RESHAPE = 0.03  # Nominal ones, over all the trees that are tried.
+_MOST_STEPS_SLICED = 6000  # Of all those trees. The slicer takes about half a second for them.
 _MOST_OPERANDS_TO_RESTART = 15
 _FIRST_LABELS_TRIED = 4
-_SUBTREE_LEAVES = (8, 6, 4)  # Of the subtrees that are solved exactly, as effort allows.
+_SUBTREE_LEAVES = (10, 8, 6, 4)  # Of the subtrees that are solved exactly, as time allows.
 
 
 def with_dense_operands(network: Network, tree: Tree) -> Sliceable:
@@ -77,22 +78,23 @@ class Fitter:
             return Order(tree)
         plain = self.slice(Order(tree))
         restarts = _FIRST_LABELS_TRIED if count <= _MOST_OPERANDS_TO_RESTART else 1
-        effort = _EFFORT_TO_RESHAPE // (2 * restarts * len(plain.sliced) + 1)
-        leaves = next((n for n in _SUBTREE_LEAVES if exact_effort(n) * count <= effort), None)
-        if count <= _MOST_OPERANDS_TO_RESTART and exact_effort(count) <= effort:
-            leaves = count
-        if goal.minimize == "size" or leaves is None:
+        trees = 2 * restarts * len(plain.sliced) + 1
+        if goal.minimize == "size" or trees * count > _MOST_STEPS_SLICED:
             return plain
+        seconds = _SECONDS_TO_RESHAPE / trees
+        leaves = next(n for n in _SUBTREE_LEAVES if exact_seconds(n) * count <= seconds)
+        if count <= _MOST_OPERANDS_TO_RESTART and exact_seconds(count) <= seconds:
+            leaves = count
         strict = self.graph._replace(max_size=goal.max_size, fine=self.rank(plain)[1])
         found = [plain]
-        for order in self._label_by_label(tree, restarts, leaves, effort):
-            forced = refine(strict.slicing(order.sliced), order.tree, leaves, effort)
+        for order in self._label_by_label(tree, restarts, leaves, seconds):
+            forced = refine(strict.slicing(order.sliced), order.tree, leaves, seconds)
             found.append(self.slice(Order(forced, order.sliced), is_final=False))
         best = min(found, key=self.rank)
         return best if best is plain else self.slice(best)
 
     def _label_by_label(
-        self, tree: Tree, restarts: int, leaves: int, effort: int
+        self, tree: Tree, restarts: int, leaves: int, seconds: float
     ) -> Iterator[Order]:
         """Slice one label at a time, and improve the tree after each."""
         yield Order(tree)
@@ -101,7 +103,7 @@ class Fitter:
             while labels:
                 sliced = (*order.sliced, labels[0])
                 graph = self.graph.slicing(sliced)
-                order = Order(refine(graph, order.tree, leaves, effort), sliced)
+                order = Order(refine(graph, order.tree, leaves, seconds), sliced)
                 yield order
                 labels = self._ranked(order)
 

@@ -9,11 +9,12 @@ from operator import attrgetter
 from random import Random
 from time import perf_counter
 
-from einfold.planner.order import greedy, spectral
+from einfold.planner.order import entries
 from einfold.planner.order.arena import Arena, Cooling, Entrant
 from einfold.planner.order.budget import Budget
 from einfold.planner.order.goal import Order
-from einfold.planner.order.graph import Graph, Tree
+from einfold.planner.order.log_graph import log_graph_of
+from einfold.planner.order.rounds import STARTS
 
 # All tuned on lattices, circuits, random graphs and graphical models of 50 to 5,000 tensors.
 _ROUND_SHARES = (0.3, 0.25, 0.35, 0.5, 1.0)  # Each of what the rounds before it have left.
@@ -22,18 +23,11 @@ _LATER_COOLINGS = (Cooling(2.5, 15), Cooling(5, 15, blind=0.3), Cooling(3, 40, 1
 _LAST_COOLINGS = (Cooling(8, 30, blind=0), Cooling(10, 60, 1e-3, blind=0))
 _LEAST_SWEEPS = 1000
 _LEAST_SECONDS = 4e-3
-_STARTER_SECONDS_PER_TENSOR = 30e-6
+_STARTER_SECONDS_PER_TENSOR = 10e-6
 _MOST_ENTRANTS = 256
 _SURVIVORS = 3  # One in this many goes on to the next round.
 
 _by_score = attrgetter("score")
-
-
-def _greedy_tree(graph: Graph, random: Random) -> Tree:
-    return greedy.greedy_tree(graph, random.choice(greedy.SCORES), random)
-
-
-_STARTERS = (spectral.sweep_tree, greedy.elimination_tree, spectral.dissection_tree, _greedy_tree)
 
 
 class Tournament:
@@ -73,17 +67,17 @@ class Tournament:
         arena, budget = self._arena, self._budget
         building = _STARTER_SECONDS_PER_TENSOR * len(arena.graph.terms)
         least = max(_LEAST_SWEEPS * arena.seconds_per_sweep, _LEAST_SECONDS)
-        count = min(max(int(seconds / (building + least)), 1 + len(_STARTERS)), _MOST_ENTRANTS)
+        count = min(max(int(seconds / (building + least)), 1 + len(STARTS)), _MOST_ENTRANTS)
         each = max(seconds / count - building, seconds / count / 2)
-        due = budget.due(seconds)
+        due, graph = budget.due(seconds), log_graph_of(arena.graph)
 
         def run(number: int, random: Random) -> tuple[Entrant, float] | None:
-            if budget.stop[0] or (number > len(_STARTERS) and perf_counter() > due):
+            if budget.stop[0] or (number > len(STARTS) and perf_counter() > due):
                 return None
             entrant = start
             if number:
-                starter = _STARTERS[(number - 1) % len(_STARTERS)]
-                entrant = arena.enter(Order(starter(arena.graph, random)))
+                kind = STARTS[(number - 1) % len(STARTS)]
+                entrant = arena.enter(Order(entries.starting_tree(graph, kind, random)))
             began, cooling = perf_counter(), random.choice(_FIRST_COOLINGS)
             # Slices that are chosen for a poor tree would hold it in place.
             passes = (False, True) if arena.is_bounded else (True,)

@@ -8,6 +8,8 @@ from opt_einsum import get_symbol
 
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype
+from einfold.planner.order.entries import cheapest_tree
+from einfold.planner.order.log_graph import log_graph_of
 from einfold.planner.order.paths import path_from_tree
 from einfold.planner.parse import parse
 
@@ -45,6 +47,10 @@ def tangle(count, seed, most=5):
 
 def network_of(equation, shapes):
     return bind(parse(equation), shapes, [read_dtype("float64")] * len(shapes))
+
+
+def exact_order(graph):
+    return cheapest_tree(log_graph_of(graph)).tree
 
 
 def recount(equation, shapes, path, sliced=()):

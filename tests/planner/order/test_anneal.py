@@ -10,13 +10,19 @@ import pytest
 import einfold
 from einfold.planner.order import anneal, auto
 from einfold.planner.order.arena import Arena, Cooling
-from einfold.planner.order.exact import cheapest_tree
 from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import graph_of
 from einfold.planner.order.paths import tree_from_path
 from einfold.planner.order.search import choose_order
 from tests.oracle import assert_same
-from tests.planner.order.networks import lattice, network_of, recount_order, spell, tangle
+from tests.planner.order.networks import (
+    exact_order,
+    lattice,
+    network_of,
+    recount_order,
+    spell,
+    tangle,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +60,7 @@ def test_a_dozen_tensors_get_the_best_order(seed, minimize):
     case, constants = tangle(12, seed, most=9), frozenset(range(seed % 2 * 6))
     graph = graph_of(network_of(*case), minimize, constants)
     order = annealed(case, minimize=minimize, constants=constants)
-    assert graph.total(order.tree) <= 1.01 * graph.total(cheapest_tree(graph))
+    assert graph.total(order.tree) <= 1.01 * graph.total(exact_order(graph))
 
 
 def test_a_lattice_costs_no_more_than_row_by_row_and_is_no_wider():

@@ -2,13 +2,13 @@ import pytest
 
 from einfold.native.compiler.build import compile_functions
 from einfold.native.library import Library
-from einfold.planner.order.exact import best_tree, cheapest_tree
+from einfold.planner.order.entries import refine
+from einfold.planner.order.exact import best_tree
 from einfold.planner.order.goal import Goal
 from einfold.planner.order.graph import graph_of
 from einfold.planner.order.paths import path_from_tree, tree_from_path
-from einfold.planner.order.refine import refine
 from einfold.planner.order.search import choose_order
-from tests.planner.order.networks import every_path, network_of, recount, spell, tangle
+from tests.planner.order.networks import every_path, exact_order, network_of, recount, spell, tangle
 
 
 @pytest.mark.parametrize("minimize", ["time", "flops"])
@@ -20,7 +20,7 @@ def test_no_tree_is_cheaper_with_constants_slices_and_a_fine(minimize, most):
         graph = graph.slicing(labels[: seed % 3])._replace(max_size=6, fine=seed % 2 * 1000)
         least = min(graph.total(tree_from_path(path, 5)) for path in every_path(5))
         rounding = len(graph.constants) + least // 10**8
-        assert graph.total(cheapest_tree(graph)) <= least + rounding
+        assert graph.total(exact_order(graph)) <= least + rounding
 
 
 @pytest.mark.parametrize("most", [5, 10**200])
@@ -33,7 +33,7 @@ def test_the_narrowest_tree_with_the_least_work_minimizes_size(most):
             return widest, graph._replace(minimize="flops").total(tree)
 
         widest, work = min(rank(tree_from_path(path, 5)) for path in every_path(5))
-        assert rank(cheapest_tree(graph)) <= (widest, work + work // 10**8)
+        assert rank(exact_order(graph)) <= (widest, work + work // 10**8)
 
 
 def test_compiled_code_finds_the_tree_of_auto():
@@ -52,6 +52,6 @@ def test_a_sliced_graph_counts_what_no_slice_changes_once(seed):
     graph = graph_of(network, "flops")
     sliced = sorted(frozenset().union(*graph.terms))[-2:]
     start = tree_from_path([range(12)], 12)
-    tree = refine(graph.slicing(sliced), start, 5, 10**5)
+    tree = refine(graph.slicing(sliced), start, 5, 1e-3)
     total, _ = recount(equation, shapes, path_from_tree(tree), [network.names[n] for n in sliced])
     assert total == graph.slicing(sliced).total(tree) <= graph.slicing(sliced).total(start)

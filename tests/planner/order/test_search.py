@@ -33,7 +33,7 @@ def test_large_networks_get_an_order_no_worse_than_greedy(seed):
     assert plan.multiply_adds <= recount(equation, shapes, greedy)[0]
 
 
-def test_a_lattice_is_swept_without_compiled_code():
+def test_a_lattice_is_swept_by_a_short_search():
     equation, shapes = lattice(14, 14)
     assert einfold.plan(equation, *shapes, minimize="flops").multiply_adds < 196 * 2**16
 
