@@ -34,6 +34,7 @@ from einfold.errors import (
     StorageError,
     TraceError,
 )
+from einfold.lazy import loading
 from einfold.planner.plan import Plan
 
 __version__ = "0.1.0"
@@ -113,15 +114,19 @@ if TYPE_CHECKING:
     from einfold.client.clients import AsyncClient, Client
 else:
 
+    def _load(module):
+        with loading():
+            return import_module(f"einfold.{module}")
+
     def __getattr__(name):
         for module, names in _LAZY.items():
             if name in names.split():
-                globals()[name] = getattr(import_module(f"einfold.{module}"), name)
+                globals()[name] = getattr(_load(module), name)
                 return globals()[name]
         if name == "integrations":
-            return import_module("einfold.integrations")
+            return _load("integrations")
         if name in ("abs", "array", "log10", "max") and "autoray" in sys.modules:
-            return getattr(import_module("einfold.integrations._autoray"), name)
+            return getattr(_load("integrations._autoray"), name)
         raise AttributeError(f"module 'einfold' has no attribute {name!r}")
 
     def __dir__():

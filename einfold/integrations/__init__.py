@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from einfold.lazy import loading
+
 __all__ = ["pyscf", "quimb", "tensorly"]
 
 if TYPE_CHECKING:
@@ -12,4 +14,5 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return import_module(f"{__name__}.{name}")
+        with loading():
+            return import_module(f"{__name__}.{name}")

@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 
 from einfold.api.einsum import einsum
+from einfold.integrations._plain import are_plain
+from einfold.lazy import loading
 
 _replaced: list[tuple[Callable[..., Any], Callable[..., Any]]] = []
-"""Each of PySCF's functions, and what stands in for it."""
+"""Each of PySCF's functions, and the hook that replaces it."""
 
 
 def install() -> None:
     """Replace the functions, in the modules of PySCF that are loaded and in those to come."""
-    from pyscf.lib import numpy_helper
+    with loading():
+        from pyscf.lib import numpy_helper
 
     if not _replaced:
-        _replaced.append((numpy_helper.einsum, _einsum))
-        _replaced.append((numpy_helper.contract, _contract))
+        _replaced.append((numpy_helper.einsum, _einsum_before(numpy_helper.einsum)))
+        _replaced.append((numpy_helper.contract, _contract_before(numpy_helper.contract)))
         for theirs, ours in _replaced:
             _rebind(theirs, ours)
 
@@ -38,26 +41,46 @@ def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
             names.update({key: new for key, value in names.items() if value is old})
 
 
-def _einsum(
-    scripts: str, *tensors: Any, alpha: Any = 1, beta: Any = 0, out: Any = None, **keywords: Any
-) -> Any:
-    """`alpha * einsum(...) + beta * out`. The tensors, and `out`, may be HDF5 datasets."""
-    options = {name: keywords[name] for name in ("dtype", "order", "casting") if name in keywords}
-    if len(tensors) > 1:  # Results go on to C code by their address. Views stay views.
-        options.setdefault("order", "C")
-    arrays = map(np.asarray, tensors)
-    if isinstance(out, np.ndarray) and (alpha, beta) == (1, 0):
-        return einsum(scripts, *arrays, out=out, **options)
-    result = einsum(scripts, *arrays, **options)
-    if alpha != 1:
-        result = result * alpha
-    if out is None:
-        return result
-    out[...] = result if beta == 0 else result + beta * out[...]
-    return out
+def _einsum_before(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """PySCF's own function gets the other calls, and brings their pairs to `contract`. Products
+    are in C order, because they go on to C code by their address."""
+
+    def hook(scripts: str, *tensors: Any, **keywords: Any) -> Any:
+        if (
+            len(tensors) > 1
+            and (not keywords or keywords.keys() == {"optimize"})
+            and are_plain(tensors)
+        ):
+            return einsum(scripts, *tensors, order="C")
+        return theirs(scripts, *tensors, **keywords)
+
+    return hook
 
 
-def _contract(
-    subscripts: str, A: Any, B: Any, alpha: Any = 1, beta: Any = 0, out: Any = None, **keywords: Any
-) -> Any:
-    return _einsum(subscripts, A, B, alpha=alpha, beta=beta, out=out, **keywords)
+def _contract_before(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    def hook(
+        subscripts: str,
+        A: Any,
+        B: Any,
+        alpha: Any = 1,
+        beta: Any = 0,
+        out: Any = None,
+        **keywords: Any,
+    ) -> Any:
+        """`alpha * einsum(...) + beta * out`."""
+        pair = np.asarray(A), np.asarray(B)  # As PySCF does, since they may be HDF5 datasets.
+        if not are_plain(pair if out is None else (*pair, out)) or (
+            out is not None and out.dtype != np.result_type(*pair, alpha, beta)
+        ):
+            return theirs(subscripts, *pair, alpha, beta, out, **keywords)
+        if out is not None and alpha == 1 and beta == 0:
+            return einsum(subscripts, *pair, out=out)
+        product = einsum(subscripts, *pair, order="C")
+        if alpha != 1:
+            product = product * alpha
+        if out is None:
+            return product
+        out[...] = product if beta == 0 else product + beta * out
+        return out
+
+    return hook

@@ -7,7 +7,6 @@ import pytest
 import xarray
 
 import einfold
-from einfold.api import axes
 
 EQUATION, SHAPES = "ab,bcd,de,ce,af->fa", [(4, 5), (5, 6, 7), (7, 3), (6, 3), (4, 2)]
 OPERANDS = [np.random.default_rng(n).random(shape) for n, shape in enumerate(SHAPES)]
@@ -15,11 +14,9 @@ WANT = np.einsum(EQUATION, *OPERANDS)
 
 
 @pytest.fixture(autouse=True)
-def einfold_does_the_work(monkeypatch):
-    calls = []
-    monkeypatch.setattr(axes, "einsum", lambda *a: calls.append(a) or einfold.einsum(*a))
+def einfold_does_the_work(einfold_calls):
     yield
-    assert calls
+    assert einfold_calls()
 
 
 def test_opt_einsum_takes_einfold_as_backend_and_as_optimiser():

@@ -18,10 +18,8 @@ def installed():
 
 
 @pytest.mark.parametrize("method", [cc.CCSD, cc.GCCSD])
-def test_ccsd_gives_the_same_energy(monkeypatch, method):
+def test_ccsd_gives_the_same_energy(einfold_calls, method):
     molecule = gto.M(atom="O 0 0 0; H 0 .757 .587; H 0 -.757 .587", basis="sto-3g", verbose=0)
-    calls = []
-    monkeypatch.setattr(pyscf, "einsum", lambda *a, **k: calls.append(a) or einfold.einsum(*a, **k))
     with lib.with_omp_threads(1):
         field = scf.RHF(molecule).run()
         want = method(field).run().e_corr
@@ -30,7 +28,7 @@ def test_ccsd_gives_the_same_energy(monkeypatch, method):
             got = method(field).run().e_corr
         finally:
             pyscf.uninstall()
-    assert len(calls) > 100
+    assert einfold_calls() > 20
     assert got == pytest.approx(want, abs=1e-11)
 
 
@@ -66,3 +64,30 @@ def test_products_are_in_c_order_and_a_diagonal_is_a_view(installed):
     square = np.zeros((3, 3))
     lib.einsum("ii->i", square)[:] += 1
     assert np.array_equal(square, np.eye(3))
+
+
+def test_the_hook_gives_what_pyscf_gives(einfold_calls):
+    rng = np.random.default_rng(0)
+    t, m, small = rng.random((9, 10, 11)), rng.random((11, 60)), np.full((2, 3), 100, np.int8)
+    calls = [
+        lambda: lib.einsum("ijk->ik", t),
+        lambda: lib.einsum("ijk->kji", t),
+        lambda: lib.einsum("ijk,kl->ijl", t, m * 1j, dtype=np.complex64),
+        lambda: lib.einsum("ijk,kl->ijl", lib.tag_array(t, tag=1), m),
+        lambda: lib.einsum("...k,kl->...l", t, m),
+        lambda: lib.einsum("ijk,kl,ml->ijm", t, m, m, optimize=True),
+        lambda: lib.einsum("ijk,ijk", t, t),
+        lambda: lib.einsum("ij,kj->ik", small, small),
+        lambda: lib.contract("ijk,kl->ijl", t, m, 2, 1, np.ones((9, 10, 60), np.float32)),
+    ]
+    wanted = [call() for call in calls]
+    pyscf.install()
+    try:
+        found = [call() for call in calls]
+    finally:
+        pyscf.uninstall()
+    assert einfold_calls() >= 4
+    for got, want in zip(found, wanted):
+        assert type(got) is type(want)
+        assert got.flags.c_contiguous >= want.flags.c_contiguous
+        np.testing.assert_allclose(got, want, rtol=1e-6, strict=True)
