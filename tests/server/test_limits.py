@@ -177,9 +177,9 @@ def test_a_job_that_fits_only_in_one_piece_is_run_so(tight):
 
 def test_left_to_right_needs_no_memory_for_its_large_intermediate(tight):
     a, weights = np.ones((2000, 60)), np.ones(2000)  # An intermediate takes 55 MiB.
-    arguments = "ni,n,nj,n->ij", a, weights, a, weights
-    assert (tight.client.einsum(*arguments, optimize=False) == 2000).all()
-    assert (tight.client.submit(*arguments, optimize=False).result() == 2000).all()
+    arguments, options = ("ni,n,nj,n->ij", a, weights, a, weights), {"backend": "numpy"}
+    assert (tight.client.einsum(*arguments, optimize=False, **options) == 2000).all()
+    assert (tight.client.submit(*arguments, optimize=False, **options).result() == 2000).all()
 
 
 def test_concurrent_requests_share_one_memory_budget(tight):
