@@ -16,7 +16,9 @@ from einfold.planner.form import Form
 def as_array(value: Any, owner: str) -> Array:
     """The elements, in place where they are in memory. It raises if they would lose their meaning,
     such as a mask or units. `owner` is what the error calls the value."""
-    if kind_of(value) is not Kind.TORCH:
+    if (kind := kind_of(value)) is Kind.DASK:  # Its blocks may have a mask, or be sparse.
+        return as_array(value.compute(), owner)
+    if kind is not Kind.TORCH:
         return as_plain(value, owner)
     with loading():
         from einfold.adapters.torch.memory import to_array
@@ -25,10 +27,12 @@ def as_array(value: Any, owner: str) -> Array:
 
 
 def as_arrays(operands: Sequence[Any]) -> list[Array]:
-    return [
-        x if type(x) is np.ndarray else as_array(x, f"operand {at}")
-        for at, x in enumerate(operands)
-    ]
+    """`as_array` for each operand. One that is given twice is read or computed once."""
+    arrays: dict[int, Array] = {}
+    for at, x in enumerate(operands):
+        if type(x) is not np.ndarray and id(x) not in arrays:
+            arrays[id(x)] = as_array(x, f"operand {at}")
+    return [arrays.get(id(x), x) for x in operands]
 
 
 def as_constant(value: Any, owner: str) -> Array:

@@ -48,7 +48,7 @@ def contract(template: Template, operands: Sequence[Any], out: Any) -> Any:
         (tensor,) = operands
         if view_of := _viewer(equation, tuple(tensor.shape), numpy_dtype(tensor.dtype)):
             return view_of(tensor)
-    if _widens(template, operands):
+    if widens(template, operands):
         template = template_of(equation, _WIDE, template.options._replace(casting="safe"))
     direct = partial(_own_result, template, range(len(operands)))
     if not is_tracked(operands):
@@ -95,7 +95,7 @@ def _call(compiled: Compiled, operands: Sequence[Any]) -> Any:
     ordered = compiled.ordered
     if len(operands) != len(ordered.variables) or ordered.network.dtype.kind in "biu":
         order_for(compiled, operands)
-        if _widens(compiled, every := with_constants(compiled, operands)):
+        if widens(compiled, every := with_constants(compiled, operands)):
             return contract(unfolded(compiled), every, None)
     if not is_tracked(operands):
         return on_memory(partial(_own_result, compiled, range(len(operands))), operands)[0]
@@ -115,7 +115,7 @@ def _own_result(template: Template, variables: Sequence[int], arrays: Sequence[A
     return [result.copy("K") if may_be_view and np.may_share_memory(result, *arrays) else result]
 
 
-def _widens(template: Template, operands: Sequence[Any]) -> bool:
+def widens(template: Template, operands: Sequence[Any]) -> bool:
     """Whether `torch.einsum` would take a sum of one integer or bool operand, which is in int64."""
     if getattr(operands[0].dtype, "is_floating_point", False) or template.dtype is not None:
         return False
