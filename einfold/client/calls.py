@@ -8,9 +8,11 @@ import numpy as np
 from einfold.adapters.arrays import as_arrays, unread_forms
 from einfold.adapters.compiling import is_shape, read_dtypes
 from einfold.client.handles import Handle
-from einfold.engine.arguments import read_call
+from einfold.engine.arguments import read_call, template_of
+from einfold.engine.operands import Kind, leading_kind
 from einfold.errors import ArgumentError
 from einfold.executor.devices import Device, common_device, move
+from einfold.lazy import loading
 from einfold.options import Options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import read_dtype
@@ -41,7 +43,14 @@ def contraction_request(
     parsed, operands, checked, request = _read(equation, operands, options)
     handles = {at: each for at, each in enumerate(operands) if isinstance(each, Handle)}
     arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
-    device = common_device(arrays)
+    device, sent = common_device(arrays), [handles.get(at, x) for at, x in enumerate(arrays)]
+    if "dtype" not in request and leading_kind(operands) is Kind.TORCH:
+        with loading():
+            from einfold.adapters.torch.calls import widens
+
+        if widens(template_of(parsed, None, checked), sent):  # The server sees only arrays.
+            checked = checked._replace(casting="safe")
+            request |= {"dtype": "int64", "casting": "safe"}
     if not handles:  # A mistake costs no upload. A handle may be stale, so then the server checks.
         dtype = read_dtype(request["dtype"]) if "dtype" in request else None
         bind(parsed, [x.shape for x in arrays], [x.dtype for x in arrays], dtype, checked)
@@ -51,7 +60,7 @@ def contraction_request(
         )
         request["order"] = "F" if is_fortran else "C"
 
-    request["operands"], attached = attach([handles.get(at, x) for at, x in enumerate(arrays)])
+    request["operands"], attached = attach(sent)
     return encode(attached, request | extra), ResultFormat(request.get("order", "C"), device)
 
 
