@@ -15,6 +15,7 @@ from einfold.errors import ArgumentError, OptionError, ShapeError
 from einfold.executor.backend import Array, ArrayForm, dense_form
 from einfold.executor.devices import common_device
 from einfold.lazy import loading
+from einfold.options import shown
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.order.search import read_options_and_strategy
 
@@ -100,6 +101,6 @@ def _read_constants(constants: Any, count: int) -> dict[int, Array]:
     for position in constants:
         if not isinstance(position, Integral) or not 0 <= int(position) < count:
             raise OptionError(
-                f"constants has position {position!r}, but the operands are 0 to {count - 1}"
+                f"constants has position {shown(position)}, but the operands are 0 to {count - 1}"
             )
     return {int(at): as_constant(value, f"operand {at}") for at, value in constants.items()}

@@ -33,7 +33,7 @@ class Dask(Library):
         ordered = order_for(template, operands)
         network = ordered.network
         options = template.options._replace(optimize=path_from_tree(ordered.tree), casting="safe")
-        arrays = [da.asarray(x).astype(network.dtype) for x in operands]
+        arrays = [_lazy(x).astype(network.dtype) for x in operands]
         if network.is_plain and not network.writes_diagonal and not network.is_empty:
             return _step_by_step(ordered, options, arrays)
         # Windows reach across blocks, so only labels that they leave alone stay in blocks.
@@ -49,11 +49,16 @@ class Dask(Library):
         return da.from_delayed(task, form.shape, form.dtype)
 
     def own(self, array: Any) -> Any:
-        return da.asarray(array).copy()
+        return _lazy(array).copy()
 
     def gather(self, array: Any, indices: Any, axis: int) -> Any:
         is_along_one_axis = indices.size == indices.shape[axis] > 0
         return da.take(array, indices.ravel(), axis) if is_along_one_axis else None
+
+
+def _lazy(array: Any) -> Any:
+    """An array that is in memory already is one block, until it meets another's blocks."""
+    return array if isinstance(array, da.Array) else da.from_array(array, -1)
 
 
 def _step_by_step(ordered: Ordered, options: Options, arrays: Sequence[Any]) -> Any:

@@ -14,6 +14,7 @@ from einfold.adapters.dispatch import run_graph
 from einfold.engine.call import require_array
 from einfold.engine.operands import is_stored, require_plain
 from einfold.errors import ArgumentError, ShapeError, TraceError
+from einfold.options import shown
 from einfold.planner.dtypes import read_dtype, require_cast
 from einfold.program.checks import integers
 from einfold.program.functions import Function
@@ -93,7 +94,7 @@ def _apply(function: Callable[..., Any], given: Sequence[Any], **keywords: Any) 
     try:
         hash(tuple(keywords.values()))
     except TypeError:
-        raise ArgumentError(f"axis and mode must be single values, not {keywords}") from None
+        raise ArgumentError(f"axis and mode must be single values, not {shown(keywords)}") from None
     # With its type in the key, an axis of 1.0 is not taken for 1.
     named = tuple([(name, value, type(value)) for name, value in keywords.items()])
     compiled = Function(_called, (function, named)).compiled_for(arrays)

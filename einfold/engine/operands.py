@@ -14,6 +14,7 @@ from einfold.cache import MIB, cached
 from einfold.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.executor.devices import is_cupy
+from einfold.planner.bind import MOST_AXES
 from einfold.planner.dtypes import read_dtype
 from einfold.planner.form import Form
 
@@ -46,7 +47,6 @@ _CLASSES = (
     ("sparse", "SparseArray", Kind.SPARSE),
 )
 _NUMBERS = {bool, int, float, complex}
-_DEEPEST_LIST = 64  # NumPy refuses a deeper one, such as a list that holds itself.
 _CLASS_BYTES = 2048
 
 
@@ -66,7 +66,7 @@ def kind_of(value: Any) -> Kind:
 
 
 def leading_kind(values: Iterable[Any]) -> Kind:
-    return max(map(_kind_of_class, set(map(type, values))), default=Kind.PLAIN)
+    return max([Kind.PLAIN, *map(_kind_of_class, set(map(type, values)))])
 
 
 def is_foreign(value: Any) -> bool:
@@ -111,7 +111,9 @@ def as_plain(value: Any, owner: str) -> Array:
 def require_plain(value: Any, owner: str, depth: int = 0) -> None:
     """Raise if the value, or a member of a nested list, means more than its elements."""
     if isinstance(value, list | tuple):
-        if depth < _DEEPEST_LIST and not set(map(type, value)) <= _NUMBERS:
+        if depth > MOST_AXES:  # A list that holds itself ends here too.
+            raise ShapeError(f"{owner} is not an array: it is nested more than {MOST_AXES} deep")
+        if not set(map(type, value)) <= _NUMBERS:
             for member in value:
                 require_plain(member, owner, depth + 1)
         return
@@ -122,6 +124,8 @@ def require_plain(value: Any, owner: str, depth: int = 0) -> None:
         raise DTypeError(
             f"{owner} would lose what its type {name} means, such as units; pass its bare numbers"
         )
+    if kind is Kind.TORCH and value.requires_grad:
+        raise ArgumentError(f"{owner} holds a tensor that would lose its gradient; use torch.stack")
     if kind is Kind.JAX and isinstance(value, sys.modules["jax.core"].Tracer):
         raise TraceError(f"{owner} is traced by JAX, but its values are needed here")
     masked: Any = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())

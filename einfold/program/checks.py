@@ -4,6 +4,7 @@ from operator import index
 from typing import Any
 
 from einfold.errors import ArgumentError, AxisError, ShapeError, TraceError
+from einfold.options import shown
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType, require_cast
 from einfold.planner.form import Form
@@ -32,7 +33,7 @@ def integers(given: Any, owner: str) -> tuple[int, ...]:
     except TraceError:
         raise
     except TypeError:
-        raise ArgumentError(f"{owner} must be given in integers, not as {given!r}") from None
+        raise ArgumentError(f"{owner} must be given in integers, not as {shown(given)}") from None
 
 
 def read_axes(given: Any, rank: int) -> tuple[int, ...]:
@@ -47,7 +48,7 @@ def read_axis(given: Any, rank: int) -> int:
     if type(given) is int and 0 <= given < rank:
         return given
     if isinstance(given, tuple | list):
-        raise ArgumentError(f"axis must be one integer, not {given!r}")
+        raise ArgumentError(f"axis must be one integer, not {shown(given)}")
     return read_axes(given, rank)[0]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from einfold.cache import on_release
 from einfold.errors import DTypeError
 from einfold.executor.backend import Array
+from einfold.options import shown
 from einfold.planner.dtypes import DType, is_half, read_dtype
 from einfold.planner.form import Form
 from einfold.program.primitive import Linear, Machine
@@ -63,7 +64,7 @@ def number_as(number: complex, dtype: DType) -> Array:
         with np.errstate(over="ignore"):
             return np.array(number, dtype)
     except (OverflowError, TypeError, ValueError):
-        raise DTypeError(f"{dtype} cannot hold the number {number!r}") from None
+        raise DTypeError(f"{dtype} cannot hold the number {shown(number)}") from None
 
 
 def common_dtype(*kinds: Any) -> DType:

@@ -210,3 +210,14 @@ def test_an_unoptimized_call_keeps_its_order_in_little_memory(backend):
         tracemalloc.stop()
     np.testing.assert_allclose(got, (x.T * w * w) @ x)
     assert peak < 24 * 2**20
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [5_000_000, 10**5000, [range(10**5)] * 2, [["x"] * 10**5] * 2],
+    ids=["count", "digits", "range", "text"],
+)
+def test_huge_axes_give_a_short_message(axes):
+    with pytest.raises(einfold.EinfoldError, match="axes") as caught:
+        einfold.tensordot(np.ones(2), np.ones(2), axes)
+    assert len(str(caught.value)) < 200

@@ -12,6 +12,7 @@ import numpy as np
 
 from einfold.errors import DTypeError, IndexingError, OptionError, ShapeError, TraceError
 from einfold.executor.backend import Array
+from einfold.options import shown
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import require_cast, working_dtype
 from einfold.planner.form import Form
@@ -36,7 +37,7 @@ class _Indexed(Linear, is_abstract=True):
         """The shape of the elements that the indices stand for."""
         axis = require_axis(self.axis, array.shape)
         if self.mode not in _MODES:
-            raise OptionError(f"mode must be 'raise', 'clip' or 'wrap', not {self.mode!r}")
+            raise OptionError(f"mode must be 'raise', 'clip' or 'wrap', not {shown(self.mode)}")
         if indices.dtype.kind not in "iu":
             raise IndexingError(f"indices must be integers, not {indices.dtype}")
         across = (*array.shape[:axis], 1, *array.shape[axis + 1 :])

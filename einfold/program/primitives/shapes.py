@@ -11,7 +11,7 @@ import numpy as np
 
 from einfold.errors import IndexingError, ShapeError, TraceError
 from einfold.executor.backend import Array
-from einfold.options import read_options
+from einfold.options import read_options, shown
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import read_dtype, require_cast
 from einfold.planner.form import Form
@@ -205,7 +205,7 @@ def with_rank(x: Tracer, rank: int) -> Tracer:
 def reshape(a: Tracer, shape: Any, order: str = "C") -> Tracer:
     shape = integers(shape, "a shape")
     if order not in ("C", "F"):
-        raise TraceError(f"reshape with order={order!r} is not supported on a traced value")
+        raise TraceError(f"reshape with order={shown(order)} is not supported on a traced value")
     if shape.count(-1) == 1 and (known := -prod(shape)) > 0 and a.size % known == 0:
         shape = tuple(a.size // known if length == -1 else length for length in shape)
     if order == "F":
@@ -238,7 +238,7 @@ def _subscript(a: Tracer, key: Any) -> Tracer:
     ellipses = [at for at, entry in enumerate(entries) if entry is ...]
     spare = a.ndim - sum(entry is not None for entry in entries) + len(ellipses)
     if spare < 0 or len(ellipses) > 1:
-        raise IndexingError(f"{key!r} has too many indices or ellipses for shape {a.shape}")
+        raise IndexingError(f"{shown(key)} has too many indices or ellipses for shape {a.shape}")
     at = ellipses[0] if ellipses else len(entries)
     entries[at : at + 1] = [slice(None)] * spare
     spans: list[Span] = []
@@ -316,7 +316,7 @@ def split(ary: Tracer, indices_or_sections: Any, axis: Any = 0) -> list[Tracer]:
 @provides(np.pad)
 def pad(array: Tracer, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Tracer:
     if mode != "constant":
-        raise TraceError(f"numpy.pad with mode={mode!r} is not supported on a traced value")
+        raise TraceError(f"numpy.pad with mode={shown(mode)} is not supported on a traced value")
     values = broadcast_to(astype(constant_values, array.dtype), (array.ndim, 2))
     if isinstance(pad_width, dict):
         given = {read_axis(axis, array.ndim): width for axis, width in pad_width.items()}
