@@ -17,7 +17,13 @@ from einfold.planner.order.budget import Budget
 from einfold.planner.order.exact import MOST_ALWAYS_EXACT, exact_seconds
 from einfold.planner.order.goal import Goal, Order, SearchReport
 from einfold.planner.order.graph import Tree
-from einfold.planner.order.log_graph import ROUNDING, LogGraph, log_graph_of_network, power
+from einfold.planner.order.log_graph import (
+    ROUNDING,
+    LogGraph,
+    log_graph_of,
+    log_graph_of_network,
+    power,
+)
 from einfold.planner.order.mutable_tree import Scored
 
 if TYPE_CHECKING:
@@ -30,8 +36,8 @@ _MOST_EXACT = 16  # Operands. They take 0.1 s.
 _SEARCH_PER_RUN = 0.5
 _SEARCH_PER_RUN_WHILE_GAINING, _SEARCH_PER_RUN_ONCE_STUCK = 1.0, 0.25
 _LEAST_GAIN = log2(1.02)
-# Small steps run far below that speed, so the rounds may take up to this many times as long again,
-# as far as that is a fraction of what NumPy takes to start each step.
+# Small steps run far below that speed, so the rounds get a head start on top of their share. It is
+# at most this many times the share, and per operand a fraction of what NumPy takes for a step.
 _HEAD_START, _HEAD_START_SECONDS_PER_OPERAND = 50, 8e-6
 _ROUND_GROWTH = 4  # A better order earns less search, so the first rounds are short.
 _MOST_ROUND_SECONDS = 0.1
@@ -55,10 +61,8 @@ def auto_order(network: Network, goal: Goal, workers: int, report: SearchReport 
         return _reshaped(network, goal, entries.cheapest_tree(graph))
 
     earned = partial(_earned, _SEARCH_PER_RUN, inf if goal.time_limit else _MOST_AUTO_SECONDS)
-    budget, random = (
-        Budget(earned, _time_to_search(goal, count), workers, report),
-        Random(goal.seed),
-    )
+    budget = Budget(earned, _time_to_search(goal, count), workers, report)
+    random = Random(goal.seed)
     found = entries.first_round(graph, _VAST_BITS if count > _MOST_EXACT else inf, random)
     if found.widest == inf:
         return _annealed(_fitter(network, goal), Order(found.tree), goal, budget)
@@ -70,7 +74,9 @@ def auto_order(network: Network, goal: Goal, workers: int, report: SearchReport 
     if order == Order(found.tree) and (is_exact or power(found.time) < _LEAST_TO_ANNEAL):
         return order
     fitter = _fitter(network, goal)
-    if fitter.graph.slicing(order.sliced).running_time(order.tree) < _LEAST_TO_ANNEAL:
+    if order.sliced and goal.minimize != "size":
+        order = _improved_in_slices(fitter, order, goal, random)
+    if fitter.running_time(order) < _LEAST_TO_ANNEAL:
         return order
     return min(order, _annealed(fitter, order, goal, budget), key=fitter.rank)
 
@@ -116,6 +122,14 @@ def _improved(graph: LogGraph, found: Scored, goal: Goal, random: Random) -> Sco
         per_run = _SEARCH_PER_RUN_WHILE_GAINING if is_gaining else _SEARCH_PER_RUN_ONCE_STUCK
         number, spent = number + 1, spent + seconds
     return found
+
+
+def _improved_in_slices(fitter: "Fitter", order: Order, goal: Goal, random: Random) -> Order:
+    """Search for a tree that suits an order's slices, which may have made it far more costly."""
+    graph = log_graph_of(fitter.strict(order).slicing(order.sliced))
+    time = log2(fitter.running_time(order))
+    tree = _improved(graph, Scored(order.tree, inf, inf, time), goal, random).tree
+    return min(order, fitter.slice(Order(tree, order.sliced)), key=fitter.rank)
 
 
 def _reshaped(network: Network, goal: Goal, found: Scored) -> Order:

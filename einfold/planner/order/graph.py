@@ -107,10 +107,6 @@ class Graph(NamedTuple):
         """The cost of a whole tree."""
         return sum(self.step_costs(tree, self.labels_along(tree)))
 
-    def running_time(self, tree: Tree) -> int:
-        """How long a tree takes to run, counted in multiply-adds."""
-        return self._replace(minimize="time").total(tree)
-
 
 def graph_of(network: Network, minimize: str, constants: Collection[int] = ()) -> Graph:
     """A label of one operand alone is left out: it is summed before any pair is contracted."""

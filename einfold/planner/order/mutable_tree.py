@@ -128,9 +128,9 @@ class MutableTree:
         step.cost = self.step_cost(step.work, step.kind, overhead + self.fine(step))
 
     def fine(self, step: Node) -> float:
-        """What a step's result costs for being too large."""
+        """What a step's result costs for being too large. The last may be any size."""
         objective = self.graph.objective
-        if step.size > objective.max_bits + ROUNDING:
+        if step.size > objective.max_bits + ROUNDING and step is not self.nodes[-1]:
             return power(step.size + objective.fine_bits - self.scale)
         return 0.0
 

@@ -65,7 +65,8 @@ def _sweep(tree: MutableTree, spare: Node, heat: float, bound: float, random: Ra
         tree.price(spare)
         # The top step has every label of a, b and c that the inner step does not sum.
         work = top.work + (inner.work - inner.size) - (spare.work - spare.size)
-        cost = tree.step_cost(work, top.kind, tree.traffic * (spare.volume + b.volume + top.volume))
+        moving = tree.traffic * (spare.volume + b.volume + top.volume)
+        cost = tree.step_cost(work, top.kind, moving + tree.fine(top))
         new, old = spare.cost + cost, inner.cost + top.cost
         if max(spare.size, inner.size) > bound:
             new *= power(_STEEPNESS * (max(spare.size, bound) - max(inner.size, bound)))

@@ -8,7 +8,7 @@ from einfold.planner.lowering import Problem, Tensor, dense_strides
 from einfold.planner.order.entries import refine
 from einfold.planner.order.exact import exact_seconds
 from einfold.planner.order.goal import Goal, Order
-from einfold.planner.order.graph import Tree, graph_of
+from einfold.planner.order.graph import Graph, Tree, graph_of
 from einfold.planner.pairing import pair_up
 from einfold.planner.passes.slices.estimate import Slicing
 from einfold.planner.passes.slices.slicer import Slicer
@@ -60,6 +60,14 @@ class Fitter:
             graph = graph._replace(minimize="flops")
         return excess, graph.slicing(order.sliced).total(order.tree), graph.size(order.sliced)
 
+    def running_time(self, order: Order) -> int:
+        """How long all of an order's slices take, counted in multiply-adds."""
+        return self.graph._replace(minimize="time").slicing(order.sliced).total(order.tree)
+
+    def strict(self, order: Order) -> Graph:
+        """The graph in which each element of a tensor over `max_size` costs as much as an order."""
+        return self.graph._replace(max_size=self._goal.max_size or 0, fine=self.rank(order)[1])
+
     def slice(self, order: Order, is_final: bool = True) -> Order:
         """The same tree with the slices that it needs, as far as `whole` allows them. Only a tree
         that `is_final` is worth the time to improve on the first choice."""
@@ -85,7 +93,7 @@ class Fitter:
         leaves = next(n for n in _SUBTREE_LEAVES if exact_seconds(n) * count <= seconds)
         if count <= _MOST_OPERANDS_TO_RESTART and exact_seconds(count) <= seconds:
             leaves = count
-        strict = self.graph._replace(max_size=goal.max_size, fine=self.rank(plain)[1])
+        strict = self.strict(plain)
         found = [plain]
         for order in self._label_by_label(tree, restarts, leaves, seconds):
             forced = refine(strict.slicing(order.sliced), order.tree, leaves, seconds)
