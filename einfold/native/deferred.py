@@ -25,6 +25,8 @@ class Deferred:
     def __init__(self, file: ObjectFile, link: Callable[[bytes], None]) -> None:
         self._file, self._link = file, link
         self._is_requested = self.is_linked = False
+        self.successor: ObjectFile | None = None
+        """It is built next, if this one had to be built in the background."""
 
     def request(self) -> bool:
         """Link it if it is on the disk, or else have it built. Returns whether it is linked."""
@@ -41,6 +43,8 @@ class Deferred:
     def _link_when_built(self) -> None:
         self._file.wait_for_builder()
         self._link_once(self._file.stored(), is_optional=True)
+        if self.successor and not self.successor.stored():
+            self.successor.build_in_background()
 
     def _link_once(self, code: bytes | None, is_optional: bool = False) -> bool:
         with loading(), _linking:

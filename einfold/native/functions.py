@@ -47,10 +47,19 @@ class compiled(Generic[*_Arguments, _Result]):
         """Get the machine code now, ahead of work that would take the interpreter too long."""
         self._module.code.wait()
 
+    def then_build(self, module: str) -> None:
+        """On a machine that lacks this code, have another module's built after it, so that it is
+        there when it is first needed. That module is not imported."""
+        self._module.code.successor = _object_file(module)
+
+
+def _object_file(module: str) -> ObjectFile:
+    return ObjectFile("einfold.native.compiler.build", (module,))
+
 
 class _Module:
     def __init__(self, name: str) -> None:
-        self.code = Deferred(ObjectFile("einfold.native.compiler.build", (name,)), self._link)
+        self.code = Deferred(_object_file(name), self._link)
         self.functions: list[compiled[*tuple[Any, ...], Any]] = []
         self.interpreted_seconds = 0.0
 

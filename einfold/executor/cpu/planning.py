@@ -34,6 +34,10 @@ def direct_plan_of(
     return to_bytes(words)
 
 
+# A network of many operands then need not wait for its search.
+direct_plan_of.then_build("einfold.planner.order.entries")
+
+
 def _summary(step: LoweredStep) -> StepSummary:
     tiling, place = step.tiling, step.result.place
     packs = tuple([PACK_METHODS.index(pack.method) if pack else -1 for pack in tiling.packs])
