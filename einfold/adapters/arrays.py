@@ -46,7 +46,7 @@ def as_constant(value: Any, owner: str) -> Array:
 
 
 def unread_forms(operands: Sequence[Any]) -> dict[int, Form]:
-    """By position, the forms of the operands that planning must not turn into arrays."""
+    """The forms, by position, of the operands that planning must not turn into arrays."""
     return {
         at: read_form(x)
         for at, x in enumerate(operands)

@@ -19,7 +19,7 @@ class PairedAxes(NamedTuple):
     equation: str
     axes: tuple[list[int], list[int]]
     a_sizes: Callable[[Shape], Any]
-    """From the first operand's shape, the lengths of its paired axes."""
+    """This picks the paired axes' lengths from the first operand's shape."""
     b_sizes: Callable[[Shape], Any]
 
 

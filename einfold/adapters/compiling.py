@@ -1,4 +1,4 @@
-"""From the arguments of `compile` and `plan` to what the engine compiles."""
+"""This module reads the arguments of `compile` and `plan`, and has the engine order them."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -28,7 +28,7 @@ def unprepared(
     options: dict[str, Any],
     fits_device: bool = True,
 ) -> Compiled:
-    """It is lowered for the strides that it is first called with, or when its plan is read."""
+    """The ordered contraction. It is lowered on its first call, or when its plan is read."""
     parsed, given = read_call(equation, given)
     given = unlisted(given)
     dtype = options.pop("dtype", None)

@@ -43,7 +43,7 @@ class Dask(Library):
         return _blockwise(network, options, arrays, once.difference(whole, network.spread))
 
     def apply(self, name: str, function: Function, operands: Sequence[Any]) -> Any:
-        """It is one task, which gets its operands whole."""
+        """The function runs as one task, which gets its operands whole."""
         (form,) = function.compiled_for(operands).graph.results
         task = dask.delayed(partial(_run_whole, function))(*operands)
         return da.from_delayed(task, form.shape, form.dtype)

@@ -1,1 +1,1 @@
-"""The public functions: from users' arguments to a schedule, and from its output to a result."""
+"""The public functions and classes, and nothing else."""

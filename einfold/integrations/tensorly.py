@@ -65,7 +65,7 @@ def _conjugated(array: Any) -> Any:
 
 
 def _mode_dot(tensor: Any, matrix_or_vector: Any, mode: Any, transpose: bool = False) -> Any:
-    """Unlike `multi_mode_dot`, it transposes only a matrix."""
+    """Unlike `multi_mode_dot`, TensorLy's `mode_dot` conjugates and transposes only a matrix."""
     is_matrix = getattr(matrix_or_vector, "ndim", None) == 2
     return _multi_mode_dot(tensor, [matrix_or_vector], [mode], None, transpose and is_matrix)
 

@@ -11,7 +11,7 @@ from einfold.program.tracer import Tracer
 
 Axes = Sequence[int | None]
 _Value = tuple[Tracer, bool]
-"""With whether it is mapped. If so, the batch is its first axis."""
+"""A value, and whether it is mapped. If so, the batch is its first axis."""
 
 
 def batched(graph: Graph, size: int, in_axes: Axes, out_axes: Axes) -> Closure:

@@ -15,16 +15,18 @@ from einfold.program.execution import Interpreter
 from einfold.program.graph import Closure, Graph, replay
 from einfold.program.planning import planned
 from einfold.program.primitive import Machine
+from einfold.program.primitives.contracting import Contracting
 from einfold.program.tracer import Tracer
 
-_EDGE_BYTES = 4096  # With the plans and kernels' tables of the einsums.
+_EDGE_BYTES = 1024  # For each value that a graph holds or reads.
+_EINSUM_BYTES = 48 * 1024  # A plan with its kernels' tables. Equal steps share one.
 _VARIANTS_BYTES = 32 * MIB
 open_levels: set[int] = set()
 """The levels of the traces whose functions have not returned yet, in any thread."""
 
 
 class CompiledGraph:
-    """It plans and compiles on its first call with arrays, for each device and set of options."""
+    """A graph that is planned and compiled on its first run, for each device and set of options."""
 
     def __init__(self, graph: Graph, constants: Sequence[Array] = ()) -> None:
         self.graph, self.constants = graph, tuple(constants)
@@ -34,7 +36,7 @@ class CompiledGraph:
     @property
     def nbytes(self) -> int:
         """About how much memory it holds once it has run."""
-        return _EDGE_BYTES * self.graph.edges + sum(array.nbytes for array in self.constants)
+        return _bytes_of(self.graph) + sum(array.nbytes for array in self.constants)
 
     def run(
         self, inputs: Sequence[Array], movable: Collection[int] = (), options: ByLabel = NO_OPTIONS
@@ -66,7 +68,7 @@ class CompiledGraph:
         interpreter = load(planned(self.graph, options), device)
         constants = [move(array, device) for array in self.constants]
         # On the host all the variants share the constants.
-        nbytes = _EDGE_BYTES * self.graph.edges if device is None else self.nbytes
+        nbytes = _bytes_of(self.graph) if device is None else self.nbytes
         return self._variants.put((device, options), (interpreter, constants), nbytes)
 
 
@@ -79,3 +81,9 @@ def transformed(transform: Callable[..., Closure], *arguments: Any) -> CompiledG
 def load(graph: Graph, device: Device) -> Interpreter:
     """Make a planned graph ready to run. `device` must be the current one."""
     return Interpreter(graph, Machine(np if device is None else sys.modules["cupy"], device))
+
+
+def _bytes_of(graph: Graph) -> int:
+    einsums = {step.primitive for step in graph.steps if isinstance(step.primitive, Contracting)}
+    edges = len(graph.inputs) + sum([1 + len(step.operands) for step in graph.steps])
+    return _EDGE_BYTES * edges + _EINSUM_BYTES * len(einsums)

@@ -23,8 +23,8 @@ _Dual = tuple[Tracer, Tangent]
 
 
 def pushed_forward(graph: Graph, varying: Sequence[int]) -> Closure:
-    """From the inputs and the tangents of those at `varying`, to the outputs and the tangents of
-    those that are inexact."""
+    """The new graph takes the inputs, and the tangents of those at `varying`. It gives the outputs,
+    and the tangents of those that are inexact."""
     count = len(graph.inputs)
 
     def function(*given: Tracer) -> list[Tracer]:
@@ -36,8 +36,8 @@ def pushed_forward(graph: Graph, varying: Sequence[int]) -> Closure:
 
 
 def pulled_back(graph: Graph, varying: Sequence[int]) -> Closure:
-    """From the inputs and the cotangents of the inexact outputs, to the outputs and the cotangents
-    of the inputs at `varying`."""
+    """The new graph takes the inputs, and the cotangents of the inexact outputs. It gives the
+    outputs, and the cotangents of the inputs at `varying`."""
     count = len(graph.inputs)
 
     def function(*given: Tracer) -> list[Tracer]:
@@ -48,7 +48,7 @@ def pulled_back(graph: Graph, varying: Sequence[int]) -> Closure:
 
 
 def gradient(graph: Graph, varying: Sequence[int]) -> Closure:
-    """From the inputs to the gradients of the one output. That itself is not computed."""
+    """The new graph gives the gradients of the one output, and does not compute that output."""
 
     def function(*inputs: Tracer) -> list[Tracer]:
         return _backwards(graph, inputs, varying, [astype(1, graph.results[0].dtype)])[1]

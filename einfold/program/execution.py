@@ -55,7 +55,7 @@ class Lifetimes:
         return None
 
     def copied_outputs(self) -> list[bool]:
-        """Those that would not be new, dense arrays that overlap no other."""
+        """Whether each output must be copied, to be a new, dense array that overlaps no other."""
         taken, copied = set(range(len(self._graph.inputs))), []
         for number in self._graph.outputs:
             copied.append(self.owners[number] in taken or not self._is_whole[number])

@@ -32,12 +32,13 @@ class Function:
         return transformed(trace, self, tuple(map(form_of, operands)))
 
     def pulled_back(self, count: int, varying: tuple[int, ...]) -> "Function":
-        """From its `count` operands and its results' cotangents, to those of the `varying` ones."""
+        """The new function takes the `count` operands and a cotangent for each result. It gives the
+        cotangents of the `varying` operands."""
         return Function(_pulled_back, (self, count, varying))
 
     def pushed_forward(self, count: int, varying: tuple[int, ...]) -> "Function":
-        """From its `count` operands and the tangents of the `varying` ones, to those of its inexact
-        results."""
+        """The new function takes the `count` operands and the tangents of the `varying` ones. It
+        gives the tangents of the inexact results."""
         return Function(_pushed_forward, (self, count, varying))
 
     def batched(self, axes: tuple[int | None, ...]) -> "Function":
@@ -64,7 +65,7 @@ def _einsum(equation: Equation, dtype: Any, options: Options, *operands: Tracer)
 
 
 def _replayed(graph: Graph, *inputs: Tracer) -> list[Tracer]:
-    """It casts, since JAX may have narrowed a value, and a tangent may have any dtype."""
+    """The inputs are cast first, since JAX may have narrowed them."""
     return replay(graph, [astype(x, form.dtype) for x, form in zip(inputs, graph.inputs)])
 
 

@@ -29,17 +29,12 @@ class Graph(NamedTuple):
 
     @property
     def forms(self) -> list[Form]:
-        """Of all its values."""
+        """The form of each value, by its number."""
         return [*self.inputs, *(step.form for step in self.steps)]
 
     @property
     def results(self) -> list[Form]:
         return list(map(self.forms.__getitem__, self.outputs))
-
-    @property
-    def edges(self) -> int:
-        """How many values it holds and reads, which is what its memory grows with."""
-        return len(self.inputs) + sum([1 + len(step.operands) for step in self.steps])
 
 
 class Closure(NamedTuple):

@@ -117,7 +117,7 @@ class Primitive:
         self._refuse("batching")
 
     def decompose(self, operands: Sequence[Form], varies: Sequence[bool]) -> Any:
-        """If it is differentiated as several other primitives, the function that applies them."""
+        """The function that applies simpler primitives, if the derivative is taken of those."""
         return None
 
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
@@ -148,7 +148,7 @@ def _or_zeros(tangent: Tangent, operand: Tracer) -> Tracer:
 
 
 def zeros(form: Form) -> Tracer:
-    """They take up no memory."""
+    """Zeros as a broadcast, which takes up no memory."""
     return np.broadcast_to(as_tracer(np.zeros((), form.dtype)), form.shape)  # type: ignore
 
 
@@ -168,7 +168,7 @@ def require_possible(form: Form, owner: str) -> Form:
 
 
 def manifest() -> dict[str, dict[str, str]]:
-    """For each primitive and rule: "supported", "does not apply" or "refused"."""
+    """The status of each rule of each primitive: "supported", "does not apply" or "refused"."""
 
     def status(kind: type[Primitive], rule: str) -> str:
         is_overridden = getattr(kind, RULES[rule]) is not getattr(Primitive, RULES[rule])

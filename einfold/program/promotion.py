@@ -68,7 +68,7 @@ def number_as(number: complex, dtype: DType) -> Array:
 
 
 def common_dtype(*kinds: Any) -> DType:
-    """Of dtypes, and of Python's number types, which yield to a dtype of their kind."""
+    """The common dtype of dtypes and of Python's number types, which yield to one of their kind."""
     try:
         return np.result_type(*(n() if isinstance(n, type) else n for n in _settled(kinds)))
     except TypeError:

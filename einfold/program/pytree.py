@@ -1,4 +1,4 @@
-"""Arguments and results may be tuples, lists and dicts of arrays, nested."""
+"""Arguments and results are pytrees: tuples, lists and dicts of arrays, nested."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ class PyTree(NamedTuple):
     """A container without its arrays."""
 
     kind: Any
-    """Its class, or None if it is itself an array."""
+    """The container's class, or None where there is an array."""
     keys: tuple[Any, ...] = ()
     children: tuple["PyTree", ...] = ()
 

@@ -63,7 +63,7 @@ def _beginnings(
 
 
 def _next_steps(begun: Dissection, known: dict[Hashable, int]) -> dict[int, Dissection]:
-    """By the step's key."""
+    """The tree with each possible next step, by the key of that step."""
     longer = (
         _along(begun, (*begun.tree, pair), known) for pair in combinations(begun.remaining, 2)
     )

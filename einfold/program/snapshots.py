@@ -20,11 +20,11 @@ _latest: WeakValueDictionary[tuple[Any, ...], Array] = WeakValueDictionary()
 def snapshot(array: Any) -> Any:
     """A copy that nothing will change. The uses of a large array share one while it is unchanged,
     so a loop over one matrix copies it once."""
-    if type(array) is np.ndarray and array.nbytes <= SMALL_BYTES:
-        return array.copy()
-    kind = kind_of(array)
+    kind = Kind.PLAIN if type(array) is np.ndarray else kind_of(array)
     if kind is not Kind.PLAIN:  # Each of these copies passes derivatives on.
         return array if kind is Kind.JAX else array.clone() if kind is Kind.TORCH else copy(array)
+    if array.nbytes <= SMALL_BYTES:
+        return array.copy()
     with current(device_of(array)):
         taken = _latest.get(place := _place(array))
         if taken is None or (taken is not array and not _have_equal_bits(taken, array)):

@@ -80,7 +80,7 @@ def to_document(recording: Recording) -> dict[str, Any]:
 
 
 def open_document(graph: Graph, results: PyTree) -> dict[str, Any]:
-    """For a graph all of whose inputs will be given, one by one."""
+    """The document of a graph all of whose inputs will be given, one by one."""
     return to_document(Recording(graph, (), row(len(graph.inputs)), results))
 
 

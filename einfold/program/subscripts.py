@@ -40,7 +40,7 @@ class Subscripts(NamedTuple):
     terms: tuple[Term, ...]
     output: Term
     sizes: tuple[int, ...]
-    """Of each label."""
+    """The size of each label."""
 
     @property
     def axes(self) -> list[Axis]:
@@ -56,13 +56,13 @@ class Subscripts(NamedTuple):
             raise ShapeError(f"operands of shapes {shapes} do not fit the terms")
 
     def batched(self, size: int, is_mapped: Sequence[bool]) -> "Subscripts":
-        """With one more label, which leads the output and each mapped term."""
+        """The subscripts with one more label, which leads the output and each mapped term."""
         batch = (len(self.sizes),)
         terms = tuple(batch * mapped + term for term, mapped in zip(self.terms, is_mapped))
         return Subscripts(terms, batch + self.output, (*self.sizes, size)).renumbered()
 
     def renumbered(self) -> "Subscripts":
-        """With the labels counted in order of appearance, so that equal equations look alike."""
+        """The same with labels counted in order of appearance, so that equal equations match."""
         numbers = {label: number for number, label in enumerate(labels_of(self.axes))}
 
         def rename(axis: Axis) -> Axis:
@@ -101,7 +101,7 @@ def _name(label: int) -> str:
 
 
 def subscripts_of(network: Network) -> Subscripts:
-    """Its terms leave out the axes that broadcast."""
+    """A network's subscripts, whose terms leave out the axes that broadcast."""
     sizes = network.sizes
     windows = {
         w.axis: WindowIndex(w.terms, w.offset, sizes[w.axis], w.clamps) for w in network.windows

@@ -71,7 +71,7 @@ def _operator(ufunc: Any, is_reflected: bool = False) -> Callable[..., "Tracer"]
 
 
 def _in_place(ufunc: Any) -> Callable[..., "Tracer"]:
-    """It makes a new value. The old one, which NumPy would change, may not be used again."""
+    """An operator such as `+=` makes a new value. The old one may not be used again."""
     operate = _operator(ufunc)
 
     def update(self: "Tracer", other: Any) -> "Tracer":

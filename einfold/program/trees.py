@@ -27,11 +27,11 @@ class Dissection(NamedTuple):
     einsum: Contracting
     tree: Tree
     terms: list[Term]
-    """Of each tensor. A window in a step's result is still stored whole, and not yet read."""
+    """Each tensor's axes. A window in a step's result is still stored whole, and not yet read."""
     keys: list[int]
-    """Equal for tensors that are equal."""
+    """A number for each tensor, which equal tensors share."""
     costs: dict[int, int]
-    """Of each step, by its key: its time, counted in multiply-adds."""
+    """Each step's time in multiply-adds, by its key."""
 
     @property
     def remaining(self) -> list[int]:
@@ -130,7 +130,7 @@ def _unread(left: Term, right: Term) -> Term:
 
 
 def _left_unread(subscripts: Subscripts) -> Subscripts:
-    """With a plain label in the place of each window that the output has."""
+    """The subscripts with a plain label in the place of each window that the output has."""
     terms, output, sizes = subscripts
     windows = [axis for axis in output if isinstance(axis, WindowIndex)]
     labels: dict[Axis, Axis] = dict(zip(windows, range(len(sizes), len(sizes) + len(windows))))

@@ -77,7 +77,7 @@ def logic(x, y):
     return np.where(inside, x * y, y) + (x == y) + (x != y) * x
 
 
-RECIPES = {
+CASES = {
     "arithmetic": (lambda x, y: (x + y) * (x - 2) / y - (-x) ** 2, real(2, 3), positive(3)),
     "powers": (lambda x, y: x**y + 2**y + x**3, positive(2, 1), real(3)),
     "division with a remainder": (lambda x, y: (7 * x) % y * y, real(4), positive(4)),
@@ -188,6 +188,6 @@ RECIPES = {
 
 
 def draw(name, seed=0):
-    function, *makers = RECIPES[name]
+    function, *makers = CASES[name]
     rng = np.random.default_rng([crc32(name.encode()), seed])
     return Case(function, tuple(np.asarray(make(rng)) for make in makers))

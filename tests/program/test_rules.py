@@ -10,10 +10,10 @@ from numpy.testing import assert_allclose
 import einfold
 from benchmarks.report import table
 from einfold.program.primitive import PRIMITIVES, RULES, manifest
-from tests.program.cases import RECIPES, draw
+from tests.program.cases import CASES, draw
 
 STEP = 1e-6
-every_case = pytest.mark.parametrize("name", RECIPES)
+every_case = pytest.mark.parametrize("name", CASES)
 
 
 def like(arrays, seed):
@@ -129,7 +129,7 @@ def test_the_cases_exercise_every_rule_that_the_manifest_claims(monkeypatch):
         kind = PRIMITIVES[name]
         monkeypatch.setattr(kind, RULES[rule], spy(rule, getattr(kind, RULES[rule])))
     einfold.release_memory()
-    for name in RECIPES:
+    for name in CASES:
         case = draw(name)
         _, stacked = batches(name, [True] * len(case.arguments))
         gradient = einfold.Program.trace(slope(case), *case.arguments)

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import operator
 import tracemalloc
@@ -358,3 +359,25 @@ def test_a_contraction_can_be_traced_with_its_constants():
     assert_allclose(einfold.grad(lambda v: layer(v).sum())(np.ones(2)), (X @ X.T).sum(1))
     with pytest.raises(einfold.ShapeError, match="compiled for"):
         einfold.vmap(layer)(X)
+
+
+def test_release_memory_frees_what_transformations_and_indexing_keep():
+    def use(length):
+        gradient = einfold.grad(lambda x: einfold.tensordot(einfold.take(x, [0, 1]), x, 0).sum())
+        return gradient(np.ones(length)), einfold.take(np.ones(length), 0)
+
+    def held():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    use(2)
+    tracemalloc.start()
+    try:
+        for length in range(3, 23):
+            use(length)
+        before = held()
+        einfold.release_memory()
+        assert held() < before / 5
+    finally:
+        tracemalloc.stop()
+    assert use(3)[0].tolist() == [5, 5, 2]

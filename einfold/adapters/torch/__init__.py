@@ -1,1 +1,1 @@
-"""PyTorch's tensors as operands. This is loaded only once a call has one."""
+"""PyTorch's tensors as operands. This package is loaded only once a call has one."""

@@ -17,7 +17,7 @@ from einfold.program.functions import Function
 
 @dataclass(slots=True)
 class Operation:
-    """Its operands are tensors, and NumPy or CuPy arrays."""
+    """A function that autograd can see. Its operands are tensors, and NumPy or CuPy arrays."""
 
     function: Function
     direct: Callable[[Sequence[Any]], Sequence[Any]] | None = None

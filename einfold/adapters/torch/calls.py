@@ -91,7 +91,7 @@ def _tensors_and_arrays(operands: Sequence[Any]) -> list[Any]:
 
 
 def _call(compiled: Compiled, operands: Sequence[Any]) -> Any:
-    """Its derivatives follow its own order, and need its constants as they were given."""
+    """A `Contraction`'s derivatives follow its order, and need its constants unfolded."""
     ordered = compiled.ordered
     if len(operands) != len(ordered.variables) or ordered.network.dtype.kind in "biu":
         order_for(compiled, operands)
@@ -142,7 +142,7 @@ def _sums_one_operand(equation: Equation, shapes: tuple[Shape, ...]) -> bool:
 
 @cached(_CACHE_BYTES, _entry_bytes)
 def _viewer(equation: Equation, shape: Shape, dtype: DType) -> Callable[[Any], Any] | None:
-    """To a transpose or diagonal as PyTorch's own view. None if the equation is more than that."""
+    """The function that gives PyTorch's own view, or None if the equation computes anything."""
     network = bind(equation, [shape], [dtype])
     axes = network.operands[0].axes
     if not network.is_plain or sorted(set(axes)) != sorted(network.output):

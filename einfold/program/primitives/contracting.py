@@ -20,12 +20,12 @@ from einfold.program.tracer import Tracer
 
 LIMITS = ("memory_limit", "max_size")
 STORED_OPTIONS = ("optimize", "minimize", "time_limit", "seed", "backend", "precision", *LIMITS)
-"""Those that say how a contraction is computed, and not what."""
+"""The options that say how a contraction is computed, and not what."""
 
 
 @dataclass(frozen=True)
 class Contracting(Primitive, is_abstract=True):
-    """Its operands have the dtype of its result."""
+    """A primitive that runs an einsum. Its operands have the dtype of its result."""
 
     subscripts: Subscripts
     semiring: str
@@ -49,7 +49,8 @@ class Contracting(Primitive, is_abstract=True):
 
     @property
     def is_limited(self) -> bool:
-        """If so it is never cut into steps, whose results would have to be kept whole."""
+        """Whether it has a limit on memory. If so it is never cut into steps, whose results would
+        have to be kept whole."""
         return any(self.options.get(limit) is not None for limit in LIMITS)
 
     def infer(self, *operands: Form) -> Form:

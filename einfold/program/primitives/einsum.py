@@ -46,7 +46,7 @@ class Einsum(Contracting):
         return self._contraction(machine, operands)
 
     def decompose(self, operands: Sequence[Form], varies: Sequence[bool]) -> Any:
-        """Pair by pair along the forward tree, each step has two transposes of its own cost."""
+        """An einsum is cut into the pairs of its tree. Each has two transposes of its own cost."""
         if len(operands) > 2 and not self.is_limited and not self._has_one_transpose(varies):
             tree = tree_of(self.call, operands)
             if self.semiring in SELECTING or not has_gaps(self, tree):
@@ -64,7 +64,8 @@ class Einsum(Contracting):
         return None if is_plain(self.subscripts) else partial(made_plain, self)
 
     def _has_one_transpose(self, varies: Sequence[bool]) -> bool:
-        """If so that costs no more than the einsum. Kept whole, it can be planned with a batch."""
+        """Whether the derivative is one einsum. That costs no more than this one, and if it is kept
+        whole it can be planned with a batch."""
         return self.semiring == "sum-product" and sum(varies) == 1 and self.has_best_order
 
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:

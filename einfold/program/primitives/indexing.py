@@ -137,7 +137,7 @@ class _Scatter(_Indexed, is_abstract=True):
         return replace(self, axis=self.axis + 1)(array, indices, values)
 
     def _scatter(self, xp: ModuleType, array: Array, indices: Array, values: Array) -> Array:
-        """Both libraries are quick only at flat offsets."""
+        """NumPy and CuPy write quickly only at flat offsets."""
         shape = array.shape
         indices = self.in_range(xp, indices, shape[self.axis])
         result = array.copy(order="C")

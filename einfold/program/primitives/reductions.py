@@ -21,7 +21,7 @@ from einfold.program.tracer import Tracer, provides
 
 @dataclass(frozen=True)
 class Max(Primitive):
-    """The axes stay, with length 1."""
+    """The largest element along some axes, which stay with length 1."""
 
     axes: tuple[int, ...]
 

@@ -193,7 +193,7 @@ def made_plain(einsum: Contracting, *operands: Tracer) -> Tracer:
 
 
 def _read(einsum: Contracting, x: Tracer, term: Term) -> Tracer:
-    """With one axis for each label."""
+    """The operand with its windows read, so that it has one axis for each label."""
     plain = _moved(einsum, x, term, labels_of(term))
     if not has_window(term):
         return plain
