@@ -24,9 +24,8 @@ _NUMPYS_STRATEGIES = ("greedy", "optimal")
 
 
 def direct_path(equation: Equation, dtype: DType | None, options: Options) -> FastPath | None:
-    tree: Tree | None = ()
-    if options is not DEFAULTS or len(equation.terms) > MOST_ALWAYS_EXACT:
-        tree = _tree(options.optimize, len(equation.terms)) if _is_direct(options) else None
+    is_direct = options is DEFAULTS or _is_direct(options)
+    tree = _tree(options.optimize, len(equation.terms)) if is_direct else None
     if tree is None or Affine in map(type, chain(equation.output, *equation.terms)):
         return None
     plan_cache, most_bytes = _load()
@@ -44,7 +43,7 @@ def _is_direct(options: Options) -> bool:
 def _tree(strategy: object, count: int) -> Tree | None:
     """The order if it is the same for all sizes, no steps for the exact search, or else None."""
     if strategy == "auto" or (strategy in _NUMPYS_STRATEGIES and count < 3):
-        return () if count <= MOST_ALWAYS_EXACT else None
+        return ((0, 1),) if count == 2 else () if count <= MOST_ALWAYS_EXACT else None
     if strategy is not False and type(strategy) is not tuple:
         return None
     try:

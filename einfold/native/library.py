@@ -25,7 +25,9 @@ class _MethodDefinition(ctypes.Structure):
 
 def target_machine(cpu: str = "", features: str = "") -> binding.TargetMachine:
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(cpu, features, opt=2, jit=True)
+    # By default x86 would make every call through a register, which cold code mispredicts.
+    model = {"reloc": "pic", "codemodel": "small"} if target.name == "x86-64" else {}
+    return target.create_target_machine(cpu, features, opt=2, jit=True, **model)
 
 
 def keep_for_ever(anything: object) -> None:
@@ -37,7 +39,9 @@ class Library:
     """Linked machine code, which stays for the life of the process."""
 
     def __init__(self, code: bytes) -> None:
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+        # llvmlite's own memory manager keeps code and data within reach of each other.
+        empty = binding.parse_assembly("")
+        self._engine = binding.create_mcjit_compiler(empty, target_machine(), use_lmm=True)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self._definitions: dict[str, _MethodDefinition] = {}

@@ -58,6 +58,8 @@ class _Encoder:
         self._words = [0] * (HEADER_BYTES // WORD)
         self._start_by_checksum: dict[int, int] = {}
         self._used: list[int] = []
+        first = lowered.stages[0].nests[0].tiling
+        self._is_one_block = len(lowered.steps) == 1 and not (first.kept_loops or first.summed_loops)
 
     def program(self, kernels: int) -> list[int]:
         lowered, cycles = self._lowered, 0.0
@@ -226,6 +228,8 @@ class _Encoder:
 
     def _share(self, table: Sequence[int]) -> tuple[int, int]:
         """`_append`, unless an equal table is there already."""
+        if self._is_one_block:
+            return self._append(table)
         checksum = len(table) + 1021 * sum(word & 0xFFFFFFFF for word in table)
         start = self._start_by_checksum.get(checksum, 0)
         if start and self._words[start : start + len(table)] == list(table):

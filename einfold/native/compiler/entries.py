@@ -56,6 +56,7 @@ class _Entry(Operators):
             self._read(self.load(_OBJECT, self.word("%arguments", position)), hints[name])
             for position, name in enumerate(signature.parameters)
         ]
+        self.require(self.negation(self.truth(self._python(_OBJECT, "PyErr_Occurred"))))
         result = self.invoke(function, arguments)
         self.block.append("call void @take_gil(ptr %arena)")
         self.end_block(f"ret {self._write(result)}")
@@ -75,57 +76,59 @@ class _Entry(Operators):
         listed = ", ".join(map(str, arguments))
         return Value(returns, self.emit(f"call {returns.llvm} @{name}({listed})"))
 
-    def _checked(self, returns: Type, name: str, *arguments: Value) -> Value:
-        result = self._python(returns, name, *arguments)
-        self.require(self.negation(self.truth(self._python(_OBJECT, "PyErr_Occurred"))))
+    def _object(self, name: str, *arguments: Value) -> Value:
+        result = self._python(_OBJECT, name, *arguments)
+        self.require(self.truth(result))
         return result
 
+    def _size(self, name: str, given: Value) -> str:
+        size = self._python(INT, name, given)
+        self.require(self.is_found(size))
+        return size.code
+
     def _read(self, given: Value, kind: Type) -> Value:
-        if kind in (INT, FLOAT):
+        if kind in (INT, FLOAT):  # A failure is noticed before the number is used.
             name = "PyLong_AsLongLong" if kind == INT else "PyFloat_AsDouble"
-            return self._checked(kind, name, given)
+            return self._python(kind, name, given)
         is_none = self.emit(f"icmp eq {given}, @_Py_NoneStruct")
         return self.choose(is_none, lambda: self.constant(None), lambda: self._copy(given, kind))
 
     def _copy(self, given: Value, kind: Type) -> Value:
         if kind == BYTES:
-            count = self.emit(f"udiv {self._checked(INT, 'PyBytes_Size', given)}, {WORD}")
+            count = self.emit(f"udiv i64 {self._size('PyBytes_Size', given)}, {WORD}")
             data = self._python(_OBJECT, "PyBytes_AsString", given)
             made = self.allocate(BYTES, LIST_WORDS)
             self.set_head(made.code, count, count, data.code)
             return made
         if kind.kind == "dict":
             made, cursor = self.new_dict(kind), self.variable(integer(0))
-            slots = [
-                Value(_OBJECT, each) for each in (cursor, self.local("ptr"), self.local("ptr"))
-            ]
-            count = self._checked(INT, "PyDict_Size", given).code
+            slots = [Value(_OBJECT, at) for at in (cursor, self.local("ptr"), self.local("ptr"))]
+            count = self._size("PyDict_Size", given)
             with self.counting(lambda: count):
                 self._python(INT, "PyDict_Next", given, *slots)
                 key, item = (self.load(_OBJECT, slot.code) for slot in slots[1:])
                 self.set_item(made, self._read(key, kind.parts[0]), self._read(item, kind.parts[1]))
             return made
         if kind.kind == "list":
-            count = self._checked(INT, "PySequence_Size", given).code
+            count = self._size("PySequence_Size", given)
             made = self.new_list(kind.parts[0], count)
             with self.counting(lambda: count) as index:
-                self.append(made, self._read_item(given, index, kind.parts[0]), has_room=True)
+                item = self._object("PySequence_GetItem", given, integer(index))
+                self._python(_OBJECT, "Py_DecRef", item)  # A list or a tuple still holds it.
+                self.append(made, self._read(item, kind.parts[0]), has_room=True)
             return made
         if kind.kind != "tuple" and not kind.is_record:
             raise CompileError(f"Python cannot pass a {kind} to compiled code")
-        parts = kind.parts or self.unit.fields(kind).values()
-        fields = [self._read_item(given, str(at), part) for at, part in enumerate(parts)]
+        fields = [
+            self._read(self._object("PyTuple_GetItem", given, integer(position)), part)
+            for position, part in enumerate(kind.parts or self.unit.fields(kind).values())
+        ]
         return unstored(fields) if kind.parts else self.new_object(kind, fields)
-
-    def _read_item(self, sequence: Value, index: str, kind: Type) -> Value:
-        item = self._checked(_OBJECT, "PySequence_GetItem", sequence, integer(index))
-        self._python(_OBJECT, "Py_DecRef", item)  # A list or a tuple still holds it.
-        return self._read(item, kind)
 
     def _write(self, value: Value) -> Value:
         if value.type in (INT, FLOAT):
             name = "PyLong_FromLongLong" if value.type == INT else "PyFloat_FromDouble"
-            return self._checked(_OBJECT, name, value)
+            return self._object(name, value)
         return self.choose(
             self.emit(f"icmp eq {value}, null"),
             lambda: self._owned("@_Py_NoneStruct"),
@@ -136,16 +139,16 @@ class _Entry(Operators):
         if value.type == BYTES:
             data = Value(_OBJECT, self.item_address(value, "0"))
             nbytes = integer(self.emit(f"mul i64 {self.length(value)}, {WORD}"))
-            return self._checked(_OBJECT, "PyBytes_FromStringAndSize", data, nbytes)
+            return self._object("PyBytes_FromStringAndSize", data, nbytes)
         if value.type.kind == "tuple":
-            made = self._checked(_OBJECT, "PyTuple_New", integer(len(value.type.parts)))
+            made = self._object("PyTuple_New", integer(len(value.type.parts)))
             for position, part in enumerate(self.unpack(value)):
                 self._python(INT, "PyTuple_SetItem", made, integer(position), self._write(part))
             return made
         if value.type.kind != "list":
             raise CompileError(f"compiled code cannot return a {value.type} to Python")
         items = self.source(value)
-        made = self._checked(_OBJECT, "PyTuple_New", integer(items.length()))
+        made = self._object("PyTuple_New", integer(items.length()))
         with self.counting(items.length) as index:
             self._python(INT, "PyTuple_SetItem", made, integer(index), self._write(items.at(index)))
         return made

@@ -21,7 +21,7 @@ declare void @free(ptr)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @_setjmp(ptr) returns_twice
-declare void @_longjmp(ptr, i32) noreturn nounwind
+declare void @_longjmp(ptr, i32) noreturn nounwind #0
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare { i64, i1 } @llvm.sadd.with.overflow.i64(i64, i64)
 declare { i64, i1 } @llvm.ssub.with.overflow.i64(i64, i64)
@@ -74,8 +74,11 @@ yes:
   ret void
 }
 
+; Of memory that the program can see, a function with these touches only its arguments'.
+attributes #0 = { memory(argmem: readwrite, inaccessiblemem: readwrite) }
+
 ; The attributes let LLVM drop an allocation that nothing reads.
-define internal noalias ptr @allocate(ptr %arena, i64 %bytes) noinline nounwind
+define internal noalias ptr @allocate(ptr %arena, i64 %bytes) noinline nounwind #0
     allockind("alloc,uninitialized") allocsize(1) "alloc-family"="arena" {
   %start = load ptr, ptr %arena
   %at_end = getelementptr %Arena, ptr %arena, i64 0, i32 1
@@ -128,7 +131,7 @@ done:
   ret void
 }
 
-define internal noalias ptr @new_list(ptr %arena, i64 %capacity) noinline nounwind {
+define internal noalias ptr @new_list(ptr %arena, i64 %capacity) noinline nounwind #0 {
   %is_sane = icmp ult i64 %capacity, 4294967296
   call void @require(ptr %arena, i1 %is_sane)
   %words = add i64 %capacity, 3

@@ -22,7 +22,7 @@ def translate(unit: Unit, wanted: Specialization, name: str) -> str:
         body.run([ast.Return()])
     body.give_up()
     return body.definition(
-        f"internal {wanted.returns.llvm} {name}({', '.join(parameters)}) nounwind"
+        f"internal {wanted.returns.llvm} {name}({', '.join(parameters)}) nounwind optsize"
     )
 
 
