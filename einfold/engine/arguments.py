@@ -5,13 +5,14 @@ from sys import getsizeof
 from time import perf_counter
 from typing import Any
 
-from einfold.engine.template import Template, templates
-from einfold.log import log
+from einfold.engine.template import TEMPLATE_BYTES, Template, templates
+from einfold.log import is_logged, log
 from einfold.options import DEFAULTS, Options
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation, parse, parse_interleaved
 
+_CHARACTER_BYTES = 128  # The most that a template holds for each one of its equation.
 MISSING: Any = object()
 """The first argument of a call that has none."""
 
@@ -51,14 +52,18 @@ def read_template(
 ) -> Template:
     """The template for `einsum`'s arguments. It is kept under `key`, unless that is None."""
     began = perf_counter()
-    parsed, checked = read_equation(equation), DEFAULTS
+    is_text, checked = type(equation) is str, DEFAULTS
+    parsed = parse(equation) if is_text else read_equation(equation)
     if key is not equation:
         checked = read_options_and_strategy({**options, "order": order, "casting": casting})
     requested = None if dtype is None else read_dtype(dtype)
-    if key is None or checked.is_watched:
+    if key is None or (checked is not DEFAULTS and checked.is_watched):
         return template_of(parsed, requested, checked)
     template = Template(parsed, requested, checked)
-    log("parsed", perf_counter() - began, parsed)
+    if is_logged():
+        log("parsed", perf_counter() - began, parsed)
+    if is_text and checked is DEFAULTS:
+        return templates.put(key, template, TEMPLATE_BYTES + _CHARACTER_BYTES * len(equation))
     return templates.put(key, template, template.nbytes + getsizeof(equation))
 
 

@@ -1,18 +1,20 @@
 """Which templates have direct calls: those that the CPU plans and runs without leaving machine
 code, whatever their shapes. `executor.cpu.direct` says which calls those are."""
 
+from collections.abc import Callable
 from functools import cache
-from itertools import chain
-from types import ModuleType
+from types import MethodType
+from typing import Any
 
 from einfold.engine.budget import UNOPTIMIZED_BYTES
 from einfold.errors import PathError
 from einfold.executor.backend import FastPath
 from einfold.executor.backends import get_backend
+from einfold.executor.cpu.direct import ANY_DTYPE, pattern_head, write_pattern
+from einfold.executor.cpu.internals import dtype_code
 from einfold.executor.free_memory import least_budget
 from einfold.lazy import loading
 from einfold.options import DEFAULTS, Options
-from einfold.planner.brackets import Affine
 from einfold.planner.dtypes import DType
 from einfold.planner.order.exact import MOST_ALWAYS_EXACT
 from einfold.planner.order.graph import Tree
@@ -24,15 +26,27 @@ _NUMPYS_STRATEGIES = ("greedy", "optimal")
 
 
 def direct_path(equation: Equation, dtype: DType | None, options: Options) -> FastPath | None:
-    is_direct = options is DEFAULTS or _is_direct(options)
-    tree = _tree(options.optimize, len(equation.terms)) if is_direct else None
-    if tree is None or Affine in map(type, chain(equation.output, *equation.terms)):
+    """A fast path for operands of any shapes and strides."""
+    count = len(equation.terms)
+    is_usual = options is DEFAULTS and dtype is None and count <= MOST_ALWAYS_EXACT
+    head = _usual_head(count) if is_usual else _head(count, dtype, options)
+    pattern = head and write_pattern(head, equation)
+    return MethodType(_run(), pattern) if pattern else None
+
+
+def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] | None:
+    if not _is_direct(options) or (tree := _tree(options.optimize, count)) is None:
         return None
-    plan_cache, most_bytes = _load()
+    most_bytes = least_budget(get_backend("cpu"))
     if options.optimize is False:
         most_bytes = min(most_bytes, UNOPTIMIZED_BYTES)
-    path: FastPath = plan_cache.direct_path(equation, dtype, options.order, most_bytes, tree)
-    return path
+    code = ANY_DTYPE if dtype is None else dtype_code(dtype)
+    return pattern_head(code, options.order, most_bytes, count, tree)
+
+
+@cache
+def _usual_head(count: int) -> tuple[int, ...] | None:
+    return _head(count, None, DEFAULTS)
 
 
 def _is_direct(options: Options) -> bool:
@@ -54,8 +68,8 @@ def _tree(strategy: object, count: int) -> Tree | None:
 
 
 @cache
-def _load() -> tuple[ModuleType, int]:
+def _run() -> Callable[..., Any]:
     with loading():
-        from einfold.executor.cpu import plan_cache
+        from einfold.executor.cpu.plan_cache import plans
 
-    return plan_cache, least_budget(get_backend("cpu"))
+    return plans.run

@@ -22,7 +22,7 @@ from einfold.planner.parse import Equation
 
 # One that declines costs a twentieth of a microsecond, and a look into the cache about three.
 _FAST_PATHS_KEPT = 4
-_TEMPLATE_BYTES = 1500  # Beside those of its equation.
+TEMPLATE_BYTES = 1500  # Beside those of its equation.
 
 templates: "Cache[Hashable, Template]" = Cache(16 * MIB)
 """By whatever stands for the equation and the options in the caller's arguments."""
@@ -49,7 +49,7 @@ class Template:
 
     @property
     def nbytes(self) -> int:
-        return _TEMPLATE_BYTES + self.equation.nbytes
+        return TEMPLATE_BYTES + self.equation.nbytes
 
     def contract(self, arrays: Sequence[Array], out: Any = None) -> Any:
         """The result of plain NumPy or CuPy arrays, in `out` if that is given."""

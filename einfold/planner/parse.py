@@ -1,9 +1,8 @@
 """Parse: text or interleaved label lists become terms and an output. No shapes yet."""
 
 import re
-from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain
+from itertools import chain, compress
 from numbers import Integral
 from sys import getsizeof
 from typing import Any, NamedTuple
@@ -74,6 +73,14 @@ def point_at(equation: Equation, name: Hashable, cause: str) -> str:
 
 def parse(text: str) -> Equation:
     """Read the string form, such as `"ij,jk->ik"`."""
+    given, arrow, wanted = text.partition("->")
+    if not (given.replace(",", "") + wanted).isalnum():
+        return _parse_tokens(text)
+    inputs = tuple(map(tuple, given.split(",")))  # Each character is a label.
+    return Equation(inputs, tuple(wanted) if arrow else _implicit_output(inputs))
+
+
+def _parse_tokens(text: str) -> Equation:
     terms: list[list[Hashable]] = [[]]
     is_explicit, last_window = False, None
     for token in _TOKEN.finditer(text):
@@ -132,9 +139,11 @@ def _read_labels(labels: Any, owner: str) -> Term:
 
 def _implicit_output(terms: tuple[Term, ...]) -> Term:
     """The ellipsis, then the names that appear once, sorted."""
-    counts = Counter(name for term in terms for name in term)
-    ellipsis = (...,) if counts.pop(..., 0) else ()
-    once: list[Any] = [name for name, count in counts.items() if count == 1]
+    is_alone: dict[Hashable, bool] = {}
+    for name in chain(*terms):
+        is_alone[name] = name not in is_alone
+    ellipsis = (...,) if is_alone.pop(..., None) is not None else ()
+    once: list[Any] = list(compress(is_alone, is_alone.values()))
     if not any(all(isinstance(name, kind) for name in once) for kind in (str, int)):
         raise EquationError(
             "labels that are not all strings or all integers have no order: give the output"

@@ -5,12 +5,15 @@ compiled. A call that needs more, such as a conversion, slices or an error messa
 """
 
 from collections.abc import Hashable, Sequence
+from itertools import chain, count
 from typing import NamedTuple
 
 from einfold.executor.cpu.encode import encode
 from einfold.executor.cpu.plans import Layout, WordReader, add_delivery, read_signature
+from einfold.native.words import to_bytes
 from einfold.planner.arithmetic import size_of
 from einfold.planner.bind import MOST_AXES, Labels, Shape, size_labels
+from einfold.planner.brackets import Affine
 from einfold.planner.cpu.lower import lower
 from einfold.planner.cpu.machine import Machine
 from einfold.planner.cpu.problem import CpuOperand, CpuProblem
@@ -25,6 +28,16 @@ ANY_DTYPE = 0
 _ELLIPSIS = -1  # The axes under it are named by negative numbers, counted from the right.
 
 
+class Target(NamedTuple):
+    """What the direct calls of one dtype are planned for."""
+
+    machine: Machine
+    kernels: int
+    """The address of their table."""
+    most_bytes: int
+    """Of an intermediate or the result. A larger one may have to be sliced."""
+
+
 class Pattern(NamedTuple):
     """A template as numbers. Equations that differ only in their labels' names have the same."""
 
@@ -37,33 +50,33 @@ class Pattern(NamedTuple):
     """Empty if the order depends on the sizes."""
 
 
-def write_pattern(
-    equation: Equation, dtype_code: int, order: str, most_workspace_bytes: int, tree: Tree
-) -> list[int]:
-    words = [dtype_code, ORDERS.index(order), most_workspace_bytes, len(equation.terms), len(tree)]
+def pattern_head(
+    dtype_code: int, order: str, most_workspace_bytes: int, operands: int, tree: Tree
+) -> tuple[int, ...]:
+    """The words of a pattern that do not depend on its labels."""
+    return dtype_code, ORDERS.index(order), most_workspace_bytes, operands, len(tree), *chain(*tree)
+
+
+def write_pattern(head: tuple[int, ...], equation: Equation) -> bytes | None:
+    """None if the equation has windows. A name's number is the place where it first appears."""
+    terms = (*equation.terms, equation.output)
     numbers: dict[Hashable, int] = {...: _ELLIPSIS}
-    for term in (*equation.terms, equation.output):
-        words.append(len(term))
-        for name in term:
-            words.append(numbers.setdefault(name, len(numbers)))
-    for pair in tree:
-        words += pair
-    return words
+    words = [*head, *map(len, terms), *map(numbers.setdefault, chain(*terms), count())]
+    return None if Affine in map(type, numbers) else to_bytes(words)
 
 
 def _read_pattern(words: list[int]) -> Pattern:
     reader = WordReader(words)
-    dtype_code, order, most_workspace_bytes, count, steps = reader.take(5)
-    terms = [reader.take(reader.word()) for _ in range(count)]
-    output = reader.take(reader.word())
+    dtype_code, order, most_workspace_bytes, operands, steps = reader.take(5)
     tree = tuple([(reader.word(), reader.word()) for _ in range(steps)])
+    terms = [reader.take(length) for length in reader.take(operands + 1)]
+    output = terms.pop()
     return Pattern(dtype_code, ORDERS[order], most_workspace_bytes, terms, output, tree)
 
 
-def plan_direct(
-    pattern_words: list[int], signature: list[int], machine: Machine, kernels: int, most_bytes: int
-) -> list[int]:
-    """The plan, or no words. No tensor that it makes has more than `most_bytes`."""
+def plan_direct(pattern_words: list[int], signature: list[int], target: Target) -> list[int]:
+    """The plan, or no words."""
+    machine, kernels, most_bytes = target
     pattern, (operands, out) = _read_pattern(pattern_words), read_signature(signature)
     itemsize, code = machine.stored_itemsize, operands[0].dtype_code
     if len(operands) != len(pattern.terms) or pattern.dtype_code not in (ANY_DTYPE, code):

@@ -59,7 +59,9 @@ class _Encoder:
         self._start_by_checksum: dict[int, int] = {}
         self._used: list[int] = []
         first = lowered.stages[0].nests[0].tiling
-        self._is_one_block = len(lowered.steps) == 1 and not (first.kept_loops or first.summed_loops)
+        self._is_one_block = len(lowered.steps) == 1 and not (
+            first.kept_loops or first.summed_loops
+        )
 
     def program(self, kernels: int) -> list[int]:
         lowered, cycles = self._lowered, 0.0

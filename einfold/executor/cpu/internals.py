@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from einfold.errors import DeviceError
-from einfold.native.library import PYTHON
 from einfold.native.words import WORD
 from einfold.planner.dtypes import DType
 
@@ -54,11 +53,11 @@ def dtype_code(dtype: DType) -> int:
     return _word(id(dtype) + DTYPE_CODE)
 
 
-def addresses() -> dict[str, int]:
+def addresses(python: ctypes.PyDLL) -> dict[str, int]:
     """NumPy's functions and the objects that the compiled code names."""
-    PYTHON.PyCapsule_GetPointer.restype = ctypes.POINTER(ctypes.c_void_p)
+    python.PyCapsule_GetPointer.restype = ctypes.POINTER(ctypes.c_void_p)
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-    table = PYTHON.PyCapsule_GetPointer(ctypes.py_object(capsule), None)
+    table = python.PyCapsule_GetPointer(ctypes.py_object(capsule), None)
     functions = {name: table[place] for name, place in _NUMPY_FUNCTIONS.items()}
     return functions | {name: id(each) for name, each in _OBJECTS.items()}
 

@@ -29,7 +29,7 @@ class Runtime(Library):
 
     def __init__(self) -> None:
         internals.require_layouts()
-        addresses = internals.addresses()
+        addresses = internals.addresses(PYTHON)
         for each, address in addresses.items():
             binding.add_symbol(f"einfold_{each}", address)
         super().__init__(ObjectFile("einfold.executor.cpu.runtime.build").wait())

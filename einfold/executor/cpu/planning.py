@@ -1,11 +1,11 @@
 """The three ways into the CPU's planner. Everything that they call is compiled with them."""
 
-from einfold.executor.cpu.direct import plan_direct
+from einfold.executor.cpu.direct import Target, plan_direct
 from einfold.executor.cpu.encode import encode
 from einfold.native.functions import compiled
 from einfold.native.words import from_bytes, to_bytes
 from einfold.planner.cpu.lower import LoweredStep, lower
-from einfold.planner.cpu.machine import KINDS, PACK_METHODS, Machine
+from einfold.planner.cpu.machine import KINDS, PACK_METHODS
 from einfold.planner.cpu.problem import CpuProblem
 
 KernelSummary = tuple[int, tuple[int, int], tuple[int, ...], int, int]
@@ -27,11 +27,8 @@ def program_of(problem: CpuProblem, kernels: int) -> bytes:
 
 
 @compiled
-def direct_plan_of(
-    pattern: bytes, signature: bytes, machine: Machine, kernels: int, most_bytes: int
-) -> bytes:
-    words = plan_direct(from_bytes(pattern), from_bytes(signature), machine, kernels, most_bytes)
-    return to_bytes(words)
+def direct_plan_of(pattern: bytes, signature: bytes, target: Target) -> bytes:
+    return to_bytes(plan_direct(from_bytes(pattern), from_bytes(signature), target))
 
 
 # A network of many operands then need not wait for its search.

@@ -31,7 +31,8 @@ class WordReader:
         return self._words[self._position - 1]
 
     def take(self, count: int) -> tuple[int, ...]:
-        return tuple([self.word() for _ in range(count)])
+        self._position += count
+        return tuple(self._words[self._position - count : self._position])
 
 
 def write_signature(layouts: Sequence[Layout], has_out: bool) -> list[int]:
