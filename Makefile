@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint bench check-install
+.PHONY: serve test test-python lint bench check-install
 
 serve: .venv/installed
 	$(BIN)/einfold serve $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest -q -rfEs -n 2 --dist loadfile $(ARGS)
+
+# The machine code under another interpreter, as in `make test-python PYTHON=python3.14t`.
+test-python:
+	$(PYTHON) -m venv --clear .venv-other
+	.venv-other/bin/pip install -q --no-deps -e .
+	.venv-other/bin/pip install -q numpy ml_dtypes opt_einsum llvmlite numba pytest
+	.venv-other/bin/pytest -q tests/native tests/executor/cpu tests/api/test_einsum.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from einfold.lazy import loading
+
 Progress = bool | Callable[[int, int], object]
 """A callback takes how much is done and the total."""
 
@@ -18,8 +20,9 @@ def reporting(progress: Progress, title: str, total: int) -> Iterator[Report]:
     elif not progress:
         yield lambda done: None
     else:
-        from rich import console
-        from rich import progress as bars
+        with loading():
+            from rich import console
+            from rich import progress as bars
 
         columns = (*bars.Progress.get_default_columns(), bars.TextColumn("{task.fields[count]}"))
         with bars.Progress(*columns, console=console.Console(stderr=True)) as bar:

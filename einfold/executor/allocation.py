@@ -5,6 +5,7 @@ from math import prod
 import numpy as np
 
 from einfold.executor.backend import Array, ArrayForm, Backend
+from einfold.lazy import loading
 from einfold.planner.cpu.machine import BYTES_WORTH_RECYCLING
 
 
@@ -15,7 +16,8 @@ def allocate(backend: Backend, form: ArrayForm) -> Array:
         array = backend.arrays.empty([form.shape[axis] for axis in order], form.dtype)
         return array.transpose([order.index(axis) for axis in range(len(order))])
     if backend.name == "cpu" and prod(form.shape) * form.dtype.itemsize >= BYTES_WORTH_RECYCLING:
-        from einfold.executor.cpu.loader import runtime
+        with loading():
+            from einfold.executor.cpu.loader import runtime
 
         return runtime().recycled(form)
     return np.ndarray(form.shape, form.dtype, strides=form.strides)

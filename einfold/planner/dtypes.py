@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einfold.errors import DTypeError
+from einfold.lazy import loading
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -15,7 +16,8 @@ def read_dtype(spec: Any) -> DType:
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")
     if isinstance(spec, str) and spec == "bfloat16":
-        import ml_dtypes  # noqa: F401  Registers the name. Slow to load, so only on request.
+        with loading():  # It registers the name. It is slow to load, so only on request.
+            import ml_dtypes  # noqa: F401
     try:
         dtype: DType = np.dtype(spec)
     except (TypeError, ValueError, SyntaxError):

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from math import prod
 from operator import index
@@ -42,8 +43,6 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON-ready data, which `optimize=` takes back."""
-        from copy import deepcopy
-
         return deepcopy(self._as_data())
 
     def _as_data(self) -> dict[str, Any]:

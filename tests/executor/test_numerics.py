@@ -43,6 +43,20 @@ def test_a_nan_reaches_its_outputs_and_no_others(backend, equation):
     )
 
 
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+@pytest.mark.parametrize(
+    ("equation", "shape"),
+    [("i->", (2,)), ("i->", (300_000,)), ("ij->j", (70, 90)), ("ij->i", (70, 90))],
+)
+def test_an_infinite_part_of_a_complex_sum_leaves_the_other_part_alone(
+    backend, equation, shape, dtype
+):
+    a = np.full(shape, 1j, dtype)
+    a.flat[0] = complex(np.inf, 1)
+    got, want = einfold.einsum(equation, a, backend=backend), np.einsum(equation, a)
+    assert np.array_equal((got.real, got.imag), (want.real, want.imag))
+
+
 def test_an_empty_sum_is_zero_whatever_the_rest_holds(backend):
     got = einfold.einsum(
         "ij,jk,k->ik", np.ones((2, 0)), np.ones((0, 3)), [np.nan] * 3, backend=backend

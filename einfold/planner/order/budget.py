@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from einfold.lazy import loading
 from einfold.planner.order.goal import SearchReport
 
 _Result = TypeVar("_Result")
@@ -59,7 +60,8 @@ class Budget:
 
     def run(self, jobs: Sequence[Callable[[], _Result]]) -> list[_Result]:
         """Share out the jobs, while this thread keeps time and reports."""
-        from concurrent.futures import ThreadPoolExecutor, wait  # It takes 6 ms.
+        with loading():
+            from concurrent.futures import ThreadPoolExecutor, wait  # It takes 6 ms.
 
         with ThreadPoolExecutor(self._workers, "einfold-order") as pool:
             try:

@@ -4,6 +4,7 @@ import reprlib
 from typing import Any
 
 from einfold.errors import OptionError
+from einfold.lazy import loading
 from einfold.planner.bind import Network
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import read_path, tree_from_path
@@ -11,7 +12,8 @@ from einfold.planner.order.paths import read_path, tree_from_path
 
 def ask_opt_einsum(network: Network, strategy: Any) -> Tree:
     """The tree from one of its optimisers, or from the name of one."""
-    from opt_einsum import get_symbol, paths
+    with loading():
+        from opt_einsum import get_symbol, paths
 
     if isinstance(strategy, str):
         try:

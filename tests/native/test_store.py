@@ -1,0 +1,44 @@
+"""The key under which machine code is kept."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import einfold
+
+PATH = """
+from einfold.native.store import ObjectFile
+print(ObjectFile("einfold.executor.cpu.runtime.build")._path().name)
+print(ObjectFile("einfold.executor.cpu.kernels.build", ("avx2", "int8", "log"))._path().name)
+print(ObjectFile("einfold.native.compiler.build", ("einfold.executor.cpu.planning",))._path().name)
+"""
+
+
+@pytest.fixture(scope="module")
+def copy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    shutil.copytree(Path(einfold.__file__).parent, folder / "einfold")
+    return folder
+
+
+def names(folder):
+    done = subprocess.run([sys.executable, "-c", PATH], cwd=folder, capture_output=True, check=True)
+    return done.stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("source", "changed"),
+    [
+        ("planner/cpu/nest.py", [True, False, True]),
+        ("planner/semiring.py", [True, True, True]),
+        ("server/routes.py", [False, False, False]),
+    ],
+)
+def test_it_changes_with_any_source_that_could_be_compiled_in(copy, source, changed):
+    before = names(copy)
+    with (copy / "einfold" / source).open("a") as file:
+        file.write("ADDED = 1\n")
+    assert [old != new for old, new in zip(before, names(copy), strict=True)] == changed
