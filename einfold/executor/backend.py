@@ -36,9 +36,13 @@ class Runner(Protocol):
     nbytes: int
     """About how much host memory it holds, beside the schedule."""
 
-    def run(self, operands: Sequence[Array], result: Array) -> None:
+    def run(self, operands: Sequence[Array], result: Array, factors: Any = None) -> None:
         """Write every element of the result. Only the arrays' addresses matter: the strides are
-        the schedule's. `result` overlaps no operand."""
+        the schedule's. `result` overlaps no operand.
+
+        If the problem `is_scaled`, `factors` is the NumPy array `[alpha, beta]` in the working
+        dtype, and the result becomes `alpha * product + beta * result`. At a `beta` of 0 nothing
+        is read from it."""
 
     def fast_path(
         self,
@@ -64,6 +68,8 @@ class Backend(Protocol):
     """NumPy or CuPy."""
     capacity: int
     """The device's memory, in bytes."""
+    scales_and_conjugates: bool
+    """Whether it takes problems that have `is_scaled`, or a tensor that `is_conjugated`."""
 
     def storage_dtype(self, dtype: DType) -> DType:
         """The dtype in which it reads and writes the arrays of a `dtype` contraction."""

@@ -72,7 +72,13 @@ class CommandRunner:
         ]
         self.nbytes = sum(_COMMAND_BYTES + (each.nbytes if each else 0) for each in self._loaded)
 
-    def run(self, operands: Sequence[Array], result: Array, report: Report | None = None) -> None:
+    def run(
+        self,
+        operands: Sequence[Array],
+        result: Array,
+        factors: None = None,
+        report: Report | None = None,
+    ) -> None:
         buffers = [*operands, result, allocate(self._backend, self._workspace)]
         places = self._places
 

@@ -28,7 +28,7 @@ class ReferenceRunner:
         self._schedule = schedule
         self._sizes = schedule.problem.sizes
 
-    def run(self, operands: Sequence[Array], result: Array) -> None:
+    def run(self, operands: Sequence[Array], result: Array, factors: None = None) -> None:
         problem = self._schedule.problem
         tensors = {
             tensor.number: (
@@ -144,6 +144,7 @@ class ReferenceBackend:
     device: int | None = None
     arrays: ModuleType = np
     capacity = memory_bytes()
+    scales_and_conjugates = False
 
     def storage_dtype(self, dtype: DType) -> DType:
         return working_dtype(dtype)

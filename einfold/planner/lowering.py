@@ -20,6 +20,8 @@ class Tensor(NamedTuple):
     number: int
     strides: Strides
     dtype: DType
+    is_conjugated: bool = False
+    """Whether its values are the complex conjugates of those in memory."""
 
 
 class Problem(NamedTuple):
@@ -36,6 +38,8 @@ class Problem(NamedTuple):
     """The result's strides, or None to let the lowering choose a dense layout."""
     precision: str
     semiring: Semiring = SUM_PRODUCT
+    is_scaled: bool = False
+    """Whether each run brings factors, as `Runner.run` describes them."""
 
 
 class Step(NamedTuple):

@@ -28,6 +28,7 @@ class CpuBackend:
     device: int | None = None
     arrays: ModuleType = np
     capacity = memory_bytes()
+    scales_and_conjugates = False
 
     def storage_dtype(self, dtype: DType) -> DType:
         # Without AVX2 an x86 has no instruction to convert float16.
@@ -47,7 +48,7 @@ class CpuBackend:
         own = CpuProblem(
             machine_of(*family, cache_bytes(), worker_count()),
             problem.sizes,
-            [CpuOperand(n, strides, dtype.itemsize) for n, strides, dtype in problem.operands],
+            [CpuOperand(t.number, t.strides, t.dtype.itemsize) for t in problem.operands],
             problem.pairings,
             problem.result,
             problem.dtype.itemsize,

@@ -22,7 +22,7 @@ class CpuRunner:
         self.nbytes = 2 * len(self._program)  # A fast path has a copy.
         self._run = runtime().built_in("run", self._program)
 
-    def run(self, operands: Sequence[Array], result: Array) -> None:
+    def run(self, operands: Sequence[Array], result: Array, factors: None = None) -> None:
         self._run(tuple(operands), result)
 
     def fast_path(

@@ -18,6 +18,7 @@ class CudaBackend:
     """Generated kernels and cuBLAS, on one GPU."""
 
     name = "cuda"
+    scales_and_conjugates = False
 
     def __init__(self, device: int) -> None:
         self.arrays = _cupy_with_gpu()

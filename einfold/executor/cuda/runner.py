@@ -47,7 +47,7 @@ class CudaRunner:
         self._general_calls_left = 0
         self._awaited: tuple[list[Source], Compilation] | None = None
 
-    def run(self, operands: Sequence[Array], result: Array) -> None:
+    def run(self, operands: Sequence[Array], result: Array, factors: None = None) -> None:
         arrays = (*operands, result)
         addresses = list(map(address_of, arrays))
         # Slices start at all kinds of offsets, and should not each need kernels of their own.

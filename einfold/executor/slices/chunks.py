@@ -105,7 +105,7 @@ class SlicedRunner:
             if slices.ragged:
                 runner = self._chunks[tuple(map(position.extent, slices.ragged))]
             if slices.reported_terms:
-                cast(CommandRunner, runner).run(arrays, output.target(loop), report)
+                cast(CommandRunner, runner).run(arrays, output.target(loop), report=report)
             else:
                 runner.run(arrays, output.target(loop))
             output.take()
