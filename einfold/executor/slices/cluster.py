@@ -82,7 +82,7 @@ class ClusterRunner:
         labelled = source.buffered | source.copied
         firsts: dict[object, int] = {}
         tensors = {}
-        for (number, strides, _), array in zip(source.problem.operands, operands):
+        for (number, strides, *_), array in zip(source.problem.operands, operands):
             if number not in labelled:
                 moving = {label: strides[label] for label in axes_of(strides)}
                 array = view_by_strides(array, moving, source.problem.sizes)
