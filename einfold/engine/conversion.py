@@ -50,14 +50,23 @@ def is_addressable(form: ArrayForm, dtype: DType) -> bool:
 
 
 def plan_input(
-    network: Network, position: int, form: ArrayForm, aligned: bool, backend: Backend
+    network: Network,
+    position: int,
+    form: ArrayForm,
+    aligned: bool,
+    backend: Backend,
+    may_convert: bool = False,
 ) -> Input:
-    """Decide how a backend gets the operand at `position`."""
+    """Decide how a backend gets the operand at `position`. If it `may_convert`, the kernels read
+    another dtype in place where they can."""
     axes, storage = network.operands[position].axes, backend.storage_dtype(network.dtype)
     in_bytes = label_strides(axes, form.shape, form.strides)
     strides = {label: stride // form.dtype.itemsize for label, stride in in_bytes.items()}
     if aligned and storage == network.dtype and is_addressable(form, storage):
         return Input(Tensor(position, strides, storage), None, network.dtype, 0)
+    is_whole = aligned and is_addressable(form, form.dtype)
+    if may_convert and is_whole and backend.converts(form.dtype, network.dtype):
+        return Input(Tensor(position, strides, form.dtype), None, network.dtype, 0)
 
     count = prod([network.sizes[label] for label in axes_of(in_bytes)])
     span = 1 + sum(stride * (network.sizes[label] - 1) for label, stride in strides.items())

@@ -10,11 +10,11 @@ from einfold.engine.budget import UNOPTIMIZED_BYTES
 from einfold.errors import PathError
 from einfold.executor.backend import FastPath
 from einfold.executor.backends import get_backend
-from einfold.executor.cpu.direct import ANY_DTYPE, pattern_head, write_pattern
-from einfold.executor.cpu.internals import dtype_code
+from einfold.executor.cpu.direct import pattern_head, write_pattern
+from einfold.executor.cpu.numbering import CONVERTED
 from einfold.executor.free_memory import least_budget
 from einfold.lazy import loading
-from einfold.options import DEFAULTS, Options
+from einfold.options import CHOICES, DEFAULTS, Options
 from einfold.planner.dtypes import DType
 from einfold.planner.order.exact import MOST_ALWAYS_EXACT
 from einfold.planner.order.graph import Tree
@@ -40,8 +40,14 @@ def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] 
     most_bytes = least_budget(get_backend("cpu"))
     if options.optimize is False:
         most_bytes = min(most_bytes, UNOPTIMIZED_BYTES)
-    code = ANY_DTYPE if dtype is None else dtype_code(dtype)
-    return pattern_head(code, options.order, most_bytes, count, tree)
+    if dtype is not None and not (dtype.isnative and dtype.name in CONVERTED):
+        return None
+    # `executor.cpu.targets` reads this word.
+    promotion = (0 if dtype is None else 1 + CONVERTED.index(dtype.name)) * len(CHOICES["casting"])
+    promotion += CHOICES["casting"].index(options.casting)
+    return pattern_head(
+        promotion, getattr(options, "conjugate", ()), options.order, most_bytes, count, tree
+    )
 
 
 @cache

@@ -17,7 +17,7 @@ from einfold.executor.devices import Device
 from einfold.log import log
 from einfold.options import Options
 from einfold.planner.bind import bind
-from einfold.planner.dtypes import DType, promote, require_cast, result_dtype
+from einfold.planner.dtypes import DType, dtype_with_out
 from einfold.planner.parse import Equation
 
 # One that declines costs a twentieth of a microsecond, and a look into the cache about three.
@@ -75,11 +75,8 @@ class Template:
         """The network of a call, with its order and its backend."""
         shapes, dtypes = [form.shape for form in call.forms], [form.dtype for form in call.forms]
         dtype = self.dtype
-        if call.out is not None:  # As in NumPy, it takes part in promotion.
-            wanted = call.out.form.dtype
-            if dtype is None:
-                dtype = promote([result_dtype(dtypes or [wanted], None, "unsafe"), wanted])
-            require_cast(wanted, dtype, self.options.casting, "out")
+        if call.out is not None:
+            dtype = dtype_with_out(dtypes, dtype, call.out.form.dtype, self.options.casting)
         network = bind(self.equation, shapes, dtypes, dtype, self.options)
         if not call.commutes:
             network = network._replace(commutes=False)

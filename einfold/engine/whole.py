@@ -26,8 +26,10 @@ class Whole(Body):
         self._out = call.out.form if call.out and writes_out else None
         self._storage = backend.storage_dtype(network.dtype)
         self._constants = [array for _, array in ordered.constants]
+        # Windows would convert an element once for each tap, and a cluster has other backends.
+        may_convert = network.is_plain and ordered.options.executor is None
         self.inputs = [
-            plan_input(network, position, form, is_aligned, backend)
+            plan_input(network, position, form, is_aligned, backend, may_convert)
             for position, form, is_aligned in zip(ordered.variables, call.forms, call.aligned)
         ]
         problem = Problem(

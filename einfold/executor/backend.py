@@ -74,6 +74,9 @@ class Backend(Protocol):
     def storage_dtype(self, dtype: DType) -> DType:
         """The dtype in which it reads and writes the arrays of a `dtype` contraction."""
 
+    def converts(self, given: DType, dtype: DType) -> bool:
+        """Whether a `dtype` contraction can read an aligned operand of another dtype in place."""
+
     def lower(self, problem: Problem) -> Schedule:
         """Plan for this device."""
 

@@ -149,6 +149,9 @@ class ReferenceBackend:
     def storage_dtype(self, dtype: DType) -> DType:
         return working_dtype(dtype)
 
+    def converts(self, given: DType, dtype: DType) -> bool:
+        return False
+
     def lower(self, problem: Problem) -> Schedule:
         return reference.lower(problem)
 

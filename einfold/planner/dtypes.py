@@ -60,6 +60,16 @@ def result_dtype(dtypes: Sequence[DType], requested: DType | None, casting: str)
     return result
 
 
+def dtype_with_out(
+    dtypes: Sequence[DType], requested: DType | None, out: DType, casting: str
+) -> DType:
+    """The dtype to request for a call with `out`, which takes part in promotion, as in NumPy."""
+    if requested is None:
+        requested = promote([result_dtype(dtypes or [out], None, "unsafe"), out])
+    require_cast(out, requested, casting, "out")
+    return requested
+
+
 def promote(dtypes: Sequence[DType]) -> DType:
     """NumPy's common dtype, in native byte order."""
     try:

@@ -7,17 +7,18 @@ import numpy as np
 
 from einfold.errors import ShapeError
 from einfold.executor.backend import Runner
-from einfold.executor.cpu.numbering import Family
+from einfold.executor.cpu.numbering import Family, storage_of
 from einfold.executor.cpu.planning import KernelSummary, summary_of
 from einfold.executor.host import cache_bytes, instruction_set, memory_bytes, worker_count
 from einfold.lazy import loading
 from einfold.planner import reference
 from einfold.planner.cpu.machine import GENERIC, KINDS, PACK_METHODS, machine_of
 from einfold.planner.cpu.problem import CpuOperand, CpuProblem
-from einfold.planner.dtypes import DType, working_dtype
+from einfold.planner.dtypes import DType, is_numpy_only, is_rounded_first, working_dtype
 from einfold.planner.lowering import Problem, Schedule, Step, layout_of
 
 _ADDRESSABLE_ELEMENTS, _COUNTABLE_TERMS = 2**48, 2**62
+_KINDS = "bifc"  # Packing converts from left to right.
 _ROLES = ("left", "right", "result")
 
 
@@ -28,12 +29,23 @@ class CpuBackend:
     device: int | None = None
     arrays: ModuleType = np
     capacity = memory_bytes()
-    scales_and_conjugates = False
+    scales_and_conjugates = True
 
     def storage_dtype(self, dtype: DType) -> DType:
         # Without AVX2 an x86 has no instruction to convert float16.
         return (
             working_dtype(dtype) if dtype == np.float16 and instruction_set() == GENERIC else dtype
+        )
+
+    def converts(self, given: DType, dtype: DType) -> bool:
+        has_kernel = (
+            given.isnative and not is_numpy_only(given) and self.storage_dtype(given) == given
+        )
+        is_rounded = is_rounded_first(given, dtype, working_dtype(dtype))
+        return (
+            has_kernel
+            and not is_rounded
+            and _KINDS.index(_kind(given)) <= _KINDS.index(_kind(dtype))
         )
 
     def lower(self, problem: Problem) -> Schedule:
@@ -42,16 +54,22 @@ class CpuBackend:
             unrunnable = reference.lower(problem)
             steps = tuple(step._replace(kernel="none: too large") for step in unrunnable.steps)
             return unrunnable._replace(steps=steps, code=None)
-        dtypes = {problem.dtype, *(tensor.dtype for tensor in problem.operands)}
-        narrowest = min(dtypes, key=lambda dtype: dtype.itemsize)
-        family = Family(instruction_set(), narrowest, problem.semiring)
+        working = working_dtype(problem.dtype)
+        family = Family(instruction_set(), working, problem.semiring)
+        operands = [
+            CpuOperand(
+                each.number, each.strides, storage_of(each.dtype, working, each.is_conjugated)
+            )
+            for each in problem.operands
+        ]
         own = CpuProblem(
             machine_of(*family, cache_bytes(), worker_count()),
             problem.sizes,
-            [CpuOperand(t.number, t.strides, t.dtype.itemsize) for t in problem.operands],
+            operands,
             problem.pairings,
             problem.result,
-            problem.dtype.itemsize,
+            storage_of(problem.dtype, working),
+            problem.is_scaled,
         )
         summaries, workspace_bytes = summary_of(own)
         pairings, described = {pairing.result: pairing for pairing in problem.pairings}, []
@@ -70,6 +88,10 @@ class CpuBackend:
             from einfold.executor.cpu.runner import CpuRunner
 
         return CpuRunner(*schedule.code)
+
+
+def _kind(dtype: DType) -> str:
+    return "i" if dtype.kind == "u" else working_dtype(dtype).kind
 
 
 def _is_too_large(problem: Problem) -> bool:

@@ -9,13 +9,21 @@ from itertools import chain, count
 from typing import NamedTuple
 
 from einfold.executor.cpu.encode import encode
-from einfold.executor.cpu.plans import Layout, WordReader, add_delivery, read_signature
+from einfold.executor.cpu.plans import (
+    Layout,
+    WordReader,
+    add_delivery,
+    factor_parts,
+    read_signature,
+)
+from einfold.executor.cpu.records import Delivery
 from einfold.native.words import to_bytes
 from einfold.planner.arithmetic import size_of
 from einfold.planner.bind import MOST_AXES, Labels, Shape, size_labels
 from einfold.planner.brackets import Affine
 from einfold.planner.cpu.lower import lower
 from einfold.planner.cpu.machine import Machine
+from einfold.planner.cpu.nest import Storage
 from einfold.planner.cpu.problem import CpuOperand, CpuProblem
 from einfold.planner.lowering import Strides, contiguous_strides, label_strides
 from einfold.planner.order.exact import best_tree
@@ -24,14 +32,16 @@ from einfold.planner.pairing import pair_terms
 from einfold.planner.parse import Equation
 
 ORDERS = ("K", "C", "F")
-ANY_DTYPE = 0
 _ELLIPSIS = -1  # The axes under it are named by negative numbers, counted from the right.
 
 
 class Target(NamedTuple):
-    """What the direct calls of one dtype are planned for."""
+    """What the direct calls on one list of dtypes are planned for."""
 
     machine: Machine
+    dtype_codes: Sequence[int]
+    """Of the operands, and last of the result."""
+    storages: Sequence[Storage]
     kernels: int
     """The address of their table."""
     most_bytes: int
@@ -41,7 +51,7 @@ class Target(NamedTuple):
 class Pattern(NamedTuple):
     """A template as numbers. Equations that differ only in their labels' names have the same."""
 
-    dtype_code: int
+    conjugated: Sequence[int]
     order: str
     most_workspace_bytes: int
     terms: Sequence[Labels]
@@ -51,10 +61,16 @@ class Pattern(NamedTuple):
 
 
 def pattern_head(
-    dtype_code: int, order: str, most_workspace_bytes: int, operands: int, tree: Tree
+    promotion: int,
+    conjugated: Sequence[int],
+    order: str,
+    most_workspace_bytes: int,
+    operands: int,
+    tree: Tree,
 ) -> tuple[int, ...]:
     """The words of a pattern that do not depend on its labels."""
-    return dtype_code, ORDERS.index(order), most_workspace_bytes, operands, len(tree), *chain(*tree)
+    numbers = ORDERS.index(order), most_workspace_bytes, operands, len(conjugated), len(tree)
+    return promotion, *numbers, *conjugated, *chain(*tree)
 
 
 def write_pattern(head: tuple[int, ...], equation: Equation) -> bytes | None:
@@ -67,21 +83,23 @@ def write_pattern(head: tuple[int, ...], equation: Equation) -> bytes | None:
 
 def _read_pattern(words: list[int]) -> Pattern:
     reader = WordReader(words)
-    dtype_code, order, most_workspace_bytes, operands, steps = reader.take(5)
+    _, order, most_workspace_bytes, operands, conjugates, steps = reader.take(6)
+    conjugated = reader.take(conjugates)
     tree = tuple([(reader.word(), reader.word()) for _ in range(steps)])
     terms = [reader.take(length) for length in reader.take(operands + 1)]
     output = terms.pop()
-    return Pattern(dtype_code, ORDERS[order], most_workspace_bytes, terms, output, tree)
+    return Pattern(conjugated, ORDERS[order], most_workspace_bytes, terms, output, tree)
 
 
 def plan_direct(pattern_words: list[int], signature: list[int], target: Target) -> list[int]:
     """The plan, or no words."""
-    machine, kernels, most_bytes = target
-    pattern, (operands, out) = _read_pattern(pattern_words), read_signature(signature)
-    itemsize, code = machine.stored_itemsize, operands[0].dtype_code
-    if len(operands) != len(pattern.terms) or pattern.dtype_code not in (ANY_DTYPE, code):
+    machine, codes, storages, kernels, most_bytes = target
+    pattern, (operands, out, is_scaled) = _read_pattern(pattern_words), read_signature(signature)
+    itemsizes = [storage.itemsize for storage in storages]
+    code, itemsize = codes[-1], itemsizes[-1]
+    if not len(operands) == len(pattern.terms) == len(codes) - 1:
         return []
-    if not all(_is_readable(each, code, itemsize) for each in operands):
+    if not all(_is_readable(a, own, size) for a, own, size in zip(operands, codes, itemsizes)):
         return []
     terms = [_expanded(term, len(each.shape)) for term, each in zip(pattern.terms, operands)]
     if any(len(term) != len(each.shape) for term, each in zip(terms, operands)):
@@ -92,13 +110,15 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
     if len(output) > MOST_AXES or any(n < 0 or n in output[:at] for at, n in enumerate(output)):
         return []
     shape = tuple([sizes[label] for label in output])
-    strides = [_in_elements(own, each, itemsize) for own, each in zip(axes, operands)]
+    strides = [_in_elements(own, each, size) for own, each, size in zip(axes, operands, itemsizes)]
     kept = tuple([label for label in output if sizes[label] > 1])
     if len(operands) == 1 and len(kept) == len(labels[0]):  # There is no arithmetic.
         if out or pattern.order != "K" or len(output) < len(sizes):
             return []
+        if is_scaled or pattern.conjugated or codes[0] != code:
+            return []
         view = _result(code, output, shape, strides[0], itemsize)
-        return add_delivery([], operands, view, itemsize, views=True)
+        return add_delivery([], Delivery(len(shape), True, 0), (operands[0], view), itemsizes)
 
     required: Strides | None = None
     if out:
@@ -113,14 +133,17 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
     pairings = pair_terms(labels, kept, len(sizes), tree)
     if any(size_of(step.kept, sizes) > most_bytes // machine.itemsize for step in pairings):
         return []
-    inputs = [CpuOperand(number, each, itemsize) for number, each in enumerate(strides)]
-    problem = CpuProblem(machine, sizes, inputs, pairings, required, itemsize)
+    inputs = [
+        CpuOperand(n, strides[n], storages[n]._replace(is_conjugated=n in pattern.conjugated))
+        for n in range(len(operands))
+    ]
+    problem = CpuProblem(machine, sizes, inputs, pairings, required, storages[-1], is_scaled)
     lowered = lower(problem)
     if lowered.workspace_bytes > pattern.most_workspace_bytes:
         return []
     result = out or _result(code, output, shape, lowered.steps[-1].result.strides, itemsize)
-    program = encode(problem, lowered, kernels)
-    return add_delivery(program, operands, result, itemsize, views=False)
+    head = Delivery(len(shape), False, factor_parts(machine))
+    return add_delivery(encode(problem, lowered, kernels), head, (*operands, result), itemsizes)
 
 
 def _is_readable(array: Layout, dtype_code: int, itemsize: int) -> bool:

@@ -32,8 +32,7 @@ def _arithmetic(instruction: str) -> Callable[["Word", "Word | int"], "Word"]:
 
 def _comparison(operator: str) -> Callable[["Word", "Word | int"], "Word"]:
     def apply(self: "Word", other: "Word | int") -> "Word":
-        truth = self.f.ir.icmp_signed(operator, self.value, raw(other))
-        return Word(self.f, self.f.ir.zext(truth, I64))
+        return self.f.word(self.f.ir.icmp_signed(operator, self.value, raw(other)))
 
     return apply
 
@@ -147,14 +146,14 @@ class Function:
                 with side:
                     yield outcome
 
-    def select(self, condition: Word, yes: Word | int, no: Word | int) -> Word:
+    def select(self, condition: Word | int, yes: Word | int, no: Word | int) -> Word:
         return Word(self, self.ir.select(self.truth(condition), raw(yes), raw(no)))
 
     def minimum(self, a: Word, b: Word | int) -> Word:
         return self.select(a < b, a, b)
 
-    def low_bits(self, count: Word) -> Word:
-        return Word(self, self.ir.shl(I64(1), count.value)) - 1
+    def maximum(self, a: Word, b: Word | int) -> Word:
+        return self.select(a > b, a, b)
 
     def leave(self, result: Word | int = 0) -> None:
         self.ir.ret(raw(result))
@@ -229,6 +228,9 @@ class Function:
 
     def _block(self) -> Value:
         return self._function.append_basic_block()
+
+    def word(self, truth: Value) -> Word:
+        return Word(self, self.ir.zext(truth, I64))
 
     def truth(self, condition: Word | int) -> Value:
         return self.ir.icmp_signed("!=", raw(condition), I64(0))

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from einfold.executor.cpu.numbering import pack_number, tile_number
 from einfold.executor.cpu.records import (
     BLOCK_BYTES,
+    CONJUGATES_LEFT,
+    CONJUGATES_RIGHT,
     ENTRY_BYTES,
     HEADER_BYTES,
     LOOP_BYTES,
+    ONLY_SUMS,
     PROGRAM_SLOT,
     RESULT_SLOT,
     STORE,
@@ -100,17 +103,19 @@ class _Encoder:
         loops: Table = []
         for axis in (*nest.pieces, *tiling.kept_loops, *tiling.summed_loops):
             left, right, result = [
-                a * b * axis.extent for a, b in zip(axis.strides, tiling.itemsizes)
+                n * axis.extent * each.itemsize for n, each in zip(axis.strides, tiling.storages)
             ]
             edge = BLOCK_BYTES << len(ragged) if axis.size % axis.extent else 0
             loops.extend(Loop(axis.iterations, left, right, result, edge))
             if edge:
                 ragged.append(axis.label)
-        only_sums = any(place.home == "ones" for place in nest.places)
+        flags = ONLY_SUMS * any(place.home == "ones" for place in nest.places)
+        flags |= CONJUGATES_LEFT * tiling.storages[LEFT].is_conjugated
+        flags |= CONJUGATES_RIGHT * tiling.storages[RIGHT].is_conjugated
         blocks: Table = []
         for edges in range(1 << len(ragged)):
             short = [label for at, label in enumerate(ragged) if edges >> at & 1]
-            blocks.extend(self._block(tiling, _shortened(tiling.groups, short), only_sums))
+            blocks.extend(self._block(nest, _shortened(tiling.groups, short), flags))
         pieces, loops_end = self._append(loops)
         kept = pieces + LOOP_BYTES * len(nest.pieces)
         return EncodedNest(
@@ -124,6 +129,7 @@ class _Encoder:
             splits=tiling.splits,
             split_stride=nest.split_stride * self._machine.itemsize,
             first_write=STREAM if tiling.streams else STORE,
+            is_scaled=nest.is_scaled,
             chunk=tiling.chunk,
             packed_left=nest.buffers[LEFT],
             packed_right=nest.buffers[RIGHT],
@@ -143,7 +149,8 @@ class _Encoder:
         slot = RESULT_SLOT if place.home == "result" else WORKSPACE_SLOT
         return Address(extra + slot, place.offset, 0)
 
-    def _block(self, tiling: Tiling, groups: Groups, only_sums: bool) -> BlockCalls:
+    def _block(self, nest: Nest, groups: Groups, flags: int) -> BlockCalls:
+        tiling = nest.tiling
         tables = BlockTables(tiling, groups, self._machine)
         batch, batch_end = self._share(tables.for_tiles(BATCH))
         rows, rows_end = self._share(tables.for_tiles(ROWS))
@@ -160,7 +167,7 @@ class _Encoder:
             self._append(
                 TileCall(
                     kernel,
-                    only_sums,
+                    flags,
                     batch,
                     batch_end,
                     top,
@@ -175,7 +182,8 @@ class _Encoder:
         return BlockCalls(
             pack_left=self._pack(tables, tiling, LEFT),
             pack_right=self._pack(tables, tiling, RIGHT),
-            unpack_result=self._pack(tables, tiling, RESULT),
+            pack_result=self._pack(tables, tiling, RESULT) if nest.is_scaled else 0,
+            unpack_result=self._pack(tables, tiling, RESULT, inward=False),
             calls=calls,
             calls_end=calls_end,
             tiles=tiles * ((batch_end - batch) // ENTRY_BYTES),
@@ -184,7 +192,7 @@ class _Encoder:
             result_footprint=self._footprint(tables, tiling, RESULT),
         )
 
-    def _pack(self, tables: BlockTables, tiling: Tiling, tensor: int) -> int:
+    def _pack(self, tables: BlockTables, tiling: Tiling, tensor: int, inward: bool = True) -> int:
         """Blocks that pack a tensor alike share the call, so the loops know not to repeat it."""
         pack = tiling.packs[tensor]
         if pack is None:
@@ -195,9 +203,8 @@ class _Encoder:
         inner, inner_end = self._share(tables.lines_for_pack(tensor, pack.inner, pack))
         other = first + second - pack.inner
         outer, outer_end = self._share(tables.lines_for_pack(tensor, other, pack))
-        converts = tiling.itemsizes[tensor] != self._machine.itemsize
         call = PackCall(
-            self._use(pack_number(pack.method, tensor != RESULT, converts)),
+            self._use(pack_number(pack.method, inward, tiling.storages[tensor].conversion)),
             vectors,
             vectors_end,
             row_words * WORD,

@@ -30,7 +30,7 @@ _NUMPY_FUNCTIONS = {
     "set_allocator": 304,
 }
 _OBJECTS = {
-    "ndarray_type": np.ndarray,
+    **{f"{kind.__name__}_type": kind for kind in (np.ndarray, int, float, complex)},
     "none": None,
     "memory_error": MemoryError,
     "interrupted_error": InterruptedError,

@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, partial
 from threading import RLock
 from time import perf_counter
 
@@ -12,7 +13,7 @@ from llvmlite import binding
 from einfold.cache import on_release
 from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.cpu import internals
-from einfold.executor.cpu.numbering import KERNEL_COUNT, Family, symbol
+from einfold.executor.cpu.numbering import KERNEL_COUNT, Family, numbers_of, symbol
 from einfold.executor.cpu.records import HEADER_BYTES, Header
 from einfold.lazy import loading
 from einfold.log import log
@@ -61,10 +62,13 @@ class KernelTable:
         self._family = family
         self._addresses = (ctypes.c_int64 * KERNEL_COUNT)()
         self.address = ctypes.addressof(self._addresses)
-        names = family.isa.name, family.dtype.name, family.semiring.name
-        self.code = Deferred(ObjectFile("einfold.executor.cpu.kernels.build", names), self._link)
+        self.code = self._deferred(0)
+        self._conversions = {0}  # Those whose kernels need no loading.
 
-    def load_for(self, program: bytes) -> None:
+    def load_for(self, program: bytes, conversions: Iterable[int]) -> None:
+        for conversion in set(conversions) - self._conversions:
+            self._deferred(conversion).wait()  # These are only a few small kernels.
+            self._conversions.add(conversion)
         if self.code.is_linked or self.code.request():
             return
         header = Header(*from_bytes(program[:HEADER_BYTES]))
@@ -74,18 +78,20 @@ class KernelTable:
                 from einfold.executor.cpu.kernels.build import build_some
 
                 began = perf_counter()
-                self._link(build_some(self._family, missing))
-                log(
-                    "compiled",
-                    perf_counter() - began,
-                    f"{len(missing)} {self._family.dtype} kernels",
-                )
+                self._link(missing, build_some(self._family, missing))
+                subject = f"{len(missing)} {self._family.dtype} kernels"
+                log("compiled", perf_counter() - began, subject)
 
-    def _link(self, code: bytes) -> None:
+    def _deferred(self, conversion: int) -> Deferred:
+        isa, dtype, semiring = self._family
+        names = isa.name, dtype.name, semiring.name, str(conversion)
+        file = ObjectFile("einfold.executor.cpu.kernels.build", names)
+        return Deferred(file, partial(self._link, numbers_of(conversion)))
+
+    def _link(self, numbers: Iterable[int], code: bytes) -> None:
         library = Library(code)
-        for number in range(KERNEL_COUNT):
-            if address := library.address(symbol(number)):
-                self._addresses[number] = address
+        for number in numbers:
+            self._addresses[number] = library.address(symbol(number))
 
 
 @cache

@@ -1,13 +1,20 @@
 """Each kernel's number, by which a program finds its address in a table."""
 
+from functools import cache
 from typing import NamedTuple
 
 from einfold.planner.cpu.machine import KINDS, MOST_COLUMNS, MOST_ROWS, PACK_METHODS, Isa
+from einfold.planner.cpu.nest import Storage
 from einfold.planner.dtypes import DType
 from einfold.planner.semiring import Semiring
 
-_TILES = len(KINDS) * MOST_ROWS * MOST_COLUMNS
-KERNEL_COUNT = _TILES + 4 * len(PACK_METHODS)
+CONVERTED = (
+    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+)
+"""The dtypes that packing can convert. A `Storage`'s conversion counts them from 1."""
+_TILES, _PACKS = len(KINDS) * MOST_ROWS * MOST_COLUMNS, 2 * len(PACK_METHODS)
+KERNEL_COUNT = _TILES + _PACKS * (1 + len(CONVERTED))
 
 
 class Family(NamedTuple):
@@ -15,6 +22,7 @@ class Family(NamedTuple):
 
     isa: Isa
     dtype: DType
+    """Of the arithmetic."""
     semiring: Semiring
 
 
@@ -22,9 +30,20 @@ def tile_number(kind: str, height: int, width: int) -> int:
     return (KINDS.index(kind) * MOST_ROWS + height - 1) * MOST_COLUMNS + width - 1
 
 
-def pack_number(method: str, inward: bool, converts: bool) -> int:
-    """One that `converts` reads or writes half precision."""
-    return _TILES + (2 * converts + inward) * len(PACK_METHODS) + PACK_METHODS.index(method)
+def pack_number(method: str, inward: bool, conversion: int) -> int:
+    return _TILES + conversion * _PACKS + inward * len(PACK_METHODS) + PACK_METHODS.index(method)
+
+
+def numbers_of(conversion: int) -> range:
+    """The packs of one conversion or, for 0, the tiles and the packs that convert nothing."""
+    end = _TILES + (conversion + 1) * _PACKS
+    return range(end - _PACKS if conversion else 0, end)
+
+
+@cache
+def storage_of(stored: DType, working: DType, is_conjugated: bool = False) -> Storage:
+    conversion = 0 if stored == working else 1 + CONVERTED.index(stored.name)
+    return Storage(stored.itemsize, conversion, is_conjugated)
 
 
 def symbol(number: int) -> str:

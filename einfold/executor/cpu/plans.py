@@ -1,7 +1,7 @@
 """What a fast path keeps: a call's signature, and the plan for it.
 
-A signature is words: the number of operands, whether there is an `out`, and for each of those
-arrays its dtype's code, its rank, its shape and its strides. A plan is a program, unless the result
+A signature is words: the number of operands, 1 for an `out` plus 2 for alpha and beta, and for each
+array its dtype's code, its rank, its shape and its strides. A plan is a program, unless the result
 is a view, and then a `Delivery`.
 """
 
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from einfold.executor.cpu.records import Delivery, Span
 from einfold.native.words import WORD, from_bytes
 from einfold.planner.bind import Shape
+from einfold.planner.cpu.machine import Machine
 
 
 class Layout(NamedTuple):
@@ -35,19 +36,25 @@ class WordReader:
         return tuple(self._words[self._position - count : self._position])
 
 
-def write_signature(layouts: Sequence[Layout], has_out: bool) -> list[int]:
-    words = [len(layouts) - has_out, has_out]
-    for code, shape, strides in layouts:
+class Signature(NamedTuple):
+    operands: Sequence[Layout]
+    out: Layout | None
+    is_scaled: bool
+
+
+def write_signature(signature: Signature) -> list[int]:
+    operands, out, is_scaled = signature
+    words = [len(operands), bool(out) + 2 * is_scaled]
+    for code, shape, strides in (*operands, out) if out else operands:
         words.extend((code, len(shape), *shape, *strides))
     return words
 
 
-def read_signature(words: list[int]) -> tuple[list[Layout], Layout | None]:
-    """The operands, and `out`."""
+def read_signature(words: list[int]) -> Signature:
     reader = WordReader(words)
-    count, has_out = reader.word(), reader.word()
+    count, flags = reader.word(), reader.word()
     operands = [_read_layout(reader) for _ in range(count)]
-    return operands, _read_layout(reader) if has_out else None
+    return Signature(operands, _read_layout(reader) if flags & 1 else None, flags > 1)
 
 
 def _read_layout(reader: WordReader) -> Layout:
@@ -56,13 +63,14 @@ def _read_layout(reader: WordReader) -> Layout:
 
 
 def add_delivery(
-    program: list[int], operands: Sequence[Layout], result: Layout, itemsize: int, views: bool
+    program: list[int], head: Delivery, arrays: Sequence[Layout], itemsizes: Sequence[int]
 ) -> list[int]:
+    """The arrays are the call's operands, and last the result."""
     start = len(program)
-    program.extend(Delivery(len(result.shape), is_view=views))
-    program.extend(result.shape)
-    program.extend(result.strides)
-    for _, shape, strides in (*operands, result):
+    program.extend(head)
+    program.extend(arrays[-1].shape)
+    program.extend(arrays[-1].strides)
+    for (_, shape, strides), itemsize in zip(arrays, itemsizes):
         lowest = highest = 0
         for length, stride in zip(shape, strides):
             lowest += min((length - 1) * stride, 0)
@@ -70,6 +78,11 @@ def add_delivery(
         program.extend(Span(lowest, highest + itemsize))
     program.append((len(program) + 1 - start) * WORD)
     return program
+
+
+def factor_parts(machine: Machine) -> int:
+    """A `Delivery`'s field of that name."""
+    return machine.parts if machine.is_inexact else 0
 
 
 def is_view(plan: bytes) -> bool:

@@ -19,8 +19,24 @@ DOT_WAYS = 4
 """Small dot tiles keep this many separate sums, so their table has a multiple of it."""
 
 
-STORE, ADD, STREAM = range(3)
-"""How a tile writes its sums. A streamed store passes the caches by, and never reads the line."""
+STORE, STREAM, ADD, SCALE_AND_ADD = range(4)
+"""How a tile writes its sums. A streamed store passes the caches by, and never reads the line.
+The last multiplies what is there by beta first."""
+ONLY_SUMS, CONJUGATES_LEFT, CONJUGATES_RIGHT = 1, 2, 4
+"""The flags of a `TileCall`. The first says that one factor is the constant 1."""
+
+
+class Factors(NamedTuple):
+    """A call's alpha and beta. Each part is a double, or for integer dtypes a word."""
+
+    has_alpha: Field
+    """Whether it is not 1."""
+    first_write: Field
+    """`STORE` if beta is 0, `ADD` if it is 1, or else `SCALE_AND_ADD`."""
+    alpha: Field
+    alpha_imaginary: Field
+    beta: Field
+    beta_imaginary: Field
 
 
 class Entry(NamedTuple):
@@ -45,8 +61,7 @@ class TileCall(NamedTuple):
 
     kernel: Field
     """Its number in the program's table of kernels."""
-    only_sums: Field
-    """Whether one of the factors is the constant 1."""
+    flags: Field
     batch: Field
     batch_end: Field
     rows: Field
@@ -118,6 +133,8 @@ class BlockCalls(NamedTuple):
 
     pack_left: Field
     pack_right: Field
+    pack_result: Field
+    """It runs only if beta is not 0."""
     unpack_result: Field
     calls: Field
     calls_end: Field
@@ -164,6 +181,7 @@ class EncodedNest(NamedTuple):
     split_stride: Field
     first_write: Field
     """`STORE` or `STREAM`: how the first summed iteration writes. The others `ADD`."""
+    is_scaled: Field
     chunk: Field
     """This many kept iterations go through one summed iteration before any goes on to the next."""
     packed_left: Field
@@ -220,6 +238,8 @@ class Delivery(NamedTuple):
     rank: Field
     is_view: Field
     """Whether the result is the first operand's memory, and there is no program."""
+    factor_parts: Field
+    """2 if alpha and beta may be complex, 1 if they are floats, and 0 for integers."""
 
 
 class Span(NamedTuple):

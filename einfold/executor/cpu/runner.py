@@ -2,12 +2,21 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.cpu.internals import dtype_code
 from einfold.executor.cpu.loader import kernel_table, runtime
 from einfold.executor.cpu.numbering import Family
 from einfold.executor.cpu.planning import program_of
-from einfold.executor.cpu.plans import Layout, add_delivery, write_signature
+from einfold.executor.cpu.plans import (
+    Layout,
+    Signature,
+    add_delivery,
+    factor_parts,
+    write_signature,
+)
+from einfold.executor.cpu.records import ADD, SCALE_AND_ADD, STORE, Delivery
 from einfold.native.words import to_bytes
 from einfold.planner.cpu.problem import CpuProblem
 
@@ -18,12 +27,14 @@ class CpuRunner:
     def __init__(self, problem: CpuProblem, family: Family) -> None:
         kernels = kernel_table(family)
         self._program = program_of(problem, kernels.address)
-        kernels.load_for(self._program)
+        storages = [problem.result_storage, *(operand.storage for operand in problem.operands)]
+        kernels.load_for(self._program, [storage.conversion for storage in storages])
         self.nbytes = 2 * len(self._program)  # A fast path has a copy.
+        self._is_scaled, self._factor_parts = problem.is_scaled, factor_parts(problem.machine)
         self._run = runtime().built_in("run", self._program)
 
-    def run(self, operands: Sequence[Array], result: Array, factors: None = None) -> None:
-        self._run(tuple(operands), result)
+    def run(self, operands: Sequence[Array], result: Array, factors: Array | None = None) -> None:
+        self._run(tuple(operands), result, b"" if factors is None else _record_of(factors))
 
     def fast_path(
         self,
@@ -32,8 +43,20 @@ class CpuRunner:
         result: ArrayForm,
         is_out: bool,
     ) -> FastPath:
-        layouts = [Layout(dtype_code(dtype), *axes) for *axes, dtype in (*operands, result)]
-        signature = to_bytes(write_signature(layouts[: len(operands) + is_out], is_out))
-        delivery = add_delivery([], layouts[:-1], layouts[-1], result.dtype.itemsize, False)
-        closure = signature, self._program + to_bytes(delivery), result.dtype, tuple(constants)
-        return runtime().built_in("run_if_same", runtime().allocator, *closure)
+        forms = (*operands, result)
+        *inputs, made = layouts = [Layout(dtype_code(dtype), *axes) for *axes, dtype in forms]
+        signature = write_signature(Signature(inputs, made if is_out else None, self._is_scaled))
+        head = Delivery(len(result.shape), False, self._factor_parts)
+        delivery = add_delivery([], head, layouts, [form.dtype.itemsize for form in forms])
+        plan = self._program + to_bytes(delivery)
+        closure = runtime().allocator, to_bytes(signature), plan, result.dtype, tuple(constants)
+        return runtime().built_in("run_if_same", *closure)
+
+
+def _record_of(factors: Array) -> bytes:
+    """`Factors`, from an array of alpha and beta."""
+    alpha, beta = factors.tolist()
+    head = to_bytes([alpha != 1, STORE if beta == 0 else ADD if beta == 1 else SCALE_AND_ADD])
+    is_inexact = factors.dtype.kind in "fc"
+    words = factors.astype(np.complex128) if is_inexact else factors.astype(np.int64).repeat(2)
+    return head + bytes(words.data)

@@ -100,7 +100,7 @@ class BlockTables:
     def footprint(self, tensor: int) -> tuple[Table, int]:
         """The offsets of the runs that hold a tensor's block, in rising order, and their length."""
         axes = by_stride([axis for axis in axes_in(self._groups) if axis.strides[tensor]], tensor)
-        span = itemsize = self._tiling.itemsizes[tensor]
+        span = itemsize = self._tiling.storages[tensor].itemsize
         lowest = sum(min(axis.strides[tensor], 0) * (axis.extent - 1) for axis in axes) * itemsize
         apart: list[Axis] = []
         for axis in axes:
@@ -117,7 +117,7 @@ class BlockTables:
         in_run = divide_up(run, lanes)
         table = [0] * (_ENTRY * in_run * (volume(axes) // run))
         for tensor in unbroken:
-            step = lanes * self._tiling.itemsizes[tensor]
+            step = lanes * self._tiling.storages[tensor].itemsize
             for row in range(in_run):
                 table[row * _ENTRY + tensor] = row * step
         for row in range(in_run):
@@ -132,9 +132,9 @@ class BlockTables:
         """Fill a table by moving its first words along each of the axes."""
         for axis in axes:
             left, right, result = axis.strides
-            left *= self._tiling.itemsizes[LEFT]
-            right *= self._tiling.itemsizes[RIGHT]
-            result *= self._tiling.itemsizes[RESULT]
+            left *= self._tiling.storages[LEFT].itemsize
+            right *= self._tiling.storages[RIGHT].itemsize
+            result *= self._tiling.storages[RESULT].itemsize
             for at in range(filled, filled * axis.extent, width):
                 table[at + LEFT] = table[at - filled + LEFT] + left
                 table[at + RIGHT] = table[at - filled + RIGHT] + right
@@ -147,7 +147,7 @@ class BlockTables:
         """Where each position of some axes is in a tensor."""
         offsets, filled = [0] * volume(axes), 1
         for axis in axes:
-            stride = axis.strides[tensor] * self._tiling.itemsizes[tensor]
+            stride = axis.strides[tensor] * self._tiling.storages[tensor].itemsize
             for at in range(filled, filled * axis.extent):
                 offsets[at] = offsets[at - filled] + stride
             filled *= axis.extent
@@ -189,7 +189,7 @@ class BlockTables:
     def _shuffles(self, vectors: list[list[int]], tensor: int) -> list[Table]:
         """Equally many `Shuffle`s for each vector, side by side, from the offsets of its lanes."""
         parts = self._machine.parts
-        number_bytes = self._tiling.itemsizes[tensor] // parts
+        number_bytes = self._tiling.storages[tensor].itemsize // parts
         rows = [
             _shuffles_of(
                 [at // number_bytes + n for at in lanes for n in range(parts)], number_bytes

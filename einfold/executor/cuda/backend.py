@@ -29,6 +29,9 @@ class CudaBackend:
     def storage_dtype(self, dtype: DType) -> DType:
         return dtype  # The kernels widen half precision as they read it.
 
+    def converts(self, given: DType, dtype: DType) -> bool:
+        return False
+
     def lower(self, problem: Problem) -> Schedule:
         return lower(problem, self._device.gpu)
 

@@ -16,6 +16,7 @@ from einfold.planner.cpu.nest import (
     Axis,
     Group,
     Groups,
+    Storage,
     by_stride,
     packed_groups,
     run_length,
@@ -41,8 +42,7 @@ class Product(NamedTuple):
 
     groups: Groups
     machine: Machine
-    itemsizes: tuple[int, int, int]
-    """Of each tensor in memory."""
+    storages: tuple[Storage, Storage, Storage]
     ones: int
     """The input that stands for the constant 1 in a step that only sums, or `NO_TENSOR`."""
     is_free: bool
@@ -60,7 +60,7 @@ class Product(NamedTuple):
         return self._replace(
             groups=(batch, columns, rows, summed),
             ones=NO_TENSOR if self.ones == NO_TENSOR else LEFT + RIGHT - self.ones,
-            itemsizes=(self.itemsizes[RIGHT], self.itemsizes[LEFT], self.itemsizes[RESULT]),
+            storages=(self.storages[RIGHT], self.storages[LEFT], self.storages[RESULT]),
             cold=(self.cold[RIGHT], self.cold[LEFT], self.cold[RESULT]),
             is_swapped=not self.is_swapped,
         )
@@ -77,7 +77,7 @@ class Product(NamedTuple):
 
     def converted(self) -> list[int]:
         """The tensors that must be packed, because they are stored in another dtype."""
-        return [n for n in TENSORS if self.itemsizes[n] != self.machine.itemsize]
+        return [n for n in TENSORS if self.storages[n].conversion]
 
     def has_strides(self, tensor: int) -> bool:
         return tensor != self.ones and not (tensor == RESULT and self.is_free)

@@ -16,6 +16,7 @@ from einfold.planner.cpu.nest import (
     Nest,
     Place,
     Stage,
+    Storage,
     Tiling,
     iterations,
     packed_layout,
@@ -39,7 +40,7 @@ class Placed(NamedTuple):
 
     place: Place
     strides: Strides
-    itemsize: int
+    storage: Storage
     is_cold: bool = False
     is_free: bool = False
     """Whether it is a result whose strides are still to be chosen."""
@@ -73,8 +74,8 @@ class _Lowering:
     def __init__(self, problem: CpuProblem) -> None:
         machine, sizes = problem.machine, problem.sizes
         self._problem, self._machine = problem, machine
-        terms = sum(step.terms(sizes) for step in problem.pairings)
-        self._is_tiny = terms <= _TINY_TERMS and machine.stored_itemsize == machine.itemsize
+        self._is_tiny = sum(step.terms(sizes) for step in problem.pairings) <= _TINY_TERMS
+        self._plain = Storage(machine.itemsize)
         self._shared, self._private = Workspace(CACHE_LINE), Workspace(CACHE_LINE)
         self._clusters = clusters(problem)
         self._summed_at = [len(problem.pairings)] * len(sizes)
@@ -85,11 +86,9 @@ class _Lowering:
         self._outer_elements = size_of(problem.pairings[-1].kept, sizes)
         elements = [prod(sizes[label] for label in each.strides) for each in problem.operands]
         self._outer_elements += sum(elements)
-        for position, (number, strides, itemsize) in enumerate(problem.operands):
+        for position, (number, strides, storage) in enumerate(problem.operands):
             is_cold = self._is_cold(elements[position], self._outer_elements)
-            self._tensors[number] = Placed(
-                Place("operand", 0, position), strides, itemsize, is_cold
-            )
+            self._tensors[number] = Placed(Place("operand", 0, position), strides, storage, is_cold)
         steps = [(step, cluster.cuts) for cluster in self._clusters for step in cluster.pairings]
         for position, (step, cuts) in enumerate(steps):
             for label in step.summed:
@@ -122,7 +121,7 @@ class _Lowering:
         return Placed(
             Place("result"),
             problem.result or _NO_STRIDES,
-            problem.result_itemsize,
+            problem.result_storage,
             self._is_cold(elements, self._outer_elements),
             is_free=problem.result is None,
         )
@@ -184,7 +183,9 @@ class _Lowering:
         machine, sizes, setting, scratch = context
         only_sums = len(inputs) == 1
         left = inputs[0]
-        right = Placed(Place("ones"), _NO_STRIDES, machine.itemsize) if only_sums else inputs[1]
+        right = Placed(Place("ones"), _NO_STRIDES, self._plain) if only_sums else inputs[1]
+        if machine.parts > 1 and (left.storage.conversion or right.storage.conversion):
+            machine = machine._replace(can_shuffle=False)  # It moves real numbers one for one.
         a, b, c = left.strides, right.strides, target.strides
         product = Product(
             groups=[
@@ -196,7 +197,7 @@ class _Lowering:
                 for group in (pairing.batch, pairing.rows, pairing.columns, pairing.summed)
             ],
             machine=machine,
-            itemsizes=(left.itemsize, right.itemsize, target.itemsize),
+            storages=(left.storage, right.storage, target.storage),
             ones=RIGHT if only_sums else NO_TENSOR,
             is_free=target.is_free,
             cold=(left.is_cold, right.is_cold, target.is_cold),
@@ -220,7 +221,9 @@ class _Lowering:
                 Nest(tiling, (first, second, partials.place), self._buffers(tiling), stride, ())
             ]
         else:
-            nest = Nest(tiling, (first, second, target.place), self._buffers(tiling), 0, ())
+            is_scaled = self._problem.is_scaled and target.place.home == "result"
+            places = first, second, target.place
+            nest = Nest(tiling, places, self._buffers(tiling), 0, (), is_scaled)
             return [nest], target if chosen is None else _laid_out(target, chosen)
 
         adding = Pairing((pairing.result,), pairing.result, (), pairing.kept, (), (last,))
@@ -258,9 +261,8 @@ class _Lowering:
         return self._shared if home == "shared" else self._private
 
     def _scratch(self, home: str, elements: int) -> Placed:
-        itemsize = self._machine.itemsize
-        place = Place(home, self._space(home).reserve(elements * itemsize))
-        return Placed(place, _NO_STRIDES, itemsize, is_free=True)
+        place = Place(home, self._space(home).reserve(elements * self._machine.itemsize))
+        return Placed(place, _NO_STRIDES, self._plain, is_free=True)
 
     def _release(self, home: str, tensors: Iterable[int]) -> None:
         for number in tensors:
@@ -304,7 +306,7 @@ def _in_pieces(
         for (n, extent), count in zip(reversed(cuts), reversed(counts))
     ]
     places = [
-        place._replace(offset=place.offset + start * stride * itemsize)
-        for place, stride, itemsize in zip(nest.places, loops[0].strides, nest.tiling.itemsizes)
+        place._replace(offset=place.offset + start * stride * storage.itemsize)
+        for place, stride, storage in zip(nest.places, loops[0].strides, nest.tiling.storages)
     ]
     return nest._replace(places=places, pieces=loops)

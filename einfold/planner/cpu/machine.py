@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einfold.planner.dtypes import DType, working_dtype
+from einfold.planner.dtypes import DType
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 KINDS = ("outer", "lanes", "stream", "dot", "scalar")
@@ -68,8 +68,6 @@ class Machine(NamedTuple):
     lanes: int
     itemsize: int
     """Of the arithmetic."""
-    stored_itemsize: int
-    """Less than `itemsize` if an operand or the result has half precision."""
     parts: int
     """The real numbers in an element."""
     is_inexact: bool
@@ -85,9 +83,8 @@ class Machine(NamedTuple):
 
 
 def machine_of(
-    isa: Isa, dtype: DType, semiring: Semiring, cache_bytes: int, workers: int
+    isa: Isa, working: DType, semiring: Semiring, cache_bytes: int, workers: int
 ) -> Machine:
-    working = working_dtype(dtype)
     lanes, is_inexact = isa.lanes(working), working.kind in "fc"
     ones = np.full(8, semiring.one, working).real.copy()
     return Machine(
@@ -96,7 +93,6 @@ def machine_of(
         registers=isa.registers,
         lanes=lanes,
         itemsize=working.itemsize,
-        stored_itemsize=dtype.itemsize,
         parts=working.itemsize // ones.itemsize,
         is_inexact=is_inexact,
         term_cycles=_TERM_CYCLES[semiring.add],

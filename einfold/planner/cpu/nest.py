@@ -58,6 +58,15 @@ class Pack(NamedTuple):
     """The group that the copy's innermost loop of lines walks."""
 
 
+class Storage(NamedTuple):
+    """How a tensor's elements lie in memory."""
+
+    itemsize: int
+    conversion: int = 0
+    """Which other dtype than the arithmetic's they have, if not 0. Packing converts them."""
+    is_conjugated: bool = False
+
+
 class Place(NamedTuple):
     """Where a tensor is."""
 
@@ -73,8 +82,7 @@ class Tiling(NamedTuple):
 
     kind: str
     groups: Groups
-    itemsizes: tuple[int, int, int]
-    """Of each tensor in memory. Half precision is converted as it is packed."""
+    storages: tuple[Storage, Storage, Storage]
     tile: tuple[int, int]
     packs: Sequence[Pack | None]
     """For left, right and result. None means in place."""
@@ -104,6 +112,8 @@ class Nest(NamedTuple):
     split_stride: int
     pieces: Group
     """The loops of the fused stage that the nest is in."""
+    is_scaled: bool = False
+    """Whether it applies the call's `alpha` and `beta`."""
 
 
 class Stage(NamedTuple):

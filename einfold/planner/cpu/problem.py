@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einfold.planner.cpu.machine import Machine
+from einfold.planner.cpu.nest import Storage
 from einfold.planner.lowering import Strides
 from einfold.planner.pairing import Pairing
 
@@ -11,7 +12,7 @@ from einfold.planner.pairing import Pairing
 class CpuOperand(NamedTuple):
     number: int
     strides: Strides
-    itemsize: int
+    storage: Storage
 
 
 class CpuProblem(NamedTuple):
@@ -22,4 +23,5 @@ class CpuProblem(NamedTuple):
     operands: Sequence[CpuOperand]
     pairings: Sequence[Pairing]
     result: Strides | None
-    result_itemsize: int
+    result_storage: Storage
+    is_scaled: bool

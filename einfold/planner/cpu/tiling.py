@@ -21,6 +21,7 @@ from einfold.planner.cpu.nest import (
     Axis,
     Groups,
     Pack,
+    Storage,
     Tiling,
     axes_in,
     by_stride,
@@ -53,7 +54,7 @@ class Setting(NamedTuple):
     stored_sizes: Sequence[int]
     """Of the result as it is stored, of which a fused step writes only a piece."""
     stored_elements: int
-    scalar_only: bool
+    is_tiny: bool
 
 
 class Tiled(NamedTuple):
@@ -68,20 +69,18 @@ class Tiled(NamedTuple):
 def tile(product: Product, setting: Setting) -> Tiled:
     """Choose a kernel, a block, loops and, if it is free, the result's layout."""
     machine, terms = product.machine, prod(volume(group) for group in product.groups)
-    if setting.scalar_only or (terms <= _SCALAR_TERMS and not product.converted()):
-        choice = scalar_choice(product)
-    else:
-        choice = best_choice(product)
+    is_tiny = (setting.is_tiny or terms <= _SCALAR_TERMS) and not product.converted()
+    choice = scalar_choice(product) if is_tiny else best_choice(product)
     moving = sum(product.elements()) * machine.itemsize / _BYTES_PER_CYCLE
     choice = choice._replace(cycles=choice.cycles + moving, groups=_in_memory_order(choice))
-    if setting.scalar_only or choice.cycles < CYCLES_PER_WORKER / 4:  # It is one block.
+    if is_tiny or choice.cycles < CYCLES_PER_WORKER / 4:  # It is one block.
         return _finish(choice, choice.groups, 1, setting)
 
     block = Block(choice)
     splits = _share(block, product, min(machine.workers, int(choice.cycles / CYCLES_PER_WORKER)))
     if splits > 1 and (not product.is_free or RESULT in product.converted()):
-        left, right, _ = product.itemsizes
-        partials = product._replace(is_free=True, itemsizes=(left, right, machine.itemsize))
+        left, right, _ = product.storages
+        partials = product._replace(is_free=True, storages=(left, right, Storage(machine.itemsize)))
         into_partials = tile(partials, setting)
         if into_partials.tiling.splits > 1:
             return into_partials
@@ -156,7 +155,7 @@ def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting) -> Ti
     tiling = Tiling(
         kind=kind,
         groups=groups,
-        itemsizes=product.itemsizes,
+        storages=product.storages,
         tile=best_tile(kind, machine, counts)[1],
         packs=packs,
         unbroken=choice.unbroken,

@@ -1,13 +1,14 @@
 """From the kernels' emitters to machine code."""
 
 from collections.abc import Collection
+from itertools import product
 
 from llvmlite import ir
 
 from einfold.executor.cpu.emit import assemble, new_module
 from einfold.executor.cpu.kernels.packs import Pack
 from einfold.executor.cpu.kernels.tiles import Tile
-from einfold.executor.cpu.numbering import KERNEL_COUNT, Family, pack_number, tile_number
+from einfold.executor.cpu.numbering import CONVERTED, Family, numbers_of, pack_number, tile_number
 from einfold.planner.cpu.machine import (
     ISAS,
     KINDS,
@@ -17,14 +18,14 @@ from einfold.planner.cpu.machine import (
     machine_of,
     tallest_tile,
 )
-from einfold.planner.dtypes import is_half, read_dtype
+from einfold.planner.dtypes import read_dtype, working_dtype
 from einfold.planner.semiring import SEMIRINGS
 
 
-def build(isa: str, dtype: str, semiring: str) -> bytes:
-    """An object file with a whole family, given by its names."""
+def build(isa: str, dtype: str, semiring: str, conversion: str) -> bytes:
+    """An object file with a family, given by its names, or with the packs of one conversion."""
     family = Family(ISAS[isa], read_dtype(dtype), SEMIRINGS[semiring])
-    return build_some(family, range(KERNEL_COUNT))
+    return build_some(family, numbers_of(int(conversion)))
 
 
 def build_some(family: Family, numbers: Collection[int]) -> bytes:
@@ -41,9 +42,11 @@ def _emit(module: ir.Module, family: Family, numbers: Collection[int]) -> None:
                 exists = tallest_tile(kind, machine, width, height) == height
                 if exists and tile_number(kind, height, width) in numbers:
                     Tile(module, family, kind, height, width)
-    for method in PACK_METHODS:
-        for inward in (True, False):
-            exists = method != "shuffle" or (inward and machine.can_shuffle)
-            for converts in {False, is_half(family.dtype)}:
-                if exists and pack_number(method, inward, converts) in numbers:
-                    Pack(module, family, method, inward, converts)
+    for conversion, name in enumerate((family.dtype.name, *CONVERTED)):
+        for method, inward in product(PACK_METHODS, (True, False)):
+            if pack_number(method, inward, conversion) in numbers:
+                stored = read_dtype(name)
+                shuffles = inward and machine.can_shuffle and (machine.parts == 1 or not conversion)
+                is_written = working_dtype(stored) == family.dtype
+                if (method != "shuffle" or shuffles) and (inward or is_written):
+                    Pack(module, family, stored, method, inward, conversion)

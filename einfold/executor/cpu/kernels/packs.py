@@ -10,28 +10,35 @@ from collections.abc import Iterator
 from llvmlite import ir
 
 from einfold.executor.cpu.emit import Function, Word
-from einfold.executor.cpu.kernels.vectors import HalfVectors, Vectors
+from einfold.executor.cpu.kernels.conversions import ConvertedVectors
+from einfold.executor.cpu.kernels.vectors import Vectors
 from einfold.executor.cpu.numbering import Family, pack_number, symbol
 from einfold.executor.cpu.records import Line, PackCall, Run, Shuffle, bytes_of
 from einfold.native.words import WORD
-from einfold.planner.dtypes import working_dtype
+from einfold.planner.dtypes import DType
 
 
 class Pack:
     """Emits the function for one method, in one direction."""
 
     def __init__(
-        self, module: ir.Module, family: Family, method: str, inward: bool, converts: bool
+        self,
+        module: ir.Module,
+        family: Family,
+        stored: DType,
+        method: str,
+        inward: bool,
+        conversion: int,
     ) -> None:
-        self._f = f = Function(module, symbol(pack_number(method, inward, converts)), 4)
-        self._isa, self._inward, isa = family.isa, inward, family.isa
-        working = working_dtype(family.dtype)
-        dtype = family.dtype if converts else working
-        lanes = isa.lanes(working)
-        self._vectors, self._single = Vectors(f, working, lanes), Vectors(f, working, 1)
-        # The tensor's side, where half precision is converted.
-        outside = HalfVectors if converts else Vectors
-        self._outside, self._single_outside = outside(f, dtype, lanes), outside(f, dtype, 1)
+        self._f = f = Function(module, symbol(pack_number(method, inward, conversion)), 4)
+        self._isa, self._inward = family.isa, inward
+        counts = family.isa.lanes(family.dtype), 1
+        self._vectors, self._single = (Vectors(f, family.dtype, lanes) for lanes in counts)
+        self._outside, self._single_outside = self._vectors, self._single  # The tensor's side.
+        if conversion:
+            self._outside, self._single_outside = (
+                ConvertedVectors(f, stored, family.dtype, lanes) for lanes in counts
+            )
         self._program, call_address, tensor, packed = f.arguments
         self._call = f.read(PackCall, call_address)
         for at_outer in self._rows(self._call.outer, self._call.outer_end, bytes_of(Line)):

@@ -5,7 +5,7 @@ from math import factorial, log
 import numpy as np
 from llvmlite import ir
 
-from einfold.executor.cpu.emit import Function, Value
+from einfold.executor.cpu.emit import Function, Value, Word
 from einfold.executor.cpu.kernels.vectors import Factor, Vectors
 from einfold.planner.dtypes import DType
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
@@ -81,7 +81,7 @@ class LogVectors(ExtremeVectors):
             vector = self.add(vector, self.shuffle(vector, vector, partners))
         return self.shuffle(vector, vector, [0])
 
-    def finish(self, total: Factor) -> Value:
+    def finish(self, total: Factor, flags: Word) -> Value:
         builder, (largest, count) = self._f.ir, total
         # Terms of -inf alone have added next to nothing, and any other term at least 1.
         is_empty = builder.fcmp_ordered("<", count, self._constant(0.5))

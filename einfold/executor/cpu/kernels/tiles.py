@@ -4,29 +4,32 @@ Every address is a base plus offsets from tables, so one compiled tile serves an
 kinds differ only in which group of labels the vectors run along; see `planner.cpu.machine`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import chain
 from operator import or_
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from einfold.executor.cpu.emit import Function, Value, Variable, Word
 from einfold.executor.cpu.kernels.semirings import vectors_of
-from einfold.executor.cpu.kernels.vectors import Factor
+from einfold.executor.cpu.kernels.vectors import Factor, Vectors
 from einfold.executor.cpu.numbering import Family, symbol, tile_number
 from einfold.executor.cpu.records import (
     ADD,
     DOT_WAYS,
+    SCALE_AND_ADD,
     STREAM,
     Entry,
+    Factors,
     Term,
     TileCall,
     bytes_of,
 )
 from einfold.executor.cpu.runtime.fetch import fetch_a_share
 from einfold.planner.cpu.machine import CACHE_LINE
-from einfold.planner.dtypes import working_dtype
+from einfold.planner.semiring import SUM_PRODUCT
 
 _ENTRY = bytes_of(Entry)
 # Even where masks are free, hardware prefetchers follow masked loads badly: they read main memory a
@@ -37,24 +40,38 @@ Totals = list[list[list[Variable]]]
 """The running sums by row, column and part."""
 
 
+class _Cell(NamedTuple):
+    """One vector of a tile's results."""
+
+    row: Word
+    """Its row's address."""
+    offset: Word
+    sum: Variable
+    mask: Value
+
+
 class Tile:
-    """Emits `function(program, call, left, right, result, how, fetcher)` for one shape."""
+    """Emits `function(program, call, left, right, result, how, fetcher, factors)` for one shape.
+    `factors` is 0 unless the result is scaled."""
 
     def __init__(
         self, module: ir.Module, family: Family, kind: str, height: int, width: int
     ) -> None:
-        self._f = f = Function(module, symbol(tile_number(kind, height, width)), 7)
-        isa, dtype, semiring = family.isa, working_dtype(family.dtype), family.semiring
+        self._f = f = Function(module, symbol(tile_number(kind, height, width)), 8)
+        isa, dtype, semiring = family
+        self._can_scale = semiring == SUM_PRODUCT
         self._isa, self._kind = isa, kind
         # The scalar tile rounds each product, as NumPy's loops do.
         self._single = vectors_of(f, dtype, semiring, 1, fused=False)
         self._vectors = (
             self._single if kind == "scalar" else vectors_of(f, dtype, semiring, isa.lanes(dtype))
         )
-        program, call_address, left, right, result, self._how, fetcher = f.arguments
+        program, call_address, left, right, result, self._how, fetcher, self._factors_at = (
+            f.arguments
+        )
         call = TileCall(*(program + field for field in f.read(TileCall, call_address)))
         self._summed = call.summed, call.summed_end
-        self._at_only_sums = f.fields(TileCall, call_address).only_sums
+        self._at_flags = f.fields(TileCall, call_address).flags
 
         for at_batch in f.rows(call.batch, call.batch_end, _ENTRY):
             batch = f.read(Entry, at_batch)
@@ -143,19 +160,16 @@ class Tile:
         # Read again, or the offsets would hold registers all through the sum.
         rows, columns = self._entries(at_rows, len(totals)), self._entries(at_columns, len(masks))
         starts = [base.result + row.result for row in rows]
-        only_sums = f.load(self._at_only_sums)
-
-        def results() -> Iterator[tuple[Word, Value, Value]]:
-            for start, sums in zip(starts, totals):
-                for column, total, mask in zip(columns, sums, masks):
-                    value = vectors.finish(_values(total))
-                    if vectors.parts == 2:
-                        value = vectors.sum_if(only_sums, _values(total), value)
-                    yield (
-                        start + column.result,
-                        vectors.add_lanes(value) if self._kind == "dot" else value,
-                        mask,
-                    )
+        flags = f.load(self._at_flags)
+        cells = []
+        for start, sums in zip(starts, totals):
+            for column, total, mask in zip(columns, sums, masks):
+                value = vectors.finish(_values(total), flags)
+                value = vectors.add_lanes(value) if self._kind == "dot" else value
+                cells.append(_Cell(start, column.result, f.variable(value), mask))
+        if self._can_scale:
+            with f.when(self._factors_at):
+                self._scale(stored, cells)
 
         streams = f.variable(0)
         if stored is vectors and vectors.lanes * vectors.itemsize == CACHE_LINE:
@@ -164,16 +178,25 @@ class Tile:
                 is_full = vectors.is_full(self._mask_bits(base, columns))
                 streams.value = is_full & (offsets % CACHE_LINE).equals(0)
             with f.when(streams.value):
-                for address, value, _ in results():
-                    vectors.stream(address, value)
+                for start, offset, sum_, _ in cells:
+                    vectors.stream(start + offset, sum_.value)
         with f.when(streams.value.equals(0)):
-            for adds in f.either(self._how.equals(ADD)):
-                for address, value, mask in results():
-                    stored.store(
-                        address,
-                        stored.add(value, stored.load(address, mask)) if adds else value,
-                        mask,
-                    )
+            for adds in f.either(self._how >= ADD):
+                for start, offset, sum_, mask in cells:
+                    value = sum_.value
+                    value = stored.add(value, stored.load(start + offset, mask)) if adds else value
+                    stored.store(start + offset, value, mask)
+
+    def _scale(self, stored: Vectors, cells: Sequence["_Cell"]) -> None:
+        """Multiply the sums by alpha, and what the result holds by beta."""
+        f, factors = self._f, self._f.fields(Factors, self._factors_at)
+        with f.when(f.load(factors.has_alpha)):
+            for cell in cells:
+                cell.sum.value = stored.scaled(cell.sum.value, factors.alpha)
+        with f.when(self._how.equals(SCALE_AND_ADD)):
+            for start, offset, _, mask in cells:
+                held = stored.load(start + offset, mask)
+                stored.store(start + offset, stored.scaled(held, factors.beta), mask)
 
     def _mask_bits(self, batch: Entry, columns: Sequence[Entry]) -> list[Word]:
         return [batch.mask if self._kind == "lanes" else column.mask for column in columns]

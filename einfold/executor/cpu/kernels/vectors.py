@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import and_
 
-import numpy as np
 from llvmlite import ir
 
-from einfold.executor.cpu.emit import I1, I32, Function, Value, Word
+from einfold.executor.cpu.emit import I1, I32, I64, Function, Value, Word
+from einfold.executor.cpu.records import CONJUGATES_LEFT, CONJUGATES_RIGHT, ONLY_SUMS
+from einfold.native.words import WORD
 from einfold.planner.dtypes import DType
 
 Factor = tuple[Value, ...]
@@ -68,12 +69,8 @@ class Vectors:
 
     def broadcast(self, address: Word) -> Factor:
         """The element at `address`, in every lane."""
-        parts = []
-        for part in range(self.parts):
-            number = self._f.load_as(self._number, address + part * self._bits // 8)
-            first = self._f.ir.insert_element(self.zero, number, I32(0))
-            parts.append(self.shuffle(first, first, [0] * self._width))
-        return tuple(parts)
+        offsets = range(0, self.itemsize, self._bits // 8)
+        return tuple(self._splat(self._f.load_as(self._number, address + at)) for at in offsets)
 
     def factor(self, vector: Value) -> Factor:
         if self.parts == 1:
@@ -101,24 +98,60 @@ class Vectors:
             return builder.fadd(total, builder.fmul(left, right))
         return self._f.intrinsic(f"llvm.fmuladd.{self._suffix}", self._type, [left, right, total])
 
-    def finish(self, total: Factor) -> Value:
-        """The elements that a running sum stands for."""
+    def finish(self, total: Factor, flags: Word) -> Value:
+        """The elements that a running sum stands for, given a `TileCall`'s flags."""
         if self._kind == "b":
             return self._smaller(total[0], ir.Constant(self._type, [1] * self._width))
         if self.parts == 1:
             return total[0]
-        by_real, by_imaginary = total
-        swapped = self.shuffle(by_imaginary, by_imaginary, (n ^ 1 for n in range(self._width)))
-        signs = ir.Constant(self._type, [-1.0, 1.0] * self.lanes)
-        return self._multiply_add(swapped, signs, by_real)
+        f, (by_real, by_imaginary) = self._f, total
 
-    def sum_if(self, only_sums: Word, total: Factor, otherwise: Value) -> Value:
-        """`finish` for complex numbers whose other factor is 1 in both parts. Multiplying by
-        1 + 0j instead would spread an infinity to the other part, as NaN."""
-        by_real, by_imaginary = total
-        lanes = (n + n % 2 * self._width for n in range(self._width))
-        sums = self.shuffle(by_real, by_imaginary, lanes)
-        return self._f.ir.select(self._f.truth(only_sums), sums, otherwise)
+        def signs(condition: Word, real: float, imaginary: float) -> Value:
+            chosen = ir.Constant(self._type, [real, imaginary] * self.lanes)
+            return f.ir.select(f.truth(condition), chosen, self._ones)
+
+        left, right = flags & CONJUGATES_LEFT, flags & CONJUGATES_RIGHT
+        crossed = f.ir.fmul(signs(left.equals(0), -1.0, 1.0), signs(left, 1.0, -1.0))
+        crossed = f.ir.fmul(crossed, signs(right, -1.0, 1.0))
+        straight = f.ir.fmul(by_real, signs(right, 1.0, -1.0))
+        products = self._multiply_add(self._swapped(by_imaginary), crossed, straight)
+        # A sum's other factor is 1 in both parts. 1 + 0j would spread an infinity, as NaN.
+        sums = self.shuffle(
+            by_real, by_imaginary, (n + n % 2 * self._width for n in range(self._width))
+        )
+        sums = f.ir.fmul(sums, signs(left | right, 1.0, -1.0))
+        return f.ir.select(f.truth(flags & ONLY_SUMS), sums, products)
+
+    def scaled(self, vector: Value, at_factor: Word) -> Value:
+        """A vector times alpha or beta, as `Factors` has them."""
+        builder, parts = self._f.ir, []
+        for part in range(self.parts):
+            kind = ir.DoubleType() if self._is_float else I64
+            number = self._f.load_as(kind, at_factor + part * WORD)
+            narrow = builder.fptrunc if self._is_float else builder.trunc
+            parts.append(self._splat(narrow(number, self._number)))
+        if not self._is_float:
+            return (
+                self._smaller(vector, parts[0])
+                if self._kind == "b"
+                else builder.mul(vector, *parts)
+            )
+        product = builder.fmul(vector, parts[0])
+        if self.parts == 1:
+            return product
+        signed = builder.fmul(parts[1], ir.Constant(self._type, [-1.0, 1.0] * self.lanes))
+        return self._multiply_add(self._swapped(vector), signed, product)
+
+    @property
+    def _ones(self) -> Value:
+        return ir.Constant(self._type, [1.0] * self._width)
+
+    def _swapped(self, vector: Value) -> Value:
+        return self.shuffle(vector, vector, (n ^ 1 for n in range(self._width)))
+
+    def _splat(self, number: Value) -> Value:
+        first = self._f.ir.insert_element(self.zero, number, I32(0))
+        return self.shuffle(first, first, [0] * self._width)
 
     def add(self, a: Value, b: Value) -> Value:
         builder = self._f.ir
@@ -169,41 +202,3 @@ class Vectors:
 
     def _smaller(self, a: Value, b: Value) -> Value:
         return self._f.intrinsic(f"llvm.umin.{self._suffix}", self._type, [a, b])
-
-
-class HalfVectors(Vectors):
-    """float32 vectors that are float16 or bfloat16 in memory."""
-
-    def __init__(self, f: Function, stored: DType, lanes: int) -> None:
-        super().__init__(f, np.dtype(np.float32), lanes)
-        self._is_bfloat = stored != np.float16
-        self._stored = Vectors(f, np.dtype(np.int16), lanes)
-        self._halves, self._words = (ir.VectorType(kind, lanes) for kind in (ir.HalfType(), I32))
-
-    def load(self, address: Word, mask: Value = None) -> Value:
-        builder, bits = self._f.ir, self._stored.load(address, mask)
-        if self._is_bfloat:  # The upper half of a float32.
-            return builder.bitcast(
-                builder.shl(builder.zext(bits, self._words), self._word(16)), self._type
-            )
-        return builder.fpext(builder.bitcast(bits, self._halves), self._type)
-
-    def store(self, address: Word, vector: Value, mask: Value = None) -> None:
-        builder, narrow = self._f.ir, self._stored.zero.type
-        if self._is_bfloat:
-            bits = builder.trunc(builder.lshr(self._rounded(vector), self._word(16)), narrow)
-        else:
-            bits = builder.bitcast(builder.fptrunc(vector, self._halves), narrow)
-        self._stored.store(address, bits, mask)
-
-    def _rounded(self, vector: Value) -> Value:
-        """Bits whose upper half is the nearest bfloat16, ties to even."""
-        builder = self._f.ir
-        bits = builder.bitcast(vector, self._words)
-        is_odd = builder.and_(builder.lshr(bits, self._word(16)), self._word(1))
-        rounded = builder.add(bits, builder.add(is_odd, self._word(0x7FFF)))
-        is_nan = builder.fcmp_unordered("uno", vector, vector)
-        return builder.select(is_nan, self._word(0x7FC00000), rounded)
-
-    def _word(self, value: int) -> Value:
-        return ir.Constant(self._words, [value] * self.lanes)

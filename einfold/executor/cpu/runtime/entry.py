@@ -9,8 +9,9 @@ from llvmlite import ir
 
 from einfold.executor.cpu.emit import Function, Word
 from einfold.executor.cpu.internals import IS_WRITEABLE
-from einfold.executor.cpu.records import PLAN_SLOT_BITS, Delivery, Span, bytes_of
+from einfold.executor.cpu.records import PLAN_SLOT_BITS, STORE, Delivery, Factors, Span, bytes_of
 from einfold.executor.cpu.runtime import objects
+from einfold.executor.cpu.runtime.factors import emit_read_factors
 from einfold.executor.cpu.runtime.objects import (
     bytes_data,
     known_object,
@@ -19,7 +20,7 @@ from einfold.executor.cpu.runtime.objects import (
     read_array,
     tuple_item,
 )
-from einfold.executor.cpu.runtime.signature import emit_signatures
+from einfold.executor.cpu.runtime.signature import emit_signatures, hash_dtypes
 from einfold.native.words import WORD
 from einfold.planner.cpu.machine import BYTES_WORTH_RECYCLING
 
@@ -28,6 +29,7 @@ _EQUAL = 2  # `Py_EQ`
 
 def emit_entries(module: ir.Module) -> None:
     emit_signatures(module)
+    emit_read_factors(module)
     _emit_run_plan(module)
     _emit_run(module)
     _emit_run_if_same(module)
@@ -47,40 +49,53 @@ def _arguments(f: Function, count: int) -> list[Word]:
     return [f.load(f.arguments[1] + position * WORD) for position in range(count)]
 
 
+def _factors(f: Function, position: int) -> Word:
+    """The optional argument `(alpha, beta)`, or 0."""
+    factors = f.variable(0)
+    with f.when(f.arguments[2] > position):
+        given = f.load(f.arguments[1] + position * WORD)
+        factors.value = f.select(objects.is_none(f, given), 0, given)
+    found: Word = factors.value
+    return found
+
+
 def _emit_run(module: ir.Module) -> None:
-    """`run(operands, result)` with the closure `(program,)`. Nothing is checked."""
+    """`run(operands, result, factors)` with the closure `(program,)`. Nothing is checked. The
+    factors are a record as `bytes`."""
     f = Function(module, "run", 3)
-    (program,), (arrays, result) = _items(f, f.arguments[0], 1), _arguments(f, 2)
-    with f.when(f.call("execute", bytes_data(program), arrays, 0, result)):
+    (program,), (arrays, result, factors) = _items(f, f.arguments[0], 1), _arguments(f, 3)
+    with f.when(f.call("execute", bytes_data(program), arrays, 0, result, bytes_data(factors))):
         f.leave(0)
     leave_with_none(f)
 
 
 def _emit_run_if_same(module: ir.Module) -> None:
-    """`run_if_same(operands, out)`, the fast path of one plan."""
+    """`run_if_same(operands, out, factors=None)`, the fast path of one plan."""
     f = Function(module, "run_if_same", 3)
     allocator, signature, plan, dtype, constants = _items(f, f.arguments[0], 5)
-    arrays, out = _arguments(f, 2)
-    _decline_if(f, f.call("has_signature", arrays, out, signature).equals(0))
-    f.leave(f.call("run_plan", plan, arrays, constants, out, dtype, allocator))
+    (arrays, out), factors = _arguments(f, 2), _factors(f, 2)
+    _decline_if(f, f.call("has_signature", arrays, out, factors.differs(0), signature).equals(0))
+    f.leave(f.call("run_plan", plan, arrays, constants, out, factors, dtype, allocator))
 
 
 def _emit_run_any(module: ir.Module) -> None:
-    """`run_any(pattern, operands, out)`, the fast path of a template, for any shapes.
+    """`run_any(pattern, operands, out, factors=None)`, the fast path of a template, for any shapes.
 
-    `entries` is a list of None or `(pattern, signature, plan)`. A call's entry is in the slot of
-    its hash, or in the one beside. If not, `add(slot, pattern, signature, dtype)` makes it.
+    `entries` is a list of None or `(pattern, signature, plan, dtype)`. A call's entry is in the
+    slot of its hash, or the one beside. If not, `add(slot, pattern, signature, key)` makes it. The
+    key is a hash of the dtypes and of the pattern's first word, which says how they promote.
     """
     f = Function(module, "run_any", 3)
     allocator, entries, add = _items(f, f.arguments[0], 3)
-    pattern, arrays, out = _arguments(f, 3)
-    _decline_if(f, objects.length(f, arrays).equals(0))
-    hashed = f.call("hash_signature", arrays, out, f.call("PyObject_Hash", pattern))
+    (pattern, arrays, out), factors = _arguments(f, 3), _factors(f, 3)
+    call = arrays, out, factors.differs(0)
+    hashed = f.call("hash_signature", *call, f.call("PyObject_Hash", pattern))
     _decline_if(f, hashed.equals(0))
-    slot, dtype = hashed >> 64 - PLAN_SLOT_BITS, read_array(f, tuple_item(f, arrays, 0)).dtype
+    slot = hashed >> 64 - PLAN_SLOT_BITS
 
     def run(entry: Word) -> None:
-        result = f.call("run_plan", tuple_item(f, entry, 2), arrays, 0, out, dtype, allocator)
+        *_, plan, dtype = _items(f, entry, 4)
+        result = f.call("run_plan", plan, arrays, 0, out, factors, dtype, allocator)
         f.call("Py_DecRef", entry)
         f.leave(result)
 
@@ -88,35 +103,40 @@ def _emit_run_any(module: ir.Module) -> None:
         entry = f.call("PySequence_GetItem", entries, slot ^ neighbour)
         with f.when(objects.is_none(f, entry).equals(0)):
             own_pattern, signature = _items(f, entry, 2)
-            with (
-                f.when(f.call("has_signature", arrays, out, signature)),
-                f.when(
-                    f.call_int("PyObject_RichCompareBool", pattern, own_pattern, _EQUAL).equals(1)
-                ),
-            ):
-                run(entry)
+            with f.when(f.call("has_signature", *call, signature)):
+                is_same = f.call_int("PyObject_RichCompareBool", pattern, own_pattern, _EQUAL)
+                with f.when(is_same.equals(1)):
+                    run(entry)
         f.call("Py_DecRef", entry)
 
-    made = f.call("PyLong_FromLongLong", slot), f.call("new_signature", arrays, out)
-    arguments, added = f.local(4 * WORD), f.variable(0)
-    with f.when(made[0].differs(0) & made[1].differs(0)):
-        f.write(arguments, (made[0], pattern, made[1], dtype))
+    key = hash_dtypes(f, arrays, out, f.load(bytes_data(pattern)))
+    at, dtypes = (f.call("PyLong_FromLongLong", number) for number in (slot, key))
+    signature, arguments, added = f.call("new_signature", *call), f.local(4 * WORD), f.variable(0)
+    with f.when(at.differs(0) & dtypes.differs(0) & signature.differs(0)):
+        f.write(arguments, (at, pattern, signature, dtypes))
         added.value = f.call("PyObject_Vectorcall", add, arguments, 4, 0)
-    for each in made:
-        f.call("Py_DecRef", each)
+    for made in (at, dtypes, signature):
+        f.call("Py_DecRef", made)
     with f.when(added.value):
         run(added.value)
     f.leave(0)
 
 
 def _emit_run_plan(module: ir.Module) -> None:
-    """`run_plan(plan, operands, constants, out, dtype, allocator)`. An empty plan declines."""
-    f = Function(module, "run_plan", 6)
-    plan, arrays, constants, out, dtype, allocator = f.arguments
+    """`run_plan(plan, operands, constants, out, factors, dtype, allocator)`. An empty plan
+    declines."""
+    f = Function(module, "run_plan", 7)
+    plan, arrays, constants, out, given_factors, dtype, allocator = f.arguments
     _decline_if(f, objects.length(f, plan).equals(0))
     end, count = bytes_data(plan) + objects.length(f, plan), objects.length(f, arrays)
     at_delivery = end - f.load(end - WORD)
-    rank, is_view = f.read(Delivery, at_delivery)
+    rank, is_view, factor_parts = f.read(Delivery, at_delivery)
+    factors = f.local(bytes_of(Factors))
+    with f.when(given_factors):
+        _decline_if(f, f.call("read_factors", given_factors, factor_parts, factors).equals(0))
+        _decline_if(
+            f, objects.is_none(f, out) & f.read(Factors, factors).first_write.differs(STORE)
+        )
     shape = at_delivery + bytes_of(Delivery)
     strides, spans = shape + rank * WORD, shape + rank * 2 * WORD
 
@@ -125,7 +145,7 @@ def _emit_run_plan(module: ir.Module) -> None:
         return Span(read_array(f, array).data + start, read_array(f, array).data + stop)
 
     def fill(result: Word) -> None:
-        with f.when(f.call("execute", bytes_data(plan), arrays, constants, result)):
+        with f.when(f.call("execute", bytes_data(plan), arrays, constants, result, factors)):
             f.call("Py_DecRef", result)
             _fail(f)
 

@@ -23,10 +23,10 @@ _MOST_KEPT_BYTES = 2**30
 
 
 def emit_execute(module: ir.Module) -> None:
-    """`execute(program, arrays, constants, result)`, which returns 1 if an exception is set, and
-    `free_workspace()`. The program's operands are in two tuples, of which the second may be 0."""
-    f = Function(module, "execute", 4)
-    program, arrays, constants, result = f.arguments
+    """`execute(program, arrays, constants, result, factors)`, which returns 1 if an exception is
+    set, and `free_workspace()`. The operands are in two tuples, of which the second may be 0."""
+    f = Function(module, "execute", 5)
+    program, arrays, constants, result, factors = f.arguments
     head, count = f.read(Header, program), objects.length(f, arrays)
     job_bytes = (head.operands + EXTRA_SLOTS + head.task_count) * WORD + bytes_of(Job)
     memory = _take_workspace(f, job_bytes + head.workspace_bytes + 2 * CACHE_LINE)
@@ -35,6 +35,7 @@ def emit_execute(module: ir.Module) -> None:
     slots = job + bytes_of(Job)
     extra = slots + head.operands * WORD
     f.store(f.fields(Job, job).program, program)
+    f.store(f.fields(Job, job).factors, factors)
     f.store(f.fields(Job, job).taken, extra + EXTRA_SLOTS * WORD)
     for position in f.range(0, count):
         f.store(slots + position * WORD, read_array(f, tuple_item(f, arrays, position)).data)

@@ -18,6 +18,8 @@ class Job(NamedTuple):
     """The slots follow it."""
 
     program: Field
+    factors: Field
+    """The address of the call's `Factors`, if its program is scaled."""
     thread_state: Field
     """The caller's, if it has let go of the GIL."""
     taken: Field

@@ -6,10 +6,12 @@ from einfold.executor.cpu.emit import Function, Word
 from einfold.executor.cpu.records import (
     ADD,
     NEST_BYTES,
+    STORE,
     WORKSPACE_SLOT,
     Address,
     BlockCalls,
     EncodedNest,
+    Factors,
     Header,
     Loop,
     Task,
@@ -46,11 +48,15 @@ def emit_run_task(module: ir.Module) -> None:
                 f.load(slots + p.slot * WORD) + p.offset + worker * p.per_worker for p in places
             ]
             origin.append(program + nest.blocks)
+            first_write = f.variable(STORE)
             origin = _advance(f, origin, program + nest.pieces, program + nest.kept, piece)
+            with f.when(nest.is_scaled):
+                first_write.value = f.read(Factors, f.read(Job, job).factors).first_write
+            nest = nest._replace(first_write=f.maximum(first_write.value, nest.first_write))
             blocks.begin(at_nest)
             for is_one_block in f.either(nest.kept.equals(nest.loops_end)):
                 if is_one_block:  # As every small step is. It needs no divisions.
-                    blocks.push(origin, write=nest.first_write, unpacks=1)
+                    blocks.push(origin, nest.first_write, is_first=1, is_last=1)
                 else:
                     _push_iterations(f, program, nest, task, origin, blocks)
     blocks.run_waiting()
@@ -80,9 +86,7 @@ def _push_iterations(
             for index in f.range(kept, kept + count):
                 position = _advance(f, partway, program + nest.kept, program + nest.summed, index)
                 blocks.push(
-                    position,
-                    write=f.select(summed > begin, ADD, nest.first_write),
-                    unpacks=end.equals(summed + 1),
+                    position, nest.first_write, summed.equals(begin), end.equals(summed + 1)
                 )
         iteration.value += count
 
@@ -113,7 +117,7 @@ class _Blocks:
         self._fetcher = f.local(FETCHER_BYTES)
         self._beginning = f.variable(0)  # A nest none of whose blocks has been pushed yet.
         # The block that waits.
-        self._nest, self._write, self._unpacks = (f.variable(0) for _ in range(3))
+        self._nest, self._write, self._reads_result, self._unpacks = map(f.variable, [0] * 4)
         self._position = [f.variable(0) for _ in range(_BLOCK + 1)]
         # What each buffer holds. With zero strides, blocks of two extents can share an address.
         self._held = [(f.variable(0), f.variable(0)) for _ in (LEFT, RIGHT)]
@@ -121,7 +125,10 @@ class _Blocks:
     def begin(self, nest: Word) -> None:
         self._beginning.value = nest
 
-    def push(self, position: Position, write: Word, unpacks: Word | int) -> None:
+    def push(
+        self, position: Position, first_write: Word, is_first: Word | int, is_last: Word | int
+    ) -> None:
+        """`is_first` and `is_last` count among the blocks that add to the same results."""
         f = self._f
         self._pushed.value += 1
         is_due = (self._pushed.value % _BLOCKS_BETWEEN_CHECKS).equals(0)
@@ -138,7 +145,8 @@ class _Blocks:
                 source.value = 0
         for variable, address in zip(self._position, position):
             variable.value = address
-        self._write.value, self._unpacks.value = write, unpacks
+        self._write.value, self._unpacks.value = f.select(is_first, first_write, ADD), is_last
+        self._reads_result.value = (first_write >= ADD) & is_first
 
     def run_waiting(self, following: Position | None = None) -> None:
         f, program = self._f, self._program
@@ -152,21 +160,24 @@ class _Blocks:
         def kernel_of(call: Word) -> Word:
             return f.load(f.read(Header, program).kernels + f.load(call) * WORD)
 
-        def pack(tensor: int) -> None:
-            call = program + packs[tensor]
+        def pack(tensor: int, offset: Word) -> None:
+            call = program + offset
             f.call(kernel_of(call), program, call, position[tensor], buffers[tensor])
 
         for tensor, (source, method) in enumerate(self._held):
             is_new = position[tensor].differs(source.value) | packs[tensor].differs(method.value)
             with f.when(packs[tensor].differs(0) & is_new):
-                pack(tensor)
+                pack(tensor, packs[tensor])
                 source.value, method.value = position[tensor], packs[tensor]
+        with f.when(block.pack_result.differs(0) & self._reads_result.value):
+            pack(RESULT, block.pack_result)
+        factors = f.select(nest.is_scaled, f.read(Job, self._job).factors, 0)
         fetcher = self._start_fetching(following, block.tiles) if following else 0
         tensors = [f.select(*choice) for choice in zip(packs, buffers, position)]
         for call in f.rows(program + block.calls, program + block.calls_end, bytes_of(TileCall)):
-            f.call(kernel_of(call), program, call, *tensors, self._write.value, fetcher)
+            f.call(kernel_of(call), program, call, *tensors, self._write.value, fetcher, factors)
         with f.when(packs[RESULT].differs(0) & self._unpacks.value):
-            pack(RESULT)
+            pack(RESULT, block.unpack_result)
 
     def _start_fetching(self, following: Position, tiles: Word | int) -> Word:
         f, block = self._f, self._f.read(BlockCalls, following[_BLOCK])

@@ -29,9 +29,9 @@ def is_none(f: Function, instance: Word) -> Word:
     return instance.equals(known_object(f, "none"))
 
 
-def is_array(f: Function, instance: Word) -> Word:
-    """A subclass's instance is not."""
-    return f.load(instance + internals.TYPE).equals(known_object(f, "ndarray_type"))
+def has_type(f: Function, instance: Word, name: str) -> Word:
+    """A subclass does not count."""
+    return f.load(instance + internals.TYPE).equals(known_object(f, f"{name}_type"))
 
 
 def read_array(f: Function, array: Word) -> Array:
