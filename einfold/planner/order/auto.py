@@ -56,29 +56,36 @@ _ROUNDS_SHARE = 0.25  # Of a time limit.
 
 def auto_order(network: Network, goal: Goal, workers: int, report: SearchReport | None) -> Order:
     """Search for longer the more the contraction costs."""
-    graph, count = log_graph_of_network(network, goal), len(network.operands)
+    count = len(network.operands)
     if count <= MOST_ALWAYS_EXACT:
-        return _reshaped(network, goal, entries.cheapest_tree(graph))
-
+        return _reshaped(network, goal, entries.cheapest_tree(log_graph_of_network(network, goal)))
     earned = partial(_earned, _SEARCH_PER_RUN, inf if goal.time_limit else _MOST_AUTO_SECONDS)
     budget = Budget(earned, _time_to_search(goal, count), workers, report)
-    random = Random(goal.seed)
-    found = entries.first_round(graph, _VAST_BITS if count > _MOST_EXACT else inf, random)
+    found, is_final = short_search(log_graph_of_network(network, goal), goal)
     if found.widest == inf:
         return _annealed(_fitter(network, goal), Order(found.tree), goal, budget)
-
-    worth = _worth(found, goal, _SEARCH_PER_RUN)
-    is_exact = count <= _MOST_EXACT and exact_seconds(count) <= worth
-    found = entries.cheapest_tree(graph) if is_exact else _improved(graph, found, goal, random)
     order = _reshaped(network, goal, found)
-    if order == Order(found.tree) and (is_exact or power(found.time) < _LEAST_TO_ANNEAL):
+    if is_final and order == Order(found.tree):
         return order
     fitter = _fitter(network, goal)
     if order.sliced and goal.minimize != "size":
-        order = _improved_in_slices(fitter, order, goal, random)
+        order = _improved_in_slices(fitter, order, goal)
     if fitter.running_time(order) < _LEAST_TO_ANNEAL:
         return order
     return min(order, _annealed(fitter, order, goal, budget), key=fitter.rank)
+
+
+def short_search(graph: LogGraph, goal: Goal) -> tuple[Scored, bool]:
+    """What `"auto"` finds for more than `MOST_ALWAYS_EXACT` operands before it slices or turns to
+    numba, and whether that tree is its answer as long as no slices are needed."""
+    count, random = len(graph.terms), Random(goal.seed)
+    found = entries.first_round(graph, _VAST_BITS if count > _MOST_EXACT else inf, random)
+    if found.widest == inf:
+        return found, False
+    if count <= _MOST_EXACT and exact_seconds(count) <= _worth(found, goal, _SEARCH_PER_RUN):
+        return entries.cheapest_tree(graph), True
+    found = _improved(graph, found, goal, random)
+    return found, power(found.time) < _LEAST_TO_ANNEAL
 
 
 def annealed_order(
@@ -124,11 +131,11 @@ def _improved(graph: LogGraph, found: Scored, goal: Goal, random: Random) -> Sco
     return found
 
 
-def _improved_in_slices(fitter: "Fitter", order: Order, goal: Goal, random: Random) -> Order:
+def _improved_in_slices(fitter: "Fitter", order: Order, goal: Goal) -> Order:
     """Search for a tree that suits an order's slices, which may have made it far more costly."""
     graph = log_graph_of(fitter.strict(order).slicing(order.sliced))
     time = log2(fitter.running_time(order))
-    tree = _improved(graph, Scored(order.tree, inf, inf, time), goal, random).tree
+    tree = _improved(graph, Scored(order.tree, inf, inf, time), goal, Random(goal.seed)).tree
     return min(order, fitter.slice(Order(tree, order.sliced)), key=fitter.rank)
 
 

@@ -10,8 +10,7 @@ from einfold.planner.order.log_graph import (
     SLICED,
     VARIABLE,
     LogGraph,
-    Objective,
-    bits_of,
+    default_graph,
     power,
 )
 
@@ -25,10 +24,8 @@ _SECONDS_PER_TENSOR = 60e-9
 
 
 def best_tree(terms: Sequence[Sequence[int]], output: Sequence[int], sizes: Sequence[int]) -> Tree:
-    """The tree of `"auto"` with the default options, for up to `MOST_ALWAYS_EXACT` operands.
-    A term lists an operand's distinct labels of size over 1."""
-    bits = [bits_of(size) for size in sizes]
-    return exact_tree(LogGraph(terms, output, bits, [VARIABLE] * len(terms), Objective()))
+    """The tree of `"auto"` for a `default_graph` of up to `MOST_ALWAYS_EXACT` terms."""
+    return exact_tree(default_graph(terms, output, sizes))
 
 
 def exact_tree(graph: LogGraph) -> Tree:

@@ -67,6 +67,14 @@ def log_graph_of_network(network: Network, goal: Goal) -> LogGraph:
     return empty._replace(terms=terms, kinds=kinds)
 
 
+def default_graph(
+    terms: Sequence[Sequence[int]], output: Sequence[int], sizes: Sequence[int]
+) -> LogGraph:
+    """A graph under the default options. A term lists an operand's distinct labels over size 1."""
+    bits = [bits_of(size) for size in sizes]
+    return LogGraph(terms, output, bits, [VARIABLE] * len(terms), Objective())
+
+
 def bits_of(size: int) -> float:
     return log2(max(size, 1)) + _GRID - _GRID
 
