@@ -51,6 +51,10 @@ class Dask(Library):
     def own(self, array: Any) -> Any:
         return _lazy(array).copy()
 
+    def reshape(self, array: Any, shape: tuple[int, ...], order: str = "K") -> Any:
+        """Dask reshapes an empty array only if it is one block."""
+        return (_lazy(array).rechunk(-1) if 0 in shape else array).reshape(shape)
+
     def gather(self, array: Any, indices: Any, axis: int) -> Any:
         is_along_one_axis = indices.size == indices.shape[axis] > 0
         return da.take(array, indices.ravel(), axis) if is_along_one_axis else None

@@ -38,7 +38,9 @@ def contract(template: Template, operands: tuple[Any, ...], out: Any) -> Any:
         order_for(template, given)
         given, template = with_constants(template, given), unfolded(template)
     if kind is not Kind.TRACED:
-        return _library(kind, given).contract(template, given)
+        library = _library(kind, given)
+        method = library.contract_split if template.equation.groups else library.contract
+        return method(template, given)
     if out is not None or template.options.is_watched:
         raise TraceError("einsum takes none of out, executor and progress with a traced value")
     return _tracing().einsum(template.equation, given, template.dtype, template.options)

@@ -47,6 +47,10 @@ class Dispatching(Library):
     def own(self, array: Any) -> Any:
         return copy(array)
 
+    def reshape(self, array: Any, shape: tuple[int, ...], order: str = "K") -> Any:
+        reshaped = super().reshape(array, shape)
+        return np.copy(reshaped, order="F", subok=True) if order == "F" else reshaped
+
     def stop_gradient(self, array: Any) -> Any:
         raise self._no_rule("stop_gradient")
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from einfold.adapters.arrays import as_arrays
+from einfold.adapters.templates import order_for
 from einfold.engine.arguments import template_of
 from einfold.engine.operands import is_foreign
 from einfold.engine.template import Template
@@ -38,6 +39,19 @@ class Library:
     def contract(self, template: Template, operands: Sequence[Any]) -> Any:
         raise NotImplementedError
 
+    def contract_split(self, template: Template, operands: Sequence[Any]) -> Any:
+        """`contract` for an equation with split axes, which the library splits and merges."""
+        equation, network = template.equation, order_for(template, operands).network
+        split = [
+            self.reshape(x, operand.shape) if groups else x
+            for x, operand, groups in zip(operands, network.operands, equation.groups)
+        ]
+        plain = template_of(equation._replace(groups=()), template.dtype, template.options)
+        result = self.contract(plain, split)
+        if not equation.groups[-1]:
+            return result
+        return self.reshape(result, network.merged_shape, template.options.order)
+
     def apply(self, name: str, function: Function, operands: Sequence[Any]) -> Any:
         """The one result of a function that only einfold can compute. `name` is for errors."""
         raise NotImplementedError
@@ -45,6 +59,10 @@ class Library:
     def own(self, array: Any) -> Any:
         """A program's result as the caller gets it."""
         return self.namespace.asarray(array)
+
+    def reshape(self, array: Any, shape: tuple[int, ...], order: str = "K") -> Any:
+        """The elements keep C's order. `order` is the layout, for a library that has layouts."""
+        return self.namespace.reshape(array, shape)
 
     def cast(self, array: Any, dtype: DType) -> Any:
         return array.astype(dtype)

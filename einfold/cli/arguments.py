@@ -11,6 +11,7 @@ from einfold.cli.inputs import ArrayInFile, arrays_in, file_errors, file_of
 from einfold.errors import ArgumentError, EquationError, OptionError, PathError, ShapeError
 from einfold.options import Options
 from einfold.planner.bind import Shape
+from einfold.planner.groups import merge_shape
 from einfold.planner.parse import parse, spell
 
 _LIKE_SHAPES = re.compile(r"[-+.\d\s,;xX×*()[\]]+")
@@ -51,7 +52,9 @@ def shapes_by_label(equation: str, sizes: Mapping[str, int]) -> list[Shape]:
             raise ShapeError(f"label {label!r} has no size; give it as in {label}=9")
         return sizes[label]
 
-    return [tuple(map(length, term)) for term in parse(equation).terms]
+    parsed = parse(equation)
+    shapes = [tuple(map(length, term)) for term in parsed.terms]
+    return [merge_shape(parsed, shape, at) for at, shape in enumerate(shapes)]
 
 
 def options_from(flags: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:

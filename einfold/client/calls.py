@@ -105,7 +105,8 @@ def _read(
     dtype = options.pop("dtype", None)
     checked = read_options_and_strategy(options)
     request = {name: getattr(checked, name) for name in options}
-    request["equation"] = equation if isinstance(equation, str) else _write_labels(parsed)
+    text = str(parsed) if parsed.groups and isinstance(equation, bytes) else equation
+    request["equation"] = text if isinstance(text, str) else _write_labels(parsed)
     if "optimize" in request:
         request["optimize"] = _write_strategy(checked.optimize)
     if checked.max_size is not None:  # `optimize` can set it too.

@@ -8,9 +8,8 @@ import numpy as np
 from einfold.cache import MIB, Cache
 from einfold.engine.call import Call, form_of, holds_numbers
 from einfold.engine.constants import fold
-from einfold.engine.executable import Executable
 from einfold.engine.ordering import Ordered, order_network
-from einfold.engine.template import Template
+from einfold.engine.template import AnyExecutable, Template
 from einfold.errors import DTypeError, ShapeError
 from einfold.executor.backend import Array
 from einfold.lazy import lazy
@@ -93,7 +92,7 @@ class Compiled(Template):
         return fold(ordered, self.ordered.originals)
 
     @lazy
-    def _first_executable(self) -> Executable:
+    def _first_executable(self) -> AnyExecutable:
         return self._build(self._first)
 
 

@@ -40,7 +40,7 @@ def _folded(ordered: Ordered, constants: Mapping[int, Array]) -> Ordered:
     network, backend = ordered.network, ordered.backend
     known: dict[int, tuple[Tensor, Array]] = {}
     for position, given in constants.items():
-        array = move(given, backend.device)
+        array = move(given, backend.device).reshape(network.operands[position].shape)
         if ordered.rearranges or network.is_empty:
             return ordered._replace(constants=((Tensor(position, {}, array.dtype), array),))
         each = plan_input(network, position, form_of(array), True, backend)

@@ -13,9 +13,10 @@ from einfold.engine.ordering import Ordered
 from einfold.engine.results import Body, Delivery
 from einfold.engine.trivial import EmptySum, Rearrangement
 from einfold.errors import ShapeError
-from einfold.executor.backend import Array, FastPath
+from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.devices import current, is_cupy, move, moved_form
 from einfold.lazy import lazy
+from einfold.planner.bind import Shape
 from einfold.planner.dtypes import require_cast
 from einfold.planner.plan import Plan
 
@@ -56,11 +57,18 @@ class Executable:
     @lazy
     def fast_path(self) -> FastPath | None:
         """`run` with the check of the operands' forms, in far less time, if the body has that."""
+        return self.fast_path_for(self._call.forms, None)
+
+    def fast_path_for(
+        self, forms: Sequence[ArrayForm], result: ArrayForm | None
+    ) -> FastPath | None:
+        """The fast path for operands, and perhaps a result, that lie in memory as its own do, but
+        have other forms."""
         body, call = self._body, self._call
         is_direct = body.device == call.home and body.writes_out == (call.out is not None)
         if not is_direct or self._ordered.network.semiring.takes_no_negatives:
             return None
-        return body.fast_path()
+        return body.fast_path(forms, result)
 
     @property
     def nbytes(self) -> int:
@@ -98,8 +106,11 @@ def _delivery(ordered: Ordered, out: Out | None) -> Delivery:
     return Delivery.IN_PLACE if is_direct else Delivery.IN_PIECES
 
 
-def _require_fit(ordered: Ordered, out: Out) -> None:
-    shape, given = ordered.network.shape, out.form.shape
+def require_out_shape(shape: Shape, given: Shape) -> None:
     if len(given) != len(shape) or any(n not in (1, m) for n, m in zip(shape, given)):
         raise ShapeError(f"out has shape {given}, but the result has shape {shape}")
+
+
+def _require_fit(ordered: Ordered, out: Out) -> None:
+    require_out_shape(ordered.network.shape, out.form.shape)
     require_cast(ordered.network.dtype, out.form.dtype, ordered.options.casting, "the result")

@@ -46,7 +46,8 @@ class Body:
     def load(self) -> None:
         """Get its kernels ready."""
 
-    def fast_path(self) -> FastPath | None:
+    def fast_path(self, forms: Sequence[ArrayForm], result: ArrayForm | None) -> FastPath | None:
+        """As `Executable.fast_path_for`."""
         return None
 
 

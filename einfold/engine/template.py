@@ -11,6 +11,7 @@ from einfold.engine.call import Call, call_of
 from einfold.engine.direct import direct_path
 from einfold.engine.executable import Executable
 from einfold.engine.ordering import Ordered, order_network
+from einfold.engine.split import SplitExecutable, split_direct_path
 from einfold.errors import EinfoldError, OutOfMemoryError
 from einfold.executor.backend import Array, FastPath
 from einfold.executor.devices import Device
@@ -20,13 +21,15 @@ from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, dtype_with_out
 from einfold.planner.parse import Equation
 
+AnyExecutable = Executable | SplitExecutable
+
 # One that declines costs a twentieth of a microsecond, and a look into the cache about three.
 _FAST_PATHS_KEPT = 4
 TEMPLATE_BYTES = 1500  # Beside those of its equation.
 
 templates: "Cache[Hashable, Template]" = Cache(16 * MIB)
 """By whatever stands for the equation and the options in the caller's arguments."""
-_executables: "Cache[tuple[Template, Call], Executable]" = Cache(
+_executables: "Cache[tuple[Template, Call], AnyExecutable]" = Cache(
     64 * MIB, on_evict=lambda key: key[0].forget_fast_paths()
 )
 on_release(templates.clear)
@@ -55,7 +58,8 @@ class Template:
         """The result of plain NumPy or CuPy arrays, in `out` if that is given."""
         arrays = tuple(arrays)
         if self._direct is None and type(arrays[0] if arrays else None) is np.ndarray:
-            direct = direct_path(self.equation, self.dtype, self.options)
+            path_for = split_direct_path if self.equation.groups else direct_path
+            direct = path_for(self.equation, self.dtype, self.options)
             self._direct = self.fast_paths = (direct,) if direct else ()
         for fast_path in self.fast_paths:
             if (result := fast_path(arrays, out)) is not None:
@@ -86,13 +90,14 @@ class Template:
         """They keep their executables alive."""
         self.fast_paths = self._direct or ()
 
-    def _build(self, call: Call) -> Executable:
+    def _build(self, call: Call) -> AnyExecutable:
         began = perf_counter()
-        executable = Executable(self.order(call), call)
+        build = SplitExecutable if self.equation.groups else Executable
+        executable = build(self.order(call), call)
         log("planned", perf_counter() - began, self.equation)
         return executable
 
-    def _keep(self, call: Call, executable: Executable) -> None:
+    def _keep(self, call: Call, executable: AnyExecutable) -> None:
         if self.options.is_watched and self._executables is _executables:
             return  # No global cache should keep a cluster or a callback alive.
         fast_path = executable.fast_path

@@ -65,13 +65,13 @@ class Whole(Body):
     def load(self) -> None:
         self._runner  # noqa: B018
 
-    def fast_path(self) -> FastPath | None:
+    def fast_path(self, forms: Sequence[ArrayForm], result: ArrayForm | None) -> FastPath | None:
         network = self.ordered.network
         converts = self._storage != network.dtype or any(each.select for each in self.inputs)
         if converts or network.writes_diagonal:
             return None
-        result = self._out or self._result_form
-        return self._runner.fast_path(self.forms, self._constants, result, self.writes_out)
+        result = result or self._out or self._result_form
+        return self._runner.fast_path(forms, self._constants, result, self.writes_out)
 
     def _required_strides(self) -> Strides | None:
         network = self.ordered.network

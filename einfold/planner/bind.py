@@ -1,4 +1,4 @@
-"""Bind: an equation meets shapes and dtypes. Every shape error is raised here."""
+"""Bind: an equation meets shapes and dtypes. Every shape error comes from here."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -7,9 +7,10 @@ from einfold.errors import DTypeError, OptionError, ShapeError
 from einfold.options import DEFAULTS, Options
 from einfold.planner.brackets import Affine
 from einfold.planner.dtypes import DType, result_dtype, working_dtype
-from einfold.planner.parse import Equation, Term, spell
+from einfold.planner.groups import ellipsis_rank_of, merge_shape, split_shapes
+from einfold.planner.parse import Equation, Term
 from einfold.planner.semiring import SEMIRINGS, SUM_PRODUCT, Semiring
-from einfold.planner.windows import Window, WindowAxis, clamped, complete_sizes
+from einfold.planner.windows import Window, WindowAxis, clamped, complete_sizes, sizes_by_name
 
 Name = TypeVar("Name", bound=Hashable)
 Shape = tuple[int, ...]
@@ -33,6 +34,7 @@ class Operand(NamedTuple):
     """One operand of a network."""
 
     shape: Shape
+    """A split axis counts as one axis for each of its labels."""
     dtype: DType
     axes: Labels
     """The label of each axis. A repeat is a diagonal."""
@@ -63,8 +65,13 @@ class Network(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        """The shape of the result."""
+        """The shape of the result, with an axis for each label of a group."""
         return tuple(self.sizes[label] for label in self.output)
+
+    @property
+    def merged_shape(self) -> Shape:
+        """The shape that the caller gets, in which a group of the output is one axis."""
+        return merge_shape(self.equation, self.shape)
 
     @property
     def kept(self) -> Labels:
@@ -101,6 +108,8 @@ def bind(
 ) -> Network:
     """Give every label a size, and the result a dtype."""
     require_count(equation, len(shapes))
+    if equation.groups:
+        shapes = split_shapes(equation, shapes, sizes_by_name(equation, options.sizes))
     terms = [_name_axes(term, shapes[at], at) for at, term in enumerate(equation.terms)]
     numbers, sizes, axes, labels = size_labels(terms, shapes)
     operands = list(map(Operand, shapes, dtypes, axes, labels))
@@ -225,14 +234,7 @@ def require_count(equation: Equation, count: int) -> None:
 
 
 def _name_axes(term: Term, shape: Shape, position: int) -> Term:
-    has_ellipsis = ... in term
-    named = len(term) - has_ellipsis
-    if len(shape) < named or (len(shape) > named and not has_ellipsis):
-        raise ShapeError(
-            f"operand {position} has shape {shape}, but its term {spell(term)!r} "
-            f"needs {'at least ' * has_ellipsis}{named} {'axis' if named == 1 else 'axes'}"
-        )
-    return _name_windows(_expand(term, len(shape) - named), shape)
+    return _name_windows(_expand(term, ellipsis_rank_of(term, (), shape, position)), shape)
 
 
 def _name_windows(term: Term, shape: Shape | None) -> Term:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 from einfold.errors import EquationError, OptionError, ShapeError
@@ -61,7 +62,7 @@ def complete_sizes(
             raise ShapeError(f"sizes gives label {key!r} size {size}, but it has {sizes[name]}")
 
     given_names = set(sizes)
-    while inferred := _largest_in_bounds(equation, read, sizes):
+    while inferred := largest_in_bounds(equation, read, sizes):
         sizes |= inferred
     for axis in read:
         if unknown := [name for name in axis.affine.names if name not in sizes]:
@@ -81,6 +82,14 @@ def complete_sizes(
         holds_all = 0 if is_empty else max(_bounds(index, sizes)[1] + 1, 0)
         sizes[WindowAxis(index, None)] = sizes.get(index.sorted(), holds_all)
     return {name: size for name, size in sizes.items() if not isinstance(name, Affine)}
+
+
+def sizes_by_name(equation: Equation, given: Mapping[Any, int]) -> dict[Hashable, int]:
+    """The option `sizes`, with each key as the equation has it. Windows are in sorted form."""
+    names = list(chain(*equation.terms, equation.output))
+    names += [label for name in names if isinstance(name, Affine) for label in name.names]
+    meanings = _meanings(names)
+    return {_meant_by(key, meanings): size for key, size in given.items()}
 
 
 def clamped(indices: Sequence[Affine], boundary: str | Mapping[Any, str]) -> list[bool]:
@@ -115,7 +124,7 @@ def _meant_by(key: Hashable, meanings: Mapping[Hashable, Hashable]) -> Hashable:
     raise OptionError(f"sizes names {key!r}, which is neither a label nor a window of the output")
 
 
-def _largest_in_bounds(
+def largest_in_bounds(
     equation: Equation, read: Sequence[WindowAxis], sizes: Mapping[Hashable, int]
 ) -> dict[Hashable, int]:
     """Sizes for the labels that are the only unknown of a window."""

@@ -8,7 +8,7 @@ import numpy as np
 from einfold.cache import MIB, cached
 from einfold.errors import ShapeError
 from einfold.options import DEFAULTS, ByLabel, Options
-from einfold.planner.bind import bind
+from einfold.planner.bind import Shape, bind
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.form import Form
 from einfold.planner.order.goal import Goal
@@ -36,12 +36,14 @@ def einsum(
     """What `einfold.einsum` does when an operand is traced."""
     operands = list(map(as_tracer, given))
     forms = tuple([x.form for x in operands])
-    step, wanted = _bound(equation, forms, dtype, options)
+    step, wanted, shape = _bound(equation, forms, dtype, options)
     if wanted != forms:
         operands = [reshape(astype(x, n.dtype), n.shape) for x, n in zip(operands, wanted)]
-    if options.boundary != "normalize":
-        return repeat(step, operands)
-    return astype(_normalized(cast(Einsum, step.primitive), operands), step.form.dtype)
+    if options.boundary == "normalize":
+        result = astype(_normalized(cast(Einsum, step.primitive), operands), step.form.dtype)
+    else:
+        result = repeat(step, operands)
+    return reshape(result, shape) if equation.groups else result
 
 
 def _normalized(einsum: Einsum, given: Sequence[Tracer]) -> Tracer:
@@ -57,8 +59,8 @@ def _normalized(einsum: Einsum, given: Sequence[Tracer]) -> Tracer:
 @cached(16 * MIB, lambda _, equation, forms, *__: equation.nbytes + 2 * FORM_BYTES * len(forms))
 def _bound(
     equation: Equation, forms: tuple[Form, ...], dtype: DType | None, options: Options
-) -> tuple[Step, tuple[Form, ...]]:
-    """The step, and the forms in which it takes the operands."""
+) -> tuple[Step, tuple[Form, ...], Shape]:
+    """The step, the forms in which it takes the operands, and the shape that the caller gets."""
     shapes, dtypes = zip(*forms)
     network = bind(equation, shapes, dtypes, dtype, options)
     if not isinstance(options.optimize, str | bool):  # A plan or an optimiser is stored as a path.
@@ -72,7 +74,7 @@ def _bound(
     subscripts = subscripts_of(network)
     primitive = Einsum(subscripts, options.semiring, stored, None)
     wanted = tuple(Form(subscripts.shape_of(term), network.dtype) for term in subscripts.terms)
-    return Step(primitive, (), checked_form(primitive, *wanted)), wanted
+    return Step(primitive, (), checked_form(primitive, *wanted)), wanted, network.merged_shape
 
 
 @provides(np.matmul)

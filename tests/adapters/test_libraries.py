@@ -21,6 +21,9 @@ CONTRACTIONS = [
     ("ij->jii", [(3, 4)], {}),
     ("b[x+k-1],k->bx", [(4, 5), (3,)], {"sizes": {"x": 5}, "boundary": "normalize"}),
     ("ij,jk,k->i", [(4, 5), (5, 3), (3,)], {"semiring": "log"}),
+    ("s(hd),(hd)t->(ht)s", [(4, 15), (15, 2)], {"sizes": {"h": 3}}),
+    ("(ab)c,a->(cb)", [(6, 0), (2,)], {}),
+    ("([x+k]c),kc->(xc)", [(14,), (3, 2)], {"semiring": "max-plus"}),
 ]
 
 
@@ -144,6 +147,7 @@ def test_units_are_kept(units):
     for product in (
         einfold.einsum("ij,j", far, near),
         einfold.einsum("ij,j,", far, b, units.Quantity(1.0, "m")),
+        einfold.einsum("i(jk),(jk)->i()", far, near, sizes={"j": 2}, order="F")[:, 0],
         einfold.tensordot(einfold.transpose(far), near, (0, 0)),
         einfold.compile("ij,j", far, near)(far, near),
         einfold.vmap(lambda row: (row * near).sum())(far),

@@ -40,6 +40,20 @@ def test_any_view_is_an_operand(device):
     torch.testing.assert_close(einfold.einsum("ij,ij,->", a, a, 2), 2 * (a * a).sum())
 
 
+def test_split_axes_have_gradients_and_views(device):
+    q, k = tensors([(2, 6), (3, 6)], device, grad=True)
+    scores = partial(einfold.einsum, "s(hd),t(hd)->(hs)t", sizes={"h": 2})
+    want = torch.einsum("shd,thd->hst", q.view(2, 2, 3), k.view(3, 2, 3)).reshape(4, 3)
+    compiled = einfold.compile("s(hd),t(hd)->(hs)t", q, constants={1: k.detach()}, sizes={"h": 2})
+    for got in (scores(q, k), scores(q.detach(), k.detach()), compiled(q)):
+        torch.testing.assert_close(got, want)
+    assert gradcheck(scores, (q, k)) and gradcheck(compiled, (q,))
+    heads = einfold.einsum("s(hd)->hsd", q, sizes={"h": 2})
+    assert heads._base is einfold.einsum("hsd->s(hd)", heads)._base is q
+    assert torch.equal(heads, q.view(2, 2, 3).transpose(0, 1))
+    assert einfold.einsum("s(hd)->sh", q.detach().int(), sizes={"h": 2}).dtype == torch.int64
+
+
 def test_operands_are_not_copied():
     huge = torch.ones(1).expand(2**20, 2**20)
     assert einfold.einsum("ii->", huge) == 2**20

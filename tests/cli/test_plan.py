@@ -19,6 +19,12 @@ def test_a_plan_is_a_table_or_data(command):
     assert planned(command, "ij,jk->ik", "9x8", "8x7") == want.to_dict()
 
 
+def test_a_split_axis_is_as_long_as_its_labels_make_it(command):
+    want = einfold.plan("i(jk),j->(ik)", (9, 8), (2,)).to_dict()
+    assert planned(command, "i(jk),j->(ik)", "i=9", "j=2", "k=4") == want
+    assert planned(command, "i(jk),j->(ik)", "a.npy", "2")["output"] == want["output"]
+
+
 @pytest.mark.parametrize(
     "typed",
     [

@@ -48,6 +48,8 @@ def test_every_dtype_and_layout_gives_numpys_answer(client, dtype):
         (("[x+k-1],k->x", B[1], A[1]), {"sizes": {"x": 4}, "boundary": {"k": "clamp"}}),
         (("[x+k-1],k->x", B[1], A[1]), {"sizes": {"x": 4}, "boundary": "normalize"}),
         ((A, [0, 1], [1, 7]), {"sizes": {7: 2}}),
+        (("i(jk),l(jm)->(il)(km)", B, B), {"sizes": {"j": 2}, "order": "F"}),
+        ((b"ij,kl->(ik)(jl)", A, B), {}),
         (CHAIN, {"order": "f"}),
         (CHAIN, {"order": "A"}),
         (("ij,jk->ki", B.T, A.T), {"order": "A"}),

@@ -98,6 +98,11 @@ def test_shapes_may_be_typed_in_several_ways_and_every_example_has_a_plan(server
         expect(page.locator("#left dd").first).to_have_text(str(rows * 15))
 
 
+def test_a_split_axis_is_as_long_as_its_labels_make_it(server, visit):
+    page = visit(server, equation="s([head]d),t([head]d)->(st)", shapes="s=2 t=3 head=5 d=7")
+    expect(page.locator("#left dd").first).to_have_text("210")
+
+
 def test_mistakes_are_shown_as_text(server, visit):
     page = visit(server, equation="<img src=x onerror=alert(1)>", shapes="2")
     expect(page.locator("#left [role=alert]")).to_contain_text("<img src=x")

@@ -20,7 +20,7 @@ from einfold.engine.operands import as_plain
 from einfold.engine.template import Template
 from einfold.errors import ArgumentError
 from einfold.executor.views import diagonals_and_order
-from einfold.options import DEFAULTS, ByLabel
+from einfold.options import DEFAULTS, ByLabel, Options
 from einfold.planner.bind import Shape, bind, require_count
 from einfold.planner.dtypes import DType
 from einfold.planner.parse import Equation
@@ -44,9 +44,9 @@ def contract(template: Template, operands: Sequence[Any], out: Any) -> Any:
         return _call(template, operands)
     equation = template.equation
     require_count(equation, len(operands))
-    if len(operands) == 1 and template.dtype is None and template.options == DEFAULTS:
-        (tensor,) = operands
-        if view_of := _viewer(equation, tuple(tensor.shape), numpy_dtype(tensor.dtype)):
+    if len(operands) == 1 and template.dtype is None and _has_only_sizes(template.options):
+        (tensor,), options = operands, template.options
+        if view_of := _viewer(equation, tuple(tensor.shape), numpy_dtype(tensor.dtype), options):
             return view_of(tensor)
     if widens(template, operands):
         template = template_of(equation, _WIDE, template.options._replace(casting="safe"))
@@ -120,9 +120,14 @@ def widens(template: Template, operands: Sequence[Any]) -> bool:
     if getattr(operands[0].dtype, "is_floating_point", False) or template.dtype is not None:
         return False
     dtypes = [x.dtype if isinstance(x.dtype, np.dtype) else numpy_dtype(x.dtype) for x in operands]
-    if template.options.sizes or not all(np.can_cast(dtype, _WIDE) for dtype in dtypes):
+    if not all(np.can_cast(dtype, _WIDE) for dtype in dtypes):
         return False
-    return _sums_one_operand(template.equation, tuple([tuple(x.shape) for x in operands]))
+    shapes = tuple([tuple(x.shape) for x in operands])
+    return _sums_one_operand(template.equation, shapes, template.options.sizes)
+
+
+def _has_only_sizes(options: Options) -> bool:
+    return options is DEFAULTS or options == Options(sizes=options.sizes)
 
 
 def _entry_bytes(_: Any, equation: Equation, *__: Any) -> int:
@@ -130,8 +135,8 @@ def _entry_bytes(_: Any, equation: Equation, *__: Any) -> int:
 
 
 @cached(_CACHE_BYTES, _entry_bytes)
-def _sums_one_operand(equation: Equation, shapes: tuple[Shape, ...]) -> bool:
-    network = bind(equation, shapes, [_WIDE] * len(shapes))
+def _sums_one_operand(equation: Equation, shapes: tuple[Shape, ...], sizes: Any) -> bool:
+    network = bind(equation, shapes, [_WIDE] * len(shapes), None, Options(sizes=sizes))
     if not network.is_plain:
         return False
     if len(shapes) == 1:  # Only here does PyTorch count a sum over a label of size 1.
@@ -141,9 +146,11 @@ def _sums_one_operand(equation: Equation, shapes: tuple[Shape, ...]) -> bool:
 
 
 @cached(_CACHE_BYTES, _entry_bytes)
-def _viewer(equation: Equation, shape: Shape, dtype: DType) -> Callable[[Any], Any] | None:
+def _viewer(
+    equation: Equation, shape: Shape, dtype: DType, options: Options
+) -> Callable[[Any], Any] | None:
     """The function that gives PyTorch's own view, or None if the equation computes anything."""
-    network = bind(equation, [shape], [dtype])
+    network = bind(equation, [shape], [dtype], None, options)
     axes = network.operands[0].axes
     if not network.is_plain or sorted(set(axes)) != sorted(network.output):
         return None
@@ -154,7 +161,8 @@ def _viewer(equation: Equation, shape: Shape, dtype: DType) -> Callable[[Any], A
             tensor = tensor.diagonal(0, first, second)
         return tensor.permute(order)
 
-    return view_of
+    split, merged = network.operands[0].shape, network.merged_shape
+    return (lambda x: view_of(x.view(split)).reshape(merged)) if equation.groups else view_of
 
 
 def _into(out: Any, template: Template, operands: Sequence[Any]) -> Any:

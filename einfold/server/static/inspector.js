@@ -1,7 +1,7 @@
 // The form, the address that shares it, and the requests for plans.
 
 import { element } from "./dom.js";
-import { readShapes, readSizes, readStrategy } from "./read.js";
+import { readShapes, readSizes, readStrategy, sizesInGroups } from "./read.js";
 import { showComparison, showPlan } from "./view.js";
 
 const TYPING_MILLISECONDS = 300;
@@ -88,7 +88,8 @@ function refresh() {
   let shapes, sizes;
   try {
     shapes = readShapes(fields.shapes, fields.equation);
-    sizes = Object.fromEntries(readSizes(fields.sizes));
+    const inGroups = sizesInGroups(fields.shapes, fields.equation);
+    sizes = Object.fromEntries([...inGroups, ...readSizes(fields.sizes)]);
   } catch (error) {
     mistake.textContent = error.message;
     mistake.hidden = false;

@@ -1,5 +1,8 @@
 // What people type, turned into the members of a request.
 
+const LABEL = /\[\s*([^\]]*?)\s*\]|[^ \t()]/gu;
+const AXIS = new RegExp(`\\([^()]*\\)|${LABEL.source}`, "gu");
+
 export function readShapes(text, equation) {
   if (/[=:]/.test(text)) return shapesByLabel(text, equation);
   const shapes = /[([]/.test(text)
@@ -24,12 +27,22 @@ function shapesByLabel(text, equation) {
   const sizes = readSizes(text);
   const inputs = equation.split(/-\s*>/)[0];
   if (inputs.includes(".")) throw new Error("With an ellipsis, give each shape, as in 9x8 8x7.");
-  return inputs.split(",").map((term) =>
-    [...term.matchAll(/\[\s*([^\]]*?)\s*\]|[^ \t]/gu)].map(([letter, name]) => {
-      if (!sizes.has(name ?? letter)) throw new Error(`The label ${letter} has no size.`);
-      return sizes.get(name ?? letter);
-    }),
-  );
+  const sizeOf = ([letter, name]) => {
+    if (!sizes.has(name ?? letter)) throw new Error(`The label ${letter} has no size.`);
+    return sizes.get(name ?? letter);
+  };
+  // A stray parenthesis is passed over, since the server's message points at it.
+  const lengthOf = ([axis]) =>
+    [...axis.matchAll(LABEL)].reduce((length, label) => length * sizeOf(label), 1);
+  return inputs.split(",").map((term) => [...term.matchAll(AXIS)].map(lengthOf));
+}
+
+// A split axis needs its labels' sizes as well as its length.
+export function sizesInGroups(text, equation) {
+  if (!/[=:]/.test(text)) return [];
+  const grouped = (equation.split(/-\s*>/)[0].match(/\([^()]*\)/g) ?? []).join("");
+  const labels = [...grouped.matchAll(LABEL)].map(([letter, name]) => name ?? letter);
+  return [...readSizes(text)].filter(([label]) => labels.includes(label));
 }
 
 function readLength(text) {
