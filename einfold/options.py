@@ -15,7 +15,7 @@ CHOICES = {
     "minimize": ("time", "flops", "size"),
     "backend": ("auto", "numpy", "cpu", "cuda"),
     "precision": ("highest", "tf32"),
-    "order": ("K", "C", "F", "A"),
+    "order": ("K", "C", "F", "A", "any"),
     "casting": ("no", "equiv", "safe", "same_kind", "unsafe"),
     "semiring": ("sum-product", "max-plus", "min-plus", "max-times", "log"),
 }
@@ -70,8 +70,8 @@ def read_options(given: Mapping[str, Any]) -> Options:
             raise ArgumentError(
                 f"unknown option {name!r}; the options are {', '.join(Options._fields)}"
             )
-        if name == "order":  # NumPy takes either case, and None.
-            value = value.upper() if isinstance(value, str) else "K" if value is None else value
+        if name == "order" and (value is None or isinstance(value, str)) and value != "any":
+            value = "K" if value is None else value.upper()  # NumPy takes either case, and None.
         if name in CHOICES and not (isinstance(value, str) and value in CHOICES[name]):
             choices = ", ".join(map(repr, CHOICES[name]))
             raise OptionError(f"{name} must be one of {choices}, not {shown(given[name])}")

@@ -36,8 +36,6 @@ def unprepared(
     fixed = _read_constants(constants, len(parsed.terms))
     if fixed and not isinstance(equation, str | bytes):
         raise ArgumentError("constants need the equation as a string, not in the interleaved form")
-    if checked.order == "A" and not all(array.flags.f_contiguous for array in fixed.values()):
-        checked = checked._replace(order="C")
     if fixed and len(fixed) + len(given) != len(parsed.terms):
         raise ShapeError(
             f"the equation has {len(parsed.terms)} operand(s), but {len(given)} were given "

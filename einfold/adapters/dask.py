@@ -75,7 +75,8 @@ def _step_by_step(ordered: Ordered, options: Options, arrays: Sequence[Any]) -> 
         kept = network.kept if step is ordered.pairings[-1] else step.kept
         shapes, dtypes = [x.shape for x in inputs], [dtype] * len(inputs)
         pair = bind(Equation(terms, kept), shapes, dtypes, None, options)
-        tensors[step.result] = _blockwise(pair, options, inputs, range(len(pair.sizes))), kept
+        own = options if step is ordered.pairings[-1] else options._replace(order="any")
+        tensors[step.result] = _blockwise(pair, own, inputs, range(len(pair.sizes))), kept
     ((result, _),) = tensors.values()
     with_every_axis = tuple(None if length == 1 else slice(None) for length in network.shape)
     return result[with_every_axis].astype(network.dtype)

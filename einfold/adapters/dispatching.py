@@ -32,7 +32,7 @@ class Dispatching(Library):
             raise self._no_rule("memory_limit, max_size, executor or progress")
         if not hasattr(self.namespace, "einsum"):
             raise self._no_rule("einsum")
-        keywords: dict[str, Any] = {} if options.order == "K" else {"order": options.order}
+        keywords: dict[str, Any] = {} if options.order in ("K", "any") else {"order": options.order}
         dtypes = {operand.dtype for operand in network.operands}
         # Along a path NumPy sums before it promotes, which would wrap narrow integers.
         if template.dtype is not None:

@@ -61,6 +61,7 @@ def options_from(flags: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str
     """The flags that are `einsum`'s options, as it takes them."""
     names = (set(Options._fields) | {"dtype"}) - {"progress"}
     options = {name: flags[name] for name in names if flags.get(name) is not None}
+    options["order"] = "C"  # The files that it writes are row-major.
     by_label = [options.get("sizes", ""), *(f"{label}={size}" for label, size in sizes.items())]
     options["sizes"] = _lengths(" ".join(by_label))
     if "=" in options.get("boundary", ""):

@@ -141,7 +141,7 @@ def run(
     in_files = [each for each in given if isinstance(each, ArrayInFile)]
     if len(in_files) < len(given):
         raise ArgumentError("run takes files, not shapes; did you mean plan?")
-    options = {**options_from(context.params, lengths), "order": "C"}
+    options = options_from(context.params, lengths)
     result_dtype = running.checked_dtype(equation, in_files, options)
     if output:
         check_output(output, result_dtype, files)

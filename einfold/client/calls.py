@@ -9,8 +9,10 @@ from einfold.adapters.arrays import as_arrays, unread_forms
 from einfold.adapters.compiling import is_shape, read_dtypes
 from einfold.client.handles import Handle
 from einfold.engine.arguments import read_call, template_of
+from einfold.engine.call import form_of, order_of
 from einfold.engine.operands import Kind, leading_kind
 from einfold.errors import ArgumentError
+from einfold.executor.backend import dense_form
 from einfold.executor.devices import Device, common_device, move
 from einfold.lazy import loading
 from einfold.options import Options
@@ -44,7 +46,8 @@ def contraction_request(
     handles = {at: each for at, each in enumerate(operands) if isinstance(each, Handle)}
     arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
     device, sent = common_device(arrays), [handles.get(at, x) for at, x in enumerate(arrays)]
-    if "dtype" not in request and leading_kind(operands) is Kind.TORCH:
+    is_torch = leading_kind(operands) is Kind.TORCH
+    if is_torch and "dtype" not in request:
         with loading():
             from einfold.adapters.torch.calls import widens
 
@@ -54,11 +57,12 @@ def contraction_request(
     if not handles:  # A mistake costs no upload. A handle may be stale, so then the server checks.
         dtype = read_dtype(request["dtype"]) if "dtype" in request else None
         bind(parsed, [x.shape for x in arrays], [x.dtype for x in arrays], dtype, checked)
-    if checked.order == "A":
-        is_fortran = all(array.flags.f_contiguous for array in arrays) and all(
-            sum(length > 1 for length in handle.shape) <= 1 for handle in handles.values()
-        )
-        request["order"] = "F" if is_fortran else "C"
+    forms = [
+        dense_form(x.shape, x.dtype) if at in handles else form_of(x) for at, x in enumerate(sent)
+    ]
+    order = "C" if is_torch and checked.order == "K" else order_of(checked.order, forms)
+    if order == "F" or "order" in request:  # The server sees only row-major operands.
+        request["order"] = "F" if order == "F" else "C"
 
     request["operands"], attached = attach(sent)
     return encode(attached, request | extra), ResultFormat(request.get("order", "C"), device)

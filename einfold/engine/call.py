@@ -1,6 +1,6 @@
 """A call apart from its arrays' addresses and values: what an executable is built for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Complex
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from einfold.errors import ArgumentError, DeviceError, OptionError
 from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.devices import Device, common_device, device_of, is_cupy, name_of
+from einfold.planner.layout import Strided, result_order
 
 
 class Out(NamedTuple):
@@ -40,6 +41,11 @@ def call_of(arrays: Sequence[Array], out: Any = None, home: Device = None) -> Ca
 
 def form_of(array: Array) -> ArrayForm:
     return ArrayForm(array.shape, array.strides, array.dtype)
+
+
+def order_of(asked: str, forms: Iterable[ArrayForm]) -> str:
+    """The layout of a new result of operands in these forms."""
+    return result_order(asked, [Strided(x.shape, x.strides, x.dtype.itemsize) for x in forms])
 
 
 def holds_numbers(array: Array) -> bool:

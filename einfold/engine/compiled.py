@@ -84,12 +84,22 @@ class Compiled(Template):
                 )
         return self.ordered if call.commutes or not self.ordered.network.commutes else self._written
 
+    def _with(self, options: Options) -> "Compiled":
+        """It shares the order and the constants."""
+        other = Compiled.__new__(Compiled)
+        Template.__init__(other, self.equation, self.dtype, options)
+        other.ordered = self.ordered._replace(options=options)
+        other._first, other._home = self._first, self._home
+        other._executables = Cache(_OWN_CACHE_BYTES)
+        return other
+
     @lazy
     def _written(self) -> Ordered:
         """The order for Python objects that are not numbers."""
         network = self.ordered.network._replace(commutes=False)
         ordered = order_network(network, self.options, None, frozenset(self.ordered.originals))
-        return fold(ordered, self.ordered.originals)
+        folded = fold(ordered, self.ordered.originals)
+        return folded._replace(constant_forms=self.ordered.constant_forms)
 
     @lazy
     def _first_executable(self) -> AnyExecutable:

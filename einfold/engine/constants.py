@@ -28,7 +28,8 @@ def fold(ordered: Ordered, constants: Mapping[int, Array]) -> Ordered:
         network = ordered.network
         sums = quotient_of(network).sums if network.normalizes else network
         folded = _folded(ordered._replace(network=sums), copies)
-    return folded._replace(network=network, originals=copies)
+    forms = tuple(map(form_of, constants.values()))
+    return folded._replace(network=network, originals=copies, constant_forms=forms)
 
 
 def _copied(array: Array) -> Array:

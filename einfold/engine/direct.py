@@ -57,7 +57,7 @@ def _usual_head(count: int) -> tuple[int, ...] | None:
 
 def _is_direct(options: Options) -> bool:
     usual = DEFAULTS._replace(**{name: getattr(options, name) for name in _FREE_OPTIONS})
-    return options == usual and options.order != "A" and options.backend in ("auto", "cpu")
+    return options == usual and options.backend in ("auto", "cpu")
 
 
 def _tree(strategy: object, count: int) -> Tree | None:

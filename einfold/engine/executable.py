@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from einfold.engine.budget import fit_to_memory
-from einfold.engine.call import Call, Out
+from einfold.engine.call import Call, Out, order_of
 from einfold.engine.conversion import convert, is_addressable, require_domain
 from einfold.engine.normalized import Normalized
 from einfold.engine.ordering import Ordered
@@ -25,6 +25,9 @@ class Executable:
     """It brings the operands to its body, which does the arithmetic, and the result back."""
 
     def __init__(self, ordered: Ordered, call: Call) -> None:
+        ordered = ordered._replace(
+            result_order=order_of(ordered.options.order, (*call.forms, *ordered.constant_forms))
+        )
         self._ordered, self._call = ordered, call
         if call.out is not None:
             _require_fit(ordered, call.out)

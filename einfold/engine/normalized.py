@@ -71,7 +71,7 @@ class Normalized(Body):
                 for at, each in zip(divisor.sources, divisor.network.operands)
             )
         )
-        options = Options(backend=ordered.backend.name, casting="unsafe")
+        options = Options(backend=ordered.backend.name, order="any", casting="unsafe")
         own = order_network(divisor.network, options, call.home, fits_device=ordered.fits_device)
         return own, Call(forms, aligned, call.home)
 

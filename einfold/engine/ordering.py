@@ -5,7 +5,7 @@ from math import log2
 from typing import Any, NamedTuple
 
 from einfold.cache import MIB, cached
-from einfold.executor.backend import Array, Backend
+from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device
 from einfold.executor.host import worker_count
@@ -52,6 +52,10 @@ class Ordered(NamedTuple):
     """The steps on constants alone, which have run already."""
     originals: Mapping[int, Array] = {}
     """By position, the constants as they were given, for whatever cannot use the folded steps."""
+    constant_forms: tuple[ArrayForm, ...] = ()
+    """The forms that the constants had before they were copied."""
+    result_order: str = "any"
+    """What `planner.layout` gives for a call. An executable fills it in."""
     sliced: Labels = ()
     """What the search would slice, or a saved plan did."""
     max_size: int | None = None

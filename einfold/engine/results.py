@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from enum import Enum
 from math import prod
 
-from einfold.engine.call import Call
 from einfold.errors import OutOfMemoryError, ShapeError
-from einfold.executor.backend import Array, ArrayForm, Backend, FastPath
+from einfold.executor.backend import Array, ArrayForm, Backend, FastPath, dense_form
 from einfold.executor.devices import Device
-from einfold.options import Options
 from einfold.planner.bind import MOST_AXES, Network
 from einfold.planner.dtypes import DType
-from einfold.planner.lowering import contiguous_strides
+from einfold.planner.lowering import Strides
 from einfold.planner.plan import Plan
 from einfold.planner.render import format_bytes
 
@@ -51,11 +49,12 @@ class Body:
         return None
 
 
-def result_order(options: Options, call: Call) -> str:
-    """`"C"`, `"F"`, or `"K"` if the lowering may choose the result's layout."""
-    if options.order != "A":
-        return options.order
-    return "F" if all(map(_is_fortran, call.forms)) else "C"
+def new_form(network: Network, dtype: DType, order: str, chosen: Strides) -> ArrayForm:
+    """The form of a new result. `chosen` are the lowering's strides, which count for `"any"`."""
+    if order != "any":
+        return dense_form(network.shape, dtype, order)
+    strides = tuple(chosen.get(label, 1) * dtype.itemsize for label in network.output)
+    return ArrayForm(network.shape, strides, dtype)
 
 
 def require_room(backend: Backend, network: Network, working_bytes: int) -> None:
@@ -79,11 +78,3 @@ def zeros(backend: Backend, network: Network, dtype: DType, order: str) -> Array
     if zero:
         return backend.arrays.full(network.shape, zero, dtype, order)
     return backend.arrays.zeros(network.shape, dtype, order)
-
-
-def _is_fortran(form: ArrayForm) -> bool:
-    expected = contiguous_strides(form.shape, "F")
-    return all(
-        length <= 1 or stride == elements * form.dtype.itemsize
-        for length, stride, elements in zip(form.shape, form.strides, expected)
-    )

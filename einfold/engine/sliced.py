@@ -7,10 +7,10 @@ import numpy as np
 
 from einfold.engine.conversion import plan_copy
 from einfold.engine.ordering import Ordered
-from einfold.engine.results import Body, Delivery, require_room, zeros
+from einfold.engine.results import Body, Delivery, new_form, require_room, zeros
 from einfold.engine.whole import Whole
 from einfold.executor.allocation import allocate
-from einfold.executor.backend import Array, ArrayForm
+from einfold.executor.backend import Array
 from einfold.executor.backends import get_backend
 from einfold.executor.free_memory import budget, hand_back
 from einfold.executor.schedules import target_of
@@ -46,7 +46,7 @@ def slice_to_fit(
     slices = fit(source, start, limits, target, is_pinned, unsliced_bytes or inf)
     if options.progress is not False and options.executor is None:
         slices = _reporting(ordered, slices, nbytes)
-    return Sliced(ordered, slices, views, whole.order, delivery)
+    return Sliced(ordered, slices, views, delivery)
 
 
 def _reporting(ordered: Ordered, slices: Slices, nbytes: int | None) -> Slices:
@@ -66,11 +66,10 @@ class Sliced(Body):
         ordered: Ordered,
         slices: Slices,
         views: Sequence[Callable[[Array], Array] | None],
-        order: str,
         delivery: Delivery,
     ) -> None:
         """`views` give the buffered operands an axis for each label."""
-        self._ordered, self._slices, self._views, self._order = ordered, slices, views, order
+        self._ordered, self._slices, self._views = ordered, slices, views
         self._result_backend = (
             get_backend("numpy") if delivery is Delivery.FROM_HOST else ordered.backend
         )
@@ -107,12 +106,11 @@ class Sliced(Body):
         return result
 
     def _new_result(self) -> Array:
-        network = self._ordered.network
+        network, order = self._ordered.network, self._ordered.result_order
         if network.writes_diagonal:
-            return zeros(self._result_backend, network, network.dtype, self._order)
-        itemsize = network.dtype.itemsize
-        strides = tuple(self._slices.result.get(label, 1) * itemsize for label in network.output)
-        return allocate(self._result_backend, ArrayForm(network.shape, strides, network.dtype))
+            return zeros(self._result_backend, network, network.dtype, order)
+        form = new_form(network, network.dtype, order, self._slices.result)
+        return allocate(self._result_backend, form)
 
     @lazy
     def _contract(self) -> Callable[..., None]:

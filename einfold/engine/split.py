@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from einfold.cache import MIB, cached
-from einfold.engine.call import Call
+from einfold.engine.call import Call, order_of
 from einfold.engine.direct import direct_path
 from einfold.engine.executable import Executable, require_out_shape
 from einfold.engine.ordering import Ordered
-from einfold.engine.results import result_order
 from einfold.errors import EinfoldError, ShapeError
 from einfold.executor.backend import Array, ArrayForm, FastPath, dense_form
 from einfold.lazy import lazy
@@ -22,6 +21,7 @@ from einfold.options import DEFAULTS, Options
 from einfold.planner.bind import MOST_AXES, Network, Shape, bind
 from einfold.planner.dtypes import DType
 from einfold.planner.groups import labels_per_axis
+from einfold.planner.layout import keeps_views
 from einfold.planner.lowering import contiguous_strides
 from einfold.planner.parse import Equation
 from einfold.planner.plan import Plan
@@ -44,7 +44,7 @@ class SplitExecutable:
         if call.out is not None:
             self._out = _split_out(network, call.out.form)
             split = split._replace(out=call.out._replace(form=self._out))
-        within, self._order = _orders(network, options, call)
+        within, self._order = _orders(network, options, (*call.forms, *ordered.constant_forms))
         options = options._replace(order=within)
         if self._order == "F" and call.out is None:
             network = network._replace(output=_fastest_first(equation, network.output))
@@ -134,7 +134,7 @@ class _SplitDirect:
         operands, split = [operand.shape for operand in network.operands], network.shape
         if not network.is_plain or max(map(len, (*operands, split))) > MOST_AXES:
             return None
-        within, order = key = _orders(network, self.options, Call(forms, (), None))
+        within, order = key = _orders(network, self.options, forms)
         if key not in self._paths:
             self._paths[key] = self.path(within, order)
         if order == "F":
@@ -162,12 +162,12 @@ def split_direct_path(equation: Equation, dtype: DType | None, options: Options)
     return direct if direct.path("C", "C") else None
 
 
-def _orders(network: Network, options: Options, call: Call) -> tuple[str, str]:
+def _orders(network: Network, options: Options, forms: Sequence[ArrayForm]) -> tuple[str, str]:
     """The option `order` for the split forms, and the order in which the result's axes then merge.
     Both follow from the caller's own forms. A view merges by a copy if its strides need one."""
-    order = result_order(options, call)
+    order = order_of(options.order, forms)
     merging = "F" if order == "F" else "C"
-    if options.order not in ("C", "F", "A") and len(call.forms) == 1 and _is_view(network):
+    if keeps_views(options.order) and _is_view(network):
         return options.order, merging
     return merging if network.equation.groups[-1] else order, merging
 

@@ -15,6 +15,7 @@ from einfold.engine.split import SplitExecutable, split_direct_path
 from einfold.errors import EinfoldError, OutOfMemoryError
 from einfold.executor.backend import Array, FastPath
 from einfold.executor.devices import Device
+from einfold.lazy import lazy
 from einfold.log import log
 from einfold.options import Options
 from einfold.planner.bind import bind
@@ -86,9 +87,22 @@ class Template:
             network = network._replace(commutes=False)
         return order_network(network, self.options, call.home)
 
+    def varied(self, order: str) -> "Template":
+        """The same template with another `order`. It lives as long as this one does."""
+        if (variant := self._variants.get(order)) is None:
+            variant = self._variants[order] = self._with(self.options._replace(order=order))
+        return variant
+
     def forget_fast_paths(self) -> None:
         """They keep their executables alive."""
         self.fast_paths = self._direct or ()
+
+    @lazy
+    def _variants(self) -> dict[Hashable, "Template"]:
+        return {}
+
+    def _with(self, options: Options) -> "Template":
+        return Template(self.equation, self.dtype, options)
 
     def _build(self, call: Call) -> AnyExecutable:
         began = perf_counter()

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from einfold.engine.call import Call
 from einfold.engine.conversion import convert
 from einfold.engine.ordering import Ordered
-from einfold.engine.results import Body, result_order, zeros
+from einfold.engine.results import Body, zeros
 from einfold.executor.backend import Array
 from einfold.executor.views import viewer
+from einfold.planner.layout import keeps_views
 from einfold.planner.lowering import Step
 from einfold.planner.plan import Plan, describe
 from einfold.progress import reporting
@@ -17,7 +18,7 @@ class _Trivial(Body):
     _kernel: str
 
     def __init__(self, ordered: Ordered, call: Call) -> None:
-        self._ordered, self._order = ordered, result_order(ordered.options, call)
+        self._ordered = ordered
         self.device = ordered.backend.device
 
     def run(self, arrays: Sequence[Array], out: Array | None) -> Array:
@@ -35,7 +36,7 @@ class _Trivial(Body):
 
     def _result(self, arrays: Sequence[Array]) -> Array:
         network = self._ordered.network
-        return zeros(self._ordered.backend, network, network.dtype, self._order)
+        return zeros(self._ordered.backend, network, network.dtype, self._ordered.result_order)
 
 
 class EmptySum(_Trivial):
@@ -56,6 +57,9 @@ class Rearrangement(_Trivial):
         self._view_of = viewer(axes, self._labels)
         # As in NumPy, a sum over a label makes a copy even if its size is 1.
         self._may_alias = bool(call.forms) and sorted(set(axes)) == sorted(network.output)
+        is_view = self._may_alias and call.forms[0].dtype == network.dtype
+        is_free = ordered.result_order == "any" or (is_view and keeps_views(ordered.options.order))
+        self._order = "K" if is_free else ordered.result_order
         if call.forms and not network.writes_diagonal:
             self.device = call.home
 

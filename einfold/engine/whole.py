@@ -6,7 +6,7 @@ from math import prod
 from einfold.engine.call import Call
 from einfold.engine.conversion import convert, plan_input
 from einfold.engine.ordering import Ordered
-from einfold.engine.results import Body, require_room, result_order, zeros
+from einfold.engine.results import Body, new_form, require_room, zeros
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, FastPath, Runner
 from einfold.executor.schedules import load, target_of
@@ -22,7 +22,6 @@ class Whole(Body):
         network, backend = ordered.network, ordered.backend
         self.ordered, self.forms = ordered, call.forms
         self.device, self.writes_out = backend.device, writes_out
-        self.order = result_order(ordered.options, call)
         self._out = call.out.form if call.out and writes_out else None
         self._storage = backend.storage_dtype(network.dtype)
         self._constants = [array for _, array in ordered.constants]
@@ -52,7 +51,7 @@ class Whole(Body):
         if out is not None:
             result = out
         elif network.writes_diagonal:
-            result = zeros(backend, network, self._storage, self.order)
+            result = zeros(backend, network, self._storage, self.ordered.result_order)
         else:
             result = allocate(backend, self._result_form)
         runner.run(operands + self._constants, result)
@@ -77,17 +76,16 @@ class Whole(Body):
         network = self.ordered.network
         if self._out is not None:
             strides = [stride // self._storage.itemsize for stride in self._out.strides]
-        elif self.order != "K" or network.writes_diagonal:
-            strides = contiguous_strides(network.shape, self.order)
+        elif self.ordered.result_order != "any" or network.writes_diagonal:
+            strides = contiguous_strides(network.shape, self.ordered.result_order)
         else:
             return None
         return label_strides(network.output, network.shape, strides)
 
     @lazy
     def _result_form(self) -> ArrayForm:
-        network, itemsize = self.ordered.network, self._storage.itemsize
-        strides = tuple(self.schedule.result.get(label, 1) * itemsize for label in network.output)
-        return ArrayForm(network.shape, strides, self._storage)
+        ordered = self.ordered
+        return new_form(ordered.network, self._storage, ordered.result_order, self.schedule.result)
 
     @lazy
     def _runner(self) -> Runner:

@@ -38,7 +38,7 @@ def _tensordot_before(theirs: Callable[..., Any]) -> Callable[..., Any]:
     def hook(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
         if keywords or not are_plain((a, b)):
             return theirs(a, b, axes, **keywords)
-        return tensordot(a, b, axes)
+        return tensordot(a, b, axes, order="C")  # As NumPy's is, whatever the operands are.
 
     return hook
 

@@ -18,13 +18,17 @@ Spelled = tuple[str, dict[str, Any]]
 
 
 def compile_einsum(
-    einsum: Spelled, operands: Sequence[Form], device: Device = None, fits_device: bool = True
+    einsum: Spelled,
+    operands: Sequence[Form],
+    device: Device = None,
+    fits_device: bool = True,
+    order: str = "any",
 ) -> Compiled:
     equation, options = einsum
     if device is not None and options.get("backend", "auto") == "auto":
         options = {**options, "backend": "cuda"}
     first = Call(tuple(dense_form(*form) for form in operands), (True,) * len(operands), None)
-    checked = read_options_and_strategy(options)
+    checked = read_options_and_strategy(options)._replace(order=order)
     return Compiled(parse(equation), None, checked, first, {}, fits_device, is_placed=False)
 
 

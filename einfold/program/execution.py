@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from einfold.planner.dtypes import is_half
 from einfold.planner.form import Form
 from einfold.program.graph import Graph
 from einfold.program.primitive import Machine, Primitive
+from einfold.program.primitives.contracting import Contracting
 from einfold.program.primitives.elementwise import Ufunc
+from einfold.program.primitives.shapes import Transpose
 
 
 class Lifetimes:
@@ -80,14 +83,19 @@ class Interpreter:
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
         forms, lifetimes = graph.forms, Lifetimes(graph)
-        function = cache(partial(_function, machine))
+        function, row_major = cache(partial(_function, machine)), _reaching_outputs(graph)
         # CuPy works in row-major order, so it is slow in any other layout that an operand has.
         overwrites = machine.arrays is np
         self._as_array = machine.arrays.asarray
         self._outputs = list(zip(graph.outputs, lifetimes.copied_outputs()))
         self._instructions = [
             _Instruction(
-                function(primitive, form, *(forms[n] for n in operands)),
+                function(
+                    "C" if number in row_major else "any",
+                    primitive,
+                    form,
+                    *(forms[n] for n in operands),
+                ),
                 operands,
                 lifetimes.overwritten_by(number)
                 if overwrites and isinstance(primitive, Ufunc)
@@ -101,7 +109,7 @@ class Interpreter:
     def run(
         self, inputs: Sequence[Array], after_step: Callable[[int], None] | None = None
     ) -> list[Array]:
-        """The outputs, as new arrays. `after_step` takes the number of steps that are done."""
+        """The outputs, as new row-major arrays. `after_step` takes the number of steps done."""
         values = list(inputs)
         try:
             with np.errstate(all="ignore"):  # As silent as einsum, and as a GPU.
@@ -116,17 +124,34 @@ class Interpreter:
                         values[number] = None
                     if after_step:
                         after_step(len(values) - len(inputs))
-            return [values[n].copy() if is_copied else values[n] for n, is_copied in self._outputs]
+            return [
+                values[n].copy("C") if is_copied or not values[n].flags.c_contiguous else values[n]
+                for n, is_copied in self._outputs
+            ]
         except MemoryError as error:
             if isinstance(error, EinfoldError):
                 raise
             raise OutOfMemoryError(f"out of memory: {error}") from None
 
 
+def _reaching_outputs(graph: Graph) -> set[int]:
+    """The contractions whose layout an output inherits. In any but C's it would need a copy."""
+    forms, inherited, found = graph.forms, set(graph.outputs), set()
+    for number, step in reversed(list(enumerate(graph.steps, len(graph.inputs)))):
+        if number not in inherited or isinstance(step.primitive, Transpose):
+            continue
+        if not isinstance(step.primitive, Contracting):
+            count = prod(step.form.shape)
+            inherited.update(n for n in step.operands if prod(forms[n].shape) == count)
+        elif not step.primitive.may_be_view:
+            found.add(number)
+    return found
+
+
 def _function(
-    machine: Machine, primitive: Primitive, result: Form, *operands: Form
+    machine: Machine, order: str, primitive: Primitive, result: Form, *operands: Form
 ) -> Callable[..., Array]:
-    function = primitive.evaluate(machine, *operands)
+    function = primitive.evaluate(machine._replace(order=order), *operands)
     if machine.arrays is np or not is_half(result.dtype):
         return function
     # Some of CuPy's functions, such as `where`, widen bfloat16.

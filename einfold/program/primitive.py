@@ -46,6 +46,8 @@ class Machine(NamedTuple):
     arrays: ModuleType
     """NumPy or CuPy."""
     device: Device = None
+    order: str = "any"
+    """The layout that a contraction gives its result."""
 
 
 class Zero:

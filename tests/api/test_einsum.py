@@ -23,7 +23,7 @@ def test_there_is_no_cap_on_labels_or_operands(backend):
     assert_same(einfold.einsum(*arguments, backend=backend), np.linalg.matrix_power(turn, 80))
 
 
-@pytest.mark.parametrize("order", ["K", "C", "F"])
+@pytest.mark.parametrize("order", ["K", "any", "F"])
 def test_a_repeated_output_label_writes_a_diagonal(backend, order):
     options = {"backend": backend, "order": order}
     assert_same(einfold.einsum("i->ii", A[0], **options), np.diag(A[0]))

@@ -20,7 +20,7 @@ DIFFERENCES = [
     '"ij->jij"',  # A repeated output label writes a diagonal.
     "[0, 52]",  # Labels have no cap.
     "[-1, 5]",  # Any hashable value is a label.
-    "_contiguous is False",  # order="K" is the engine's choice.
+    "_contiguous is False",  # order="K" gives only C's order or Fortran's.
     "out=out, optimize='optimal'",  # `casting` holds whatever `optimize` is.
     "assert_equal(out, 7)",
 ]

@@ -52,6 +52,8 @@ def test_every_dtype_and_layout_gives_numpys_answer(client, dtype):
         ((b"ij,kl->(ik)(jl)", A, B), {}),
         (CHAIN, {"order": "f"}),
         (CHAIN, {"order": "A"}),
+        (("ij,jk->ki", B.T, A.T), {"order": "K"}),
+        (CHAIN, {"order": None}),
         (("ij,jk->ki", B.T, A.T), {"order": "A"}),
     ],
 )

@@ -56,9 +56,9 @@ def test_steps_large_enough_to_be_tiled_agree_with_numpy(backend, dtype):
     for _ in range(25):
         equation, shapes = random_equation(rng, (1, 3), LONG_LENGTHS, most_terms=600_000)
         operands = [random_array(rng, shape, dtype, rng.choice(LAYOUTS[:6])) for shape in shapes]
-        order = rng.choice(["K", "K", "C", "F"])
+        order = rng.choice(["any", "any", "C", "F"])
         got = check(backend, equation, operands, order=order)
-        assert order == "K" or np.asarray(got).flags[order]
+        assert order == "any" or np.asarray(got).flags[order]
 
 
 def test_objects_are_multiplied_as_python_does():

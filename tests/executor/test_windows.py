@@ -27,7 +27,7 @@ def test_random_windows_agree_with_nested_loops(backend, semiring):
         operands = [random_array(rng, shape, dtype, rng.choice(LAYOUTS)) for shape in case.shapes]
         if semiring == "max-times":
             operands = [np.asarray(abs(operand)) for operand in operands]
-        options = {"order": rng.choice(["K", "C", "F"]), "optimize": rng.random() < 0.7}
+        options = {"order": rng.choice(["K", "any", "F"]), "optimize": rng.random() < 0.7}
         want = by_loops(case, operands, semiring)
         check(case, operands, want, semiring=semiring, backend=backend, **options)
 

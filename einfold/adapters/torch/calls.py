@@ -110,9 +110,21 @@ def _call(compiled: Compiled, operands: Sequence[Any]) -> Any:
 
 def _own_result(template: Template, variables: Sequence[int], arrays: Sequence[Any]) -> list[Any]:
     """A view is copied, since autograd would not know that it shares its operand's memory."""
-    result = template.contract([arrays[at] for at in variables])
+    result = _row_major(template, arrays).contract([arrays[at] for at in variables])
     may_be_view = len(arrays) == 1 and type(result) is type(arrays[0])
-    return [result.copy("K") if may_be_view and np.may_share_memory(result, *arrays) else result]
+    if may_be_view and np.may_share_memory(result, *arrays):
+        return [result.copy("C" if template.options.order == "K" else "K")]
+    return [result]
+
+
+def _row_major(template: Template, arrays: Sequence[Any]) -> Template:
+    """By default a tensor is C-contiguous even where a NumPy array would follow its operands."""
+    if template.options.order == "K":
+        constants = template.ordered.originals.values() if isinstance(template, Compiled) else ()
+        for array in (*arrays, *constants):
+            if (flags := array.flags).f_contiguous and not flags.c_contiguous:
+                return template.varied("C")
+    return template
 
 
 def widens(template: Template, operands: Sequence[Any]) -> bool:

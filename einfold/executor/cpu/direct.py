@@ -25,13 +25,14 @@ from einfold.planner.cpu.lower import lower
 from einfold.planner.cpu.machine import Machine
 from einfold.planner.cpu.nest import Storage
 from einfold.planner.cpu.problem import CpuOperand, CpuProblem
+from einfold.planner.layout import Strided, keeps_views, result_order
 from einfold.planner.lowering import Strides, contiguous_strides, label_strides
 from einfold.planner.order.exact import best_tree
 from einfold.planner.order.graph import Tree
 from einfold.planner.pairing import pair_terms
 from einfold.planner.parse import Equation
 
-ORDERS = ("K", "C", "F")
+ORDERS = ("K", "C", "F", "A", "any")
 _ELLIPSIS = -1  # The axes under it are named by negative numbers, counted from the right.
 
 
@@ -113,7 +114,7 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
     strides = [_in_elements(own, each, size) for own, each, size in zip(axes, operands, itemsizes)]
     kept = tuple([label for label in output if sizes[label] > 1])
     if len(operands) == 1 and len(kept) == len(labels[0]):  # There is no arithmetic.
-        if out or pattern.order != "K" or len(output) < len(sizes):
+        if out or not keeps_views(pattern.order) or len(output) < len(sizes):
             return []
         if is_scaled or pattern.conjugated or codes[0] != code:
             return []
@@ -121,14 +122,20 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
         return add_delivery([], Delivery(len(shape), True, 0), (operands[0], view), itemsizes)
 
     required: Strides | None = None
+    result = out
     if out:
         required = _in_elements(output, out, itemsize)
         if out.shape != shape or not _is_readable(out, code, itemsize):
             return []
         if not all(stride for stride in required.values()):
             return []
-    elif pattern.order != "K":
-        required = label_strides(output, shape, contiguous_strides(shape, pattern.order))
+    else:
+        given = [Strided(x.shape, x.strides, size) for x, size in zip(operands, itemsizes)]
+        order = result_order(pattern.order, given)
+        if order != "any":
+            contiguous = contiguous_strides(shape, order)
+            required = label_strides(output, shape, contiguous)
+            result = Layout(code, shape, [stride * itemsize for stride in contiguous])
     tree = pattern.tree if pattern.tree or len(operands) == 1 else best_tree(labels, kept, sizes)
     pairings = pair_terms(labels, kept, len(sizes), tree)
     if any(size_of(step.kept, sizes) > most_bytes // machine.itemsize for step in pairings):
@@ -141,9 +148,9 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
     lowered = lower(problem)
     if lowered.workspace_bytes > pattern.most_workspace_bytes:
         return []
-    result = out or _result(code, output, shape, lowered.steps[-1].result.strides, itemsize)
+    made = result or _result(code, output, shape, lowered.steps[-1].result.strides, itemsize)
     head = Delivery(len(shape), False, factor_parts(machine))
-    return add_delivery(encode(problem, lowered, kernels), head, (*operands, result), itemsizes)
+    return add_delivery(encode(problem, lowered, kernels), head, (*operands, made), itemsizes)
 
 
 def _is_readable(array: Layout, dtype_code: int, itemsize: int) -> bool:

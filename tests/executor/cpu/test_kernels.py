@@ -31,7 +31,7 @@ def test_small_caches_and_many_workers_change_no_answer(monkeypatch, isa, dtype)
         pretend(monkeypatch, isa, int(rng.choice([2**12, 2**15])), int(rng.choice([1, 3, 5])))
         equation, shapes = random_equation(rng, (2, 3), LENGTHS[number % 3], most_terms=300_000)
         operands = [random_array(rng, shape, dtype, rng.choice(LAYOUTS[:6])) for shape in shapes]
-        contraction = einfold.compile(equation, *operands, order=rng.choice(["K", "C", "F"]))
+        contraction = einfold.compile(equation, *operands, order=rng.choice(["K", "any", "F"]))
         assert_same(contraction(*operands), expected(equation, *operands), str(contraction.plan))
         used.update(re.findall(r"\w+", " ".join(step["kernel"] for step in contraction.plan.steps)))
     assert used >= {*KINDS, "left", "right", "result", "gather", "split", "fused"}

@@ -50,7 +50,7 @@ def test_compiled_and_interpreted_planning_give_the_same_programs(compared):
         equation, shapes = random_equation(rng, (1, 4), LENGTHS[number % 3], most_terms=500_000)
         dtype = ["f8", "f4", "c16", "f2", "i2"][number % 5]
         operands = [random_array(rng, shape, dtype, rng.choice(LAYOUTS[:6])) for shape in shapes]
-        einfold.einsum(equation, *operands, order=rng.choice(["K", "C", "F"]))
+        einfold.einsum(equation, *operands, order=rng.choice(["K", "any", "F"]))
     assert sum(map(bool, compared)) > 140
 
 
@@ -71,7 +71,7 @@ def test_einsum_gives_the_bits_and_the_layout_that_a_compiled_contraction_does()
             random_array(rng, shape, "f4", rng.choice(LAYOUTS[:3])) * np.float32(0.1)
             for shape in shapes
         ]
-        options = {"order": rng.choice(["K", "C", "F"]), "optimize": bool(number % 4)}
+        options = {"order": rng.choice(["K", "any", "F"]), "optimize": bool(number % 4)}
         one_shot = np.asarray(einfold.einsum(equation, *operands, **options))
         compiled = np.asarray(einfold.compile(equation, *operands, **options)(*operands))
         varying = np.array(one_shot.shape) > 1

@@ -59,7 +59,7 @@ def test_any_kernel_that_could_be_chosen_gives_numpys_answer(emulated, monkeypat
 
     choose_at_random(monkeypatch, seed, lambda kernel: isinstance(kernel, family))
     rng = np.random.default_rng(seed)
-    for order in "KC":
+    for order in ("any", "C"):
         check(*random_product(rng, dtype), order=order)
     assert any(isinstance(kernel, family) for kernel in kernels(emulated))
 

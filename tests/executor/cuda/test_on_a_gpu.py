@@ -92,7 +92,7 @@ def test_large_products_agree_with_numpy(cupy, dtype, equation):
     operands = [random_array(rng, [sizes[label] for label in term], dtype) for term in terms]
     wide = [operand.astype(np.result_type(dtype, "f4")) for operand in operands]
     want = np.einsum(equation, *wide, optimize=True).astype(dtype)
-    for order in "KC":
+    for order in ("any", "C"):
         got = einfold.einsum(equation, *map(cupy.asarray, operands), order=order)
         assert_same(got.get(), want)
 

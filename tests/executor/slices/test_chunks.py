@@ -35,11 +35,11 @@ def test_any_slices_of_any_operands_give_numpys_answer(backend):
         operands = random_operands(rng, shapes, dtypes)
         saved, order = (
             with_random_slices(rng, einfold.plan(equation, *operands)),
-            rng.choice([*"KCF"]),
+            rng.choice(["any", "C", "F"]),
         )
         got = einfold.einsum(equation, *operands, optimize=saved, backend=backend, order=order)
         assert_same(got, expected(equation, *operands), f"{equation} {shapes} {saved}")
-        assert order == "K" or np.asarray(got).flags[order]
+        assert order == "any" or np.asarray(got).flags[order]
 
 
 def test_random_limits_are_met_or_refused(backend):
