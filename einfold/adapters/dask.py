@@ -94,8 +94,9 @@ def _blockwise(
             label if label in blocked and length == network.sizes[label] else next(spare)
             for label, length in zip(operand.axes, operand.shape)
         ]
-        whole = {axis: -1 for axis, label in enumerate(index) if label not in blocked}
-        arguments += [array.rechunk(whole) if whole else array, index]
+        # The axes of a diagonal need the same blocks, and Dask aligns only those of two arrays.
+        chunks = [array.chunks[index.index(label)] if label in blocked else -1 for label in index]
+        arguments += [array.rechunk(tuple(chunks)), index]
     output = [label if label in blocked else next(spare) for label in network.output]
     summed = [label for label in blocked if label not in output]
     dtype, rank = network.dtype, len(output) + len(summed)

@@ -128,6 +128,12 @@ def test_dask_is_not_computed_by_planning_or_by_xarray_and_keeps_its_blocks():
         einfold.einsum("i->", lazy[lazy > 0])
 
 
+def test_a_diagonal_of_dasks_may_cross_blocks_that_are_not_square():
+    (a,) = draw((6, 6))
+    got = einfold.einsum("ii->i", da.from_array(a, (2, 3))).compute(scheduler="sync")
+    assert_allclose(got, a.diagonal(), strict=True)
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float16"])
 def test_dasks_blocks_add_up_in_the_dtype_of_the_result(dtype):
     ones = np.ones(2100, dtype)
