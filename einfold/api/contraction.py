@@ -1,15 +1,17 @@
 """The callable that `compile` returns."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from einfold.adapters.dispatch import contract
 from einfold.engine.compiled import Compiled
-from einfold.errors import ArgumentError
+from einfold.engine.pickled import read_state, write_state
 from einfold.planner.plan import Plan
 
 
 class Contraction:
     """An equation planned for fixed shapes and dtypes. Call it with operands of any strides."""
+
+    __module__ = "einfold"  # A pickle then refers to the public name.
 
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
@@ -35,8 +37,9 @@ class Contraction:
 
     __copy__ = __deepcopy__
 
-    def __reduce__(self) -> NoReturn:
-        raise ArgumentError(
-            "a Contraction holds machine code and cannot be pickled; "
-            "send its plan, and compile again with optimize=plan"
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        return write_state(self._compiled)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._compiled = read_state(state)
+        self._compiled.prepare()

@@ -16,6 +16,7 @@ from einfold.lazy import lazy
 from einfold.options import Options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType
+from einfold.planner.order.goal import Order
 from einfold.planner.parse import Equation
 from einfold.planner.plan import Plan
 
@@ -37,9 +38,11 @@ class Compiled(Template):
         constants: Mapping[int, Array] = {},
         fits_device: bool = True,
         is_placed: bool = True,
+        found: Order | None = None,
     ) -> None:
         """`first` is the call that it expects, without the `constants`, which are by position.
-        Unless that `is_placed`, its operands are taken to be on the backend's device."""
+        Unless that `is_placed`, its operands are taken to be on the backend's device. An order
+        that was `found` before for the same arguments spares the search."""
         super().__init__(equation, dtype, options)
         forms = list(first.forms)
         for position in sorted(constants):
@@ -48,11 +51,13 @@ class Compiled(Template):
         network = bind(equation, shapes, dtypes, dtype, options)
         if not first.commutes or not all(map(holds_numbers, constants.values())):
             network = network._replace(commutes=False)
-        ordered = order_network(network, options, first.home, frozenset(constants), fits_device)
+        ordered = order_network(
+            network, options, first.home, frozenset(constants), fits_device, found
+        )
         if not is_placed and (not fits_device or _could_hold(ordered)):
             ordered = ordered._replace(home=ordered.backend.device)
         self.ordered = fold(ordered, constants)
-        self._first, self._home = first._replace(home=ordered.home), ordered.home
+        self.first, self._home = first._replace(home=ordered.home), ordered.home
         self._executables = Cache(_OWN_CACHE_BYTES)
 
     @lazy
@@ -63,10 +68,10 @@ class Compiled(Template):
     def prepare(self) -> None:
         """Do now whatever the call that it expects would have to."""
         self._first_executable.load()
-        self._keep(self._first, self._first_executable)
+        self._keep(self.first, self._first_executable)
 
     def order(self, call: Call) -> Ordered:
-        expected = self._first.forms
+        expected = self.first.forms
         if len(call.forms) != len(expected):
             raise ShapeError(
                 f"the contraction takes {len(expected)} operand(s), not {len(call.forms)}"
@@ -89,7 +94,7 @@ class Compiled(Template):
         other = Compiled.__new__(Compiled)
         Template.__init__(other, self.equation, self.dtype, options)
         other.ordered = self.ordered._replace(options=options)
-        other._first, other._home = self._first, self._home
+        other.first, other._home = self.first, self._home
         other._executables = Cache(_OWN_CACHE_BYTES)
         return other
 
@@ -103,7 +108,7 @@ class Compiled(Template):
 
     @lazy
     def _first_executable(self) -> AnyExecutable:
-        return self._build(self._first)
+        return self._build(self.first)
 
 
 def _could_hold(ordered: Ordered) -> bool:

@@ -17,6 +17,7 @@ from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Step, Tensor
 from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import Tree
+from einfold.planner.order.paths import path_from_tree
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing, pair_up
 from einfold.planner.passes.slices.split import Limits
@@ -87,8 +88,10 @@ def order_network(
     device: Device,
     constants: frozenset[int] = frozenset(),
     fits_device: bool = True,
+    found: Order | None = None,
 ) -> Ordered:
-    """Order a network for operands on `device`. `options.optimize` is from `read_strategy`."""
+    """Order a network for operands on `device`. `options.optimize` is from `read_strategy`.
+    `found` is what an earlier search gave for the same arguments."""
     dtypes = {operand.dtype for operand in network.operands}
     # A cluster's workers lower for their own devices, and this machine need not have a GPU.
     name = options.backend if options.executor is None or options.backend == "numpy" else "cpu"
@@ -109,8 +112,12 @@ def order_network(
     may_retry = options.memory_limit and options.optimize in ("auto", "anneal")
     if may_retry and goal.time_limit and _could_outgrow(network, options.memory_limit or 1):
         goal = goal._replace(time_limit=goal.time_limit / 2)  # The retries have the other half.
-    order, pairings = find_order(network, options, goal)
-    if may_retry and order.sliced:
+    if found is None:
+        order, pairings = find_order(network, options, goal)
+    else:
+        order, pairings = _searched(network, path_from_tree(found.tree), Goal(constants=constants))
+        order = order._replace(sliced=found.sliced)
+    if may_retry and order.sliced and found is None:
         limits, target = Limits(options.memory_limit, options.max_size), target_of(backend)
         order, pairings = _reviewed(network, options.optimize, goal, order, limits, target)
     if is_saved:

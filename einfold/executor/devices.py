@@ -56,7 +56,7 @@ def move(array: Array, device: Device) -> Array:
             f"an operand is on {name_of(home)}, "
             f"but the contraction was compiled for {name_of(device)}"
         )
-    order = _slowest_first(array.strides)
+    order = slowest_first(array.strides)
     dense = array.transpose(order)
     if device is None:
         dense = dense.get()
@@ -69,10 +69,10 @@ def move(array: Array, device: Device) -> Array:
 
 def moved_form(form: ArrayForm) -> ArrayForm:
     """The form that an array has after `move` has taken it elsewhere."""
-    dense = dense_strides(_slowest_first(form.strides), form.shape)
+    dense = dense_strides(slowest_first(form.strides), form.shape)
     strides = tuple(dense[axis] * form.dtype.itemsize for axis in range(len(form.shape)))
     return ArrayForm(form.shape, strides, form.dtype.newbyteorder("="))
 
 
-def _slowest_first(strides: Sequence[int]) -> list[int]:
+def slowest_first(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))

@@ -1,5 +1,4 @@
 import copy
-import pickle
 
 import numpy as np
 import pytest
@@ -80,11 +79,9 @@ def test_order_a_counts_the_constants_too():
     assert einfold.compile("ij,jk", x, constants={1: w.copy("F")}, order="A")(x).flags.f_contiguous
 
 
-def test_a_contraction_can_be_copied_and_says_why_it_cannot_be_pickled():
+def test_a_contraction_can_be_copied():
     contraction = einfold.compile("i,i", (2,), (2,))
     assert copy.deepcopy(contraction)([1.0, 2.0], [3.0, 4.0]) == 11
-    with pytest.raises(einfold.ArgumentError, match="optimize=plan"):
-        pickle.dumps(contraction)
 
 
 def test_bare_shapes_have_the_dtype_that_is_asked_of_the_result():

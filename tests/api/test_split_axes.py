@@ -62,7 +62,7 @@ def test_random_equations_agree_with_reshapes(backend, seed):
         equation, shapes, sizes, answer = random_split(rng, lengths=(0, *[1, 2, 3, 4, 5] * 4))
         layouts = rng.choice(LAYOUTS if rng.random() < 0.5 else LAYOUTS[:6], len(shapes))
         operands = [random_array(rng, x, "f8", each) for x, each in zip(shapes, layouts)]
-        want, order = answer(*operands), str(rng.choice([*"KCFA"]))
+        want, order = answer(*operands), str(rng.choice([*"KCFA", "any"]))
         options = {"sizes": sizes, "backend": backend, "order": order}
         note = equation, shapes, layouts, options
         constants = {at: x for at, x in enumerate(operands) if rng.random() < 0.3}
@@ -116,10 +116,10 @@ def test_groups_mix_with_the_rest_of_the_notation(equation, shapes, options, pla
     views = map(np.reshape, operands, split or shapes)
     want = einfold.einsum(plain, *views, backend="numpy", **options | {"sizes": sizes})
     want = want.reshape(merged)
-    for order in "KF":
+    for order in "CF":
         got = einfold.einsum(equation, *operands, order=order, **options)
         assert_allclose(got, want, strict=True)
-        assert order == "K" or got.flags.f_contiguous
+        assert got.flags[order]
     compiled = einfold.compile(
         equation, *operands[:-1], constants={len(shapes) - 1: operands[-1]}, **options
     )
@@ -183,6 +183,16 @@ def test_out_and_a_contraction_are_checked_in_the_callers_shapes():
     want = square.reshape(2, 2, 2, 2).transpose(0, 3, 2, 1).reshape(4, 4) * 2
     einfold.einsum("(ab)(cd),->(ad)(cb)", square, 2.0, sizes={"a": 2, "c": 2}, out=square)
     assert_same(square, want)
+
+
+@pytest.mark.parametrize("layouts", ["CC", "CF", "FF"])
+@pytest.mark.parametrize("output", ["s(th)", "sth"])
+def test_the_default_layout_follows_the_operands_as_they_were_given(backend, layouts, output):
+    q, k = map(np.copy, draw((2, 12), (5, 12)), layouts)
+    equation, options = f"s(hd),t(hd)->{output}", {"sizes": {"h": 3}, "backend": backend}
+    compiled = einfold.compile(equation, q, constants={1: k}, **options)
+    for got in (einfold.einsum(equation, q, k, **options), compiled(q)):
+        assert got.flags["F" if layouts == "FF" else "C"]
 
 
 def test_python_objects_merge_too():
