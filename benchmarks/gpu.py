@@ -1,4 +1,7 @@
-"""What `python -m benchmarks --device gpu` measures besides the race."""
+"""What `python -m benchmarks --device gpu` measures besides the race.
+
+`python -m benchmarks.gpu` prints only the figures for new shapes.
+"""
 
 import math
 import os
@@ -7,10 +10,9 @@ import time
 from functools import partial
 from importlib.util import find_spec
 from statistics import geometric_mean, median
-from tempfile import TemporaryDirectory
-from unittest import mock
 
 import numpy as np
+import opt_einsum
 
 import einfold
 from benchmarks.measure import operands_for
@@ -27,7 +29,7 @@ def sections(races: Races) -> dict[str, str]:
     import cupy
 
     return {
-        "one-off calls": one_off_calls(cupy),
+        "new shapes": new_shapes(cupy),
         "limits": limits(races, cupy),
         "dtypes": dtypes(cupy),
         "long sums": long_sums(cupy),
@@ -46,29 +48,51 @@ def seconds(call, cupy, calls=_CALLS) -> float:
     return median(times)
 
 
-def one_off_calls(cupy) -> str:
-    """`einsum` on shapes that the machine has not seen, after two calls that load the libraries."""
+def new_shapes(cupy) -> str:
+    """One-shot calls on shapes that the process has not seen, once the general kernels exist."""
+    contenders = {
+        "einfold": (einfold.einsum, cupy.asarray),
+        "CuPy": (partial(cupy.einsum, optimize=("greedy", 2**40)), cupy.asarray),
+        "opt_einsum": (opt_einsum.contract, cupy.asarray),
+    }
+    if find_spec("torch"):
+        import torch
+
+        contenders["PyTorch"] = torch.einsum, torch.from_dlpack
+    cases = [case for case in load("apps") if case.equation.isascii()]  # PyTorch needs that.
     rows = []
-    with TemporaryDirectory() as kernels, mock.patch.dict(os.environ, EINFOLD_CACHE_DIR=kernels):
-        for side in (2, _SIDE):
-            einfold.einsum("ij,jk", *cupy.ones((2, side, side)))
-        for case in (load("pairs")[20], load("tccg-large")[0], *load("networks")):
-            arrays, others = operands_for(case, cupy), set(threading.enumerate())
-            call = partial(einfold.einsum, case.equation, *arrays, optimize=_hashable(case.path))
-            times = [seconds(call, cupy, 1) for _ in range(2)]
-            start = time.perf_counter()
-            for compiler in set(threading.enumerate()) - others:
-                compiler.join()
-            compiling = time.perf_counter() - start
-            times.append(seconds(call, cupy))
-            background = duration(compiling) if compiling > 1e-3 else "-"
-            rows.append([case.id, len(arrays), *map(duration, times), background])
-    head = ["Case", "Operands", "First call", "Second", "Once compiled", "In the background"]
-    return table(head, rows)
+    for name, (einsum, wrap) in contenders.items():
+
+        def timed(case, einsum=einsum, wrap=wrap):
+            arrays = map(wrap, operands_for(case, cupy))
+            return seconds(partial(einsum, case.equation, *arrays), cupy, 1)
+
+        for case in cases:
+            timed(case)
+        while any(thread.name.startswith("einfold-") for thread in threading.enumerate()):
+            time.sleep(0.01)
+        shrunk = [median(timed(_shrunk(case, by)) for by in range(1, 6)) for case in cases]
+        sweep = seconds(
+            partial(_sweep, einsum, lambda *shape, wrap=wrap: wrap(cupy.ones(shape))), cupy, 1
+        )
+        rows.append([name, duration(geometric_mean(shrunk)), duration(sweep)])
+    return table(["Library", "A call of `apps` on new sizes", "A sweep with growing bonds"], rows)
 
 
-def _hashable(path):
-    return tuple(map(tuple, path)) if path else "auto"
+def _shrunk(case, by):
+    return case._replace(shapes=[[n - by * (n > 8) for n in shape] for shape in case.shapes])
+
+
+def _sweep(einsum, ones):
+    """The contractions of two-site DMRG at 100 bond dimensions: at each, twelve products with the
+    effective Hamiltonian and one update of an environment."""
+    operator = ones(5, 5, 2, 2)
+    for bond in range(4, 204, 2):
+        left, right = ones(bond, 5, bond), ones(bond + 1, 5, bond + 1)
+        site, pair = ones(bond, 2, bond + 1), ones(bond, 2, 2, bond + 1)
+        for _ in range(12):
+            einsum("awb,wvsp,vutq,cud,bpqd->astc", left, operator, operator, right, pair)
+        einsum("awb,asc,wvsp,bpd->cvd", left, site, operator, site)
 
 
 def limits(races: Races, cupy) -> str:
@@ -153,3 +177,7 @@ def long_sums(cupy) -> str:
         sums = einfold.einsum("i->", cupy.asarray(values)).item(), float(values.sum())
         rows.append([name, *(f"{abs(each / values.sum(dtype='f8') - 1):.0e}" for each in sums)])
     return table(["50 million terms", "einfold's error", "`numpy.sum`'s"], rows)
+
+
+if __name__ == "__main__":
+    print(new_shapes(__import__("cupy")))

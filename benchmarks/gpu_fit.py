@@ -1,8 +1,8 @@
 """Fit the rates of the GPU's cost model: `python -m benchmarks.gpu_fit time|fit FILE`.
 
-`time` runs, for a sample of the suites' steps, the kernels that the model likes best and some
-that it does not. `fit` needs SciPy and no GPU. It prints rates for planner/cuda/, and how much
-slower than the best timed kernel the model's choices are.
+`time` runs, for a sample of the suites' steps, the specialised kernels that the model likes best,
+some that it does not, and cuBLAS. `fit` needs SciPy and no GPU. It prints rates for planner/cuda/,
+and how much slower than the best timed kernel the model's choices are.
 """
 
 import argparse
@@ -20,11 +20,13 @@ import numpy as np
 import einfold
 from benchmarks.suites import SUITES, load
 from einfold.executor.backends import open_gpu
-from einfold.executor.cuda.compiler import Function, compile_source
-from einfold.executor.cuda.launches import bind_step
+from einfold.executor.cuda.compiler import machine_code
+from einfold.executor.cuda.launches import bind_specialised
 from einfold.executor.cuda.source import step_source
-from einfold.planner.cuda import cost, direct, gemm, lower, route, tiled
-from einfold.planner.cuda.loops import LEFT, RIGHT, count, reach
+from einfold.planner.cuda import cost, direct, gemm, lower, tiled
+from einfold.planner.cuda.general import General
+from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, reach
+from einfold.planner.cuda.specialise import priced
 
 _STEPS_PER_CASE = 8
 _LEAST_TERMS = 20_000  # Below this every kernel takes the time of a launch.
@@ -34,57 +36,48 @@ _BUFFER_BYTES = 2**32
 _FAMILIES = {direct.Direct: direct, tiled.Tiled: tiled}
 
 
-def tasks_of(case, gpu):
-    """The steps that lowering prices for a case, its copies and sums included."""
-    tasks, price = [], route.best_route.__wrapped__
+def steps_of(case, gpu):
+    """The general kernels and the calls of cuBLAS that a case launches."""
+    kernels = []
 
-    def record(task, gpu):
-        tasks.append(task)
-        return price(task, gpu)
+    def record(problem):
+        schedule = lower.lower(problem, gpu)
+        kernels.extend(launch.kernel for launch in schedule.code.launches)
+        return schedule
 
     backend = SimpleNamespace(
-        name="cuda",
-        device=None,
-        capacity=2**62,
-        storage_dtype=lambda dtype: dtype,
-        lower=lambda it: lower.lower(it, gpu),
+        name="cuda", device=None, capacity=2**62, storage_dtype=np.dtype, lower=record
     )
     arrays = []
     for at, shape in enumerate(case.shapes):
         order = (case.memory_order and case.memory_order[at]) or range(len(shape))
         arrays.append(np.empty([shape[n] for n in order], case.dtype).transpose(np.argsort(order)))
-    with (
-        mock.patch("einfold.engine.ordering.choose_backend", return_value=backend),
-        mock.patch.object(lower, "best_route", record),
-        mock.patch.object(route, "best_route", record),
-    ):
+    with mock.patch("einfold.engine.ordering.choose_backend", return_value=backend):
         einfold.plan(case.equation, *arrays, optimize=case.path or "auto")
-    tasks = [task for task in dict.fromkeys(tasks) if count(task.loops) >= _LEAST_TERMS]
-    tasks.sort(key=lambda task: -price(task, gpu).microseconds)
+    general = [n for n in kernels if isinstance(n, General)]
+    general = [n for n in general if n.nest.outputs * n.nest.sizes[3] >= _LEAST_TERMS]
+    general = sorted(dict.fromkeys(general), key=lambda kernel: -kernel.choice.microseconds)
     half = _STEPS_PER_CASE // 2
-    return tasks[:half] + tasks[half :: len(tasks) // half + 1]
+    calls = [kernel for kernel in kernels if isinstance(kernel, gemm.Gemm)]
+    return general[:half] + general[half :: len(general) // half + 1] + calls[:half]
 
 
-def sample(task, gpu):
-    """The options to time. Those that the model puts far behind would teach it nothing."""
-    options = sorted(route.options(task, gpu, _SLACK), key=lambda option: option.microseconds)
-    near = [option for option in options if option.microseconds < _SLACK * options[0].microseconds]
+def sample(job):
+    """A step's kernels to time, with their prices, compiled to the disk. Those that the model puts
+    far behind would teach it nothing."""
+    step, gpu = job
+    if isinstance(step, gemm.Gemm):
+        return [(step, step, gemm.microseconds(step, gemm.RATES[rate_class(step)], gpu))]
+    options = sorted(priced(step.nest, step.choice.splits, gpu, _SLACK), key=lambda row: row[0])
+    near = [(step, kernel, price) for price, kernel in options if price < _SLACK * options[0][0]]
     chosen = []
-    for family in (*_FAMILIES, gemm.Gemm):
-        ranked = list({n.kernel: n for n in near if isinstance(n.kernel, family)}.values())
+    for family in _FAMILIES:
+        ranked = [row for row in near if isinstance(row[1], family)]
         rest = ranked[_BEST:]
         chosen += ranked[:_BEST] + random.Random(0).sample(rest, min(len(rest), _OTHERS))
+    for _, kernel, _ in chosen:
+        machine_code(step_source(kernel), gpu.capability)
     return chosen
-
-
-def compiled(job):
-    task, gpu = job
-    return [
-        (task, option, compile_source(step_source(option.kernel), gpu.capability))
-        if type(option.kernel) in _FAMILIES
-        else (task, option, None)
-        for option in sample(task, gpu)
-    ]
 
 
 class Stopwatch:
@@ -99,17 +92,15 @@ class Stopwatch:
         bits = cupy.random.randint(0x3C00, 0x3F00, _BUFFER_BYTES // 2, cupy.uint16)
         self.buffers = [bits, bits.copy(), bits.copy(), bits[: gemm.SCRATCH_BYTES].copy()]
 
-    def microseconds(self, kernel, code, expected):
+    def microseconds(self, kernel, expected):
         cuda, stream = self.cupy.cuda, self.stream
         addresses = [buffer.data.ptr for buffer in self.buffers]
-        if code is None:
+        if isinstance(kernel, gemm.Gemm):
             multiply = self.device.cublas.product(kernel)
             run = lambda: multiply(stream.ptr, *addresses)  # noqa: E731
         else:
-            shared_bytes = self.device.gpu.shared_bytes * isinstance(kernel, tiled.Tiled)
             places = [(0, 0), (1, 0), (2, 0)]
-            function = Function(code, shared_bytes, self.device.context)
-            launch = bind_step(kernel, function, places, self.device)
+            launch = bind_specialised(kernel, step_source(kernel), places, self.device)
             run = lambda: launch(stream.ptr, addresses)  # noqa: E731
         run()
         repeats = int(min(max(400 / expected, 1), 40))
@@ -128,30 +119,28 @@ class Stopwatch:
         return min(map(cuda.get_elapsed_time, events, events[1:])) * 1e3 / repeats
 
 
-def fits_buffers(task):
-    return all(
-        reach(task.loops, n) * task.types.itemsize(n) < _BUFFER_BYTES / 2 for n in (LEFT, RIGHT)
-    )
+def fits_buffers(step):
+    loops, types = (step.loops, step.types) if isinstance(step, gemm.Gemm) else step.nest[:2]
+    spans = (reach(loops, side) * types.itemsize(side) for side in (LEFT, RIGHT, RESULT))
+    return max(spans) < _BUFFER_BYTES / 2
 
 
 def time_kernels(cases):
     stopwatch = Stopwatch()
     gpu = stopwatch.device.gpu
     with multiprocessing.get_context("spawn").Pool() as pool, stopwatch.device.current():
-        found = pool.starmap(tasks_of, [(case, gpu) for case in cases], 1)
-        tasks = filter(fits_buffers, dict.fromkeys(task for each in found for task in each))
-        jobs = pool.imap_unordered(compiled, [(task, gpu) for task in tasks])
+        found = pool.starmap(steps_of, [(case, gpu) for case in cases], 1)
+        steps = filter(fits_buffers, dict.fromkeys(step for each in found for step in each))
         return gpu, [
-            (task, option, stopwatch.microseconds(option.kernel, code, option.microseconds))
-            for job in jobs
-            for task, option, code in job
+            (step, kernel, stopwatch.microseconds(kernel, price))
+            for rows in pool.imap_unordered(sample, [(step, gpu) for step in steps])
+            for step, kernel, price in rows
         ]
 
 
 def rate_class(kernel):
-    return (
-        _FAMILIES[type(kernel)].__name__ if type(kernel) in _FAMILIES else gemm.rate_class(kernel)
-    )
+    family = _FAMILIES.get(type(kernel))
+    return family.__name__ if family else gemm.rate_class(kernel.types)
 
 
 def fit(gpu, rows):
@@ -161,10 +150,10 @@ def fit(gpu, rows):
     starts = {direct.__name__: cost.DIRECT_RATES, tiled.__name__: cost.TILED_RATES, **gemm.RATES}
     predicted = {}
     for name, start in starts.items():
-        own = [row for row in rows if rate_class(row[1].kernel) == name]
+        own = [row for row in rows if rate_class(row[1]) == name]
         if not own:
             continue
-        kernels, times = [option.kernel for _, option, _ in own], np.log([row[2] for row in own])
+        kernels, times = [row[1] for row in own], np.log([row[2] for row in own])
         family = _FAMILIES.get(type(kernels[0]))
         inputs = [family.work(kernel, gpu) for kernel in kernels] if family else kernels
         model = cost.microseconds if family else gemm.microseconds
@@ -185,16 +174,15 @@ def fit(gpu, rows):
         print(f"{name}: {len(own)} kernels, median error {spread:.0%}\n    {rates}")
         predicted |= dict(zip(kernels, predict(logs)))
 
-    by_task = defaultdict(list)
-    for task, option, measured in rows:
-        passes = route.passes_microseconds(task, option.kernel, option.loops)
-        by_task[task].append((predicted[option.kernel] + passes, measured + passes, option))
+    by_step = defaultdict(list)
+    for step, kernel, measured in rows:
+        by_step[step].append((predicted[kernel], measured))
     regrets = [
         min(timed, key=lambda row: row[0])[1] / min(row[1] for row in timed)
-        for timed in by_task.values()
+        for timed in by_step.values()
     ]
     print(f"{len(regrets)} steps: the choice takes {geometric_mean(regrets):.3f} times the best")
-    return by_task
+    return by_step
 
 
 def main():

@@ -9,7 +9,7 @@ from einfold.engine.ordering import Ordered
 from einfold.engine.results import Body, new_form, require_room, zeros
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, FastPath, Runner
-from einfold.executor.schedules import load, target_of
+from einfold.executor.schedules import load, prepare, target_of
 from einfold.lazy import lazy
 from einfold.planner.lowering import Problem, Strides, contiguous_strides, label_strides
 from einfold.planner.plan import Plan, describe
@@ -62,7 +62,7 @@ class Whole(Body):
         return describe(ordered.network, ordered.tree, steps, self.peak_bytes, ordered.backend.name)
 
     def load(self) -> None:
-        self._runner  # noqa: B018
+        prepare(self._runner)
 
     def fast_path(self, forms: Sequence[ArrayForm], result: ArrayForm | None) -> FastPath | None:
         network = self.ordered.network

@@ -35,7 +35,7 @@ class Capture:
         self._kept.update({id(thing): thing for thing in things})
 
     def workspace(self, stream: int, nbytes: int, allocate: Callable[[int], Any]) -> Any:
-        """Calls on one stream run one after another, so they share a workspace."""
+        """Returns the workspace of a stream, whose calls run one after another and share it."""
         held_bytes, memory = self._workspaces.get(stream, (-1, None))
         if held_bytes < nbytes:
             memory = allocate(nbytes)
@@ -51,7 +51,7 @@ class Capture:
 
 
 class Captures:
-    """Those on one GPU whose graphs may still run."""
+    """The captures on one GPU whose graphs may still run."""
 
     def __init__(self) -> None:
         self._by_number: dict[int, Capture] = {}

@@ -10,7 +10,7 @@ from einfold.errors import DeviceError, OutOfMemoryError
 from einfold.executor.cuda.context import Context
 from einfold.executor.cuda.libraries import toolkit
 from einfold.lazy import lazy
-from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm
+from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm, rate_class
 from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT
 
 # From library_types.h and cublas_api.h.
@@ -28,7 +28,7 @@ _DEFAULT_ALGORITHM = -1
 _ALLOC_FAILED = 3
 
 Product = Callable[[int, int, int, int, int], None]
-"""Takes a stream, and the addresses of the left input, the right, the result and scratch space."""
+"""It takes a stream, and the addresses of both inputs, the result and scratch space."""
 
 
 class Cublas:
@@ -59,7 +59,10 @@ class Cublas:
         second_form = (input_type, (terms if transposes[1] else columns)[second])
         result_form = (_DATA_TYPES[types.result.name], columns.result)
         compute = _COMPUTE_64F if types.value.char in "dD" else _COMPUTE_32F
-        tail = (_COMPUTE_32F_FAST_TF32 if kernel.tf32 else compute, _DEFAULT_ALGORITHM)
+        tail = (
+            _COMPUTE_32F_FAST_TF32 if rate_class(types) == "tf32" else compute,
+            _DEFAULT_ALGORITHM,
+        )
         function = library.cublasGemmEx
         if batch.size > 1:
             function, tail = library.cublasGemmStridedBatchedEx, (batch.size, *tail)

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from einfold.cache import on_release
 from einfold.errors import OutOfMemoryError
+from einfold.executor.cuda.background import Background
 from einfold.executor.cuda.captures import Captures
-from einfold.executor.cuda.compiler import Kernels
 from einfold.executor.cuda.context import Context, UnpooledMemory
 from einfold.executor.cuda.cublas import Cublas
+from einfold.executor.cuda.functions import Functions
 from einfold.executor.cuda.graphs import ReplayCache
 from einfold.executor.cuda.libraries import call_driver
 from einfold.planner.cuda.cost import Gpu
@@ -36,7 +37,8 @@ class Device:
             facts["l2CacheSize"],
         )
         self.context = Context(number)
-        self.kernels = Kernels(self.gpu, self.context)
+        self.functions = Functions(self.gpu, self.context)
+        self.planning = Background("einfold-specialise", 1)
         self.cublas = Cublas(self.context)
         self.replays = ReplayCache()
         self.captures = Captures()
@@ -46,11 +48,11 @@ class Device:
         on_release(self.captures.drop_ended)
 
     @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this the calling thread's GPU, for CuPy and for the driver."""
+    def current(self) -> Iterator[Any]:
+        """Make this the calling thread's GPU, for CuPy and for the driver. It gives the stream."""
         with self.cupy.cuda.Device(self.number):
             call_driver("cuCtxSetCurrent", self.context.handle)
-            yield
+            yield self.cupy.cuda.get_current_stream()
 
     def allocate(self, nbytes: int) -> Any:
         """Memory from CuPy's current allocator, for use on the current stream."""
@@ -78,9 +80,9 @@ class Device:
             owner = self._allocate_unpooled(nbytes)
             return cuda.MemoryPointer(cuda.UnownedMemory(owner.ptr, nbytes, owner, self.number), 0)
 
-        with self.current(), cuda.using_allocator(allocate):
+        with self.current() as stream, cuda.using_allocator(allocate):
             yield
-            if not (stream := cuda.get_current_stream()).is_capturing():
+            if not stream.is_capturing():
                 stream.synchronize()
 
     def free_bytes(self) -> int:

@@ -14,13 +14,13 @@ _BYTES_PER_FOLDER = 2**22  # Some 700 kernels.
 
 
 def path_for(key: str) -> Path:
-    """Where the code belongs that `key`, which holds all that it depends on, compiles to."""
+    """The path of a kernel's file. `key` must hold everything that its code depends on."""
     name = sha256(key.encode()).hexdigest()
     return cache_folder() / "cuda-1" / name[0] / name
 
 
 def read(path: Path) -> bytes | None:
-    """None if the file is missing or damaged."""
+    """Returns None if the file is missing or damaged."""
     code = None
     with suppress(OSError, zlib.error):
         code = zlib.decompress(path.read_bytes())

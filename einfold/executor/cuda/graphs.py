@@ -1,4 +1,4 @@
-"""A program recorded as a CUDA graph, which the host starts with one call."""
+"""A launch list recorded as a CUDA graph, which the host starts with one call."""
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 from einfold.cache import MIB
 from einfold.executor.cuda.context import CAPTURE_RELAXED, Context
 from einfold.executor.cuda.libraries import call_driver, driver, driver_error
-from einfold.planner.cuda.program import Program
+from einfold.planner.cuda.launch_list import LaunchList
 
 MOST_HELD_BYTES = 32 * MIB
 """A larger workspace goes back to the allocator after each call."""
@@ -21,38 +21,38 @@ _SET_DEPENDENCIES = 1
 _NON_BLOCKING = 1
 
 
-def replay_bytes(program: Program) -> int:
-    """The size of a program's workspace with the table of addresses that a graph needs."""
-    return program.workspace_bytes + 8 * program.slots * bool(program.graphed)
+def replay_bytes(launch_list: LaunchList) -> int:
+    """The size of a launch list's workspace with the table of addresses that a graph needs."""
+    return launch_list.workspace_bytes + 8 * launch_list.slots * bool(launch_list.graphed)
 
 
 class Replay:
-    """A program's launches on a workspace at one address. From the second run on they are a graph.
+    """A launch list on a workspace at one address. From its second run on, it is a graph.
 
-    The graph's kernels find the operands and the result through a table after the workspace,
-    which is rewritten, in stream order, whenever a call brings other addresses.
+    The graph's kernels find the operands and the result through a table, which is
+    rewritten, in stream order, whenever a call brings other addresses.
     """
 
     def __init__(
         self,
-        program: Program,
+        launch_list: LaunchList,
         launches: Sequence[Callable[[int, Sequence[int]], None]],
         write_table: Callable[[int, int, Sequence[int]], None],
         context: Context,
         workspace: int,
-        held: Any = None,
+        held: Any,
+        held_bytes: int,
     ) -> None:
-        """`held` is the memory at `workspace`, unless each call allocates that anew."""
-        self.nbytes = _GRAPH_BYTES + _NODE_BYTES * program.graphed
-        self.nbytes += 0 if held is None else replay_bytes(program)
+        """The `held` memory ends with the table. It starts with the workspace, if that is kept."""
+        self.nbytes = _GRAPH_BYTES + _NODE_BYTES * launch_list.graphed + held_bytes
         self.last_run = monotonic()
-        self._program = program
+        self._launch_list = launch_list
         self._launches = launches
-        self._tail = launches[program.graphed :]
+        self._tail = launches[launch_list.graphed :]
         self._write_table = write_table
         self._context = context
         self._held = held
-        self._table = workspace + program.workspace_bytes
+        self._table = held.ptr + held_bytes - 8 * launch_list.slots
         self._last_slots = [workspace, self._table]
         self._written: list[int] = []
         self._graph: c_void_p | None = None
@@ -63,7 +63,7 @@ class Replay:
         addresses += self._last_slots
         with self._lock:
             has_run = bool(self._written)
-            if addresses != self._written or self._held is None:
+            if addresses != self._written:
                 self._written = []
                 self._write_table(stream, self._table, addresses[:-1])
                 self._written = addresses
@@ -96,8 +96,8 @@ class Replay:
         return graph
 
     def _enqueue_with_dependencies(self, stream: c_void_p) -> None:
-        graphed = self._program.launches[: self._program.graphed]
-        slots = [~(self._table + 8 * slot) for slot in range(self._program.slots - 1)]
+        graphed = self._launch_list.launches[: self._launch_list.graphed]
+        slots = [~(self._table + 8 * slot) for slot in range(self._launch_list.slots - 1)]
         slots += self._last_slots
         ends: list[list[int]] = []  # The last nodes of each launch. cuBLAS may add several.
         for launch, enqueue in zip(graphed, self._launches):
@@ -127,13 +127,13 @@ def _last_nodes(stream: c_void_p) -> list[int]:
 
 
 class Replays(dict[Hashable, Replay]):
-    """One loaded program's replays. Unlike a plain dict, it can be referred to weakly."""
+    """One loaded launch list's replays. Unlike a plain dict, it can be referred to weakly."""
 
 
 class ReplayCache:
     """It keeps the replays on one GPU within a budget of bytes.
 
-    Loaded programs own their replays, so that dropping a contraction frees its workspaces.
+    Loaded launch lists own their replays, so that dropping a contraction frees its workspaces.
     """
 
     def __init__(self) -> None:

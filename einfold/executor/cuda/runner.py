@@ -1,10 +1,13 @@
-"""A program on a GPU: its kernels, loaded when first needed, and how a call starts them."""
+"""A launch list on a GPU. It runs at once on the general kernels, and on its own once it recurs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from threading import main_thread
+from time import perf_counter, sleep
 from typing import Any
+from weakref import ref
 
 from einfold.executor.backend import Array, ArrayForm, FastPath
-from einfold.executor.cuda.compiler import Compilation
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.fast_paths import (
     Start,
@@ -13,56 +16,52 @@ from einfold.executor.cuda.fast_paths import (
     out_fast_path,
     pair_fast_path,
 )
-from einfold.executor.cuda.launches import (
-    ALIGNED,
-    Variant,
-    bind_program,
-    program_sources,
-)
-from einfold.executor.cuda.loaded import LoadedProgram
-from einfold.executor.cuda.source import Source, fits_32_bits
-from einfold.planner.cuda.direct import Direct
-from einfold.planner.cuda.loops import VECTOR_BYTES, count
-from einfold.planner.cuda.program import Program
-from einfold.planner.cuda.tiled import Tiled
+from einfold.executor.cuda.launches import specialised_source
+from einfold.executor.cuda.loaded import LoadedLaunches
+from einfold.executor.cuda.source import Source
+from einfold.log import log
+from einfold.planner.cuda.general import General
+from einfold.planner.cuda.launch_list import LaunchList
+from einfold.planner.cuda.loops import VECTOR_BYTES
+from einfold.planner.cuda.specialise import specialise
 
-# A kernel takes about 0.1 s of one core to compile, and the general one adds up 1e11 terms a
-# second. So it stands in if that saves waiting for more than a few, until it has added up about
-# as many terms as it could have while all cores compiled them.
-_MOST_KERNELS_AWAITED = 4
-_GENERAL_TERMS_PER_KERNEL = 2 * 10**9
+Unaligned = frozenset[int]
+"""The slots whose addresses may be off a vector's boundary. General kernels do not mind."""
+_ALIGNED: Unaligned = frozenset()
+
+# Choosing a specialised kernel takes some 10 ms of Python and saves perhaps a third of a step. So a
+# call recurs once its general kernels have run this long on average, with the time to launch them.
+_RECURRING_MICROSECONDS = 2000
+_LAUNCH_MICROSECONDS = 8
+_PAUSE_RATIO = 3  # The background takes a quarter of the interpreter's time at most.
 _LAUNCH_BYTES = 16384  # Of host memory, with its source and its arguments.
 
 
 class CudaRunner:
-    """It chooses among a program's loaded variants. Any number of threads may share it."""
+    """Any number of threads may share it. A race among them can only repeat or delay some work."""
 
-    def __init__(self, program: Program, device: Device) -> None:
-        self._program = program
-        self._device = device
-        self.nbytes = _LAUNCH_BYTES * len(program.launches)
-        self._variants: dict[Variant, LoadedProgram] = {}
-        self._has_run = False
-        self._unaligned = ALIGNED
-        self._general_calls_left = 0
-        self._awaited: tuple[list[Source], Compilation] | None = None
+    def __init__(self, launch_list: LaunchList, device: Device) -> None:
+        self._launch_list, self._device = launch_list, device
+        self.nbytes = _LAUNCH_BYTES * len(launch_list.launches)
+        self._general: LoadedLaunches | None = None
+        self._specialised: dict[Unaligned, LoadedLaunches] = {}
+        self._unaligned = _ALIGNED
+        self._calls_left: dict[Unaligned, float] = {}
 
     def run(self, operands: Sequence[Array], result: Array, factors: None = None) -> None:
         arrays = (*operands, result)
         addresses = list(map(address_of, arrays))
-        # Slices start at all kinds of offsets, and should not each need kernels of their own.
-        variant = self._unaligned = self._unaligned.union(
-            slot for slot, address in enumerate(addresses) if address % VECTOR_BYTES
-        )
-        is_first, self._has_run = not (self._has_run or self._variants), True
-        with self._device.current():
-            stream = self._device.cupy.cuda.get_current_stream()
-            if not is_first:
-                self._start(stream, addresses, arrays, variant)
-                return
-            self._general_calls_left = self._affordable_general_calls(variant)
-            first: Variant = "general" if self._general_calls_left else variant
-            self._loaded(first).start(stream, addresses, arrays)
+        unaligned = [slot for slot, address in enumerate(addresses) if address % VECTOR_BYTES]
+        if unaligned:  # Slices start at all kinds of offsets, which should share their kernels.
+            self._unaligned = self._unaligned.union(unaligned)
+        with self._device.current() as stream:
+            self._start(stream, addresses, arrays, self._unaligned if unaligned else _ALIGNED)
+
+    def specialise(self) -> None:
+        """Compile the launch list's own kernels now, on all cores."""
+        launch_list = _specialised(self._launch_list, self._device, lambda: None)
+        functions = self._device.functions.get_all(_sources(launch_list, _ALIGNED))
+        self._adopt(launch_list, _ALIGNED, functions)
 
     def fast_path(
         self,
@@ -71,11 +70,10 @@ class CudaRunner:
         result: ArrayForm,
         is_out: bool,
     ) -> FastPath:
+        specialised = self._specialised.get(_ALIGNED)
+        start: Start = specialised.start if specialised else self._start
         if is_out:
-            return out_fast_path(operands, constants, result, self._start, self._device)
-        start: Start = self._start
-        if not self._has_run:  # This is `compile`, whose caller expects to wait for the compiler.
-            start = self._loaded(ALIGNED).start
+            return out_fast_path(operands, constants, result, start, self._device)
         if len(operands) == 2 and not constants:
             return pair_fast_path(operands, result, start, self._device)
         return any_fast_path(operands, constants, result, start, self._device)
@@ -85,41 +83,80 @@ class CudaRunner:
         stream: Any,
         addresses: list[int],
         arrays: Iterable[object],
-        variant: Variant = ALIGNED,
+        unaligned: Unaligned = _ALIGNED,
     ) -> None:
-        if self._general_calls_left and self._general_stands_in(variant):
-            variant = "general"
-        self._loaded(variant).start(stream, addresses, arrays)
+        if loaded := self._specialised.get(unaligned):
+            loaded.start(stream, addresses, arrays)
+            return
+        loaded = self._general
+        if loaded is None or loaded.is_outdated():
+            loaded = self._general = LoadedLaunches(self._launch_list, unaligned, self._device)
+        loaded.start(stream, addresses, arrays)
+        calls_left = self._calls_left.get(unaligned) or _calls_until_recurring(self._launch_list)
+        self._calls_left[unaligned] = calls_left - 1 or float("inf")
+        if calls_left == 1:
+            self._device.planning.submit(partial(_specialise_in_background, ref(self), unaligned))
 
-    def _general_stands_in(self, variant: Variant) -> bool:
-        """Whether the kernels, which a second call orders, are still not worth waiting for."""
-        kernels = self._device.kernels
-        if (awaited := self._awaited) is None:
-            sources = self._sources(variant)
-            awaited = self._awaited = sources, kernels.start(sources)
-        calls_left = self._general_calls_left = max(self._general_calls_left - 1, 0)
-        if calls_left and not awaited[1].is_done():
-            return True
-        kernels.get(*awaited)
-        self._loaded(variant)
-        self._general_calls_left, self._awaited = 0, None
-        self._variants.pop("general", None)
-        return False
+    def _adopt(self, launch_list: LaunchList, unaligned: Unaligned, _functions: object) -> None:
+        """Switch to a specialised list. The last argument keeps its kernels loaded till then."""
+        self._specialised[unaligned] = LoadedLaunches(launch_list, unaligned, self._device)
+        if self._general is not None:
+            self._general.drop_graphs()
 
-    def _loaded(self, variant: Variant) -> LoadedProgram:
-        if (loaded := self._variants.get(variant)) is None:
-            launches = bind_program(self._program, variant, self._device)
-            loaded = LoadedProgram(self._program, launches, self._device)
-            loaded = self._variants.setdefault(variant, loaded)
-        return loaded
 
-    def _sources(self, variant: Variant) -> list[Source]:
-        return list(filter(None, program_sources(self._program, variant)))
+def _calls_until_recurring(launch_list: LaunchList) -> float:
+    times = [
+        launch.kernel.choice.microseconds + _LAUNCH_MICROSECONDS
+        for launch in launch_list.launches
+        if isinstance(launch.kernel, General)
+    ]
+    return max(_RECURRING_MICROSECONDS * len(times) // sum(times), 2) if times else float("inf")
 
-    def _affordable_general_calls(self, variant: Variant) -> int:
-        steps = [n.kernel for n in self._program.launches if isinstance(n.kernel, Direct | Tiled)]
-        if len(steps) <= _MOST_KERNELS_AWAITED or not all(map(fits_32_bits, steps)):
-            return 0
-        missing = self._device.kernels.count_uncompiled(self._sources(variant))
-        terms = sum(count(step.loops) for step in steps)
-        return missing * _GENERAL_TERMS_PER_KERNEL // terms * (missing > _MOST_KERNELS_AWAITED)
+
+def _specialised(launch_list: LaunchList, device: Device, pause: Callable[[], None]) -> LaunchList:
+    launches = (
+        launch._replace(kernel=specialise(launch.kernel, device.gpu, pause))
+        if isinstance(launch.kernel, General)
+        else launch
+        for launch in launch_list.launches
+    )
+    return launch_list._replace(launches=tuple(launches))
+
+
+def _sources(launch_list: LaunchList, unaligned: Unaligned) -> Iterable[Source]:
+    sources = (
+        specialised_source(launch, launch_list, unaligned) for launch in launch_list.launches
+    )
+    return dict.fromkeys(filter(None, sources))
+
+
+class _Abandoned(Exception):
+    """The call has been evicted, or the process is ending."""
+
+
+def _specialise_in_background(owner: "ref[CudaRunner]", unaligned: Unaligned) -> None:
+    """Choose, compile and adopt a runner's own kernels. If that fails, the general ones stay."""
+    if (runner := owner()) is None:
+        return
+    launch_list, device, began = runner._launch_list, runner._device, perf_counter()
+    runner, resumed = None, began
+
+    def pause() -> None:
+        nonlocal resumed
+        if owner() is None or not main_thread().is_alive():
+            raise _Abandoned
+        sleep(_PAUSE_RATIO * min(perf_counter() - resumed, 1e-3))
+        resumed = perf_counter()
+
+    try:
+        launch_list = _specialised(launch_list, device, pause)
+        futures = []
+        for source in _sources(launch_list, unaligned):
+            futures.append(device.functions.get_later(source))
+            pause()
+        functions = [future.result() for future in futures]
+        if (runner := owner()) is not None:
+            runner._adopt(launch_list, unaligned, functions)
+            log("specialised", perf_counter() - began, f"{len(functions)} kernels")
+    except Exception as error:
+        log("not specialised", perf_counter() - began, repr(error))

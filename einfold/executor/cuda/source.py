@@ -1,28 +1,45 @@
-"""CUDA source: a template from kernels/, after the constants that fit it to one step.
+"""CUDA source: a template from kernels/, after the constants that fit it to a dtype or a step.
 
 Only numbers and fixed names are written, so no text of a user's reaches a kernel.
 """
 
+import re
 import struct
 from collections.abc import Container, Mapping
 from functools import cache
 from importlib.resources import files
+from operator import attrgetter
 from typing import NamedTuple
 
-from einfold.planner.cuda import merging, repair
+from einfold.planner.cuda import general, merging, repair
+from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.direct import Direct
-from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loop, Loops, Types, count, reach
-from einfold.planner.cuda.merging import Merged
-from einfold.planner.cuda.repair import Repair
+from einfold.planner.cuda.general import TileShape
+from einfold.planner.cuda.loops import (
+    LEFT,
+    RESULT,
+    RIGHT,
+    Loop,
+    Loops,
+    Types,
+    count,
+    fits_32_bits,
+    reach,
+)
+from einfold.planner.cuda.lower import MOST_ADDRESSES
 from einfold.planner.cuda.tiled import Tiled
 from einfold.planner.dtypes import DType
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
-GENERAL_THREADS = 128
-GENERAL_LOOPS = 64  # Two flat indices of 31 bits each have no more digits.
-_GENERAL_CHUNK = 64  # Terms that are added up apart from the running total.
+FEW_LOOPS = 32
+"""A general kernel's arguments hold this many loops, unless its family is the large one."""
+FEW_ADDRESSES = 16
+"""Arguments cost time by the byte, so most launches take a list of addresses this short."""
 ADDRESS_THREADS = 128
 
+_MOST_LOOPS = 60  # They fill the 4 KiB that arguments may take. No step with more could finish.
+_CHUNK = 64  # Terms that a general kernel adds up apart from the running total.
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _SIDES = {"LEFT": LEFT, "RIGHT": RIGHT, "RESULT": RESULT}
 _STORED = {
     "bool": "Bool",
@@ -41,14 +58,109 @@ class Source(NamedTuple):
 
     template: str
     definitions: str
+    shared_bytes: int = 0
+    """The most dynamic shared memory that a launch asks for."""
+    is_general: bool = True
+    """Whether it serves every shape."""
 
     def text(self) -> str:
         shared = "".join(map(_read, ("hardware.cuh", "numbers.cuh", "semirings.cuh")))
         return f"{shared}\n{self.definitions}\n{_read(self.template)}"
 
 
+class Family(NamedTuple):
+    """What the general kernels are compiled for."""
+
+    value: DType
+    narrow: DType
+    """The dtype of those tensors that are not stored as `value`."""
+    semiring: Semiring
+    is_large: bool = False
+    """Whether indices take 64 bits, with room for the most loops."""
+    tf32: bool = False
+
+    @property
+    def most_loops(self) -> int:
+        return _MOST_LOOPS if self.is_large else FEW_LOOPS
+
+
+def family_of(types: Types, is_large: bool) -> Family:
+    value, left, right, result, semiring, tf32 = types
+    narrow = min(left, right or left, result, key=attrgetter("itemsize"))
+    return Family(value, narrow, semiring, is_large, tf32)
+
+
+def family_sources(family: Family, gpu: Gpu) -> list[Source]:
+    """All the kernels that a call in this family's dtype could need, the simplest first."""
+    value = family.value
+    types = Types(value, value, value, value, family.semiring, family.tf32)
+    lengths = (FEW_ADDRESSES, MOST_ADDRESSES)
+    return [
+        *(general_direct_source(family, is_short) for is_short in (False, True)),
+        *(merged_source(family._replace(is_large=False), each, gpu) for each in lengths),
+        *map(addresses_source, lengths),
+        *(general_tiled_source(family, tile) for tile in general.tile_shapes(types, gpu)),
+    ]
+
+
+@cache
+def general_direct_source(family: Family, is_short: bool) -> Source:
+    constants = {
+        "THREADS": general.THREADS,
+        "RESIDENT_BLOCKS": 4 if family.value.itemsize <= 8 and not family.is_large else 2,
+        "HELD": general.OUTPUTS_HELD if is_short else 1,
+        "UNROLL": 1 if is_short else 4,
+        "CHUNK": _CHUNK,
+    }
+    return Source("general_direct.cu", _family_definitions(family, constants))
+
+
+@cache
+def general_tiled_source(family: Family, tile: TileShape) -> Source:
+    constants = {
+        "TILE_ROWS": tile.rows,
+        "TILE_COLUMNS": tile.columns,
+        "TILE_TERMS": tile.terms,
+        "ROW_WARPS": tile.row_warps,
+        "COLUMN_WARPS": tile.column_warps,
+        "PADDING": tile.padding,
+        "STAGES": general.STAGES,
+        "RESIDENT_BLOCKS": tile.resident_blocks,
+        "UNROLLS": tile.unrolls,
+    }
+    definitions = f"#define TENSOR_CORES {tile.tensor_cores:d}\n"
+    definitions += _family_definitions(family, constants)
+    return Source("general_tiled.cu", definitions, tile.shared_bytes)
+
+
+@cache
+def merged_source(family: Family, addresses: int, gpu: Gpu) -> Source:
+    constants = {"THREADS": merging.THREADS, "ADDRESSES": addresses}
+    return Source("merged.cu", _family_definitions(family, constants), gpu.shared_bytes)
+
+
+@cache
+def repair_source(family: Family) -> Source:
+    return Source("repair.cu", _family_definitions(family, {"THREADS": repair.THREADS}))
+
+
+@cache
+def addresses_source(addresses: int) -> Source:
+    return Source("addresses.cu", _constants({"THREADS": ADDRESS_THREADS, "ADDRESSES": addresses}))
+
+
+def _family_definitions(family: Family, constants: Mapping[str, int]) -> str:
+    lines = [
+        _index_types(family.is_large),
+        _arithmetic(family.value, family.semiring),
+        f"using Narrow = {_stored(family.narrow)};",
+        _constants({**constants, "MOST_LOOPS": family.most_loops}),
+    ]
+    return "\n".join(lines)
+
+
 def step_source(kernel: Direct | Tiled, unaligned: Container[int] = ()) -> Source:
-    """The kernel for one step, whose `unaligned` tensors may start at any element."""
+    """The specialised kernel for a step, whose `unaligned` tensors may start at any element."""
     constants = {
         "SPLITS": kernel.splits,
         "SPLIT_STRIDE": kernel.split_stride,
@@ -76,24 +188,24 @@ def step_source(kernel: Direct | Tiled, unaligned: Container[int] = ()) -> Sourc
             "STAGES": kernel.stages,
             "BATCH_FIRST": kernel.batch_first,
             "ROWS_FIRST": kernel.rows_first,
+            "ROW_PERIOD": kernel.row_period,
             "RESIDENT_BLOCKS": kernel.resident_blocks,
         }
-        for (name, side), mover in zip(_SIDES.items(), kernel.movers):
-            constants[f"{name}_ALONG_FIRST"] = mover.along_first
-            constants[f"{name}_WIDTH"] = 1 if side in unaligned else mover.width
-            constants[f"{name}_LANES"] = mover.lanes
-            constants[f"{name}_PITCH"] = mover.pitch
+        for (name, side), transfer in zip(_SIDES.items(), kernel.transfers):
+            constants[f"{name}_ALONG_FIRST"] = transfer.along_first
+            constants[f"{name}_WIDTH"] = 1 if side in unaligned else transfer.width
+            constants[f"{name}_LANES"] = transfer.lanes
+            constants[f"{name}_PITCH"] = transfer.pitch
     constants |= {name.upper(): count(loops) for name, loops in groups.items()}
-    is_small = fits_32_bits(kernel)
     lines = [
         f"#define TENSOR_CORES {int(isinstance(kernel, Tiled) and kernel.tensor_cores)}",
-        f"using Offset = {'int' if is_small else 'long long'};",
-        f"using Count = {'unsigned' if is_small else 'unsigned long long'};",
+        _index_types(not fits_32_bits(_largest_index(kernel))),
         _type_definitions(kernel.types),
         _constants(constants),
         *(_offsets_function(name, loops) for name, loops in groups.items()),
     ]
-    return Source(template, "\n".join(lines))
+    shared_bytes = kernel.shared_bytes if isinstance(kernel, Tiled) else 0
+    return Source(template, "\n".join(lines), shared_bytes, is_general=False)
 
 
 def _register_loops(kernel: Direct) -> dict[str, Loops]:
@@ -109,48 +221,18 @@ def _register_loops(kernel: Direct) -> dict[str, Loops]:
     return {**groups, "products": tuple(Loop(*fields) for fields in products)}
 
 
-def fits_32_bits(kernel: Direct | Tiled) -> bool:
-    """Whether every index and offset does, with room for threads that run past the end."""
+def _largest_index(kernel: Direct | Tiled) -> int:
     loops = kernel.loops
     extents = [reach(loops, side) + kernel.splits * kernel.split_stride for side in _SIDES.values()]
     extents += [
         count(loop for loop in loops if bool(loop.result) == kept) for kept in (True, False)
     ]
-    return max(extents) < 2**31 - 2**24
+    return max(extents)
 
 
-def general_source(types: Types) -> Source:
-    constants = {"THREADS": GENERAL_THREADS, "MOST_LOOPS": GENERAL_LOOPS, "CHUNK": _GENERAL_CHUNK}
-    return Source("general.cu", f"{_type_definitions(types)}\n{_constants(constants)}")
-
-
-def merged_source(kernel: Merged, addresses: int) -> Source:
-    types = (
-        f"{_arithmetic(kernel.value, kernel.semiring)}\nusing Narrow = {_stored(kernel.narrow)};"
-    )
-    constants = _constants({"THREADS": merging.THREADS, "ADDRESSES": addresses})
-    return Source("merged.cu", f"{types}\n{constants}")
-
-
-def repair_source(kernel: Repair) -> Source:
-    groups, tests = {"outputs": kernel.outputs, "terms": kernel.terms}, []
-    constants = {name.upper(): count(loops) for name, loops in groups.items()}
-    for at, (start, length, outputs, terms) in enumerate(kernel.bounds):
-        groups |= {f"kept{at}": outputs, f"summed{at}": terms}
-        position = f"{start} + kept{at}_at(output).left + summed{at}_at(term).left"
-        tests.append(f"Count({position}) < {length}")
-    lines = [
-        "using Offset = long long;\nusing Count = unsigned long long;",
-        _type_definitions(kernel.types),
-        _constants(constants | {"THREADS": repair.THREADS, "BLOCKS": kernel.blocks}),
-        *(_offsets_function(name, loops) for name, loops in groups.items()),
-        f"DEVICE bool is_inside(Count output, Count term) {{ return {' && '.join(tests)}; }}",
-    ]
-    return Source("repair.cu", "\n".join(lines))
-
-
-def addresses_source(addresses: int) -> Source:
-    return Source("addresses.cu", _constants({"THREADS": ADDRESS_THREADS, "ADDRESSES": addresses}))
+def _index_types(is_large: bool) -> str:
+    signed = "long long" if is_large else "int"
+    return f"using Offset = {signed};\nusing Count = unsigned {signed};"
 
 
 def _offsets_function(name: str, loops: Loops) -> str:
@@ -209,4 +291,5 @@ def _computed(dtype: DType) -> str:
 
 @cache
 def _read(name: str) -> str:
-    return (files(__package__) / "kernels" / name).read_text(encoding="utf-8")
+    text = (files(__package__) / "kernels" / name).read_text(encoding="utf-8")
+    return _INCLUDE.sub(lambda match: _read(match[1]), text)

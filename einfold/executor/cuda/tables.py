@@ -4,8 +4,8 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 
+from einfold.planner.cuda.launch_list import Place
 from einfold.planner.cuda.merging import Merged, Subtree
-from einfold.planner.cuda.program import Place
 from einfold.planner.lowering import Strides, Tensor, dense_strides
 from einfold.planner.pairing import Pairing
 

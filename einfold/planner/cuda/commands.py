@@ -1,15 +1,15 @@
-"""A list of commands as one program, so that a call starts one graph and waits for nothing."""
+"""A list of commands as one launch list, so that a call starts one graph and waits for nothing."""
 
 from collections.abc import Sequence
 from itertools import count
 
 from einfold.planner.cuda.cost import Gpu
-from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.gemm import Gemm
-from einfold.planner.cuda.loops import Loop, round_up
+from einfold.planner.cuda.general import GeneralDirect
+from einfold.planner.cuda.launch_list import ALIGNMENT, Launch, LaunchList, Place
+from einfold.planner.cuda.loops import round_up
 from einfold.planner.cuda.lower import MOST_ADDRESSES, lower
 from einfold.planner.cuda.merging import Merged
-from einfold.planner.cuda.program import ALIGNMENT, Launch, Place, Program
 from einfold.planner.cuda.repair import repair_for
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule
@@ -27,7 +27,7 @@ from einfold.planner.passes.commands import (
 
 
 def join(schedule: Schedule, gpu: Gpu) -> Schedule:
-    """The schedule with a `Program` for its code, or as it is if some command has no kernel."""
+    """The schedule with a `LaunchList` for its code, or as it is if some command has no kernel."""
     code: CommandList = schedule.code
     if len(schedule.problem.operands) + 2 > MOST_ADDRESSES:
         return schedule
@@ -44,8 +44,8 @@ def join(schedule: Schedule, gpu: Gpu) -> Schedule:
                 pass  # Each region has been followed by its own repairs.
             case _:
                 return schedule
-    program = joiner.finish()
-    return schedule._replace(peak_bytes=program.workspace_bytes, code=program)
+    launch_list = joiner.finish()
+    return schedule._replace(peak_bytes=launch_list.workspace_bytes, code=launch_list)
 
 
 class _Joiner:
@@ -75,19 +75,19 @@ class _Joiner:
             self._launches.append(Launch(kernel, tuple(reads), (result,), None, self._last()))
 
     def add_copy(self, source: View, target: View) -> None:
-        program = lower(copy_problem(source, target, self._problem), self._gpu).code
-        self._splice(program, [self._place(source), self._place(target)])
+        launch_list = lower(copy_problem(source, target, self._problem), self._gpu).code
+        self._splice(launch_list, [self._place(source), self._place(target)])
 
     def add_clear(self, target: View) -> None:
         """The semiring's zero is written as a sum of no terms."""
         source = target._replace(shape=(1,) * len(target.shape))
-        program: Program = lower(self._in_semiring(source, target), self._gpu).code
-        (launch,) = program.launches
-        assert isinstance(launch.kernel, Direct)
-        launch = launch._replace(kernel=launch.kernel._replace(terms=(Loop(0, 0, 0, 0),)))
-        self._splice(program._replace(launches=(launch,)), [self._place(target)] * 2)
+        launch_list: LaunchList = lower(self._in_semiring(source, target), self._gpu).code
+        (launch,) = launch_list.launches
+        assert isinstance(launch.kernel, GeneralDirect)
+        launch = launch._replace(kernel=launch.kernel.without_terms())
+        self._splice(launch_list._replace(launches=(launch,)), [self._place(target)] * 2)
 
-    def finish(self) -> Program:
+    def finish(self) -> LaunchList:
         launches = tuple(self._launches)
         # In a graph only the workspace stays at one address, which cuBLAS needs.
         can_graph = len(launches) > 1 and all(
@@ -97,7 +97,7 @@ class _Joiner:
             for number in launch.reads + launch.writes
         )
         nbytes = round_up(self._nbytes, ALIGNMENT)
-        return Program(
+        return LaunchList(
             launches, self._places, self._workspace + 1, nbytes, len(launches) * can_graph
         )
 
@@ -117,16 +117,16 @@ class _Joiner:
             self._nbytes = max(self._nbytes, self._private_start)
         return place
 
-    def _splice(self, program: Program, given: Sequence[Place]) -> None:
-        """Append a program's launches, with its operands and then its result in these places."""
+    def _splice(self, launch_list: LaunchList, given: Sequence[Place]) -> None:
+        """Append a list's launches, with its operands and then its result in these places."""
         starts = [*given, Place(self._workspace, self._private_start)]
         places = {
             number: Place(starts[slot].slot, starts[slot].offset + offset)
-            for number, (slot, offset) in program.places.items()
+            for number, (slot, offset) in launch_list.places.items()
         }
         names = {number: self._name(place) for number, place in places.items()}
         first, before = len(self._launches), self._last()
-        for kernel, reads, writes, scratch, after in program.launches:
+        for kernel, reads, writes, scratch, after in launch_list.launches:
             if isinstance(kernel, Merged):  # Its table uses the network's own numbers.
                 self._places |= {number: places[number] for number in reads + writes}
             self._launches.append(
@@ -138,8 +138,8 @@ class _Joiner:
                     tuple(first + earlier for earlier in after) or before,
                 )
             )
-        if program.workspace_bytes:
-            self._nbytes = max(self._nbytes, self._private_start + program.workspace_bytes)
+        if launch_list.workspace_bytes:
+            self._nbytes = max(self._nbytes, self._private_start + launch_list.workspace_bytes)
 
     def _last(self) -> tuple[int, ...]:
         """The launch that all those so far come before."""

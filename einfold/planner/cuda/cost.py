@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from einfold.planner.cuda.loops import WARP
+from einfold.planner.cuda.loops import WARP, Types
+from einfold.planner.semiring import SUM_PRODUCT
 
 
 class Gpu(NamedTuple):
@@ -15,10 +16,13 @@ class Gpu(NamedTuple):
     cache_bytes: int
     """The size of the second-level cache."""
 
-    @property
-    def has_double_tensor_cores(self) -> bool:
-        """Whether `mma` in float64 exists in its 16 x 8 x 4 form and is faster than plain code."""
-        return self.capability in ((9, 0), (10, 0))
+    def multiplies_on_tensor_cores(self, types: Types) -> bool:
+        """Whether tiles use `mma`: in TF32, and in float64 on the cards where that is quicker."""
+        if types.semiring != SUM_PRODUCT:
+            return False
+        if types.value.char == "f":
+            return types.tf32 and self.capability >= (8, 0)
+        return types.value.char in "dD" and self.capability in ((9, 0), (10, 0))
 
     @property
     def starts_kernels_early(self) -> bool:
@@ -48,7 +52,7 @@ class Work(NamedTuple):
     """Cycles of the first-level cache."""
     shared_cycles: float
     instructions: float
-    """Per thread."""
+    """These are counted for one thread."""
     arithmetic: float
     """Real multiply-adds, with those in double precision outside tensor cores counted twice."""
     round_trips: float
@@ -158,6 +162,6 @@ def beyond_cache(nbytes: float, gpu: Gpu) -> float:
     return nbytes * min(max(2.0 * nbytes / gpu.cache_bytes - 0.8, 0.0), 1.0)
 
 
-def pass_microseconds(nbytes: float) -> float:
+def copy_microseconds(nbytes: float) -> float:
     """A rough price for one more launch that streams `nbytes`: a copy, or adding partial sums."""
     return 1.8 + nbytes * 4e-7

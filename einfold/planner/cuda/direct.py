@@ -29,12 +29,18 @@ from einfold.planner.cuda.loops import (
     divide_up,
     elements,
     footprint,
-    interleaved,
     leading,
     merged,
     power_of_two_above,
     take,
     touched,
+)
+from einfold.planner.cuda.nest import (
+    LoopNest,
+    least_splits,
+    output_lanes,
+    output_orders,
+    term_orders,
 )
 from einfold.planner.cuda.sliding import slides
 
@@ -44,8 +50,6 @@ _MOST_TILE_BYTES = 256  # A quarter of a thread's registers.
 _MOST_PARTIAL_BYTES = 32 * 1024  # Of the 48 KiB of shared memory that a kernel can declare.
 _BYTES_IN_FLIGHT = 128  # Per thread. With 1,000 threads, twice a multiprocessor's latency x rate.
 _PLAIN_TERMS = 32  # A longer sum in float32 is added up in chunks, to keep its digits.
-_MOST_SERIAL_TERMS = 2**14  # Two levels of 128 terms each lose about as much as `numpy.sum`.
-_CACHED_BYTES = 2**14  # A tensor this small stays in the first-level cache in any order.
 _MOST_SLIDING_BYTES = 512  # For sums and the left input, of a thread's 1,020 in registers.
 _MOST_SLIDING_INSTRUCTIONS = 800  # Longer code takes tenths of a second more to compile.
 
@@ -58,9 +62,9 @@ class Direct(NamedTuple):
 
     types: Types
     outputs: Loops
-    """Spread over threads."""
+    """These loops are spread over the threads."""
     terms: Loops
-    """Shared out among `sum_threads` times `splits` threads."""
+    """These are shared out among `sum_threads` times `splits` threads."""
     tile: Loops
     """The outputs of one thread."""
     tile_terms: Loops
@@ -83,7 +87,7 @@ class Direct(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """For the partial sums of warps that share outputs."""
+        """The shared memory for the partial sums of warps that share outputs."""
         if self.output_lanes * self.sum_threads <= WARP:
             return 0
         values = count(self.tile) * self.threads // WARP * self.output_lanes
@@ -118,40 +122,32 @@ class Direct(NamedTuple):
         most = alignment(loops, side, VECTOR_BYTES // (self.types.itemsize(side) or VECTOR_BYTES))
         return _vector_width(self.tile + self.tile_terms, side, most)
 
-    def describe(self) -> str:
-        words = "direct"
-        if self.tile:
-            words += f", {count(self.tile)} outputs a thread"
-        sharers = self.sum_threads * self.splits
-        return words + (f", sum over {sharers} threads" if sharers > 1 else "")
 
-
-def candidates(loops: Loops, types: Types, gpu: Gpu) -> Iterator[Direct]:
-    """Ways to run a step whose left input is the larger. Those that split need a dense result."""
-    kept = tuple(loop for loop in loops if loop.result)
-    summed = tuple(loop for loop in loops if not loop.result)
-    outputs = count(kept)
-    for spread, tile, terms, tile_terms in dict.fromkeys(
-        (*_groupings(kept, summed, loops, types), *_sliding_groupings(kept, summed, types))
-    ):
-        for lanes, sharers, splits in _sharings(spread, terms, types, gpu):
-            threads = _block_size(count(spread) * sharers * splits, lanes * sharers, gpu)
+def candidates(nest: LoopNest, splits: int, gpu: Gpu) -> Iterator[Direct]:
+    """Ways to run a step with each sum split among `splits` blocks."""
+    types, split_stride = nest.types, nest.outputs * (splits > 1)
+    groupings = (*_groupings(nest), *_sliding_groupings(nest.kept, nest.groups[3], types))
+    for spread, tile, terms, tile_terms in dict.fromkeys(groupings):
+        for lanes, sum_threads in _sharings(spread, terms, splits, gpu):
+            threads = _block_size(count(spread) * sum_threads * splits, lanes * sum_threads, gpu)
             kernel = Direct(
                 *(types, spread, terms, tile, tile_terms),
-                *(threads, lanes, sharers, splits, outputs if splits > 1 else 0),
+                *(threads, lanes, sum_threads, splits, split_stride),
             )
-            if kernel.shared_bytes <= _MOST_PARTIAL_BYTES:
+            keeps_digits = splits >= least_splits(nest, sum_threads * count(tile_terms), False)
+            if keeps_digits and kernel.shared_bytes <= _MOST_PARTIAL_BYTES:
                 yield kernel
 
 
-def _groupings(kept: Loops, summed: Loops, loops: Loops, types: Types) -> Iterator[_Grouping]:
+def _groupings(nest: LoopNest) -> Iterator[_Grouping]:
+    types = nest.types
     tilings = dict.fromkeys(
-        _tiled_outputs(order, shape, vectors, types, bool(summed))
-        for order in _output_orders(kept, loops, types)
+        _tiled_outputs(order, shape, vectors, types, bool(nest.groups[3]))
+        for order in output_orders(nest)
         for shape in _TILES
         for vectors in (False, True)
     )
-    for (spread, tile), (terms, tile_terms) in product(tilings, _term_orders(summed, loops, types)):
+    for (spread, tile), (terms, tile_terms) in product(tilings, _unrolled_terms(nest)):
         tile_bytes = count(tile) * types.sum_bytes
         if tile_bytes * count(tile_terms) > 4 * _MOST_TILE_BYTES:
             terms, tile_terms = merged(tile_terms + terms), ()
@@ -168,20 +164,6 @@ def _sliding_groupings(kept: Loops, summed: Loops, types: Types) -> Iterator[_Gr
         is_short = count(inner) * types.instructions <= _MOST_SLIDING_INSTRUCTIONS
         if is_short and held * types.register_bytes <= _MOST_SLIDING_BYTES:
             yield spread, tile, slide.terms, slide.taps
-
-
-def _output_orders(kept: Loops, loops: Loops, types: Types) -> dict[Loops, None]:
-    """Orders for the threads that suit the largest tensor, or the largest two at once."""
-    sizes = {side: elements(loops, side) * types.itemsize(side) for side in (RESULT, LEFT, RIGHT)}
-    first, *others = sorted(sizes, key=lambda side: -sizes[side])
-    orders = [merged(by_stride(by_stride(kept, RESULT), first))]
-    for second in others:
-        fastest = by_stride(kept, second)[:1]
-        if sizes[second] > _CACHED_BYTES and fastest != by_stride(kept, first)[:1]:
-            # Stores that fill part of a sector cost more than loads that use part of one.
-            sides = (second, first) if second == RESULT else (first, second)
-            orders.append(interleaved(orders[0], *sides, 2 * SECTOR_BYTES // types.itemsize(first)))
-    return dict.fromkeys(orders)
 
 
 def _tiled_outputs(
@@ -236,15 +218,11 @@ def _columns_early(spread: Loops) -> Loops:
     return merged(head + tuple(sorted(rest, key=lambda loop: bool(loop.left))))
 
 
-def _term_orders(summed: Loops, loops: Loops, types: Types) -> dict[tuple[Loops, Loops], None]:
+def _unrolled_terms(nest: LoopNest) -> dict[tuple[Loops, Loops], None]:
     """Orders for the sum, each as the loops that threads share and those that each unrolls."""
-    orders = [merged(by_stride(summed, LEFT))]
-    is_large = elements(loops, RIGHT) * types.itemsize(RIGHT) > _CACHED_BYTES
-    if is_large and by_stride(summed, RIGHT)[:1] != by_stride(summed, LEFT)[:1]:
-        orders.append(interleaved(orders[0], LEFT, RIGHT, 2 * SECTOR_BYTES // types.left.itemsize))
-    width = min(VECTOR_BYTES // types.left.itemsize, 8)
+    width = min(VECTOR_BYTES // nest.types.left.itemsize, 8)
     choices: list[tuple[Loops, Loops]] = []
-    for order in orders:
+    for order in term_orders(nest):
         if count(order) <= 8:
             choices.append(((), order))
             continue
@@ -260,28 +238,17 @@ def _term_orders(summed: Loops, loops: Loops, types: Types) -> dict[tuple[Loops,
     return dict.fromkeys(choices)
 
 
-def _sharings(spread: Loops, terms: Loops, types: Types, gpu: Gpu) -> set[tuple[int, int, int]]:
-    """Choices of `output_lanes`, `sum_threads` and `splits`."""
-    outputs, length = count(spread), count(terms)
-    if length == 1:
-        return {(1, 1, 1)}
-    # Lanes follow the left input: first over the outputs that lie between two terms.
-    between = count(loop for loop in spread if 0 < abs(loop.left) < abs(terms[0].left))
-    lanes = min(power_of_two_above(between), WARP)
-    if between < WARP and lanes > between and outputs > between:
-        lanes //= 2
-    full = gpu.multiprocessors * 4 * _THREADS
-    filling = power_of_two_above(min(full / outputs, length))
+def _sharings(spread: Loops, terms: Loops, splits: int, gpu: Gpu) -> set[tuple[int, int]]:
+    """Choices of `output_lanes` and `sum_threads`."""
+    outputs, length = count(spread) * splits, count(terms) / splits
+    if length <= 1:
+        return {(1, 1)}
+    lanes = output_lanes(spread, terms)
+    filling = power_of_two_above(min(gpu.multiprocessors * 4 * _THREADS / outputs, length))
     most = min(_THREADS // lanes, power_of_two_above(length))
-    choices = set()
-    for sharers in {1, WARP // lanes, max(8 // lanes, 1), filling, max(filling // 4, 1)}:
-        sharers = min(sharers, most)
-        needed = divide_up(length, sharers * _MOST_SERIAL_TERMS) if types.loses_digits else 1
-        choices.add((lanes if sharers > 1 else 1, sharers, needed))
-        splits = min(full // (max(outputs, lanes) * sharers), length // (sharers * 4))
-        if splits > needed and sharers == most:
-            choices.add((lanes, sharers, splits))
-    return choices
+    wanted = {1, WARP // lanes, max(8 // lanes, 1), filling, max(filling // 4, 1)}
+    wanted.add(most if splits > 1 else 1)
+    return {(lanes if min(n, most) > 1 else 1, min(n, most)) for n in wanted}
 
 
 def _block_size(threads: int, least: int, gpu: Gpu) -> int:
@@ -301,12 +268,12 @@ def least_microseconds(kernel: Direct, gpu: Gpu) -> float:
 
 def work(kernel: Direct, gpu: Gpu) -> Work:
     types, steps, unroll, loops = kernel.types, kernel.steps, kernel.unroll, kernel.loops
-    tile, threads, sharers = kernel.tile, kernel.threads, kernel.sum_threads
+    tile, threads, sum_threads = kernel.tile, kernel.threads, kernel.sum_threads
     inner = tile + kernel.tile_terms
-    warp_terms = min(sharers, WARP // kernel.output_lanes)
+    warp_terms = min(sum_threads, WARP // kernel.output_lanes)
     warp = leading(kernel.outputs, WARP // warp_terms) + leading(kernel.terms, warp_terms)
-    block = leading(kernel.outputs, threads // sharers) + [(n.size, n) for n in inner]
-    block += leading(kernel.terms, sharers * (unroll if kernel.splits == 1 else 1))
+    block = leading(kernel.outputs, threads // sum_threads) + [(n.size, n) for n in inner]
+    block += leading(kernel.terms, sum_threads * (unroll if kernel.splits == 1 else 1))
     repeats = steps / (unroll if kernel.splits == 1 else 1)
 
     read = wavefronts = accesses = nbytes = 0.0
@@ -322,13 +289,13 @@ def work(kernel: Direct, gpu: Gpu) -> Work:
     stores = count(tile) / width
     # Stores go straight through the first-level cache, so only a warp's own lanes share sectors.
     written = stores * touched(warp, RESULT, itemsize, SECTOR_BYTES)
-    written *= threads / WARP * warp_terms / sharers
+    written *= threads / WARP * warp_terms / sum_threads
     nbytes += elements(loops, RESULT) * itemsize * kernel.splits
 
     words = types.sum_bytes // 4
     products = count(inner) * steps * types.instructions
     shuffles = count(tile) * words * (warp_terms.bit_length() - 1)
-    gathers = count(tile) * sharers // warp_terms if kernel.shared_bytes else 0
+    gathers = count(tile) * sum_threads // warp_terms if kernel.shared_bytes else 0
     decoding = 6 * (len(kernel.outputs) + steps * max(len(kernel.terms) - 0.7, 0))
     return Work(
         memory_bytes=beyond_cache(nbytes, gpu),

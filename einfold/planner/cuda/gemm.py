@@ -1,10 +1,9 @@
 """Steps for cuBLAS: strided, batched matrix products, with copies only where it cannot read."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Container
 from typing import NamedTuple
 
-from einfold.planner.cuda.cost import Gpu, beyond_cache
+from einfold.planner.cuda.cost import Gpu, beyond_cache, copy_microseconds
 from einfold.planner.cuda.loops import (
     LEFT,
     RESULT,
@@ -15,21 +14,26 @@ from einfold.planner.cuda.loops import (
     Types,
     alignment,
     by_stride,
-    count,
     divide_up,
     elements,
+    is_windowed,
     merged,
+    reach,
     round_up,
 )
+from einfold.planner.cuda.nest import LoopNest
 from einfold.planner.dtypes import is_half
 from einfold.planner.semiring import SUM_PRODUCT
 
 SCRATCH_BYTES = 8 * 2**20
-"""For cuBLAS's own partial sums. It may not allocate inside a graph."""
+"""cuBLAS keeps its partial sums here, because it may not allocate inside a graph."""
 
 _LARGEST_SIZE = 2**31 - 1  # cuBLAS takes 32-bit sizes and leading dimensions.
 _LEAST_TERMS = 2**24  # Below this its few microseconds of dispatch outweigh any gain.
 _MOST_SERIAL_TERMS = 2**18  # In float32 a longer sum is split, to keep its digits.
+_PIECE_TERMS = 128  # Starting a piece of a sum, and adding it to the others, take as long.
+_LEAST_SIDE, _LEAST_TENSOR_CORE_SIDE = 48, 8  # On thinner matrices einfold's tiles are quicker.
+_SUBSETS = [(), (1,), (2,), (3,), (1, 2), (1, 3), (2, 3), (1, 2, 3)]  # Of the three tensors.
 
 
 class Gemm(NamedTuple):
@@ -40,7 +44,6 @@ class Gemm(NamedTuple):
     rows: Loop
     columns: Loop
     terms: Loop
-    tf32: bool
     splits: int
     """If more than 1, the batch is pieces of the sum, each with its own copy of the result."""
 
@@ -48,14 +51,9 @@ class Gemm(NamedTuple):
     def loops(self) -> Loops:
         return (self.batch, self.rows, self.columns, self.terms)
 
-    @property
-    def tensor_cores(self) -> bool:
-        """Whether it multiplies in fewer than 32 bits."""
-        return self.tf32 or is_half(self.types.left)
-
     def describe(self) -> str:
         words = f"cuBLAS {self.rows.size}x{self.columns.size}x{self.terms.size}"
-        words += " in TF32" * self.tf32
+        words += " in TF32" * (rate_class(self.types) == "tf32")
         if self.splits > 1:
             return f"{words}, sum in {self.splits} pieces"
         return words + (f", {self.batch.size} times" if self.batch.size > 1 else "")
@@ -64,29 +62,61 @@ class Gemm(NamedTuple):
 class Packing(NamedTuple):
     """A call, and the step's loops with the strides that it needs."""
 
+    microseconds: float
+    """The time includes the copies."""
     kernel: Gemm
     loops: Loops
-    """In the step's order. A tensor whose strides or dtype differ from the step's is copied."""
+    """They are in the step's order. A tensor is copied if its strides or dtype have changed."""
 
 
-def candidates(
-    loops: Loops, types: Types, fixed: bool, precision: str, gpu: Gpu
-) -> Iterator[Packing]:
-    """Ways to hand a step to cuBLAS. Unless `fixed`, the result's strides may be changed."""
-    if types.right is None or types.value.kind not in "fc" or count(loops) < _LEAST_TERMS:
-        return
-    if types.semiring != SUM_PRODUCT:
-        return
+def packing_for(
+    nest: LoopNest, fixed: bool, moving: Container[int], to_beat: float, gpu: Gpu
+) -> Packing | None:
+    """The way to hand a step to cuBLAS that copies least, if it takes under `to_beat` microseconds.
+    Unless `fixed`, the result's strides may be changed. The `moving` inputs are copied anyway."""
+    types, (_, rows, columns, terms) = nest.types, nest.sizes
+    if nest.outputs * terms < _LEAST_TERMS or types.right is None or types.value.kind not in "fc":
+        return None
     if types.left != types.right:
         types = types._replace(left=types.value, right=types.value)
     if types.left == types.value:
         types = types._replace(result=types.value)
-    tf32 = precision == "tf32" and types.left.char in "fF"
-    for copied in product((False, True), (False, True), (False, True) if fixed else (True,)):
-        turns = (False, True) if types.left.char == "f" and not tf32 else (False,)
-        for packed in {_repacked(loops, copied, fixed and not copied[2], n): 0 for n in turns}:
-            for kernel in _calls(packed, types, tf32, not fixed or copied[2], gpu):
-                yield Packing(kernel, packed)
+    least_side = _LEAST_TENSOR_CORE_SIDE if types.tf32 else _LEAST_SIDE
+    if types.semiring != SUM_PRODUCT or min(rows, columns, terms) < least_side:
+        return None
+
+    rates = RATES[rate_class(types)]
+    arithmetic = nest.outputs * terms * types.instructions * rates.multiply_add
+    if (least_microseconds := rates.call + arithmetic / gpu.multiprocessors) >= to_beat:
+        return None
+
+    copies = {side: copy_microseconds(2 * nest.nbytes[side]) for side in (LEFT, RIGHT, RESULT)}
+    forced = {side for side in copies if side in moving or types[side] != nest.types[side]}
+    forced |= {side for side in copies if nest.fastest[side][side] != 1}
+    # In plain float32 cuBLAS is a little quicker on inputs that lie across the terms.
+    gain = least_microseconds * (rates.along_terms - 1) * (rate_class(types) == "single")
+    turned = {side for side in (LEFT, RIGHT) if gain > copies[side] / 4}
+    forced |= {side for side in turned if not nest.fastest[side].result and gain > copies[side]}
+    if not fixed:
+        copies[RESULT] *= types.result != nest.types.result
+        forced.add(RESULT)
+    subsets = [{*forced, *more} for more in _SUBSETS if forced.isdisjoint(more)]
+    best = None
+    for copying, copied in sorted((sum([copies[n] for n in each]), [*each]) for each in subsets):
+        if copying + least_microseconds >= to_beat:
+            break
+        if any(is_windowed(nest.loops, side) for side in copied if side != RESULT):
+            continue  # A window is never unfolded in memory.
+        loops = _repacked(nest.loops, copied, turned)
+        if kernel := _call(loops, types, gpu):
+            total = copying + microseconds(kernel, rates, gpu)
+            if kernel.splits > 1:
+                total += copy_microseconds(kernel.splits * nest.outputs * types.value.itemsize)
+            if total < to_beat:
+                best, to_beat = Packing(total, kernel, loops), total
+            if (kernel.rows.size, kernel.columns.size) == (rows, columns):
+                break  # More copies could not make the matrices larger.
+    return best
 
 
 def _groups(loops: Loops) -> tuple[list[int], ...]:
@@ -97,22 +127,22 @@ def _groups(loops: Loops) -> tuple[list[int], ...]:
     return groups
 
 
-def _repacked(loops: Loops, copied: Sequence[bool], follows_result: bool, turns: bool) -> Loops:
+def _repacked(loops: Loops, copied: Container[int], turned: Container[int]) -> Loops:
     """The loops, with dense strides in each copied tensor, in the order of one that is not.
 
-    A copy is quickest if it keeps its fastest label in the faster group. If it `turns`, it makes
-    the terms the slower group instead, which float32 products prefer.
+    A copy keeps its fastest label in the faster group, which makes it quickest. If it is `turned`,
+    it makes the terms the slower group instead.
     """
+    if not copied:
+        return loops
     batch, rows, columns, terms = _groups(loops)
-    kept = [side for side, copy in zip((LEFT, RIGHT), copied) if not copy]
-    kept += [RESULT] * follows_result
     for group, sides in (
         (batch, (LEFT, RIGHT, RESULT)),
         (rows, (LEFT, RESULT)),
         (columns, (RIGHT, RESULT)),
         (terms, (LEFT, RIGHT)),
     ):
-        leader = next((side for side in sides if side in kept), sides[0])
+        leader = next((side for side in sides if side not in copied), sides[0])
         group.sort(key=lambda at: abs(loops[at][leader]))
     strides = [list(loop[: RESULT + 1]) for loop in loops]
     for side, first, second in (
@@ -120,9 +150,9 @@ def _repacked(loops: Loops, copied: Sequence[bool], follows_result: bool, turns:
         (RIGHT, columns, terms),
         (RESULT, rows, columns),
     ):
-        if copied[side - 1]:
+        if side in copied:
             fastest = min(first + second, key=lambda at: abs(loops[at][side]), default=0)
-            if fastest in second and (side == RESULT or not turns):
+            if fastest in second and side not in turned:
                 first, second = second, first
             stride = 1
             for at in first + second + batch:
@@ -131,34 +161,44 @@ def _repacked(loops: Loops, copied: Sequence[bool], follows_result: bool, turns:
     return tuple(Loop(*fields) for fields in strides)
 
 
-def _calls(loops: Loops, types: Types, tf32: bool, may_split: bool, gpu: Gpu) -> Iterator[Gemm]:
+def _call(loops: Loops, types: Types, gpu: Gpu) -> Gemm | None:
+    """The call for these strides, if cuBLAS can follow them."""
     batch, rows, columns, terms = (
         merged(by_stride([loops[at] for at in group], side))
         for group, side in zip(_groups(loops), (LEFT, LEFT, RIGHT, LEFT))
     )
     if not rows or not columns or len(terms) != 1:
-        return
+        return None
     # Rows or columns that do not merge can still be a batch, over which one input stays put.
     outer = merged(rows[1:] + columns[1:] + batch) or (Loop(1, 0, 0, 0),)
     row, column, term = rows[0], columns[0], terms[0]
     if len(outer) > 1 or min(outer[0]) < 0 or outer[0].size > _LARGEST_SIZE:
-        return
+        return None
     for side, first, second in ((LEFT, row, term), (RIGHT, column, term), (RESULT, row, column)):
         inner, other = (first, second) if first[side] == 1 else (second, first)
         if inner[side] != 1 or not inner.size <= other[side] <= _LARGEST_SIZE >= other.size:
-            return
-    if term.size <= _MOST_SERIAL_TERMS or types.value.char in "dD":
-        yield Gemm(types, outer[0], row, column, term, tf32, 1)
-    if outer[0].size > 1 or not may_split:
-        return
+            return None
+    is_long = term.size > _MOST_SERIAL_TERMS and types.value.char in "fF"
+    is_dense = row.size * column.size == 1 + reach((row, column), RESULT)
+    if outer[0].size == 1 and is_dense and (splits := _splits(row, column, term, is_long, gpu)) > 1:
+        piece = term.scaled(term.size // splits, 1)
+        pieces = term.scaled(splits, piece.size)._replace(result=row.size * column.size)
+        return Gemm(types._replace(result=types.value), pieces, row, column, piece, splits)
+    return None if is_long else Gemm(types, outer[0], row, column, term, 1)
+
+
+def _splits(row: Loop, column: Loop, term: Loop, is_long: bool, gpu: Gpu) -> int:
+    """The number of equal pieces of a sum that fills the GPU's waves best."""
     tiles = divide_up(row.size, 128) * divide_up(column.size, 128)
-    least = max(gpu.multiprocessors // (2 * tiles), divide_up(term.size, _MOST_SERIAL_TERMS), 2)
+    if tiles >= gpu.multiprocessors // 2 and not is_long:
+        return 1
+    least = divide_up(term.size, _MOST_SERIAL_TERMS) if is_long else 1
     most = min(max(8 * gpu.multiprocessors // tiles, 2 * least), term.size // 256)
-    for splits in range(least, most + 1):
-        if term.size % splits == 0 and (tiles < gpu.multiprocessors or least > 2):
-            piece = term.scaled(term.size // splits, 1)
-            pieces = term.scaled(splits, piece.size)._replace(result=row.size * column.size)
-            yield Gemm(types._replace(result=types.value), pieces, row, column, piece, tf32, splits)
+    return min(
+        (splits for splits in range(least, most + 1) if term.size % splits == 0),
+        key=lambda n: divide_up(tiles * n, gpu.multiprocessors) * (term.size // n + _PIECE_TERMS),
+        default=1,
+    )
 
 
 class GemmRates(NamedTuple):
@@ -166,7 +206,7 @@ class GemmRates(NamedTuple):
 
     call: float
     multiply_add: float
-    """For one multiprocessor."""
+    """This one is for a single multiprocessor."""
     tile_overhead: float
     """A tile's start and end, as a number of terms."""
     memory_byte: float
@@ -184,10 +224,10 @@ RATES = {
 }
 
 
-def rate_class(kernel: Gemm) -> str:
-    if kernel.tensor_cores:
-        return "tf32" if kernel.tf32 else "half"
-    return "double" if kernel.types.value.char in "dD" else "single"
+def rate_class(types: Types) -> str:
+    if types.tf32:
+        return "half" if is_half(types.left) else "tf32"
+    return "double" if types.value.char in "dD" else "single"
 
 
 def microseconds(kernel: Gemm, rates: GemmRates, gpu: Gpu) -> float:

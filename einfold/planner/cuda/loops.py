@@ -1,7 +1,7 @@
 """A step as loops, each with a length and a stride in three tensors, and the algebra on them."""
 
 from collections.abc import Iterable, Sequence
-from math import ceil, gcd, prod
+from math import ceil, gcd, inf, prod
 from typing import NamedTuple
 
 from einfold.planner.dtypes import DType
@@ -54,12 +54,15 @@ class Types(NamedTuple):
     value: DType
     left: DType
     right: DType | None
-    """None for a sum or a copy, which has one input."""
+    """A sum or a copy has one input, and None here."""
     result: DType
     semiring: Semiring = SUM_PRODUCT
+    tf32: bool = False
+    """Whether factors may be rounded to TF32: the caller allows it, or both have half precision,
+    which TF32 holds exactly."""
 
     def itemsize(self, side: int) -> int:
-        dtype = (self.left, self.right, self.result)[side - LEFT]
+        dtype: DType | None = self[side]  # type: ignore[assignment]
         return 0 if dtype is None else dtype.itemsize
 
     @property
@@ -86,7 +89,10 @@ class Types(NamedTuple):
 
 
 def count(loops: Iterable[Loop]) -> int:
-    return prod([loop.size for loop in loops])
+    total = 1
+    for loop in loops:
+        total *= loop.size
+    return total
 
 
 def elements(loops: Iterable[Loop], side: int) -> int:
@@ -115,6 +121,11 @@ def reach(loops: Iterable[Loop], side: int) -> int:
     return sum((loop.size - 1) * abs(loop[side]) for loop in loops)
 
 
+def fits_32_bits(largest: int) -> bool:
+    """Whether indices and offsets up to this do, with room for threads that run past the end."""
+    return largest < 2**31 - 2**24
+
+
 def divide_up(number: int, divisor: int) -> int:
     return -(-number // divisor)
 
@@ -129,8 +140,8 @@ def power_of_two_above(number: float) -> int:
 
 
 def by_stride(loops: Iterable[Loop], side: int) -> Loops:
-    """In the order of one tensor's memory. Loops that it lacks come last."""
-    return tuple(sorted(loops, key=lambda loop: (not loop[side], abs(loop[side]))))
+    """The loops in the order of one tensor's memory. Those that it lacks come last."""
+    return tuple(sorted(loops, key=lambda loop: abs(loop[side]) or inf))
 
 
 def merged(loops: Iterable[Loop]) -> Loops:
@@ -138,9 +149,9 @@ def merged(loops: Iterable[Loop]) -> Loops:
     result: list[Loop] = []
     for loop in loops:
         if result and not (loop.overlap or result[-1].overlap):
-            last = result[-1]
-            if loop == last.scaled(loop.size, last.size):
-                result[-1] = last.scaled(last.size * loop.size, 1)
+            size, left, right, kept, _, _ = result[-1]
+            if loop[LEFT : RESULT + 1] == (left * size, right * size, kept * size):
+                result[-1] = Loop(size * loop.size, left, right, kept)
                 continue
         if loop.size > 1:
             result.append(loop)
@@ -161,10 +172,12 @@ def take(loops: Sequence[Loop], wanted: int) -> tuple[Loops, Loops]:
         if wanted <= 1:
             return tuple(loops[:at]), tuple(loops[at:])
         if loop.size >= 2 * wanted and not loop.overlap:
-            divisors = (size for size in range(wanted, 2 * wanted + 1) if loop.size % size == 0)
             # A sum cannot overlap, as it would count terms twice.
-            evenly = divide_up(loop.size, loop.size // wanted) if loop.result else loop.size
-            inner, outer = cut(loop, next(divisors, evenly))
+            size = loop.size if not loop.result else divide_up(loop.size, loop.size // wanted)
+            size = wanted if loop.result and loop.size >= 8 * wanted else size
+            divisors = [size for size in range(wanted, 2 * wanted + 1) if loop.size % size == 0]
+            # Even lengths keep the runs on the boundaries of vectors and sectors.
+            inner, outer = cut(loop, max(divisors, key=lambda size: gcd(size, 4), default=size))
             return (*loops[:at], inner), merged((outer, *loops[at + 1 :]))
         wanted = divide_up(wanted, loop.size)
     return tuple(loops), ()
@@ -178,7 +191,9 @@ def interleaved(loops: Loops, first: int, second: int, run: int) -> Loops:
         covered *= loop.size if abs(loop[second]) == covered else 1
     others = [loop for loop in rest if not loop[second]]
     middle, rest = take(by_stride([n for n in rest if n[second]], second), divide_up(run, covered))
-    return merged(head + middle + by_stride((*rest, *others), first))
+    # What is near in either tensor comes next, so that the cache can complete its lines.
+    later = sorted((*rest, *others), key=lambda n: min(abs(n[first]) or inf, abs(n[second]) or inf))
+    return merged((*head, *middle, *later))
 
 
 Box = list[tuple[float, Loop]]

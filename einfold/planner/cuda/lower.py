@@ -6,13 +6,13 @@ from math import prod
 
 from einfold.planner.bind import Labels
 from einfold.planner.cuda import merging
-from einfold.planner.cuda.cost import Gpu, pass_microseconds
+from einfold.planner.cuda.cost import Gpu, copy_microseconds
 from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm
+from einfold.planner.cuda.launch_list import Launch, arrange
 from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, WARP, Loop, Types
 from einfold.planner.cuda.merging import Cluster, Merged
-from einfold.planner.cuda.program import Launch, arrange
-from einfold.planner.cuda.route import Route, Task, best_route
-from einfold.planner.dtypes import working_dtype
+from einfold.planner.cuda.route import Route, Task, route_for
+from einfold.planner.dtypes import is_half, working_dtype
 from einfold.planner.lowering import (
     Problem,
     Schedule,
@@ -25,7 +25,7 @@ from einfold.planner.lowering import (
 from einfold.planner.pairing import Pairing
 
 MOST_ADDRESSES = 500
-"""That one launch takes as arguments, which are limited to 4 KiB."""
+"""One launch takes no more addresses than this, because its arguments are limited to 4 KiB."""
 
 _LEAST_GRAPHED_LAUNCHES = 2
 _MOST_PLAIN_LAUNCHES = 4  # Up to here, cuBLAS reading the operands in place outweighs a graph.
@@ -33,7 +33,7 @@ _LEAST_LIBRARY_SIDE = 128  # A product at least this long each way is worth layi
 
 
 def lower(problem: Problem, gpu: Gpu) -> Schedule:
-    """The schedule's `code` is a `Program`."""
+    """The schedule's `code` is a `LaunchList`."""
     clusters, stages = merging.cluster(problem, gpu)
     # A step on its own is quickest in a kernel of its own, unless that adds a launch to a graph.
     is_short = len(problem.pairings) <= _MOST_PLAIN_LAUNCHES
@@ -128,7 +128,7 @@ class _Lowering:
         names = dict(zip((LEFT, RIGHT), (tensor.number for tensor in inputs)))
         names[RESULT] = pairing.result
         names |= dict(enumerate(map(self._temporary, route.temporaries), RESULT + 1))
-        for call in route.calls:
+        for call in route.launches:
             scratch = self._temporary(SCRATCH_BYTES) if isinstance(call.kernel, Gemm) else None
             reads = tuple(names[name] for name in call.reads)
             self._launches.append(Launch(call.kernel, reads, (names[call.writes],), scratch))
@@ -141,18 +141,20 @@ class _Lowering:
         has_library = any(isinstance(launch.kernel, Gemm) for launch in self._launches)
         if not self._in_graph and (has_library or graphed < _LEAST_GRAPHED_LAUNCHES):
             graphed = 0
-        program = arrange(self._launches, given, self._nbytes, graphed)
+        launch_list = arrange(self._launches, given, self._nbytes, graphed)
         steps = tuple(
             Step(
                 pairing,
                 self._kernels[pairing.result],
                 layout_of(self.tensors[pairing.result].strides),
-                program.places[pairing.result].offset if pairing.result in self._nbytes else None,
+                launch_list.places[pairing.result].offset
+                if pairing.result in self._nbytes
+                else None,
             )
             for pairing in problem.pairings
         )
         result = self.tensors[self._last.result].strides
-        return Schedule(problem, steps, result, program.workspace_bytes, program)
+        return Schedule(problem, steps, result, launch_list.workspace_bytes, launch_list)
 
     def _route(self, pairing: Pairing, inputs: list[Tensor], result: Strides | None) -> Route:
         left, right = inputs[0], inputs[1] if len(inputs) > 1 else None
@@ -169,17 +171,15 @@ class _Lowering:
         )
         dtype = self._problem.dtype if pairing is self._last else self._value
         semiring = self._problem.semiring
-        types = Types(self._value, left.dtype, right.dtype if right else None, dtype, semiring)
+        tf32 = right is not None and self._value.char in "fF"
+        tf32 &= self._problem.precision == "tf32" or all(is_half(each.dtype) for each in inputs)
+        types = Types(
+            self._value, left.dtype, right.dtype if right else None, dtype, semiring, tf32
+        )
         sides = zip((LEFT, RIGHT), inputs)
         moving = tuple(side for side, each in sides if each.number in self._operands)
-        task = Task(
-            loops,
-            types,
-            result is not None,
-            self._problem.precision,
-            moving if self._in_graph else None,
-        )
-        return best_route(task, self._gpu)
+        task = Task(loops, types, result is not None, moving if self._in_graph else None)
+        return route_for(task, self._gpu)
 
     def _suited_to_reader(self, number: int, layout: Labels) -> tuple[Labels, float]:
         """A layout near to `layout` that the next step reads well, and the time it might save."""
@@ -188,7 +188,7 @@ class _Lowering:
         side = min(prod([sizes[label] for label in group]) for group in groups)
         if side < 8 or prod([sizes[label] for label in layout]) < WARP * 1024:
             return layout, 0.0
-        copy = pass_microseconds(
+        copy = copy_microseconds(
             2 * prod([sizes[label] for label in layout]) * self._value.itemsize
         )
         batch = [label for label in layout if label in reader.batch]

@@ -49,7 +49,7 @@ class Cluster:
     """The steps of a subtree, before its tensors have layouts."""
 
     steps: list[tuple[int, Pairing]]
-    """Each with its level, the root last."""
+    """Each step comes with its level, and the root is last."""
     shared_bytes: int
     stage: int
     """The longest chain of launches before it. Clusters of one stage share a launch."""

@@ -1,13 +1,13 @@
-"""The quickest way to run one step: its kernel, its result's layout, and any passes around it."""
+"""How one step runs, by a short rule: its kernel, its result's layout, and any copies around it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from einfold.cache import MIB, cached
-from einfold.planner.cuda import cost, direct, gemm, tiled
-from einfold.planner.cuda.cost import Gpu, pass_microseconds
-from einfold.planner.cuda.direct import Direct
+from einfold.planner.cuda import gemm, general
+from einfold.planner.cuda.cost import Gpu, copy_microseconds
 from einfold.planner.cuda.gemm import Gemm
+from einfold.planner.cuda.general import Choice, General, GeneralDirect
 from einfold.planner.cuda.loops import (
     LEFT,
     RESULT,
@@ -16,47 +16,35 @@ from einfold.planner.cuda.loops import (
     Loops,
     Types,
     by_stride,
-    count,
     elements,
     is_windowed,
     merged,
+    round_up,
 )
-from einfold.planner.cuda.tiled import Tiled
+from einfold.planner.cuda.nest import LoopNest, nest_of
 
-Kernel = Direct | Tiled | Gemm
-_Generated = TypeVar("_Generated", Direct, Tiled)
+Kernel = General | Gemm
 
 _LIBRARY_HOST_MICROSECONDS = 18.0  # What cuBLAS takes to choose a kernel, unless in a graph.
-_LEAST_REPACKED_TERMS = 2**24  # In a smaller step, a copy's launch costs more than it can save.
-_LEAST_REPACKED_ELEMENTS = 2**14  # A smaller input stays in the first-level cache in any order.
-_LEAST_TILED_TERMS = 2**14  # A smaller step is over before a tile could be filled.
+_SPECIALISED_SHARE = 0.9  # Of a general kernel's time, that one compiled for the step takes.
+_LEAST_REPACKED_BYTES = 2**16  # A smaller input stays in the first-level cache in any order.
+_REPACKING_GAIN = 0.1  # The share of a step's time that its inputs' agreeing on an order saves.
+_MOST_ELEMENTS = 2**60  # No index is this large, so such a step is only described.
 _LOOP_BYTES = 512
-_MOST_ELEMENTS = 2**40  # No GPU holds such a tensor, so its step is described and not tuned.
 
 
 class Task(NamedTuple):
-    """One step, with a loop per label."""
+    """One step, with a loop per label. Its left input is the larger."""
 
     loops: Loops
     types: Types
     fixed: bool
     """Whether the result must have these strides. If not, they only tell kept from summed."""
-    precision: str
     moving: tuple[int, ...] | None = None
     """In a graph, the inputs whose addresses change with each call, which cuBLAS cannot follow."""
 
 
-class Option(NamedTuple):
-    """A main kernel for a task."""
-
-    microseconds: float
-    """With a rough price for the passes around it."""
-    kernel: Kernel
-    loops: Loops
-    """The task's loops, with the strides that the kernel reads and writes."""
-
-
-class Call(NamedTuple):
+class RouteLaunch(NamedTuple):
     """A launch. Its tensors are `LEFT`, `RIGHT`, `RESULT`, or after those a temporary."""
 
     kernel: Kernel
@@ -68,180 +56,142 @@ class Route(NamedTuple):
     microseconds: float
     result: tuple[int, ...]
     """The result's stride along each of the task's loops."""
-    calls: tuple[Call, ...]
+    launches: tuple[RouteLaunch, ...]
     temporaries: tuple[int, ...]
     """Their sizes, in bytes."""
     description: str
 
 
-@cached(16 * MIB, lambda route, task, _: _LOOP_BYTES * len(task.loops) * (1 + len(route.calls)))
-def best_route(task: Task, gpu: Gpu) -> Route:
-    """The left input should be the larger."""
-    if task.types.semiring.add == "logaddexp" and all(loop.result for loop in task.loops):
+@cached(16 * MIB, lambda route, task, _: _LOOP_BYTES * (4 + len(task.loops)) * len(route.launches))
+def route_for(task: Task, gpu: Gpu) -> Route:
+    """A general kernel, unless cuBLAS is quicker even with the copies that it needs."""
+    loops, types = task.loops, task.types
+    if types.semiring.add == "logaddexp" and all(loop.result for loop in loops):
         # Of one term, the logarithm of the sum is the greatest, and that is quicker to find.
-        semiring = task.types.semiring._replace(add="maximum")
-        task = task._replace(types=task.types._replace(semiring=semiring))
-    if max(elements(task.loops, side) for side in (LEFT, RESULT)) > _MOST_ELEMENTS:
-        loops = task.loops if task.fixed else _layouts(task.loops)[0]
-        kept, summed = (tuple(n for n in loops if bool(n.result) == k) for k in (True, False))
-        kernel = Direct(task.types, kept, summed, (), (), 256, 1, 1, 1, 0)
-        return route_of(task, Option(float("inf"), kernel, loops), gpu)
-    return route_of(task, min(options(task, gpu), key=lambda option: option.microseconds), gpu)
+        types = types._replace(semiring=types.semiring._replace(add="maximum"))
+        task = task._replace(types=types)
+    nest = nest_of(loops if task.fixed else _following_inputs(loops, False), types)
+    if nest.outputs * nest.sizes[3] > _MOST_ELEMENTS:
+        choice = Choice(float("inf"), None, 1)
+        kernel = GeneralDirect(nest, choice, nest.kept, nest.groups[3], 1, 1, False)
+        return _with_copies(task, choice.microseconds, kernel, nest.loops, types, 1, gpu)
 
+    choice = general.choose(nest, gpu)
+    if choice.tile and nest.groups[0] and not task.fixed:
+        nest = nest_of(_following_inputs(loops, True), types)
+    microseconds = choice.microseconds * _SPECIALISED_SHARE
+    if choice.tile:  # A specialised tile also has no columns to spare.
+        microseconds *= max(nest.sizes[2] / round_up(nest.sizes[2], choice.tile.columns), 0.8)
+    host = _LIBRARY_HOST_MICROSECONDS * (task.moving is None)
+    if packing := gemm.packing_for(nest, task.fixed, task.moving or (), microseconds - host, gpu):
+        call = packing.kernel
+        total = packing.microseconds + host
+        return _with_copies(task, total, call, packing.loops, call.types, call.splits, gpu)
 
-def options(task: Task, gpu: Gpu, slack: float = 1.0) -> Iterator[Option]:
-    """The kernels that are worth pricing: all but some that take `slack` times the best or more."""
-    layouts = [task.loops] if task.fixed else _layouts(task.loops)
-    tileable = layouts[-1:]
-    if task.types.right is None or count(task.loops) < _LEAST_TILED_TERMS:
-        tileable = []
-    elif repacked := _right_following_left(layouts[0]):
-        layouts, tileable = [*layouts, repacked], [*tileable, repacked]
-
-    best = float("inf")
-
-    def priced(microseconds: float, kernel: Kernel, loops: Loops) -> Option:
-        nonlocal best
-        option = Option(microseconds + passes_microseconds(task, kernel, loops), kernel, loops)
-        best = min(best, option.microseconds)
-        return option
-
-    for layout in tileable[:1]:
-        for call, loops in gemm.candidates(layout, task.types, task.fixed, task.precision, gpu):
-            yield priced(
-                gemm.microseconds(call, gemm.RATES[gemm.rate_class(call)], gpu), call, loops
-            )
-    for tiles, loops in _generated(tiled.candidates, tileable, task.types, gpu):
-        yield priced(cost.microseconds(tiled.work(tiles, gpu), cost.TILED_RATES, gpu), tiles, loops)
-    for kernel, loops in _generated(direct.candidates, layouts, task.types, gpu):
-        if direct.least_microseconds(kernel, gpu) < slack * best:
-            work = direct.work(kernel, gpu)
-            yield priced(cost.microseconds(work, cost.DIRECT_RATES, gpu), kernel, loops)
-
-
-def passes_microseconds(task: Task, kernel: Kernel, loops: Loops) -> float:
-    """A rough price for the launches before and after the main one."""
-    is_library = isinstance(kernel, Gemm)
-    time = _LIBRARY_HOST_MICROSECONDS * (is_library and task.moving is None)
-    for side in (LEFT, RIGHT, RESULT):
-        if _needs_pass(task, kernel, loops, side):
-            if side != RESULT and is_windowed(task.loops, side):
-                return float("inf")  # A window is never unfolded in memory.
-            copies = kernel.splits + 1 if side == RESULT else 2
-            time += pass_microseconds(elements(loops, side) * task.types.itemsize(side) * copies)
-    return time
-
-
-def _generated(
-    candidates: Callable[[Loops, Types, Gpu], Iterator[_Generated]],
-    layouts: Sequence[Loops],
-    types: Types,
-    gpu: Gpu,
-) -> Iterator[tuple[_Generated, Loops]]:
-    """One family's kernels. Partial sums are dense and never rounded, whatever the result is."""
-    for loops in layouts:
-        dense = _with_result(loops, sorted(_kept(loops), key=lambda at: abs(loops[at].result)))
-        whole, partial = (loops, types), (dense, types._replace(result=types.value))
-        for form in dict.fromkeys((whole, partial)):
-            for kernel in candidates(*form, gpu):
-                if form == (partial if kernel.splits > 1 else whole):
-                    yield kernel, form[0]
+    loops = _right_following_left(nest, microseconds)
+    if choice.splits > 1:  # Partial sums are dense and never rounded, whatever the result is.
+        kept = sorted(_kept(loops), key=lambda at: abs(nest.loops[at].result))
+        loops = _with_dense(loops, RESULT, kept)
+        types = types if types.result is types.value else types._replace(result=types.value)
+    if loops != nest.loops or types is not nest.types:
+        nest = nest_of(loops, types)
+    launch = general.launch_for(nest, choice, gpu)
+    return _with_copies(task, microseconds, launch, loops, types, choice.splits, gpu)
 
 
 def _kept(loops: Loops) -> list[int]:
     return [at for at, loop in enumerate(loops) if loop.result]
 
 
-def _layouts(loops: Loops) -> list[Loops]:
-    """Results that follow the inputs' memory, the last one with its batch labels slowest."""
+def _following_inputs(loops: Loops, batch_slowest: bool) -> Loops:
+    """The loops with a dense result in the order of the inputs' memory."""
 
-    def following(at: int) -> tuple[bool, int]:
-        return not loops[at].left, abs(loops[at].left or loops[at].right)
+    def rank(at: int) -> tuple[bool, bool, int]:
+        _, left, right, *_ = loops[at]
+        return batch_slowest and bool(left and right), not left, abs(left or right)
 
-    order = sorted(_kept(loops), key=following)
-    grouped = sorted(order, key=lambda at: bool(loops[at].left and loops[at].right))
-    return list(dict.fromkeys((_with_result(loops, order), _with_result(loops, grouped))))
+    return _with_dense(loops, RESULT, sorted(_kept(loops), key=rank))
 
 
-def _right_following_left(loops: Loops) -> Loops | None:
+def _right_following_left(nest: LoopNest, microseconds: float) -> Loops:
     """The loops with a copy of the right input, if it is far smaller and the orders clash."""
-    if count(loops) < _LEAST_REPACKED_TERMS or is_windowed(loops, RIGHT):
-        return None
+    loops, nbytes = nest.loops, nest.nbytes[RIGHT]
+    is_cheap = copy_microseconds(2 * nbytes) < microseconds * _REPACKING_GAIN
+    if not is_cheap or not _LEAST_REPACKED_BYTES < nbytes < nest.nbytes[LEFT] // 4:
+        return loops
     shared = [loop for loop in loops if loop.left and loop.right]
-    is_small = _LEAST_REPACKED_ELEMENTS < elements(loops, RIGHT) < elements(loops, LEFT) // 4
-    if not is_small or by_stride(shared, LEFT)[:1] == by_stride(shared, RIGHT)[:1]:
-        return None
-    result, stride = list(loops), 1
-    for at in sorted(range(len(loops)), key=lambda at: (not loops[at].left, abs(loops[at].left))):
-        if loops[at].right:
-            result[at] = loops[at]._replace(right=stride)
-            stride *= loops[at].size
-    return tuple(result)
+    if by_stride(shared, LEFT)[:1] == by_stride(shared, RIGHT)[:1] or is_windowed(loops, RIGHT):
+        return loops
+    stored = [at for at, loop in enumerate(loops) if loop.right]
+    stored.sort(key=lambda at: (not loops[at].left, abs(loops[at].left)))
+    return _with_dense(loops, RIGHT, stored)
 
 
-def _with_result(loops: Loops, order: Sequence[int]) -> Loops:
-    """The loops with a dense result, whose labels are at these positions, fastest first."""
+def _with_dense(loops: Loops, side: int, order: Sequence[int]) -> Loops:
+    """The loops with one tensor dense. Its labels are at these positions, fastest first."""
     result, stride = list(loops), 1
     for at in order:
-        result[at] = loops[at]._replace(result=stride)
-        stride *= loops[at].size
+        loop = loops[at]
+        if loop[side] != stride:
+            result[at] = Loop._make((*loop[:side], stride, *loop[side + 1 :]))
+        stride *= loop.size
     return tuple(result)
 
 
-def _needs_pass(task: Task, kernel: Kernel, loops: Loops, side: int) -> bool:
-    """Whether the kernel works on a temporary in place of one of the task's tensors."""
-    if kernel.types[side] != task.types[side] or (side == RESULT and kernel.splits > 1):
-        return True
-    if side in (task.moving or ()) and isinstance(kernel, Gemm):
-        return True
-    if loops is task.loops or (side == RESULT and not task.fixed):
-        return False
-    return any(given[side] != used[side] for given, used in zip(task.loops, loops))
-
-
-def route_of(task: Task, option: Option, gpu: Gpu) -> Route:
-    """Put copies before an option's kernel, and a sum or a copy after it, as it needs."""
-    _, kernel, loops = option
-    types, calls, temporaries = task.types, list[Call](), list[int]()
+def _with_copies(
+    task: Task,
+    microseconds: float,
+    kernel: Kernel,
+    loops: Loops,
+    types: Types,
+    splits: int,
+    gpu: Gpu,
+) -> Route:
+    """Put copies before a kernel, and a sum or a copy after it, where the `loops` and `types` that
+    it works on are not the task's."""
+    launches, temporaries = list[RouteLaunch](), list[int]()
     description = kernel.describe()
 
     def temporary(nbytes: int) -> int:
         temporaries.append(nbytes)
         return RESULT + len(temporaries)
 
-    def add_pass(pass_loops: Loops, pass_types: Types, source: int, target: int) -> None:
-        route = best_route(Task(merged(pass_loops), pass_types, True, task.precision), gpu)
+    def add_copy(copy_loops: Loops, copy_types: Types, source: int, target: int) -> None:
+        route = route_for(Task(merged(copy_loops), copy_types._replace(tf32=False), True), gpu)
         names = {LEFT: source, RESULT: target}
         names |= {RESULT + 1 + at: temporary(size) for at, size in enumerate(route.temporaries)}
-        for call in route.calls:
-            calls.append(Call(call.kernel, (names[call.reads[0]],), names[call.writes]))
-
-    reads = []
-    for side in (LEFT, RIGHT) if types.right else (LEFT,):
-        reads.append(side)
-        if _needs_pass(task, kernel, loops, side):
-            reads[-1] = temporary(elements(loops, side) * kernel.types.itemsize(side))
-            pairs = zip(task.loops, loops)
-            copy = tuple(Loop(old.size, old[side], 0, new[side]) for old, new in pairs if new[side])
-            source = types.right if side == RIGHT and types.right else types.left
-            add_pass(
-                copy,
-                types._replace(left=source, right=None, result=kernel.types.left),
-                side,
-                reads[-1],
-            )
-            description += f", after copying the {'larger' if side == LEFT else 'smaller'} input"
+        for each in route.launches:
+            launches.append(RouteLaunch(each.kernel, (names[each.reads[0]],), names[each.writes]))
 
     final = task.loops if task.fixed else loops
-    if _needs_pass(task, kernel, loops, RESULT):
+
+    def differs(side: int, given: Loops) -> bool:
+        if types is not task.types and types[side] != task.types[side]:
+            return True
+        return loops is not given and [n[side] for n in loops] != [n[side] for n in given]
+
+    reads = []
+    for side, source in ((LEFT, task.types.left), (RIGHT, task.types.right)):
+        if source is None:
+            break
+        reads.append(side)
+        if differs(side, task.loops) or (isinstance(kernel, Gemm) and side in (task.moving or ())):
+            reads[-1] = temporary(elements(loops, side) * types.itemsize(side))
+            pairs = zip(task.loops, loops)
+            copy = tuple(Loop(old.size, old[side], 0, new[side]) for old, new in pairs if new[side])
+            stored = types.right if side == RIGHT and types.right else types.left
+            add_copy(copy, types._replace(left=source, right=None, result=stored), side, reads[-1])
+            description += f", after copying the {'larger' if side == LEFT else 'smaller'} input"
+
+    if splits > 1 or differs(RESULT, final):
         size = elements(loops, RESULT)
-        partial = temporary(size * kernel.splits * kernel.types.result.itemsize)
-        calls.append(Call(kernel, tuple(reads), partial))
+        partial = temporary(size * splits * types.result.itemsize)
+        launches.append(RouteLaunch(kernel, tuple(reads), partial))
         copy = tuple(Loop(a.size, a.result, 0, b.result) for a, b in zip(loops, final) if b.result)
-        pass_types = types._replace(left=kernel.types.result, right=None)
-        add_pass((*copy, Loop(kernel.splits, size, 0, 0)), pass_types, partial, RESULT)
-        description += ", then a copy" * (kernel.splits == 1)
+        copy_types = task.types._replace(left=types.result, right=None)
+        add_copy((*copy, Loop(splits, size, 0, 0)), copy_types, partial, RESULT)
+        description += ", then a copy" * (splits == 1)
     else:
-        calls.append(Call(kernel, tuple(reads), RESULT))
-    strides = tuple(loop.result for loop in final)
-    return Route(option.microseconds, strides, tuple(calls), tuple(temporaries), description)
+        launches.append(RouteLaunch(kernel, tuple(reads), RESULT))
+    strides = tuple([loop.result for loop in final])
+    return Route(microseconds, strides, tuple(launches), tuple(temporaries), description)

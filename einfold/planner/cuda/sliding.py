@@ -25,7 +25,8 @@ class Slide(NamedTuple):
 
 
 def slides(kept: Loops, summed: Loops) -> Iterator[Slide]:
-    """Nothing, unless the left input has a window."""
+    """The ways to give a thread neighbouring outputs. There are none unless the left input has a
+    window."""
     taps, terms, axes = list[Loop](), list[Loop](), set[Loop]()
     for tap in by_stride(summed, LEFT):
         partners = {loop for loop in kept if is_windowed((loop, tap), LEFT)}

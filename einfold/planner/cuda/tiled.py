@@ -10,7 +10,7 @@ from itertools import product
 from math import gcd
 from typing import NamedTuple
 
-from einfold.planner.cuda.cost import Gpu, Work, beyond_cache, pass_microseconds
+from einfold.planner.cuda.cost import Gpu, Work, beyond_cache
 from einfold.planner.cuda.loops import (
     LEFT,
     LINE_BYTES,
@@ -22,30 +22,32 @@ from einfold.planner.cuda.loops import (
     Loop,
     Loops,
     Types,
-    by_stride,
     count,
     divide_up,
-    elements,
     footprint,
-    interleaved,
     is_windowed,
     leading,
-    merged,
     power_of_two_above,
     round_up,
     touched,
     vector_width,
 )
-from einfold.planner.semiring import SUM_PRODUCT
+from einfold.planner.cuda.nest import (
+    LoopNest,
+    are_rows_fastest,
+    is_batch_fastest,
+    least_splits,
+    lies_along_first,
+    rows_as_written,
+    tile_orders,
+)
 
 TERMS_PER_STEP = 4  # The depth of one tensor-core instruction, and the floats in one vector.
 _ROW_LIMITS = (16, 32, 64, 128, 256)
 _COLUMN_LIMITS = (8, 16, 32, 64, 128)
 _MOST_WARPS = 8
 _MOST_UNROLLED_INSTRUCTIONS = 5  # Per term. Longer code would outgrow the instruction cache.
-_LARGEST_IGNORED_RATIO = 16  # A tensor this much smaller than another has no say in the order.
 _WARPS_WANTED = 16  # Per multiprocessor, which leaves each thread 128 registers.
-_MOST_SERIAL_TERMS = 2**13  # In float32 a longer sum is split, to keep its digits.
 
 # Pricing a kernel in full is slow, so only this many are, after a rough price that is within a
 # factor of two: microseconds per byte loaded, per multiply-add and per block, and the blocks' worth
@@ -57,7 +59,7 @@ Shape = tuple[int, int, int, int]
 """The rows and columns of a block's tile, and of its grid of warps."""
 
 
-class Mover(NamedTuple):
+class Transfer(NamedTuple):
     """How a block copies one tile between a tensor and shared memory."""
 
     along_first: bool
@@ -82,8 +84,8 @@ class Tiled(NamedTuple):
     tensor_cores: bool
     tile: tuple[int, int, int]
     warps: tuple[int, int, int]
-    movers: tuple[Mover, Mover, Mover]
-    """For the left input, the right input and the result."""
+    transfers: tuple[Transfer, Transfer, Transfer]
+    """There is one each for the left input, the right input and the result."""
     ahead: int
     """Tiles that are on their way while one is multiplied."""
     splits: int
@@ -115,7 +117,7 @@ class Tiled(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        left, right, result = (mover.pitch * mover.lines for mover in self.movers)
+        left, right, result = (transfer.pitch * transfer.lines for transfer in self.transfers)
         return max((left + right) * self.stages, result * self.warps[2]) * self.types.register_bytes
 
     @property
@@ -137,62 +139,51 @@ class Tiled(NamedTuple):
         return 1 if is_large or is_long else self.tile[2] // (TERMS_PER_STEP * self.warps[2])
 
     @property
+    def row_period(self) -> int:
+        """How many rows apart the result's neighbours are."""
+        return rows_as_written(self.rows, self.tile[0])[1] if self.transfers[2].along_first else 1
+
+    @property
     def batch_first(self) -> bool:
-        """Whether neighbouring blocks differ in batch, because they then share sectors."""
-        strides = [abs(loop[side]) for loop in self.batch[:1] for side in (LEFT, RIGHT, RESULT)]
-        return min(strides, default=LINE_BYTES) * self.types.register_bytes < LINE_BYTES
+        return is_batch_fastest(self.batch, self.types)
 
     @property
     def rows_first(self) -> bool:
-        """Whether neighbouring blocks differ in rows. They follow the result if it is the largest
-        tensor, and otherwise share their part of the left input, which is the larger."""
-        return self.movers[2].along_first and count(self.columns) > 8 * count(self.terms)
-
-    def describe(self) -> str:
-        words = f"tiled {self.tile[0]}x{self.tile[1]}x{self.tile[2]}"
-        words += " on tensor cores" * self.tensor_cores
-        return words + (f", sum over {self.splits} blocks" if self.splits > 1 else "")
+        return are_rows_fastest(
+            self.transfers[2].along_first, count(self.columns), count(self.terms)
+        )
 
 
-def candidates(loops: Loops, types: Types, gpu: Gpu) -> Iterator[Tiled]:
-    """Ways to run a step whose left input is the larger. Those that split need a dense result."""
-    batch = merged(by_stride([n for n in loops if n.left and n.right and n.result], LEFT))
-    rows = _ordered([n for n in loops if n.result and not n.right], loops, LEFT, RESULT, types)
-    columns = [n for n in loops if n.result and n.right and not n.left]
-    columns_in_order = _ordered(columns, loops, RIGHT, RESULT, types)
-    terms = _ordered([n for n in loops if not n.result], loops, LEFT, RIGHT, types)
-    groups = (batch, rows, columns_in_order, terms)
-    batches, height, width, depth = map(count, groups)
-    if height < 8 or width < 3 or depth < 3:
+def candidates(nest: LoopNest, splits: int, gpu: Gpu) -> Iterator[Tiled]:
+    """Ways to run a product with each sum split among `splits` blocks."""
+    if splits < least_splits(nest, 1, True):
         return
-    cores = gpu.has_double_tensor_cores and types.value.char in "dD"
-    cores &= types.semiring == SUM_PRODUCT
-    outputs = elements(loops, RESULT)
+    types, groups = nest.types, tile_orders(nest)
+    batches, height, width, depth = map(count, groups)
+    cores, split_stride = gpu.multiplies_on_tensor_cores(types), nest.outputs * (splits > 1)
     promising = []
-    for shape in _shapes(height, width, types, cores, is_windowed(loops, LEFT)):
-        blocks = batches * divide_up(height, shape[0]) * divide_up(width, shape[1])
-        for splits in _splits(blocks, depth, outputs, types, gpu):
-            time = _rough_time(shape, blocks * splits, depth / splits, types, gpu)
-            time += pass_microseconds(outputs * splits * types.register_bytes) * (splits > 1)
-            promising.append((time, shape, splits, blocks * splits <= 2 * gpu.multiprocessors))
-    for _, shape, splits, scarce in sorted(promising)[:_SHAPES_PRICED]:
+    for shape in _shapes(height, width, types, cores, is_windowed(nest.loops, LEFT)):
+        blocks = batches * divide_up(height, shape[0]) * divide_up(width, shape[1]) * splits
+        time = _rough_time(shape, blocks, depth / splits, types, gpu)
+        promising.append((time, shape, blocks <= 2 * gpu.multiprocessors))
+    for _, shape, scarce in sorted(promising)[:_SHAPES_PRICED]:
         warps = shape[2] * shape[3]
         for term_warps, terms_held, ahead in _depths(
             divide_up(depth, splits), warps, scarce, types
         ):
             tile = (*shape[:2], terms_held)
-            used = divide_up(depth, round_up(divide_up(depth, splits), terms_held))
-            split_stride = outputs if used > 1 else 0
-            movers = _movers(groups, split_stride, tile, WARP * warps * term_warps, types, cores)
+            transfers = _transfers(
+                groups, split_stride, tile, WARP * warps * term_warps, types, cores
+            )
             kernel = Tiled(
                 types,
                 *groups,
                 cores,
                 tile,
                 (*shape[2:], term_warps),
-                movers,
+                transfers,
                 ahead,
-                used,
+                splits,
                 split_stride,
             )
             if kernel.shared_bytes <= gpu.shared_bytes:
@@ -207,22 +198,6 @@ def _rough_time(shape: Shape, blocks: int, depth: float, types: Types, gpu: Gpu)
     per_term = loads * types.register_bytes * _ROUGH_BYTE + products * _ROUGH_PRODUCT
     queued = divide_up(blocks, gpu.multiprocessors)
     return (queued + _ROUGH_IDLE) * (depth * per_term + _ROUGH_BLOCK)
-
-
-def _ordered(group: list[Loop], loops: Loops, first: int, second: int, types: Types) -> Loops:
-    """A group in the order of the tensors whose fastest loops are in it."""
-
-    def cares(side: int) -> bool:
-        fastest = leading(by_stride(loops, side), 2 * SECTOR_BYTES / types.itemsize(side))
-        return any(loop in group for _, loop in fastest)
-
-    if elements(loops, second) > elements(loops, first):
-        first, second = second, first
-    order = merged(by_stride(group, second if cares(second) and not cares(first) else first))
-    clash = cares(first) and cares(second) and by_stride(order, second)[:1] != order[:1]
-    if clash and _LARGEST_IGNORED_RATIO * elements(loops, second) > elements(loops, first):
-        return interleaved(order, first, second, SECTOR_BYTES // types.register_bytes)
-    return order
 
 
 @lru_cache(maxsize=256)
@@ -250,17 +225,6 @@ def _shapes(height: int, width: int, types: Types, cores: bool, windowed: bool) 
     return list(shapes)
 
 
-def _splits(blocks: int, depth: int, outputs: int, types: Types, gpu: Gpu) -> set[int]:
-    """How many blocks might share each sum: enough to fill the GPU, or to keep the digits."""
-    needed = 1
-    if types.loses_digits and depth > 4 * _MOST_SERIAL_TERMS:
-        # Unless the partial sums would outweigh the inputs.
-        needed = divide_up(depth, max(_MOST_SERIAL_TERMS, int(outputs**0.5) * 16))
-    filling = (min(gpu.multiprocessors * waves // blocks, depth // 32) for waves in (1, 2, 4))
-    choices = {max(needed, splits) for splits in filling}
-    return choices | {needed} if 16 * blocks > gpu.multiprocessors else choices
-
-
 def _depths(depth: int, warps: int, scarce: bool, types: Types) -> set[tuple[int, int, int]]:
     """Choices of the warps that share a tile's terms, those terms, and the tiles copied ahead."""
     choices = set()
@@ -276,25 +240,27 @@ def _depths(depth: int, warps: int, scarce: bool, types: Types) -> set[tuple[int
     return choices
 
 
-def _movers(
+def _transfers(
     groups: tuple[Loops, Loops, Loops, Loops],
     split_stride: int,
     tile: tuple[int, int, int],
     threads: int,
     types: Types,
     cores: bool,
-) -> tuple[Mover, Mover, Mover]:
+) -> tuple[Transfer, Transfer, Transfer]:
     batch, rows, columns, terms = groups
-    outer = (*batch, Loop(2, 0, 0, split_stride))
+    written, period = rows_as_written(rows, tile[0])
+    # Rows that are written in another order than they are held go one at a time.
+    outer = (*batch, Loop(2, 0, 0, split_stride if period == 1 else 1))
     return (
-        _mover(LEFT, rows, terms, batch, tile[0], tile[2], threads, types, cores),
-        _mover(RIGHT, columns, terms, batch, tile[1], tile[2], threads, types, cores),
-        _mover(RESULT, rows, columns, outer, tile[0], tile[1], threads, types, cores),
+        _transfer(LEFT, rows, terms, batch, tile[0], tile[2], threads, types, cores),
+        _transfer(RIGHT, columns, terms, batch, tile[1], tile[2], threads, types, cores),
+        _transfer(RESULT, written, columns, outer, tile[0], tile[1], threads, types, cores),
     )
 
 
 @lru_cache(maxsize=1024)
-def _mover(
+def _transfer(
     side: int,
     first: Loops,
     second: Loops,
@@ -304,9 +270,9 @@ def _mover(
     threads: int,
     types: Types,
     cores: bool,
-) -> Mover:
+) -> Transfer:
     itemsize, value_bytes = types.itemsize(side), types.register_bytes
-    along_first = 0 < abs(first[0][side]) <= abs(second[0][side]) or not second[0][side]
+    along_first = lies_along_first(first, second, side)
     inner, other = (first, second) if along_first else (second, first)
     length, lines = (first_size, second_size) if along_first else (second_size, first_size)
     vector = VECTOR_BYTES // value_bytes
@@ -319,28 +285,34 @@ def _mover(
     lanes = divide_up(lanes, divide_up(lanes, threads))
     # Padding spreads the lines that a warp reads at once over all the banks.
     if cores and side != RESULT:
-        period = 4 if along_first and value_bytes == 16 else 8
+        period = 64 // value_bytes if along_first else 8
         pitch = round_up(length - period // 2, period) + period // 2
     else:
         pitch = round_up(length - vector, 2 * vector) + vector
-    return Mover(along_first, width, lanes, pitch, lines)
+    return Transfer(along_first, width, lanes, pitch, lines)
 
 
 @lru_cache(maxsize=1024)
 def _traffic(
-    side: int, first: Loops, second: Loops, mover: Mover, length: int, threads: int, itemsize: int
+    side: int,
+    first: Loops,
+    second: Loops,
+    transfer: Transfer,
+    length: int,
+    threads: int,
+    itemsize: int,
 ) -> tuple[float, float, float]:
     """The sectors, cache wavefronts and accesses per thread that one tile's copy takes."""
-    inner, other = (first, second) if mover.along_first else (second, first)
-    lanes = min(mover.lanes, WARP)
-    warp = leading(inner, lanes * mover.width) + leading(other, WARP / lanes)
-    accesses = divide_up(length // mover.width, mover.lanes)
-    accesses *= divide_up(mover.lines, threads // mover.lanes)
-    requests = length * mover.lines / mover.width / WARP
-    if side == RESULT or mover.width * itemsize == VECTOR_BYTES:  # These skip the first cache.
+    inner, other = (first, second) if transfer.along_first else (second, first)
+    lanes = min(transfer.lanes, WARP)
+    warp = leading(inner, lanes * transfer.width) + leading(other, WARP / lanes)
+    accesses = divide_up(length // transfer.width, transfer.lanes)
+    accesses *= divide_up(transfer.lines, threads // transfer.lanes)
+    requests = length * transfer.lines / transfer.width / WARP
+    if side == RESULT or transfer.width * itemsize == VECTOR_BYTES:  # These skip the first cache.
         sectors = requests * touched(warp, side, itemsize, SECTOR_BYTES)
     else:
-        box = leading(inner, length) + leading(other, mover.lines)
+        box = leading(inner, length) + leading(other, transfer.lines)
         sectors = touched(box, side, itemsize, SECTOR_BYTES)
     return sectors, requests * touched(warp, side, itemsize, LINE_BYTES), accesses
 
@@ -349,14 +321,22 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
     types, steps, threads, loops = kernel.types, kernel.steps, kernel.threads, kernel.loops
     rows, columns, terms = kernel.tile
     read = written = wavefronts = instructions = nbytes = 0.0
-    for side, mover, first, second, sizes in (
-        (LEFT, kernel.movers[0], kernel.rows, kernel.terms, (terms, rows)),
-        (RIGHT, kernel.movers[1], kernel.columns, kernel.terms, (terms, columns)),
-        (RESULT, kernel.movers[2], kernel.rows, kernel.columns, (columns, rows)),
+    for side, transfer, first, second, sizes in (
+        (LEFT, kernel.transfers[0], kernel.rows, kernel.terms, (terms, rows)),
+        (RIGHT, kernel.transfers[1], kernel.columns, kernel.terms, (terms, columns)),
+        (
+            RESULT,
+            kernel.transfers[2],
+            rows_as_written(kernel.rows, rows)[0],
+            kernel.columns,
+            (columns, rows),
+        ),
     ):
         itemsize = types.itemsize(side)
-        length = sizes[mover.along_first]
-        sectors, lines, accesses = _traffic(side, first, second, mover, length, threads, itemsize)
+        length = sizes[transfer.along_first]
+        sectors, lines, accesses = _traffic(
+            side, first, second, transfer, length, threads, itemsize
+        )
         repeats = kernel.warps[2] if side == RESULT else steps
         read += sectors * steps * (side != RESULT)
         written += sectors * (side == RESULT)
@@ -375,8 +355,8 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
     else:
         vector = VECTOR_BYTES // types.register_bytes
         loads = sum(
-            values / (gcd(values, vector) if mover.along_first else vector) * warp_terms
-            for values, mover in zip((warp_rows // 8, warp_columns // 4), kernel.movers)
+            values / (gcd(values, vector) if transfer.along_first else vector) * warp_terms
+            for values, transfer in zip((warp_rows // 8, warp_columns // 4), kernel.transfers)
         )
         cycles, issued = loads * 2, products
     staged = held * words * 2

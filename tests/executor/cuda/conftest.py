@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import einfold
-from einfold.engine import ordering
+from einfold.engine import ordering, template
 from einfold.executor.cuda import runner
 from tests.executor.cuda.emulator import EmulatedBackend
 
@@ -17,12 +17,12 @@ def emulated(monkeypatch, tmp_path):
     einfold.release_memory()  # A cached executable would belong to another backend.
     backend = EmulatedBackend(monkeypatch)
     monkeypatch.setattr(ordering, "choose_backend", lambda *arguments: backend)
+    monkeypatch.setattr(template, "direct_path", lambda *arguments: None)  # That is the CPU's.
     yield backend
     backend.close()
 
 
 @pytest.fixture
 def general(monkeypatch):
-    """Every step runs on the general kernel, which saves compiling one for each."""
-    bind = runner.bind_program
-    monkeypatch.setattr(runner, "bind_program", lambda it, _, device: bind(it, "general", device))
+    """Even `compile` keeps the general kernels, which saves compiling one for each step."""
+    monkeypatch.setattr(runner, "specialise", lambda kernel, *_: kernel)

@@ -34,9 +34,9 @@ const T* publish(T value) {
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int mask) { return publish(value)[threadIdx.x % 32 ^ mask]; }
 
-inline void warp_multiply_add(double& upper0, double& upper1, double& lower0, double& lower1,
-                              double upper, double lower, double right) {
-    struct Fragment { double upper, lower, right; };
+template <class Real>
+void warp_multiply_add(Real& upper0, Real& upper1, Real& lower0, Real& lower1, Real upper, Real lower, Real right) {
+    struct Fragment { Real upper, lower, right; };
     const Fragment* lanes = publish(Fragment{upper, lower, right});
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int k = 0; k < 4; ++k) {
@@ -49,6 +49,8 @@ inline void warp_multiply_add(double& upper0, double& upper1, double& lower0, do
 
 inline void* global_pointer(long long address) { return (void*)address; }
 inline void await_predecessors() {}
+template <class T>
+T high_product(T a, T b) { return (unsigned __int128)a * b >> 8 * sizeof(T); }
 inline float from_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_float16(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

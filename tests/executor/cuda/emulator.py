@@ -2,6 +2,7 @@
 CuPy and for NVIDIA's libraries."""
 
 import threading
+import time
 import weakref
 from contextlib import contextmanager, nullcontext
 from ctypes import byref, c_void_p
@@ -14,6 +15,12 @@ from einfold.executor.cuda import backend, compiler, context, cublas, graphs, la
 from einfold.executor.cuda.device import Device
 from einfold.planner.cuda.cost import H100
 from tests.executor.cuda.emulated_libraries import Cublas, Driver, Nvrtc
+
+
+def finish_compiling():
+    """Wait until the backend has no more work in the background."""
+    while any(thread.name.startswith("einfold-") for thread in threading.enumerate()):
+        time.sleep(0.001)
 
 
 class DeviceArray:
@@ -46,7 +53,7 @@ class EmulatedBackend(backend.CudaBackend):
     device, arrays, capacity = None, np, 2**32
 
     def __init__(self, monkeypatch):
-        self.driver, self.nvrtc, self.stream, self.programs = Driver(), Nvrtc(), 0, []
+        self.driver, self.nvrtc, self.stream, self.launch_lists = Driver(), Nvrtc(), 0, []
         toolkit = {"nvrtc": self.nvrtc, "cublas": Cublas(self.driver)}
         for module in (libraries, launches, graphs):
             monkeypatch.setattr(module, "driver", lambda: self.driver)
@@ -54,17 +61,21 @@ class EmulatedBackend(backend.CudaBackend):
             monkeypatch.setattr(module, "toolkit", toolkit.get)
         monkeypatch.setattr(cache, "_releases", cache._releases.copy())
         monkeypatch.setattr(context, "weakref", SimpleNamespace(finalize=self._finalize))
-        self._finalizers, self._others = [], set(threading.enumerate())
+        self._finalizers = []
+        self.restart()
+
+    def restart(self):
+        """Forget all but the disk, as a new process does."""
+        cache.release_all()
         self._device = Device(0, self._cupy())
 
     def load(self, schedule):
-        self.programs.append(schedule.code)
+        self.launch_lists.append(schedule.code)
         return HostRunner(super().load(schedule))
 
     def finish_compiling(self):
         self.nvrtc.in_background.set()
-        while threads := set(threading.enumerate()) - self._others:
-            threads.pop().join()
+        finish_compiling()
 
     def close(self):
         """Leave nothing that could reach the real driver, or be found by another test."""
@@ -114,7 +125,7 @@ class HostRunner:
     """It passes NumPy's arrays to a runner as if they were CuPy's."""
 
     def __init__(self, runner):
-        self._runner, self.nbytes = runner, runner.nbytes
+        self._runner, self.nbytes, self.specialise = runner, runner.nbytes, runner.specialise
 
     def run(self, operands, result):
         self._runner.run(list(map(DeviceArray.of, operands)), DeviceArray.of(result))

@@ -1,4 +1,4 @@
-"""Equations with windows as one program, run on a CPU."""
+"""Equations with windows as one launch list, run on a CPU."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ def test_random_windows_agree_with_nested_loops(emulated, general):
     for _ in range(60):
         case = random_case(rng, most_terms=300)
         check(case, [random_array(rng, s, "i8", rng.choice(LAYOUTS[:6])) for s in case.shapes])
-    assert sum(program.graphed > 2 for program in emulated.programs) > 10
+    assert sum(launch_list.graphed > 2 for launch_list in emulated.launch_lists) > 10
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_a_weight_that_meets_only_padding_is_left_out(emulated, semiring, dtype,
     operands = [np.ones(shape, dtype) for shape in case.shapes]
     operands[1][1, 0, 0] = value
     check(case, operands, semiring)
-    assert len(emulated.programs) == 1  # The host had nothing to wait for or to mend.
+    assert len(emulated.launch_lists) == 1  # The host had nothing to wait for or to mend.
 
 
 def test_a_term_stays_left_out_through_later_steps(emulated):
@@ -46,4 +46,4 @@ def test_a_term_stays_left_out_through_later_steps(emulated):
     operands = [np.ones(shape) for shape in case.shapes]
     operands[2][0] = np.inf
     check(case, operands, optimize=False)
-    assert len(emulated.programs) == 1
+    assert len(emulated.launch_lists) == 1

@@ -7,11 +7,16 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
-from einfold.planner.cuda import gemm, lower, route
+from einfold.executor.cuda import arguments, launches, runner
+from einfold.executor.cuda.source import _read
+from einfold.planner.cuda import gemm, route
+from einfold.planner.cuda import general as rule
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.gemm import Gemm
+from einfold.planner.cuda.general import GeneralDirect, is_product
 from einfold.planner.cuda.merging import Merged
+from einfold.planner.cuda.specialise import priced
 from einfold.planner.cuda.tiled import Tiled
 from tests.executor.test_semirings import SEMIRINGS, random_operand, whole_product_reduced
 from tests.oracle import BFLOAT16, LAYOUTS, assert_same, expected, random_array, random_equation
@@ -37,31 +42,98 @@ def random_product(rng, dtype):
 
 
 def kernels(backend):
-    return [launch.kernel for program in backend.programs for launch in program.launches]
+    return [
+        launch.kernel for launch_list in backend.launch_lists for launch in launch_list.launches
+    ]
 
 
-def choose_at_random(monkeypatch, seed, is_wanted):
-    def any_route(task, gpu):
-        options = [n for n in route.options(task, gpu, np.inf) if is_wanted(n.kernel)]
-        return route.route_of(task, random.Random(seed).choice(options), gpu)
-
-    monkeypatch.setattr(gemm, "_LEAST_TERMS", 0)
-    monkeypatch.setattr(route, "_LEAST_TILED_TERMS", 0)
-    monkeypatch.setattr(lower, "best_route", any_route)
+def has_run(backend, template):
+    return any(text.endswith(_read(template)) for text in backend.driver.launched)
 
 
-@pytest.mark.parametrize("family", [Direct, Tiled, Gemm], ids=lambda family: family.__name__)
-@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16", "f2", BFLOAT16, "i1", "?"], ids=str)
-def test_any_kernel_that_could_be_chosen_gives_numpys_answer(emulated, monkeypatch, family, dtype):
-    seed = np.dtype(dtype).num
-    if family is Gemm and np.dtype(dtype).kind in "ib":
-        family, seed = Tiled, seed + 100
+@pytest.fixture
+def force(emulated, monkeypatch):
+    """A function that gives every step that can take it a random kernel of one template."""
 
-    choose_at_random(monkeypatch, seed, lambda kernel: isinstance(kernel, family))
-    rng = np.random.default_rng(seed)
-    for order in ("any", "C"):
+    def force(template, seed, splits=None, is_wanted=lambda kernel: True):
+        rng = random.Random(seed)
+
+        def choose(nest, gpu):
+            shapes = rule.tile_shapes(nest.types, gpu)
+            tile = shapes[seed % len(shapes)] if "tiled" in template and is_product(nest) else None
+            return rule.Choice(1e9, tile, (splits or rng.choice([1, 3])) if nest.types.right else 1)
+
+        def specialise(kernel, gpu, pause):
+            found = [n for _, n in priced(kernel.nest, kernel.choice.splits, gpu, np.inf)]
+            kind = {"direct.cu": Direct, "tiled.cu": Tiled}.get(template, ())
+            wanted = [n for n in found if isinstance(n, kind) and n.types.right and is_wanted(n)]
+            return rng.choice(wanted or [kernel])
+
+        monkeypatch.setattr(rule, "_LEAST_TILED_TERMS", 0)
+        monkeypatch.setattr(rule, "choose", choose)
+        monkeypatch.setattr(runner, "specialise", specialise)
+        monkeypatch.setattr(runner, "_RECURRING_MICROSECONDS", 0)
+        monkeypatch.setattr(launches, "_MOST_SIMPLE_TERMS", 0)
+        monkeypatch.setattr(gemm, "_LEAST_TERMS", 0 if template == "cuBLAS" else np.inf)
+        monkeypatch.setattr(gemm, "_LEAST_SIDE", 2)
+        einfold.release_memory()
+
+    return force
+
+
+DTYPES = ["f4", "f8", "c8", "c16", "f2", BFLOAT16, "i1", "?"]
+TEMPLATES = ["direct.cu", "tiled.cu", "general_direct.cu", "general_tiled.cu"]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_any_kernel_that_could_be_chosen_gives_numpys_answer(emulated, force, template, dtype):
+    force(template, DTYPES.index(dtype))
+    rng = np.random.default_rng(np.dtype(dtype).num)
+    for order in ("any", "C") * (4 if "general" in template else 1):
         check(*random_product(rng, dtype), order=order)
-    assert any(isinstance(kernel, family) for kernel in kernels(emulated))
+    assert has_run(emulated, template)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:6], ids=str)
+def test_any_layout_reaches_cublas(emulated, force, dtype):
+    force("cuBLAS", 0)
+    rng = np.random.default_rng(np.dtype(dtype).num)
+    for order in ("any", "C") * 4:
+        check(*random_product(rng, dtype), order=order)
+    assert sum(isinstance(kernel, Gemm) for kernel in kernels(emulated)) > 4
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_any_kernel_transposes_a_result_whose_sizes_are_prime(emulated, force, template):
+    force(template, 2, 1)
+    rng = np.random.default_rng(0)
+    check(
+        "aed,ce->dca",
+        [random_array(rng, shape, "f4") for shape in ((37, 5, 41), (7, 5))],
+        order="C",
+    )
+    assert has_run(emulated, template)
+
+
+@pytest.mark.parametrize("template", TEMPLATES[2:])
+def test_general_kernels_with_64_bit_indices_agree(emulated, force, monkeypatch, template):
+    monkeypatch.setattr(arguments, "fits_32_bits", lambda largest: False)
+    force(template, 0)
+    for seed in range(4):
+        check(*random_product(np.random.default_rng(seed), "f4"))
+    assert has_run(emulated, template)
+
+
+def test_many_short_sums_give_numpys_answer(emulated, general):
+    emulated._device.gpu = H100._replace(multiprocessors=1)  # Which a few thousand outputs fill.
+    rng = np.random.default_rng(0)
+    a, b = random_array(rng, (67, 3, 71), "f4"), random_array(rng, (71, 2), "f4")
+    for _ in range(2):
+        check("ijk,kl->lki", [a, b], order="C")
+        check("ijk->ki", [a], order="C")
+        emulated.finish_compiling()
+    assert any("HELD = 4" in text for text in emulated.driver.launched)
 
 
 def check_semiring(equation, operands, semiring):
@@ -71,21 +143,21 @@ def check_semiring(equation, operands, semiring):
     np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=equation)
 
 
-@pytest.mark.parametrize("family", [Direct, Tiled], ids=lambda family: family.__name__)
+@pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize(
     ("semiring", "dtype"),
     [("max-plus", "f8"), ("min-plus", "f2"), ("max-times", "f4"), ("log", "f4"), ("log", "f8")],
 )
-def test_any_kernel_sums_in_any_semiring(emulated, monkeypatch, family, semiring, dtype):
-    splits = dtype == "f4"
-    choose_at_random(monkeypatch, 0, lambda n: isinstance(n, family) and (n.splits > 1) == splits)
-    rng, terms = np.random.default_rng(0), 4099 if splits else 61
+def test_any_kernel_sums_in_any_semiring(emulated, force, template, semiring, dtype):
+    force(template, 4, 3 if dtype == "f4" else 1)
+    rng, terms = np.random.default_rng(0), 1099 if dtype == "f4" else 61
     operands = [random_operand(rng, (n, terms), semiring, dtype) for n in (11, 9)]
     left, right = (np.array(operand, dtype) for operand in operands)
     left[0], left[1, -1] = SEMIRINGS[semiring][2], np.nan
     if semiring == "log":
         left[2, :2], right[:, :2] = np.inf, 0
     check_semiring("ij,kj->ik", [left, right], semiring)
+    assert has_run(emulated, template)
 
 
 @pytest.mark.parametrize("semiring", ["min-plus", "log"])
@@ -94,30 +166,29 @@ def test_merged_steps_and_the_general_kernel_follow_the_semiring(emulated, gener
     for _ in range(8):
         equation, shapes = random_equation(rng, (4, 8), (2, 3, 9, 33), most_terms=30_000)
         check_semiring(equation, [random_operand(rng, s, semiring, "f8") for s in shapes], semiring)
-    assert {Merged, Direct} <= set(map(type, kernels(emulated)))
+    assert {Merged, GeneralDirect} <= set(map(type, kernels(emulated)))
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(
-    ("equation", "weights", "is_wanted"),
-    [
-        ("cyxij,cij->cyx", (5, 3, 4), lambda n: isinstance(n, Direct) and n.tile and n.tile_terms),
-        ("cyxij,ocij->oyx", (9, 5, 3, 4), lambda n: isinstance(n, Tiled)),
-    ],
-    ids=["Direct", "Tiled"],
-)
-def test_any_kernel_reads_windows_and_writes_between_gaps(
-    emulated, monkeypatch, equation, weights, is_wanted, seed
-):
-    choose_at_random(monkeypatch, seed, is_wanted)
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_any_kernel_reads_windows_and_writes_between_gaps(emulated, force, template, seed):
+    equation, weights = "cyxij,ocij->oyx", (9, 5, 3, 4)
+    force(template, seed % 2, 1)
+    if template == "direct.cu":
+        equation, weights = "cyxij,cij->cyx", (5, 3, 4)
+        force(template, seed, 1, lambda kernel: kernel.tile and kernel.tile_terms)
     rng = np.random.default_rng(seed)
     windows = sliding_window_view(random_array(rng, (5, 13, 32), "f4"), (3, 4), (1, 2))
     windows = windows[[np.s_[:], np.s_[:, ::2, ::2], np.s_[..., ::-1, ::-1], np.s_[:, :, 1:]][seed]]
     operands = windows, random_array(rng, weights, "f4")
     want = np.pad(np.einsum(equation, *operands), [(0, 0), (1, 1), (seed, 3)])
     got = np.zeros_like(want)
-    einfold.compile(equation, *operands)(*operands, out=got[:, 1:-1, seed:-3])
-    assert_same(got, want)
+    for _ in range(3):  # The third call has recurred.
+        got[...] = 0
+        einfold.einsum(equation, *operands, out=got[:, 1:-1, seed:-3])
+        assert_same(got, want)
+        emulated.finish_compiling()
+    assert has_run(emulated, template)
 
 
 @pytest.mark.parametrize("dtype", ["f8", "c8", "f2", "u2"])
@@ -134,7 +205,7 @@ def test_the_general_kernel_runs_any_network_in_any_order_that_its_graph_allows(
     for _ in range(25):
         equation, shapes = random_equation(rng, (6, 12), (2, 3, 9, 16, 33), most_terms=30_000)
         check(equation, [random_array(rng, s, "f8", rng.choice(LAYOUTS[:6])) for s in shapes], 3)
-    assert sum(program.graphed > 4 for program in emulated.programs) > 3
+    assert sum(launch_list.graphed > 4 for launch_list in emulated.launch_lists) > 3
     assert emulated.driver.graph_launches > 3
 
 
@@ -151,19 +222,34 @@ def test_operands_may_start_off_a_vectors_boundary(emulated):
     check("ij,ij->i", [matrix, matrix])
 
 
-def test_an_infinity_beside_the_padding_of_a_tile_makes_no_nan(emulated):
+@pytest.mark.parametrize("template", ["tiled.cu", "general_tiled.cu"])
+def test_an_infinity_beside_the_padding_of_a_tile_makes_no_nan(emulated, force, template):
+    force(template, 0)
     left, right = np.ones((201, 67), "f4"), np.ones((67, 133), "f4")
     left[-1, -1] = right[-1, -1] = np.inf
     check("ij,jk->ik", [left, right])
-    assert isinstance(kernels(emulated)[0], Tiled)
+    assert has_run(emulated, template)
 
 
 def test_a_long_sum_in_float32_keeps_its_digits(emulated):
     emulated._device.gpu = H100._replace(multiprocessors=1)  # Which leaves each thread many terms.
     terms = np.full(4_000_001, 0.1, "f4")
-    assert einfold.compile("i->", terms)(terms) == pytest.approx(terms.sum(dtype="f8"), rel=1e-6)
+    for total in (einfold.einsum("i->", terms), einfold.compile("i->", terms)(terms)):
+        assert total == pytest.approx(terms.sum(dtype="f8"), rel=1e-6)
 
 
 def test_a_sum_of_complex_numbers_multiplies_nothing(emulated):
     terms = np.array([complex(np.inf, 1), 1j])
-    assert einfold.einsum("i->", terms) == complex(np.inf, 2)
+    assert (
+        einfold.einsum("i->", terms) == einfold.compile("i->", terms)(terms) == complex(np.inf, 2)
+    )
+
+
+def test_a_half_precision_input_is_copied_as_it_is_stored(emulated, general, monkeypatch):
+    monkeypatch.setattr(route, "_LEAST_REPACKED_BYTES", 0)
+    monkeypatch.setattr(route, "_REPACKING_GAIN", np.inf)
+    rng = np.random.default_rng(0)
+    operands = [random_array(rng, shape, "f2") for shape in ((9, 40, 3), (3, 50), (2, 9, 50))]
+    options = {"optimize": [(0, 1), (0, 1)]}
+    assert "after copying" in str(einfold.plan("zwu,uv,jzv->zwj", *operands, **options))
+    check("zwu,uv,jzv->zwj", operands, **options)

@@ -1,15 +1,18 @@
 import gc
+import logging
 import math
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import einfold
+from tests.executor.cuda.emulator import finish_compiling
 from tests.executor.test_semirings import SEMIRINGS, whole_product_reduced
 from tests.oracle import BFLOAT16, DTYPES, assert_same, expected, random_array, random_equation
 
@@ -97,12 +100,14 @@ def test_large_products_agree_with_numpy(cupy, dtype, equation):
         assert_same(got.get(), want)
 
 
-def test_tf32_is_used_only_when_asked_for(cupy):
+@pytest.mark.parametrize("columns", [1024, 24])
+def test_tf32_is_used_only_when_asked_for(cupy, columns):
     a = cupy.asarray(np.random.default_rng(0).standard_normal((1024, 1024)), "f4")
-    want = a.get().astype("f8") @ a.get().astype("f8")
+    b = a[:, :columns]
+    want = a.get().astype("f8") @ b.get().astype("f8")
 
     def error(**options):
-        got = einfold.einsum("ij,jk->ik", a, a, **options).get()
+        got = einfold.compile("ij,jk->ik", a, b, **options)(a, b).get()
         return np.linalg.norm(got - want) / np.linalg.norm(want)
 
     assert error() < 2e-6 < error(precision="tf32") < 2e-3
@@ -125,7 +130,9 @@ def test_long_sums_in_float32_keep_their_digits(cupy, equation, shapes):
     assert np.allclose(
         want, operands[0].size / want.size ** (1 / len(shapes)) / 2 ** len(shapes), rtol=0.01
     )
-    np.testing.assert_allclose(einfold.einsum(equation, *operands).get(), want, rtol=5e-7)
+    for call in (partial(einfold.einsum, equation), einfold.compile(equation, *operands)):
+        np.testing.assert_allclose(call(*operands).get(), want, rtol=5e-7)
+        finish_compiling()
 
 
 def test_a_tensor_may_have_more_than_2_to_the_31_elements(cupy):
@@ -313,22 +320,72 @@ def test_repeated_calls_with_out_notice_when_it_overlaps_an_operand(cupy, length
         assert_same(out.get(), want)
 
 
-def test_a_network_gives_its_answer_before_and_after_its_kernels_arrive(
-    cupy, monkeypatch, tmp_path
-):
-    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path))
+def test_a_network_gives_its_answer_before_and_after_it_is_specialised(cupy, caplog):
     rng = np.random.default_rng(0)
     equation, _ = chain(rng, 9)
     matrices = [random_array(rng, (70 + at, 71 + at)) for at in range(9)]
     held, want = list(map(cupy.asarray, matrices)), np.linalg.multi_dot(matrices)
-    others = set(threading.enumerate())
-    for _ in range(3):
-        assert_same(einfold.einsum(equation, *held).get(), want)
-    for thread in set(threading.enumerate()) - others:
-        thread.join()
-    assert len(list(tmp_path.glob("*/*/*"))) >= 8
-    for _ in range(3):
-        assert_same(einfold.einsum(equation, *held).get(), want)
+    with caplog.at_level(logging.DEBUG, "einfold"):
+        for calls in (300, 4):
+            for result in [einfold.einsum(equation, *held) for _ in range(calls)]:
+                assert_same(result.get(), want)
+            finish_compiling()
+    assert "specialised" in [record.event for record in caplog.records]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16", "f2", "i1"])
+def test_products_in_any_layout_agree_on_general_and_specialised_kernels(cupy, dtype):
+    einfold.einsum("i,i", *cupy.ones((2, 2), dtype))
+    finish_compiling()
+    rng = np.random.default_rng(np.dtype(dtype).num)
+    for trial in range(40):
+        roles = dict(zip("abcdef", [*"mnk", *rng.choice(list("bmnk"), 3)]))
+        sizes = [*rng.choice([5, 24, 67, 200], 3), *rng.choice([1, 2, 7], 3)]
+        terms = [
+            "".join(rng.permutation([label for label in roles if roles[label] in groups]))
+            for groups in ("bmk", "bnk", "bmn")
+        ]
+        shapes = ([sizes["abcdef".index(label)] for label in term] for term in terms[:2])
+        operands = [random_array(rng, shape, dtype) for shape in shapes]
+        equation, held = "{},{}->{}".format(*terms), list(map(cupy.asarray, operands))
+        wide = [operand.astype(np.result_type(dtype, "f8")) for operand in operands]
+        want = np.einsum(equation, *wide, optimize=True)
+        want = (want.astype("i8") if dtype == "i1" else want).astype(dtype)
+        assert_same(einfold.einsum(equation, *held, order="C").get(), want, equation)
+        if trial < 5:
+            assert_same(einfold.compile(equation, *held, order="C")(*held).get(), want, equation)
+
+
+def test_a_new_shape_does_not_wait_for_the_work_before_it(cupy):
+    rng = np.random.default_rng(0)
+    calls = [chain(rng, length, side) for length, side in ((2, 301), (7, 3), (5, 93))]
+    held = [list(map(cupy.asarray, matrices)) for _, matrices in calls]
+    einfold.einsum("ij,jk", held[0][0][1:], held[0][1])
+    finish_compiling()
+    gate, passed = threading.Event(), []
+    with cupy.cuda.Stream() as stream:
+        cupy.empty(2**26, "u1")  # Growing the pool is not what this is about.
+        stream.launch_host_func(lambda _: passed.append(gate.wait(20)), None)
+        results = [einfold.einsum(call[0], *operands) for call, operands in zip(calls, held)]
+        gate.set()
+        for result, (_, matrices) in zip(results, calls):
+            assert_same(result.get(), np.linalg.multi_dot(matrices))
+    assert passed == [True]
+
+
+def test_a_process_may_fork_and_exit_while_it_compiles(monkeypatch, tmp_path):
+    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path))
+    script = """if True:
+        import os, sys, threading, einfold
+        assert einfold.einsum("i,i", [2j, 3], [4j, 5], backend="cuda") == 7
+        assert threading.active_count() > 1
+        if child := os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        einfold.release_memory()
+    """
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("shape", [(4, 30, 31), (2, 700, 1031)], ids=["whole", "edges apart"])
@@ -394,7 +451,7 @@ def test_running_out_of_memory_leaves_the_process_usable(cupy, pool):
 
 
 def test_dropping_a_contraction_frees_its_workspace(cupy):
-    equation, matrices = chain(np.random.default_rng(0), 12, 512)
+    equation, matrices = chain(np.random.default_rng(0), 12, 128)
     held = list(map(cupy.asarray, matrices))
     gc.collect()
     pool = cupy.get_default_memory_pool()

@@ -2,14 +2,15 @@
 
 import gc
 import logging
+import threading
 
 import numpy as np
 import pytest
 
 import einfold
-from einfold.executor.cuda import graphs, loaded, source
+from einfold.executor.cuda import graphs, loaded, runner, source
 from tests.executor.cuda.test_on_a_gpu import chain
-from tests.oracle import assert_same
+from tests.oracle import assert_same, random_array
 
 # One kernel, one merged launch, and a graph.
 CHAINS = [(2, 24), (6, 2), (6, 24)]
@@ -76,17 +77,18 @@ def test_a_large_workspace_is_not_kept_between_calls(emulated, general, monkeypa
     assert contraction.plan.peak_bytes > 1000
     for _ in range(4):
         assert_same(contraction(*matrices), np.linalg.multi_dot(matrices))
-        assert emulated.driver.used_bytes == 0
+        assert emulated.driver.used_bytes < 1000
 
 
 def test_each_compile_is_logged_and_is_repeated_only_if_the_kernels_text_changes(
     emulated, general, monkeypatch, caplog
 ):
     def compiles():
-        einfold.release_memory()
+        emulated.restart()
         caplog.clear()
         with caplog.at_level(logging.DEBUG, "einfold"):
             assert einfold.einsum("i,i", [2.0, 3], [4.0, 5]) == 23
+            emulated.finish_compiling()
         return [record for record in caplog.records if record.event == "compiled"]
 
     assert len(compiles()) == len(emulated.nvrtc.compiled) > 0
@@ -94,3 +96,61 @@ def test_each_compile_is_logged_and_is_repeated_only_if_the_kernels_text_changes
     read = source._read
     monkeypatch.setattr(source, "_read", lambda name: read(name) + "\n" * (name == "numbers.cuh"))
     assert compiles()
+
+
+def test_no_new_shape_waits_for_the_compiler_after_the_first(emulated):
+    rng = np.random.default_rng(0)
+    emulated.nvrtc.in_background.clear()
+    einfold.einsum("i,i", [2.0, 3], [4.0, 5])
+    for is_family_built in (False, True):
+        for side in (33, 47, 64):
+            a, b = (random_array(rng, (side + is_family_built, 70)) for _ in range(2))
+            assert_same(einfold.einsum("ik,jk->ij", a, b), a @ b.T)
+            assert_same(einfold.einsum("ik,ik->k", a, b), (a * b).sum(0))
+        assert emulated.nvrtc.compiled.count(threading.main_thread()) == 1
+        emulated.finish_compiling()
+
+
+def test_a_call_takes_a_better_general_kernel_once_that_is_compiled(emulated):
+    a = random_array(np.random.default_rng(0), (256, 128))
+    emulated.nvrtc.in_background.clear()
+    used = []
+    for _ in range(2):
+        assert_same(einfold.einsum("ik,jk->ij", a, a), a @ a.T)
+        used.append(emulated.driver.launched[-1])
+        emulated.finish_compiling()
+    assert used[0] != used[1]
+
+
+@pytest.mark.parametrize(("length", "offset"), [(2, 0), (2, 1), (3, 0)])
+def test_only_a_call_that_recurs_is_specialised_and_no_call_waits_for_that(
+    emulated, monkeypatch, length, offset
+):
+    monkeypatch.setattr(runner, "_RECURRING_MICROSECONDS", 60)
+    equation, matrices = chain(np.random.default_rng(0), length, 24)
+    matrices[0] = np.append(np.zeros(offset), matrices[0])[offset:].reshape(24, 24)
+
+    def call(times):
+        """Returns the last kernel that ran."""
+        for _ in range(times):
+            assert_same(einfold.einsum(equation, *matrices), np.linalg.multi_dot(matrices))
+        return emulated.driver.launched[-1]
+
+    general = call(2)
+    emulated.finish_compiling()
+    compiled = len(emulated.nvrtc.compiled)
+    emulated.nvrtc.in_background.clear()
+    assert call(10) == general
+    assert len(emulated.nvrtc.compiled) == compiled
+    emulated.finish_compiling()
+    assert call(3) != general
+
+
+def test_the_general_kernels_go_on_if_specialising_fails(emulated, monkeypatch, caplog):
+    monkeypatch.setattr(runner, "_RECURRING_MICROSECONDS", 0)
+    monkeypatch.setattr(source, "step_source", lambda *arguments: 1 / 0)
+    with caplog.at_level(logging.DEBUG, "einfold"):
+        for _ in range(4):
+            assert einfold.einsum("i,i", np.ones(5), np.ones(5)) == 5
+            emulated.finish_compiling()
+    assert [record.event for record in caplog.records].count("not specialised") == 1

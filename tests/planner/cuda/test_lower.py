@@ -8,16 +8,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
 from einfold.engine import ordering
-from einfold.planner.cuda import loops, route
+from einfold.planner.cuda import general, loops
 from einfold.planner.cuda.cost import H100
-from einfold.planner.cuda.gemm import Gemm
+from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm
 from einfold.planner.cuda.loops import Loop, Types
 from einfold.planner.cuda.lower import lower
+from einfold.planner.cuda.nest import nest_of
+from einfold.planner.cuda.specialise import priced
 
 
 @pytest.fixture
 def plan(monkeypatch):
-    """A function from `einfold.plan`'s arguments to the plan for an H100, and its program."""
+    """A function from `einfold.plan`'s arguments to the plan for an H100, and its launches."""
     schedules = []
 
     def record(problem):
@@ -42,29 +44,28 @@ def balanced(count):
 
 
 @pytest.mark.parametrize(
-    ("equation", "shapes", "kernel"),
+    ("equation", "shapes"),
     [
-        ("ij,ij->ij", [(4000, 4000)] * 2, "direct"),
-        ("ij,j->i", [(4000, 4000), (4000,)], "direct"),
-        ("aebd,ce->dcba", [(80, 80, 80, 80), (24, 80)], "tiled"),
-        ("ki,kj->ij", [(8192, 8192)] * 2, "cuBLAS"),
+        ("ij,ij->ij", [(4000, 4000)] * 2),
+        ("ij,j->i", [(8000, 4000), (4000,)]),
+        ("aebd,ce->dcba", [(80, 80, 80, 80), (24, 80)]),
+        ("ki,kj->ij", [(8192, 8192)] * 2),
     ],
 )
-def test_each_kind_of_step_gets_its_kernel_and_no_copy(plan, equation, shapes, kernel):
-    described, program = plan(equation, *shapes, dtypes="f4")
-    assert described.steps[0]["kernel"].startswith(kernel)
-    assert len(program.launches) == 1
+def test_a_step_in_any_layout_needs_no_copy(plan, equation, shapes):
+    described, _ = plan(equation, *shapes, dtypes="f4")
+    assert described.peak_bytes <= SCRATCH_BYTES
 
 
 def test_a_long_sum_into_few_outputs_is_split_over_the_gpu(plan):
-    _, program = plan("ik,jk->ij", (2, 10**7), (3, 10**7))
-    assert program.launches[0].kernel.blocks >= H100.multiprocessors
+    _, launch_list = plan("ik,jk->ij", (2, 10**7), (3, 10**7))
+    assert launch_list.launches[0].kernel.choice.splits * 6 >= H100.multiprocessors
 
 
 def test_tf32_and_half_precision_reach_the_tensor_cores_and_float32_does_not(plan):
     def uses_them(**options):
-        _, program = plan("bij,bjk->bik", (8, 1024, 1024), (8, 1024, 1024), **options)
-        return any(isinstance(n.kernel, Gemm) and n.kernel.tensor_cores for n in program.launches)
+        _, launch_list = plan("bij,bjk->bik", (8, 1024, 1024), (8, 1024, 1024), **options)
+        return any(isinstance(n.kernel, Gemm) and n.kernel.types.tf32 for n in launch_list.launches)
 
     assert uses_them(dtypes="f2")
     assert uses_them(dtypes="f4", precision="tf32")
@@ -80,28 +81,32 @@ def test_a_window_is_never_unfolded_for_cublas(plan, dtype):
 
 @pytest.mark.parametrize("dtype", ["f2", "f8"])
 def test_other_semirings_stay_off_cublas_and_the_tensor_cores(plan, dtype):
-    _, program = plan("ij,jk->ik", *[(4096, 4096)] * 2, dtypes=dtype, semiring="max-plus")
-    assert not any(isinstance(n.kernel, Gemm) or n.kernel.tensor_cores for n in program.launches)
+    _, launch_list = plan("ij,jk->ik", *[(4096, 4096)] * 2, dtypes=dtype, semiring="max-plus")
+    assert not any(
+        isinstance(n.kernel, Gemm) or n.kernel.tile.tensor_cores for n in launch_list.launches
+    )
 
 
 def test_an_intermediate_is_laid_out_so_that_cublas_reads_it_in_place(plan):
     shapes = (64, 64, 64, 16), (16, 64), (64, 64, 4096)
-    described, program = plan("abcx,xd,bde->ace", *shapes, dtypes="f4", optimize=[(0, 1), (0, 1)])
-    assert described.steps[1]["kernel"].startswith("cuBLAS")
-    assert program.launches[-1].reads.count(described.steps[0]["result"]) == 1
+    described, launch_list = plan(
+        "abcx,xd,bde->ace", *shapes, dtypes="f4", optimize=[(0, 1), (0, 1)]
+    )
+    assert isinstance(launch_list.launches[-1].kernel, Gemm)
+    assert launch_list.launches[-1].reads.count(described.steps[0]["result"]) == 1
 
 
 def test_independent_subtrees_do_not_wait_for_each_other(plan):
-    _, program = plan(*chain([100] * 17), optimize=balanced(16))
-    assert program.graphed == len(program.launches)
-    assert sum(not launch.after for launch in program.launches) == 8
+    _, launch_list = plan(*chain([100] * 17), optimize=balanced(16))
+    assert launch_list.graphed == len(launch_list.launches)
+    assert sum(not launch.after for launch in launch_list.launches) == 8
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_buffers_that_overlap_are_never_alive_at_once_in_any_order_of_a_graph(plan, seed):
     sizes = np.random.default_rng(seed).choice([2, 3, 40, 900, 3000], 33).tolist()
-    described, program = plan(*chain(sizes), optimize=balanced(32))
-    launches, before = program.launches, []
+    described, launch_list = plan(*chain(sizes), optimize=balanced(32))
+    launches, before = launch_list.launches, []
     for launch in launches:
         before.append({n for earlier in launch.after for n in (earlier, *before[earlier])})
     writer = {n: at for at, launch in enumerate(launches) for n in launch.writes}
@@ -118,17 +123,19 @@ def test_buffers_that_overlap_are_never_alive_at_once_in_any_order_of_a_graph(pl
 
 
 def test_cublas_never_sees_an_address_that_changes_under_a_graph(plan):
-    _, program = plan(*chain([2048] * 9), optimize=balanced(8))
-    products = [n for n in program.launches[: program.graphed] if isinstance(n.kernel, Gemm)]
+    _, launch_list = plan(*chain([2048] * 9), optimize=balanced(8))
+    products = [
+        n for n in launch_list.launches[: launch_list.graphed] if isinstance(n.kernel, Gemm)
+    ]
     assert products
-    slots = {program.places[n].slot for each in products for n in each.reads + each.writes}
-    assert slots == {program.slots - 1}
+    slots = {launch_list.places[n].slot for each in products for n in each.reads + each.writes}
+    assert slots == {launch_list.slots - 1}
 
 
 def test_thousands_of_tiny_steps_become_a_few_launches(plan):
-    described, program = plan(*chain([2] * 3001), optimize=False)
+    described, launch_list = plan(*chain([2] * 3001), optimize=False)
     assert len(described.steps) == 2999
-    assert len(program.launches) < 10
+    assert len(launch_list.launches) < 10
 
 
 def test_a_network_far_past_any_memory_is_described(plan):
@@ -153,7 +160,7 @@ def offsets(nest):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_every_candidate_kernel_visits_each_term_of_its_step(monkeypatch, seed):
-    monkeypatch.setattr(route, "_LEAST_TILED_TERMS", 0)
+    monkeypatch.setattr(general, "_LEAST_TILED_TERMS", 0)
     rng = np.random.default_rng(seed)
     sizes = [*rng.choice([9, 11, 16], 2), *rng.choice([2, 3, 7], 2)]
     nest = [[int(size), 0, 0, 0] for size in sizes]
@@ -162,9 +169,9 @@ def test_every_candidate_kernel_visits_each_term_of_its_step(monkeypatch, seed):
         stride = 1
         for at in rng.permutation([at for at in range(4) if side in roles[at]]):
             nest[at][side], stride = stride, stride * nest[at][0]
-    task = route.Task(tuple(Loop(*n) for n in nest), Types(*[np.dtype("f4")] * 4), True, "highest")
-    wanted = set(offsets(task.loops))
-    for nest in {option.kernel.loops for option in route.options(task, H100, np.inf)}:
+    step = nest_of(tuple(Loop(*n) for n in nest), Types(*[np.dtype("f4")] * 4))
+    wanted = set(offsets(step.loops))
+    for nest in {kernel.loops for _, kernel in priced(step, 1, H100, np.inf)}:
         assert set(offsets(nest)) == wanted
         # Outputs may be computed twice, but no term may be added twice.
         summed = [loop for loop in nest if not loop.result]

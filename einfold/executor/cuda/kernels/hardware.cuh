@@ -21,6 +21,9 @@ DEVICE void await_predecessors() {
 #endif
 }
 
+DEVICE unsigned high_product(unsigned a, unsigned b) { return __umulhi(a, b); }
+DEVICE unsigned long long high_product(unsigned long long a, unsigned long long b) { return __umul64hi(a, b); }
+
 DEVICE float from_float16(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -92,5 +95,20 @@ DEVICE void warp_multiply_add(double& upper0, double& upper1, double& lower0, do
     asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
         : "+d"(upper0), "+d"(upper1), "+d"(lower0), "+d"(lower1)
         : "d"(upper), "d"(lower), "d"(right));
+#endif
+}
+
+// The same in float32, with the factors rounded to TF32.
+DEVICE void warp_multiply_add(float& upper0, float& upper1, float& lower0, float& lower1,
+                              float upper, float lower, float right) {
+#if __CUDA_ARCH__ >= 800
+    const auto rounded = [](float value) {
+        unsigned bits;
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+        return bits;
+    };
+    asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(upper0), "+f"(upper1), "+f"(lower0), "+f"(lower1)
+        : "r"(rounded(upper)), "r"(rounded(lower)), "r"(rounded(right)));
 #endif
 }

@@ -7,6 +7,7 @@ from einfold.planner.cuda.loops import round_up
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.repair import Repair
 from einfold.planner.cuda.route import Kernel
+from einfold.planner.cuda.specialise import Specialised
 from einfold.planner.workspace import Workspace
 
 ALIGNMENT = 256  # What cuBLAS asks of its scratch space.
@@ -25,7 +26,7 @@ class Place(NamedTuple):
 class Launch(NamedTuple):
     """A kernel and the numbers of its buffers."""
 
-    kernel: Kernel | Merged | Repair
+    kernel: Kernel | Specialised | Merged | Repair
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     scratch: int | None = None
@@ -33,9 +34,9 @@ class Launch(NamedTuple):
     """In a graph, the earlier launches that it must wait for."""
 
 
-class Program(NamedTuple):
+class LaunchList(NamedTuple):
     launches: tuple[Launch, ...]
-    """In an order in which they can run one by one."""
+    """They are in an order in which they can run one by one."""
     places: Mapping[int, Place]
     slots: int
     workspace_bytes: int
@@ -45,7 +46,7 @@ class Program(NamedTuple):
 
 def arrange(
     launches: Sequence[Launch], given: Sequence[int], nbytes: Mapping[int, int], graphed: int
-) -> Program:
+) -> LaunchList:
     """Place every buffer but the `given` ones, which are the operands and the result. Each
     of the others is read by one later launch.
 
@@ -93,4 +94,4 @@ def arrange(
     offsets |= {number: shared.size + offset for number, (_, offset) in private.items()}
     places = {number: Place(slot, 0) for slot, number in enumerate(given)}
     places |= {number: Place(len(given), offset) for number, offset in offsets.items()}
-    return Program(tuple(ordered), places, len(given) + 1, shared.size + private_bytes, graphed)
+    return LaunchList(tuple(ordered), places, len(given) + 1, shared.size + private_bytes, graphed)

@@ -1,0 +1,52 @@
+"""The kernel that is compiled for one step of a call that recurs: the cheapest of some dozens.
+
+It reads and writes just what the step's general kernel does, so the rest of the launch list stays.
+"""
+
+from collections.abc import Callable, Iterator
+
+from einfold.cache import MIB, Cache, on_release
+from einfold.planner.cuda import cost, direct, tiled
+from einfold.planner.cuda.cost import Gpu
+from einfold.planner.cuda.direct import Direct
+from einfold.planner.cuda.general import General, is_product
+from einfold.planner.cuda.nest import LoopNest
+from einfold.planner.cuda.tiled import Tiled
+
+Specialised = Direct | Tiled
+
+_LOOP_BYTES = 512
+_chosen: Cache[tuple[LoopNest, int, Gpu], Specialised] = Cache(8 * MIB)
+on_release(_chosen.clear)
+
+
+def specialise(
+    kernel: General, gpu: Gpu, pause: Callable[[], None] = lambda: None
+) -> Specialised | General:
+    """This takes milliseconds, and calls `pause` after each candidate. It returns the general
+    kernel if that only writes zeros, or if no candidate can split the sums as it does."""
+    key = nest, splits, _ = kernel.nest, kernel.choice.splits, gpu
+    if (best := _chosen.get(key)) is not None:
+        return best
+    least = float("inf")
+    for microseconds, candidate in priced(nest, splits, gpu) if nest.sizes[3] else ():
+        if microseconds < least:
+            least, best = microseconds, candidate
+        pause()
+    return kernel if best is None else _chosen.put(key, best, _LOOP_BYTES * (4 + len(nest.loops)))
+
+
+def priced(
+    nest: LoopNest, splits: int, gpu: Gpu, slack: float = 1.0
+) -> Iterator[tuple[float, Specialised]]:
+    """Kernels with their microseconds, but for some that take `slack` times the best or more."""
+    best = float("inf")
+    for tiles in tiled.candidates(nest, splits, gpu) if is_product(nest) else ():
+        microseconds = cost.microseconds(tiled.work(tiles, gpu), cost.TILED_RATES, gpu)
+        best = min(best, microseconds)
+        yield microseconds, tiles
+    for kernel in direct.candidates(nest, splits, gpu):
+        if direct.least_microseconds(kernel, gpu) < slack * best:
+            microseconds = cost.microseconds(direct.work(kernel, gpu), cost.DIRECT_RATES, gpu)
+            best = min(best, microseconds)
+            yield microseconds, kernel
