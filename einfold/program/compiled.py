@@ -9,6 +9,7 @@ import numpy as np
 from einfold.cache import MIB, Cache, cached
 from einfold.errors import TraceError
 from einfold.executor.backend import Array
+from einfold.executor.backends import making_constants
 from einfold.executor.devices import Device, common_device, current, is_cupy, move
 from einfold.options import NO_OPTIONS, ByLabel
 from einfold.program.execution import Interpreter
@@ -66,7 +67,8 @@ class CompiledGraph:
 
     def _prepare(self, device: Device, options: ByLabel) -> tuple[Interpreter, list[Array]]:
         interpreter = load(planned(self.graph, options), device)
-        constants = [move(array, device) for array in self.constants]
+        with making_constants(device if self.constants else None):
+            constants = [move(array, device) for array in self.constants]
         # On the host all the variants share the constants.
         nbytes = _bytes_of(self.graph) if device is None else self.nbytes
         return self._variants.put((device, options), (interpreter, constants), nbytes)

@@ -41,7 +41,8 @@ def test_indices_may_be_refilled_and_the_sign_of_a_zero_counts(xp):
 
     def function(x):
         before = einfold.take(x, indices) / zeros
-        indices[777], zeros[5] = 1, -0.0
+        indices[777] = 1
+        zeros[5:6] *= -1  # CuPy would assign -0.0 as 0.0.
         return before, einfold.take(x, indices) / zeros
 
     x = xp.asarray([1.0, -1.0])
