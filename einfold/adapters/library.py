@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from einfold.adapters.arrays import as_arrays
-from einfold.adapters.templates import order_for
 from einfold.engine.arguments import template_of
-from einfold.engine.operands import is_foreign
+from einfold.engine.operands import is_foreign, read_form
 from einfold.engine.template import Template
 from einfold.options import NO_OPTIONS, ByLabel
+from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
 from einfold.planner.order.search import read_options_and_strategy
@@ -41,7 +41,9 @@ class Library:
 
     def contract_split(self, template: Template, operands: Sequence[Any]) -> Any:
         """`contract` for an equation with split axes, which the library splits and merges."""
-        equation, network = template.equation, order_for(template, operands).network
+        equation, forms = template.equation, list(map(read_form, operands))
+        shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
+        network = bind(equation, shapes, dtypes, template.dtype, template.options)
         split = [
             self.reshape(x, operand.shape) if groups else x
             for x, operand, groups in zip(operands, network.operands, equation.groups)

@@ -18,7 +18,7 @@ from einfold.errors import EinfoldError, ShapeError
 from einfold.executor.backend import Array, ArrayForm, FastPath, dense_form
 from einfold.lazy import lazy
 from einfold.options import DEFAULTS, Options
-from einfold.planner.bind import MOST_AXES, Network, Shape, bind
+from einfold.planner.bind import MOST_AXES, Network, Shape, bind, require_split_rank
 from einfold.planner.dtypes import DType
 from einfold.planner.groups import labels_per_axis
 from einfold.planner.layout import keeps_views
@@ -132,7 +132,7 @@ class _SplitDirect:
         except EinfoldError:
             return None
         operands, split = [operand.shape for operand in network.operands], network.shape
-        if not network.is_plain or max(map(len, (*operands, split))) > MOST_AXES:
+        if not network.is_plain or len(split) > MOST_AXES:
             return None
         within, order = key = _orders(network, self.options, forms)
         if key not in self._paths:
@@ -189,13 +189,14 @@ def _fastest_first(equation: Equation, output: tuple[_Axis, ...]) -> tuple[_Axis
 def _split_form(network: Network, position: int, form: ArrayForm) -> ArrayForm:
     equation, shape = network.equation, network.operands[position].shape
     counts = labels_per_axis(equation.terms[position], equation.groups[position], len(shape))
-    return _split(form, counts, shape, f"operand {position}")
+    return _split(form, counts, shape)
 
 
 def _split_out(network: Network, form: ArrayForm) -> ArrayForm:
     """An axis of length 1 in the result broadcasts to that of `out`, along its first label."""
     equation, merged = network.equation, network.merged_shape
     require_out_shape(merged, form.shape)
+    require_split_rank(len(network.output), "out")
     counts = labels_per_axis(equation.output, equation.groups[-1], len(network.output))
     shape, at = list(network.shape), 0
     for count, length, given in zip(counts, merged, form.shape):
@@ -204,12 +205,10 @@ def _split_out(network: Network, form: ArrayForm) -> ArrayForm:
         if given != length:
             shape[at] = given
         at += count
-    return _split(form, counts, tuple(shape), "out")
+    return _split(form, counts, tuple(shape))
 
 
-def _split(form: ArrayForm, counts: Sequence[int], shape: Shape, owner: str) -> ArrayForm:
-    if len(shape) > MOST_AXES:
-        raise ShapeError(f"{owner} splits into {len(shape)} axes; an array can have {MOST_AXES}")
+def _split(form: ArrayForm, counts: Sequence[int], shape: Shape) -> ArrayForm:
     strides: list[int] = []
     for count, stride in zip(counts, form.strides):
         lengths = shape[len(strides) : len(strides) + count]

@@ -109,6 +109,9 @@ def bind(
     """Give every label a size, and the result a dtype."""
     require_count(equation, len(shapes))
     if equation.groups:
+        for position, (shape, groups) in enumerate(zip(shapes, equation.groups)):
+            more = sum([stop - start - 1 for start, stop in groups])
+            require_split_rank(len(shape) + more, f"operand {position}")
         shapes = split_shapes(equation, shapes, sizes_by_name(equation, options.sizes))
     terms = [_name_axes(term, shapes[at], at) for at, term in enumerate(equation.terms)]
     numbers, sizes, axes, labels = size_labels(terms, shapes)
@@ -231,6 +234,11 @@ def require_count(equation: Equation, count: int) -> None:
         raise ShapeError(
             f"the equation has {len(equation.terms)} operand(s), but {count} were given"
         )
+
+
+def require_split_rank(rank: int, owner: str) -> None:
+    if rank > MOST_AXES:
+        raise ShapeError(f"{owner} splits into {rank} axes; an array can have {MOST_AXES}")
 
 
 def _name_axes(term: Term, shape: Shape, position: int) -> Term:

@@ -4,7 +4,7 @@ first. This module goes between an array's shape and the shape with an axis for 
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import islice
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from einfold.errors import ShapeError
 from einfold.planner.brackets import Affine
@@ -69,15 +69,15 @@ def split_shapes(
     weak: _Sizes = {}  # The labels of axes of length 1, which may turn out to broadcast.
     windows: list[WindowAxis] = []
     pending: list[_SplitAxis] = []
-    operands: list[list[int | _SplitAxis]] = []
+    operands: list[list[Any]] = []
     for position, (term, groups, shape) in enumerate(zip(equation.terms, equation.groups, shapes)):
         under_ellipsis = ellipsis_rank_of(term, groups, shape, position)
-        axes: list[int | _SplitAxis] = list(shape)
+        axes: list[Any] = list(shape)
         stops, axis, at = list(groups[::-1]), 0, 0
         while axis < len(shape):
             if stops and stops[-1][0] == at:
                 start, at = stops.pop()
-                axes[axis] = split = _SplitAxis(position, term[start:at], shape[axis])
+                axes[axis] = split = _SplitAxis(position, term[start:at], int(shape[axis]))
                 pending.append(split)
                 axis += 1
                 continue
@@ -91,7 +91,9 @@ def split_shapes(
     sizes |= {name: size for name, size in given.items() if not isinstance(name, Affine)}
     lengths = _divide_all(equation, pending, sizes, weak, windows)
     return [
-        tuple([n for axis in axes for n in ((axis,) if isinstance(axis, int) else lengths[axis])])
+        tuple(
+            [n for axis in axes for n in (lengths[axis] if type(axis) is _SplitAxis else (axis,))]
+        )
         for axes in operands
     ]
 
@@ -106,18 +108,19 @@ def _divide_all(
     """The lengths into which each axis splits. What may broadcast, or only bounds a size, is asked
     last, so that the operands' order makes no difference."""
     lengths: dict[_SplitAxis, _Shape] = {}
+    holders: dict[Hashable, list[_SplitAxis]] = {}
+    for axis in axes:
+        for name in axis.names:
+            holders.setdefault(name, []).append(axis)
 
-    def divide(ready: list[_SplitAxis]) -> bool:
-        """Split those that can be, and then those that the new sizes allow, each in one visit."""
-        count = len(lengths)
-        waiting: dict[Hashable, list[_SplitAxis]] = {}
+    def divide(may_broadcast: bool) -> bool:
+        """Split the axes that can be, and then those that the new sizes allow."""
+        count, ready = len(lengths), list(axes)
         for axis in ready:
-            if axis in lengths:
+            if axis in lengths or (axis.length == 1 and not may_broadcast):
                 continue
             unknown = {name for name in axis.names if name not in sizes}
             if (found := _divided(axis, unknown, sizes)) is None:
-                for name in unknown:
-                    waiting.setdefault(name, []).append(axis)
                 continue
             lengths[axis] = found
             for name in unknown:
@@ -125,7 +128,7 @@ def _divide_all(
                     windows.append(WindowAxis(name, found[axis.names.index(name)]))
                 else:
                     sizes[name] = found[axis.names.index(name)]
-                    ready += waiting.pop(name, ())
+                    ready += holders[name]
         return len(lengths) > count
 
     def learn(more: _Sizes) -> bool:
@@ -140,9 +143,9 @@ def _divide_all(
 
     while axes:
         if not (
-            divide([axis for axis in axes if axis.length != 1])
+            divide(may_broadcast=False)
             or learn(weak)
-            or divide(list(axes))
+            or divide(may_broadcast=True)
             or learn(by_windows())
         ):
             raise _undetermined(axes[0], sizes)

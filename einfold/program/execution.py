@@ -15,7 +15,7 @@ from einfold.program.graph import Graph
 from einfold.program.primitive import Machine, Primitive
 from einfold.program.primitives.contracting import Contracting
 from einfold.program.primitives.elementwise import Ufunc
-from einfold.program.primitives.shapes import Transpose
+from einfold.program.primitives.shapes import Reshape, Transpose
 
 
 class Lifetimes:
@@ -83,7 +83,7 @@ class Interpreter:
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
         forms, lifetimes = graph.forms, Lifetimes(graph)
-        function, row_major = cache(partial(_function, machine)), _reaching_outputs(graph)
+        function, row_major = cache(partial(_function, machine)), _row_major_steps(graph)
         # CuPy works in row-major order, so it is slow in any other layout that an operand has.
         overwrites = machine.arrays is np
         self._as_array = machine.arrays.asarray
@@ -134,10 +134,13 @@ class Interpreter:
             raise OutOfMemoryError(f"out of memory: {error}") from None
 
 
-def _reaching_outputs(graph: Graph) -> set[int]:
-    """The contractions whose layout an output inherits. In any but C's it would need a copy."""
+def _row_major_steps(graph: Graph) -> set[int]:
+    """The contractions whose layout reaches an output, or a reshape that merges axes. In any layout
+    but C's, either would need a copy."""
     forms, inherited, found = graph.forms, set(graph.outputs), set()
     for number, step in reversed(list(enumerate(graph.steps, len(graph.inputs)))):
+        if isinstance(step.primitive, Reshape) and step.primitive.merges(forms[step.operands[0]]):
+            inherited.add(number)
         if number not in inherited or isinstance(step.primitive, Transpose):
             continue
         if not isinstance(step.primitive, Contracting):

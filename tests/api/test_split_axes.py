@@ -51,6 +51,16 @@ def random_split(rng, **how):
     return f"{','.join(inputs)}->{output}", shapes, sizes, answer
 
 
+def peak_bytes(call):
+    call()
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def draw(*shapes, dtype="f8"):
     return [random_array(np.random.default_rng(at), x, dtype) for at, x in enumerate(shapes)]
 
@@ -218,19 +228,10 @@ def test_neither_an_operand_nor_the_result_is_copied(order):
     x, w = np.ones((64, 2048), order=order)[::2, ::2], np.ones((8, 8))
     out = np.zeros((64, 1024), order=order)[::2]
 
-    def peak(call):
-        call()
-        tracemalloc.start()
-        try:
-            call()
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
     compiled = einfold.compile("b(hd),hg->b(dg)", x, w, order=order, progress=lambda *_: None)
     for call in (lambda *x, **k: einfold.einsum("b(hd),hg->b(dg)", *x, order=order, **k), compiled):
-        assert peak(lambda call=call: call(x, w, out=out)) < x.nbytes / 4
-        assert peak(lambda call=call: call(x, w)) < x.nbytes * 1.25
+        assert peak_bytes(lambda call=call: call(x, w, out=out)) < x.nbytes / 4
+        assert peak_bytes(lambda call=call: call(x, w)) < x.nbytes * 1.25
     assert (out == 8).all()
 
 
@@ -265,6 +266,19 @@ def test_a_plan_has_the_users_labels_and_can_be_given_back(backend, order):
     assert_same(out, want.astype("f4"))
 
 
+def test_a_program_merges_an_intermediate_in_place():
+    a, b = np.ones((16, 8)), np.ones((32, 16))
+    program = einfold.Program.trace(lambda *x: einfold.einsum("ij,kl->(ik)(jl)", *x).max(), a, b)
+    assert peak_bytes(lambda: program(a, b)) < 1.25 * a.size * b.nbytes
+
+
+def test_a_long_chain_of_groups_resolves_in_one_pass():
+    names = [f"[n{at}]" for at in range(60)]
+    terms = [f"({''.join(names)})", *map("({}{})".format, names[-2::-1], names[::-1]), names[0]]
+    plan = einfold.plan(",".join(terms), (2**60,), *[(4,)] * 59, (2,), optimize=False)
+    assert plan.to_dict()["sizes"] == [2] * 60
+
+
 def test_programs_differentiate_batch_and_store_them():
     def loss(equation, heads):
         return lambda q, k: (
@@ -278,3 +292,21 @@ def test_programs_differentiate_batch_and_store_them():
     assert_same(got(q, k), want(q, k))
     stored = einfold.Program.from_json(einfold.Program.trace(got, q, k).to_json())
     assert_same(stored(q, k), want(q, k))
+
+
+@pytest.mark.gpu
+def test_a_gpus_arrays_are_split_where_they_are():
+    import cupy
+
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        equation, shapes, sizes, answer = random_split(rng)
+        operands = [random_array(rng, shape, "f4", rng.choice([*"CF"])) for shape in shapes]
+        want, given = answer(*operands), list(map(cupy.asarray, operands))
+        for order in "CCFF":
+            got = einfold.einsum(equation, *given, sizes=sizes, order=order)
+            assert_same(got.get(), want, equation)
+            assert got.flags.c_contiguous if order == "C" else got.flags.f_contiguous
+            out = cupy.empty((*want.shape, 2), "f4", order)[..., 0]
+            assert einfold.einsum(equation, *given, sizes=sizes, out=out) is out
+            assert_same(out.get(), want, equation)

@@ -36,6 +36,8 @@ def test_a_job_returns_what_a_local_call_would(client):
     assert job.progress().fraction == 1
     total = client.submit("i,i", [1j, 2], [3, 4], backend="numpy").result()
     assert (type(total), total) == (np.complex128, 8 + 3j)
+    merged = client.submit("(ij),jk->(ki)", np.arange(6), np.eye(3, dtype=int), max_size=2)
+    assert merged.result().tolist() == [0, 3, 1, 4, 2, 5]
 
 
 def test_progress_shows_inside_one_step_and_cancelling_ends_the_process(start_server):

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import prod
-from operator import itemgetter, methodcaller
+from operator import itemgetter, methodcaller, mul
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -48,6 +48,10 @@ class Reshape(_View):
 
     def evaluate(self, machine: Machine, x: Form) -> Callable[..., Array]:
         return methodcaller("reshape", self.shape)
+
+    def merges(self, x: Form) -> bool:
+        """Whether it does more than split axes, which any strides allow."""
+        return not {*accumulate(x.shape, mul)} <= {1, *accumulate(self.shape, mul)}
 
     def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
         return reshape(operands[0], (len(operands[0]), *self.shape))
