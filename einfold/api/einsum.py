@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from einfold.adapters.dispatch import contract
-from einfold.engine.arguments import MISSING, read_template, split_interleaved
+from einfold.engine.arguments import MISSING, look_up_with_sizes, read_template, split_interleaved
 from einfold.engine.template import templates
 
 _TEXT = (str, bytes)
@@ -35,8 +35,8 @@ def einsum(
         key = (equation, dtype, order, casting, *options.items())
     try:
         template = _template_for(key)
-    except TypeError:  # Something cannot be hashed, such as a path in a list.
-        key = template = None
+    except TypeError:  # Something cannot be hashed, such as `sizes` or a path in a list.
+        key, template = look_up_with_sizes(equation, dtype, order, casting, options)
     if template is None:
         template = read_template(equation, dtype, order, casting, options, key)
     for fast_path in template.fast_paths:

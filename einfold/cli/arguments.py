@@ -10,7 +10,7 @@ from typing import Any
 from einfold.cli.inputs import ArrayInFile, arrays_in, file_errors, file_of
 from einfold.errors import ArgumentError, EquationError, OptionError, PathError, ShapeError
 from einfold.options import Options
-from einfold.planner.bind import Shape
+from einfold.planner.bind import Shape, counts_of
 from einfold.planner.groups import merge_shape
 from einfold.planner.parse import parse, spell
 
@@ -54,7 +54,7 @@ def shapes_by_label(equation: str, sizes: Mapping[str, int]) -> list[Shape]:
 
     parsed = parse(equation)
     shapes = [tuple(map(length, term)) for term in parsed.terms]
-    return [merge_shape(parsed, shape, at) for at, shape in enumerate(shapes)]
+    return [merge_shape(x, counts_of(parsed, at, len(x))) for at, x in enumerate(shapes)]
 
 
 def options_from(flags: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:

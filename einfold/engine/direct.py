@@ -20,6 +20,7 @@ from einfold.planner.order.exact import MOST_ALWAYS_EXACT
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import tree_from_path
 from einfold.planner.parse import Equation
+from einfold.planner.windows import sizes_by_name
 
 _FREE_OPTIONS = ("optimize", "order", "backend", "casting", "precision", "seed", "time_limit")
 _NUMPYS_STRATEGIES = ("greedy", "optimal")
@@ -27,10 +28,13 @@ _NUMPYS_STRATEGIES = ("greedy", "optimal")
 
 def direct_path(equation: Equation, dtype: DType | None, options: Options) -> FastPath | None:
     """A fast path for operands of any shapes and strides."""
-    count = len(equation.terms)
+    count, sizes = len(equation.terms), None
+    if equation.groups:
+        sizes = sizes_by_name(equation, options.sizes)
+        options = options._replace(sizes=DEFAULTS.sizes)
     is_usual = options is DEFAULTS and dtype is None and count <= MOST_ALWAYS_EXACT
     head = _usual_head(count) if is_usual else _head(count, dtype, options)
-    pattern = head and write_pattern(head, equation)
+    pattern = head and write_pattern(head, equation, sizes)
     return MethodType(_run(), pattern) if pattern else None
 
 

@@ -4,32 +4,22 @@ out so that merging its axes needs none either."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 
-from einfold.cache import MIB, cached
 from einfold.engine.call import Call, order_of
-from einfold.engine.direct import direct_path
 from einfold.engine.executable import Executable, require_out_shape
 from einfold.engine.ordering import Ordered
-from einfold.errors import EinfoldError, ShapeError
+from einfold.errors import ShapeError
 from einfold.executor.backend import Array, ArrayForm, FastPath, dense_form
 from einfold.lazy import lazy
-from einfold.options import DEFAULTS, Options
-from einfold.planner.bind import MOST_AXES, Network, Shape, bind, require_split_rank
-from einfold.planner.dtypes import DType
-from einfold.planner.groups import labels_per_axis
+from einfold.options import Options
+from einfold.planner.bind import Labels, Network, Shape, counts_of, require_split_rank
+from einfold.planner.groups import by_axis, split_strides
 from einfold.planner.layout import keeps_views
-from einfold.planner.lowering import contiguous_strides
 from einfold.planner.parse import Equation
 from einfold.planner.plan import Plan
-
-_Axis = TypeVar("_Axis")
-_OPERAND_BYTES = 400
-_NUMPY = {np.ndarray}
-_form_of = attrgetter("shape", "strides", "dtype")
 
 
 class SplitExecutable:
@@ -91,77 +81,6 @@ class SplitExecutable:
         return self._plain.nbytes
 
 
-class _Reshapes(NamedTuple):
-    """How a call of certain forms becomes a direct call."""
-
-    path: FastPath
-    operands: list[Shape]
-    split_result: Shape
-    result: Shape
-    order: Any
-    """In which the result's axes merge."""
-
-
-class _SplitDirect:
-    """`direct_path`, between the two reshapes."""
-
-    def __init__(self, equation: Equation, dtype: DType | None, options: Options) -> None:
-        self.equation, self.dtype, self.options = equation, dtype, options
-        self.nbytes = equation.nbytes
-        self._paths: dict[tuple[str, str], FastPath | None] = {}
-
-    def __call__(self, arrays: tuple[Any, ...], out: Any) -> Any:
-        if set(map(type, arrays)) != _NUMPY or not (known := _known(self, *map(_form_of, arrays))):
-            return None
-        path, shapes, split, merged, order = known
-        views = tuple(map(np.ndarray.reshape, arrays, shapes))
-        if out is None:
-            result = path(views, None)
-            is_done = result is None or not self.equation.groups[-1]
-            return result if is_done else result.reshape(merged, order=order)
-        if type(out) is not np.ndarray or out.shape != merged:
-            return None
-        return None if path(views, out.reshape(split, order=order)) is None else out
-
-    def reshapes(self, *given: tuple[Any, ...]) -> _Reshapes | None:
-        """None leaves the call, and any mistake in it, to the executables."""
-        equation, forms = self.equation, tuple(map(ArrayForm._make, given))
-        shapes, _, dtypes = zip(*given)
-        try:
-            network = bind(equation, shapes, dtypes, self.dtype, self.options)
-        except EinfoldError:
-            return None
-        operands, split = [operand.shape for operand in network.operands], network.shape
-        if not network.is_plain or len(split) > MOST_AXES:
-            return None
-        within, order = key = _orders(network, self.options, forms)
-        if key not in self._paths:
-            self._paths[key] = self.path(within, order)
-        if order == "F":
-            split = _fastest_first(equation, split)
-        path = self._paths[key]
-        return path and _Reshapes(path, operands, split, network.merged_shape, order)
-
-    def path(self, within: str, order: str) -> FastPath | None:
-        terms, output, groups = self.equation
-        if order == "F":
-            if any(... in output[start:stop] for start, stop in groups[-1]):
-                return None  # No equation reverses the axes of an ellipsis.
-            output = _fastest_first(self.equation, output)
-        options = self.options._replace(order=within, sizes=DEFAULTS.sizes)
-        return direct_path(Equation(terms, output), self.dtype, options)
-
-
-_known = cached(4 * MIB, lambda _, direct, *forms: direct.nbytes + _OPERAND_BYTES * len(forms))(
-    _SplitDirect.reshapes
-)
-
-
-def split_direct_path(equation: Equation, dtype: DType | None, options: Options) -> FastPath | None:
-    direct = _SplitDirect(equation, dtype, options)
-    return direct if direct.path("C", "C") else None
-
-
 def _orders(network: Network, options: Options, forms: Sequence[ArrayForm]) -> tuple[str, str]:
     """The option `order` for the split forms, and the order in which the result's axes then merge.
     Both follow from the caller's own forms. A view merges by a copy if its strides need one."""
@@ -178,18 +97,15 @@ def _is_view(network: Network) -> bool:
     return is_same and sorted(set(first.axes)) == sorted(network.output)
 
 
-def _fastest_first(equation: Equation, output: tuple[_Axis, ...]) -> tuple[_Axis, ...]:
+def _fastest_first(equation: Equation, output: Labels) -> Labels:
     """The output with each group reversed, so that it merges in Fortran's order."""
-    axes: list[_Axis] = []
-    for count in labels_per_axis(equation.output, equation.groups[-1], len(output)):
-        axes += output[len(axes) : len(axes) + count][::-1]
-    return tuple(axes)
+    axes = by_axis(output, counts_of(equation, -1, len(output)))
+    return tuple(label for labels in axes for label in reversed(labels))
 
 
 def _split_form(network: Network, position: int, form: ArrayForm) -> ArrayForm:
-    equation, shape = network.equation, network.operands[position].shape
-    counts = labels_per_axis(equation.terms[position], equation.groups[position], len(shape))
-    return _split(form, counts, shape)
+    shape = network.operands[position].shape
+    return _split(form, counts_of(network.equation, position, len(shape)), shape)
 
 
 def _split_out(network: Network, form: ArrayForm) -> ArrayForm:
@@ -197,7 +113,7 @@ def _split_out(network: Network, form: ArrayForm) -> ArrayForm:
     equation, merged = network.equation, network.merged_shape
     require_out_shape(merged, form.shape)
     require_split_rank(len(network.output), "out")
-    counts = labels_per_axis(equation.output, equation.groups[-1], len(network.output))
+    counts = counts_of(equation, -1, len(network.output))
     shape, at = list(network.shape), 0
     for count, length, given in zip(counts, merged, form.shape):
         if given != length and not count:
@@ -209,8 +125,4 @@ def _split_out(network: Network, form: ArrayForm) -> ArrayForm:
 
 
 def _split(form: ArrayForm, counts: Sequence[int], shape: Shape) -> ArrayForm:
-    strides: list[int] = []
-    for count, stride in zip(counts, form.strides):
-        lengths = shape[len(strides) : len(strides) + count]
-        strides += [stride * step for step in contiguous_strides(lengths, "C")]
-    return ArrayForm(shape, tuple(strides), form.dtype)
+    return ArrayForm(shape, tuple(split_strides(form.strides, counts, shape)), form.dtype)

@@ -11,7 +11,7 @@ from einfold.engine.call import Call, call_of
 from einfold.engine.direct import direct_path
 from einfold.engine.executable import Executable
 from einfold.engine.ordering import Ordered, order_network
-from einfold.engine.split import SplitExecutable, split_direct_path
+from einfold.engine.split import SplitExecutable
 from einfold.errors import EinfoldError, OutOfMemoryError
 from einfold.executor.backend import Array, FastPath
 from einfold.executor.devices import Device
@@ -59,8 +59,7 @@ class Template:
         """The result of plain NumPy or CuPy arrays, in `out` if that is given."""
         arrays = tuple(arrays)
         if self._direct is None and type(arrays[0] if arrays else None) is np.ndarray:
-            path_for = split_direct_path if self.equation.groups else direct_path
-            direct = path_for(self.equation, self.dtype, self.options)
+            direct = direct_path(self.equation, self.dtype, self.options)
             self._direct = self.fast_paths = (direct,) if direct else ()
         for fast_path in self.fast_paths:
             if (result := fast_path(arrays, out)) is not None:

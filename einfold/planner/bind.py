@@ -1,18 +1,31 @@
-"""Bind: an equation meets shapes and dtypes. Every shape error comes from here."""
+"""Bind: an equation meets shapes and dtypes. Every shape error comes from here or `groups`."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from einfold.errors import DTypeError, OptionError, ShapeError
 from einfold.options import DEFAULTS, Options
 from einfold.planner.brackets import Affine
 from einfold.planner.dtypes import DType, result_dtype, working_dtype
-from einfold.planner.groups import ellipsis_rank_of, merge_shape, split_shapes
-from einfold.planner.parse import Equation, Term
+from einfold.planner.groups import (
+    Name,
+    infer_sizes,
+    labels_per_axis,
+    merge_shape,
+    split_rank,
+    split_shape,
+)
+from einfold.planner.parse import Equation, Groups, Term, spell
 from einfold.planner.semiring import SEMIRINGS, SUM_PRODUCT, Semiring
-from einfold.planner.windows import Window, WindowAxis, clamped, complete_sizes, sizes_by_name
+from einfold.planner.windows import (
+    Window,
+    WindowAxis,
+    clamped,
+    complete_sizes,
+    largest_in_bounds,
+    sizes_by_name,
+)
 
-Name = TypeVar("Name", bound=Hashable)
 Shape = tuple[int, ...]
 Labels = tuple[int, ...]
 """From here on a label is a number, counted in order of first appearance."""
@@ -71,7 +84,7 @@ class Network(NamedTuple):
     @property
     def merged_shape(self) -> Shape:
         """The shape that the caller gets, in which a group of the output is one axis."""
-        return merge_shape(self.equation, self.shape)
+        return merge_shape(self.shape, counts_of(self.equation, -1, len(self.output)))
 
     @property
     def kept(self) -> Labels:
@@ -109,10 +122,7 @@ def bind(
     """Give every label a size, and the result a dtype."""
     require_count(equation, len(shapes))
     if equation.groups:
-        for position, (shape, groups) in enumerate(zip(shapes, equation.groups)):
-            more = sum([stop - start - 1 for start, stop in groups])
-            require_split_rank(len(shape) + more, f"operand {position}")
-        shapes = split_shapes(equation, shapes, sizes_by_name(equation, options.sizes))
+        shapes = _split_shapes(equation, shapes, options)
     terms = [_name_axes(term, shapes[at], at) for at, term in enumerate(equation.terms)]
     numbers, sizes, axes, labels = size_labels(terms, shapes)
     operands = list(map(Operand, shapes, dtypes, axes, labels))
@@ -241,11 +251,57 @@ def require_split_rank(rank: int, owner: str) -> None:
         raise ShapeError(f"{owner} splits into {rank} axes; an array can have {MOST_AXES}")
 
 
+def counts_of(equation: Equation, position: int, labels: int) -> list[int]:
+    """How many of so many labels each axis holds, in an operand or at -1 in the output."""
+    term = equation.output if position < 0 else equation.terms[position]
+    return labels_per_axis(term, ..., equation.groups[position] if equation.groups else (), labels)
+
+
+def _split_shapes(equation: Equation, shapes: Sequence[Shape], options: Options) -> list[Shape]:
+    """The operands' shapes with an axis for each label."""
+    terms, counts, shapes = [], [], [tuple(map(int, shape)) for shape in shapes]
+    for position, (written, groups, shape) in enumerate(
+        zip(equation.terms, equation.groups, shapes)
+    ):
+        term = _expand(written, _ellipsis_rank(written, groups, shape, position))
+        require_split_rank(len(term), f"operand {position}")
+        counts.append(own := counts_of(equation, position, len(term)))
+        lengths = [n if count == 1 else None for n, count in zip(shape, own) for _ in range(count)]
+        terms.append(_name_windows(term, lengths))
+    given = sizes_by_name(equation, options.sizes)
+    sizes = {name: size for name, size in given.items() if not isinstance(name, Affine)}
+    while True:
+        infer_sizes(terms, counts, shapes, sizes)
+        # A window only bounds its labels, so it is asked about those that nothing else gives.
+        unknown = {name for term in terms for name in term if name not in sizes}
+        read = {
+            name._replace(length=size): size
+            for name, size in sizes.items()
+            if isinstance(name, WindowAxis) and not unknown.isdisjoint(name.affine.names)
+        }
+        sizes.update(read.items())
+        if not (inferred := largest_in_bounds(equation, list(read), sizes)):
+            break
+        sizes |= inferred
+    return [split_shape(*each, sizes, at) for at, each in enumerate(zip(terms, counts, shapes))]
+
+
 def _name_axes(term: Term, shape: Shape, position: int) -> Term:
-    return _name_windows(_expand(term, ellipsis_rank_of(term, (), shape, position)), shape)
+    return _name_windows(_expand(term, _ellipsis_rank(term, (), shape, position)), shape)
 
 
-def _name_windows(term: Term, shape: Shape | None) -> Term:
+def _ellipsis_rank(term: Term, groups: Groups, shape: Shape, position: int) -> int:
+    has_ellipsis = ... in term
+    named = len(term) - has_ellipsis - (split_rank(groups, 0) if groups else 0)
+    if len(shape) < named or (len(shape) > named and not has_ellipsis):
+        raise ShapeError(
+            f"operand {position} has shape {shape}, but its term {spell(term, groups)!r} "
+            f"needs {'at least ' * has_ellipsis}{named} {'axis' if named == 1 else 'axes'}"
+        )
+    return len(shape) - named
+
+
+def _name_windows(term: Term, shape: Sequence[int | None] | None) -> Term:
     if Affine not in map(type, term):
         return term
     return tuple(

@@ -1,179 +1,129 @@
 """Split axes. A group, such as `(hd)`, is one axis of an array that holds several labels, slowest
-first. This module goes between an array's shape and the shape with an axis for each label."""
+first. This module goes between an array's shape and the shape with an axis for each label.
+
+Direct calls run it compiled, apart from the messages. A term here has a name for every label, and
+its `counts` say how many of them each axis of the array holds.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import islice
 from math import prod
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 from einfold.errors import ShapeError
-from einfold.planner.brackets import Affine
-from einfold.planner.parse import Equation, Groups, Term, spell
-from einfold.planner.windows import WindowAxis, largest_in_bounds
+from einfold.planner.parse import Groups, spell
 
-_Shape = tuple[int, ...]
-_Sizes = dict[Hashable, int]
-
-
-class _SplitAxis(NamedTuple):
-    position: int
-    """Of its operand."""
-    names: Term
-    length: int
-
-    def __str__(self) -> str:
-        return f"axis ({spell(self.names)}) of operand {self.position}"
+Name = TypeVar("Name", bound=Hashable)
+# The later stages of inference. The first uses only the axes whose length is not 1.
+_WHOLE_ONES, _SPLIT_ONES = 1, 2
 
 
-def ellipsis_rank_of(term: Term, groups: Groups, shape: _Shape, position: int) -> int:
-    """How many axes of the operand at `position` are under its term's ellipsis."""
-    has_ellipsis = ... in term
-    named = len(term) - has_ellipsis
-    for start, stop in groups:
-        named -= stop - start - 1
-    if len(shape) < named or (len(shape) > named and not has_ellipsis):
-        raise ShapeError(
-            f"operand {position} has shape {shape}, but its term {spell(term, groups)!r} "
-            f"needs {'at least ' * has_ellipsis}{named} {'axis' if named == 1 else 'axes'}"
-        )
-    return len(shape) - named
+def split_rank(groups: Groups, rank: int) -> int:
+    """How many labels an array of `rank` axes holds."""
+    return rank + sum([stop - start - 1 for start, stop in groups])
 
 
-def labels_per_axis(term: Term, groups: Groups, split_rank: int) -> list[int]:
-    """How many labels each axis of an array holds, if that makes `split_rank` in all."""
-    ellipsis, more = (term.index(...), split_rank - len(term)) if ... in term else (len(term), 0)
+def labels_per_axis(term: Sequence[Name], ellipsis: Name, groups: Groups, labels: int) -> list[int]:
+    """The counts for a term as it was written, whose `ellipsis` brings it to so many `labels`."""
+    place = term.index(ellipsis) if ellipsis in term else len(term)
+    more, done = labels - len(term), 0
     counts: list[int] = []
+    for start, stop in groups:
+        counts.extend([1] * (start + (more if start > place else 0) - done))
+        counts.append(stop - start + (more if start <= place < stop else 0))
+        done = stop + (more if stop > place else 0)
+    return counts + [1] * (labels - done)
+
+
+def by_axis(items: Sequence[Name], counts: Sequence[int]) -> list[Sequence[Name]]:
+    """From an item for each label to those of each axis."""
+    axes: list[Sequence[Name]] = []
     done = 0
-    for written in groups:
-        start, stop = (at + more * (at > ellipsis) for at in written)
-        counts += [1] * (start - done) + [stop - start]
-        done = stop
-    return counts + [1] * (split_rank - done)
+    for count in counts:
+        axes.append(items[done : done + count])
+        done += count
+    return axes
 
 
-def merge_shape(equation: Equation, shape: _Shape, position: int = -1) -> _Shape:
-    """From a shape with an axis for each label to the one that the equation writes, for the operand
-    at `position`, or by default for the result."""
-    if not equation.groups:
-        return shape
-    lengths, term = iter(shape), equation.output if position < 0 else equation.terms[position]
-    counts = labels_per_axis(term, equation.groups[position], len(shape))
-    return tuple([prod(islice(lengths, count)) for count in counts])
+def merge_shape(split: Sequence[int], counts: Sequence[int]) -> tuple[int, ...]:
+    return tuple([prod(lengths) for lengths in by_axis(split, counts)])
 
 
-def split_shapes(
-    equation: Equation, shapes: Sequence[_Shape], given: Mapping[Hashable, int]
-) -> list[_Shape]:
-    """The operands' shapes with an axis for each label. `given` is from `sizes_by_name`."""
-    sizes: _Sizes = {}
-    weak: _Sizes = {}  # The labels of axes of length 1, which may turn out to broadcast.
-    windows: list[WindowAxis] = []
-    pending: list[_SplitAxis] = []
-    operands: list[list[Any]] = []
-    for position, (term, groups, shape) in enumerate(zip(equation.terms, equation.groups, shapes)):
-        under_ellipsis = ellipsis_rank_of(term, groups, shape, position)
-        axes: list[Any] = list(shape)
-        stops, axis, at = list(groups[::-1]), 0, 0
-        while axis < len(shape):
-            if stops and stops[-1][0] == at:
-                start, at = stops.pop()
-                axes[axis] = split = _SplitAxis(position, term[start:at], int(shape[axis]))
-                pending.append(split)
-                axis += 1
-                continue
-            name, at = term[at], at + 1
-            if isinstance(name, Affine):
-                windows.append(WindowAxis(name, shape[axis]))
-            elif name is not ...:
-                (weak if shape[axis] == 1 else sizes).setdefault(name, shape[axis])
-            axis += under_ellipsis if name is ... else 1
-        operands.append(axes)
-    sizes |= {name: size for name, size in given.items() if not isinstance(name, Affine)}
-    lengths = _divide_all(equation, pending, sizes, weak, windows)
+def split_strides(strides: Sequence[int], counts: Sequence[int], split: Sequence[int]) -> list[int]:
+    """From a stride for each axis to one for each label. `split` has the labels' lengths."""
     return [
-        tuple(
-            [n for axis in axes for n in (lengths[axis] if type(axis) is _SplitAxis else (axis,))]
-        )
-        for axes in operands
+        stride * prod(lengths[at + 1 :])
+        for stride, lengths in zip(strides, by_axis(split, counts))
+        for at in range(len(lengths))
     ]
 
 
-def _divide_all(
-    equation: Equation,
-    axes: list[_SplitAxis],
-    sizes: _Sizes,
-    weak: _Sizes,
-    windows: list[WindowAxis],
-) -> dict[_SplitAxis, _Shape]:
-    """The lengths into which each axis splits. What may broadcast, or only bounds a size, is asked
-    last, so that the operands' order makes no difference."""
-    lengths: dict[_SplitAxis, _Shape] = {}
-    holders: dict[Hashable, list[_SplitAxis]] = {}
-    for axis in axes:
-        for name in axis.names:
-            holders.setdefault(name, []).append(axis)
-
-    def divide(may_broadcast: bool) -> bool:
-        """Split the axes that can be, and then those that the new sizes allow."""
-        count, ready = len(lengths), list(axes)
-        for axis in ready:
-            if axis in lengths or (axis.length == 1 and not may_broadcast):
+def infer_sizes(
+    terms: Sequence[Sequence[Name]],
+    counts: Sequence[Sequence[int]],
+    shapes: Sequence[Sequence[int]],
+    sizes: dict[Name, int],
+) -> None:
+    """Add to `sizes` what follows from the operands' shapes. Axes of length 1 are asked last,
+    because they may turn out to broadcast."""
+    split: list[tuple[int, Sequence[Name], int]] = []
+    holders: dict[Name, list[int]] = {}
+    ones: list[Name] = []
+    for position, shape in enumerate(shapes):
+        for names, length in zip(by_axis(terms[position], counts[position]), shape):
+            if len(names) != 1:
+                for name in names:
+                    if name not in holders:
+                        holders[name] = []
+                    holders[name].append(len(split))
+                split.append((position, names, length))
+            elif length == 1:
+                ones.append(names[0])
+            else:
+                sizes[names[0]] = sizes.get(names[0], length)
+    for stage in range(_SPLIT_ONES + 1):
+        if stage == _WHOLE_ONES:
+            for name in ones:
+                sizes[name] = sizes.get(name, 1)
+        ready = list(range(len(split)))
+        for number in ready:
+            position, names, length = split[number]
+            unknown = [name for name in names if name not in sizes]
+            if not unknown or any(name != unknown[0] for name in unknown):
                 continue
-            unknown = {name for name in axis.names if name not in sizes}
-            if (found := _divided(axis, unknown, sizes)) is None:
+            product = prod([sizes.get(name, 1) for name in names])
+            if (length == 1 and stage != _SPLIT_ONES) or product == length == 0:
                 continue
-            lengths[axis] = found
-            for name in unknown:
-                if isinstance(name, Affine):  # Its length is this axis's own.
-                    windows.append(WindowAxis(name, found[axis.names.index(name)]))
-                else:
-                    sizes[name] = found[axis.names.index(name)]
-                    ready += holders[name]
-        return len(lengths) > count
-
-    def learn(more: _Sizes) -> bool:
-        count = len(sizes)
-        sizes.update(more | sizes)
-        return len(sizes) > count
-
-    def by_windows() -> _Sizes:
-        needed = {name for axis in axes for name in axis.names if name not in sizes}
-        read = [window for window in windows if not needed.isdisjoint(window.affine.names)]
-        return largest_in_bounds(equation, read, sizes | {w: w.length or 0 for w in read})
-
-    while axes:
-        if not (
-            divide(may_broadcast=False)
-            or learn(weak)
-            or divide(may_broadcast=True)
-            or learn(by_windows())
-        ):
-            raise _undetermined(axes[0], sizes)
-        axes = [axis for axis in axes if axis not in lengths]
-    return lengths
+            if product == 0 or length % product:
+                raise _misfit(position, names, length, f"which does not divide by {product}", sizes)
+            size = _root(length // product, len(unknown))
+            if prod([size] * len(unknown)) * product != length:
+                raise _misfit(
+                    position, names, length, f"which no size of {spell(unknown[:1])} gives", sizes
+                )
+            sizes[unknown[0]] = size
+            ready.extend(holders[unknown[0]])
 
 
-def _divided(axis: _SplitAxis, unknown: set[Hashable], sizes: _Sizes) -> _Shape | None:
-    """The length of each of the axis's labels, or None if the known sizes leave that open."""
-    if len(unknown) > 1:
-        return None
-    known = [name for name in axis.names if name not in unknown]
-    product = prod([sizes[name] for name in known])
-    if not unknown:
-        if axis.length == 1 and known:  # It broadcasts.
-            return (1,) * len(known)
-        if axis.length != product:
-            raise _mismatch(axis, f"not {product}", known, sizes)
-        return tuple([sizes[name] for name in known])
-    if product == axis.length == 0:
-        return None
-    if not product or axis.length % product:
-        raise _mismatch(axis, f"which does not divide by {product}", known, sizes)
-    (name,), repeats = unknown, len(axis.names) - len(known)
-    size = _root(axis.length // product, repeats)
-    if size**repeats * product != axis.length:
-        raise _mismatch(axis, f"which no size of {spell([name])} gives", known, sizes)
-    return tuple([sizes.get(name, size) for name in axis.names])
+def split_shape(
+    term: Sequence[Name],
+    counts: Sequence[int],
+    shape: Sequence[int],
+    sizes: Mapping[Name, int],
+    position: int,
+) -> tuple[int, ...]:
+    """The shape of the operand at `position`, with an axis for each label."""
+    split: list[int] = []
+    for names, length in zip(by_axis(term, counts), shape):
+        if len(names) == 1:
+            split.append(length)
+            continue
+        if any(name not in sizes for name in names):
+            raise _undetermined(position, names, length, sizes)
+        lengths = [1 if length == 1 else sizes[name] for name in names]  # It may broadcast.
+        if prod(lengths) != length:
+            raise _misfit(position, names, length, f"not {prod(lengths)}", sizes)
+        split.extend(lengths)
+    return tuple(split)
 
 
 def _root(number: int, degree: int) -> int:
@@ -182,21 +132,30 @@ def _root(number: int, degree: int) -> int:
         return number
     root = 0
     for bit in range(number.bit_length() // degree, -1, -1):
-        if (root | 1 << bit) ** degree <= number:
+        if prod([root | 1 << bit] * degree) <= number:
             root |= 1 << bit
     return root
 
 
-def _mismatch(axis: _SplitAxis, cause: str, known: list[Hashable], sizes: _Sizes) -> ShapeError:
-    facts = " and ".join(f"label {name!r} has size {sizes[name]}" for name in dict.fromkeys(known))
-    return ShapeError(f"{axis} has length {axis.length}, {cause}{': ' * bool(facts)}{facts}")
+def _misfit(
+    position: int, names: Sequence[Name], length: int, cause: str, sizes: Mapping[Name, int]
+) -> ShapeError:
+    known = [name for name in dict.fromkeys(names) if name in sizes]
+    facts = " and ".join(f"label {str(name)!r} has size {sizes[name]}" for name in known)
+    return ShapeError(
+        f"axis ({spell(names)}) of operand {position} has length {length}, "
+        f"{cause}{': ' * bool(facts)}{facts}"
+    )
 
 
-def _undetermined(axis: _SplitAxis, sizes: _Sizes) -> ShapeError:
-    unknown = [repr(str(name)) for name in dict.fromkeys(axis.names) if name not in sizes]
+def _undetermined(
+    position: int, names: Sequence[Name], length: int, sizes: Mapping[Name, int]
+) -> ShapeError:
+    axis = f"axis ({spell(names)}) of operand {position}"
+    unknown = [repr(str(name)) for name in dict.fromkeys(names) if name not in sizes]
     if len(unknown) == 1:
         return ShapeError(f"{axis} is empty whatever size label {unknown[0]} has; give it in sizes")
     return ShapeError(
-        f"labels {' and '.join(unknown)} share {axis}, of length {axis.length}, and have no size; "
+        f"labels {' and '.join(unknown)} share {axis}, of length {length}, and have no size; "
         "give all but one of them in sizes"
     )

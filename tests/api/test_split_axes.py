@@ -180,6 +180,14 @@ def test_sizes_that_do_not_fit_are_named(equation, shapes, sizes, message):
         einfold.einsum(equation, *map(np.ones, shapes), sizes=sizes)
 
 
+def test_sizes_are_read_afresh_when_their_dict_changes():
+    x, sizes = np.ones(12), {}
+    for sizes["h"] in (2, 3):
+        assert einfold.einsum("(hd)->h", x, sizes=sizes).shape == (sizes["h"],)
+    with pytest.raises(einfold.OptionError, match="not a length"):
+        einfold.einsum("(hd)->h", x, sizes={"h": 3.0})
+
+
 def test_out_and_a_contraction_are_checked_in_the_callers_shapes():
     a, b = draw((2, 3), (4, 5))
     with pytest.raises(einfold.ShapeError, match=r"\(15, 8\), but the result has shape \(8, 15\)"):

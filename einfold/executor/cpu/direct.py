@@ -25,12 +25,21 @@ from einfold.planner.cpu.lower import lower
 from einfold.planner.cpu.machine import Machine
 from einfold.planner.cpu.nest import Storage
 from einfold.planner.cpu.problem import CpuOperand, CpuProblem
+from einfold.planner.groups import (
+    by_axis,
+    infer_sizes,
+    labels_per_axis,
+    merge_shape,
+    split_rank,
+    split_shape,
+    split_strides,
+)
 from einfold.planner.layout import Strided, keeps_views, result_order
 from einfold.planner.lowering import Strides, contiguous_strides, label_strides
 from einfold.planner.order.exact import best_tree
 from einfold.planner.order.graph import Tree
 from einfold.planner.pairing import pair_terms
-from einfold.planner.parse import Equation
+from einfold.planner.parse import Equation, Groups
 
 ORDERS = ("K", "C", "F", "A", "any")
 _ELLIPSIS = -1  # The axes under it are named by negative numbers, counted from the right.
@@ -59,6 +68,10 @@ class Pattern(NamedTuple):
     output: Labels
     tree: Tree
     """Empty if the order depends on the sizes."""
+    groups: Sequence[Groups]
+    """As an `Equation` has them."""
+    sizes: dict[int, int]
+    """The option of that name, which only a pattern with groups has."""
 
 
 def pattern_head(
@@ -74,22 +87,40 @@ def pattern_head(
     return promotion, *numbers, *conjugated, *chain(*tree)
 
 
-def write_pattern(head: tuple[int, ...], equation: Equation) -> bytes | None:
+def write_pattern(
+    head: tuple[int, ...], equation: Equation, sizes: dict[Hashable, int] | None
+) -> bytes | None:
     """None if the equation has windows. A name's number is the place where it first appears."""
     terms = (*equation.terms, equation.output)
     numbers: dict[Hashable, int] = {...: _ELLIPSIS}
     words = [*head, *map(len, terms), *map(numbers.setdefault, chain(*terms), count())]
-    return None if Affine in map(type, numbers) else to_bytes(words)
+    if Affine in map(type, numbers):
+        return None
+    if sizes is not None:
+        for pairs in (*equation.groups, [(numbers[name], n) for name, n in sizes.items()]):
+            words += [len(pairs), *chain(*pairs)]
+    return to_bytes(words)
 
 
 def _read_pattern(words: list[int]) -> Pattern:
     reader = WordReader(words)
     _, order, most_workspace_bytes, operands, conjugates, steps = reader.take(6)
     conjugated = reader.take(conjugates)
-    tree = tuple([(reader.word(), reader.word()) for _ in range(steps)])
+    tree = _read_pairs(reader, steps)
     terms = [reader.take(length) for length in reader.take(operands + 1)]
     output = terms.pop()
-    return Pattern(conjugated, ORDERS[order], most_workspace_bytes, terms, output, tree)
+    groups: list[Groups] = []
+    sizes: dict[int, int] = {}
+    if reader.has_more():
+        groups = [_read_pairs(reader, reader.word()) for _ in range(operands + 1)]
+        sizes = {name: size for name, size in _read_pairs(reader, reader.word())}  # noqa: C416
+    return Pattern(
+        conjugated, ORDERS[order], most_workspace_bytes, terms, output, tree, groups, sizes
+    )
+
+
+def _read_pairs(reader: WordReader, count: int) -> tuple[tuple[int, int], ...]:
+    return tuple([(reader.word(), reader.word()) for _ in range(count)])
 
 
 def plan_direct(pattern_words: list[int], signature: list[int], target: Target) -> list[int]:
@@ -102,40 +133,53 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
         return []
     if not all(_is_readable(a, own, size) for a, own, size in zip(operands, codes, itemsizes)):
         return []
-    terms = [_expanded(term, len(each.shape)) for term, each in zip(pattern.terms, operands)]
-    if any(len(term) != len(each.shape) for term, each in zip(terms, operands)):
+    ranks = [len(each.shape) for each in operands]
+    if pattern.groups:
+        ranks = [split_rank(groups, rank) for groups, rank in zip(pattern.groups, ranks)]
+    terms = [_expanded(term, rank) for term, rank in zip(pattern.terms, ranks)]
+    if any(len(term) != rank or rank > MOST_AXES for term, rank in zip(terms, ranks)):
         return []
-    numbers, sizes, axes, labels = size_labels(terms, [each.shape for each in operands])
+    split = _split_operands(pattern, terms, operands) if pattern.groups else operands
+    numbers, sizes, axes, labels = size_labels(terms, [each.shape for each in split])
+    if any(name not in numbers or sizes[numbers[name]] != n for name, n in pattern.sizes.items()):
+        return []
     rank = len(pattern.output) - 1 + sum(name < 0 for name in numbers)
     output = tuple([numbers.get(name, -1) for name in _expanded(pattern.output, rank)])
     if len(output) > MOST_AXES or any(n < 0 or n in output[:at] for at, n in enumerate(output)):
         return []
     shape = tuple([sizes[label] for label in output])
-    strides = [_in_elements(own, each, size) for own, each, size in zip(axes, operands, itemsizes)]
+    strides = [_in_elements(own, each, size) for own, each, size in zip(axes, split, itemsizes)]
+    counts: list[int] = []  # Of each axis's labels, if the output has groups.
+    if pattern.groups and pattern.groups[-1]:
+        counts = labels_per_axis(pattern.output, _ELLIPSIS, pattern.groups[-1], len(output))
+    merged = merge_shape(shape, counts) if counts else shape
+    if len(merged) > MOST_AXES:
+        return []
     kept = tuple([label for label in output if sizes[label] > 1])
     if len(operands) == 1 and len(kept) == len(labels[0]):  # There is no arithmetic.
         if out or not keeps_views(pattern.order) or len(output) < len(sizes):
             return []
         if is_scaled or pattern.conjugated or codes[0] != code:
             return []
-        view = _result(code, output, shape, strides[0], itemsize)
-        return add_delivery([], Delivery(len(shape), True, 0), (operands[0], view), itemsizes)
+        view = _merged(_result(code, output, shape, strides[0], itemsize), counts)
+        if not view:
+            return []
+        return add_delivery([], Delivery(len(merged), True, 0), (operands[0], view), itemsizes)
 
     required: Strides | None = None
     result = out
     if out:
-        required = _in_elements(output, out, itemsize)
-        if out.shape != shape or not _is_readable(out, code, itemsize):
+        if out.shape != merged or not _is_readable(out, code, itemsize):
             return []
+        required = _in_elements(output, _split(out, counts, shape), itemsize)
         if not all(stride for stride in required.values()):
             return []
     else:
         given = [Strided(x.shape, x.strides, size) for x, size in zip(operands, itemsizes)]
         order = result_order(pattern.order, given)
-        if order != "any":
-            contiguous = contiguous_strides(shape, order)
-            required = label_strides(output, shape, contiguous)
-            result = Layout(code, shape, [stride * itemsize for stride in contiguous])
+        if order != "any" or counts:
+            dense = Layout(code, merged, [n * itemsize for n in contiguous_strides(merged, order)])
+            result, required = dense, _in_elements(output, _split(dense, counts, shape), itemsize)
     tree = pattern.tree if pattern.tree or len(operands) == 1 else best_tree(labels, kept, sizes)
     pairings = pair_terms(labels, kept, len(sizes), tree)
     if any(size_of(step.kept, sizes) > most_bytes // machine.itemsize for step in pairings):
@@ -149,8 +193,44 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
     if lowered.workspace_bytes > pattern.most_workspace_bytes:
         return []
     made = result or _result(code, output, shape, lowered.steps[-1].result.strides, itemsize)
-    head = Delivery(len(shape), False, factor_parts(machine))
+    head = Delivery(len(merged), False, factor_parts(machine))
     return add_delivery(encode(problem, lowered, kernels), head, (*operands, made), itemsizes)
+
+
+def _split_operands(
+    pattern: Pattern, terms: Sequence[Labels], operands: Sequence[Layout]
+) -> Sequence[Layout]:
+    """The operands with an axis for each label."""
+    counts = [
+        labels_per_axis(written, _ELLIPSIS, groups, len(term))
+        for written, groups, term in zip(pattern.terms, pattern.groups, terms)
+    ]
+    sizes = {name: size for name, size in pattern.sizes.items()}  # noqa: C416
+    infer_sizes(terms, counts, [each.shape for each in operands], sizes)
+    return [
+        _split(each, counts[at], split_shape(terms[at], counts[at], each.shape, sizes, at))
+        for at, each in enumerate(operands)
+    ]
+
+
+def _split(array: Layout, counts: Sequence[int], shape: Shape) -> Layout:
+    if not counts:
+        return array
+    return Layout(array.dtype_code, shape, split_strides(array.strides, counts, shape))
+
+
+def _merged(view: Layout, counts: Sequence[int]) -> Layout | None:
+    """None if the labels of some axis do not follow each other in memory."""
+    if not counts:
+        return view
+    strides: list[int] = []
+    for lengths, own in zip(by_axis(view.shape, counts), by_axis(view.strides, counts)):
+        varying = [stride for length, stride in zip(lengths, own) if length != 1]
+        strides.append(varying[-1] if varying else 0)
+    again = split_strides(strides, counts, view.shape)
+    if any(length != 1 and a != b for length, a, b in zip(view.shape, view.strides, again)):
+        return None
+    return Layout(view.dtype_code, merge_shape(view.shape, counts), strides)
 
 
 def _is_readable(array: Layout, dtype_code: int, itemsize: int) -> bool:

@@ -31,6 +31,9 @@ class WordReader:
         self._position += 1
         return self._words[self._position - 1]
 
+    def has_more(self) -> bool:
+        return self._position < len(self._words)
+
     def take(self, count: int) -> tuple[int, ...]:
         self._position += count
         return tuple(self._words[self._position - count : self._position])

@@ -10,6 +10,7 @@ from einfold.executor.cpu import planning
 from einfold.executor.cpu.plan_cache import plans
 from einfold.executor.cpu.records import PLAN_SLOT_BITS
 from einfold.planner.cpu.machine import AVX2, AVX512, NEON
+from tests.api.test_split_axes import random_split
 from tests.executor.cpu.test_kernels import LENGTHS, pretend
 from tests.oracle import DTYPES, LAYOUTS, assert_same, expected, random_array, random_equation
 
@@ -52,6 +53,16 @@ def test_compiled_and_interpreted_planning_give_the_same_programs(compared):
         operands = [random_array(rng, shape, dtype, rng.choice(LAYOUTS[:6])) for shape in shapes]
         einfold.einsum(equation, *operands, order=rng.choice(["K", "any", "F"]))
     assert sum(map(bool, compared)) > 140
+
+
+def test_compiled_and_interpreted_planning_split_axes_alike(compared):
+    rng = np.random.default_rng(4)
+    for _ in range(80):
+        equation, shapes, sizes, answer = random_split(rng)
+        operands = [random_array(rng, shape, "f8", rng.choice(LAYOUTS[:6])) for shape in shapes]
+        got = einfold.einsum(equation, *operands, sizes=sizes, order=rng.choice(["K", "any", "F"]))
+        assert_same(got, answer(*operands), equation)
+    assert sum(map(bool, compared)) > 70
 
 
 def test_compiled_and_interpreted_planning_agree_for_other_machines(compared, monkeypatch):
