@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import pickle
 import threading
 
 import numpy as np
@@ -154,3 +155,14 @@ def test_the_general_kernels_go_on_if_specialising_fails(emulated, monkeypatch, 
             assert einfold.einsum("i,i", np.ones(5), np.ones(5)) == 5
             emulated.finish_compiling()
     assert [record.event for record in caplog.records].count("not specialised") == 1
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_split_axes_and_a_pickle_run_on_it(emulated, general, order):
+    p, v = np.arange(24.0).reshape(2, 3, 4), np.arange(40.0).reshape(4, 10)
+    want = np.einsum("hst,thd->shd", p, v.reshape(4, 2, 5)).reshape(3, 10)
+    compiled = einfold.compile("hst,t(hd)->s(hd)", p, constants={1: v}, order=order)
+    assert compiled.plan.to_dict()["backend"] == "cuda"
+    for call in (compiled, compiled, pickle.loads(pickle.dumps(compiled))):
+        assert_same(call(p), want)
+        assert call(p).flags[order]
