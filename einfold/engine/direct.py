@@ -10,9 +10,9 @@ from einfold.engine.budget import UNOPTIMIZED_BYTES
 from einfold.errors import PathError
 from einfold.executor.backend import FastPath
 from einfold.executor.backends import get_backend
-from einfold.executor.cpu.direct import pattern_head, write_pattern
 from einfold.executor.cpu.numbering import CONVERTED
 from einfold.executor.free_memory import least_budget
+from einfold.executor.patterns import pattern_head, write_pattern
 from einfold.lazy import loading
 from einfold.options import CHOICES, DEFAULTS, Options
 from einfold.planner.dtypes import DType

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einfold.executor.cpu.records import Delivery, Span
-from einfold.native.words import WORD, from_bytes
+from einfold.native.words import WORD, WordReader, from_bytes
 from einfold.planner.bind import Shape
 from einfold.planner.cpu.machine import Machine
 
@@ -21,22 +21,6 @@ class Layout(NamedTuple):
     shape: Shape
     strides: Sequence[int]
     """In bytes."""
-
-
-class WordReader:
-    def __init__(self, words: list[int]) -> None:
-        self._words, self._position = words, 0
-
-    def word(self) -> int:
-        self._position += 1
-        return self._words[self._position - 1]
-
-    def has_more(self) -> bool:
-        return self._position < len(self._words)
-
-    def take(self, count: int) -> tuple[int, ...]:
-        self._position += count
-        return tuple(self._words[self._position - count : self._position])
 
 
 class Signature(NamedTuple):

@@ -221,6 +221,8 @@ class Operators(Frame):
             return self.source(self.dict_lists(container)[1]).at(position.code)
         if container.type.kind != "list" and index.code.lstrip("-").isdecimal():
             return self.unpack(container)[int(index.code)]
+        if container.type.is_record:
+            container = unstored(self.unpack(container))
         items = self.source(container)
         return items.at(self._position(index, items.length()))
 
