@@ -19,6 +19,7 @@ CHOICES = {
     "casting": ("no", "equiv", "safe", "same_kind", "unsafe"),
     "semiring": ("sum-product", "max-plus", "min-plus", "max-times", "log"),
 }
+FACTORS = ("alpha", "beta")
 # A larger limit counts as this one, since the searches compute in floats, which end at 2**1024.
 _LARGEST_COUNT = 2**960
 _LONGEST_SECONDS = 2**31 - 1  # 68 years, and the most that every system's timers take.
@@ -51,6 +52,7 @@ class Options(NamedTuple):
     max_size: int | None = None
     executor: Any = None
     progress: Progress = False
+    conjugate: tuple[int, ...] = ()
 
     @property
     def is_watched(self) -> bool:
@@ -66,6 +68,8 @@ def read_options(given: Mapping[str, Any]) -> Options:
     """Check keyword arguments and fill in the defaults."""
     checked = {}
     for name, value in given.items():
+        if name in FACTORS:
+            raise ArgumentError(f"{name} is given to each call of einsum or of a Contraction")
         if name not in Options._fields:
             raise ArgumentError(
                 f"unknown option {name!r}; the options are {', '.join(Options._fields)}"
@@ -113,6 +117,18 @@ def _read_boundary(boundary: Any) -> str | ByLabel:
                 f"the boundary of {label!r} must be 'zero' or 'clamp', not {shown(kind)}"
             )
     return ByLabel(boundary)
+
+
+def _read_conjugate(positions: Any) -> tuple[int, ...]:
+    if not isinstance(positions, list | tuple | set | frozenset) or not all(
+        isinstance(at, Integral) and not isinstance(at, bool) for at in positions
+    ):
+        raise ArgumentError(
+            f"conjugate must list operands' positions, such as [0], not be {shown(positions)}"
+        )
+    if len(set(positions)) < len(positions):
+        raise OptionError(f"conjugate names an operand twice: {shown(positions)}")
+    return tuple(sorted(map(int, positions)))
 
 
 def _read_positive(name: str, unit: str, value: Any) -> Any:
@@ -184,4 +200,5 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "max_size": partial(_read_count, "max_size", "elements"),
     "executor": _read_executor,
     "progress": _read_progress,
+    "conjugate": _read_conjugate,
 }

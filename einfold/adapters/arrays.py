@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from einfold.engine.factors import Factors
 from einfold.engine.operands import Kind, as_plain, is_stored, kind_of, read_form, require_plain
 from einfold.engine.template import Template
 from einfold.errors import ArgumentError
@@ -54,11 +55,15 @@ def unread_forms(operands: Sequence[Any]) -> dict[int, Form]:
     }
 
 
-def contract_into(out: Any, template: Template, arrays: Sequence[Array]) -> Any:
+def contract_into(
+    out: Any, template: Template, arrays: Sequence[Array], factors: Factors | None = None
+) -> Any:
     """`template.contract`, whose `out` may also be stored, as an HDF5 dataset is."""
     if out is not None and is_stored(out):
-        out[...] = template.contract(arrays, np.empty(out.shape, out.dtype))
+        is_read = factors and factors[1]
+        held = np.array(as_plain(out, "out")) if is_read else np.empty(out.shape, out.dtype)
+        out[...] = template.contract(arrays, held, factors)
         return out
     if isinstance(out, np.ndarray):
         require_plain(out, "out")
-    return template.contract(arrays, out)
+    return template.contract(arrays, out, factors)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from einfold.adapters.arrays import as_array, as_arrays, contract_into
-from einfold.adapters.templates import order_for, unfolded, with_constants
+from einfold.adapters.templates import order_for, promoted_by, unfolded, with_constants
 from einfold.engine.compiled import Compiled
+from einfold.engine.factors import Factors, is_widened, widest_type
 from einfold.engine.operands import Kind, is_foreign, kind_of, leading_kind
 from einfold.engine.template import Template
 from einfold.errors import TraceError
@@ -23,27 +24,47 @@ if TYPE_CHECKING:
 _NUMPY = {np.ndarray}
 
 
-def contract(template: Template, operands: tuple[Any, ...], out: Any) -> Any:
+def contract(
+    template: Template, operands: tuple[Any, ...], out: Any, factors: Factors | None = None
+) -> Any:
     """The result of operands of any kind."""
     if set(map(type, operands)) == _NUMPY and (out is None or type(out) is np.ndarray):
-        return template.contract(operands, out)
+        return template.contract(operands, out, factors)
     operands = unlisted(operands)
     kind = leading_kind(operands if out is None else (*operands, out))
     if kind is Kind.TORCH:
-        return _torch().contract(template, operands, out)
+        return _torch().contract(template, operands, out, factors)
     if kind <= Kind.SPARSE or (out is not None and kind is not Kind.TRACED):
-        return contract_into(out, template, as_arrays(operands))
+        return contract_into(out, template, as_arrays(operands), factors)
     given = _for_library(kind, operands)
     if isinstance(template, Compiled):
         order_for(template, given)
         given, template = with_constants(template, given), unfolded(template)
-    if kind is not Kind.TRACED:
-        library = _library(kind, given)
-        method = library.contract_split if template.equation.groups else library.contract
-        return method(template, given)
-    if out is not None or template.options.is_watched:
+    if kind is Kind.TRACED and (out is not None or template.options.is_watched):
         raise TraceError("einsum takes none of out, executor and progress with a traced value")
-    return _tracing().einsum(template.equation, given, template.dtype, template.options)
+    if factors:
+        template = promoted_by(factors, template, given)
+    if kind is Kind.TRACED:
+        result = _tracing().einsum(template.equation, given, template.dtype, template.options)
+    else:
+        result = _library(kind, given).einsum(template, given)
+    return result * factors[0] if factors and factors[0] != 1 else result
+
+
+def contract_scaled(
+    template: Template, operands: tuple[Any, ...], out: Any, factors: Factors
+) -> Any:
+    """`contract` with alpha or beta, by a fast path if one takes the call."""
+    for fast_path in template.scaled_paths:
+        if (result := fast_path(operands, out, factors)) is not None:
+            return result
+    if isinstance(template, Compiled) and (
+        not operands or is_widened(template.ordered.network.dtype, widest_type(factors))
+    ):  # What was compiled has another dtype, or has no step that could scale.
+        given = _for_library(Kind.TRACED, unlisted(operands))
+        order_for(template, given)
+        operands, template = tuple(with_constants(template, given)), unfolded(template)
+    return contract(template, operands, out, factors)
 
 
 def run_graph(

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from einfold.adapters.arrays import as_arrays
+from einfold.adapters.templates import network_for
 from einfold.engine.arguments import template_of
-from einfold.engine.operands import is_foreign, read_form
+from einfold.engine.operands import is_foreign
 from einfold.engine.template import Template
 from einfold.options import NO_OPTIONS, ByLabel
-from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
 from einfold.planner.order.search import read_options_and_strategy
@@ -39,11 +39,20 @@ class Library:
     def contract(self, template: Template, operands: Sequence[Any]) -> Any:
         raise NotImplementedError
 
-    def contract_split(self, template: Template, operands: Sequence[Any]) -> Any:
+    def einsum(self, template: Template, operands: Sequence[Any]) -> Any:
+        """`contract` for any call. The library conjugates the operands itself."""
+        if template.options.conjugate:
+            conjugated = network_for(template, operands).conjugated
+            conj = self.namespace.conj
+            operands = [conj(x) if at in conjugated else x for at, x in enumerate(operands)]
+            options = template.options._replace(conjugate=())
+            template = template_of(template.equation, template.dtype, options)
+        method = self._contract_split if template.equation.groups else self.contract
+        return method(template, operands)
+
+    def _contract_split(self, template: Template, operands: Sequence[Any]) -> Any:
         """`contract` for an equation with split axes, which the library splits and merges."""
-        equation, forms = template.equation, list(map(read_form, operands))
-        shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
-        network = bind(equation, shapes, dtypes, template.dtype, template.options)
+        equation, network = template.equation, network_for(template, operands)
         split = [
             self.reshape(x, operand.shape) if groups else x
             for x, operand, groups in zip(operands, network.operands, equation.groups)

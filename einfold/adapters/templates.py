@@ -7,11 +7,12 @@ from typing import Any
 from einfold.engine.arguments import template_of
 from einfold.engine.call import Call
 from einfold.engine.compiled import Compiled
+from einfold.engine.factors import Factors, as_array, scaled_dtype, widest_type
 from einfold.engine.operands import read_form
 from einfold.engine.ordering import Ordered
 from einfold.engine.template import Template
 from einfold.executor.backend import dense_form
-from einfold.planner.bind import Network
+from einfold.planner.bind import Network, bind
 from einfold.planner.order.paths import path_from_tree
 from einfold.planner.plan import SavedOrder
 
@@ -23,6 +24,21 @@ def order_for(template: Template, operands: Sequence[Any]) -> Ordered:
     forms = tuple(dense_form(*read_form(x)) for x in operands)
     commutes = all(form.dtype.kind != "O" for form in forms)
     return template.order(Call(forms, (True,) * len(forms), None, None, commutes))
+
+
+def network_for(template: Template, operands: Sequence[Any]) -> Network:
+    """Check any library's arrays, one for each term, against the equation."""
+    forms = list(map(read_form, operands))
+    shapes, dtypes = [form.shape for form in forms], [form.dtype for form in forms]
+    return bind(template.equation, shapes, dtypes, template.dtype, template.options)
+
+
+def promoted_by(factors: Factors, template: Template, operands: Sequence[Any]) -> Template:
+    """The template whose product has the dtype of `alpha * product`, for a library to scale."""
+    plain = network_for(template, operands).dtype
+    dtype = scaled_dtype(plain, template.dtype is not None, widest_type(factors), template.options)
+    as_array(factors, dtype)  # It refuses an integer that is out of range.
+    return template if dtype == plain else template_of(template.equation, dtype, template.options)
 
 
 def unfolded(compiled: Compiled) -> Template:

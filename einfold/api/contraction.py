@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from einfold.adapters.dispatch import contract
+from einfold.adapters.dispatch import contract, contract_scaled
 from einfold.engine.compiled import Compiled
+from einfold.engine.factors import read_factors
 from einfold.engine.pickled import read_state, write_state
+from einfold.errors import ArgumentError
 from einfold.planner.plan import Plan
 
 
@@ -16,8 +18,15 @@ class Contraction:
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
 
-    def __call__(self, *operands: Any, out: Any = None) -> Any:
-        """Contract the operands, leaving out those that were given as constants."""
+    def __call__(self, *operands: Any, out: Any = None, **scaling: Any) -> Any:
+        """Contract the operands, leaving out those that were given as constants. With `alpha=1` and
+        `beta=0` it gives `alpha * product + beta * out`."""
+        if scaling:  # As parameters, the two would slow every call.
+            factors = read_factors(out, scaling.pop("alpha", 1), scaling.pop("beta", 0))
+            for name in scaling:
+                raise ArgumentError(f"a Contraction takes out, alpha and beta, but not {name!r}")
+            if factors:
+                return contract_scaled(self._compiled, operands, out, factors)
         for fast_path in self._compiled.fast_paths:
             result = fast_path(operands, out)
             if result is not None:

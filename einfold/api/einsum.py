@@ -3,8 +3,9 @@
 from collections.abc import Hashable
 from typing import Any
 
-from einfold.adapters.dispatch import contract
+from einfold.adapters.dispatch import contract, contract_scaled
 from einfold.engine.arguments import MISSING, look_up_with_sizes, read_template, split_interleaved
+from einfold.engine.factors import read_factors
 from einfold.engine.template import templates
 
 _TEXT = (str, bytes)
@@ -25,13 +26,17 @@ def einsum(
     >>> einsum("ij,jk->ik", [[1, 2]], [[3], [4]])
     array([[11]])
 
-    The interleaved form `einsum(a, [0, 1], b, [1, 2], [0, 2])` takes any hashable labels. The
-    options are in the manual, in docs/api.md.
+    The interleaved form `einsum(a, [0, 1], b, [1, 2], [0, 2])` takes any hashable labels. With
+    `alpha=1, beta=0, conjugate=()` it gives `alpha * product + beta * out`, with the operands at
+    the positions in `conjugate` conjugated. The other options are in the manual, in docs/api.md.
     """
     if not isinstance(equation, _TEXT):
         equation, operands = split_interleaved((equation, *operands))
     key: Hashable = equation
+    factors = None
     if options or dtype is not None or order != "K" or casting != "safe":
+        if "alpha" in options or "beta" in options:  # As parameters, they would slow every call.
+            factors = read_factors(out, options.pop("alpha", 1), options.pop("beta", 0))
         key = (equation, dtype, order, casting, *options.items())
     try:
         template = _template_for(key)
@@ -39,6 +44,8 @@ def einsum(
         key, template = look_up_with_sizes(equation, dtype, order, casting, options)
     if template is None:
         template = read_template(equation, dtype, order, casting, options, key)
+    if factors:
+        return contract_scaled(template, operands, out, factors)
     for fast_path in template.fast_paths:
         result = fast_path(operands, out)
         if result is not None:

@@ -12,6 +12,8 @@ from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import ArrayForm
 from einfold.executor.free_memory import budget
 from einfold.lazy import loading
+from einfold.planner.passes.pieces import piece_widths
+from einfold.planner.passes.slices.split import Widths, axes_of, unsliceable
 from einfold.planner.plan import SavedOrder
 
 UNOPTIMIZED_BYTES = 16 * MIB
@@ -40,7 +42,7 @@ def fit_to_memory(ordered: Ordered, call: Call, delivery: Delivery) -> Body:
             f"out overlaps an operand or repeats elements, so the result takes {result_bytes} "
             "bytes beside it, and memory_limit leaves too little for the steps; leave out= off"
         )
-    else:
+    elif delivery is not Delivery.IN_PIECES or not ordered.is_scaled:
         delivery = Delivery.NEW
 
     if not ordered.fits_device:
@@ -67,12 +69,40 @@ def _within(nbytes: int | None, whole: Whole, needed: int, delivery: Delivery) -
     )
     unsliced_bytes = needed if is_small and not is_saved_sliced else None
     is_enough = unsliced_bytes is not None and (nbytes is None or unsliced_bytes <= nbytes)
-    if is_enough and not options.is_watched:
+    pieces = _pieces(whole, delivery)
+    if is_enough and not options.is_watched and not pieces:
         return whole
     with loading():
         from einfold.engine.sliced import slice_to_fit
 
-    return slice_to_fit(whole, delivery, nbytes, unsliced_bytes)
+    return slice_to_fit(whole, delivery, nbytes, unsliced_bytes, pieces)
+
+
+def _pieces(whole: Whole, delivery: Delivery) -> Widths:
+    """The slices that spare a call with factors or conjugates a temporary of its result's size: a
+    product that no step can write to its place, or a conjugated copy of a large operand."""
+    ordered, network = whole.ordered, whole.ordered.network
+    is_buffered = (
+        delivery is Delivery.IN_PIECES
+        or (delivery is Delivery.FROM_HOST and whole.call.out is not None)
+        or ordered.options.executor is not None
+        or whole.schedule.problem.dtype != network.dtype
+    )
+    elements = prod(network.shape)
+    copies = [
+        each.tensor.strides
+        for each in whole.inputs
+        if each.conjugates and 2 * each.copied_bytes > elements * network.dtype.itemsize
+    ]
+    if ordered.is_scaled and is_buffered:
+        copies = []
+    elif not copies:
+        return {}
+    fixed = unsliceable(network)
+    free = [n for n in axes_of(whole.schedule.result) if n not in fixed]
+    return piece_widths(
+        {n: network.sizes[n] for n in free if all(n in x for x in copies)}, elements
+    )
 
 
 def _stored_bytes(form: ArrayForm) -> int:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einfold.engine.factors import Factors, widest_type
 from einfold.errors import ArgumentError, DeviceError, OptionError
 from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.devices import Device, common_device, device_of, is_cupy, name_of
+from einfold.planner.bind import Shape
 from einfold.planner.layout import Strided, result_order
 
 
@@ -20,6 +22,12 @@ class Out(NamedTuple):
     overlaps: bool
     """Whether it may share memory with an operand."""
 
+    def can_take_pieces(self, shape: Shape) -> bool:
+        """Whether a result of this shape can be written to it before all of that is known."""
+        own, strides, _ = self.form
+        repeats = any(length > 1 and not stride for length, stride in zip(own, strides))
+        return own == shape and not self.overlaps and not repeats
+
 
 class Call(NamedTuple):
     forms: tuple[ArrayForm, ...]
@@ -29,14 +37,19 @@ class Call(NamedTuple):
     out: Out | None = None
     commutes: bool = True
     """Whether the operands' elements may be multiplied in any order."""
+    factor_type: type | None = None
+    """The wider of the types of alpha and beta, if the call has them."""
 
 
-def call_of(arrays: Sequence[Array], out: Any = None, home: Device = None) -> Call:
+def call_of(
+    arrays: Sequence[Array], out: Any = None, home: Device = None, factors: Factors | None = None
+) -> Call:
     """`home` counts only if there are no operands, as when all are constants."""
     home = common_device(arrays) if arrays else home
     forms, aligned = tuple(map(form_of, arrays)), tuple(map(_is_aligned, arrays))
     given = None if out is None else _read_out(out, arrays, home)
-    return Call(forms, aligned, home, given, len(arrays) < 2 or all(map(holds_numbers, arrays)))
+    commutes = len(arrays) < 2 or all(map(holds_numbers, arrays))
+    return Call(forms, aligned, home, given, commutes, widest_type(factors) if factors else None)
 
 
 def form_of(array: Array) -> ArrayForm:

@@ -1,6 +1,6 @@
 """A template whose shapes, dtypes and order are fixed ahead of its calls."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import numpy as np
@@ -8,13 +8,14 @@ import numpy as np
 from einfold.cache import MIB, Cache
 from einfold.engine.call import Call, form_of, holds_numbers
 from einfold.engine.constants import fold
+from einfold.engine.factors import scaled_dtype
 from einfold.engine.ordering import Ordered, order_network
 from einfold.engine.template import AnyExecutable, Template
 from einfold.errors import DTypeError, ShapeError
 from einfold.executor.backend import Array
 from einfold.lazy import lazy
 from einfold.options import Options
-from einfold.planner.bind import bind
+from einfold.planner.bind import bind, conjugated_operands
 from einfold.planner.dtypes import DType
 from einfold.planner.order.goal import Order
 from einfold.planner.parse import Equation
@@ -60,6 +61,10 @@ class Compiled(Template):
         self.first, self._home = first._replace(home=ordered.home), ordered.home
         self._executables = Cache(_OWN_CACHE_BYTES)
 
+    @property
+    def variables(self) -> Sequence[int]:
+        return self.ordered.variables
+
     @lazy
     def plan(self) -> Plan:
         """The plan for the call that it expects."""
@@ -87,13 +92,18 @@ class Compiled(Template):
                     f"operand {position} has dtype {given.dtype}, "
                     f"but the contraction was compiled for {form.dtype}"
                 )
+        if call.factor_type is not None:
+            scaled_dtype(self.ordered.network.dtype, True, call.factor_type, self.options)
         return self.ordered if call.commutes or not self.ordered.network.commutes else self._written
 
     def _with(self, options: Options) -> "Compiled":
-        """It shares the order and the constants."""
+        """It shares the order and the constants, whose conjugation must stay as it is."""
+        network = self.ordered.network
+        dtypes = [operand.dtype for operand in network.operands]
+        network = network._replace(conjugated=conjugated_operands(dtypes, network.dtype, options))
         other = Compiled.__new__(Compiled)
         Template.__init__(other, self.equation, self.dtype, options)
-        other.ordered = self.ordered._replace(options=options)
+        other.ordered = self.ordered._replace(network=network, options=options)
         other.first, other._home = self.first, self._home
         other._executables = Cache(_OWN_CACHE_BYTES)
         return other

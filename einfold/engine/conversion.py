@@ -25,6 +25,8 @@ class Input(NamedTuple):
     """Gives a view of what is to be copied, in the copy's order. None means in place."""
     promoted: DType
     copied_bytes: int
+    conjugates: bool = False
+    """Whether the copy is conjugated."""
 
     def apply(self, array: Array) -> Array:
         """The array whose address goes with `tensor`."""
@@ -33,7 +35,8 @@ class Input(NamedTuple):
         view = self.select(array)
         if is_rounded_first(view.dtype, self.promoted, self.tensor.dtype):
             view = convert(view, self.promoted, copy=False)
-        return convert(view, self.tensor.dtype, order="C")
+        copy = convert(view, self.tensor.dtype, order="C")
+        return np.conjugate(copy, out=copy) if self.conjugates else copy
 
 
 def convert(array: Array, dtype: DType, **how: Any) -> Array:
@@ -62,11 +65,13 @@ def plan_input(
     axes, storage = network.operands[position].axes, backend.storage_dtype(network.dtype)
     in_bytes = label_strides(axes, form.shape, form.strides)
     strides = {label: stride // form.dtype.itemsize for label, stride in in_bytes.items()}
-    if aligned and storage == network.dtype and is_addressable(form, storage):
-        return Input(Tensor(position, strides, storage), None, network.dtype, 0)
+    conjugates = position in network.conjugated
+    is_readable = form.dtype == storage == network.dtype or (
+        may_convert and backend.converts(form.dtype, network.dtype)
+    )
     is_whole = aligned and is_addressable(form, form.dtype)
-    if may_convert and is_whole and backend.converts(form.dtype, network.dtype):
-        return Input(Tensor(position, strides, form.dtype), None, network.dtype, 0)
+    if is_readable and is_whole and (backend.scales_and_conjugates or not conjugates):
+        return Input(Tensor(position, strides, form.dtype, conjugates), None, network.dtype, 0)
 
     count = prod([network.sizes[label] for label in axes_of(in_bytes)])
     span = 1 + sum(stride * (network.sizes[label] - 1) for label, stride in strides.items())
@@ -75,7 +80,11 @@ def plan_input(
         # Overlapping windows: convert the memory under them once, and keep the strides.
         select = partial(view_by_strides, strides={0: 1}, sizes=[span])
         return Input(
-            Tensor(position, strides, storage), select, network.dtype, span * storage.itemsize
+            Tensor(position, strides, storage),
+            select,
+            network.dtype,
+            span * storage.itemsize,
+            conjugates,
         )
     return plan_copy(network, position, form, storage)
 
@@ -92,6 +101,7 @@ def plan_copy(network: Network, position: int, form: ArrayForm, storage: DType) 
         viewer(axes, layout),
         network.dtype,
         count * storage.itemsize,
+        position in network.conjugated,
     )
 
 

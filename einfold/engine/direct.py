@@ -22,7 +22,16 @@ from einfold.planner.order.paths import tree_from_path
 from einfold.planner.parse import Equation
 from einfold.planner.windows import sizes_by_name
 
-_FREE_OPTIONS = ("optimize", "order", "backend", "casting", "precision", "seed", "time_limit")
+_FREE_OPTIONS = (
+    "optimize",
+    "order",
+    "backend",
+    "casting",
+    "precision",
+    "seed",
+    "time_limit",
+    "conjugate",
+)
 _NUMPYS_STRATEGIES = ("greedy", "optimal")
 
 
@@ -41,6 +50,8 @@ def direct_path(equation: Equation, dtype: DType | None, options: Options) -> Fa
 def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] | None:
     if not _is_direct(options) or (tree := _tree(options.optimize, count)) is None:
         return None
+    if not all(0 <= position < count for position in options.conjugate):
+        return None  # Binding reports it.
     most_bytes = least_budget(get_backend("cpu"))
     if options.optimize is False:
         most_bytes = min(most_bytes, UNOPTIMIZED_BYTES)
@@ -49,9 +60,7 @@ def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] 
     # `executor.cpu.targets` reads this word.
     promotion = (0 if dtype is None else 1 + CONVERTED.index(dtype.name)) * len(CHOICES["casting"])
     promotion += CHOICES["casting"].index(options.casting)
-    return pattern_head(
-        promotion, getattr(options, "conjugate", ()), options.order, most_bytes, count, tree
-    )
+    return pattern_head(promotion, options.conjugate, options.order, most_bytes, count, tree)
 
 
 @cache

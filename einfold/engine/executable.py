@@ -8,13 +8,15 @@ import numpy as np
 from einfold.engine.budget import fit_to_memory
 from einfold.engine.call import Call, Out, order_of
 from einfold.engine.conversion import convert, is_addressable, require_domain
+from einfold.engine.factors import Factors, as_array, is_widened
 from einfold.engine.normalized import Normalized
 from einfold.engine.ordering import Ordered
-from einfold.engine.results import Body, Delivery
+from einfold.engine.results import Body, Delivery, clear
 from einfold.engine.trivial import EmptySum, Rearrangement
 from einfold.errors import ShapeError
 from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.devices import current, is_cupy, move, moved_form
+from einfold.executor.sums import combine
 from einfold.lazy import lazy
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import require_cast
@@ -25,28 +27,43 @@ class Executable:
     """It brings the operands to its body, which does the arithmetic, and the result back."""
 
     def __init__(self, ordered: Ordered, call: Call) -> None:
-        ordered = ordered._replace(
-            result_order=order_of(ordered.options.order, (*call.forms, *ordered.constant_forms))
-        )
+        order = order_of(ordered.options.order, (*call.forms, *ordered.constant_forms))
+        ordered = ordered._replace(result_order=order, is_scaled=call.factor_type is not None)
         self._ordered, self._call = ordered, call
         if call.out is not None:
             _require_fit(ordered, call.out)
         with current(ordered.backend.device):
             self._body = _body(ordered, call)
 
-    def run(self, arrays: Sequence[Array], out: Any = None) -> Any:
+    def run(self, arrays: Sequence[Array], out: Any = None, factors: Factors | None = None) -> Any:
         """The result: `out`, a new array, a view of an operand or a NumPy scalar."""
         ordered, body, home = self._ordered, self._body, self._call.home
+        network = ordered.network
+
+        def as_given(alpha: complex, beta: complex) -> Array | None:
+            return factors and as_array((alpha, beta), network.dtype)
+
+        alpha, beta = factors or (1, 0)
+        both = as_given(alpha, beta)
         with current(ordered.backend.device):
             require_domain(ordered, dict(zip(ordered.variables, arrays)))
             arrays = [move(array, body.device) for array in arrays]
             if body.writes_out:
-                return body.run(arrays, out)
-            result = move(body.run(arrays, None), home)
+                if network.writes_diagonal and not network.is_empty:
+                    body.load()  # If that fails, `out` is still as it was.
+                    clear(out, network, both)
+                    both = as_given(alpha, beta != 0)
+                return body.run(arrays, out, both)
+            result = move(body.run(arrays, None, as_given(alpha, 0) if beta else both), home)
             if out is None:
                 return result[()] if home is None and not result.ndim else result
             # This goes past whatever a subclass does on assignment.
-            (out if is_cupy(out) else np.asarray(out))[...] = convert(result, out.dtype, copy=False)
+            plain = out if is_cupy(out) else np.asarray(out)
+            if beta:
+                with np.errstate(all="ignore"):
+                    combine(plain, result, as_given(1, beta))
+            else:
+                plain[...] = convert(result, out.dtype, copy=False)
             return out
 
     def load(self) -> None:
@@ -71,6 +88,8 @@ class Executable:
         is_direct = body.device == call.home and body.writes_out == (call.out is not None)
         if not is_direct or self._ordered.network.semiring.takes_no_negatives:
             return None
+        if (kind := call.factor_type) and all(is_widened(x.dtype, kind) for x in call.forms):
+            return None  # It would take narrower factors too, for which the dtype is another.
         return body.fast_path(forms, result)
 
     @property
@@ -100,9 +119,8 @@ def _body(ordered: Ordered, call: Call) -> Body:
 def _delivery(ordered: Ordered, out: Out | None) -> Delivery:
     if out is None:
         return Delivery.NEW
-    network, (shape, strides, _) = ordered.network, out.form
-    repeats = any(length > 1 and not stride for length, stride in zip(shape, strides))
-    if out.overlaps or repeats or shape != network.shape or network.writes_diagonal:
+    network = ordered.network
+    if not out.can_take_pieces(network.shape):
         return Delivery.AT_THE_END
     is_stored_so = ordered.backend.storage_dtype(network.dtype) == network.dtype
     is_direct = is_stored_so and out.is_aligned and is_addressable(out.form, network.dtype)

@@ -29,7 +29,7 @@ class Normalized(Body):
         if limit is not None:
             options = options._replace(memory_limit=max(limit - quotient.unrounded_bytes, 1))
         sums = ordered._replace(network=quotient.sums, options=options)
-        self._sums = build(sums, call._replace(out=None))
+        self._sums = build(sums, call._replace(out=None, factor_type=None))
         self._divisors = [build(*self._ordered_call(call, each)) for each in quotient.divisors]
         if limit is not None and (needed := self.describe().peak_bytes) > limit:
             raise OutOfMemoryError(
@@ -37,7 +37,7 @@ class Normalized(Body):
                 f"the least memory_limit that would do is {needed} bytes"
             )
 
-    def run(self, arrays: Sequence[Array], out: Array | None) -> Array:
+    def run(self, arrays: Sequence[Array], out: Array | None, factors: Array | None) -> Array:
         result = _as_array(self._sums.run(arrays))
         given = {**self._ordered.originals, **dict(zip(self._ordered.variables, arrays))}
         weights = []
@@ -48,6 +48,9 @@ class Normalized(Body):
             ]
             weights.append(_as_array(executable.run(operands)).reshape(shape))
         _divide(result, weights)
+        if factors is not None and factors[0] != 1:
+            with np.errstate(all="ignore"):
+                result *= factors[0]
         self.nbytes = sum(each.nbytes for each in (self._sums, *self._divisors))
         return convert(result, self._ordered.network.dtype, copy=False)
 

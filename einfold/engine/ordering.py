@@ -56,7 +56,8 @@ class Ordered(NamedTuple):
     constant_forms: tuple[ArrayForm, ...] = ()
     """The forms that the constants had before they were copied."""
     result_order: str = "any"
-    """What `planner.layout` gives for a call. An executable fills it in."""
+    """What `planner.layout` gives for a call. An executable fills it in, and `is_scaled`."""
+    is_scaled: bool = False
     sliced: Labels = ()
     """What the search would slice, or a saved plan did."""
     max_size: int | None = None
@@ -79,7 +80,8 @@ class Ordered(NamedTuple):
     @property
     def rearranges(self) -> bool:
         """Whether the result is just the elements of one operand, with no arithmetic."""
-        return not self.tree and not self.pairings[0].summed and self.network.is_plain
+        changes = self.is_scaled or self.network.conjugated or self.pairings[0].summed
+        return not self.tree and not changes and self.network.is_plain
 
 
 def order_network(

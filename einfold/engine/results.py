@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from enum import Enum
 from math import prod
 
+import numpy as np
+
 from einfold.errors import OutOfMemoryError, ShapeError
 from einfold.executor.backend import Array, ArrayForm, Backend, FastPath, dense_form
 from einfold.executor.devices import Device
@@ -34,8 +36,9 @@ class Body:
     nbytes = 0
     """About how much host memory it holds, once it is loaded."""
 
-    def run(self, arrays: Sequence[Array], out: Array | None) -> Array:
-        """The result as an array."""
+    def run(self, arrays: Sequence[Array], out: Array | None, factors: Array | None) -> Array:
+        """The result as an array. `factors` are as in `Runner.run`, with a beta of 0 unless there
+        is an `out`."""
         raise NotImplementedError
 
     def describe(self) -> Plan:
@@ -69,6 +72,16 @@ def require_room(backend: Backend, network: Network, working_bytes: int) -> None
             f"the result needs {format_bytes(result_bytes)} and the steps "
             f"{format_bytes(working_bytes)}, but the device has {format_bytes(backend.capacity)}"
         )
+
+
+def clear(out: Array, network: Network, factors: Array | None) -> None:
+    """Give `out` the value that it has where the sum has no terms."""
+    plain = np.asarray(out) if isinstance(out, np.ndarray) else out  # Not a subclass.
+    if factors is None or factors[1] == 0:
+        plain.fill(network.semiring.zero or 0)
+    elif factors[1] != 1:
+        with np.errstate(all="ignore"):
+            np.multiply(plain, factors[1], out=plain, casting="unsafe")
 
 
 def zeros(backend: Backend, network: Network, dtype: DType, order: str) -> Array:

@@ -5,6 +5,7 @@ from math import inf, prod
 
 import numpy as np
 
+from einfold.engine.call import Out
 from einfold.engine.conversion import plan_copy
 from einfold.engine.ordering import Ordered
 from einfold.engine.results import Body, Delivery, new_form, require_room, zeros
@@ -27,9 +28,10 @@ from einfold.progress import reporting
 
 
 def slice_to_fit(
-    whole: Whole, delivery: Delivery, nbytes: int | None, unsliced_bytes: int | None
+    whole: Whole, delivery: Delivery, nbytes: int | None, unsliced_bytes: int | None, pieces: Widths
 ) -> "Sliced":
-    """The call within `nbytes`. `unsliced_bytes` is what `whole` takes, if it could be used."""
+    """The call within `nbytes`. `unsliced_bytes` is what `whole` takes, if it could be used.
+    Then the labels of `pieces` are sliced nevertheless."""
     ordered = whole.ordered
     options, sizes = ordered.options, ordered.network.sizes
     source, views = _sliceable(whole, delivery)
@@ -37,6 +39,7 @@ def slice_to_fit(
     start: Widths
     if unsliced_bytes is not None and (nbytes is None or unsliced_bytes <= nbytes):
         is_pinned, start = True, {} if options.executor is None else widths_to_share(source)
+        start = {**start, **pieces}
     else:
         start = dict(options.optimize.slices) if is_pinned else dict.fromkeys(ordered.sliced, 1)
     # Steps on constants may have summed a label away, and a saved plan may name any.
@@ -46,7 +49,7 @@ def slice_to_fit(
     slices = fit(source, start, limits, target, is_pinned, unsliced_bytes or inf)
     if options.progress is not False and options.executor is None:
         slices = _reporting(ordered, slices, nbytes)
-    return Sliced(ordered, slices, views, delivery)
+    return Sliced(ordered, slices, views, delivery, whole.call.out)
 
 
 def _reporting(ordered: Ordered, slices: Slices, nbytes: int | None) -> Slices:
@@ -67,6 +70,7 @@ class Sliced(Body):
         slices: Slices,
         views: Sequence[Callable[[Array], Array] | None],
         delivery: Delivery,
+        out: Out | None,
     ) -> None:
         """`views` give the buffered operands an axis for each label."""
         self._ordered, self._slices, self._views = ordered, slices, views
@@ -74,7 +78,11 @@ class Sliced(Body):
             get_backend("numpy") if delivery is Delivery.FROM_HOST else ordered.backend
         )
         self.device = self._result_backend.device
-        self.writes_out = delivery in (Delivery.IN_PLACE, Delivery.IN_PIECES)
+        self.writes_out = (
+            out is not None
+            and out.can_take_pieces(ordered.network.shape)
+            and delivery is not Delivery.NEW
+        )
         self.nbytes = STEP_BYTES * len(slices.steps)
 
     def describe(self) -> Plan:
@@ -92,7 +100,7 @@ class Sliced(Body):
     def load(self) -> None:
         self._contract  # noqa: B018
 
-    def run(self, arrays: Sequence[Array], out: Array | None) -> Array:
+    def run(self, arrays: Sequence[Array], out: Array | None, factors: Array | None) -> Array:
         ordered, slices, contract = self._ordered, self._slices, self._contract
         network = ordered.network
         operands = [view(array) if view else array for view, array in zip(self._views, arrays)]
@@ -101,7 +109,8 @@ class Sliced(Body):
         plain = np.asarray(result) if isinstance(result, np.ndarray) else result  # Not a subclass.
         title = "Multiply-adds" if slices.reported_terms else "Slices"
         with reporting(ordered.options.progress, title, slices.total) as report:
-            contract(operands, viewer(network.output, axes_of(slices.result))(plain), report)
+            target = viewer(network.output, axes_of(slices.result))(plain)
+            contract(operands, target, report, factors)
         hand_back(ordered.backend, slices.peak_bytes)
         return result
 
@@ -134,9 +143,10 @@ def _sliceable(
     network, problem = ordered.network, schedule.problem
     inputs = [
         plan_copy(network, position, form, problem.dtype) if streams or each.select else each
-        for position, form, each in zip(ordered.variables, whole.forms, whole.inputs)
+        for position, form, each in zip(ordered.variables, whole.call.forms, whole.inputs)
     ]
-    tensors = (*(each.tensor for each in inputs), *problem.operands[len(inputs) :])
+    given = (x.tensor._replace(is_conjugated=True) if x.conjugates else x.tensor for x in inputs)
+    tensors = (*given, *problem.operands[len(inputs) :])
     source = Sliceable(
         problem._replace(operands=tensors, result=schedule.result),
         network.dtype,

@@ -10,6 +10,7 @@ import numpy as np
 
 from einfold.engine.call import Call, order_of
 from einfold.engine.executable import Executable, require_out_shape
+from einfold.engine.factors import Factors
 from einfold.engine.ordering import Ordered
 from einfold.errors import ShapeError
 from einfold.executor.backend import Array, ArrayForm, FastPath, dense_form
@@ -34,7 +35,9 @@ class SplitExecutable:
         if call.out is not None:
             self._out = _split_out(network, call.out.form)
             split = split._replace(out=call.out._replace(form=self._out))
-        within, self._order = _orders(network, options, (*call.forms, *ordered.constant_forms))
+        within, self._order = _orders(
+            network, options, (*call.forms, *ordered.constant_forms), call.factor_type is not None
+        )
         options = options._replace(order=within)
         if self._order == "F" and call.out is None:
             network = network._replace(output=_fastest_first(equation, network.output))
@@ -44,13 +47,13 @@ class SplitExecutable:
         ordered = ordered._replace(network=network, options=options, originals=originals)
         self._plain = Executable(ordered, split)
 
-    def run(self, arrays: Sequence[Array], out: Any = None) -> Any:
+    def run(self, arrays: Sequence[Array], out: Any = None, factors: Factors | None = None) -> Any:
         views = [array.reshape(shape) for array, shape in zip(arrays, self._shapes)]
         if out is not None:
             plain = np.asarray(out) if isinstance(out, np.ndarray) else out  # Not a subclass.
-            self._plain.run(views, plain.reshape(self._out.shape))
+            self._plain.run(views, plain.reshape(self._out.shape), factors)
             return out
-        network, result = self._network, self._plain.run(views)
+        network, result = self._network, self._plain.run(views, None, factors)
         if not network.equation.groups[-1]:
             return result
         if not network.output and network.dtype.kind == "O":  # It came as the object itself.
@@ -81,12 +84,14 @@ class SplitExecutable:
         return self._plain.nbytes
 
 
-def _orders(network: Network, options: Options, forms: Sequence[ArrayForm]) -> tuple[str, str]:
+def _orders(
+    network: Network, options: Options, forms: Sequence[ArrayForm], is_scaled: bool = False
+) -> tuple[str, str]:
     """The option `order` for the split forms, and the order in which the result's axes then merge.
     Both follow from the caller's own forms. A view merges by a copy if its strides need one."""
     order = order_of(options.order, forms)
     merging = "F" if order == "F" else "C"
-    if keeps_views(options.order) and _is_view(network):
+    if keeps_views(options.order) and _is_view(network) and not is_scaled:
         return options.order, merging
     return merging if network.equation.groups[-1] else order, merging
 
@@ -94,7 +99,7 @@ def _orders(network: Network, options: Options, forms: Sequence[ArrayForm]) -> t
 def _is_view(network: Network) -> bool:
     first, *others = network.operands
     is_same = not others and network.is_plain and first.dtype == network.dtype
-    return is_same and sorted(set(first.axes)) == sorted(network.output)
+    return is_same and not network.conjugated and sorted(set(first.axes)) == sorted(network.output)
 
 
 def _fastest_first(equation: Equation, output: Labels) -> Labels:

@@ -10,6 +10,7 @@ from einfold.cache import MIB, Cache, on_release
 from einfold.engine.call import Call, call_of
 from einfold.engine.direct import direct_path
 from einfold.engine.executable import Executable
+from einfold.engine.factors import Factors, scaled_dtype
 from einfold.engine.ordering import Ordered, order_network
 from einfold.engine.split import SplitExecutable
 from einfold.errors import EinfoldError, OutOfMemoryError
@@ -19,13 +20,14 @@ from einfold.lazy import lazy
 from einfold.log import log
 from einfold.options import Options
 from einfold.planner.bind import bind
-from einfold.planner.dtypes import DType, dtype_with_out
+from einfold.planner.dtypes import DType, dtype_with_out, result_dtype
 from einfold.planner.parse import Equation
 
 AnyExecutable = Executable | SplitExecutable
 
 # One that declines costs a twentieth of a microsecond, and a look into the cache about three.
 _FAST_PATHS_KEPT = 4
+_VARIANTS_KEPT = 8  # All that three operands can have in one order.
 TEMPLATE_BYTES = 1500  # Beside those of its equation.
 
 templates: "Cache[Hashable, Template]" = Cache(16 * MIB)
@@ -43,6 +45,8 @@ class Template:
     fast_paths: tuple[FastPath, ...] = ()
     """The one for direct calls, and those of the latest executables. A caller may try them on
     anything before `contract`."""
+    scaled_paths: tuple[FastPath, ...] = ()
+    """The same, for calls with alpha or beta."""
     _direct: tuple[FastPath, ...] | None = None
     """It is made for the first NumPy operands, because it loads the CPU's runtime."""
     _home: Device = None
@@ -52,22 +56,30 @@ class Template:
         self.equation, self.dtype, self.options = equation, dtype, options
 
     @property
+    def variables(self) -> Sequence[int]:
+        """The positions in the equation of the operands that a call passes."""
+        return range(len(self.equation.terms))
+
+    @property
     def nbytes(self) -> int:
         return TEMPLATE_BYTES + self.equation.nbytes
 
-    def contract(self, arrays: Sequence[Array], out: Any = None) -> Any:
+    def contract(
+        self, arrays: Sequence[Array], out: Any = None, factors: Factors | None = None
+    ) -> Any:
         """The result of plain NumPy or CuPy arrays, in `out` if that is given."""
         arrays = tuple(arrays)
         if self._direct is None and type(arrays[0] if arrays else None) is np.ndarray:
             direct = direct_path(self.equation, self.dtype, self.options)
-            self._direct = self.fast_paths = (direct,) if direct else ()
-        for fast_path in self.fast_paths:
-            if (result := fast_path(arrays, out)) is not None:
+            self._direct = self.fast_paths = self.scaled_paths = (direct,) if direct else ()
+        for path in self.scaled_paths if factors else self.fast_paths:
+            result = path(arrays, out, factors) if factors else path(arrays, out)
+            if result is not None:
                 return result
-        call = call_of(arrays, out, self._home)
+        call = call_of(arrays, out, self._home, factors)
         try:
             executable = self._executables.get((self, call)) or self._build(call)
-            result = executable.run(arrays, out)
+            result = executable.run(arrays, out, factors)
         except MemoryError as error:
             if isinstance(error, EinfoldError):
                 raise
@@ -81,20 +93,27 @@ class Template:
         dtype = self.dtype
         if call.out is not None:
             dtype = dtype_with_out(dtypes, dtype, call.out.form.dtype, self.options.casting)
+        if call.factor_type is not None:
+            promoted = result_dtype(dtypes, dtype, "unsafe") if dtypes else np.dtype(float)
+            dtype = scaled_dtype(promoted, self.dtype is not None, call.factor_type, self.options)
         network = bind(self.equation, shapes, dtypes, dtype, self.options)
         if not call.commutes:
             network = network._replace(commutes=False)
         return order_network(network, self.options, call.home)
 
-    def varied(self, order: str) -> "Template":
-        """The same template with another `order`. It lives as long as this one does."""
-        if (variant := self._variants.get(order)) is None:
-            variant = self._variants[order] = self._with(self.options._replace(order=order))
+    def varied(self, order: str, conjugate: tuple[int, ...]) -> "Template":
+        """The same template with other values of these options. It keeps the latest few."""
+        key, variants = (order, conjugate), self._variants
+        if (variant := variants.get(key)) is None:
+            if len(variants) >= _VARIANTS_KEPT:
+                variants.clear()
+            variant = self._with(self.options._replace(order=order, conjugate=conjugate))
+            variants[key] = variant
         return variant
 
     def forget_fast_paths(self) -> None:
         """They keep their executables alive."""
-        self.fast_paths = self._direct or ()
+        self.fast_paths = self.scaled_paths = self._direct or ()
 
     @lazy
     def _variants(self) -> dict[Hashable, "Template"]:
@@ -113,10 +132,15 @@ class Template:
     def _keep(self, call: Call, executable: AnyExecutable) -> None:
         if self.options.is_watched and self._executables is _executables:
             return  # No global cache should keep a cluster or a callback alive.
-        fast_path = executable.fast_path
-        if fast_path is not None and fast_path not in self.fast_paths:
-            direct = self._direct or ()
-            others = self.fast_paths[len(direct) :][: _FAST_PATHS_KEPT - 1]
-            self.fast_paths = (*direct, fast_path, *others)
+        if call.factor_type is None:
+            self.fast_paths = self._led_by(executable.fast_path, self.fast_paths)
+        else:
+            self.scaled_paths = self._led_by(executable.fast_path, self.scaled_paths)
         if not self._executables.get((self, call)):
             self._executables.put((self, call), executable, self.nbytes + executable.nbytes)
+
+    def _led_by(self, path: FastPath | None, paths: tuple[FastPath, ...]) -> tuple[FastPath, ...]:
+        if path is None or path in paths:
+            return paths
+        direct = self._direct or ()
+        return (*direct, path, *paths[len(direct) :][: _FAST_PATHS_KEPT - 1])

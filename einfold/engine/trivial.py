@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from einfold.engine.call import Call
 from einfold.engine.conversion import convert
 from einfold.engine.ordering import Ordered
-from einfold.engine.results import Body, zeros
+from einfold.engine.results import Body, clear, zeros
 from einfold.executor.backend import Array
 from einfold.executor.views import viewer
 from einfold.planner.layout import keeps_views
@@ -21,11 +21,13 @@ class _Trivial(Body):
         self._ordered = ordered
         self.device = ordered.backend.device
 
-    def run(self, arrays: Sequence[Array], out: Array | None) -> Array:
+    def run(self, arrays: Sequence[Array], out: Array | None, factors: Array | None) -> Array:
+        if out is not None:
+            clear(out, self._ordered.network, factors)
         if self._ordered.options.progress is False:
-            return self._result(arrays)
+            return self._result(arrays) if out is None else out
         with reporting(self._ordered.options.progress, "Slices", 1) as report:
-            result = self._result(arrays)
+            result = self._result(arrays) if out is None else out
             report(1)
         return result
 
@@ -43,6 +45,11 @@ class EmptySum(_Trivial):
     """A label has size 0, so every element of the result is the semiring's zero."""
 
     _kernel = "none: the sum is empty"
+
+    def __init__(self, ordered: Ordered, call: Call) -> None:
+        super().__init__(ordered, call)
+        if call.out is not None and call.out.can_take_pieces(ordered.network.shape):
+            self.device, self.writes_out = call.home, True
 
 
 class Rearrangement(_Trivial):

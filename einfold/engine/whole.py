@@ -20,7 +20,7 @@ class Whole(Body):
 
     def __init__(self, ordered: Ordered, call: Call, writes_out: bool) -> None:
         network, backend = ordered.network, ordered.backend
-        self.ordered, self.forms = ordered, call.forms
+        self.ordered, self.call = ordered, call
         self.device, self.writes_out = backend.device, writes_out
         self._out = call.out.form if call.out and writes_out else None
         self._storage = backend.storage_dtype(network.dtype)
@@ -39,13 +39,14 @@ class Whole(Body):
             self._required_strides(),
             ordered.options.precision,
             network.semiring,
+            ordered.is_scaled,
         )
         self.schedule = target_of(backend).lower(problem)
         unrounded = prod(network.shape) * self._storage.itemsize * (self._storage != network.dtype)
         copied = sum(each.copied_bytes for each in self.inputs)
         self.peak_bytes = self.schedule.peak_bytes + unrounded + copied
 
-    def run(self, arrays: Sequence[Array], out: Array | None) -> Array:
+    def run(self, arrays: Sequence[Array], out: Array | None, factors: Array | None) -> Array:
         network, backend, runner = self.ordered.network, self.ordered.backend, self._runner
         operands = [each.apply(array) for each, array in zip(self.inputs, arrays)]
         if out is not None:
@@ -54,7 +55,7 @@ class Whole(Body):
             result = zeros(backend, network, self._storage, self.ordered.result_order)
         else:
             result = allocate(backend, self._result_form)
-        runner.run(operands + self._constants, result)
+        runner.run(operands + self._constants, result, factors)
         return result if self._storage == network.dtype else convert(result, network.dtype)
 
     def describe(self) -> Plan:

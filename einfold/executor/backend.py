@@ -11,8 +11,9 @@ from einfold.planner.lowering import Problem, Schedule, contiguous_strides
 Array: TypeAlias = Any
 """A NumPy or CuPy array."""
 
-FastPath = Callable[[tuple[Any, ...], Any], Any]
-"""From a call's operands and its `out` to the result, or to None if it is not the call expected."""
+FastPath = Callable[..., Any]
+"""From a call's operands and its `out` to the result, or to None if it is not the call expected.
+One for direct calls or for a problem that `is_scaled` also takes the tuple `(alpha, beta)`."""
 
 
 class ArrayForm(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from einfold.cache import MIB, Cache
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, Backend, Runner
-from einfold.executor.sums import add_up
+from einfold.executor.sums import add_up, combine
 from einfold.executor.views import view_at
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Schedule, dense_strides, layout_of
@@ -15,6 +15,7 @@ from einfold.planner.passes.commands import (
     Add,
     Checkpoint,
     Clear,
+    Combine,
     CommandList,
     Contract,
     Copy,
@@ -58,7 +59,7 @@ class CommandRunner:
     """It runs one command at a time. Each call has its own workspace."""
 
     def __init__(self, schedule: Schedule, backend: Backend) -> None:
-        self._problem, self._backend = schedule.problem, backend
+        self._problem, self._backend = schedule.problem._replace(is_scaled=False), backend
         self._code: CommandList = schedule.code
         self._semiring = schedule.problem.semiring
         self._add = getattr(backend.arrays, self._semiring.add)
@@ -76,7 +77,7 @@ class CommandRunner:
         self,
         operands: Sequence[Array],
         result: Array,
-        factors: None = None,
+        factors: Array | None = None,
         report: Report | None = None,
     ) -> None:
         buffers = [*operands, result, allocate(self._backend, self._workspace)]
@@ -89,8 +90,11 @@ class CommandRunner:
         with np.errstate(all="ignore"):  # As in `numpy.einsum`, overflow is silent.
             for command, loaded in zip(self._code.commands, self._loaded):
                 match command:
-                    case Contract(_, inputs, target) if loaded:
-                        loaded.run(list(map(array, inputs)), array(target))
+                    case Contract(schedule, inputs, target) if loaded:
+                        own = factors if schedule.problem.is_scaled else None
+                        loaded.run(list(map(array, inputs)), array(target), own)
+                    case Combine(product, target, spare):
+                        combine(array(target), array(product), factors, spare and array(spare))
                     case Clear(target):
                         array(target).fill(self._semiring.zero)
                     case Copy(source, target):

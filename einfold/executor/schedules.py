@@ -8,12 +8,13 @@ from einfold.planner.passes.target import Target
 
 def target_of(backend: Backend) -> Target:
     """A backend may also have a `join`, as `Target` describes it."""
-    return Target(backend.lower, backend.device is not None, getattr(backend, "join", None))
+    join = getattr(backend, "join", None)
+    return Target(backend.lower, backend.device is not None, join, backend.scales_and_conjugates)
 
 
 def load(schedule: Schedule, backend: Backend) -> Runner:
     """Get a schedule from `Target.lower` ready to run."""
-    if not any(pairing.windowing for pairing in schedule.problem.pairings):
+    if not target_of(backend).needs_commands(schedule.problem):
         return backend.load(schedule)
     with loading():
         from einfold.executor.commands import load_commands

@@ -5,6 +5,7 @@ from types import ModuleType
 import numpy as np
 
 from einfold.executor.backend import Array
+from einfold.planner.dtypes import working_dtype
 from einfold.planner.semiring import Semiring
 
 
@@ -17,3 +18,26 @@ def add_up(semiring: Semiring, array: Array, axis: int, arrays: ModuleType = np)
     largest = array.max(axis, keepdims=True)
     shift = arrays.where(arrays.isfinite(largest), largest, 0)
     return arrays.log(arrays.exp(array - shift).sum(axis)) + shift.squeeze(axis)
+
+
+def combine(target: Array, product: Array, factors: Array, spare: Array | None = None) -> None:
+    """Make the target `alpha * product + beta * target`, rounded once to its dtype. It overwrites
+    the product, and may overwrite `spare`, which is like it."""
+    alpha, beta = factors
+    if alpha != 1:
+        product *= alpha
+    if beta == 0:
+        target[...] = product
+    elif np.can_cast(factors.dtype, target.dtype):
+        if beta != 1:
+            target *= beta
+        target += product
+    else:
+        if spare is None or not np.can_cast(target.dtype, spare.dtype):
+            spare = target.astype(np.result_type(working_dtype(target.dtype), factors.dtype))
+        else:
+            spare[...] = target
+        if beta != 1:
+            spare *= beta
+        spare += product
+        target[...] = spare

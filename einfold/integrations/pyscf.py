@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from numbers import Complex
 from typing import Any
 
 import numpy as np
@@ -69,18 +70,13 @@ def _contract_before(theirs: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         """`alpha * einsum(...) + beta * out`."""
         pair = np.asarray(A), np.asarray(B)  # As PySCF does, since they may be HDF5 datasets.
-        if not are_plain(pair if out is None else (*pair, out)) or (
-            out is not None and out.dtype != np.result_type(*pair, alpha, beta)
-        ):
-            return theirs(subscripts, *pair, alpha, beta, out, **keywords)
-        if out is not None and alpha == 1 and beta == 0:
-            return einsum(subscripts, *pair, out=out)
-        product = einsum(subscripts, *pair, order="C")
-        if alpha != 1:
-            product = product * alpha
-        if out is None:
-            return product
-        out[...] = product if beta == 0 else product + beta * out
-        return out
+        is_plain = are_plain(pair if out is None else (*pair, out))
+        if is_plain and isinstance(alpha, Complex) and isinstance(beta, Complex):
+            alpha, beta = 1 if alpha == 1 else alpha, 0 if out is None else beta
+            dtype = np.result_type(*pair, alpha, beta)  # Here NumPy's scalars widen it too.
+            if out is None or out.dtype == dtype:
+                factors = {"alpha": alpha, "beta": beta}
+                return einsum(subscripts, *pair, out=out, dtype=dtype, order="C", **factors)
+        return theirs(subscripts, *pair, alpha, beta, out, **keywords)
 
     return hook

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from einfold.errors import DTypeError, OptionError, ShapeError
-from einfold.options import DEFAULTS, Options
+from einfold.options import DEFAULTS, Options, shown
 from einfold.planner.brackets import Affine
 from einfold.planner.dtypes import DType, result_dtype, working_dtype
 from einfold.planner.groups import (
@@ -75,6 +75,8 @@ class Network(NamedTuple):
     normalizes: bool = False
     commutes: bool = True
     """Whether a term's factors may be multiplied in any order. Python objects may not be."""
+    conjugated: tuple[int, ...] = ()
+    """The positions of the operands that enter as their complex conjugates, and are not real."""
 
     @property
     def shape(self) -> Shape:
@@ -140,7 +142,8 @@ def bind(
     output = tuple(numbers[name] for name in written)
     promoted = result_dtype(dtypes, dtype, options.casting)
     is_view = len(operands) == 1 and sorted(output) == list(range(len(sizes))) and not spread
-    if dtype is None and is_view and not windows:
+    conjugated = conjugated_operands(dtypes, promoted, options)
+    if dtype is None and is_view and not windows and not conjugated:
         promoted = dtypes[0]  # A view keeps its operand's byte order.
     network = Network(
         equation,
@@ -153,9 +156,23 @@ def bind(
         windows,
         spread,
         options.boundary == "normalize",
+        conjugated=conjugated,
     )
     _require_arithmetic(network, options)
     return network
+
+
+def conjugated_operands(dtypes: Sequence[DType], dtype: DType, options: Options) -> tuple[int, ...]:
+    """The positions in the option `conjugate` at which it can change a value."""
+    for position in options.conjugate:
+        if not 0 <= position < len(dtypes):
+            raise OptionError(
+                f"conjugate has position {shown(position)}, "
+                f"but the operands are 0 to {len(dtypes) - 1}"
+            )
+        if options.semiring != SUM_PRODUCT.name:
+            raise OptionError(f"conjugate needs 'sum-product', not {options.semiring!r}")
+    return tuple(at for at in options.conjugate if dtypes[at].kind in "cO" and dtype.kind in "cO")
 
 
 def size_labels(

@@ -8,7 +8,7 @@ import numpy as np
 from einfold.cache import MIB, cached
 from einfold.errors import ShapeError
 from einfold.options import DEFAULTS, ByLabel, Options
-from einfold.planner.bind import Shape, bind
+from einfold.planner.bind import Shape, bind, conjugated_operands
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.form import Form
 from einfold.planner.order.goal import Goal
@@ -39,6 +39,8 @@ def einsum(
     step, wanted, shape = _bound(equation, forms, dtype, options)
     if wanted != forms:
         operands = [reshape(astype(x, n.dtype), n.shape) for x, n in zip(operands, wanted)]
+    for at in conjugated_operands([x.dtype for x in forms], step.form.dtype, options):
+        operands[at] = operands[at].conj()
     if options.boundary == "normalize":
         result = astype(_normalized(cast(Einsum, step.primitive), operands), step.form.dtype)
     else:

@@ -79,6 +79,8 @@ def test_the_hook_gives_what_pyscf_gives(einfold_calls):
         lambda: lib.einsum("ijk,ijk", t, t),
         lambda: lib.einsum("ij,kj->ik", small, small),
         lambda: lib.contract("ijk,kl->ijl", t, m, 2, 1, np.ones((9, 10, 60), np.float32)),
+        lambda: lib.contract("ijk,kl->ijl", t, m, 2j, np.float64(0.5), np.ones((9, 10, 60), "D")),
+        lambda: lib.contract("ijk,kl->lij", t.astype("f4"), m.astype("f4"), np.float64(-2), 3),
     ]
     wanted = [call() for call in calls]
     pyscf.install()

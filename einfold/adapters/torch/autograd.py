@@ -20,8 +20,8 @@ class Operation:
     """A function that autograd can see. Its operands are tensors, and NumPy or CuPy arrays."""
 
     function: Function
-    direct: Callable[[Sequence[Any]], Sequence[Any]] | None = None
-    """A quicker way to the function's results for arrays."""
+    direct: Callable[[Sequence[Any]], tuple[Any, ...]] | None = None
+    """A quicker way from the operands to the results, as tensors that autograd does not see."""
     constants: Collection[int] = ()
     """The positions of the arrays that never change."""
     movable: Collection[int] = ()
@@ -35,7 +35,7 @@ class Operation:
         return node.apply(self, *operands)  # type: ignore[no-any-return]
 
     def untracked(self, operands: Sequence[Any]) -> tuple[Any, ...]:
-        return on_memory(self.direct or self._run, operands)
+        return self.direct(operands) if self.direct else on_memory(self._run, operands)
 
     def derived(self, function: Function) -> "Operation":
         """The operation of a derivative, whose first operands are this one's."""

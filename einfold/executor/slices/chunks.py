@@ -10,9 +10,10 @@ from einfold.executor.backend import Array, Backend
 from einfold.executor.commands import CommandRunner, wait_for
 from einfold.executor.schedules import load
 from einfold.executor.slices.sums import Cascade
+from einfold.executor.sums import combine
 from einfold.executor.views import view_by_strides
 from einfold.planner.bind import Labels
-from einfold.planner.dtypes import DType, is_rounded_first
+from einfold.planner.dtypes import is_rounded_first
 from einfold.planner.lowering import Strides
 from einfold.planner.passes.slices.lower import Slices, terms_per_sum
 from einfold.planner.passes.slices.split import Widths, axes_of, divide_up
@@ -29,6 +30,7 @@ class SlicedRunner:
 
     def __init__(self, slices: Slices, backend: Backend) -> None:
         self._slices, self._backend = slices, backend
+        self._conjugated = {t.number for t in slices.source.problem.operands if t.is_conjugated}
         self._once = [load(schedule, backend) for schedule in slices.once]
         load_chunk = CommandRunner if slices.reported_terms else load
         self._chunks = {key: load_chunk(each, backend) for key, each in slices.chunks.items()}
@@ -43,25 +45,28 @@ class SlicedRunner:
             1,
         )
 
-    def run(self, operands: Sequence[Array], result: Array, report: Report) -> None:
+    def run(
+        self, operands: Sequence[Array], result: Array, report: Report, factors: Array | None = None
+    ) -> None:
         """Buffered and copied operands, and the result, have an axis for each of `axes_of` their
         strides, and may be on the host. Of the others only the address matters. `report` is told
-        how much of `Slices.total` is done. An exception in it stops the run."""
+        how much of `Slices.total` is done. An exception in it stops the run. `factors` are as
+        in `Runner.run`."""
         slices, source = self._slices, self._slices.source
         given = {tensor.number: array for tensor, array in zip(source.problem.operands, operands)}
         buffers = {n: self._backend.arrays.empty(*each) for n, each in slices.buffers.items()}
         position = _Position(slices.widths, source.problem.sizes)
         with np.errstate(all="ignore"):  # As in `numpy.einsum`, overflow is silent.
             for number in source.copied:
-                _fill(given[number], buffers[number], source.promoted)
+                self._fill(number, given[number], buffers[number])
                 given[number] = buffers.pop(number)
             for schedule, runner in zip(slices.once, self._once):
                 tensors = schedule.problem.operands
                 for number in source.buffered.intersection(tensor.number for tensor in tensors):
-                    _fill(given[number], buffers[number], source.promoted)
+                    self._fill(number, given[number], buffers[number])
                 inputs = [buffers.get(tensor.number, given[tensor.number]) for tensor in tensors]
                 runner.run(inputs, buffers[schedule.problem.pairings[-1].result])
-            self._run_chunks(given, buffers, result, position, report)
+            self._run_chunks(given, buffers, result, position, report, factors)
 
     def _run_chunks(
         self,
@@ -70,6 +75,7 @@ class SlicedRunner:
         result: Array,
         position: "_Position",
         report: Report,
+        factors: Array | None,
     ) -> None:
         slices, backend = self._slices, self._backend
         source, sizes = slices.source, slices.source.problem.sizes
@@ -79,25 +85,29 @@ class SlicedRunner:
 
         # For each loop, what must be moved or copied again when it advances. The last is the start.
         moves: list[list[tuple[int, _Cursor, int]]] = [[] for _ in range(position.depth + 1)]
-        copies: list[list[tuple[Array, Labels, Array]]] = [[] for _ in moves]
+        copies: list[list[tuple[int, Labels]]] = [[] for _ in moves]
         for at, number in enumerate(numbers):
             if number in source.buffered:
                 axes = axes_of(whole[number])
                 for loop in (*position.loops_that_change(axes), -1):
-                    copies[loop].append((given[number], axes, buffers[number]))
+                    copies[loop].append((number, axes))
             elif number in given and position.loops_that_change(axes_of(whole[number])):
                 cursor = _Cursor(given[number], whole[number], sizes, backend)
                 for loop, jump in position.jumps(whole[number]):
                     moves[loop].append((at, cursor, jump))
 
-        output = (_Gathered if slices.sums else _InPlace)(slices, backend, result, position)
+        output: _Gathered | _InPlace
+        if slices.sums:
+            output, factors = _Gathered(slices, backend, result, position, factors), None
+        else:
+            output = _InPlace(slices, backend, result, position)
         runner = next(iter(self._chunks.values()))
         countdown = self._chunks_per_report
         for loop in position.walk():
             for at, cursor, jump in moves[loop]:
                 arrays[at] = cursor.move(jump)
-            for array, axes, buffer in copies[loop]:
-                _fill(array[position.box(axes)], buffer, source.promoted)
+            for number, axes in copies[loop]:
+                self._fill(number, given[number][position.box(axes)], buffers[number])
             if not countdown:  # After the copies, which a GPU's last chunk can overlap.
                 wait_for(backend)
                 report(position.slices_done())
@@ -105,14 +115,27 @@ class SlicedRunner:
             if slices.ragged:
                 runner = self._chunks[tuple(map(position.extent, slices.ragged))]
             if slices.reported_terms:
-                cast(CommandRunner, runner).run(arrays, output.target(loop), report=report)
+                cast(CommandRunner, runner).run(arrays, output.target(loop), factors, report)
             else:
-                runner.run(arrays, output.target(loop))
+                runner.run(arrays, output.target(loop), factors)
             output.take()
             countdown -= 1
         output.finish()
         wait_for(backend)
         report(slices.total)
+
+    def _fill(self, number: int, chunk: Array, buffer: Array) -> None:
+        """Copy a chunk of an operand to the start of a flat buffer."""
+        promoted = self._slices.source.promoted
+        if is_rounded_first(chunk.dtype, promoted, buffer.dtype):
+            chunk = chunk.astype(promoted, copy=False)
+        start = buffer[: chunk.size]
+        if isinstance(chunk, np.ndarray) and not isinstance(buffer, np.ndarray):
+            start.set(chunk.astype(buffer.dtype, order="C", copy=False).reshape(-1))
+        else:
+            start.reshape(chunk.shape)[...] = chunk
+        if number in self._conjugated:
+            self._backend.arrays.conjugate(start, out=start)
 
 
 class _Position:
@@ -217,7 +240,15 @@ class _InPlace:
 class _Gathered:
     """Chunks write to buffers, and each block of the result is delivered when its sum is whole."""
 
-    def __init__(self, slices: Slices, backend: Backend, result: Array, position: _Position):
+    def __init__(
+        self,
+        slices: Slices,
+        backend: Backend,
+        result: Array,
+        position: _Position,
+        factors: Array | None,
+    ):
+        self._factors = factors
         self._result, self._position, self._axes = result, position, axes_of(slices.result)
         self._outer_loops = len(position.loops_that_change(self._axes))
         self._buffers = [backend.arrays.empty(*buffer) for buffer in slices.sums]
@@ -232,24 +263,19 @@ class _Gathered:
         return self._cascade.target
 
     def finish(self) -> None:
-        total = self._cascade.total()
-        if isinstance(self._block, np.ndarray) and not isinstance(total, np.ndarray):
-            total = total.get()
-        self._block[...] = total.reshape(self._block.shape)
+        block = self._block
+        total, spare = (
+            x.reshape(block.shape) for x in (self._cascade.total(), self._cascade.spare)
+        )
+        if isinstance(block, np.ndarray) and not isinstance(total, np.ndarray):
+            total, spare = total.get(), None
+        if self._factors is None:
+            block[...] = total
+        else:
+            combine(block, total, self._factors, spare)
 
     def _begin(self) -> None:
         self._block = block = self._result[self._position.box(self._axes)]
         buffers = [buffer[: block.size] for buffer in self._buffers]
         self._cascade = Cascade(buffers, self._add, self._terms_per_sum)
         self.take = self._cascade.take
-
-
-def _fill(chunk: Array, buffer: Array, promoted: DType) -> None:
-    """Copy a chunk of an operand to the start of a flat buffer."""
-    if is_rounded_first(chunk.dtype, promoted, buffer.dtype):
-        chunk = chunk.astype(promoted, copy=False)
-    start = buffer[: chunk.size]
-    if isinstance(chunk, np.ndarray) and not isinstance(buffer, np.ndarray):
-        start.set(chunk.astype(buffer.dtype, order="C", copy=False).reshape(-1))
-    else:
-        start.reshape(chunk.shape)[...] = chunk

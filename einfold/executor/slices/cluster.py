@@ -14,6 +14,7 @@ from einfold.errors import ArgumentError, DeviceError
 from einfold.executor.backend import Array
 from einfold.executor.slices import remote
 from einfold.executor.slices.remote import Box, RemoteProblem, Tensors
+from einfold.executor.sums import combine
 from einfold.executor.views import view_by_strides
 from einfold.lazy import loading
 from einfold.planner.lowering import Problem, Tensor, dense_strides
@@ -46,6 +47,7 @@ class ClusterRunner:
         source, problem = slices.source, slices.source.problem
 
         def remote_problem(own: Problem, widths: Widths) -> RemoteProblem:
+            own = own._replace(is_scaled=False)  # Each block is scaled as it arrives.
             return RemoteProblem(own, source.promoted, source.whole, widths, limits, backend)
 
         known = {tensor.number: tensor for tensor in problem.operands}
@@ -53,12 +55,15 @@ class ClusterRunner:
         for schedule in slices.once:
             root = schedule.problem.pairings[-1].result
             known[root] = Tensor(root, schedule.result, schedule.problem.dtype)
-            self._once.append(remote_problem(schedule.problem._replace(result=schedule.result), {}))
+            own = subproblem(schedule.problem, schedule.problem.pairings, known)
+            self._once.append(remote_problem(own._replace(result=schedule.result), {}))
         repeated = subproblem(problem, split(problem, slices.widths)[1], known)
         result = dense_strides(axes_of(slices.result), problem.sizes)
         self._repeated = remote_problem(repeated._replace(result=result), slices.widths)
 
-    def run(self, operands: Sequence[Array], result: Array, report: Report) -> None:
+    def run(
+        self, operands: Sequence[Array], result: Array, report: Report, factors: Array | None = None
+    ) -> None:
         with loading():
             from distributed import KilledWorker
             from distributed.client import ClosedClientError
@@ -68,7 +73,7 @@ class ClusterRunner:
         losses = CancelledError, ClosedClientError, CommClosedError, KilledWorker, RPCClosed
 
         arrays = self._to_send(operands)
-        run = _Run(self._client, self._blocks(self._count_threads()), result, report)
+        run = _Run(self._client, self._blocks(self._count_threads()), result, report, factors)
         for _ in range(_ATTEMPTS):
             try:
                 return run.attempt(self._repeated, self._once, arrays)
@@ -128,8 +133,14 @@ class _Run:
     """One call. The blocks of the result that have arrived outlast a failed attempt."""
 
     def __init__(
-        self, client: Any, blocks: dict[Box, list[Box]], result: Array, report: Report
+        self,
+        client: Any,
+        blocks: dict[Box, list[Box]],
+        result: Array,
+        report: Report,
+        factors: Array | None,
     ) -> None:
+        self._factors = factors
         self._client, self._blocks, self._result, self._report = client, blocks, result, report
         self._counted: set[Box] = set()
         self._slices_done = 0
@@ -173,7 +184,10 @@ class _Run:
         spans = {label: slice(start, start + count) for label, start, count in block}
         index = [spans.get(label, slice(None)) for label in axes_of(sent.problem.result or {})]
         with np.errstate(all="ignore"):
-            self._result[(*index, ...)] = value
+            if self._factors is None:
+                self._result[(*index, ...)] = value
+            else:  # What Dask gives may be read-only, or a worker's own array.
+                combine(self._result[(*index, ...)], np.array(value), self._factors)
         self._count(self._blocks.pop(block))
 
     def _count(self, boxes: Sequence[Box]) -> None:

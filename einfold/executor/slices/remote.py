@@ -17,7 +17,7 @@ from einfold.executor.schedules import target_of
 from einfold.executor.slices.chunks import SlicedRunner
 from einfold.lazy import loading
 from einfold.planner.dtypes import DType, working_dtype
-from einfold.planner.lowering import Problem, Tensor, dense_strides
+from einfold.planner.lowering import Problem, dense_strides
 from einfold.planner.passes.slices.fit import finest_slices, fit
 from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of, packed, restrict
 
@@ -103,11 +103,12 @@ def _runner(
         dtype = backend.storage_dtype(tensor.dtype)
         steps, rests = zip((0, 0), *(divmod(stride, dtype.itemsize) for stride in form.strides))
         strides = packed(tensor.strides, problem.sizes)
-        if backend.device is None and is_aligned and form.dtype == dtype and not any(rests):
+        is_readable = form.dtype == dtype and backend.scales_and_conjugates >= tensor.is_conjugated
+        if backend.device is None and is_aligned and is_readable and not any(rests):
             strides |= dict(zip(axes_of(tensor.strides), steps[1:]))
         else:
             buffered.add(tensor.number)
-        tensors.append(Tensor(tensor.number, strides, dtype))
+        tensors.append(tensor._replace(strides=strides, dtype=dtype))
 
     result = dense_strides(axes_of(problem.result), problem.sizes)
     source = Sliceable(

@@ -12,7 +12,7 @@ class Cascade:
         self, buffers: Sequence[Array], add: Callable[..., Array], terms_per_sum: int
     ) -> None:
         """`buffers` are flat and alike. One is enough if every sum has a single term."""
-        self._spare, self._sums = buffers[0], list(buffers[1:] or buffers)
+        self.spare, self._sums = buffers[0], list(buffers[1:] or buffers)
         self._counts = [0] * len(self._sums)
         self._add, self._terms_per_sum = add, terms_per_sum
         self.target = self._sums[0]
@@ -20,13 +20,13 @@ class Cascade:
     def take(self) -> None:
         sums, counts = self._sums, self._counts
         if counts[0]:
-            self._add(sums[0], self._spare, out=sums[0])
+            self._add(sums[0], self.spare, out=sums[0])
         counts[0] += 1
         level = 0
         while counts[level] == self._terms_per_sum and level + 1 < len(sums):
             self._carry(level)
             level += 1
-        self.target = self._spare if counts[0] else sums[0]
+        self.target = self.spare if counts[0] else sums[0]
 
     def total(self) -> Array:
         """It lasts until the next term is written."""

@@ -1,7 +1,7 @@
 """A list of commands: what a problem becomes when one of the device's schedules cannot do it all.
 
-Most commands are plain problems, which any backend can lower. The others fill or copy margins, or
-say how much is done.
+Most commands are plain problems, which any backend can lower. The others fill or copy margins,
+scale a piece into the result, or say how much is done.
 """
 
 from collections.abc import Mapping
@@ -66,6 +66,15 @@ class Add(NamedTuple):
     axis: int
 
 
+class Combine(NamedTuple):
+    """Make the target `alpha * product + beta * target`, with the run's factors."""
+
+    product: View
+    target: View
+    spare: View | None
+    """Room for the target in the product's dtype, if it has another."""
+
+
 class TapByTap(NamedTuple):
     """Work out a whole step by `tap_by_tap`, which multiplies nothing by padding."""
 
@@ -86,7 +95,7 @@ class Checkpoint(NamedTuple):
     terms: int
 
 
-Command = Contract | Clear | Copy | Add | TapByTap | Repair | Checkpoint
+Command = Contract | Clear | Copy | Add | Combine | TapByTap | Repair | Checkpoint
 
 
 class CommandList(NamedTuple):
@@ -134,7 +143,12 @@ def plain_problem(region: Region, like: Problem) -> tuple[Problem, list[View]]:
     columns = tuple(n for n in labels if n in result and n in right and n not in left)
     summed = tuple(n for n in labels if n not in result)
     tensors = tuple(
-        Tensor(number, {n: strides.get(n, 0) for n in batch + own + summed}, access.dtype)
+        Tensor(
+            number,
+            {n: strides.get(n, 0) for n in batch + own + summed},
+            access.dtype,
+            number in region.conjugated,
+        )
         for number, (access, strides, own) in enumerate(zip(region.inputs, inputs, (rows, columns)))
     )
     problem = like._replace(

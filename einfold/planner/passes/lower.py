@@ -1,7 +1,8 @@
 """Lower a problem to a list of commands, on top of a device's own lowering.
 
 The device gets as much of the tree at once as it can, because it fuses neighbouring steps. The tree
-is cut only around a step that has windows, and where progress is to be reported.
+is cut only around a step that has windows, where progress is to be reported, and before a last step
+whose result the device cannot scale.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +17,14 @@ from einfold.planner.passes.windows.lower import add_step
 
 
 def lower_to_commands(
-    problem: Problem, lower_plain: Callable[[Problem], Schedule], terms_per_report: float = inf
+    problem: Problem,
+    lower_plain: Callable[[Problem], Schedule],
+    scales: bool,
+    terms_per_report: float = inf,
 ) -> Schedule:
-    """The schedule of a problem. Its `code` is a `CommandList`."""
-    builder, sizes = Builder(problem, lower_plain, terms_per_report), problem.sizes
+    """The schedule of a problem. Its `code` is a `CommandList`. `scales` is as in `Target`."""
+    builder = Builder(problem._replace(is_scaled=False), lower_plain, terms_per_report)
+    sizes, last = problem.sizes, problem.pairings[-1]
     working = working_dtype(problem.dtype)
     tensors = {tensor.number: (at, tensor) for at, tensor in enumerate(problem.operands)}
     steps: dict[int, Step] = {}
@@ -28,17 +33,23 @@ def lower_to_commands(
         for pairing in problem.pairings
         if pairing.windowing or pairing.terms(sizes) // 2 >= terms_per_report
     }
+    if problem.is_scaled and not scales:
+        alone.add(last.result)
     for subtree in _subtrees(problem, alone, terms_per_report):
         root, made = subtree[-1], {pairing.result for pairing in subtree}
         numbers = [n for pairing in subtree for n in pairing.inputs if n not in made]
         buffers, operands = zip(*map(tensors.pop, numbers))
-        if root is problem.pairings[-1]:
+        if root is last:
             target, strides = View(len(problem.operands), problem.dtype), problem.result
         else:
             elements = prod(sizes[label] for label in root.kept)
             target, strides = View(builder.reserve(elements, working), working), None
         own = problem._replace(
-            operands=operands, pairings=tuple(subtree), dtype=target.dtype, result=strides
+            operands=operands,
+            pairings=tuple(subtree),
+            dtype=target.dtype,
+            result=strides,
+            is_scaled=problem.is_scaled and root is last,
         )
         views = [*(View(at, tensor.dtype) for at, tensor in zip(buffers, operands)), target]
         if root.result in alone:
@@ -53,7 +64,7 @@ def lower_to_commands(
     return Schedule(
         problem,
         tuple(steps[pairing.result] for pairing in problem.pairings),
-        tensors[problem.pairings[-1].result][1].strides,
+        tensors[last.result][1].strides,
         builder.peak_bytes,
         builder.finish(),
     )

@@ -109,8 +109,10 @@ def _divisor(network: Network, group: _Group) -> Divisor:
     shapes = [network.operands[n].shape if isinstance(n, int) else n for n in sources]
     dtypes = [network.operands[n].dtype if isinstance(n, int) else network.dtype for n in sources]
     equation = Equation(tuple(map(term, terms)), term(output))
+    conjugate = tuple(at for at, n in enumerate(sources) if n in network.conjugated)
+    options = Options(casting="unsafe", sizes=sizes, conjugate=conjugate)
     return Divisor(
-        bind(equation, shapes, dtypes, network.dtype, Options(casting="unsafe", sizes=sizes)),
+        bind(equation, shapes, dtypes, network.dtype, options),
         tuple(n if isinstance(n, int) else None for n in sources),
         tuple(n if at in group.output else 1 for at, n in enumerate(network.shape)),
     )

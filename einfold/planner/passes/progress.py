@@ -26,7 +26,8 @@ def with_checkpoints(slices: Slices, target: Target, nbytes: int | None) -> Slic
     terms = sum(pairing.terms(whole.problem.sizes) for pairing in whole.problem.pairings)
     if slices.widths or terms < 2 * _LEAST_TERMS:
         return slices
-    cut = lower_to_commands(whole.problem, target.lower_plain, max(terms // _REPORTS, _LEAST_TERMS))
+    per_report = max(terms // _REPORTS, _LEAST_TERMS)
+    cut = lower_to_commands(whole.problem, target.lower_plain, target.scales, per_report)
     code: CommandList = cut.code
     # Whoever runs the slices reports their end, once the result is delivered.
     commands = [n for n in code.commands if not isinstance(n, Checkpoint) or n.terms < terms]

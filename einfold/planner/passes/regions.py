@@ -75,6 +75,8 @@ class Region(NamedTuple):
     result: Access
     conditions: tuple[Axis, ...] = ()
     """These belong to no tensor, but a term that is outside one of them is left out too."""
+    conjugated: tuple[int, ...] = ()
+    """The positions of the inputs that enter as their complex conjugates."""
 
     @property
     def stored_axes(self) -> list[Axis]:
@@ -118,7 +120,7 @@ class Region(NamedTuple):
             access._replace(axes=tuple(next(given) for _ in access.axes))
             for access in (*self.inputs, self.result)
         )
-        return Region(self.box, tuple(inputs), result, tuple(given))
+        return self._replace(inputs=tuple(inputs), result=result, conditions=tuple(given))
 
 
 def trimmed(region: Region) -> Region | None:

@@ -13,13 +13,19 @@ class Target(NamedTuple):
     is_gpu: bool
     join: Callable[[Schedule], Schedule] | None = None
     """Turns a list of commands into the backend's own kind of code, where it can."""
+    scales: bool = False
+    """Whether its own lowering takes a problem that `is_scaled`."""
+
+    def needs_commands(self, problem: Problem) -> bool:
+        has_windows = any(pairing.windowing for pairing in problem.pairings)
+        return has_windows or (problem.is_scaled and not self.scales)
 
     def lower(self, problem: Problem) -> Schedule:
-        """The schedule of a problem that may have windows."""
-        if not any(pairing.windowing for pairing in problem.pairings):
+        """The schedule of a problem that may have windows or factors."""
+        if not self.needs_commands(problem):
             return self.lower_plain(problem)
         with loading():
             from einfold.planner.passes.lower import lower_to_commands
 
-        schedule = lower_to_commands(problem, self.lower_plain)
-        return self.join(schedule) if self.join else schedule
+        schedule = lower_to_commands(problem, self.lower_plain, self.scales)
+        return self.join(schedule) if self.join and not problem.is_scaled else schedule

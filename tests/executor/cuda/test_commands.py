@@ -47,3 +47,15 @@ def test_a_term_stays_left_out_through_later_steps(emulated):
     operands[2][0] = np.inf
     check(case, operands, optimize=False)
     assert len(emulated.launch_lists) == 1
+
+
+def test_factors_and_conjugates_go_around_kernels_that_lack_them(emulated, general):
+    rng = np.random.default_rng(1)
+    for _ in range(15):
+        case = random_case(rng, most_terms=100)
+        first, *others = operands = [random_array(rng, shape, "c16") for shape in case.shapes]
+        want = by_loops(case, [first.conj(), *others])
+        out, options = np.ones_like(want), {"alpha": 2j, "beta": 3, "conjugate": [0]}
+        einfold.einsum(case.equation, *operands, out=out, backend="cuda", **options, **case.options)
+        np.testing.assert_array_equal(out, 2j * want + 3, case.equation)
+    assert emulated.programs

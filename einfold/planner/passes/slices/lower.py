@@ -81,7 +81,11 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     widths = {label: widths[label] for label in source.loops(widths)}
     widest = sizes_within(sizes, widths)
 
-    known = {tensor.number: tensor for tensor in problem.operands}
+    filled = source.buffered | source.copied  # These are conjugated as they are copied.
+    known = {
+        tensor.number: tensor._replace(is_conjugated=False) if tensor.number in filled else tensor
+        for tensor in problem.operands
+    }
     buffers = {
         number: Buffer(stored_elements(known[number], widest), known[number].dtype)
         for number in source.buffered
@@ -90,9 +94,8 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     subtrees, repeated = split(problem, widths)
     once = []
     for pairings in subtrees:
-        once.append(
-            target.lower(subproblem(problem, pairings, known)._replace(dtype=working, result=None))
-        )
+        own = subproblem(problem, pairings, known)
+        once.append(target.lower(own._replace(dtype=working, result=None, is_scaled=False)))
         root = pairings[-1]
         known[root.result] = Tensor(root.result, once[-1].result, working)
         buffers[root.result] = Buffer(_count(root.kept, sizes), working)
@@ -104,6 +107,7 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     dtype = working if count > 1 else problem.dtype
     sums = (Buffer(_count(source.kept, widest), dtype),) * count
     every = subproblem(problem, repeated, known)._replace(dtype=dtype, result=result)
+    every = every._replace(is_scaled=problem.is_scaled and not sums)  # Else their total is.
     ragged = tuple(label for label, width in widths.items() if sizes[label] % width)
     chunks = {}
     for extents in product(*((widths[n], sizes[n] % widths[n]) for n in ragged)):
@@ -115,7 +119,7 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     if target.is_gpu:  # Each schedule's graph keeps a workspace, and a table of addresses after it.
         workspaces = [n + _ADDRESS_BYTES * (len(problem.operands) + 2) for n in workspaces]
         peak = sum(divide_up(n, _GPU_GRANULE_BYTES) * _GPU_GRANULE_BYTES for n in held + workspaces)
-    elif any(pairing.windowing for pairing in problem.pairings):
+    elif target.needs_commands(problem):
         peak = sum(held + workspaces)  # Each one's memory is kept for its next run.
     else:  # They use one workspace, one after another.
         peak = sum(held) + max(workspaces)
@@ -132,7 +136,7 @@ def terms_per_sum(problem: Problem) -> int:
 def sum_buffers(source: Sliceable, addends: int) -> int:
     """How many buffers it takes to add up this many chunks and deliver the total."""
     if addends == 1:
-        return int(source.buffers_result)
+        return source.buffers_result * (1 + source.problem.is_scaled)  # Scaling takes a spare.
     if working_dtype(source.problem.dtype).kind not in "fc":
         return 2
     return 1 + divide_up((addends - 1).bit_length(), terms_per_sum(source.problem).bit_length() - 1)

@@ -5,6 +5,7 @@ with margins: of the edges alone, or of the whole tensor where that costs less.
 """
 
 from collections.abc import Sequence
+from itertools import product
 from math import prod
 
 from einfold.planner.bind import Labels
@@ -14,6 +15,7 @@ from einfold.planner.pairing import Windowing
 from einfold.planner.passes.builder import Builder
 from einfold.planner.passes.commands import (
     Clear,
+    Combine,
     Repair,
     TapByTap,
     View,
@@ -21,6 +23,7 @@ from einfold.planner.passes.commands import (
     tap_dtype,
     view_of,
 )
+from einfold.planner.passes.pieces import piece_widths
 from einfold.planner.passes.regions import Access, Axis, Region
 from einfold.planner.passes.windows.margins import Margined, margins_needed
 from einfold.planner.passes.windows.split import disjoint_regions, in_bands, most_taps
@@ -37,24 +40,60 @@ def add_step(builder: Builder, problem: Problem, views: Sequence[View]) -> tuple
     if strides is None:
         trial = _region(problem, views, dense_strides(pairing.kept, problem.sizes))
         strides = dense_strides(_layout(builder, problem, trial), problem.sizes)
-    region, taps = _region(problem, views, strides), 0
-    regions, working = disjoint_regions(region), working_dtype(problem.dtype)
+    region = _region(problem, views, strides)
+    add = _add_scaled if problem.is_scaled else _add_whole
+    kernel, taps = add(builder, region, region.terms)
+    offset = builder.scratch.get(region.result.buffer)
+    return Step(pairing, kernel, layout_of(strides), offset, taps), strides
+
+
+def _add_scaled(builder: Builder, region: Region, terms: int) -> tuple[str, int]:
+    """`_add_whole` for a piece of the result at a time, which is then combined with its place."""
+    result, working = region.result, working_dtype(builder.problem.dtype)
+    whole = view_of(result)
+    layout = layout_of(dict(enumerate(whole.strides)))
+    # Terms that fall past a clamped axis land on its ends, so it cannot be cut.
+    lengths = {at: whole.shape[at] for at in layout if not result.axes[at].clamps}
+    widths = dict(enumerate(whole.shape)) | piece_widths(lengths, whole.size)
+    size = prod(widths.values())
+    buffers = [builder.reserve(size, working) for _ in range(1 + (result.dtype != working))]
+    corners = list(product(*(range(0, n, widths[at]) for at, n in enumerate(whole.shape))))
+    notes = []
+    for number, corner in enumerate(corners):
+        target = whole
+        for at, start in enumerate(corner):
+            target = target.cut(at, start, min(start + widths[at], whole.shape[at]))
+        strides = dense_strides(layout, target.shape)
+        axes = tuple(
+            axis._replace(length=target.shape[at], stride=strides[at], offset=axis.offset - start)
+            for at, (axis, start) in enumerate(zip(result.axes, corner))
+        )
+        piece, *spare = (Access(buffer, working, axes) for buffer in buffers)
+        share = (terms + number) // len(corners)
+        notes.append(_add_whole(builder, region._replace(result=piece), share))
+        builder.commands.append(Combine(view_of(piece), target, view_of(*spare) if spare else None))
+    builder.release(buffers)
+    kernel, taps = notes[0]
+    return f"{kernel}, scaled in {len(corners)} piece(s)", taps
+
+
+def _add_whole(builder: Builder, region: Region, terms: int) -> tuple[str, int]:
+    """Add the commands that write the region's result, and count `terms` as progress. Returns the
+    kernel in words, and the most taps that it may add one by one."""
+    regions, working = disjoint_regions(region), working_dtype(builder.problem.dtype)
     suspects = sorted({at for each in regions or () for at in each.times_padding})
     # Nothing can tell afterwards what a Python object has made of zero.
     if regions is None or (suspects and working.kind == "O"):
         builder.commands.append(TapByTap(region))
         each = working.itemsize + tap_dtype(working).itemsize  # A product and a sum.
         builder.allow(view_of(region.result).size * each)
-        builder.count(region.terms)
-        kernel, taps = "tap by tap", most_taps(region)
-    else:
-        kernel = _add_regions(builder, region, regions)
-        if suspects and working.kind in "fc":
-            inputs = tuple(view_of(region.inputs[at]) for at in suspects)
-            builder.commands.append(Repair(region, inputs))
-            taps = most_taps(region)
-    offset = builder.scratch.get(region.result.buffer)
-    return Step(pairing, kernel, layout_of(strides), offset, taps), strides
+        builder.count(terms)
+        return "tap by tap", most_taps(region)
+    kernel = _add_regions(builder, region.result, regions, terms)
+    if not suspects or working.kind not in "fc":
+        return kernel, 0
+    builder.commands.append(Repair(region, tuple(view_of(region.inputs[at]) for at in suspects)))
+    return kernel, most_taps(region)
 
 
 def _region(problem: Problem, views: Sequence[View], result_strides: Strides) -> Region:
@@ -79,6 +118,7 @@ def _region(problem: Problem, views: Sequence[View], result_strides: Strides) ->
         tuple(access(*each, windowing.read) for each in zip(views, (flat | first, *others))),
         access(views[-1], written, windowing.written),
         tuple(Axis(max(extremes(c, sizes)[1], 0) + 1, 0, *c) for c in windowing.conditions),
+        tuple(at for at, tensor in enumerate(problem.operands) if tensor.is_conjugated),
     )
 
 
@@ -93,7 +133,7 @@ def _layout(builder: Builder, problem: Problem, region: Region) -> Labels:
         else access
         for access in regions[0].inputs
     )
-    main, _ = plain_problem(regions[0]._replace(inputs=inputs), problem)
+    main, _ = plain_problem(regions[0]._replace(inputs=inputs), builder.problem)
     chosen = builder.lower_plain(main._replace(result=None)).result
     under = {window.axis: window.labels for window in (pairing.windowing or _NO_WINDOWS).written}
 
@@ -104,9 +144,9 @@ def _layout(builder: Builder, problem: Problem, region: Region) -> Labels:
     return tuple(sorted(pairing.kept, key=stride, reverse=True))
 
 
-def _add_regions(builder: Builder, step: Region, regions: Sequence[Region]) -> str:
+def _add_regions(builder: Builder, result: Access, regions: Sequence[Region], terms: int) -> str:
     """Add the commands of a step's disjoint regions, and return its kernel in words."""
-    result, margined = step.result, None
+    margined = None
     regions = [band for each in regions for band in in_bands(each, builder.terms_per_report)]
     if any(axis.leaves(each.box) for each in regions for axis in each.result.axes):
         margined = _with_margins(builder, result, regions)
@@ -117,7 +157,7 @@ def _add_regions(builder: Builder, step: Region, regions: Sequence[Region]) -> s
     kernels, all_terms = [], sum(each.terms for each in regions)
     for each in regions:
         kernels.append(_add_region(builder, each))
-        builder.count(step.terms * each.terms // all_terms)  # Splitting adds and drops terms.
+        builder.count(terms * each.terms // all_terms)  # Splitting adds and drops terms.
     notes = kernels[:1] or ["none: every term is left out"]
     if margined:
         builder.commands += margined.folding()
