@@ -7,7 +7,7 @@ from typing import Any
 from einfold.engine.arguments import template_of
 from einfold.engine.call import Call
 from einfold.engine.compiled import Compiled
-from einfold.engine.factors import Factors, as_array, scaled_dtype, widest_type
+from einfold.engine.factors import Factors, dtype_for
 from einfold.engine.operands import read_form
 from einfold.engine.ordering import Ordered
 from einfold.engine.template import Template
@@ -36,8 +36,7 @@ def network_for(template: Template, operands: Sequence[Any]) -> Network:
 def promoted_by(factors: Factors, template: Template, operands: Sequence[Any]) -> Template:
     """The template whose product has the dtype of `alpha * product`, for a library to scale."""
     plain = network_for(template, operands).dtype
-    dtype = scaled_dtype(plain, template.dtype is not None, widest_type(factors), template.options)
-    as_array(factors, dtype)  # It refuses an integer that is out of range.
+    dtype = dtype_for(factors, plain, template.dtype is not None, template.options)
     return template if dtype == plain else template_of(template.equation, dtype, template.options)
 
 

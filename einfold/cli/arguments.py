@@ -4,12 +4,13 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from einfold.cli.inputs import ArrayInFile, arrays_in, file_errors, file_of
 from einfold.errors import ArgumentError, EquationError, OptionError, PathError, ShapeError
-from einfold.options import Options
+from einfold.options import Options, shown
 from einfold.planner.bind import Shape, counts_of
 from einfold.planner.groups import merge_shape
 from einfold.planner.parse import parse, spell
@@ -66,11 +67,30 @@ def options_from(flags: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str
     options["sizes"] = _lengths(" ".join(by_label))
     if "=" in options.get("boundary", ""):
         options["boundary"] = _pairs(options["boundary"])
+    if "conjugate" in options:
+        options["conjugate"] = _positions(options["conjugate"])
     if "optimize" in options:
         options["optimize"] = _strategy(options["optimize"])
     if "dtype" in options:  # Whoever asks for float32 means the rounding too.
         options["casting"] = "same_kind"
     return options
+
+
+def read_alpha(text: str | None) -> complex | None:
+    """The number as Python would read it, since its type decides the result's dtype."""
+    if text is None:
+        return None
+    for kind in (int, float, complex):
+        with suppress(ValueError):
+            return kind(text.replace(" ", ""))
+    raise OptionError(f"alpha must be a number, such as 2, -0.5 or 1+2j, not {shown(text)}")
+
+
+def _positions(text: str) -> list[int]:
+    words = re.split(r"[\s,]+", text.strip())
+    if not all(map(_LENGTH.fullmatch, words)):
+        raise OptionError(f"conjugate must list positions, such as 0,2, not {shown(text)}")
+    return list(map(int, words))
 
 
 def _rejoined(words: Sequence[str]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import einfold
 from einfold.cli import running
-from einfold.cli.arguments import options_from, read_words, shapes_by_label
+from einfold.cli.arguments import options_from, read_alpha, read_words, shapes_by_label
 from einfold.cli.inputs import ArrayInFile
 from einfold.cli.outputs import check_output, write
 from einfold.errors import ArgumentError
@@ -118,6 +118,12 @@ def run(
         Path | None,
         Option("--output", "-o", help="A .npy, .npz or .safetensors file. Without it, print."),
     ] = None,
+    alpha: Annotated[
+        str | None, Option(help="A factor of the result, such as -0.5 or 1+2j.", metavar="NUMBER")
+    ] = None,
+    conjugate: Annotated[
+        str | None, Option(help="The operands to conjugate, such as 0,2.", metavar="POSITIONS")
+    ] = None,
     dtype: Dtype = None,
     optimize: Optimize = None,
     minimize: Minimize = None,
@@ -142,14 +148,18 @@ def run(
     if len(in_files) < len(given):
         raise ArgumentError("run takes files, not shapes; did you mean plan?")
     options = options_from(context.params, lengths)
-    result_dtype = running.checked_dtype(equation, in_files, options)
+    factor = read_alpha(alpha)
+    result_dtype = running.checked_dtype(equation, in_files, options, factor)
+    scaling = {} if factor is None else {"alpha": factor}
+    if scaling:  # It is planned for the dtype that alpha gives.
+        options["dtype"] = result_dtype
     if output:
         check_output(output, result_dtype, files)
     arrays = [each.load() for each in in_files]
     for position, array in enumerate(arrays if dtype else ()):
         running.require_in_range(array, result_dtype, position)
     with running.open_runner(server, token, progress) as runner:
-        result = runner.run(equation, arrays, options)
+        result = runner.run(equation, arrays, options, scaling)
         if output:
             write(output, result)
     if not output:

@@ -10,6 +10,7 @@ import numpy as np
 import einfold
 from einfold.cli.inputs import ArrayInFile
 from einfold.client.bars import ProgressBar
+from einfold.engine.factors import dtype_for
 from einfold.errors import DTypeError
 from einfold.options import read_options
 from einfold.planner.bind import bind
@@ -27,12 +28,16 @@ _JOB_MULTIPLY_ADDS = 10**11
 _Options = Mapping[str, Any]
 
 
-def checked_dtype(equation: str, operands: Sequence[ArrayInFile], options: _Options) -> DType:
+def checked_dtype(
+    equation: str, operands: Sequence[ArrayInFile], options: _Options, alpha: complex | None
+) -> DType:
     """The result's dtype. It raises for any mistake that the files' headers show."""
     given = dict(options)
     dtype = read_dtype(given.pop("dtype")) if "dtype" in given else None
     shapes, dtypes = [x.form.shape for x in operands], [x.form.dtype for x in operands]
-    return bind(parse(equation), shapes, dtypes, dtype, read_options(given)).dtype
+    checked = read_options(given)
+    plain = bind(parse(equation), shapes, dtypes, dtype, checked).dtype
+    return plain if alpha is None else dtype_for((alpha, 0), plain, dtype is not None, checked)
 
 
 def require_in_range(array: HostArray, dtype: DType, position: int) -> None:
@@ -67,11 +72,13 @@ class LocalRunner:
         with self._showing():
             return einfold.plan(equation, *operands, **options, progress=self._report)
 
-    def run(self, equation: str, arrays: Sequence[Any], options: _Options) -> Any:
+    def run(
+        self, equation: str, arrays: Sequence[Any], options: _Options, scaling: _Options
+    ) -> Any:
         with self._showing():
             contraction = einfold.compile(equation, *arrays, **options, progress=self._report)
             self._activity, self._done, self._total = "contracting", 0, 0
-            return contraction(*arrays)
+            return contraction(*arrays, **scaling)
 
     def _report(self, done: int, total: int) -> None:
         self._done, self._total = done, total
@@ -113,9 +120,11 @@ class RemoteRunner:
     def plan(self, equation: str, operands: Sequence[Any], options: _Options) -> einfold.Plan:
         return self._client.plan(equation, *operands, **options)
 
-    def run(self, equation: str, arrays: Sequence[Any], options: _Options) -> Any:
+    def run(
+        self, equation: str, arrays: Sequence[Any], options: _Options, scaling: _Options
+    ) -> Any:
         client, plan = self._client, self.plan(equation, arrays, options)
-        options = {**options, "optimize": plan}
+        options = {**options, **scaling, "optimize": plan}
         most = min(client.capabilities()["limits"]["max_multiply_adds"], _JOB_MULTIPLY_ADDS)
         if plan.multiply_adds <= most:
             return client.einsum(equation, *arrays, **options)

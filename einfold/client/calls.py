@@ -10,6 +10,7 @@ from einfold.adapters.compiling import is_shape, read_dtypes
 from einfold.client.handles import Handle
 from einfold.engine.arguments import read_call, template_of
 from einfold.engine.call import form_of, order_of
+from einfold.engine.factors import dtype_for, sole_alpha
 from einfold.engine.operands import Kind, leading_kind
 from einfold.errors import ArgumentError
 from einfold.executor.backend import dense_form
@@ -23,6 +24,7 @@ from einfold.planner.parse import Equation
 from einfold.planner.plan import SavedOrder
 from einfold.schemas.binary import Encoded, encode
 from einfold.schemas.forms import HostArray, dtype_name
+from einfold.schemas.text import write_number
 
 _LOCAL_ONLY = ("out", "executor")
 
@@ -42,7 +44,11 @@ class ResultFormat(NamedTuple):
 def contraction_request(
     equation: Any, operands: tuple[Any, ...], options: dict[str, Any], **extra: Any
 ) -> tuple[Encoded, ResultFormat]:
+    alpha = sole_alpha(options.pop("alpha", 1), options.pop("beta", 0))
     parsed, operands, checked, request = _read(equation, operands, options)
+    factors = None if alpha is None else (alpha, 0)
+    if alpha is not None:
+        request["alpha"] = write_number(alpha)
     handles = {at: each for at, each in enumerate(operands) if isinstance(each, Handle)}
     arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
     device, sent = common_device(arrays), [handles.get(at, x) for at, x in enumerate(arrays)]
@@ -51,12 +57,16 @@ def contraction_request(
         with loading():
             from einfold.adapters.torch.calls import widens
 
-        if widens(template_of(parsed, None, checked), sent):  # The server sees only arrays.
+        if widens(
+            template_of(parsed, None, checked), sent, factors
+        ):  # The server sees only arrays.
             checked = checked._replace(casting="safe")
             request |= {"dtype": "int64", "casting": "safe"}
     if not handles:  # A mistake costs no upload. A handle may be stale, so then the server checks.
         dtype = read_dtype(request["dtype"]) if "dtype" in request else None
-        bind(parsed, [x.shape for x in arrays], [x.dtype for x in arrays], dtype, checked)
+        made = bind(parsed, [x.shape for x in arrays], [x.dtype for x in arrays], dtype, checked)
+        if factors:
+            dtype_for(factors, made.dtype, dtype is not None, checked)
     forms = [
         dense_form(x.shape, x.dtype) if at in handles else form_of(x) for at, x in enumerate(sent)
     ]

@@ -27,6 +27,15 @@ def read_factors(out: Any, alpha: Any = 1, beta: Any = 0) -> Factors | None:
     return None if is_default else (alpha, beta)
 
 
+def sole_alpha(alpha: Any = 1, beta: Any = 0) -> complex | None:
+    """The factors of a call without `out` as one number that promotes as both do, if it has any."""
+    factors = read_factors(None, alpha, beta)
+    if factors is None:
+        return None
+    kind = widest_type(factors)
+    return factors[0] if kind is type(factors[0]) else as_array(factors, np.dtype(kind))[0].item()
+
+
 def widest_type(factors: Factors) -> type:
     """All that planning needs to know of them. A default widens nothing, not even bool."""
     types = [
@@ -49,6 +58,13 @@ def scaled_dtype(dtype: DType, is_fixed: bool, factor_type: type, options: Optio
     if is_fixed:
         raise DTypeError(f"alpha or beta is a {factor_type.__name__}, but dtype is {dtype}")
     return np.result_type(working_dtype(dtype), factor_type())
+
+
+def dtype_for(factors: Factors, dtype: DType, is_fixed: bool, options: Options) -> DType:
+    """`scaled_dtype`, which also raises if that cannot hold the factors."""
+    dtype = scaled_dtype(dtype, is_fixed, widest_type(factors), options)
+    as_array(factors, dtype)
+    return dtype
 
 
 def as_array(factors: Factors, dtype: DType) -> Array:

@@ -63,6 +63,7 @@ class _Call(_Strict):
             seed={"type": "integer", "description": "The search's seed."},
             memory_limit={"description": "Bytes of working memory, or a size such as `2GiB`."},
             max_size={"type": "integer", "description": "Elements in the largest intermediate."},
+            conjugate={"type": "array", "description": "Positions of operands to conjugate."},
             **{
                 name: {"enum": list(choices), "default": Options._field_defaults[name]}
                 for name, choices in CHOICES.items()
@@ -87,6 +88,7 @@ class JobRequest(_Call):
     """A contraction. An operand may also be a number or a nested list of real numbers."""
 
     operands: list[Operand]
+    alpha: Any = Field(1, description="A factor of the result: a number or an `[re, im]` pair.")
 
 
 class EinsumRequest(JobRequest):

@@ -4,7 +4,7 @@ import json
 import reprlib
 from collections import Counter
 from collections.abc import Iterator
-from math import prod
+from math import isfinite, prod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -71,6 +71,23 @@ def _is_deeper(document: Any, most: int) -> bool:
         if not level:
             return False
     return True
+
+
+def write_number(number: complex) -> Any:
+    """A Python number as an element of an array is written."""
+    if isinstance(number, complex):
+        return [write_number(number.real), write_number(number.imag)]
+    return number if isinstance(number, int) or isfinite(number) else str(number)
+
+
+def read_number(data: Any, owner: str) -> complex:
+    """The number that `write_number` was given, of the same type."""
+    if isinstance(data, int):
+        return data
+    array = array_from_lists(data, owner, np.dtype(np.float64))
+    if array.shape not in ((), (2,)):
+        raise ShapeError(f"{owner} must be a number or an [re, im] pair")
+    return complex(*array) if array.ndim else float(array)
 
 
 def array_from_lists(data: Any, owner: str, dtype: DType | None = None) -> HostArray:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from einfold.adapters.compiling import read_dtypes
+from einfold.engine.factors import sole_alpha
 from einfold.errors import ArgumentError, RequestError, ShapeError
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
@@ -15,7 +16,7 @@ from einfold.schemas import models
 from einfold.schemas.binary import read_header
 from einfold.schemas.forms import HostArray, checked_form, form_of, wire_dtype
 from einfold.schemas.names import checked_name
-from einfold.schemas.text import Text, array_from_flat, array_from_lists, read_json
+from einfold.schemas.text import Text, array_from_flat, array_from_lists, read_json, read_number
 from einfold.server.programs import ProgramSpec, read_program, require_allowed
 from einfold.server.settings import Settings
 from einfold.server.spec import ContractionSpec
@@ -126,14 +127,19 @@ def _read_spec(
     """The spec without its forms. The checks come in the order of a local call's."""
     settings.require("max_operands", count, "the request has {} operands")
     equation = _read_equation(request.equation, count, settings)
-    options = read_options_and_strategy(request.model_extra or {})
+    given = dict(request.model_extra or {})
+    alpha = None
+    if isinstance(request, models.JobRequest):
+        factors = read_number(request.alpha, "alpha"), read_number(given.pop("beta", 0), "beta")
+        alpha = sole_alpha(*factors)
+    options = read_options_and_strategy(given)
     if options.progress:
         raise ArgumentError("progress cannot cross the wire; submit a job, and ask how far it is")
     backend = settings.backend if options.backend == "auto" else options.backend
     options = options._replace(backend=backend)
     require_allowed(options._asdict(), count, settings)
     dtype = None if request.dtype is None else wire_dtype(request.dtype)
-    return ContractionSpec(equation, (), dtype, options)
+    return ContractionSpec(equation, (), dtype, options, alpha)
 
 
 def _read_equation(

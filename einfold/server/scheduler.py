@@ -149,7 +149,9 @@ class Scheduler:
 
     async def cost(self, spec: Any, body: RequestBody) -> Any:
         """The `ContractionCost` of a `ContractionSpec`, or the `ProgramCost` of a `ProgramSpec`."""
-        planner: Any = contraction_cost if isinstance(spec, ContractionSpec) else program_cost
+        planner: Any = program_cost
+        if isinstance(spec, ContractionSpec):
+            planner, spec = contraction_cost, spec._replace(alpha=None)
         if (cost := self._costs.get(spec)) is None:
             cost = await self.search(planner, spec, body)
             self._keep(self._costs, spec, cost, footprint(spec, cost))
@@ -188,12 +190,13 @@ class Scheduler:
             and len(operands) <= _QUICK_OPERANDS
             and spec.options.backend == self._settings.backend == "cpu"
         ):
+            factors, spec = spec.factors, spec._replace(alpha=None)
             if (ready := self._tiny.get(spec)) is None:
                 ready = await self._run_light(prepare, spec, cost.order)
                 self._keep(
                     self._tiny, spec, ready, footprint(spec) + _COMPILED_BYTES * len(operands)
                 )
-            return on_host(ready(*operands))
+            return on_host(ready(*operands, **factors))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
         return await self._run(is_light, is_disconnected, contract, spec, cost.order, operands)
 

@@ -206,6 +206,7 @@ class Service:
         spec = call.spec._replace(
             forms=tuple(resident[n].form if isinstance(n, str) else forms[n] for n in call.operands)
         )
+        spec = spec if isinstance(spec, ProgramSpec) else spec.promoted()
         return _Admitted(call, spec, await self.scheduler.cost(spec, body), resident, memory)
 
     def _needed_now(self, admitted: _Admitted, *results: Form) -> int:

@@ -11,12 +11,13 @@ from einfold.api.compile import compile, plan
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
 from einfold.engine.budget import UNOPTIMIZED_BYTES
+from einfold.engine.factors import dtype_for
 from einfold.errors import LimitError, OutOfMemoryError, RequestError
 from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device, is_cupy, move
 from einfold.options import Options
-from einfold.planner.dtypes import DType
+from einfold.planner.dtypes import DType, result_dtype
 from einfold.planner.form import Form
 from einfold.planner.parse import Equation
 from einfold.planner.plan import SavedOrder, effort_of, saved_order
@@ -35,6 +36,20 @@ class ContractionSpec(NamedTuple):
     dtype: DType | None
     options: Options
     """The options, with `optimize` from `read_strategy` and a backend that is not `"auto"`."""
+    alpha: complex | None = None
+
+    @property
+    def factors(self) -> dict[str, Any]:
+        """As keywords of a call."""
+        return {} if self.alpha is None else {"alpha": self.alpha}
+
+    def promoted(self) -> "ContractionSpec":
+        """With the dtype that alpha gives, so that its plan is that of the spec without alpha."""
+        if self.alpha is None or not self.forms:
+            return self
+        dtype = result_dtype([form.dtype for form in self.forms], self.dtype, "unsafe")
+        is_fixed = self.dtype is not None
+        return self._replace(dtype=dtype_for((self.alpha, 0), dtype, is_fixed, self.options))
 
     def arguments(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         if isinstance(self.equation, str):
@@ -106,7 +121,7 @@ def device_for(backend: str) -> Device:
 def contract(spec: ContractionSpec, order: SavedOrder, operands: Sequence[Array]) -> HostArray:
     """Contract in the order of its cost. The operands may be on the host or the device."""
     device = device_for(spec.options.backend) if spec.options.executor is None else None
-    options = spec.options._replace(optimize=order, order="C")._asdict()
+    options = spec.options._replace(optimize=order, order="C")._asdict() | spec.factors
     placed = [move(operand, device) for operand in operands]
     return on_host(einsum(*spec.arguments(placed), dtype=spec.dtype, **options))
 

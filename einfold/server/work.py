@@ -17,6 +17,7 @@ from einfold.planner.plan import SavedOrder
 from einfold.schemas.binary import Encoded, sole_header
 from einfold.schemas.forms import HostArray, dtype_name, form_of
 from einfold.schemas.programs import outputs_header
+from einfold.schemas.text import read_number, write_number
 from einfold.server import disk
 from einfold.server.programs import run_as_job
 from einfold.server.spec import ContractionCost, ContractionSpec, contract
@@ -42,6 +43,8 @@ class JobWork(NamedTuple):
     """The program to run, if any. Then `equation`, `dtype` and `in_stages` mean nothing."""
     remote_bytes: int = 0
     """Working memory that is not in `memory_bytes`, since a cluster is to provide it."""
+    alpha: Any = None
+    """As `write_number` gives it."""
 
 
 def may_report_progress(spec: ContractionSpec, cost: ContractionCost, spare_bytes: int) -> bool:
@@ -64,7 +67,8 @@ def describe_work(
         equation = [[None if label is ... else label for label in term] for term in terms]
     dtype = None if spec.dtype is None else dtype_name(spec.dtype)
     options = spec.options._replace(optimize=order.to_dict())._asdict()
-    return JobWork(equation, dtype, options, operands, memory_bytes, in_stages)
+    alpha = None if spec.alpha is None else write_number(spec.alpha)
+    return JobWork(equation, dtype, options, operands, memory_bytes, in_stages, alpha=alpha)
 
 
 def run_job(
@@ -95,8 +99,9 @@ def _contract(
         *terms, output = (tuple(... if n is None else n for n in term) for term in equation)
         equation = Equation(tuple(terms), output)
     dtype = None if work.dtype is None else read_dtype(work.dtype)
+    alpha = None if work.alpha is None else read_number(work.alpha, "alpha")
     spec = ContractionSpec(
-        equation, tuple(map(form_of, operands)), dtype, read_options(work.options)
+        equation, tuple(map(form_of, operands)), dtype, read_options(work.options), alpha
     )
     order: Any = read_strategy(spec.options.optimize)
     if not order.slices and not work.in_stages:

@@ -26,7 +26,7 @@ def test_a_library_keeps_its_kind_of_array(library):
         (einfold.einsum("i->", counts, alpha=0.5, conjugate=[0]), 1.5),
     ]:
         assert isinstance(got, type(a))
-        assert np.array_equal(got, want)
+        assert np.array_equal(np.asarray(got), want)
     with pytest.raises(einfold.ArgumentError, match="alpha must be an int"):
         einfold.einsum("ij,jk", a, B, alpha=counts[1])
     with pytest.raises(einfold.OptionError, match="sum-product"):

@@ -40,6 +40,20 @@ def test_without_an_output_the_result_is_printed(command):
     assert command("run", "ij,ij", "a.npy", "a.npy") == (0, f"{(A * A).sum()}\n", "")
 
 
+def test_a_result_is_scaled_and_operands_are_conjugated(command, start_server):
+    np.save("z.npy", B * 1j)
+    np.save("n.npy", A.astype(int))
+    for where in [(), ("--server", start_server().url)]:
+        flags = "--alpha", "-0.5", "-o", "c.npy", *where
+        assert command("run", "ij,jk", "a.npy", "z.npy", "--conjugate", "1", *flags).status == 0
+        assert np.array_equal(np.load("c.npy"), 0.5j * A @ B)
+        assert command("run", "ij->ji", "n.npy", *flags).status == 0
+        assert np.array_equal(np.load("c.npy"), -0.5 * A.T)
+    for flag in ("--alpha", "--conjugate"):
+        status, _, err = command("run", "ij->ji", "a.npy", flag, "half")
+        assert status and f"{flag[2:]} must" in err
+
+
 def test_the_output_may_be_an_input(command):
     os.chmod("a.npy", 0o640)
     assert command("run", "ij->ji", "a.npy", "-o", "a.npy", "--dtype", "float32").status == 0

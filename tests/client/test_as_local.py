@@ -66,6 +66,21 @@ def test_results_have_the_same_type_values_and_layout(client, arguments, options
     assert remote.flags.writeable or not remote.ndim
 
 
+def test_alpha_and_conjugate_cross_the_wire_with_their_types(client):
+    counts, waves = A.astype("i2"), B * (1 + 2j)
+    for alpha in (2, 2.0, 2 + 0j, np.float32(-0.5), np.inf):
+        want = np.asarray(alpha).item() * (counts.sum(0, "i2"))
+        assert_same(client.einsum("ij->j", counts, alpha=alpha), want, alpha)
+    assert_same(client.einsum("ij->j", counts, beta=0.0), A.sum(0))
+    call, options = ("ij,jk", client.put("a", counts), waves), {"alpha": 3j, "conjugate": [1]}
+    assert_same(client.submit(*call, **options).result(), 3j * A @ waves.conj())
+    assert_same(client.get(client.einsum_into("c", *call, **options)), 3j * A @ waves.conj())
+    with pytest.raises(einfold.ArgumentError, match="needs out="):
+        client.einsum(*call, beta=1)
+    with pytest.raises(einfold.OptionError, match="int16 cannot hold"):
+        client.submit("ij->j", call[1], alpha=2**15)
+
+
 @pytest.mark.parametrize("resident", [False, True], ids=["arrays", "handles"])
 @pytest.mark.parametrize(
     ("arguments", "options"),
@@ -84,6 +99,7 @@ def test_results_have_the_same_type_values_and_layout(client, arguments, options
         (CHAIN, {"dtype": "f4"}),
         (CHAIN, {"dtype": "nonsense"}),
         (CHAIN, {"order": "Z"}),
+        (CHAIN, {"conjugate": [3]}),
         (CHAIN, {"optimise": True}),
         (CHAIN, {"optimize": "best"}),
         (CHAIN, {"optimize": 3}),

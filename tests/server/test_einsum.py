@@ -16,6 +16,15 @@ def test_a_json_request_gets_a_json_reply(server):
     assert reply.json() == {"result": {"shape": [2, 1], "dtype": "int64", "data": [17, 39]}}
 
 
+def test_alpha_is_a_number_or_a_pair(server):
+    reply = server.http.post("/v1/einsum", json=PRODUCT | {"alpha": [0, 2], "conjugate": [0]})
+    assert reply.json()["result"]["data"] == [[0, 34], [0, 78]]
+    for alpha in (None, "2", [], [1, 2, 3], [[1], 2], {"re": 1}, 10**400):
+        reply = server.http.post("/v1/einsum", json=PRODUCT | {"alpha": alpha})
+        assert (reply.status_code, "alpha" in reply.json()["detail"]) == (422, True), alpha
+    assert server.http.post("/v1/einsum", json=PRODUCT | {"beta": 1}).status_code == 422
+
+
 def test_complex_data_is_pairs_and_large_integers_are_exact(server):
     operand = {"shape": [2], "dtype": "complex128", "data": [[1, 2], [0, "inf"]]}
     request = {"equation": "i->i", "operands": [operand | {"shape": [2.0]}]}

@@ -21,6 +21,7 @@ ODD_VALUES = [
     *([None], ["einsum_path"], {"ref": "fuzzed"}, {"tensor": "a"}, {"version": 1}),
 ]
 KEYS = ["dtype", "dtypes", "optimize", "order", "casting", "minimize", "backend", "into", "\ud800"]
+KEYS += ["alpha", "beta", "conjugate"]
 DENSE = {"shape": [2, 3], "dtype": "float32", "data": [1, 2, 3, 4, 5, 6]}
 CALL = {"equation": "ij,jk,k->i", "operands": [DENSE, [[1], [2], [3]], {"ref": "fuzzed"}]}
 PLAN = {"equation": "ij,jk,kl->il", "shapes": [[2, 3], [3, 4], [4, 5]], "dtypes": ["int8"] * 3}

@@ -127,7 +127,7 @@ class HostRunner:
     def __init__(self, runner):
         self._runner, self.nbytes, self.specialise = runner, runner.nbytes, runner.specialise
 
-    def run(self, operands, result):
+    def run(self, operands, result, factors=None):
         self._runner.run(list(map(DeviceArray.of, operands)), DeviceArray.of(result))
 
     def fast_path(self, operands, constants, result, is_out):

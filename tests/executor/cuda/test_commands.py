@@ -58,4 +58,4 @@ def test_factors_and_conjugates_go_around_kernels_that_lack_them(emulated, gener
         out, options = np.ones_like(want), {"alpha": 2j, "beta": 3, "conjugate": [0]}
         einfold.einsum(case.equation, *operands, out=out, backend="cuda", **options, **case.options)
         np.testing.assert_array_equal(out, 2j * want + 3, case.equation)
-    assert emulated.programs
+    assert emulated.launch_lists
