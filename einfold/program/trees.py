@@ -138,6 +138,16 @@ def _left_unread(subscripts: Subscripts) -> Subscripts:
     return Subscripts(tuple(plain), output, sizes + subscripts.shape_of(windows))
 
 
+def reads_padding(subscripts: Subscripts) -> bool:
+    """Whether a window of an operand leaves its axis, and so leaves a term out."""
+    return any(
+        between(Condition(axis.terms, axis.offset), axis.length - 1, subscripts.sizes)
+        for term in subscripts.terms
+        for axis in term
+        if isinstance(axis, WindowIndex) and not axis.clamps
+    )
+
+
 def has_gaps(einsum: Contracting, tree: Tree) -> bool:
     """Whether cutting the einsum at some step would let a term that is left out back in."""
     return bool(dissect(einsum, tree, range(len(tree) + 1), {}).gapped)

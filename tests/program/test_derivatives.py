@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -201,3 +202,31 @@ def test_grad_of_vmap_and_of_containers_with_unused_members():
 def test_mistakes_are_named(call, message):
     with pytest.raises(einfold.EinfoldError, match=message):
         call(np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("semiring", "value"), [("max-plus", np.inf), ("min-plus", -np.inf), ("max-times", np.inf)]
+)
+def test_a_term_that_is_left_out_stays_so_beside_an_infinity(semiring, value):
+    rng, step = np.random.default_rng(0), 2**-20
+    for number in range(15):
+        case, operands, path = loops.spoiled_case(rng, value, most_terms=100)
+        operands = [np.asarray(x + rng.random(x.shape)) for x in operands]  # No two terms tie.
+        tangents = [np.asarray(rng.random(x.shape)) for x in operands]
+        options = {"semiring": semiring, "optimize": path, **case.options}
+        contract = partial(einfold.einsum, case.equation, **options)
+        want = loops.by_loops(case, operands, semiring)
+        moved = loops.by_loops(case, [x + step * dx for x, dx in zip(operands, tangents)], semiring)
+        got, tangent = einfold.jvp(contract, tuple(operands), tuple(tangents))
+        np.testing.assert_allclose(got, want, err_msg=str(number))
+        finite = np.isfinite(want)
+        slopes = (moved[finite] - want[finite]) / step
+        np.testing.assert_allclose(np.asarray(tangent)[finite], slopes, 1e-4, err_msg=str(number))
+
+
+def test_an_infinite_weight_that_meets_only_padding_has_no_gradient():
+    def best(x, w):
+        return einfold.einsum("[x+k-1],k->x", x, w, semiring="max-plus", sizes={"x": 1})[0]
+
+    gradients = grad(best, (0, 1))(np.array([1.0, 5.0]), np.array([np.inf, 1.0, 2.0]))
+    assert [each.tolist() for each in gradients] == [[0, 1], [0, 0, 1]]

@@ -18,12 +18,18 @@ from einfold.program.einsums import tree_of
 from einfold.program.primitive import ZERO, Machine, Tangent
 from einfold.program.primitives.contracting import LIMITS, Contracting, replaced
 from einfold.program.primitives.elementwise import where
-from einfold.program.primitives.selection import SELECTING, is_plain, made_plain, selected_tangent
+from einfold.program.primitives.selection import (
+    SELECTING,
+    apart_from_infinity,
+    is_plain,
+    made_plain,
+    selected_tangent,
+)
 from einfold.program.primitives.shapes import broadcast_to, reshape, transpose
 from einfold.program.promotion import astype
 from einfold.program.subscripts import Term, has_window, labels_of
 from einfold.program.tracer import Tracer
-from einfold.program.trees import along_tree, has_gaps
+from einfold.program.trees import along_tree, has_gaps, reads_padding
 
 _MOST_SOLVED_SOON = 8  # Operands. The search is exact up to here, with windows too.
 
@@ -49,8 +55,10 @@ class Einsum(Contracting):
         """An einsum is cut into the pairs of its tree. Each has two transposes of its own cost."""
         if len(operands) > 2 and not self.is_limited and not self._has_one_transpose(varies):
             tree = tree_of(self.call, operands)
-            if self.semiring in SELECTING or not has_gaps(self, tree):
+            if not has_gaps(self, tree):
                 return along_tree(self, tree, varies)
+            if self.semiring in SELECTING:
+                return partial(apart_from_infinity, self, along_tree(self, tree, varies))
         if self.semiring != "sum-product" and is_half(dtype := operands[0].dtype):
             wide = partial(astype, dtype=working_dtype(dtype))
             return lambda *given: astype(self(*map(wide, given)), dtype)
@@ -61,7 +69,11 @@ class Einsum(Contracting):
                 f"the derivative of a {self.semiring} einsum keeps every step's result, "
                 f"so it takes neither of {' and '.join(LIMITS)}"
             )
-        return None if is_plain(self.subscripts) else partial(made_plain, self)
+        if is_plain(self.subscripts):
+            return None
+        if len(operands) > 1 and reads_padding(self.subscripts):
+            return partial(apart_from_infinity, self, partial(made_plain, self))
+        return partial(made_plain, self)
 
     def _has_one_transpose(self, varies: Sequence[bool]) -> bool:
         """Whether the derivative is one einsum. That costs no more than this one, and if it is kept

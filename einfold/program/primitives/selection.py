@@ -176,6 +176,24 @@ def selected_tangent(einsum: Contracting, operands: Any, tangents: Any) -> Tange
     return total
 
 
+def apart_from_infinity(
+    einsum: Contracting, decomposed: Callable[..., Tracer], *operands: Tracer
+) -> Tracer:
+    """The einsum by way of steps that store the semiring's zero for a term that is left out.
+
+    That zero times an infinity or NaN would be NaN, so the steps get no such operand. An element
+    that has a real term with one comes from the whole einsum instead, and has no derivative."""
+    semiring = SEMIRINGS[einsum.semiring]
+    infinity = np.inf if semiring.add == "maximum" else -np.inf
+
+    def is_spoiled(x: Tracer) -> Any:
+        return (x == infinity) | (x != x)
+
+    whole = einsum(*map(_fixed, operands))
+    finite = decomposed(*(where(is_spoiled(x), semiring.one, x) for x in operands))
+    return where(is_spoiled(whole), whole, finite)
+
+
 def made_plain(einsum: Contracting, *operands: Tracer) -> Tracer:
     """An einsum of one or two operands, from plain ones and sum-products that only move values."""
     terms, output, _ = einsum.subscripts
