@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from einfold.adapters.dispatch import contract, contract_scaled
-from einfold.engine.arguments import MISSING, look_up_with_sizes, read_template, split_interleaved
+from einfold.engine.arguments import MISSING, look_up_frozen, read_template, split_interleaved
 from einfold.engine.factors import read_factors
 from einfold.engine.template import templates
 
@@ -41,7 +41,7 @@ def einsum(
     try:
         template = _template_for(key)
     except TypeError:  # Something cannot be hashed, such as `sizes` or a path in a list.
-        key, template = look_up_with_sizes(equation, dtype, order, casting, options)
+        key, template = look_up_frozen(equation, dtype, order, casting, options)
     if template is None:
         template = read_template(equation, dtype, order, casting, options, key)
     if factors:

@@ -47,15 +47,18 @@ def read_call(first: Any, others: tuple[Any, ...]) -> tuple[Equation, tuple[Any,
     return read_equation(first), others
 
 
-def look_up_with_sizes(
+def look_up_frozen(
     equation: Any, dtype: Any, order: Any, casting: Any, options: dict[str, Any]
 ) -> tuple[Hashable, Template | None]:
-    """The key of arguments that can be hashed but for a dict of `sizes`, or else None, and the
-    template that is kept under it. The key has the sizes' types, as 8.0 is refused but equals 8."""
-    if type(sizes := options.get("sizes")) is not dict:
-        return None, None
-    frozen = (*sizes.items(), *map(type, sizes.values()))
-    key = (dict, equation, dtype, order, casting, *(options | {"sizes": frozen}).items())
+    """The key of arguments that can be hashed but for a dict of `sizes` or a list of `conjugate`,
+    or else None, and the template that is kept under it. The key has their members' types, as 8.0
+    is refused but equals 8."""
+    frozen = dict(options)
+    if type(sizes := options.get("sizes")) is dict:
+        frozen["sizes"] = (*sizes.items(), *map(type, sizes.values()))
+    if type(positions := options.get("conjugate")) is list:
+        frozen["conjugate"] = (*positions, *map(type, positions))
+    key = (dict, equation, dtype, order, casting, *frozen.items())
     try:
         return key, templates.get(key)
     except TypeError:
