@@ -58,6 +58,13 @@ def test_the_copy_has_the_same_plan_and_bits_without_a_search(
         assert copy(*given).strides == original(*given).strides
 
 
+def test_a_conjugated_constant_is_conjugated_once():
+    x, w = (each * (1 + 2j) for each in draw([(3, 4), (4, 5)]))
+    original = einfold.compile("ij,jk", x, constants={1: w}, conjugate=[1])
+    copy = pickle.loads(pickle.dumps(original))
+    assert np.allclose(copy(x, alpha=2), 2 * x @ w.conj(), atol=1e-4)
+
+
 def test_a_constant_with_gaps_still_decides_the_layout():
     x, w = draw([(3, 4), (8, 5)], "F")
     copy = pickle.loads(pickle.dumps(einfold.compile("ij,jk", x, constants={1: w[::2]})))

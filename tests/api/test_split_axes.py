@@ -3,6 +3,7 @@
 import json
 import re
 import tracemalloc
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -88,6 +89,26 @@ def test_random_equations_agree_with_reshapes(backend, seed):
             assert_same(out, want, note)
             out[...] = 9
             assert_same(compiled(*others, out=out), want, note)
+
+
+def test_they_scale_accumulate_and_conjugate(backend):
+    rng = np.random.default_rng(3)
+    for _ in range(25):
+        equation, shapes, sizes, answer = random_split(rng)
+        first, *others = (random_array(rng, x, "c16", rng.choice(LAYOUTS[:6])) for x in shapes)
+        want = np.asarray(2j * answer(first.conj(), *others))
+        options = {
+            "sizes": sizes,
+            "backend": backend,
+            "conjugate": [0],
+            "order": rng.choice([*"KF"]),
+        }
+        compiled = einfold.compile(equation, *others, constants={0: first}, **options)
+        for call in (partial(einfold.einsum, equation, first, **options), compiled) * 2:
+            out = random_array(rng, want.shape, "c16", rng.choice(LAYOUTS[:5]))
+            total = np.asarray(want + 3 * out)
+            assert_same(call(*others, alpha=2j), want, equation)
+            assert_same(call(*others, out=out, alpha=2j, beta=3), total, equation)
 
 
 @pytest.mark.parametrize(
