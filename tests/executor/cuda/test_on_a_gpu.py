@@ -499,3 +499,17 @@ def test_blocks_that_pytorch_has_cached_count_as_free(cupy):
     torch.empty(2**31, dtype=torch.uint8, device="cuda")
     unused = cupy.get_default_memory_pool().free_bytes() + cupy.cuda.runtime.memGetInfo()[0]
     assert open_gpu(0).free_bytes() > unused + 2**30
+
+
+@pytest.mark.parametrize(("dtype", "alpha"), [("c8", 2j), ("f2", 2), (BFLOAT16, 2), ("i4", -1)])
+@pytest.mark.parametrize("options", [{}, {"max_size": 2**12}, {"order": "any"}])
+def test_arrays_on_the_gpu_are_scaled_accumulated_and_conjugated(cupy, dtype, alpha, options):
+    rng = np.random.default_rng(0)
+    a, b, old = (random_array(rng, (400, 400), dtype) for _ in range(3))
+    wide = "c8" if dtype == "c8" else "f4"
+    want = alpha * a.astype(wide).conj() * b.astype(wide).T
+    call, out = ("ij,ji->ij", cupy.asarray(a), cupy.asarray(b)), cupy.asarray(old)
+    options = {**options, "alpha": alpha, "conjugate": [0]}
+    assert_same(einfold.einsum(*call, **options).get(), want.astype(dtype))
+    assert einfold.einsum(*call, out=out, beta=3, **options) is out
+    assert_same(out.get(), (want + 3 * old.astype(wide)).astype(dtype))
