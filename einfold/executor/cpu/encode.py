@@ -158,7 +158,14 @@ class _Encoder:
         summed, summed_end = self._share(tables.for_tiles(SUMMED))
         height, width = (rows_end - rows) // ENTRY_BYTES, (columns_end - columns) // ENTRY_BYTES
         calls, tiles = len(self._words) * WORD, 0
-        for patch in cover(tiling.kind, self._machine, tiling.tile, height, width):
+        patches = [
+            patch._replace(column=start + patch.column)
+            for start in range(0, width, tiling.strip)
+            for patch in cover(
+                tiling.kind, self._machine, tiling.tile, height, min(tiling.strip, width - start)
+            )
+        ]
+        for patch in patches:
             top, left = rows + patch.row * ENTRY_BYTES, columns + patch.column * ENTRY_BYTES
             bottom = top + patch.down * patch.height * ENTRY_BYTES
             right = left + patch.across * patch.width * ENTRY_BYTES
@@ -200,9 +207,10 @@ class _Encoder:
         _, first, second = packed_groups(tiling.kind, tensor)
         table, row_words = tables.vectors_for_pack(tensor, pack.method)
         vectors, vectors_end = self._share(table)
-        inner, inner_end = self._share(tables.lines_for_pack(tensor, pack.inner, pack))
+        table, inner_stride = tables.lines_for_pack(tensor, pack.inner, pack)
+        inner, inner_end = self._share(table)
         other = first + second - pack.inner
-        outer, outer_end = self._share(tables.lines_for_pack(tensor, other, pack))
+        outer, outer_end = self._share(tables.lines_for_pack(tensor, other, pack)[0])
         call = PackCall(
             self._use(pack_number(pack.method, inward, tiling.storages[tensor].conversion)),
             vectors,
@@ -212,7 +220,7 @@ class _Encoder:
             inner_end,
             outer,
             outer_end,
-            tables.packed_stride(tensor, pack.inner),
+            inner_stride,
         )
         return self._share(call)[0]
 

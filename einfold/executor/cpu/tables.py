@@ -63,8 +63,10 @@ class BlockTables:
         """The table of a pack's vectors, and the words in each of its rows."""
         along, lanes = packed_groups(self._tiling.kind, tensor)[0], self._machine.lanes
         axes = self._groups[along]
-        vectors = _vectors(axes, self._tiling.unbroken if along == self._along else (), lanes)
-        source, packed = self._offsets(axes, tensor), self._packed_vectors(tensor, len(vectors))
+        run = common_run(axes, self._tiling.unbroken if along == self._along else ())
+        vectors = _vectors(volume(axes), run, lanes)
+        source = _offsets(axes, tensor, self._tiling.storages[tensor].itemsize)
+        packed = self._packed_vectors(tensor, len(vectors))
         if method == "copy":
             runs = [(source[at], to, count) for (at, count), to in zip(vectors, packed)]
             return self._runs(runs), _ENTRY
@@ -77,19 +79,35 @@ class BlockTables:
             table.extend(row)
         return table, len(rows[0]) + 1
 
-    def lines_for_pack(self, tensor: int, group: int, pack: Pack) -> Table:
-        """A pack's `Line`s along a group, or the `Run`s that a transpose flips."""
-        axes, stride = self._groups[group], self.packed_stride(tensor, group)
-        source = self._offsets(axes, tensor)
-        if pack.method == "transpose" and group == pack.inner:
-            vectors = _vectors(axes, (tensor,), self._machine.lanes)
-            return self._runs([(source[at], at * stride, count) for at, count in vectors])
-        table = [0] * (2 * len(source))
-        for row, offset in enumerate(source):
-            table[2 * row], table[2 * row + 1] = offset, row * stride
-        return table
+    def lines_for_pack(self, tensor: int, group: int, pack: Pack) -> tuple[Table, int]:
+        """A pack's `Line`s along a group, or the `Run`s that a transpose flips, in the tensor's own
+        order; and how far apart the first two positions are in the packed copy."""
+        stride, itemsize = (
+            self._packed_stride(tensor, group),
+            self._tiling.storages[tensor].itemsize,
+        )
+        axes: list[Axis] = []  # Their strides are in the tensor and in the packed copy.
+        for label, size, strides, extent in self._groups[group]:
+            if extent > 1:
+                axes.append(Axis(label, size, (strides[tensor], stride, 0), extent))
+            stride *= extent
+        own = by_stride(axes, 0)
+        source, packed = _offsets(own, 0, itemsize), _offsets(own, 1, 1)
+        step = own[0].strides[1] if own else 0
+        if pack.method != "transpose" or group != pack.inner:
+            table = [0] * (2 * len(source))
+            for row in range(len(source)):
+                table[2 * row], table[2 * row + 1] = source[row], packed[row]
+            return table, step
+        run = 1
+        for axis in own:
+            if axis.strides[0] != run or axis.strides[1] != run * step:
+                break
+            run *= axis.extent
+        vectors = _vectors(len(source), run, self._machine.lanes)
+        return self._runs([(source[at], packed[at], count) for at, count in vectors]), step
 
-    def packed_stride(self, tensor: int, group: int) -> int:
+    def _packed_stride(self, tensor: int, group: int) -> int:
         """Between neighbouring positions of a group that a packed tensor has no vectors along."""
         layout = self._layouts[tensor]
         assert layout
@@ -109,7 +127,7 @@ class BlockTables:
                 apart.append(axis._replace(strides=(stride, stride, stride)))
             else:
                 span += stride * itemsize * (axis.extent - 1)
-        return [lowest + offset for offset in self._offsets(apart, tensor)], span
+        return [lowest + offset for offset in _offsets(apart, tensor, itemsize)], span
 
     def _vector_entries(self, axes: Group) -> Table:
         unbroken, lanes = self._tiling.unbroken, self._machine.lanes
@@ -143,16 +161,6 @@ class BlockTables:
                     table[at + _MASK] = table[at - filled + _MASK]
             filled *= axis.extent
 
-    def _offsets(self, axes: Group, tensor: int) -> list[int]:
-        """Where each position of some axes is in a tensor."""
-        offsets, filled = [0] * volume(axes), 1
-        for axis in axes:
-            stride = axis.strides[tensor] * self._tiling.storages[tensor].itemsize
-            for at in range(filled, filled * axis.extent):
-                offsets[at] = offsets[at - filled] + stride
-            filled *= axis.extent
-        return offsets
-
     def _runs(self, runs: Sequence[tuple[int, int, int]]) -> Table:
         table = [0] * (_ENTRY * len(runs))
         for row, (source, packed, count) in enumerate(runs):
@@ -168,7 +176,7 @@ class BlockTables:
         """Where the first `count` rows of a group's table are in a packed tensor, or more."""
         lanes, itemsize = self._machine.lanes, self._machine.itemsize
         if group != packed_groups(self._tiling.kind, tensor)[0]:
-            stride = self.packed_stride(tensor, group)
+            stride = self._packed_stride(tensor, group)
             return [row * stride for row in range(count)]
         if group == self._along:
             return self._packed_vectors(tensor, count)
@@ -200,12 +208,22 @@ class BlockTables:
         return [row + [0] * (longest - len(row)) for row in rows]
 
 
-def _vectors(axes: Group, unbroken: Sequence[int], lanes: int) -> list[tuple[int, int]]:
-    """The first position of each vector of a group, and how many it holds."""
-    run = common_run(axes, unbroken)
+def _offsets(axes: Group, tensor: int, itemsize: int) -> list[int]:
+    """Where each position of some axes is in a tensor."""
+    offsets, filled = [0] * volume(axes), 1
+    for axis in axes:
+        stride = axis.strides[tensor] * itemsize
+        for at in range(filled, filled * axis.extent):
+            offsets[at] = offsets[at - filled] + stride
+        filled *= axis.extent
+    return offsets
+
+
+def _vectors(count: int, run: int, lanes: int) -> list[tuple[int, int]]:
+    """The first position of each vector among `count` positions in runs, and how many it holds."""
     return [
         (start + at, min(run - at, lanes))
-        for start in range(0, volume(axes), run)
+        for start in range(0, count, run)
         for at in range(0, run, lanes)
     ]
 

@@ -1,10 +1,12 @@
 """How much of each label one block covers: enough for the tiles, few enough for the cache, and
 long enough runs of each large tensor for main memory."""
 
+from collections.abc import Sequence
 from math import gcd, prod
 
 from einfold.planner.arithmetic import divide_up, round_up
 from einfold.planner.cpu.choice import NO_TENSOR, Choice
+from einfold.planner.cpu.machine import Machine
 from einfold.planner.cpu.nest import (
     BATCH,
     COLUMNS,
@@ -26,7 +28,6 @@ _MOST_ENTRIES = 512
 _MOST_DOT_VECTORS = 256
 # Rounding error grows with a chain of additions, so a long sum in single precision has short ones.
 _LONG_SUM, _LONG_SUM_CHAIN = 2**20, 64
-_TILE_VECTORS = 4  # The widest tile.
 _ROW_UNIT = 24  # The usual heights of tiles all divide it.
 _SHORTEST_RUN_BYTES = 128  # Two cache lines, so that at least one is used whole.
 _LONGEST_RUN_BYTES = 16384  # Main memory gets no faster beyond this.
@@ -37,10 +38,19 @@ _BLOCKS_PER_CACHE = 8
 # picked by timing products beside OpenBLAS; half or twice any of them costs a few per cent.
 _OUTER_TERM_BYTES, _OUTER_LEAST_TERMS = 2048, 256
 _OUTER_VECTORS, _OUTER_ROWS = 64, 96
-_RIGHT_SHARE = 0.4
+_RIGHT_SHARE, _STRIP_SHARE = 0.4, 0.5
 _ROWS_PER_CACHE = 128  # With fewer rows the right block is used up at once, so it can be smaller.
 _OTHER_SIDE = 32  # Rows and columns of the other kinds: enough to pay for packing.
 _NO_BUDGET = -1
+# A block may be this many strips wide, so that its left rows are fetched and packed less often.
+_STRIPS, _ROWS_WORTH_STRIPS, _TERMS_WORTH_STRIPS = 4, 128, 128
+
+
+def strip_width(machine: Machine, counts: Sequence[int], tile_width: int) -> int:
+    """How many of a block's vectors of columns stay in the cache together, given its counts."""
+    column_bytes = counts[SUMMED] * machine.lanes * machine.itemsize
+    strips = divide_up(counts[COLUMNS] * column_bytes, int(machine.cache_bytes * _STRIP_SHARE))
+    return round_up(divide_up(counts[COLUMNS], strips), tile_width)
 
 
 class Block:
@@ -51,6 +61,10 @@ class Block:
         self._choice, self._groups = choice, choice.groups
         self._itemsize = machine.itemsize
         self._lanes = 1 if choice.kind == "scalar" else machine.lanes
+        # The width of the tile that does most of the work.
+        self._tile_vectors = 3 if choice.kind == "outer" and machine.registers < 32 else 4
+        if volume(choice.groups[ROWS]) < 4:
+            self._tile_vectors = 4
         self._along = vector_group(choice.kind)
         self._cache = machine.cache_bytes // self._itemsize
         self._group_of = {
@@ -101,13 +115,15 @@ class Block:
             if product.has_strides(tensor) and (product.cold[tensor] or elements > self._cache // 4)
         ]
         summed = self._groups[SUMMED]
-        jumps = bool(summed) and abs(summed[0].strides[RIGHT]) > 2 * _TILE_VECTORS * self._lanes
+        jumps = (
+            bool(summed) and abs(summed[0].strides[RIGHT]) > 2 * self._tile_vectors * self._lanes
+        )
         if jumps and choice.kind != "dot" and RIGHT in large and RIGHT not in choice.packed:
             # Each term is a stream of its own. With no arithmetic to speak of, fewer flow faster.
             only_reads = product.cold[RIGHT] and volume(self._groups[ROWS]) <= 2
             self._limits[SUMMED] = _FEW_STREAMS if only_reads else _MOST_STREAMS
 
-        self._grow(self._along, _TILE_VECTORS * self._lanes)
+        self._grow(self._along, self._tile_vectors * self._lanes)
         for tensor in large:
             self._lengthen(tensor, _SHORTEST_RUN_BYTES // self._itemsize, _NO_BUDGET)
         if choice.kind == "outer":
@@ -131,10 +147,14 @@ class Block:
     def _grow_for_outer_tiles(self) -> None:
         terms = max(_OUTER_TERM_BYTES // self._itemsize, _OUTER_LEAST_TERMS)
         self._grow(SUMMED, min(terms, self._limits[SUMMED]))
-        share = min(_RIGHT_SHARE, volume(self._groups[ROWS]) / _ROWS_PER_CACHE)
+        rows = volume(self._groups[ROWS])
+        share = min(_RIGHT_SHARE, rows / _ROWS_PER_CACHE)
         vectors = int(self._cache * share) // self._volumes[SUMMED] // self._lanes
-        self._grow(COLUMNS, min(max(vectors, 2 * _TILE_VECTORS), _OUTER_VECTORS) * self._lanes)
-        self._grow(ROWS, _OUTER_ROWS)
+        vectors = min(max(vectors, 2 * self._tile_vectors), _OUTER_VECTORS)
+        if rows >= _ROWS_WORTH_STRIPS and self._volumes[SUMMED] >= _TERMS_WORTH_STRIPS:
+            vectors *= _STRIPS
+        self._grow(COLUMNS, vectors * self._lanes)
+        self._grow(ROWS, rows if rows <= 2 * _OUTER_ROWS else _OUTER_ROWS)
 
     def _footprint(self) -> int:
         return sum(self._block_elements(tensor) for tensor in TENSORS)
@@ -188,13 +208,13 @@ class Block:
         group = self._group_of[axis.label]
         unit = _ROW_UNIT if group == ROWS else 1
         if group == self._along:
-            unit = self._lanes * (1 if group == SUMMED else _TILE_VECTORS)
+            unit = self._lanes * (1 if group == SUMMED else self._tile_vectors)
         for inner in self._groups[group]:
             if inner.label == axis.label:
                 break
             unit = unit // gcd(unit, self._extents[inner.label])
         while unit > wanted:
-            unit //= 2 if unit % 2 == 0 else unit
+            unit //= 3 if unit % 3 == 0 else 2
         even = divide_up(axis.size, divide_up(axis.size, wanted))
         return min(round_up(even, unit), axis.size)
 

@@ -11,7 +11,16 @@ from typing import NamedTuple
 
 from einfold.planner.arithmetic import divide_up, round_up
 from einfold.planner.cpu.machine import MOST_COLUMNS, Machine, tallest_tile
-from einfold.planner.cpu.nest import RESULT, Group, Groups, Pack, packed_groups, run_length, volume
+from einfold.planner.cpu.nest import (
+    RESULT,
+    Group,
+    Groups,
+    Pack,
+    packed_groups,
+    run_length,
+    run_start,
+    volume,
+)
 
 TileShape = tuple[int, int]
 
@@ -105,7 +114,7 @@ def best_pack(
     options = [((_GATHER + _GATHER_SETUP / volume(groups[inner])) * lanes + 1, "gather")]
     if machine.can_shuffle and tensor != RESULT:
         options.append((_STORE + _SHUFFLE * _shuffles(groups[along], tensor, lanes), "shuffle"))
-    run = run_length(groups[inner], tensor)
+    run = run_length(groups[inner][run_start(groups[inner], tensor) :], tensor)
     if run > 1:
         padding = round_up(run, lanes) / run
         options.append(((lanes.bit_length() + 1) * _TRANSPOSE_ROUND * padding, "transpose"))
@@ -125,10 +134,9 @@ def _holds_whole_vectors(group: Group, tensor: int, lanes: int) -> bool:
 
 
 def _pace(group: Group, tensor: int) -> int:
-    for axis in group:
-        if axis.extent > 1:
-            return abs(axis.strides[tensor])
-    return 0
+    """A tensor's shortest stride within a group, or 0."""
+    strides = [abs(axis.strides[tensor]) for axis in group if axis.extent > 1]
+    return min(strides) if strides else 0
 
 
 def _shuffles(group: Group, tensor: int, lanes: int) -> int:

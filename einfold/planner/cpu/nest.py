@@ -84,6 +84,8 @@ class Tiling(NamedTuple):
     groups: Groups
     storages: tuple[Storage, Storage, Storage]
     tile: tuple[int, int]
+    strip: int
+    """This many columns go past all the rows before the next do. They count as for `tile`."""
     packs: Sequence[Pack | None]
     """For left, right and result. None means in place."""
     unbroken: Sequence[int]
@@ -156,6 +158,14 @@ def run_length(axes: Group, tensor: int) -> int:
             break
         run *= axis.extent
     return run
+
+
+def run_start(axes: Group, tensor: int) -> int:
+    """Which of a group's axes a tensor's elements are neighbours along, or 0 if none."""
+    for position, axis in enumerate(axes):
+        if axis.extent > 1 and axis.strides[tensor] == 1:
+            return position
+    return 0
 
 
 def common_run(axes: Group, tensors: Sequence[int]) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from einfold.planner.arithmetic import divide_up
 from einfold.planner.cpu import traffic
-from einfold.planner.cpu.blocking import Block
+from einfold.planner.cpu.blocking import Block, strip_width
 from einfold.planner.cpu.choice import Choice, Product, best_choice, scalar_choice
 from einfold.planner.cpu.costs import best_pack, best_tile
 from einfold.planner.cpu.nest import (
@@ -14,10 +14,8 @@ from einfold.planner.cpu.nest import (
     COLUMNS,
     LEFT,
     RESULT,
-    RIGHT,
     ROWS,
     SUMMED,
-    TENSORS,
     Axis,
     Groups,
     Pack,
@@ -41,6 +39,7 @@ _BYTES_PER_CYCLE = 16  # From the shared cache to one core.
 _ITERATIONS_PER_SPLIT = 32
 # Partial results may take this many elements, or this share of the inputs' if that is more.
 _PARTIAL_ELEMENTS, _PARTIAL_SHARE = 2**16, 1 / 16
+_IN_PLACE_WEIGHT = 4
 _SHARES_PER_WORKER = 4  # With this many, an uneven division costs little.
 # Packing the left block pays once this many vectors of columns, and terms, each read all of it.
 _VECTORS_WORTH_PACKING_LEFT, _TERMS_WORTH_PACKING_LEFT = 12, 32
@@ -89,16 +88,18 @@ def tile(product: Product, setting: Setting) -> Tiled:
 
 
 def _in_memory_order(choice: Choice) -> Groups:
-    """Each group in the memory order of the tensor to which that matters most."""
+    """Each group in the memory order of the largest tensor that has it. Being read in place counts
+    for much, since packing can follow any order."""
     kind, product, groups = choice.kind, choice.product, list(choice.groups)
     for at, group in enumerate(choice.groups):
         if len(group) > 1 and (at != vector_group(kind) or kind == "scalar"):
-            elements = product.elements()
-            holders = [
-                n for n in TENSORS if at in packed_groups(kind, n) and product.has_strides(n)
+            weights = [
+                elements * (1 if n in choice.packed else _IN_PLACE_WEIGHT)
+                if at in packed_groups(kind, n) and product.has_strides(n)
+                else 0
+                for n, elements in enumerate(product.elements())
             ]
-            leader = max(holders or [RIGHT], key=lambda n: (n in choice.packed, elements[n]))
-            groups[at] = by_stride(group, leader)
+            groups[at] = by_stride(group, weights.index(max(weights)))
     return groups
 
 
@@ -152,11 +153,13 @@ def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting) -> Ti
         _, packs[tensor] = best_pack(kind, groups, tensor, unbroken, machine)
     kept_loops, reuse = traffic.loops(choice, groups[:SUMMED])
     streams = splits == 1 and traffic.streams(choice, groups, setting.stored_elements)
+    _, shape = best_tile(kind, machine, counts)
     tiling = Tiling(
         kind=kind,
         groups=groups,
         storages=product.storages,
-        tile=best_tile(kind, machine, counts)[1],
+        tile=shape,
+        strip=strip_width(machine, counts, shape[1]) if kind == "outer" else counts[COLUMNS],
         packs=packs,
         unbroken=choice.unbroken,
         fetched=traffic.fetched(choice, groups, streams),

@@ -30,6 +30,7 @@ def build(isa: str, dtype: str, semiring: str, conversion: str) -> bytes:
 
 def build_some(family: Family, numbers: Collection[int]) -> bytes:
     module = new_module()
+    module.isa = family.isa
     _emit(module, family, numbers)
     return assemble(module, family.isa.llvm_cpu, family.isa.llvm_features)
 

@@ -4,17 +4,16 @@ Every address is a base plus offsets from tables, so one compiled tile serves an
 kinds differ only in which group of labels the vectors run along; see `planner.cpu.machine`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import chain
 from operator import or_
-from typing import NamedTuple
 
 from llvmlite import ir
 
 from einfold.executor.cpu.emit import Function, Value, Variable, Word
 from einfold.executor.cpu.kernels.semirings import vectors_of
-from einfold.executor.cpu.kernels.vectors import Factor, Vectors
+from einfold.executor.cpu.kernels.vectors import Factor
 from einfold.executor.cpu.numbering import Family, symbol, tile_number
 from einfold.executor.cpu.records import (
     ADD,
@@ -38,16 +37,6 @@ _TERMS_WORTH_UNMASKING = 3
 
 Totals = list[list[list[Variable]]]
 """The running sums by row, column and part."""
-
-
-class _Cell(NamedTuple):
-    """One vector of a tile's results."""
-
-    row: Word
-    """Its row's address."""
-    offset: Word
-    sum: Variable
-    mask: Value
 
 
 class Tile:
@@ -90,7 +79,7 @@ class Tile:
         totals = self._zeros(height, width)
         if self._kind == "dot":
             self._sum_along_vectors(totals, lefts, rights)
-            self._write(totals, base, at_rows, at_columns, [None] * width)
+            self._write(totals, base, at_rows, at_columns)
             return
         bits = self._mask_bits(base, columns)
         plain: list[Value] = [None] * width
@@ -104,17 +93,16 @@ class Tile:
                         sums, self._factors(left + term.left, columns, masks), loaded
                     )
 
-        is_scalar, is_free = self._kind == "scalar", self._isa.free_masks
-        for masks in [plain] if is_scalar else vectors.masks(bits, is_free):
-            if is_free and not is_scalar:
-                is_long = self._summed[1] - self._summed[0] > _TERMS_WORTH_UNMASKING * bytes_of(
-                    Term
-                )
-                for unmasks in f.either(is_long & vectors.is_full(bits)):
-                    add_terms(plain if unmasks else masks)
-            else:
-                add_terms(masks)
-            self._write(totals, base, at_rows, at_columns, masks)
+        if self._kind == "scalar":
+            add_terms(plain)
+        else:
+            unmasks = vectors.is_full(bits)
+            if self._isa.free_masks:
+                terms_bytes = self._summed[1] - self._summed[0]
+                unmasks &= terms_bytes > _TERMS_WORTH_UNMASKING * bytes_of(Term)
+            for is_plain in f.either(unmasks):
+                add_terms(plain if is_plain else list(map(vectors.mask, bits)))
+        self._write(totals, base, at_rows, at_columns)
 
     def _factors(
         self, left: Word, columns: Sequence[Entry], masks: Sequence[Value]
@@ -152,51 +140,74 @@ class Tile:
         for total, factor, right in zip(sums, factors, rights):
             _assign(total, self._vectors.add_product(factor, right, _values(total)))
 
-    def _write(
-        self, totals: Totals, base: Entry, at_rows: Word, at_columns: Word, masks: Sequence[Value]
-    ) -> None:
+    def _write(self, totals: Totals, base: Entry, at_rows: Word, at_columns: Word) -> None:
         f, vectors = self._f, self._vectors
         stored = self._single if self._kind == "dot" else vectors
         # Read again, or the offsets would hold registers all through the sum.
-        rows, columns = self._entries(at_rows, len(totals)), self._entries(at_columns, len(masks))
-        starts = [base.result + row.result for row in rows]
-        flags = f.load(self._at_flags)
-        cells = []
-        for start, sums in zip(starts, totals):
-            for column, total, mask in zip(columns, sums, masks):
-                value = vectors.finish(_values(total), flags)
-                value = vectors.add_lanes(value) if self._kind == "dot" else value
-                cells.append(_Cell(start, column.result, f.variable(value), mask))
+        rows, columns = (
+            self._entries(at_rows, len(totals)),
+            self._entries(at_columns, len(totals[0])),
+        )
+        starts, flags = [base.result + row.result for row in rows], f.load(self._at_flags)
+        bits = self._mask_bits(base, columns)
+
+        def finished(total: Sequence[Variable]) -> Variable:
+            value = vectors.finish(_values(total), flags)
+            return f.variable(vectors.add_lanes(value) if self._kind == "dot" else value)
+
+        sums = [list(map(finished, row)) for row in totals]
+
+        def cells() -> Iterator[tuple[Word, Variable, Value]]:
+            """Each sum with its address and its mask. Where masks are not free, a masked store can
+            take twenty cycles, so only the columns that need one get one."""
+            for at, column in enumerate(columns):
+                masks: Iterable[list[Value]] = [[None]]
+                if stored.lanes > 1:
+                    masks = vectors.masks([bits[at]], self._isa.free_masks)
+                for (mask,) in masks:
+                    for start, row in zip(starts, sums):
+                        yield start + column.result, row[at], mask
+
+        def store(adds: bool, address: Word, value: Value, mask: Value) -> None:
+            stored.store(
+                address, stored.add(value, stored.load(address, mask)) if adds else value, mask
+            )
+
         if self._can_scale:
             with f.when(self._factors_at):
-                self._scale(stored, cells)
+                factors = f.fields(Factors, self._factors_at)
+                with f.when(f.load(factors.has_alpha)):
+                    for total in chain(*sums):
+                        total.value = stored.scaled(total.value, factors.alpha)
+                with f.when(self._how.equals(SCALE_AND_ADD)):
+                    for address, _, mask in cells():
+                        held = stored.load(address, mask)
+                        stored.store(address, stored.scaled(held, factors.beta), mask)
 
-        streams = f.variable(0)
-        if stored is vectors and vectors.lanes * vectors.itemsize == CACHE_LINE:
-            with f.when(self._how.equals(STREAM)):
-                offsets = reduce(or_, (*starts, *(column.result for column in columns)))
-                is_full = vectors.is_full(self._mask_bits(base, columns))
-                streams.value = is_full & (offsets % CACHE_LINE).equals(0)
-            with f.when(streams.value):
-                for start, offset, sum_, _ in cells:
-                    vectors.stream(start + offset, sum_.value)
-        with f.when(streams.value.equals(0)):
+        is_done = f.variable(0)
+        if stored.lanes > 1:  # Whole vectors go row by row, which is how they lie in memory.
+            with f.when(vectors.is_full(bits)):
+                whole = [
+                    (start + column.result, total.value)
+                    for start, row in zip(starts, sums)
+                    for column, total in zip(columns, row)
+                ]
+                is_done.value = 1
+                streams = f.variable(0)
+                if vectors.lanes * vectors.itemsize == CACHE_LINE:
+                    offsets = reduce(or_, (*starts, *(column.result for column in columns)))
+                    streams.value = self._how.equals(STREAM) & (offsets % CACHE_LINE).equals(0)
+                    with f.when(streams.value):
+                        for address, value in whole:
+                            vectors.stream(address, value)
+                with f.when(streams.value.equals(0)):
+                    for adds in f.either(self._how >= ADD):
+                        for address, value in whole:
+                            store(adds, address, value, None)
+        with f.when(is_done.value.equals(0)):
             for adds in f.either(self._how >= ADD):
-                for start, offset, sum_, mask in cells:
-                    value = sum_.value
-                    value = stored.add(value, stored.load(start + offset, mask)) if adds else value
-                    stored.store(start + offset, value, mask)
-
-    def _scale(self, stored: Vectors, cells: Sequence["_Cell"]) -> None:
-        """Multiply the sums by alpha, and what the result holds by beta."""
-        f, factors = self._f, self._f.fields(Factors, self._factors_at)
-        with f.when(f.load(factors.has_alpha)):
-            for cell in cells:
-                cell.sum.value = stored.scaled(cell.sum.value, factors.alpha)
-        with f.when(self._how.equals(SCALE_AND_ADD)):
-            for start, offset, _, mask in cells:
-                held = stored.load(start + offset, mask)
-                stored.store(start + offset, stored.scaled(held, factors.beta), mask)
+                for address, total, mask in cells():
+                    store(adds, address, total.value, mask)
 
     def _mask_bits(self, batch: Entry, columns: Sequence[Entry]) -> list[Word]:
         return [batch.mask if self._kind == "lanes" else column.mask for column in columns]

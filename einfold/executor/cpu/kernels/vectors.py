@@ -30,6 +30,8 @@ class Vectors:
         self._bits, self._width = bits, lanes * self.parts
         self._type = ir.VectorType(self._number, self._width)
         self._suffix = f"v{self._width}{'f' if self._is_float else 'i'}{bits}"
+        # Without an instruction LLVM tests each lane in turn, which takes seconds to compile.
+        self._copies_masked = bits < 32 and self._width > 4 and not f.module.isa.free_masks
         self.zero = ir.Constant(self._type, None)
         self.empty_sum: Factor = (self.zero,) * self.parts
 
@@ -52,15 +54,32 @@ class Vectors:
         """Lanes outside the mask are not read, and come out zero."""
         if mask is None:
             return self._f.load_as(self._type, address)
+        if self._copies_masked:
+            spare = self._f.local(self.lanes * self.itemsize + WORD)
+            self._f.store(spare, self.zero)
+            self._copy_masked(address, spare, mask)
+            return self._f.load_as(self._type, spare)
         arguments = [self._f.pointer(address), I32(1), mask, self.zero]
         return self._f.intrinsic(f"llvm.masked.load.{self._suffix}.p0", self._type, arguments)
 
     def store(self, address: Word, vector: Value, mask: Value = None) -> None:
         if mask is None:
             self._f.store(address, vector)
+        elif self._copies_masked:
+            spare = self._f.local(self.lanes * self.itemsize + WORD)
+            self._f.store(spare, vector)
+            self._copy_masked(spare, address, mask)
         else:
             arguments = [vector, self._f.pointer(address), I32(1), mask]
             self._f.intrinsic(f"llvm.masked.store.{self._suffix}.p0", ir.VoidType(), arguments)
+
+    def _copy_masked(self, source: Word, target: Word, mask: Value) -> None:
+        """Copy the first numbers of a vector, one for each lane of the mask."""
+        f = self._f
+        bits = f.ir.zext(f.ir.bitcast(mask, ir.IntType(self._width)), I64)
+        end = Word(f, f.intrinsic("llvm.ctpop.i64", I64, [bits])) * (self._bits // 8)
+        for at in f.range(0, end, self._bits // 8):
+            f.store(target + at, f.load_as(self._number, source + at))
 
     def stream(self, address: Word, vector: Value) -> None:
         """Store a whole, aligned cache line straight to memory."""
