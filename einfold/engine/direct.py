@@ -50,6 +50,9 @@ def direct_path(equation: Equation, dtype: DType | None, options: Options) -> Fa
 def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] | None:
     if not _is_direct(options) or (tree := _tree(options.optimize, count)) is None:
         return None
+    is_searched = not tree and count > MOST_ALWAYS_EXACT
+    if is_searched and (options.seed, options.time_limit) != (DEFAULTS.seed, DEFAULTS.time_limit):
+        return None
     if not all(0 <= position < count for position in options.conjugate):
         return None  # Binding reports it.
     most_bytes = least_budget(get_backend("cpu"))
@@ -74,9 +77,9 @@ def _is_direct(options: Options) -> bool:
 
 
 def _tree(strategy: object, count: int) -> Tree | None:
-    """The order if it is the same for all sizes, no steps for the exact search, or else None."""
+    """The order if it is the same for all sizes, no steps for a search, or else None."""
     if strategy == "auto" or (strategy in _NUMPYS_STRATEGIES and count < 3):
-        return ((0, 1),) if count == 2 else () if count <= MOST_ALWAYS_EXACT else None
+        return ((0, 1),) if count == 2 else ()
     if strategy is not False and type(strategy) is not tuple:
         return None
     try:

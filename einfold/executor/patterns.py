@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from itertools import chain, count
 from typing import NamedTuple
 
-from einfold.native.words import WordReader, to_bytes
+from einfold.native.words import WORD, WordReader, from_bytes, to_bytes
 from einfold.planner.bind import MOST_AXES, Labels, Shape, size_labels
 from einfold.planner.brackets import Affine
 from einfold.planner.order.exact import best_tree
@@ -14,6 +14,7 @@ from einfold.planner.parse import Equation, Groups
 
 ORDERS = ("K", "C", "F", "A", "any")
 ELLIPSIS = -1  # The axes under it are named by negative numbers, counted from the right.
+_HEAD_WORDS = 6
 
 
 class Pattern(NamedTuple):
@@ -60,9 +61,21 @@ def write_pattern(
     return to_bytes(words)
 
 
+def has_tree(pattern: bytes) -> bool:
+    return from_bytes(pattern[: _HEAD_WORDS * WORD])[-1] > 0
+
+
+def with_tree(pattern: bytes, tree: Tree) -> bytes:
+    """A pattern that had no tree, with this one."""
+    *head, conjugates, _ = from_bytes(pattern[: _HEAD_WORDS * WORD])
+    end = (_HEAD_WORDS + conjugates) * WORD
+    start = to_bytes([*head, conjugates, len(tree)]) + pattern[_HEAD_WORDS * WORD : end]
+    return start + to_bytes([node for pair in tree for node in sorted(pair)]) + pattern[end:]
+
+
 def read_pattern(words: list[int]) -> Pattern:
     reader = WordReader(words)
-    _, order, most_workspace_bytes, operands, conjugates, steps = reader.take(6)
+    _, order, most_workspace_bytes, operands, conjugates, steps = reader.take(_HEAD_WORDS)
     conjugated = reader.take(conjugates)
     tree = _read_pairs(reader, steps)
     terms = [reader.take(length) for length in reader.take(operands + 1)]

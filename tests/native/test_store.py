@@ -32,8 +32,9 @@ def names(folder):
 @pytest.mark.parametrize(
     ("source", "changed"),
     [
-        ("planner/cpu/nest.py", [True, False, True]),
-        ("planner/semiring.py", [True, True, True]),
+        ("executor/cpu/runtime/pool.py", [True, False, False]),
+        ("planner/cpu/blocking.py", [False, False, True]),
+        ("planner/cpu/nest.py", [True, True, True]),
         ("server/routes.py", [False, False, False]),
     ],
 )

@@ -1,7 +1,7 @@
 """Planning a direct call: one whose NumPy arrays the kernels can take just as they are.
 
 It calls the stages that `einfold.engine` calls, with nothing in between, so that all of it can be
-compiled. A call that needs more, such as a conversion, slices or an error message, gets no plan.
+compiled. A call that needs more, such as a copy, slices or an error message, gets no plan.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from einfold.executor.cpu.plans import (
 from einfold.executor.cpu.records import Delivery
 from einfold.executor.patterns import (
     ELLIPSIS,
+    BoundPattern,
     Pattern,
     bind_terms,
     expand_terms,
@@ -61,18 +62,11 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
     pattern, (operands, out, is_scaled) = read_pattern(pattern_words), read_signature(signature)
     itemsizes = [storage.itemsize for storage in storages]
     code, itemsize = codes[-1], itemsizes[-1]
-    if not len(operands) == len(pattern.terms) == len(codes) - 1:
+    if len(operands) != len(codes) - 1:
         return []
     if not all(_is_readable(a, own, size) for a, own, size in zip(operands, codes, itemsizes)):
         return []
-    ranks = [len(each.shape) for each in operands]
-    if pattern.groups:
-        ranks = [split_rank(groups, rank) for groups, rank in zip(pattern.groups, ranks)]
-    terms = expand_terms(pattern, ranks)
-    if not terms:
-        return []
-    split = _split_operands(pattern, terms, operands) if pattern.groups else operands
-    bound = bind_terms(pattern, terms, [each.shape for each in split])
+    split, bound = bind_direct(pattern, operands)
     if bound is None:
         return []
     sizes, axes, _, output, shape, _ = bound
@@ -123,10 +117,23 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
     return add_delivery(encode(problem, lowered, kernels), head, (*operands, made), itemsizes)
 
 
+def bind_direct(
+    pattern: Pattern, operands: Sequence[Layout]
+) -> tuple[Sequence[Layout], BoundPattern | None]:
+    """The operands with an axis for each label, and the pattern with their sizes if they fit it."""
+    ranks = [len(each.shape) for each in operands]
+    if pattern.groups:
+        ranks = [split_rank(groups, rank) for groups, rank in zip(pattern.groups, ranks)]
+    terms = expand_terms(pattern, ranks)
+    if not terms or len(operands) != len(pattern.terms):
+        return operands, None
+    split = _split_operands(pattern, terms, operands) if pattern.groups else operands
+    return split, bind_terms(pattern, terms, [each.shape for each in split])
+
+
 def _split_operands(
     pattern: Pattern, terms: Sequence[Labels], operands: Sequence[Layout]
 ) -> Sequence[Layout]:
-    """The operands with an axis for each label."""
     counts = [
         labels_per_axis(written, ELLIPSIS, groups, len(term))
         for written, groups, term in zip(pattern.terms, pattern.groups, terms)

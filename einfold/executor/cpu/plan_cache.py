@@ -7,15 +7,18 @@ from typing import Any
 from einfold.cache import MIB, on_release
 from einfold.errors import ShapeError
 from einfold.executor.cpu.direct import Target
-from einfold.executor.cpu.loader import runtime
-from einfold.executor.cpu.planning import direct_plan_of
+from einfold.executor.cpu.loader import KernelTable, runtime
+from einfold.executor.cpu.planning import direct_plan_of, network_of
 from einfold.executor.cpu.plans import is_view, read_signature
 from einfold.executor.cpu.records import PLAN_SLOT_BITS
 from einfold.executor.cpu.targets import target_of
+from einfold.executor.patterns import has_tree, with_tree
+from einfold.lazy import loading
 from einfold.log import is_logged, log
-from einfold.native.deferred import Deferred
 from einfold.native.words import WORD, from_bytes
 from einfold.planner.dtypes import DType
+from einfold.planner.order.exact import MOST_ALWAYS_EXACT
+from einfold.planner.order.goal import Goal
 
 _Entry = tuple[bytes, bytes, bytes, DType | None]
 _MOST_BYTES, _ENTRY_BYTES = 32 * MIB, 200
@@ -27,7 +30,7 @@ class PlanCache:
     def __init__(self) -> None:
         self._entries: list[_Entry | None] = [None] * 2**PLAN_SLOT_BITS
         self._bytes = 0
-        self._targets: dict[int, tuple[Target, DType, Deferred]] = {}
+        self._targets: dict[int, tuple[Target, DType, KernelTable]] = {}
         self.run = runtime().built_in("run_any", runtime().allocator, self._entries, self._add)
         """From a pattern, operands and `out` to the result, or to None for an indirect call."""
         on_release(self.clear)
@@ -39,8 +42,9 @@ class PlanCache:
 
     def _add(self, slot: int, pattern: bytes, signature: bytes, key: int) -> _Entry:
         plan: Any = NotImplemented
-        target, dtype, code = self._targets.get(key, (None, None, None))
-        if code and code.is_linked and not is_logged():  # `_plan` would only add time.
+        target, dtype, kernels = self._targets.get(key, (None, None, None))
+        is_usual = target and len(target.storages) <= MOST_ALWAYS_EXACT and not is_logged()
+        if is_usual and kernels and kernels.code.is_linked:  # `_plan` would only add time.
             plan = direct_plan_of.machine_code(pattern, signature, target)
         if plan is NotImplemented:
             plan, dtype = self._plan(pattern, signature, key)
@@ -52,21 +56,37 @@ class PlanCache:
         return entry
 
     def _plan(self, pattern: bytes, signature: bytes, key: int) -> tuple[bytes, DType | None]:
-        began, call = perf_counter(), read_signature(from_bytes(signature))
-        if not (found := target_of(from_bytes(pattern[:WORD])[0], call)):
-            return b"", None
+        began, found = perf_counter(), self._targets.get(key)
+        if found is None:
+            promotion, call = from_bytes(pattern[:WORD])[0], read_signature(from_bytes(signature))
+            if (found := target_of(promotion, call)) is None:
+                return b"", None
         target, dtype, kernels = found
         try:
-            plan = direct_plan_of(pattern, signature, target)
+            if len(target.storages) - 1 > MOST_ALWAYS_EXACT and not has_tree(pattern):
+                pattern = _ordered(pattern, signature)
+            plan = pattern and direct_plan_of(pattern, signature, target)
         except ShapeError:
             return b"", None  # The engine will raise it, with the labels' own names.
-        if plan:
-            shapes = [operand.shape for operand in call.operands]
+        if plan and is_logged():
+            shapes = [each.shape for each in read_signature(from_bytes(signature)).operands]
             log("planned", perf_counter() - began, f"{dtype} operands of shapes {shapes}")
         if plan and not is_view(plan):
             kernels.load_for(plan, [storage.conversion for storage in target.storages])
-            self._targets[key] = target, dtype, kernels.code
+            self._targets[key] = found
         return plan, dtype
+
+
+def _ordered(pattern: bytes, signature: bytes) -> bytes:
+    """The pattern with the order that a short search finds, or nothing if a long one would pay."""
+    if (network := network_of(pattern, signature)) is None:
+        return b""
+    with loading():
+        from einfold.planner.order.auto import short_search
+        from einfold.planner.order.log_graph import default_graph
+
+    found, is_final = short_search(default_graph(*network), Goal())
+    return with_tree(pattern, found.tree) if is_final else b""
 
 
 plans = PlanCache()

@@ -1,9 +1,12 @@
-"""The three ways into the CPU's planner. Everything that they call is compiled with them."""
+"""The ways into the CPU's planner. Everything that they call is compiled with them."""
 
-from einfold.executor.cpu.direct import Target, plan_direct
+from einfold.executor.cpu.direct import Target, bind_direct, plan_direct
 from einfold.executor.cpu.encode import encode
+from einfold.executor.cpu.plans import read_signature
+from einfold.executor.patterns import read_pattern
 from einfold.native.functions import compiled
 from einfold.native.words import from_bytes, to_bytes
+from einfold.planner.bind import Labels
 from einfold.planner.cpu.lower import LoweredStep, lower
 from einfold.planner.cpu.machine import KINDS, PACK_METHODS
 from einfold.planner.cpu.problem import CpuProblem
@@ -29,6 +32,18 @@ def program_of(problem: CpuProblem, kernels: int) -> bytes:
 @compiled
 def direct_plan_of(pattern: bytes, signature: bytes, target: Target) -> bytes:
     return to_bytes(plan_direct(from_bytes(pattern), from_bytes(signature), target))
+
+
+@compiled
+def network_of(
+    pattern: bytes, signature: bytes
+) -> tuple[tuple[Labels, ...], Labels, Labels] | None:
+    """What the order search needs of a direct call: the terms, the output and the sizes."""
+    operands = read_signature(from_bytes(signature)).operands
+    _, bound = bind_direct(read_pattern(from_bytes(pattern)), operands)
+    if bound is None or 0 in bound.sizes:
+        return None
+    return tuple(bound.labels), bound.kept, tuple(bound.sizes)
 
 
 # A network of many operands then need not wait for its search.

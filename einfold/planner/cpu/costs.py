@@ -37,6 +37,7 @@ _OVERLAPPED_TERMS = 8  # A sum this short overlaps with the next tile's, which h
 _GATHER, _GATHER_SETUP = 0.7, 1.5  # Per element.
 _TRANSPOSE_ROUND = 0.6  # Per vector.
 _SHUFFLE = 2
+_PIECE_OF_A_STORE = 2
 
 
 class Patch(NamedTuple):
@@ -117,7 +118,10 @@ def best_pack(
     run = run_length(groups[inner][run_start(groups[inner], tensor) :], tensor)
     if run > 1:
         padding = round_up(run, lanes) / run
-        options.append(((lanes.bit_length() + 1) * _TRANSPOSE_ROUND * padding, "transpose"))
+        cycles = (lanes.bit_length() + 1) * _TRANSPOSE_ROUND
+        if tensor == RESULT and not machine.has_free_masks:  # A run's last vector goes in pieces.
+            cycles += _PIECE_OF_A_STORE * (run % lanes).bit_count() / divide_up(run, lanes)
+        options.append((cycles * padding, "transpose"))
     cycles, method = min(options, key=lambda option: option[0])
     return cycles, Pack(method, inner)
 

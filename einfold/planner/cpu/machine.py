@@ -77,6 +77,7 @@ class Machine(NamedTuple):
     """Of a tile whose sides are powers of two."""
     has_all_shapes: bool
     """Whether tiles other than dot tiles come in every shape that fits the registers."""
+    has_free_masks: bool
     can_shuffle: bool
     one: int
     """A word that is filled with the semiring's one."""
@@ -100,6 +101,7 @@ def machine_of(
         longest_side=2 if semiring.add == "logaddexp" else 4,
         # Integers and other semirings are limited by their arithmetic, so fewer shapes do as well.
         has_all_shapes=is_inexact and semiring == SUM_PRODUCT,
+        has_free_masks=isa.free_masks,
         can_shuffle=isa.free_masks and lanes <= _MOST_SHUFFLED_LANES,
         one=int(ones.view(np.int64)[0]),
     )

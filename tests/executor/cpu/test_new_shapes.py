@@ -104,6 +104,18 @@ def test_one_equation_follows_changing_sizes_ranks_and_outs(dtype):
         assert_same(out, want)
 
 
+@pytest.mark.parametrize("count", [10, 11, 14, 30])
+def test_a_long_chain_follows_changing_sizes_in_the_order_that_compile_finds(count):
+    rng = np.random.default_rng(count)
+    for _ in range(3):
+        sides = rng.integers(2, 12, count + 1)
+        matrices = [rng.random(sides[n : n + 2]) for n in range(count)]
+        call = [x for n, matrix in enumerate(matrices) for x in (matrix, [n, n + 1])]
+        result = einfold.einsum(*call)
+        np.testing.assert_allclose(result, np.linalg.multi_dot(matrices))
+        assert result.tobytes() == einfold.compile(*call)(*matrices).tobytes()
+
+
 def test_an_out_that_overlaps_an_operand_is_right_after_one_that_did_not():
     memory = np.arange(72.0)
     a, want = memory[:36].reshape(6, 6), np.arange(36.0).reshape(6, 6) @ np.eye(6)[::-1]

@@ -31,7 +31,7 @@ class Vectors:
         self._type = ir.VectorType(self._number, self._width)
         self._suffix = f"v{self._width}{'f' if self._is_float else 'i'}{bits}"
         # Without an instruction LLVM tests each lane in turn, which takes seconds to compile.
-        self._copies_masked = bits < 32 and self._width > 4 and not f.module.isa.free_masks
+        self._loads_by_lane = bits < 32 and self._width > 4 and not f.module.isa.free_masks
         self.zero = ir.Constant(self._type, None)
         self.empty_sum: Factor = (self.zero,) * self.parts
 
@@ -54,32 +54,44 @@ class Vectors:
         """Lanes outside the mask are not read, and come out zero."""
         if mask is None:
             return self._f.load_as(self._type, address)
-        if self._copies_masked:
+        if self._loads_by_lane:
             spare = self._f.local(self.lanes * self.itemsize + WORD)
             self._f.store(spare, self.zero)
-            self._copy_masked(address, spare, mask)
+            number_bytes = self._bits // 8
+            for at in self._f.range(0, self._count(mask) * number_bytes, number_bytes):
+                self._f.store(spare + at, self._f.load_as(self._number, address + at))
             return self._f.load_as(self._type, spare)
         arguments = [self._f.pointer(address), I32(1), mask, self.zero]
         return self._f.intrinsic(f"llvm.masked.load.{self._suffix}.p0", self._type, arguments)
 
     def store(self, address: Word, vector: Value, mask: Value = None) -> None:
+        """Unless masks are free, one must leave some lane out, as those from `masks` do."""
         if mask is None:
             self._f.store(address, vector)
-        elif self._copies_masked:
-            spare = self._f.local(self.lanes * self.itemsize + WORD)
-            self._f.store(spare, vector)
-            self._copy_masked(spare, address, mask)
+        elif not self._f.module.isa.free_masks:
+            self._store_first(address, vector, self._count(mask))
         else:
             arguments = [vector, self._f.pointer(address), I32(1), mask]
             self._f.intrinsic(f"llvm.masked.store.{self._suffix}.p0", ir.VoidType(), arguments)
 
-    def _copy_masked(self, source: Word, target: Word, mask: Value) -> None:
-        """Copy the first numbers of a vector, one for each lane of the mask."""
+    def _count(self, mask: Value) -> Word:
+        """A mask other than a `Shuffle`'s has its first lanes set, and no others."""
         f = self._f
         bits = f.ir.zext(f.ir.bitcast(mask, ir.IntType(self._width)), I64)
-        end = Word(f, f.intrinsic("llvm.ctpop.i64", I64, [bits])) * (self._bits // 8)
-        for at in f.range(0, end, self._bits // 8):
-            f.store(target + at, f.load_as(self._number, source + at))
+        return Word(f, f.intrinsic("llvm.ctpop.i64", I64, [bits]))
+
+    def _store_first(self, address: Word, vector: Value, count: Word) -> None:
+        """Store fewer numbers than a vector has: a half, a quarter and so on, as the count's bits
+        say. AVX2's masked store takes some twenty cycles on AMD's processors."""
+        f, width = self._f, self._width
+        at, rest = f.variable(address), f.variable(vector)
+        while width > self.parts:
+            width //= 2
+            with f.when(count & width):
+                f.store(at.value, self.shuffle(rest.value, rest.value, range(width)))
+                at.value += width * self._bits // 8
+                lanes = ((n + width) % self._width for n in range(self._width))
+                rest.value = self.shuffle(rest.value, rest.value, lanes)
 
     def stream(self, address: Word, vector: Value) -> None:
         """Store a whole, aligned cache line straight to memory."""
