@@ -18,6 +18,7 @@ import einfold
 from benchmarks.measure import operands_for
 from benchmarks.report import Races, duration, table
 from benchmarks.suites import load
+from einfold.executor.cuda.first_plan import first_plan
 
 _CALLS = 21
 _SIDE = 4096
@@ -60,6 +61,7 @@ def new_shapes(cupy) -> str:
 
         contenders["PyTorch"] = torch.einsum, torch.from_dlpack
     cases = [case for case in load("apps") if case.equation.isascii()]  # PyTorch needs that.
+    first_plan.wait()
     rows = []
     for name, (einsum, wrap) in contenders.items():
 

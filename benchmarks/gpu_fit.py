@@ -46,7 +46,12 @@ def steps_of(case, gpu):
         return schedule
 
     backend = SimpleNamespace(
-        name="cuda", device=None, capacity=2**62, storage_dtype=np.dtype, lower=record
+        name="cuda",
+        device=None,
+        capacity=2**62,
+        storage_dtype=np.dtype,
+        lower=record,
+        scales_and_conjugates=False,
     )
     arrays = []
     for at, shape in enumerate(case.shapes):

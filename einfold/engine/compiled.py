@@ -116,6 +116,9 @@ class Compiled(Template):
         folded = fold(ordered, self.ordered.originals)
         return folded._replace(constant_forms=self.ordered.constant_forms)
 
+    def _first_calls_on(self, device: int) -> None:
+        """It has no such path, because its shapes are fixed."""
+
     @lazy
     def _first_executable(self) -> AnyExecutable:
         return self._build(self.first)

@@ -1,15 +1,16 @@
 """Which templates have direct calls: those that the CPU plans and runs without leaving machine
-code, whatever their shapes. `executor.cpu.direct` says which calls those are."""
+code, whatever their shapes. `executor.cpu.direct` says which calls those are. On a GPU the same
+templates have a short path for calls whose shapes have not recurred yet."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
 from einfold.engine.budget import UNOPTIMIZED_BYTES
 from einfold.errors import PathError
-from einfold.executor.backend import FastPath
-from einfold.executor.backends import get_backend
+from einfold.executor.backend import Backend, FastPath
+from einfold.executor.backends import get_backend, open_first_calls
 from einfold.executor.cpu.numbering import CONVERTED
 from einfold.executor.free_memory import least_budget
 from einfold.executor.patterns import pattern_head, write_pattern
@@ -47,17 +48,32 @@ def direct_path(equation: Equation, dtype: DType | None, options: Options) -> Fa
     return MethodType(_run(), pattern) if pattern else None
 
 
-def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] | None:
-    if not _is_direct(options) or (tree := _tree(options.optimize, count)) is None:
+def first_calls_path(
+    equation: Equation, dtype: DType | None, options: Options, device: int
+) -> FastPath | None:
+    """A path for CuPy operands of any shapes on one GPU. It declines a call that has recurred."""
+    count = len(equation.terms)
+    tree = _direct_tree(options, count, "cuda")
+    if tree is None or equation.groups or options.conjugate:
         return None
+    if not tree and count > MOST_ALWAYS_EXACT:
+        return None  # The engine merges the many tiny steps that such networks tend to have.
+    most_bytes = _most_workspace_bytes(options, get_backend("cuda", device))
+    head = pattern_head(0, (), options.order, most_bytes, count, tree)
+    if (pattern := write_pattern(head, equation, None)) is None:
+        return None
+    return partial(open_first_calls(device).contract, pattern, dtype, options.precision == "tf32")
+
+
+def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] | None:
+    if (tree := _direct_tree(options, count, "cpu")) is None:
+        return None
+    most_bytes = _most_workspace_bytes(options, get_backend("cpu"))
     is_searched = not tree and count > MOST_ALWAYS_EXACT
     if is_searched and (options.seed, options.time_limit) != (DEFAULTS.seed, DEFAULTS.time_limit):
         return None
     if not all(0 <= position < count for position in options.conjugate):
         return None  # Binding reports it.
-    most_bytes = least_budget(get_backend("cpu"))
-    if options.optimize is False:
-        most_bytes = min(most_bytes, UNOPTIMIZED_BYTES)
     if dtype is not None and not (dtype.isnative and dtype.name in CONVERTED):
         return None
     # `executor.cpu.targets` reads this word.
@@ -71,9 +87,18 @@ def _usual_head(count: int) -> tuple[int, ...] | None:
     return _head(count, None, DEFAULTS)
 
 
-def _is_direct(options: Options) -> bool:
-    usual = DEFAULTS._replace(**{name: getattr(options, name) for name in _FREE_OPTIONS})
-    return options == usual and options.backend in ("auto", "cpu")
+def _most_workspace_bytes(options: Options, backend: Backend) -> int:
+    most_bytes = least_budget(backend)
+    return min(most_bytes, UNOPTIMIZED_BYTES) if options.optimize is False else most_bytes
+
+
+def _direct_tree(options: Options, count: int, backend: str) -> Tree | None:
+    """What `_tree` gives, unless some option needs the engine."""
+    if options is not DEFAULTS:
+        usual = DEFAULTS._replace(**{name: getattr(options, name) for name in _FREE_OPTIONS})
+        if options != usual or options.backend not in ("auto", backend):
+            return None
+    return _tree(options.optimize, count)
 
 
 def _tree(strategy: object, count: int) -> Tree | None:

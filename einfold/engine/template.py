@@ -8,14 +8,14 @@ import numpy as np
 
 from einfold.cache import MIB, Cache, on_release
 from einfold.engine.call import Call, call_of
-from einfold.engine.direct import direct_path
+from einfold.engine.direct import direct_path, first_calls_path
 from einfold.engine.executable import Executable
 from einfold.engine.factors import Factors, scaled_dtype
 from einfold.engine.ordering import Ordered, order_network
 from einfold.engine.split import SplitExecutable
 from einfold.errors import EinfoldError, OutOfMemoryError
 from einfold.executor.backend import Array, FastPath
-from einfold.executor.devices import Device
+from einfold.executor.devices import Device, is_cupy
 from einfold.lazy import lazy
 from einfold.log import log
 from einfold.options import Options
@@ -76,6 +76,10 @@ class Template:
             result = path(arrays, out, factors) if factors else path(arrays, out)
             if result is not None:
                 return result
+        if arrays and is_cupy(arrays[0]) and not factors:
+            first_calls = self._first_calls_on(arrays[0].data.device_id)
+            if first_calls and (result := first_calls(arrays, out)) is not None:
+                return result
         call = call_of(arrays, out, self._home, factors)
         try:
             executable = self._executables.get((self, call)) or self._build(call)
@@ -117,6 +121,16 @@ class Template:
 
     @lazy
     def _variants(self) -> dict[Hashable, "Template"]:
+        return {}
+
+    def _first_calls_on(self, device: int) -> FastPath | None:
+        paths = self._first_calls
+        if device not in paths:
+            paths[device] = first_calls_path(self.equation, self.dtype, self.options, device)
+        return paths[device]
+
+    @lazy
+    def _first_calls(self) -> dict[int, FastPath | None]:
         return {}
 
     def _with(self, options: Options) -> "Template":

@@ -11,6 +11,7 @@ from einfold.planner.dtypes import DType, is_numpy_only
 
 if TYPE_CHECKING:
     from einfold.executor.cuda.device import Device as Gpu
+    from einfold.executor.cuda.first_calls import FirstCalls
 
 
 def choose_backend(name: str, device: Device, *dtypes: DType) -> Backend:
@@ -50,6 +51,14 @@ def open_gpu(number: int) -> "Gpu":
         from einfold.executor.cuda.backend import open_device
 
     return open_device(number)
+
+
+@cache
+def open_first_calls(number: int) -> "FirstCalls":
+    with loading():
+        from einfold.executor.cuda.first_calls import FirstCalls
+
+    return FirstCalls(open_gpu(number))
 
 
 def making_constants(device: Device) -> AbstractContextManager[None]:

@@ -48,7 +48,7 @@ class Cublas:
         rows, columns = (kernel.columns, kernel.rows) if swapped else (kernel.rows, kernel.columns)
         terms, batch = kernel.terms, kernel.batch
         transposes = (rows[first] != 1, terms[second] != 1)
-        one, zero = (np.array(number, types.value).tobytes() for number in (1, 0))
+        one, zero = (np.array(number, types.value.name).tobytes() for number in (1, 0))
         head = (handle, *map(int, transposes), rows.size, columns.size, terms.size, one)
         first_form: tuple[object, ...]
         second_form: tuple[object, ...]
@@ -58,7 +58,7 @@ class Cublas:
         first_form = (input_type, (rows if transposes[0] else terms)[first])
         second_form = (input_type, (terms if transposes[1] else columns)[second])
         result_form = (_DATA_TYPES[types.result.name], columns.result)
-        compute = _COMPUTE_64F if types.value.char in "dD" else _COMPUTE_32F
+        compute = _COMPUTE_64F if types.value.real_bytes == 8 else _COMPUTE_32F
         tail = (
             _COMPUTE_32F_FAST_TF32 if rate_class(types) == "tf32" else compute,
             _DEFAULT_ALGORITHM,

@@ -3,20 +3,27 @@
 import struct
 from collections.abc import Callable, Container, Mapping, Sequence
 from ctypes import addressof, byref, c_char_p, create_string_buffer
+from functools import cache
 from typing import NamedTuple
 
-from einfold.executor.cuda import arguments
 from einfold.executor.cuda import source as sources
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.functions import Function
 from einfold.executor.cuda.libraries import driver, driver_error
 from einfold.executor.cuda.source import FEW_ADDRESSES, Family, Source
 from einfold.executor.cuda.tables import build_table
-from einfold.planner.cuda import general, merging, repair
+from einfold.planner.cuda import merging, repair
+from einfold.planner.cuda.arguments import (
+    LOOP_FIELDS,
+    general_launch,
+    loop_fields,
+    narrow_flags,
+    simplest_launch,
+)
 from einfold.planner.cuda.gemm import Gemm
-from einfold.planner.cuda.general import General, GeneralTiled
+from einfold.planner.cuda.general import General
 from einfold.planner.cuda.launch_list import Launch, LaunchList, Place
-from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, VECTOR_BYTES
+from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, VECTOR_BYTES, count
 from einfold.planner.cuda.lower import MOST_ADDRESSES
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.repair import Repair
@@ -26,10 +33,12 @@ Enqueue = Callable[[int, Sequence[int]], None]
 """It takes a stream and an address for each slot. In a graph, a slot's entry may be the complement
 of the address at which its address will be, and one more entry leads to the table of them all."""
 
+pack_addresses = struct.Struct("6q").pack
+"""It takes a base and an offset for each of a step's three tensors."""
+
 _CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig.
 # A CUlaunchAttribute that lets a kernel start early. See `await_predecessors` in hardware.cuh.
 _START_EARLY = create_string_buffer(struct.pack("I4xi60x", 6, 1))
-_THREE_ADDRESSES = struct.Struct("6q")  # Each as a base and an offset.
 _MOST_SIMPLE_TERMS = 10**12  # On more, the simplest kernel takes longer than compiling a tiled one.
 
 
@@ -79,7 +88,7 @@ def _places(launch: Launch, launch_list: LaunchList) -> list[Place]:
     return [launch_list.places[n] for n in (launch.reads[0], launch.reads[-1], *launch.writes)]
 
 
-def _launcher(
+def launcher(
     function: Function, blocks: int, threads: int, shared_bytes: int, early: bool
 ) -> Callable[[int, bytes], None]:
     """Returns a function of a stream and the kernel's one argument. Its calls share no state."""
@@ -104,40 +113,51 @@ def bind_specialised(
     kernel: Specialised, source: Source, places: Sequence[Place], device: Device
 ) -> Enqueue:
     function, early = device.functions.get(source), device.gpu.starts_kernels_early
-    launch = _launcher(function, kernel.blocks, kernel.threads, source.shared_bytes, early)
+    launch = launcher(function, kernel.blocks, kernel.threads, source.shared_bytes, early)
     return _with_three_addresses(launch, places, b"")
 
 
 def _bind_general(kernel: General, places: Sequence[Place], device: Device) -> tuple[Enqueue, bool]:
     """It also says whether the simplest kernel has to take this one's place."""
-    functions, nest = device.functions, kernel.nest
-    if isinstance(kernel, GeneralTiled):
-        plan = arguments.tiled_launch(kernel)
-    else:
-        plan = arguments.direct_launch(kernel, kernel.is_short)
-    family, wanted = plan.family, plan.source
-    function = functions.get_if_compiled(wanted)
-    if function is None:
-        if nest.outputs * nest.sizes[3] <= _MOST_SIMPLE_TERMS:
-            simple = general.direct_launch(nest, kernel.choice, device.gpu)
-            plan = arguments.direct_launch(simple, False)
-        function = functions.get(plan.source)
+    functions, gpu, nest = device.functions, device.gpu, kernel.nest
+    plan = general_launch(kernel, gpu)
+    family = sources.family_of(nest.types, plan.is_large)
+    source = wanted = sources.general_source(family, plan.member, gpu)
+    if (
+        functions.get_if_compiled(source) is None
+        and nest.outputs * nest.sizes[3] <= _MOST_SIMPLE_TERMS
+    ):
+        plan = simplest_launch(kernel, gpu)
+        source = sources.general_source(
+            sources.family_of(nest.types, plan.is_large), plan.member, gpu
+        )
+    function, early = functions.get(source), gpu.starts_kernels_early
     functions.build_family(family)
-    _, source, blocks, threads, rest = plan
-    early = device.gpu.starts_kernels_early
-    launch = _launcher(function, blocks, threads, source.shared_bytes, early)
+    launch = launcher(function, plan.blocks, source.threads, source.shared_bytes, early)
+    rest = pack_arguments(plan.header, plan.loops, plan.is_large)
     return _with_three_addresses(launch, places, rest), source != wanted
+
+
+def pack_arguments(header: Sequence[int], loops: Sequence[int], is_large: bool) -> bytes:
+    """What a general kernel takes after its tensors' addresses."""
+    return _argument_layout(len(header), len(loops) // LOOP_FIELDS, is_large).pack(*header, *loops)
+
+
+@cache
+def _argument_layout(header: int, loops: int, is_large: bool) -> struct.Struct:
+    word, loop = ("Q", "5Q3q") if is_large else ("I", "5I3i")
+    unused = (sources.loop_capacity(is_large) - loops) * struct.calcsize(loop)
+    return struct.Struct(f"{header}{word}{loop * loops}{unused + 4}x")  # 4 for its alignment.
 
 
 def _with_three_addresses(
     launch: Callable[[int, bytes], None], places: Sequence[Place], rest: bytes
 ) -> Enqueue:
     (left, left_at), (right, right_at), (result, result_at) = places
-    pack = _THREE_ADDRESSES.pack
 
     def enqueue(stream: int, slots: Sequence[int]) -> None:
-        start = pack(slots[left], left_at, slots[right], right_at, slots[result], result_at)
-        launch(stream, start + rest)
+        addresses = slots[left], left_at, slots[right], right_at, slots[result], result_at
+        launch(stream, pack_addresses(*addresses) + rest)
 
     return enqueue
 
@@ -146,10 +166,15 @@ def _bind_repair(
     kernel: Repair, launch: Launch, launch_list: LaunchList, device: Device
 ) -> Enqueue:
     function = device.functions.get(sources.repair_source(sources.family_of(kernel.types, True)))
-    start = _launcher(function, kernel.blocks, repair.THREADS, 0, device.gpu.starts_kernels_early)
+    start = launcher(function, kernel.blocks, repair.THREADS, 0, device.gpu.starts_kernels_early)
     left, right, total, result = (launch_list.places[n] for n in launch.reads + launch.writes)
-    table = device.upload(arguments.repair_table(kernel))
-    rest = arguments.repair_arguments(kernel)
+    records = []
+    for first, length, outputs, terms in ((0, 0, kernel.outputs, kernel.terms), *kernel.bounds):
+        layout = "qQ" + "5Q3q" * len(outputs + terms)
+        records.append(struct.pack(layout, first, length, *loop_fields(outputs + terms, True)))
+    table = device.upload(b"".join(records))
+    sizes = count(kernel.outputs), count(kernel.terms), len(kernel.outputs), len(kernel.terms)
+    rest = struct.pack("7Q", *sizes, len(kernel.bounds), kernel.blocks, narrow_flags(kernel.types))
 
     def enqueue(stream: int, slots: Sequence[int]) -> None:
         addresses = [n for slot, at in (left, right, result, total) for n in (slots[slot], at)]
@@ -177,7 +202,7 @@ def _bind_merged(kernel: Merged, launch_list: LaunchList, device: Device) -> Enq
     family = Family(kernel.value, kernel.narrow, kernel.semiring)
     function = device.functions.get(sources.merged_source(family, capacity, device.gpu))
     table = device.upload(build_table(kernel, launch_list.places))
-    launch = _launcher(
+    launch = launcher(
         function,
         len(kernel.subtrees),
         merging.THREADS,
@@ -200,7 +225,7 @@ def bind_address_writer(slots: int, device: Device) -> Callable[[int, int, Seque
     """Returns a function that writes addresses, in stream order, to a table on the GPU."""
     capacity = _capacity(slots)
     function = device.functions.get(sources.addresses_source(capacity))
-    launch = _launcher(function, 1, sources.ADDRESS_THREADS, 0, early=False)
+    launch = launcher(function, 1, sources.ADDRESS_THREADS, 0, early=False)
 
     def write(stream: int, table: int, addresses: Sequence[int]) -> None:
         for first in range(0, slots, capacity):

@@ -8,31 +8,19 @@ import struct
 from collections.abc import Container, Mapping
 from functools import cache
 from importlib.resources import files
-from operator import attrgetter
 from typing import NamedTuple
 
 from einfold.planner.cuda import general, merging, repair
+from einfold.planner.cuda.arguments import FEW_LOOPS
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.general import TileShape
-from einfold.planner.cuda.loops import (
-    LEFT,
-    RESULT,
-    RIGHT,
-    Loop,
-    Loops,
-    Types,
-    count,
-    fits_32_bits,
-    reach,
-)
+from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loop, Loops, count, fits_32_bits, reach
 from einfold.planner.cuda.lower import MOST_ADDRESSES
 from einfold.planner.cuda.tiled import Tiled
-from einfold.planner.dtypes import DType
+from einfold.planner.cuda.types import Number, Types
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
-FEW_LOOPS = 32
-"""A general kernel's arguments hold this many loops, unless its family is the large one."""
 FEW_ADDRESSES = 16
 """Arguments cost time by the byte, so most launches take a list of addresses this short."""
 ADDRESS_THREADS = 128
@@ -62,6 +50,8 @@ class Source(NamedTuple):
     """The most dynamic shared memory that a launch asks for."""
     is_general: bool = True
     """Whether it serves every shape."""
+    threads: int = 0
+    """The size of a block, for a member of a family."""
 
     def text(self) -> str:
         shared = "".join(map(_read, ("hardware.cuh", "numbers.cuh", "semirings.cuh")))
@@ -71,40 +61,47 @@ class Source(NamedTuple):
 class Family(NamedTuple):
     """What the general kernels are compiled for."""
 
-    value: DType
-    narrow: DType
+    value: Number
+    narrow: Number
     """The dtype of those tensors that are not stored as `value`."""
     semiring: Semiring
     is_large: bool = False
     """Whether indices take 64 bits, with room for the most loops."""
     tf32: bool = False
 
-    @property
-    def most_loops(self) -> int:
-        return _MOST_LOOPS if self.is_large else FEW_LOOPS
+
+def loop_capacity(is_large: bool) -> int:
+    return _MOST_LOOPS if is_large else FEW_LOOPS
 
 
 def family_of(types: Types, is_large: bool) -> Family:
-    value, left, right, result, semiring, tf32 = types
-    narrow = min(left, right or left, result, key=attrgetter("itemsize"))
-    return Family(value, narrow, semiring, is_large, tf32)
+    return Family(types.value, types.narrow, types.semiring, is_large, types.tf32)
 
 
 def family_sources(family: Family, gpu: Gpu) -> list[Source]:
     """All the kernels that a call in this family's dtype could need, the simplest first."""
-    value = family.value
-    types = Types(value, value, value, value, family.semiring, family.tf32)
     lengths = (FEW_ADDRESSES, MOST_ADDRESSES)
     return [
-        *(general_direct_source(family, is_short) for is_short in (False, True)),
+        *(general_source(family, member, gpu) for member in range(general.FIRST_TILE)),
         *(merged_source(family._replace(is_large=False), each, gpu) for each in lengths),
         *map(addresses_source, lengths),
-        *(general_tiled_source(family, tile) for tile in general.tile_shapes(types, gpu)),
+        *(general_source(family, tile.member, gpu) for tile in _tiles(family, gpu)),
     ]
 
 
 @cache
-def general_direct_source(family: Family, is_short: bool) -> Source:
+def general_source(family: Family, member: int, gpu: Gpu) -> Source:
+    if member < general.FIRST_TILE:
+        return _general_direct_source(family, member == general.SHORT_SUMS)
+    return _general_tiled_source(family, _tiles(family, gpu)[member - general.FIRST_TILE])
+
+
+def _tiles(family: Family, gpu: Gpu) -> tuple[TileShape, ...]:
+    value = family.value
+    return general.tile_shapes(Types(value, value, value, value, family.semiring, family.tf32), gpu)
+
+
+def _general_direct_source(family: Family, is_short: bool) -> Source:
     constants = {
         "THREADS": general.THREADS,
         "RESIDENT_BLOCKS": 4 if family.value.itemsize <= 8 and not family.is_large else 2,
@@ -112,11 +109,12 @@ def general_direct_source(family: Family, is_short: bool) -> Source:
         "UNROLL": 1 if is_short else 4,
         "CHUNK": _CHUNK,
     }
-    return Source("general_direct.cu", _family_definitions(family, constants))
+    return Source(
+        "general_direct.cu", _family_definitions(family, constants), threads=general.THREADS
+    )
 
 
-@cache
-def general_tiled_source(family: Family, tile: TileShape) -> Source:
+def _general_tiled_source(family: Family, tile: TileShape) -> Source:
     constants = {
         "TILE_ROWS": tile.rows,
         "TILE_COLUMNS": tile.columns,
@@ -130,7 +128,7 @@ def general_tiled_source(family: Family, tile: TileShape) -> Source:
     }
     definitions = f"#define TENSOR_CORES {tile.tensor_cores:d}\n"
     definitions += _family_definitions(family, constants)
-    return Source("general_tiled.cu", definitions, tile.shared_bytes)
+    return Source("general_tiled.cu", definitions, tile.shared_bytes, threads=tile.threads)
 
 
 @cache
@@ -154,7 +152,7 @@ def _family_definitions(family: Family, constants: Mapping[str, int]) -> str:
         _index_types(family.is_large),
         _arithmetic(family.value, family.semiring),
         f"using Narrow = {_stored(family.narrow)};",
-        _constants({**constants, "MOST_LOOPS": family.most_loops}),
+        _constants({**constants, "MOST_LOOPS": loop_capacity(family.is_large)}),
     ]
     return "\n".join(lines)
 
@@ -267,7 +265,7 @@ def _type_definitions(types: Types) -> str:
     )
 
 
-def _arithmetic(value: DType, semiring: Semiring) -> str:
+def _arithmetic(value: Number, semiring: Semiring) -> str:
     """What `semirings.cuh` asks each kernel to name."""
     running = f"Running<Value, {semiring.add.title()}, {semiring.multiply.title()}>"
     (zero,) = struct.unpack("I", struct.pack("f", semiring.zero))
@@ -279,12 +277,12 @@ def _arithmetic(value: DType, semiring: Semiring) -> str:
     )
 
 
-def _stored(dtype: DType) -> str:
-    return _INTEGERS[dtype.itemsize] if dtype.kind in "iu" else _STORED[dtype.name]
+def _stored(dtype: Number) -> str:
+    return _INTEGERS[dtype.itemsize] if dtype.kind == "i" else _STORED[dtype.name]
 
 
-def _computed(dtype: DType) -> str:
-    if dtype.kind in "iu":
+def _computed(dtype: Number) -> str:
+    if dtype.kind == "i":
         return _INTEGERS[max(dtype.itemsize, 4)]
     return "Truth" if dtype.kind == "b" else _stored(dtype)
 

@@ -6,7 +6,8 @@ from itertools import repeat
 
 from einfold.planner.cuda.launch_list import Place
 from einfold.planner.cuda.merging import Merged, Subtree
-from einfold.planner.lowering import Strides, Tensor, dense_strides
+from einfold.planner.cuda.steps import GpuTensor
+from einfold.planner.lowering import Strides, dense_strides
 from einfold.planner.pairing import Pairing
 
 # These follow the structures in the kernel.
@@ -31,7 +32,7 @@ def build_table(kernel: Merged, places: Mapping[int, Place]) -> bytes:
 def _records(kernel: Merged, subtree: Subtree, places: Mapping[int, Place]) -> list[list[bytes]]:
     sizes = kernel.sizes
 
-    def elements(tensor: Tensor, labels: Sequence[int]) -> list[bytes]:
+    def elements(tensor: GpuTensor, labels: Sequence[int]) -> list[bytes]:
         slot, start = places[tensor.number]
         itemsize = tensor.dtype.itemsize
         is_narrow = itemsize < 4  # Any other dtype is computed with as it is stored.

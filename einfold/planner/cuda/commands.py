@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import count
 
+from einfold.planner.arithmetic import round_up
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.gemm import Gemm
-from einfold.planner.cuda.general import GeneralDirect
+from einfold.planner.cuda.general import General
 from einfold.planner.cuda.launch_list import ALIGNMENT, Launch, LaunchList, Place
-from einfold.planner.cuda.loops import round_up
 from einfold.planner.cuda.lower import MOST_ADDRESSES, lower
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.repair import repair_for
@@ -83,7 +83,7 @@ class _Joiner:
         source = target._replace(shape=(1,) * len(target.shape))
         launch_list: LaunchList = lower(self._in_semiring(source, target), self._gpu).code
         (launch,) = launch_list.launches
-        assert isinstance(launch.kernel, GeneralDirect)
+        assert isinstance(launch.kernel, General)
         launch = launch._replace(kernel=launch.kernel.without_terms())
         self._splice(launch_list._replace(launches=(launch,)), [self._place(target)] * 2)
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from einfold.planner.cuda.loops import WARP, Types
-from einfold.planner.semiring import SUM_PRODUCT
+from einfold.planner.cuda.loops import WARP
+from einfold.planner.cuda.types import Types
 
 
 class Gpu(NamedTuple):
@@ -18,11 +18,11 @@ class Gpu(NamedTuple):
 
     def multiplies_on_tensor_cores(self, types: Types) -> bool:
         """Whether tiles use `mma`: in TF32, and in float64 on the cards where that is quicker."""
-        if types.semiring != SUM_PRODUCT:
+        if not types.is_sum_product:
             return False
-        if types.value.char == "f":
+        if types.value.name == "float32":
             return types.tf32 and self.capability >= (8, 0)
-        return types.value.char in "dD" and self.capability in ((9, 0), (10, 0))
+        return types.value.real_bytes == 8 and self.capability in ((9, 0), (10, 0))
 
     @property
     def starts_kernels_early(self) -> bool:

@@ -10,6 +10,7 @@ from itertools import product
 from math import isqrt
 from typing import NamedTuple
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.cuda.cost import DIRECT_RATES, Gpu, Work, beyond_cache
 from einfold.planner.cuda.loops import (
     LEFT,
@@ -21,12 +22,10 @@ from einfold.planner.cuda.loops import (
     WARP,
     Loop,
     Loops,
-    Types,
     alignment,
     by_stride,
     count,
     cut,
-    divide_up,
     elements,
     footprint,
     leading,
@@ -43,6 +42,7 @@ from einfold.planner.cuda.nest import (
     term_orders,
 )
 from einfold.planner.cuda.sliding import slides
+from einfold.planner.cuda.types import Types
 
 _THREADS = 256
 _TILES = ((1, 1), (2, 2), (4, 1), (1, 4), (4, 4), (1, 16), (2, 8))  # Rows and columns per thread.
@@ -178,23 +178,18 @@ def _tiled_outputs(
         tile.append(inner)
     for group, wanted in ((1, shape[0]), (2, shape[1])):
         if not vectors or shape[0] == shape[1] or not sums:
-            wanted = divide_up(wanted, count(n for n in tile if _group(n) == group))
+            wanted = divide_up(wanted, count(n for n in tile if n.group == group))
         _move_to_tile(rest, tile, group, wanted)
-    if shape == (4, 1) and not any(_group(loop) == 1 for loop in order):
+    if shape == (4, 1) and not any(loop.group == 1 for loop in order):
         _move_to_tile(rest, tile, 0, shape[0])
     return _columns_early(merged(rest)), merged(by_stride(tile, RESULT))
-
-
-def _group(loop: Loop) -> int:
-    """0 for a batch loop, 1 for a row and 2 for a column."""
-    return 1 if not loop.right else 0 if loop.left else 2
 
 
 def _move_to_tile(rest: list[Loop], tile: list[Loop], group: int, most: int) -> None:
     """Take up to about `most` indices from the slowest loops, so that warps stay contiguous."""
     for at in reversed(range(len(rest))):
         loop = rest[at]
-        if most < 2 or _group(loop) != group or loop.overlap:
+        if most < 2 or loop.group != group or loop.overlap:
             continue
         if loop.size <= most + most // 2:
             tile.append(rest.pop(at))
@@ -308,7 +303,7 @@ def work(kernel: Direct, gpu: Gpu) -> Work:
         wavefronts=(wavefronts + stores) * threads / WARP,
         shared_cycles=shuffles * threads / WARP + gathers * words,
         instructions=20 + products + accesses + stores + 2 * (shuffles + gathers) + decoding,
-        arithmetic=products * threads * (2 if types.value.char in "dD" else 1),
+        arithmetic=products * threads * (2 if types.value.real_bytes == 8 else 1),
         round_trips=divide_up(steps, unroll),
         barriers=warp_terms.bit_length() - 1 + 2 * bool(gathers),
     )

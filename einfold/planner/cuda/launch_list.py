@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from einfold.planner.cuda.loops import round_up
+from einfold.planner.arithmetic import round_up
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.repair import Repair
 from einfold.planner.cuda.route import Kernel

@@ -1,11 +1,10 @@
 """A step as loops, each with a length and a stride in three tensors, and the algebra on them."""
 
 from collections.abc import Iterable, Sequence
-from math import ceil, gcd, inf, prod
+from math import gcd, inf, prod
 from typing import NamedTuple
 
-from einfold.planner.dtypes import DType
-from einfold.planner.semiring import SUM_PRODUCT, Semiring
+from einfold.planner.arithmetic import divide_up
 
 LEFT, RIGHT, RESULT = 1, 2, 3
 """Where a `Loop` holds each tensor's stride."""
@@ -15,8 +14,7 @@ SECTOR_BYTES = 32  # The unit in which the caches and the memory move data.
 LINE_BYTES = 128  # The unit in which the first-level cache serves a warp.
 WARP = 32
 
-# Per term, in float32 and in float64, counted in the compiled kernels.
-_INSTRUCTIONS = {"maximum": (2, 5), "minimum": (2, 5), "logaddexp": (9, 45)}
+_LARGEST_32_BIT_INDEX = 2**31 - 2**24
 
 
 class Loop(NamedTuple):
@@ -35,6 +33,11 @@ class Loop(NamedTuple):
     """How many indices the last iteration is moved back to stay in bounds. Those outputs are
     computed twice, to the same value, which saves a bounds check on every element."""
 
+    @property
+    def group(self) -> int:
+        """0 for a batch loop, 1 for a row, 2 for a column and 3 for a sum."""
+        return 3 if not self.result else 1 if not self.right else 0 if self.left else 2
+
     def scaled(self, size: int, factor: int) -> "Loop":
         """A loop of `size` iterations, each `factor` of this one's apart."""
         return Loop(size, self.left * factor, self.right * factor, self.result * factor)
@@ -46,46 +49,6 @@ class Loop(NamedTuple):
 
 Loops = tuple[Loop, ...]
 """The digits of one flat index, fastest first."""
-
-
-class Types(NamedTuple):
-    """The dtypes of a step's tensors in memory, and the dtype and semiring that it computes in."""
-
-    value: DType
-    left: DType
-    right: DType | None
-    """A sum or a copy has one input, and None here."""
-    result: DType
-    semiring: Semiring = SUM_PRODUCT
-    tf32: bool = False
-    """Whether factors may be rounded to TF32: the caller allows it, or both have half precision,
-    which TF32 holds exactly."""
-
-    def itemsize(self, side: int) -> int:
-        dtype: DType | None = self[side]  # type: ignore[assignment]
-        return 0 if dtype is None else dtype.itemsize
-
-    @property
-    def register_bytes(self) -> int:
-        """The size of a value in registers and shared memory, where none is narrower than 4."""
-        return max(self.value.itemsize, 4)
-
-    @property
-    def sum_bytes(self) -> int:
-        """The size of a running sum, which in `log` is two values."""
-        return self.register_bytes * (2 if self.semiring.add == "logaddexp" else 1)
-
-    @property
-    def instructions(self) -> int:
-        """What it takes to add one product to a sum."""
-        if self.semiring == SUM_PRODUCT:
-            return 4 if self.value.kind == "c" else 1
-        return _INSTRUCTIONS[self.semiring.add][self.value.char == "d"]
-
-    @property
-    def loses_digits(self) -> bool:
-        """Whether a long sum must be made of short ones."""
-        return self.value.char in "fF" and self.semiring.add in ("add", "logaddexp")
 
 
 def count(loops: Iterable[Loop]) -> int:
@@ -123,20 +86,13 @@ def reach(loops: Iterable[Loop], side: int) -> int:
 
 def fits_32_bits(largest: int) -> bool:
     """Whether indices and offsets up to this do, with room for threads that run past the end."""
-    return largest < 2**31 - 2**24
-
-
-def divide_up(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def round_up(number: int, unit: int) -> int:
-    return divide_up(number, unit) * unit
+    return largest < _LARGEST_32_BIT_INDEX
 
 
 def power_of_two_above(number: float) -> int:
     """The least power of two that is at least `number`."""
-    return 1 << max(ceil(number) - 1, 0).bit_length()
+    below = int(number) - (int(number) == number)
+    return 1 << max(below, 0).bit_length()
 
 
 def by_stride(loops: Iterable[Loop], side: int) -> Loops:
@@ -150,12 +106,23 @@ def merged(loops: Iterable[Loop]) -> Loops:
     for loop in loops:
         if result and not (loop.overlap or result[-1].overlap):
             size, left, right, kept, _, _ = result[-1]
-            if loop[LEFT : RESULT + 1] == (left * size, right * size, kept * size):
+            if (loop.left, loop.right, loop.result) == (left * size, right * size, kept * size):
                 result[-1] = Loop(size * loop.size, left, right, kept)
                 continue
         if loop.size > 1:
             result.append(loop)
     return tuple(result)
+
+
+def with_dense(loops: Loops, side: int, order: Sequence[int]) -> Loops:
+    """The loops with one tensor dense. Its labels are at these positions, fastest first."""
+    changed, stride = list(loops), 1
+    for at in order:
+        loop = loops[at]
+        left, right, result = [stride if n == side else loop[n] for n in (LEFT, RIGHT, RESULT)]
+        changed[at] = Loop(loop.size, left, right, result)
+        stride *= loop.size
+    return tuple(changed)
 
 
 def cut(loop: Loop, size: int) -> tuple[Loop, Loop]:
@@ -177,7 +144,7 @@ def take(loops: Sequence[Loop], wanted: int) -> tuple[Loops, Loops]:
             size = wanted if loop.result and loop.size >= 8 * wanted else size
             divisors = [size for size in range(wanted, 2 * wanted + 1) if loop.size % size == 0]
             # Even lengths keep the runs on the boundaries of vectors and sectors.
-            inner, outer = cut(loop, max(divisors, key=lambda size: gcd(size, 4), default=size))
+            inner, outer = cut(loop, max(divisors or [size], key=lambda size: gcd(size, 4)))
             return (*loops[:at], inner), merged((outer, *loops[at + 1 :]))
         wanted = divide_up(wanted, loop.size)
     return tuple(loops), ()
@@ -227,7 +194,7 @@ def touched(box: Box, side: int, itemsize: int, unit: int) -> float:
 def alignment(loops: Iterable[Loop], side: int, most: int) -> int:
     """The largest divisor of `most` that divides every offset which the loops make."""
     for loop in loops:
-        most = gcd(most, loop[side], loop.setback(side))
+        most = gcd(gcd(most, loop[side]), loop.setback(side))
     return most
 
 

@@ -6,8 +6,10 @@ from math import prod
 from typing import NamedTuple
 
 from einfold.planner.cuda.cost import Gpu
-from einfold.planner.dtypes import DType, working_dtype
-from einfold.planner.lowering import Problem, Tensor
+from einfold.planner.cuda.steps import GpuTensor
+from einfold.planner.cuda.types import Number
+from einfold.planner.dtypes import working_dtype
+from einfold.planner.lowering import Problem
 from einfold.planner.pairing import Pairing
 from einfold.planner.semiring import Semiring
 
@@ -26,18 +28,18 @@ _MOST_SHARED_BYTES = 96 * 1024  # Keeps every index of an element within 16 bits
 class Subtree(NamedTuple):
     """The work of one block."""
 
-    inputs: tuple[Tensor, ...]
+    inputs: tuple[GpuTensor, ...]
     levels: tuple[tuple[Pairing, ...], ...]
     """Steps that need only earlier levels. The last level is the root alone."""
-    root: Tensor
+    root: GpuTensor
 
 
 class Merged(NamedTuple):
     """A launch of `merged.cu`, with a block for each subtree."""
 
-    value: DType
+    value: Number
     semiring: Semiring
-    narrow: DType
+    narrow: Number
     """The dtype of those tensors that are not held as `value`."""
     sizes: Sequence[int]
     subtrees: tuple[Subtree, ...]
@@ -54,7 +56,7 @@ class Cluster:
     stage: int
     """The longest chain of launches before it. Clusters of one stage share a launch."""
 
-    def subtree(self, tensors: Mapping[int, Tensor]) -> Subtree:
+    def subtree(self, tensors: Mapping[int, GpuTensor]) -> Subtree:
         made = {pairing.result for _, pairing in self.steps}
         inputs = [n for _, pairing in self.steps for n in pairing.inputs if n not in made]
         height, root = self.steps[-1]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.cuda.loops import (
     LEFT,
     LINE_BYTES,
@@ -11,14 +12,13 @@ from einfold.planner.cuda.loops import (
     WARP,
     Loop,
     Loops,
-    Types,
     by_stride,
     count,
-    divide_up,
     interleaved,
     merged,
     power_of_two_above,
 )
+from einfold.planner.cuda.types import Types
 
 CACHED_BYTES = 2**14
 """A tensor this small stays in the first-level cache, in whatever order it is read."""
@@ -53,7 +53,7 @@ class LoopNest(NamedTuple):
         return self.groups[0] + self.groups[1] + self.groups[2]
 
 
-_NO_LOOP = Loop(1, 2**200, 2**200, 2**200)
+_NO_LOOP = Loop(1, 2**62, 2**62, 2**62)
 
 
 def nest_of(loops: Loops, types: Types) -> LoopNest:
@@ -63,7 +63,7 @@ def nest_of(loops: Loops, types: Types) -> LoopNest:
     left_reach = right_reach = result_reach = 0
     in_left = in_right = in_result = _NO_LOOP
     for loop in loops:
-        size, left, right, result, _, _ = loop
+        size, left, right, result = loop.size, abs(loop.left), abs(loop.right), abs(loop.result)
         if not result:
             terms, term_size = (*terms, loop), term_size * size
         elif not right:
@@ -72,13 +72,13 @@ def nest_of(loops: Loops, types: Types) -> LoopNest:
             batch, batch_size = (*batch, loop), batch_size * size
         else:
             columns, column_size = (*columns, loop), column_size * size
-        if left := abs(left):
+        if left:
             left_size, left_reach = left_size * size, left_reach + (size - 1) * left
             in_left = loop if left < abs(in_left.left) else in_left
-        if right := abs(right):
+        if right:
             right_size, right_reach = right_size * size, right_reach + (size - 1) * right
             in_right = loop if right < abs(in_right.right) else in_right
-        if result := abs(result):
+        if result:
             result_reach += (size - 1) * result
             in_result = loop if result < abs(in_result.result) else in_result
     outputs = batch_size * row_size * column_size
@@ -112,16 +112,12 @@ def _in_tile_order(group: Loops, nest: LoopNest, first: int, second: int) -> Loo
     if len(group) < 2:
         return group
 
-    def has_stride_under(nbytes: int, side: int) -> bool:
-        near = nbytes // nest.types.itemsize(side)
-        return nest.fastest[side] in group or any(0 < abs(loop[side]) < near for loop in group)
-
     if nest.nbytes[second] > nest.nbytes[first]:
         first, second = second, first
     ratio = nest.nbytes[first] // nest.nbytes[second]
     # Beside a tiny tensor, even the larger one's whole cache lines count for more.
-    first_cares = has_stride_under(_RUN_BYTES if ratio < _TINY_RATIO else 2 * LINE_BYTES, first)
-    second_cares = has_stride_under(_RUN_BYTES, second)
+    first_cares = _cares(nest, group, first, _RUN_BYTES if ratio < _TINY_RATIO else 2 * LINE_BYTES)
+    second_cares = _cares(nest, group, second, _RUN_BYTES)
     if second_cares and not first_cares:
         return merged(by_stride(group, second))
     order = merged(by_stride(group, first))
@@ -129,6 +125,12 @@ def _in_tile_order(group: Loops, nest: LoopNest, first: int, second: int) -> Loo
     if matters and by_stride(order, second)[:1] != order[:1]:
         return interleaved(order, first, second, SECTOR_BYTES // nest.types.register_bytes)
     return order
+
+
+def _cares(nest: LoopNest, group: Loops, side: int, near_bytes: int) -> bool:
+    """Whether a group has a tensor's fastest loop, or one that moves less than `near_bytes`."""
+    near = near_bytes // nest.types.itemsize(side)
+    return nest.fastest[side] in group or any(0 < abs(loop[side]) < near for loop in group)
 
 
 def lies_along_first(first: Loops, second: Loops, side: int) -> bool:
@@ -149,9 +151,8 @@ def rows_as_written(rows: Loops, tile_rows: int) -> tuple[Loops, int]:
 
 def is_batch_fastest(batch: Loops, types: Types) -> bool:
     """Whether neighbouring blocks should differ in batch, because they then share sectors."""
-    return any(
-        min(map(abs, loop[1:4])) * types.register_bytes < 4 * SECTOR_BYTES for loop in batch[:1]
-    )
+    strides = [abs(loop[side]) for loop in batch[:1] for side in (LEFT, RIGHT, RESULT)]
+    return any(stride * types.register_bytes < LINE_BYTES for stride in strides)
 
 
 def are_rows_fastest(result_along_rows: bool, columns: int, terms: int) -> bool:
@@ -166,16 +167,18 @@ def output_orders(nest: LoopNest, ignored_bytes: int = 0) -> list[Loops]:
     kept, nbytes = nest.kept, nest.nbytes
     if len(kept) < 2:
         return [kept]
-    first, *others = sorted((RESULT, LEFT, RIGHT), key=nbytes.__getitem__, reverse=True)
+    by_size = sorted((RESULT, LEFT, RIGHT), key=lambda side: -nbytes[side])
+    first = by_size[0]
     in_result = by_stride(kept, RESULT)
     in_first = in_result if first == RESULT else by_stride(in_result, first)
     orders = [merged(in_first)]
-    for second in others:
+    for second in by_size[1:]:
         matters = nbytes[second] > max(ignored_bytes, CACHED_BYTES)
         if matters and by_stride(in_first, second)[0] != in_first[0]:
             # Stores that fill part of a sector cost more than loads that use part of one.
-            sides = (second, first) if second == RESULT else (first, second)
-            orders.append(interleaved(orders[0], *sides, _RUN_BYTES // nest.types.itemsize(first)))
+            leader, follower = (second, first) if second == RESULT else (first, second)
+            run = _RUN_BYTES // nest.types.itemsize(first)
+            orders.append(interleaved(orders[0], leader, follower, run))
     return orders
 
 
@@ -194,7 +197,7 @@ def term_orders(nest: LoopNest) -> list[Loops]:
 def output_lanes(outputs: Loops, terms: Loops) -> int:
     """How many neighbouring threads should have different outputs, if threads share sums. They
     follow the left input: first over the outputs that lie between two terms."""
-    gap = min([abs(loop.left) for loop in terms if loop.left], default=0)
+    gap = min([abs(loop.left) for loop in terms if loop.left] or [0])
     between = count([loop for loop in outputs if 0 < abs(loop.left) < gap])
     lanes = min(power_of_two_above(between), WARP)
     return lanes // 2 if between < lanes and count(outputs) > between else lanes

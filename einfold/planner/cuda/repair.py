@@ -6,9 +6,10 @@ zero times infinity is NaN. Deciding on the GPU whether that happened lets a cal
 
 from typing import NamedTuple
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.cuda.cost import Gpu
-from einfold.planner.cuda.loops import Loop, Loops, Types, count, divide_up
-from einfold.planner.dtypes import working_dtype
+from einfold.planner.cuda.loops import Loop, Loops, count
+from einfold.planner.cuda.types import Types, number_of
 from einfold.planner.lowering import Problem
 from einfold.planner.passes.regions import Axis, Box
 
@@ -50,8 +51,8 @@ def repair_for(problem: Problem, padded: list[Axis], box: Box, gpu: Gpu) -> Repa
         start = axis.offset + sum(times * box[label].start for label, times in axis.terms)
         return Bound(start, axis.length, *loops(dict(axis.terms), {}, {}))
 
-    value = working_dtype(problem.dtype)
-    types = Types(value, left.dtype, right.dtype, problem.dtype, problem.semiring)
+    dtype, inputs = number_of(problem.dtype), (number_of(left.dtype), number_of(right.dtype))
+    types = Types(dtype.working, *inputs, dtype, problem.semiring)
     outputs, terms = loops(*map(dict, (left.strides, right.strides, result)))
     most = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     blocks = min(divide_up(count(outputs), THREADS), most)

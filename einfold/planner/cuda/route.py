@@ -1,27 +1,29 @@
 """How one step runs, by a short rule: its kernel, its result's layout, and any copies around it."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 from einfold.cache import MIB, cached
+from einfold.planner.arithmetic import round_up
 from einfold.planner.cuda import gemm, general
 from einfold.planner.cuda.cost import Gpu, copy_microseconds
-from einfold.planner.cuda.gemm import Gemm
-from einfold.planner.cuda.general import Choice, General, GeneralDirect
+from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm, Packing
+from einfold.planner.cuda.general import Choice, General
 from einfold.planner.cuda.loops import (
     LEFT,
     RESULT,
     RIGHT,
     Loop,
     Loops,
-    Types,
     by_stride,
     elements,
     is_windowed,
     merged,
-    round_up,
+    with_dense,
 )
 from einfold.planner.cuda.nest import LoopNest, nest_of
+from einfold.planner.cuda.types import Number, Types
 
 Kernel = General | Gemm
 
@@ -45,11 +47,24 @@ class Task(NamedTuple):
 
 
 class RouteLaunch(NamedTuple):
-    """A launch. Its tensors are `LEFT`, `RIGHT`, `RESULT`, or after those a temporary."""
+    """A launch of one of two kinds. In a route its buffers are `LEFT`, `RIGHT`, `RESULT`, or after
+    those a temporary."""
 
-    kernel: Kernel
+    general: General | None
+    gemm: Gemm | None
     reads: tuple[int, ...]
-    writes: int
+    writes: tuple[int, ...]
+    """Its result, and for cuBLAS also its scratch space."""
+
+    def renamed(self, names: Sequence[int]) -> "RouteLaunch":
+        reads, writes = [names[n] for n in self.reads], [names[n] for n in self.writes]
+        return RouteLaunch(self.general, self.gemm, tuple(reads), tuple(writes))
+
+    @property
+    def kernel(self) -> Kernel:
+        kernel = self.general or self.gemm
+        assert kernel
+        return kernel
 
 
 class Route(NamedTuple):
@@ -59,44 +74,46 @@ class Route(NamedTuple):
     launches: tuple[RouteLaunch, ...]
     temporaries: tuple[int, ...]
     """Their sizes, in bytes."""
-    description: str
+    main: int
+    """The position of the launch that is no copy."""
+
+    def describe(self) -> str:
+        main = self.launches[self.main]
+        words = main.kernel.describe()
+        for read, name in zip(main.reads, ("larger", "smaller")):
+            words += f", after copying the {name} input" * (read > RESULT)
+        return words + ", then a copy" * (main.writes[0] > RESULT and "sum" not in words)
 
 
 @cached(16 * MIB, lambda route, task, _: _LOOP_BYTES * (4 + len(task.loops)) * len(route.launches))
 def route_for(task: Task, gpu: Gpu) -> Route:
     """A general kernel, unless cuBLAS is quicker even with the copies that it needs."""
-    loops, types = task.loops, task.types
-    if types.semiring.add == "logaddexp" and all(loop.result for loop in loops):
-        # Of one term, the logarithm of the sum is the greatest, and that is quicker to find.
-        types = types._replace(semiring=types.semiring._replace(add="maximum"))
-        task = task._replace(types=types)
-    nest = nest_of(loops if task.fixed else _following_inputs(loops, False), types)
+    if all(loop.result for loop in task.loops):
+        task = task._replace(types=task.types.for_one_term())
+    types = task.types
+    nest = nest_of(task.loops if task.fixed else _following_inputs(task.loops, False), types)
     if nest.outputs * nest.sizes[3] > _MOST_ELEMENTS:
-        choice = Choice(float("inf"), None, 1)
-        kernel = GeneralDirect(nest, choice, nest.kept, nest.groups[3], 1, 1, False)
-        return _with_copies(task, choice.microseconds, kernel, nest.loops, types, 1, gpu)
+        return _RouteBuilder(task, gpu).general(nest, Choice(inf, None, 1), inf)
 
     choice = general.choose(nest, gpu)
-    if choice.tile and nest.groups[0] and not task.fixed:
-        nest = nest_of(_following_inputs(loops, True), types)
     microseconds = choice.microseconds * _SPECIALISED_SHARE
-    if choice.tile:  # A specialised tile also has no columns to spare.
+    if choice.tile is not None:
+        # A specialised tile also has no columns to spare.
         microseconds *= max(nest.sizes[2] / round_up(nest.sizes[2], choice.tile.columns), 0.8)
+        if nest.groups[0] and not task.fixed:
+            nest = nest_of(_following_inputs(task.loops, True), types)
     host = _LIBRARY_HOST_MICROSECONDS * (task.moving is None)
-    if packing := gemm.packing_for(nest, task.fixed, task.moving or (), microseconds - host, gpu):
-        call = packing.kernel
-        total = packing.microseconds + host
-        return _with_copies(task, total, call, packing.loops, call.types, call.splits, gpu)
+    packing = gemm.packing_for(nest, task.fixed, task.moving or (), microseconds - host, gpu)
+    if packing is not None:
+        return _RouteBuilder(task, gpu).library(packing, packing.microseconds + host)
 
     loops = _right_following_left(nest, microseconds)
     if choice.splits > 1:  # Partial sums are dense and never rounded, whatever the result is.
         kept = sorted(_kept(loops), key=lambda at: abs(nest.loops[at].result))
-        loops = _with_dense(loops, RESULT, kept)
-        types = types if types.result is types.value else types._replace(result=types.value)
-    if loops != nest.loops or types is not nest.types:
+        loops, types = with_dense(loops, RESULT, kept), types._replace(result=types.value)
+    if loops != nest.loops or types.result != nest.types.result:
         nest = nest_of(loops, types)
-    launch = general.launch_for(nest, choice, gpu)
-    return _with_copies(task, microseconds, launch, loops, types, choice.splits, gpu)
+    return _RouteBuilder(task, gpu).general(nest, choice, microseconds)
 
 
 def _kept(loops: Loops) -> list[int]:
@@ -105,12 +122,8 @@ def _kept(loops: Loops) -> list[int]:
 
 def _following_inputs(loops: Loops, batch_slowest: bool) -> Loops:
     """The loops with a dense result in the order of the inputs' memory."""
-
-    def rank(at: int) -> tuple[bool, bool, int]:
-        _, left, right, *_ = loops[at]
-        return batch_slowest and bool(left and right), not left, abs(left or right)
-
-    return _with_dense(loops, RESULT, sorted(_kept(loops), key=rank))
+    ranks = [(batch_slowest and n.group == 0, not n.left, abs(n.left or n.right)) for n in loops]
+    return with_dense(loops, RESULT, sorted(_kept(loops), key=lambda at: ranks[at]))
 
 
 def _right_following_left(nest: LoopNest, microseconds: float) -> Loops:
@@ -123,75 +136,71 @@ def _right_following_left(nest: LoopNest, microseconds: float) -> Loops:
     if by_stride(shared, LEFT)[:1] == by_stride(shared, RIGHT)[:1] or is_windowed(loops, RIGHT):
         return loops
     stored = [at for at, loop in enumerate(loops) if loop.right]
-    stored.sort(key=lambda at: (not loops[at].left, abs(loops[at].left)))
-    return _with_dense(loops, RIGHT, stored)
+    return with_dense(loops, RIGHT, sorted(stored, key=lambda at: abs(loops[at].left) or inf))
 
 
-def _with_dense(loops: Loops, side: int, order: Sequence[int]) -> Loops:
-    """The loops with one tensor dense. Its labels are at these positions, fastest first."""
-    result, stride = list(loops), 1
-    for at in order:
-        loop = loops[at]
-        if loop[side] != stride:
-            result[at] = Loop._make((*loop[:side], stride, *loop[side + 1 :]))
-        stride *= loop.size
-    return tuple(result)
+class _RouteBuilder:
+    """It puts copies before a kernel, and a sum or a copy after it, wherever the loops and the
+    types that the kernel works on are not the task's."""
+
+    def __init__(self, task: Task, gpu: Gpu) -> None:
+        self._task, self._gpu = task, gpu
+        self._launches: list[RouteLaunch] = []
+        self._temporaries: list[int] = []
+
+    def general(self, nest: LoopNest, choice: Choice, microseconds: float) -> Route:
+        reads = self._inputs(nest.loops, nest.types, ())
+        main = RouteLaunch(General(nest, choice), None, reads, ())
+        return self._finish(main, nest.loops, nest.types, choice.splits, microseconds)
+
+    def library(self, packing: Packing, microseconds: float) -> Route:
+        call, loops = packing.kernel, packing.loops
+        reads = self._inputs(loops, call.types, self._task.moving or ())
+        main = RouteLaunch(None, call, reads, (self._temporary(SCRATCH_BYTES),))
+        return self._finish(main, loops, call.types, call.splits, microseconds)
+
+    def _inputs(self, loops: Loops, types: Types, moving: Sequence[int]) -> tuple[int, ...]:
+        """The buffers that the kernel reads."""
+        task, reads = self._task, [LEFT] if types.right is None else [LEFT, RIGHT]
+        for at, side in enumerate(list(reads)):
+            if side in moving or self._differs(side, loops, types, task.loops):
+                reads[at] = self._temporary(elements(loops, side) * types.itemsize(side))
+                copy = _copy_loops(task.loops, loops, side)
+                self._add_copy(copy, task.types.stored(side), types.stored(side), side, reads[at])
+        return tuple(reads)
+
+    def _finish(
+        self, main: RouteLaunch, loops: Loops, types: Types, splits: int, microseconds: float
+    ) -> Route:
+        task, position, target = self._task, len(self._launches), RESULT
+        final, size = task.loops if task.fixed else loops, elements(loops, RESULT)
+        if splits > 1 or self._differs(RESULT, loops, types, final):
+            target = self._temporary(size * splits * types.result.itemsize)
+        self._launches.append(main._replace(writes=(target, *main.writes)))
+        if target != RESULT:
+            copy = (*_copy_loops(loops, final, RESULT), Loop(splits, size, 0, 0))
+            self._add_copy(copy, types.result, task.types.result, target, RESULT)
+        strides = tuple([loop.result for loop in final])
+        launches, temporaries = tuple(self._launches), tuple(self._temporaries)
+        return Route(microseconds, strides, launches, temporaries, position)
+
+    def _differs(self, side: int, loops: Loops, types: Types, given: Loops) -> bool:
+        is_converted = types.stored(side) != self._task.types.stored(side)
+        return is_converted or any(a[side] != b[side] for a, b in zip(loops, given))
+
+    def _add_copy(
+        self, loops: Loops, given: Number, made: Number, source: int, target: int
+    ) -> None:
+        types = Types(self._task.types.value, given, None, made, self._task.types.semiring)
+        route = route_for(Task(merged(loops), types, True), self._gpu)
+        names = [0, source, source, target] + [self._temporary(n) for n in route.temporaries]
+        self._launches.extend([launch.renamed(names) for launch in route.launches])
+
+    def _temporary(self, nbytes: int) -> int:
+        self._temporaries.append(nbytes)
+        return RESULT + len(self._temporaries)
 
 
-def _with_copies(
-    task: Task,
-    microseconds: float,
-    kernel: Kernel,
-    loops: Loops,
-    types: Types,
-    splits: int,
-    gpu: Gpu,
-) -> Route:
-    """Put copies before a kernel, and a sum or a copy after it, where the `loops` and `types` that
-    it works on are not the task's."""
-    launches, temporaries = list[RouteLaunch](), list[int]()
-    description = kernel.describe()
-
-    def temporary(nbytes: int) -> int:
-        temporaries.append(nbytes)
-        return RESULT + len(temporaries)
-
-    def add_copy(copy_loops: Loops, copy_types: Types, source: int, target: int) -> None:
-        route = route_for(Task(merged(copy_loops), copy_types._replace(tf32=False), True), gpu)
-        names = {LEFT: source, RESULT: target}
-        names |= {RESULT + 1 + at: temporary(size) for at, size in enumerate(route.temporaries)}
-        for each in route.launches:
-            launches.append(RouteLaunch(each.kernel, (names[each.reads[0]],), names[each.writes]))
-
-    final = task.loops if task.fixed else loops
-
-    def differs(side: int, given: Loops) -> bool:
-        if types is not task.types and types[side] != task.types[side]:
-            return True
-        return loops is not given and [n[side] for n in loops] != [n[side] for n in given]
-
-    reads = []
-    for side, source in ((LEFT, task.types.left), (RIGHT, task.types.right)):
-        if source is None:
-            break
-        reads.append(side)
-        if differs(side, task.loops) or (isinstance(kernel, Gemm) and side in (task.moving or ())):
-            reads[-1] = temporary(elements(loops, side) * types.itemsize(side))
-            pairs = zip(task.loops, loops)
-            copy = tuple(Loop(old.size, old[side], 0, new[side]) for old, new in pairs if new[side])
-            stored = types.right if side == RIGHT and types.right else types.left
-            add_copy(copy, types._replace(left=source, right=None, result=stored), side, reads[-1])
-            description += f", after copying the {'larger' if side == LEFT else 'smaller'} input"
-
-    if splits > 1 or differs(RESULT, final):
-        size = elements(loops, RESULT)
-        partial = temporary(size * splits * types.result.itemsize)
-        launches.append(RouteLaunch(kernel, tuple(reads), partial))
-        copy = tuple(Loop(a.size, a.result, 0, b.result) for a, b in zip(loops, final) if b.result)
-        copy_types = task.types._replace(left=types.result, right=None)
-        add_copy((*copy, Loop(splits, size, 0, 0)), copy_types, partial, RESULT)
-        description += ", then a copy" * (splits == 1)
-    else:
-        launches.append(RouteLaunch(kernel, tuple(reads), RESULT))
-    strides = tuple([loop.result for loop in final])
-    return Route(microseconds, strides, tuple(launches), tuple(temporaries), description)
+def _copy_loops(source: Loops, target: Loops, side: int) -> Loops:
+    """The loops that take one tensor from its strides in `source` to those in `target`."""
+    return tuple([Loop(a.size, a[side], 0, b[side]) for a, b in zip(source, target) if b[side]])

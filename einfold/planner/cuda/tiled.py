@@ -10,6 +10,7 @@ from itertools import product
 from math import gcd
 from typing import NamedTuple
 
+from einfold.planner.arithmetic import divide_up, round_up
 from einfold.planner.cuda.cost import Gpu, Work, beyond_cache
 from einfold.planner.cuda.loops import (
     LEFT,
@@ -21,14 +22,11 @@ from einfold.planner.cuda.loops import (
     WARP,
     Loop,
     Loops,
-    Types,
     count,
-    divide_up,
     footprint,
     is_windowed,
     leading,
     power_of_two_above,
-    round_up,
     touched,
     vector_width,
 )
@@ -41,6 +39,7 @@ from einfold.planner.cuda.nest import (
     rows_as_written,
     tile_orders,
 )
+from einfold.planner.cuda.types import Types
 
 TERMS_PER_STEP = 4  # The depth of one tensor-core instruction, and the floats in one vector.
 _ROW_LIMITS = (16, 32, 64, 128, 256)
@@ -360,7 +359,7 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
         )
         cycles, issued = loads * 2, products
     staged = held * words * 2
-    is_slow = types.value.char in "dD" and not kernel.tensor_cores
+    is_slow = types.value.real_bytes == 8 and not kernel.tensor_cores
     return Work(
         memory_bytes=beyond_cache(nbytes, gpu),
         blocks=kernel.blocks,

@@ -7,14 +7,14 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
-from einfold.executor.cuda import arguments, launches, runner
+from einfold.executor.cuda import launches, runner
 from einfold.executor.cuda.source import _read
-from einfold.planner.cuda import gemm, route
+from einfold.planner.cuda import arguments, gemm, route
 from einfold.planner.cuda import general as rule
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.gemm import Gemm
-from einfold.planner.cuda.general import GeneralDirect, is_product
+from einfold.planner.cuda.general import General, is_product
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.specialise import priced
 from einfold.planner.cuda.tiled import Tiled
@@ -166,7 +166,7 @@ def test_merged_steps_and_the_general_kernel_follow_the_semiring(emulated, gener
     for _ in range(8):
         equation, shapes = random_equation(rng, (4, 8), (2, 3, 9, 33), most_terms=30_000)
         check_semiring(equation, [random_operand(rng, s, semiring, "f8") for s in shapes], semiring)
-    assert {Merged, GeneralDirect} <= set(map(type, kernels(emulated)))
+    assert {Merged, General} <= set(map(type, kernels(emulated)))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -11,10 +11,10 @@ import pytest
 import einfold
 from einfold.executor.cuda import compiler, source
 from einfold.planner.cuda.cost import H100
-from einfold.planner.cuda.loops import Loop, Types
+from einfold.planner.cuda.loops import Loop
 from einfold.planner.cuda.nest import nest_of
 from einfold.planner.cuda.specialise import priced
-from einfold.planner.dtypes import is_half, working_dtype
+from einfold.planner.cuda.types import Types, number_of
 from einfold.planner.semiring import SEMIRINGS
 from tests.oracle import BFLOAT16, DTYPES
 
@@ -36,11 +36,11 @@ def test_the_kernels_compile(capability, shared_kib, dtype):
     gpu = H100._replace(capability=capability, shared_bytes=shared_kib * 1024)
     takes_all = os.environ.get("ALL_KERNELS")
     for given, semiring in EVERY_FAMILY if takes_all else [(dtype, "sum-product")]:
-        stored = np.dtype(given)
-        types = Types(working_dtype(stored), *[stored] * 3, SEMIRINGS[semiring], is_half(stored))
+        stored = number_of(np.dtype(given))
+        types = Types(stored.working, *[stored] * 3, SEMIRINGS[semiring], stored.real_bytes == 2)
         sources = [
             *source.family_sources(source.family_of(types, False), gpu),
-            source.repair_source(source.family_of(types, True)) if stored.kind in "fcV" else None,
+            source.repair_source(source.family_of(types, True)) if stored.is_inexact else None,
             *map(source.step_source, dict(priced(nest_of(PRODUCT, types), 1, gpu, 9)).values()),
         ]
         for each in {each.template: each for each in sources if each}.values():

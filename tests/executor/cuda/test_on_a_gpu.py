@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import einfold
+from einfold.executor.cuda import first_calls
 from tests.executor.cuda.emulator import finish_compiling
 from tests.executor.test_semirings import SEMIRINGS, whole_product_reduced
 from tests.oracle import BFLOAT16, DTYPES, assert_same, expected, random_array, random_equation
@@ -25,6 +26,13 @@ def cupy():
     import cupy
 
     return cupy
+
+
+@pytest.fixture(autouse=True, params=["as new shapes", "as recurring ones"])
+def treat_calls(request, monkeypatch):
+    einfold.release_memory()  # An earlier test's executable would take the call.
+    if request.param == "as recurring ones":
+        monkeypatch.setattr(first_calls, "_BUILDING_MICROSECONDS", 0)
 
 
 @pytest.fixture

@@ -11,10 +11,11 @@ from einfold.engine import ordering
 from einfold.planner.cuda import general, loops
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm
-from einfold.planner.cuda.loops import Loop, Types
+from einfold.planner.cuda.loops import Loop
 from einfold.planner.cuda.lower import lower
 from einfold.planner.cuda.nest import nest_of
 from einfold.planner.cuda.specialise import priced
+from einfold.planner.cuda.types import Types, number_of
 
 
 @pytest.fixture
@@ -27,7 +28,12 @@ def plan(monkeypatch):
         return schedules[-1]
 
     backend = SimpleNamespace(
-        name="cuda", device=None, capacity=2**62, storage_dtype=np.dtype, lower=record
+        name="cuda",
+        device=None,
+        capacity=2**62,
+        storage_dtype=np.dtype,
+        lower=record,
+        scales_and_conjugates=False,
     )
     monkeypatch.setattr(ordering, "choose_backend", lambda *arguments: backend)
     return lambda *given, **options: (einfold.plan(*given, **options), schedules[-1].code)
@@ -83,7 +89,8 @@ def test_a_window_is_never_unfolded_for_cublas(plan, dtype):
 def test_other_semirings_stay_off_cublas_and_the_tensor_cores(plan, dtype):
     _, launch_list = plan("ij,jk->ik", *[(4096, 4096)] * 2, dtypes=dtype, semiring="max-plus")
     assert not any(
-        isinstance(n.kernel, Gemm) or n.kernel.tile.tensor_cores for n in launch_list.launches
+        isinstance(n.kernel, Gemm) or n.kernel.choice.tile.tensor_cores
+        for n in launch_list.launches
     )
 
 
@@ -169,7 +176,7 @@ def test_every_candidate_kernel_visits_each_term_of_its_step(monkeypatch, seed):
         stride = 1
         for at in rng.permutation([at for at in range(4) if side in roles[at]]):
             nest[at][side], stride = stride, stride * nest[at][0]
-    step = nest_of(tuple(Loop(*n) for n in nest), Types(*[np.dtype("f4")] * 4))
+    step = nest_of(tuple(Loop(*n) for n in nest), Types(*[number_of(np.dtype("f4"))] * 4))
     wanted = set(offsets(step.loops))
     for nest in {kernel.loops for _, kernel in priced(step, 1, H100, np.inf)}:
         assert set(offsets(nest)) == wanted

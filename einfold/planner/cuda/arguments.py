@@ -1,0 +1,124 @@
+"""A step as the launch of a general kernel. The fields follow the structures in its template."""
+
+from typing import NamedTuple
+
+from einfold.planner.arithmetic import divide_up
+from einfold.planner.cuda.cost import Gpu
+from einfold.planner.cuda.general import (
+    OUTPUTS_HELD,
+    SHORT_SUMS,
+    SIMPLEST,
+    THREADS,
+    General,
+    TileShape,
+    sharing,
+)
+from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loops, count, fits_32_bits
+from einfold.planner.cuda.nest import (
+    are_rows_fastest,
+    is_batch_fastest,
+    least_splits,
+    lies_along_first,
+    output_orders,
+    rows_as_written,
+    term_orders,
+    tile_orders,
+)
+from einfold.planner.cuda.types import Types
+
+FEW_LOOPS = 32
+"""A general kernel's arguments hold this many loops, unless its family is the large one."""
+LOOP_FIELDS = 8
+
+_FIRST_OWN_FLAG = 8
+
+
+class GeneralLaunch(NamedTuple):
+    member: int
+    """Which of the family's kernels it is."""
+    is_large: bool
+    """Whether it needs the family that has 64-bit indices, and room for the most loops."""
+    blocks: int
+    header: tuple[int, ...]
+    """The arguments that follow the tensors' addresses. The range of each group's loops is last."""
+    loops: tuple[int, ...]
+    """The fields of all the loops."""
+
+
+def general_launch(kernel: General, gpu: Gpu) -> GeneralLaunch:
+    tile = kernel.choice.tile
+    return _direct_launch(kernel, gpu, True) if tile is None else _tiled_launch(kernel, tile)
+
+
+def simplest_launch(kernel: General, gpu: Gpu) -> GeneralLaunch:
+    """The simplest kernel can run any step, so it replaces one that is not yet compiled."""
+    return _direct_launch(kernel, gpu, False)
+
+
+def _direct_launch(kernel: General, gpu: Gpu, may_hold_several: bool) -> GeneralLaunch:
+    nest, splits = kernel.nest, kernel.choice.splits
+    lanes, sum_threads = sharing(nest, gpu)
+    if least_splits(nest, sum_threads, False) > splits:  # It was split for tiles.
+        lanes, sum_threads = 1, THREADS
+    # A second tensor has a say in the order only if it is about as large as the first.
+    largest = max(nest.nbytes[LEFT], nest.nbytes[RIGHT], nest.nbytes[RESULT])
+    order = output_orders(nest, largest // 8)[:2][-1]
+    outputs, member, per_block = count(order), SIMPLEST, THREADS // sum_threads
+    are_many = outputs >= 2 * gpu.multiprocessors * THREADS * OUTPUTS_HELD
+    if may_hold_several and are_many and sum_threads == 1:
+        member, per_block = SHORT_SUMS, THREADS * OUTPUTS_HELD
+    blocks = divide_up(outputs, per_block)
+    flags = narrow_flags(nest.types) + _FIRST_OWN_FLAG * (nest.types.right is not None)
+    bits = [lanes.bit_length() - 1, sum_threads.bit_length() - 1]
+    header = [outputs, nest.sizes[3], blocks, splits, nest.outputs, *bits, flags]
+    return _with_loops(kernel, member, blocks * splits, header, [order, term_orders(nest)[-1]])
+
+
+def _tiled_launch(kernel: General, tile: TileShape) -> GeneralLaunch:
+    nest, splits = kernel.nest, kernel.choice.splits
+    batch, rows, columns, terms = tile_orders(nest)
+    written, row_period = rows_as_written(rows, tile.rows)
+    along_rows = lies_along_first(written, columns, RESULT)
+    switches = (
+        not lies_along_first(rows, terms, LEFT),
+        not lies_along_first(columns, terms, RIGHT),
+        not along_rows,
+        is_batch_fastest(batch, nest.types),
+        are_rows_fastest(along_rows, nest.sizes[2], nest.sizes[3]),
+    )
+    flags = sum(_FIRST_OWN_FLAG << at for at, is_on in enumerate(switches) if is_on)
+    sizes = [count(batch), count(rows), count(columns), count(terms)]
+    steps = divide_up(sizes[3], splits * tile.terms)
+    header = [*sizes, splits, steps, nest.outputs, row_period, flags + narrow_flags(nest.types)]
+    blocks = sizes[0] * divide_up(sizes[1], tile.rows) * divide_up(sizes[2], tile.columns) * splits
+    return _with_loops(kernel, tile.member, blocks, header, [batch, rows, columns, terms])
+
+
+def _with_loops(
+    kernel: General, member: int, blocks: int, header: list[int], groups: list[Loops]
+) -> GeneralLaunch:
+    loops: Loops = ()
+    for group in groups:
+        header.extend([len(loops), len(group)])
+        loops = loops + group
+    nest = kernel.nest
+    largest = max(nest.reach, 2 * nest.outputs * kernel.choice.splits)  # Outputs may overlap.
+    is_large = len(loops) > FEW_LOOPS or not fits_32_bits(largest)
+    return GeneralLaunch(member, is_large, blocks, tuple(header), loop_fields(loops, is_large))
+
+
+def loop_fields(loops: Loops, is_large: bool) -> tuple[int, ...]:
+    """Each loop has its rounded-up reciprocal, which divides any index without the top bit."""
+    fields: list[int] = []
+    for size, left, right, result, step, overlap in loops:
+        shift = (size - 1).bit_length()
+        multiplier = divide_up(1 << (63 if is_large else 31) + shift, size)
+        fields.extend([size, multiplier, shift - 1, step, (size - 1) * step - overlap])
+        fields.extend([left // step, right // step, result // step])
+    return tuple(fields)
+
+
+def narrow_flags(types: Types) -> int:
+    return sum(
+        1 << side - LEFT for side in (LEFT, RIGHT, RESULT) if types.stored(side).itemsize < 4
+    )

@@ -1,0 +1,113 @@
+"""A step's dtypes and semiring, as records that compiled code can read."""
+
+from functools import cache
+from typing import NamedTuple
+
+from einfold.planner.dtypes import DType
+from einfold.planner.semiring import SEMIRINGS, SUM_PRODUCT, Semiring
+
+
+class Number(NamedTuple):
+    """A dtype. It is `NUMBERS[code]`."""
+
+    code: int
+    name: str
+    kind: str
+    """`"b"`, `"i"`, `"f"` or `"c"`. Signed and unsigned integers wrap alike."""
+    itemsize: int
+
+    @property
+    def is_inexact(self) -> bool:
+        return self.kind in ("f", "c")
+
+    @property
+    def real_bytes(self) -> int:
+        """The size of a float, or of each part of a complex number. It is 0 for other kinds."""
+        return self.itemsize // (2 if self.kind == "c" else 1) if self.is_inexact else 0
+
+    @property
+    def working(self) -> "Number":
+        """What sums and intermediates are kept as."""
+        return NUMBERS[_FLOAT32] if self.real_bytes == 2 else self
+
+
+NUMBERS = tuple(
+    Number(code, *fields)
+    for code, fields in enumerate(
+        [
+            ("float32", "f", 4),
+            ("float64", "f", 8),
+            ("float16", "f", 2),
+            ("bfloat16", "f", 2),
+            ("complex64", "c", 8),
+            ("complex128", "c", 16),
+            ("bool", "b", 1),
+            *((f"int{8 * itemsize}", "i", itemsize) for itemsize in (1, 2, 4, 8)),
+        ]
+    )
+)
+_FLOAT32 = 0
+_MAX_PLUS = SEMIRINGS["max-plus"]
+# Per term, in float32 and in float64, counted in the compiled kernels.
+_INSTRUCTIONS = {"maximum": (2, 5), "minimum": (2, 5), "logaddexp": (9, 45)}
+
+
+@cache
+def number_of(dtype: DType) -> Number:
+    return next(each for each in NUMBERS if each.name == dtype.name.removeprefix("u"))
+
+
+class Types(NamedTuple):
+    """The dtypes of a step's tensors in memory, and the dtype and semiring that it computes in."""
+
+    value: Number
+    left: Number
+    right: Number | None
+    """A sum or a copy has one input, and None here."""
+    result: Number
+    semiring: Semiring = SUM_PRODUCT
+    tf32: bool = False
+    """Whether factors may be rounded to TF32: the caller allows it, or both have half precision,
+    which TF32 holds exactly."""
+
+    def stored(self, side: int) -> Number:
+        """The dtype of `LEFT`, `RIGHT` or `RESULT`. The left input stands for a missing right."""
+        return (self.left, self.right or self.left, self.result)[side - 1]
+
+    def itemsize(self, side: int) -> int:
+        return 0 if side == 2 and self.right is None else self.stored(side).itemsize
+
+    def for_one_term(self) -> "Types":
+        """Of one term, the logarithm of the sum is the greatest, and that is quicker to find."""
+        return self._replace(semiring=_MAX_PLUS) if self.semiring.add == "logaddexp" else self
+
+    @property
+    def narrow(self) -> Number:
+        """The dtype of those tensors that are not stored as `value`, if there are any."""
+        return min((self.left, self.stored(2), self.result), key=lambda each: each.itemsize)
+
+    @property
+    def is_sum_product(self) -> bool:
+        return self.semiring.add == "add"
+
+    @property
+    def register_bytes(self) -> int:
+        """The size of a value in registers and shared memory, where none is narrower than 4."""
+        return max(self.value.itemsize, 4)
+
+    @property
+    def sum_bytes(self) -> int:
+        """The size of a running sum, which in `log` is two values."""
+        return self.register_bytes * (2 if self.semiring.add == "logaddexp" else 1)
+
+    @property
+    def instructions(self) -> int:
+        """What it takes to add one product to a sum."""
+        if self.is_sum_product:
+            return 4 if self.value.kind == "c" else 1
+        return _INSTRUCTIONS[self.semiring.add][self.value.real_bytes == 8]
+
+    @property
+    def loses_digits(self) -> bool:
+        """Whether a long sum must be made of short ones."""
+        return self.value.real_bytes == 4 and self.semiring.add in ("add", "logaddexp")
