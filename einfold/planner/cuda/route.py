@@ -12,6 +12,7 @@ from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm, Packing
 from einfold.planner.cuda.general import Choice, General
 from einfold.planner.cuda.loops import (
     LEFT,
+    LINE_BYTES,
     RESULT,
     RIGHT,
     Loop,
@@ -132,6 +133,9 @@ def _right_following_left(nest: LoopNest, microseconds: float) -> Loops:
     is_cheap = copy_microseconds(2 * nbytes) < microseconds * _REPACKING_GAIN
     if not is_cheap or not _LEAST_REPACKED_BYTES < nbytes < nest.nbytes[LEFT] // 4:
         return loops
+    fastest = nest.fastest[RIGHT]
+    if not fastest.left and fastest.size * nest.types.itemsize(RIGHT) >= 2 * LINE_BYTES:
+        return loops  # It is read in long runs along its own columns.
     shared = [loop for loop in loops if loop.left and loop.right]
     if by_stride(shared, LEFT)[:1] == by_stride(shared, RIGHT)[:1] or is_windowed(loops, RIGHT):
         return loops
