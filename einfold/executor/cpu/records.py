@@ -15,8 +15,6 @@ else:
     Field = int
 PLAN_SLOT_BITS = 14
 """The table of plans has 2 to this power slots."""
-DOT_WAYS = 4
-"""Small dot tiles keep this many separate sums, so their table has a multiple of it."""
 
 
 STORE, STREAM, ADD, SCALE_AND_ADD = range(4)

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from einfold.executor.cpu.records import DOT_WAYS
 from einfold.planner.arithmetic import divide_up, round_up
-from einfold.planner.cpu.machine import CACHE_LINE, Machine
+from einfold.planner.cpu.machine import CACHE_LINE, DOT_WAYS, Machine
 from einfold.planner.cpu.nest import (
     LEFT,
     RESULT,

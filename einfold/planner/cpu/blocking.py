@@ -6,7 +6,7 @@ from math import gcd, prod
 
 from einfold.planner.arithmetic import divide_up, round_up
 from einfold.planner.cpu.choice import NO_TENSOR, Choice
-from einfold.planner.cpu.machine import Machine
+from einfold.planner.cpu.machine import DOT_WAYS, Machine
 from einfold.planner.cpu.nest import (
     BATCH,
     COLUMNS,
@@ -30,6 +30,7 @@ _MOST_DOT_VECTORS = 256
 _LONG_SUM, _LONG_SUM_CHAIN = 2**20, 64
 _ROW_UNIT = 24  # The usual heights of tiles all divide it.
 _SHORTEST_RUN_BYTES = 128  # Two cache lines, so that at least one is used whole.
+_WHOLE_BYTES = 384
 _LONGEST_RUN_BYTES = 16384  # Main memory gets no faster beyond this.
 _FEW_STREAMS, _MOST_STREAMS = 4, 32  # The most is about as many as a hardware prefetcher follows.
 # This block and the one being fetched both stay in the cache, with room to spare.
@@ -78,7 +79,10 @@ class Block:
         # A step that only sums may be adding up the partial results of a long one.
         is_long = volume(choice.groups[SUMMED]) >= _LONG_SUM or choice.product.ones != NO_TENSOR
         if is_long and machine.is_inexact and machine.itemsize == 4 * machine.parts:
-            self._limits[SUMMED] = _LONG_SUM_CHAIN * (self._lanes if choice.kind == "dot" else 1)
+            chains = self._lanes if choice.kind == "dot" else 1
+            if choice.kind == "dot" and not (choice.groups[ROWS] or choice.groups[COLUMNS]):
+                chains *= DOT_WAYS
+            self._limits[SUMMED] = _LONG_SUM_CHAIN * chains
         self._fill()
 
     def groups(self) -> Groups:
@@ -186,7 +190,9 @@ class Block:
         for axis in by_stride(axes_in(self._groups), tensor):
             if not axis.strides[tensor] or run <= 1:
                 return
-            wanted = run
+            # A short axis is better whole: each cut leaves two cache lines half used.
+            is_short = abs(axis.strides[tensor]) == 1 and axis.size * self._itemsize <= _WHOLE_BYTES
+            wanted = max(run, axis.size) if is_short else run
             if budget != _NO_BUDGET:
                 group = self._group_of[axis.label]
                 room = self._room(group, budget)

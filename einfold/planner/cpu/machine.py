@@ -31,6 +31,8 @@ _MOST_LANES = 32  # A square of vectors should about fit the registers, to be tr
 _MOST_SHUFFLED_LANES = 16  # A `Shuffle` has a byte for each.
 MOST_ROWS = 8  # Each row of a tile holds one of x86's 15 address registers.
 MOST_COLUMNS = 4
+DOT_WAYS = 4
+"""Small dot tiles keep this many separate sums, so their table has a multiple of it."""
 SUM_PRODUCT_CYCLES = 0.5  # For one vector of terms, at two instructions a cycle.
 _TERM_CYCLES = {"add": SUM_PRODUCT_CYCLES, "maximum": 1.5, "minimum": 1.5, "logaddexp": 12.0}
 

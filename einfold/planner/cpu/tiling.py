@@ -154,6 +154,8 @@ def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting) -> Ti
     kept_loops, reuse = traffic.loops(choice, groups[:SUMMED])
     streams = splits == 1 and traffic.streams(choice, groups, setting.stored_elements)
     _, shape = best_tile(kind, machine, counts)
+    if kind == "dot" and traffic.has_short_rows(choice, groups):
+        shape = 1, 1
     tiling = Tiling(
         kind=kind,
         groups=groups,

@@ -31,6 +31,9 @@ _FETCHED_SHARE = 0.4  # Of the cache. A larger block would push out the one bein
 # From this many caches' size a tensor is in the shared cache at best. The hardware then fetches it
 # well only if a block has runs this long, or no more than this many.
 _DISTANT_CACHES, _FOLLOWED_RUN_BYTES, _FOLLOWED_RUNS = 4, 1024, 32
+_PACKED_SHARE = 2.0
+_PAGE_BYTES, _FEW_RUNS = 4096, 8
+_SHORTEST_ROW_BYTES = 512  # For a tile of one sum, whose lanes must be added up at its end.
 _LONE_TILE = 4  # Sums.
 _STREAMED_CACHES = 16  # A result of this many caches' size would not stay in the shared cache.
 
@@ -68,6 +71,16 @@ def stores_vectors(choice: Choice) -> bool:
     return choice.kind not in ("dot", "scalar")
 
 
+def has_short_rows(choice: Choice, groups: Groups) -> bool:
+    """Whether a matrix in main memory meets a vector, and its rows lie so close that reading
+    several at once would look like jumping about within a page."""
+    for matrix, own, other in ((LEFT, ROWS, COLUMNS), (RIGHT, COLUMNS, ROWS)):
+        if groups[own] and not groups[other] and choice.product.cold[matrix]:
+            row_bytes = abs(groups[own][0].strides[matrix]) * choice.product.machine.itemsize
+            return matrix not in choice.packed and _SHORTEST_ROW_BYTES <= row_bytes < _PAGE_BYTES
+    return False
+
+
 def streams(choice: Choice, groups: Groups, stored_elements: int) -> bool:
     """Whether the result is huge, and each of its vectors is a cache line that is written once."""
     machine, along = choice.product.machine, vector_group(choice.kind)
@@ -99,19 +112,25 @@ def fetched(choice: Choice, groups: Groups, is_streamed: bool) -> list[int]:
         and volume(axes_in(groups[:SUMMED])) <= _LONE_TILE
     ):
         return []  # It reads a few long streams, which the hardware follows better by itself.
-    most = machine.cache_bytes * _FETCHED_SHARE / machine.itemsize
+    # With next to no arithmetic there is nothing to hide behind, and the hardware follows a few
+    # long streams better by itself.
+    is_single_pass = choice.kind != "dot" and volume(groups[ROWS]) == 1
     distant = machine.cache_bytes * _DISTANT_CACHES // machine.itemsize
-    return [
-        n
-        for n in TENSORS
-        if choice.product.cold[n] or (elements[n] >= distant and _is_scattered(choice, groups, n))
-        if not (is_streamed and n == RESULT)
-        if prod(volume(groups[at]) for at in packed_groups(choice.kind, n)) <= most
-    ]
-
-
-def _is_scattered(choice: Choice, groups: Groups, tensor: int) -> bool:
-    axes = by_stride([axis for axis in axes_in(groups) if axis.strides[tensor]], tensor)
-    run = run_length(axes, tensor)
-    is_short = run * choice.product.machine.itemsize < _FOLLOWED_RUN_BYTES
-    return is_short and volume(axes) > run * _FOLLOWED_RUNS
+    found: list[int] = []
+    for tensor in TENSORS:
+        is_far = choice.product.cold[tensor] or elements[tensor] >= distant
+        if not is_far or (is_streamed and tensor == RESULT):
+            continue
+        axes = by_stride([axis for axis in axes_in(groups) if axis.strides[tensor]], tensor)
+        run = run_length(axes, tensor)
+        run_bytes, runs = run * machine.itemsize, volume(axes) // run
+        if choice.product.cold[tensor]:
+            is_wanted = not (is_single_pass and run_bytes >= _PAGE_BYTES and runs <= _FEW_RUNS)
+        else:
+            is_wanted = run_bytes < _FOLLOWED_RUN_BYTES and runs > _FOLLOWED_RUNS
+        # What is only read to be packed may as well wait in the next cache.
+        share = _PACKED_SHARE if tensor == RIGHT and tensor in choice.packed else _FETCHED_SHARE
+        block = prod(volume(groups[at]) for at in packed_groups(choice.kind, tensor))
+        if is_wanted and block * machine.itemsize <= machine.cache_bytes * share:
+            found.append(tensor)
+    return found

@@ -17,7 +17,6 @@ from einfold.executor.cpu.kernels.vectors import Factor
 from einfold.executor.cpu.numbering import Family, symbol, tile_number
 from einfold.executor.cpu.records import (
     ADD,
-    DOT_WAYS,
     SCALE_AND_ADD,
     STREAM,
     Entry,
@@ -27,7 +26,7 @@ from einfold.executor.cpu.records import (
     bytes_of,
 )
 from einfold.executor.cpu.runtime.fetch import fetch_a_share
-from einfold.planner.cpu.machine import CACHE_LINE
+from einfold.planner.cpu.machine import CACHE_LINE, DOT_WAYS
 from einfold.planner.semiring import SUM_PRODUCT
 
 _ENTRY = bytes_of(Entry)
