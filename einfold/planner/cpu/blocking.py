@@ -10,6 +10,7 @@ from einfold.planner.cpu.machine import DOT_WAYS, Machine
 from einfold.planner.cpu.nest import (
     BATCH,
     COLUMNS,
+    RESULT,
     RIGHT,
     ROWS,
     SUMMED,
@@ -42,6 +43,8 @@ _OUTER_VECTORS, _OUTER_ROWS = 64, 96
 _RIGHT_SHARE, _STRIP_SHARE = 0.4, 0.5
 _ROWS_PER_CACHE = 128  # With fewer rows the right block is used up at once, so it can be smaller.
 _OTHER_SIDE = 32  # Rows and columns of the other kinds: enough to pay for packing.
+# A lanes tile writes each of its sums to another place, so it should stay long in few places.
+_WRITTEN_RUN_BYTES, _WRITTEN_SIDE = 1024, 24
 _NO_BUDGET = -1
 # A block may be this many strips wide, so that its left rows are fetched and packed less often.
 _STRIPS, _ROWS_WORTH_STRIPS, _TERMS_WORTH_STRIPS = 4, 128, 128
@@ -119,9 +122,8 @@ class Block:
             if product.has_strides(tensor) and (product.cold[tensor] or elements > self._cache // 4)
         ]
         summed = self._groups[SUMMED]
-        jumps = (
-            bool(summed) and abs(summed[0].strides[RIGHT]) > 2 * self._tile_vectors * self._lanes
-        )
+        near = 2 * self._tile_vectors * choice.product.machine.lanes
+        jumps = bool(summed) and abs(summed[0].strides[RIGHT]) > near
         if jumps and choice.kind != "dot" and RIGHT in large and RIGHT not in choice.packed:
             # Each term is a stream of its own. With no arithmetic to speak of, fewer flow faster.
             only_reads = product.cold[RIGHT] and volume(self._groups[ROWS]) <= 2
@@ -133,8 +135,12 @@ class Block:
         if choice.kind == "outer":
             self._grow_for_outer_tiles()
         else:
-            self._grow(ROWS, _OTHER_SIDE)
-            self._grow(COLUMNS, _OTHER_SIDE)
+            side = _OTHER_SIDE
+            if choice.kind == "lanes" and RESULT in large:
+                self._lengthen(RESULT, _WRITTEN_RUN_BYTES // self._itemsize, _NO_BUDGET)
+                side = _WRITTEN_SIDE
+            self._grow(ROWS, side)
+            self._grow(COLUMNS, side)
             self._grow(SUMMED, self._room(SUMMED, self._cache // 4))
 
         budget = max(self._cache // _BLOCKS_PER_CACHE, self._footprint())

@@ -28,6 +28,7 @@ from einfold.planner.cpu.nest import (
 NO_TENSOR = -1
 _SCALAR_TERM, _SCALAR_RESULT = 1.2, 2.5  # Cycles.
 _PACK_OVERHEAD = 30
+_VECTORS_TO_CROSS = 2
 _TERMS_WORTH_A_SECOND_PASS, _WORTH_A_SECOND_PASS = 16, 0.9
 # A right factor read in place is misaligned and scattered, and each row of tiles pays for that.
 _IN_PLACE_DRAG = 1.1
@@ -138,6 +139,8 @@ def _unpacked_choices(product: Product) -> list[Choice]:
         batch, rows, columns, summed = side.groups
         if columns:
             _add_choices(found, "outer", side, side.groups)
+        if len(columns) > 1 and side.has_strides(RIGHT) and side.has_strides(RESULT):
+            _add_crossed_choices(found, side)
         if (batch or not (columns or summed)) and volume(columns) >= volume(rows):
             _add_choices(found, "stream", side, ((), rows, [*batch, *columns], summed))
     batch, rows, columns, summed = product.groups
@@ -146,6 +149,31 @@ def _unpacked_choices(product: Product) -> list[Choice]:
     if summed:
         _add_choices(found, "dot", product, product.groups)
     return found
+
+
+def _add_crossed_choices(found: list[Choice], product: Product) -> None:
+    """Where the right and the result run along different columns, the right's fastest can count as
+    batch. Packing can then transpose it, where otherwise it would gather."""
+    batch, rows, columns, summed = product.groups
+    enough = _VECTORS_TO_CROSS * product.machine.lanes
+    own = _fastest(columns, RESULT, enough, ())
+    crossing = _fastest(columns, RIGHT, enough, own)
+    if own and crossing:
+        rest = [axis for axis in columns if axis.label not in crossing]
+        as_batch = [axis for axis in columns if axis.label in crossing]
+        _add_choices(found, "outer", product, ([*as_batch, *batch], rows, rest, summed))
+
+
+def _fastest(axes: Group, tensor: int, enough: int, taken: Sequence[int]) -> list[int]:
+    """The labels of a run of neighbours in a tensor, until it is long enough or one is taken."""
+    labels: list[int] = []
+    run = 1
+    for axis in by_stride(axes, tensor):
+        if axis.strides[tensor] != run or run >= enough or axis.label in taken:
+            break
+        labels.append(axis.label)
+        run *= axis.size
+    return labels
 
 
 def _add_choices(found: list[Choice], kind: str, product: Product, groups: Groups) -> None:

@@ -124,7 +124,9 @@ def fetched(choice: Choice, groups: Groups, is_streamed: bool) -> list[int]:
         axes = by_stride([axis for axis in axes_in(groups) if axis.strides[tensor]], tensor)
         run = run_length(axes, tensor)
         run_bytes, runs = run * machine.itemsize, volume(axes) // run
-        if choice.product.cold[tensor]:
+        if choice.kind == "lanes" and tensor == RESULT and tensor not in choice.packed:
+            is_wanted = run_bytes < _FOLLOWED_RUN_BYTES // 4  # Its tiles write along the runs.
+        elif choice.product.cold[tensor]:
             is_wanted = not (is_single_pass and run_bytes >= _PAGE_BYTES and runs <= _FEW_RUNS)
         else:
             is_wanted = run_bytes < _FOLLOWED_RUN_BYTES and runs > _FOLLOWED_RUNS

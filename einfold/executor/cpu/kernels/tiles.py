@@ -61,13 +61,21 @@ class Tile:
         self._summed = call.summed, call.summed_end
         self._at_flags = f.fields(TileCall, call_address).flags
 
-        for at_batch in f.rows(call.batch, call.batch_end, _ENTRY):
-            batch = f.read(Entry, at_batch)
-            base = Entry(left + batch.left, right + batch.right, result + batch.result, batch.mask)
-            for at_rows in f.rows(call.rows, call.rows_end, _ENTRY * height):
-                for at_columns in f.rows(call.columns, call.columns_end, _ENTRY * width):
+        loops = [
+            (call.batch, call.batch_end, _ENTRY),
+            (call.rows, call.rows_end, _ENTRY * height),
+            (call.columns, call.columns_end, _ENTRY * width),
+        ]
+        # The vectors' group goes innermost, so that neighbouring tiles are neighbours in memory.
+        order = (1, 2, 0) if kind == "lanes" else (0, 1, 2)
+        for first in f.rows(*loops[order[0]]):
+            for second in f.rows(*loops[order[1]]):
+                for third in f.rows(*loops[order[2]]):
+                    at = dict(zip(order, (first, second, third)))
+                    batch = f.read(Entry, at[0])
+                    starts = left + batch.left, right + batch.right, result + batch.result
                     fetch_a_share(f, fetcher)
-                    self._tile(base, at_rows, height, at_columns, width)
+                    self._tile(Entry(*starts, batch.mask), at[1], height, at[2], width)
         f.leave()
 
     def _tile(self, base: Entry, at_rows: Word, height: int, at_columns: Word, width: int) -> None:
