@@ -22,14 +22,18 @@ if TYPE_CHECKING:
     from einfold.program.compiled import CompiledGraph
 
 _NUMPY = {np.ndarray}
+_NUMPY_AND_NUMBERS = {np.ndarray, int, float, complex, *(np.dtype(code).type for code in "lfdFD")}
 
 
 def contract(
     template: Template, operands: tuple[Any, ...], out: Any, factors: Factors | None = None
 ) -> Any:
     """The result of operands of any kind."""
-    if set(map(type, operands)) == _NUMPY and (out is None or type(out) is np.ndarray):
-        return template.contract(operands, out, factors)
+    if out is None or type(out) is np.ndarray:
+        if _NUMPY.issuperset(map(type, operands)):
+            return template.contract(operands, out, factors)
+        if _NUMPY_AND_NUMBERS.issuperset(map(type, operands)):
+            return template.contract(tuple(map(np.asarray, operands)), out, factors)
     operands = unlisted(operands)
     kind = leading_kind(operands if out is None else (*operands, out))
     if kind is Kind.TORCH:

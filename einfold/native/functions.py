@@ -36,12 +36,16 @@ class compiled(Generic[*_Arguments, _Result]):
         result: _Result = self.machine_code(*arguments)
         if result is not NotImplemented:
             return result
-        if self.machine_code is _not_linked and self._module.request():
+        if not self.is_linked and self._module.request():
             return self(*arguments)
         began = perf_counter()
         result = self.__wrapped__(*arguments)
         self._module.interpreted_seconds += perf_counter() - began
         return result
+
+    @property
+    def is_linked(self) -> bool:
+        return self.machine_code is not _not_linked
 
     def wait(self) -> None:
         """Get the machine code now, ahead of work that would take the interpreter too long."""

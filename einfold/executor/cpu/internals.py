@@ -30,8 +30,9 @@ _NUMPY_FUNCTIONS = {
     "set_allocator": 304,
 }
 _OBJECTS = {
-    **{f"{kind.__name__}_type": kind for kind in (np.ndarray, int, float, complex)},
+    **{f"{kind.__name__}_type": kind for kind in (np.ndarray, int, float, complex, bytes)},
     "none": None,
+    "false": False,
     "memory_error": MemoryError,
     "interrupted_error": InterruptedError,
 }

@@ -1,6 +1,7 @@
 """The fast path of direct calls, and the cache of their plans, which machine code reads."""
 
 import os
+from collections import defaultdict
 from time import perf_counter
 from typing import Any
 
@@ -31,23 +32,23 @@ class PlanCache:
         self._entries: list[_Entry | None] = [None] * 2**PLAN_SLOT_BITS
         self._bytes = 0
         self._targets: dict[int, tuple[Target, DType, KernelTable]] = {}
-        self.run = runtime().built_in("run_any", runtime().allocator, self._entries, self._add)
+        self._planners: defaultdict[int, Any] = defaultdict(lambda: None)
+        closure = self._entries, self._add, self._planners, is_logged
+        self.run = runtime().built_in("run_any", runtime().allocator, *closure)
         """From a pattern, operands and `out` to the result, or to None for an indirect call."""
         on_release(self.clear)
-        os.register_at_fork(after_in_child=self._targets.clear)  # It may be given other cores.
+        os.register_at_fork(after_in_child=self._forget_targets)  # It may be given other cores.
 
     def clear(self) -> None:
         self._entries[:], self._bytes = [None] * len(self._entries), 0
+        self._forget_targets()
+
+    def _forget_targets(self) -> None:
         self._targets.clear()
+        self._planners.clear()
 
     def _add(self, slot: int, pattern: bytes, signature: bytes, key: int) -> _Entry:
-        plan: Any = NotImplemented
-        target, dtype, kernels = self._targets.get(key, (None, None, None))
-        is_usual = target and len(target.storages) <= MOST_ALWAYS_EXACT and not is_logged()
-        if is_usual and kernels and kernels.code.is_linked:  # `_plan` would only add time.
-            plan = direct_plan_of.machine_code(pattern, signature, target)
-        if plan is NotImplemented:
-            plan, dtype = self._plan(pattern, signature, key)
+        plan, dtype = self._plan(pattern, signature, key)
         self._bytes += len(pattern) + len(signature) + len(plan) + _ENTRY_BYTES
         if self._bytes > _MOST_BYTES:
             self.clear()
@@ -74,6 +75,9 @@ class PlanCache:
         if plan and not is_view(plan):
             kernels.load_for(plan, [storage.conversion for storage in target.storages])
             self._targets[key] = found
+            is_compiled = kernels.code.is_linked and direct_plan_of.is_linked
+            if is_compiled and len(target.storages) - 1 <= MOST_ALWAYS_EXACT:
+                self._planners[key] = direct_plan_of.machine_code, target, dtype
         return plan, dtype
 
 

@@ -55,7 +55,7 @@ class BlockTables:
                 for row in range(len(table) // width):
                     table[row * width + tensor] = offsets[row]
         if group == SUMMED == self._along:
-            table.extend([0] * (-len(table) % (DOT_WAYS * _ENTRY)))
+            table.extend([0] * (round_up(len(table), DOT_WAYS * _ENTRY) - len(table)))
         return table
 
     def vectors_for_pack(self, tensor: int, method: str) -> tuple[Table, int]:

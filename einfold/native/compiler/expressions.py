@@ -142,9 +142,12 @@ class Expressions(Operators):
     def _range(self, *bounds: Value) -> Source:
         start, stop, step = (*[integer(0)] * (len(bounds) == 1), *bounds, integer(1))[:3]
         count = self.arithmetic(ast.Sub, stop, start)
-        if step != integer(1):
-            shortfall = self.arithmetic(ast.FloorDiv, self.arithmetic(ast.Sub, start, stop), step)
-            count = self.arithmetic(ast.Sub, integer(0), shortfall)
+        if step != integer(1):  # Rounding up by dividing a negative number would be slow.
+            toward_zero = self._extreme("sgt", self._extreme("slt", step.code, "1"), "-1")
+            count = self.arithmetic(
+                ast.Add, count, integer(self.emit(f"sub {step}, {toward_zero}"))
+            )
+            count = self.arithmetic(ast.FloorDiv, count, step)
         turns = self._extreme("sgt", count.code, "0")
         return Source(
             lambda: turns,

@@ -28,7 +28,7 @@ from einfold.planner.cpu.nest import (
 NO_TENSOR = -1
 _SCALAR_TERM, _SCALAR_RESULT = 1.2, 2.5  # Cycles.
 _PACK_OVERHEAD = 30
-_VECTORS_TO_CROSS = 2
+_VECTORS_TO_CROSS, _COLUMNS_WORTH_CROSSING = 2, 1024
 _TERMS_WORTH_A_SECOND_PASS, _WORTH_A_SECOND_PASS = 16, 0.9
 # A right factor read in place is misaligned and scattered, and each row of tiles pays for that.
 _IN_PLACE_DRAG = 1.1
@@ -139,7 +139,7 @@ def _unpacked_choices(product: Product) -> list[Choice]:
         batch, rows, columns, summed = side.groups
         if columns:
             _add_choices(found, "outer", side, side.groups)
-        if len(columns) > 1 and side.has_strides(RIGHT) and side.has_strides(RESULT):
+        if len(columns) > 1 and volume(columns) >= _COLUMNS_WORTH_CROSSING:
             _add_crossed_choices(found, side)
         if (batch or not (columns or summed)) and volume(columns) >= volume(rows):
             _add_choices(found, "stream", side, ((), rows, [*batch, *columns], summed))
@@ -155,6 +155,8 @@ def _add_crossed_choices(found: list[Choice], product: Product) -> None:
     """Where the right and the result run along different columns, the right's fastest can count as
     batch. Packing can then transpose it, where otherwise it would gather."""
     batch, rows, columns, summed = product.groups
+    if not (product.has_strides(RIGHT) and product.has_strides(RESULT)):
+        return
     enough = _VECTORS_TO_CROSS * product.machine.lanes
     own = _fastest(columns, RESULT, enough, ())
     crossing = _fastest(columns, RIGHT, enough, own)

@@ -39,6 +39,7 @@ _BYTES_PER_CYCLE = 16  # From the shared cache to one core.
 _ITERATIONS_PER_SPLIT = 32
 # Partial results may take this many elements, or this share of the inputs' if that is more.
 _PARTIAL_ELEMENTS, _PARTIAL_SHARE = 2**16, 1 / 16
+_ONE_BLOCK_POSITIONS = 256  # Of each group.
 _IN_PLACE_WEIGHT = 4
 _SHARES_PER_WORKER = 4  # With this many, an uneven division costs little.
 # Packing the left block pays once this many vectors of columns, and terms, each read all of it.
@@ -72,7 +73,7 @@ def tile(product: Product, setting: Setting) -> Tiled:
     choice = scalar_choice(product) if is_tiny else best_choice(product)
     moving = sum(product.elements()) * machine.itemsize / _BYTES_PER_CYCLE
     choice = choice._replace(cycles=choice.cycles + moving, groups=_in_memory_order(choice))
-    if is_tiny or choice.cycles < CYCLES_PER_WORKER / 4:  # It is one block.
+    if is_tiny or _is_one_block(choice):
         return _finish(choice, choice.groups, 1, setting)
 
     block = Block(choice)
@@ -85,6 +86,14 @@ def tile(product: Product, setting: Setting) -> Tiled:
             return into_partials
         splits = 1
     return _finish(choice, block.groups(), splits, setting)
+
+
+def _is_one_block(choice: Choice) -> bool:
+    """Whether a step is too short to share, and too small for blocks to pay for their planning."""
+    if choice.cycles < CYCLES_PER_WORKER / 4:
+        return True
+    is_alone = choice.cycles < 2 * CYCLES_PER_WORKER
+    return is_alone and all(volume(group) <= _ONE_BLOCK_POSITIONS for group in choice.groups)
 
 
 def _in_memory_order(choice: Choice) -> Groups:

@@ -42,7 +42,8 @@ def compared(monkeypatch):
 
         monkeypatch.setattr(function, "machine_code", check)
     einfold.release_memory()
-    return answers
+    yield answers
+    einfold.release_memory()
 
 
 def test_compiled_and_interpreted_planning_give_the_same_programs(compared):

@@ -25,6 +25,7 @@ from einfold.native.words import WORD
 from einfold.planner.cpu.machine import BYTES_WORTH_RECYCLING
 
 _EQUAL = 2  # `Py_EQ`
+_SEEN = 2048  # How many recent calls are remembered, by their hashes.
 
 
 def emit_entries(module: ir.Module) -> None:
@@ -84,9 +85,12 @@ def _emit_run_any(module: ir.Module) -> None:
     `entries` is a list of None or `(pattern, signature, plan, dtype)`. A call's entry is in the
     slot of its hash, or the one beside. If not, `add(slot, pattern, signature, key)` makes it. The
     key is a hash of the dtypes and of the pattern's first word, which says how they promote.
+
+    Many shapes never come again, so the first call on each keeps nothing if it can do without
+    Python: if the log is off, and `planners[key]` is `(compiled planner, target, dtype)`.
     """
     f = Function(module, "run_any", 3)
-    allocator, entries, add = _items(f, f.arguments[0], 3)
+    allocator, entries, add, planners, is_logged = _items(f, f.arguments[0], 5)
     (pattern, arrays, out), factors = _arguments(f, 3), _factors(f, 3)
     call = arrays, out, factors.differs(0)
     hashed = f.call("hash_signature", *call, f.call("PyObject_Hash", pattern))
@@ -109,17 +113,41 @@ def _emit_run_any(module: ir.Module) -> None:
                     run(entry)
         f.call("Py_DecRef", entry)
 
-    key = hash_dtypes(f, arrays, out, f.load(bytes_data(pattern)))
-    at, dtypes = (f.call("PyLong_FromLongLong", number) for number in (slot, key))
-    signature, arguments, added = f.call("new_signature", *call), f.local(4 * WORD), f.variable(0)
-    with f.when(at.differs(0) & dtypes.differs(0) & signature.differs(0)):
-        f.write(arguments, (at, pattern, signature, dtypes))
-        added.value = f.call("PyObject_Vectorcall", add, arguments, 4, 0)
-    for made in (at, dtypes, signature):
+    key = f.call("PyLong_FromLongLong", hash_dtypes(f, arrays, out, f.load(bytes_data(pattern))))
+    signature, result = f.call("new_signature", *call), f.variable(0)
+    is_open = f.variable(key.differs(0) & signature.differs(0))  # No result, and no exception.
+    last_seen = f.shared("seen", _SEEN * WORD) + slot % _SEEN * WORD
+    with f.when(is_open.value & f.atomic("xchg", last_seen, hashed).differs(hashed)):
+        found = f.call("PyObject_GetItem", planners, key)
+        is_open.value = found
+        with f.when(found), f.when(objects.is_none(f, found).equals(0)):
+            (planner, target, dtype), logs = _items(f, found, 3), _call(f, is_logged)
+            is_open.value = logs
+            with f.when(logs.equals(known_object(f, "false"))):
+                plan = _call(f, planner, pattern, signature, target)  # It never raises.
+                with f.when(objects.has_type(f, plan, "bytes")), f.when(objects.length(f, plan)):
+                    is_open.value = 0
+                    result.value = f.call(
+                        "run_plan", plan, arrays, 0, out, factors, dtype, allocator
+                    )
+                f.call("Py_DecRef", plan)
+            f.call("Py_DecRef", logs)
+        f.call("Py_DecRef", found)
+    added = f.variable(0)
+    with f.when(is_open.value), f.when(at := f.call("PyLong_FromLongLong", slot)):
+        added.value = _call(f, add, at, pattern, signature, key)
+        f.call("Py_DecRef", at)
+    for made in (key, signature):
         f.call("Py_DecRef", made)
     with f.when(added.value):
         run(added.value)
-    f.leave(0)
+    f.leave(result.value)
+
+
+def _call(f: Function, function: Word, *arguments: Word) -> Word:
+    vector = f.local((len(arguments) + 1) * WORD)
+    f.write(vector, arguments)
+    return f.call("PyObject_Vectorcall", function, vector, len(arguments), 0)
 
 
 def _emit_run_plan(module: ir.Module) -> None:

@@ -16,6 +16,7 @@ from einfold.native.words import WORD
 from einfold.planner.cpu.machine import CACHE_LINE, RECYCLED_BYTES
 
 _SPARES = 8
+_MOST_EXCESS = 2  # Sizes drift, so a result may take a block of up to this many times its bytes.
 _PAGE_BYTES, _HUGE_PAGE_BYTES = 2**12, 2**21
 _MADV_HUGEPAGE = 14
 
@@ -45,13 +46,17 @@ def emit_allocator(module: ir.Module) -> None:
 def _emit_allocate(module: ir.Module) -> None:
     f = Function(module, "allocate", 2)
     _, size = f.arguments
+    best, least = f.variable(0), f.variable(size * _MOST_EXCESS + _PAGE_BYTES)
     _lock(f)
     for number in f.range(0, _SPARES):
         spare = f.read(_Spare, _spare(f, number))
-        with f.when(spare.size.equals(size)):
-            f.write(_spare(f, number), _Spare(0, 0))
-            _unlock(f)
-            f.leave(spare.block)
+        with f.when(spare.block.differs(0) & (spare.size >= size) & (spare.size < least.value)):
+            best.value, least.value = _spare(f, number), spare.size
+    with f.when(best.value):
+        taken = f.read(_Spare, best.value).block
+        f.write(best.value, _Spare(0, 0))
+        _unlock(f)
+        f.leave(taken)
     _unlock(f)
     at_block = f.local(WORD)
     with f.when(f.call_int("posix_memalign", at_block, CACHE_LINE, size)):
@@ -67,8 +72,10 @@ def _emit_allocate(module: ir.Module) -> None:
 def _emit_release(module: ir.Module) -> None:
     """The block goes to the front. Older ones move back, for as long as they fit."""
     f = Function(module, "release", 3)
-    _, block, size = f.arguments
-    with f.when(size > RECYCLED_BYTES):
+    block = f.arguments[1]
+    size = f.call("malloc_size" if sys.platform == "darwin" else "malloc_usable_size", block)
+    # NumPy has reallocated a block that has lost its alignment.
+    with f.when((size > RECYCLED_BYTES) | (block % CACHE_LINE).differs(0)):
         f.leave(f.call("free", block))
     total, moving = f.variable(size), _Spare(f.variable(block), f.variable(size))
     _lock(f)
