@@ -47,7 +47,6 @@ def main() -> None:
         sections["planned memory"] = manners.planned_memory()
         sections["start-up"] = manners.start_up()
         sections["small calls"] = manners.small_calls()
-        sections["new shapes"] = manners.new_shapes()
         sections["dtypes"] = manners.dtypes()
     if device == "gpu" and not arguments.suites:
         sections |= gpu.sections(races)

@@ -49,6 +49,31 @@ def dmrg(sites: int, bonds: list[int], _: bool) -> Run:
     return run
 
 
+def tebd(sites: int, most_bond: int, steps: int, has_einfold: bool) -> Run:
+    """A quench of a spin chain in plain NumPy. Bonds grow and are cut back at every gate."""
+    einsum = einfold.einsum if has_einfold else partial(np.einsum, optimize=True)
+    spins = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]]) / 2
+    energies, states = np.linalg.eigh(sum(np.kron(spin, spin) for spin in spins))
+    gate = (states * np.exp(-0.1j * energies) @ states.conj().T).reshape(2, 2, 2, 2)
+
+    def run() -> complex:
+        chain = [np.eye(2, dtype=complex)[n % 2].reshape(1, 2, 1) for n in range(sites)]
+        weights = [np.ones(1)] * sites  # The singular values to the left of each site.
+        for step in range(2 * steps):
+            for n in range(step % 2, sites - 1, 2):
+                pair = einsum("aib,bjc,klij->aklc", chain[n], chain[n + 1], gate)
+                weighted = einsum("a,aklc->aklc", weights[n], pair).reshape(2 * len(pair), -1)
+                _, values, right = np.linalg.svd(weighted, full_matrices=False)
+                bond = min(np.count_nonzero(values > 1e-7), most_bond)
+                chain[n + 1] = right[:bond].reshape(bond, 2, -1)
+                chain[n] = einsum("aklc,blc->akb", pair, chain[n + 1].conj())
+                weights[n + 1] = values[:bond]
+        middle, squares = chain[sites // 2], weights[sites // 2] ** 2
+        return einsum("a,aib,ij,ajb->", squares, middle.conj(), spins[2], middle)
+
+    return run
+
+
 def amplitude(side: int, depth: int, order: Any, has_einfold: bool) -> Run:
     """With no `order`, quimb's default search meets einfold's."""
     import quimb.tensor as qtn
@@ -122,6 +147,13 @@ PROGRAMS = {
     ),
     "dmrg-small": Program(
         "DMRG, 48 spins, bonds to 32", "quimb", partial(dmrg, 48, [8, 16, 32]), _SMALL_DMRG
+    ),
+    "tebd": Program(
+        "TEBD in NumPy, 32 spins, bonds growing to 32",
+        None,
+        partial(tebd, 32, 32, 30),
+        partial(tebd, 4, 4, 2),
+        tolerance=1e-5,
     ),
     "circuit": Program(
         "Amplitude, 25 qubits, depth 12, each with its own order search",

@@ -19,6 +19,7 @@ from benchmarks.report import duration, table
 from benchmarks.suites import load
 
 _SCRIPT = "import numpy, einfold; a = numpy.ones(({0}, {0})); einfold.einsum('ij,jk', a, a)"
+_AWAIT_BUILDS = "; import time; time.sleep(20)"  # They run in the background.
 _STARTS = 15
 
 
@@ -33,7 +34,8 @@ def start_up() -> str:
             subprocess.run([sys.executable, "-c", script], env=environment, check=True)
             return time.perf_counter() - start
 
-        building = run(_SCRIPT.format(100))
+        building = run(_SCRIPT.format(8))
+        run(_SCRIPT.format(8) + _AWAIT_BUILDS)
         scripts = {
             "Import NumPy": "import numpy",
             "Import einfold too, and multiply 8×8 matrices": _SCRIPT.format(8),
@@ -41,7 +43,7 @@ def start_up() -> str:
         }
         rounds = [list(map(run, scripts.values())) for _ in range(_STARTS)]
     times = dict(zip(scripts, map(median, zip(*rounds))))
-    times["The same, the first time on a machine"] = building
+    times["8×8 matrices, the first time on a machine"] = building
     rows = ([name, duration(t), f"{t / times['Import NumPy']:.2f}"] for name, t in times.items())
     return table(["Script", "Time", "Ratio"], rows)
 
@@ -68,26 +70,6 @@ def small_calls() -> str:
         )
         rows.append([name, duration(theirs), duration(ours), f"{ours / theirs:.2f}"])
     return table(["Call", "NumPy", "einfold", "Ratio"], rows)
-
-
-def new_shapes() -> str:
-    """Calls that are each on shapes never seen before, beside NumPy with and without `optimize`."""
-    contenders = einfold.einsum, np.einsum, partial(np.einsum, optimize=True)
-    rows = []
-    for equation in ("ij,jk->ik", "bij,bjk->bik", "ij,j->i", "ij,jk,kl->il"):
-        terms = equation.partition("->")[0].split(",")
-        lengths = [
-            {"b": 4, "i": 40 + n // 16, "j": 40 + n % 16, "k": 50, "l": 50} for n in range(256)
-        ]
-        calls = [[np.ones([sizes[n] for n in term]) for term in terms] for sizes in lengths]
-        ours, *theirs = (
-            median(timeit.timeit(partial(einsum, equation, *each), number=1) for each in calls)
-            for einsum in contenders
-        )
-        rows.append(
-            [f"`{equation}`", duration(min(theirs)), duration(ours), f"{ours / min(theirs):.2f}"]
-        )
-    return table(["Equation", "NumPy", "einfold", "Ratio"], rows)
 
 
 def dtypes() -> str:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -105,6 +106,9 @@ def _serve(name: str, dtypes: set[str], device: str, pipe: Connection) -> None:
     for dtype in dtypes:  # Imports and one-time set-up are no case's cost.
         warm_up = Case("", "ab,bc->ac", [[32, 32], [32, 32]], dtype)
         prepare(name, warm_up, operands_for(warm_up, xp))()
+    for thread in threading.enumerate():  # On a new machine einfold builds in the background.
+        if thread.name == "einfold-link":
+            thread.join()
     call = None
     while request := pipe.recv():
         try:

@@ -5,8 +5,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from einfold.api.axes import tensordot, transpose
-from einfold.api.compile import compile, plan
-from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
 from einfold.api.memory import release_memory
 from einfold.errors import (
@@ -91,6 +89,8 @@ __all__ = [
 
 # A plain einsum should wait neither for the rules of programs, nor for httpx and rich.
 _LAZY = {
+    "api.compile": "compile plan",
+    "api.contraction": "Contraction",
     "api.indexing": "concatenate put_along_axis scatter_add split stack take take_along_axis",
     "api.optimizer": "Optimizer",
     "api.program": "Program",
@@ -99,6 +99,8 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from einfold.api.compile import compile, plan
+    from einfold.api.contraction import Contraction
     from einfold.api.indexing import (
         concatenate,
         put_along_axis,

@@ -9,7 +9,6 @@ from einfold.engine.budget import fit_to_memory
 from einfold.engine.call import Call, Out, order_of
 from einfold.engine.conversion import convert, is_addressable, require_domain
 from einfold.engine.factors import Factors, as_array, is_widened
-from einfold.engine.normalized import Normalized
 from einfold.engine.ordering import Ordered
 from einfold.engine.results import Body, Delivery, clear
 from einfold.engine.trivial import EmptySum, Rearrangement
@@ -17,7 +16,7 @@ from einfold.errors import ShapeError
 from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.devices import current, is_cupy, move, moved_form
 from einfold.executor.sums import combine
-from einfold.lazy import lazy
+from einfold.lazy import lazy, loading
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import require_cast
 from einfold.planner.plan import Plan
@@ -101,6 +100,9 @@ class Executable:
 def _body(ordered: Ordered, call: Call) -> Body:
     network, device = ordered.network, ordered.backend.device
     if network.normalizes:
+        with loading():
+            from einfold.engine.normalized import Normalized
+
         return Normalized(ordered, call, Executable)
     if ordered.rearranges:
         return Rearrangement(ordered, call)

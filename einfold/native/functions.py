@@ -1,6 +1,7 @@
 """Functions of the subset in `compiler`, which run as machine code once this machine has it."""
 
 from collections.abc import Callable
+from importlib import import_module
 from time import perf_counter
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
@@ -57,6 +58,19 @@ class compiled(Generic[*_Arguments, _Result]):
         self._module.code.successor = _object_file(module)
 
 
+def compiled_by_name(module: str, name: str) -> compiled[*tuple[Any, ...], Any]:
+    """A plain function that is in its module's `__all__`, as `compiled` would make it. The module
+    is imported only if the interpreter needs it, which shortens start-up."""
+
+    def source(*arguments: Any) -> Any:
+        with loading():
+            function = getattr(import_module(module), name)
+        return function(*arguments)
+
+    source.__module__, source.__name__ = module, name
+    return compiled(source)
+
+
 def _object_file(module: str) -> ObjectFile:
     return ObjectFile("einfold.native.compiler.build", (module,))
 
@@ -85,5 +99,9 @@ _modules: dict[str, _Module] = {}
 
 
 def functions_of(module: str) -> list[Callable[..., Any]]:
-    """The plain functions that an imported module has decorated."""
+    """The plain functions that are built together: those in `__all__`, or else those decorated."""
+    with loading():
+        source = import_module(module)
+    if hasattr(source, "__all__"):
+        return [getattr(source, name) for name in source.__all__]
     return [each.__wrapped__ for each in _modules[module].functions]

@@ -18,7 +18,7 @@ from einfold.lazy import loading
 from einfold.log import log
 
 _ROOT = Path(__file__).parents[2]
-_IMPORT = re.compile(rb"^from (einfold[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_IMPORT = re.compile(rb"\nfrom (einfold[\w.]*) import (\([^)]*|.*)")
 _CHECKSUM_BYTES = 4
 _IN_BACKGROUND = """
 import os, sys
@@ -130,7 +130,8 @@ def _read(module: str) -> tuple[bytes, frozenset[str]]:
     with open(f"{_ROOT}/{module.replace('.', '/')}.py", "rb") as file:
         source = file.read()
     imported = set()
-    for owner, names in _IMPORT.findall(source):
+    # The imports come before the first gap of two lines, as the formatter lays a file out.
+    for owner, names in _IMPORT.findall(source.partition(b"\n\n\n")[0]):
         if _is_package(owner):
             imported |= {b"%s.%s" % (owner, name) for name in re.findall(rb"\w+", names)}
         else:

@@ -2,20 +2,23 @@
 
 from math import prod
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from einfold.errors import ShapeError
 from einfold.executor.backend import Runner
 from einfold.executor.cpu.numbering import Family, storage_of
-from einfold.executor.cpu.planning import KernelSummary, summary_of
+from einfold.executor.cpu.planner import summary_of
 from einfold.executor.host import cache_bytes, instruction_set, memory_bytes, worker_count
 from einfold.lazy import loading
-from einfold.planner import reference
 from einfold.planner.cpu.machine import GENERIC, KINDS, PACK_METHODS, machine_of
 from einfold.planner.cpu.problem import CpuOperand, CpuProblem
 from einfold.planner.dtypes import DType, is_numpy_only, is_rounded_first, working_dtype
 from einfold.planner.lowering import Problem, Schedule, Step, layout_of
+
+if TYPE_CHECKING:
+    from einfold.executor.cpu.planning import KernelSummary
 
 _ADDRESSABLE_ELEMENTS, _COUNTABLE_TERMS = 2**48, 2**62
 _KINDS = "bifc"  # Packing converts from left to right.
@@ -51,6 +54,9 @@ class CpuBackend:
     def lower(self, problem: Problem) -> Schedule:
         """The schedule's `code` is a `CpuProblem` and its `Family`, or None if it cannot run."""
         if _is_too_large(problem):
+            with loading():
+                from einfold.planner import reference
+
             unrunnable = reference.lower(problem)
             steps = tuple(step._replace(kernel="none: too large") for step in unrunnable.steps)
             return unrunnable._replace(steps=steps, code=None)
@@ -103,7 +109,7 @@ def _is_too_large(problem: Problem) -> bool:
     )
 
 
-def _describe(kernel: KernelSummary) -> str:
+def _describe(kernel: "KernelSummary") -> str:
     number, (height, width), packs, splits, pieces = kernel
     notes = [KINDS[number] if KINDS[number] == "scalar" else f"{KINDS[number]} {height}x{width}"]
     notes += [f"{role} packed by {PACK_METHODS[n]}" for role, n in zip(_ROLES, packs) if n >= 0]

@@ -5,11 +5,11 @@ compiled. A call that needs more, such as a copy, slices or an error message, ge
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from einfold.executor.cpu.encode import encode
 from einfold.executor.cpu.plans import (
     Layout,
+    Target,
     add_delivery,
     factor_parts,
     read_signature,
@@ -27,8 +27,6 @@ from einfold.executor.patterns import (
 from einfold.planner.arithmetic import size_of
 from einfold.planner.bind import MOST_AXES, Labels, Shape
 from einfold.planner.cpu.lower import lower
-from einfold.planner.cpu.machine import Machine
-from einfold.planner.cpu.nest import Storage
 from einfold.planner.cpu.problem import CpuOperand, CpuProblem
 from einfold.planner.groups import (
     by_axis,
@@ -41,19 +39,6 @@ from einfold.planner.groups import (
 )
 from einfold.planner.layout import Strided, keeps_views, result_order
 from einfold.planner.lowering import Strides, contiguous_strides, label_strides
-
-
-class Target(NamedTuple):
-    """What the direct calls on one list of dtypes are planned for."""
-
-    machine: Machine
-    dtype_codes: Sequence[int]
-    """Of the operands, and last of the result."""
-    storages: Sequence[Storage]
-    kernels: int
-    """The address of their table."""
-    most_bytes: int
-    """Of an intermediate or the result. A larger one may have to be sliced."""
 
 
 def plan_direct(pattern_words: list[int], signature: list[int], target: Target) -> list[int]:

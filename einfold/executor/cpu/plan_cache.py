@@ -7,10 +7,9 @@ from typing import Any
 
 from einfold.cache import MIB, on_release
 from einfold.errors import ShapeError
-from einfold.executor.cpu.direct import Target
 from einfold.executor.cpu.loader import KernelTable, runtime
-from einfold.executor.cpu.planning import direct_plan_of, network_of
-from einfold.executor.cpu.plans import is_view, read_signature
+from einfold.executor.cpu.planner import direct_plan_of, network_of
+from einfold.executor.cpu.plans import Target, is_view, read_signature
 from einfold.executor.cpu.records import PLAN_SLOT_BITS
 from einfold.executor.cpu.targets import target_of
 from einfold.executor.patterns import has_tree, with_tree

@@ -1,15 +1,19 @@
-"""The ways into the CPU's planner. Everything that they call is compiled with them."""
+"""The ways into the CPU's planner. Everything that they call is compiled with them.
 
-from einfold.executor.cpu.direct import Target, bind_direct, plan_direct
+Callers get them from `planner`.
+"""
+
+from einfold.executor.cpu.direct import bind_direct, plan_direct
 from einfold.executor.cpu.encode import encode
-from einfold.executor.cpu.plans import read_signature
+from einfold.executor.cpu.plans import Target, read_signature
 from einfold.executor.patterns import read_pattern
-from einfold.native.functions import compiled
 from einfold.native.words import from_bytes, to_bytes
 from einfold.planner.bind import Labels
 from einfold.planner.cpu.lower import LoweredStep, lower
 from einfold.planner.cpu.machine import KINDS, PACK_METHODS
 from einfold.planner.cpu.problem import CpuProblem
+
+__all__ = ["direct_plan_of", "network_of", "program_of", "summary_of"]
 
 KernelSummary = tuple[int, tuple[int, int], tuple[int, ...], int, int]
 """The kind's number, the tile, each tensor's pack method or -1, the splits and the pieces."""
@@ -17,24 +21,20 @@ StepSummary = tuple[int, KernelSummary, tuple[tuple[int, int], ...], int]
 """The result's number, the kernel, the result's strides, and its offset in the workspace or -1."""
 
 
-@compiled
 def summary_of(problem: CpuProblem) -> tuple[tuple[StepSummary, ...], int]:
     """The steps in the order in which they run, and the bytes of workspace."""
     lowered = lower(problem)
     return tuple([_summary(step) for step in lowered.steps]), lowered.workspace_bytes
 
 
-@compiled
 def program_of(problem: CpuProblem, kernels: int) -> bytes:
     return to_bytes(encode(problem, lower(problem), kernels))
 
 
-@compiled
 def direct_plan_of(pattern: bytes, signature: bytes, target: Target) -> bytes:
     return to_bytes(plan_direct(from_bytes(pattern), from_bytes(signature), target))
 
 
-@compiled
 def network_of(
     pattern: bytes, signature: bytes
 ) -> tuple[tuple[Labels, ...], Labels, Labels] | None:
@@ -44,10 +44,6 @@ def network_of(
     if bound is None or 0 in bound.sizes:
         return None
     return tuple(bound.labels), bound.kept, tuple(bound.sizes)
-
-
-# A network of many operands then need not wait for its search.
-direct_plan_of.then_build("einfold.planner.order.entries")
 
 
 def _summary(step: LoweredStep) -> StepSummary:

@@ -12,6 +12,7 @@ from einfold.executor.cpu.records import Delivery, Span
 from einfold.native.words import WORD, WordReader, from_bytes
 from einfold.planner.bind import Shape
 from einfold.planner.cpu.machine import Machine
+from einfold.planner.cpu.nest import Storage
 
 
 class Layout(NamedTuple):
@@ -21,6 +22,19 @@ class Layout(NamedTuple):
     shape: Shape
     strides: Sequence[int]
     """In bytes."""
+
+
+class Target(NamedTuple):
+    """What the direct calls on one list of dtypes are planned for."""
+
+    machine: Machine
+    dtype_codes: Sequence[int]
+    """Of the operands, and last of the result."""
+    storages: Sequence[Storage]
+    kernels: int
+    """The address of their table."""
+    most_bytes: int
+    """Of an intermediate or the result. A larger one may have to be sliced."""
 
 
 class Signature(NamedTuple):

@@ -8,7 +8,7 @@ from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.cpu.internals import dtype_code
 from einfold.executor.cpu.loader import kernel_table, runtime
 from einfold.executor.cpu.numbering import Family
-from einfold.executor.cpu.planning import program_of
+from einfold.executor.cpu.planner import program_of
 from einfold.executor.cpu.plans import (
     Layout,
     Signature,

@@ -7,11 +7,10 @@ import numpy as np
 
 from einfold.errors import DTypeError
 from einfold.executor.cpu.backend import CpuBackend
-from einfold.executor.cpu.direct import Target
 from einfold.executor.cpu.internals import dtype_code
 from einfold.executor.cpu.loader import KernelTable, kernel_table
 from einfold.executor.cpu.numbering import CONVERTED, Family, storage_of
-from einfold.executor.cpu.plans import Signature
+from einfold.executor.cpu.plans import Signature, Target
 from einfold.executor.host import cache_bytes, instruction_set, worker_count
 from einfold.options import CHOICES
 from einfold.planner.cpu.machine import machine_of

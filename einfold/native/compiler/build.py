@@ -1,12 +1,10 @@
 """From Python functions to an object file."""
 
 from collections.abc import Callable, Iterable
-from importlib import import_module
 from typing import Any
 
 from llvmlite import binding
 
-from einfold.lazy import loading
 from einfold.native.compiler.entries import translate_entries
 from einfold.native.functions import functions_of
 from einfold.native.library import target_machine
@@ -14,8 +12,6 @@ from einfold.native.library import target_machine
 
 def build(module: str) -> bytes:
     """The code of a module's `compiled` functions."""
-    with loading():
-        import_module(module)
     return compile_functions(functions_of(module))
 
 

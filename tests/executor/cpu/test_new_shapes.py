@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import einfold
-from einfold.executor.cpu import planning
+from einfold.executor.cpu import planner
 from einfold.executor.cpu.plan_cache import plans
 from einfold.executor.cpu.records import PLAN_SLOT_BITS
 from einfold.planner.cpu.machine import AVX2, AVX512, NEON
@@ -32,7 +32,7 @@ def events(caplog):
 def compared(monkeypatch):
     """Makes each compiled function check its answers against the interpreter's."""
     answers = []
-    for function in (planning.summary_of, planning.program_of, planning.direct_plan_of):
+    for function in (planner.summary_of, planner.program_of, planner.direct_plan_of):
         function.wait()
 
         def check(*arguments, source=function.__wrapped__, machine_code=function.machine_code):
