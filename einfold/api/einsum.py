@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Any
 
+from numpy import ndarray
+
 from einfold.adapters.dispatch import contract, contract_scaled
 from einfold.engine.arguments import MISSING, look_up_frozen, read_template, split_interleaved
 from einfold.engine.factors import read_factors
@@ -44,6 +46,8 @@ def einsum(
         key, template = look_up_frozen(equation, dtype, order, casting, options)
     if template is None:
         template = read_template(equation, dtype, order, casting, options, key)
+        if key and operands and type(operands[0]) is ndarray:  # It saves the new call a detour.
+            template.add_direct_path()
     if factors:
         return contract_scaled(template, operands, out, factors)
     for fast_path in template.fast_paths:

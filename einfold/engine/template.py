@@ -48,7 +48,6 @@ class Template:
     scaled_paths: tuple[FastPath, ...] = ()
     """The same, for calls with alpha or beta."""
     _direct: tuple[FastPath, ...] | None = None
-    """It is made for the first NumPy operands, because it loads the CPU's runtime."""
     _home: Device = None
     _executables = _executables
 
@@ -70,8 +69,7 @@ class Template:
         """The result of plain NumPy or CuPy arrays, in `out` if that is given."""
         arrays = tuple(arrays)
         if self._direct is None and type(arrays[0] if arrays else None) is np.ndarray:
-            direct = direct_path(self.equation, self.dtype, self.options)
-            self._direct = self.fast_paths = self.scaled_paths = (direct,) if direct else ()
+            self.add_direct_path()
         for path in self.scaled_paths if factors else self.fast_paths:
             result = path(arrays, out, factors) if factors else path(arrays, out)
             if result is not None:
@@ -90,6 +88,11 @@ class Template:
             raise OutOfMemoryError(f"out of memory: {error}") from None
         self._keep(call, executable)
         return result
+
+    def add_direct_path(self) -> None:
+        """`contract` does this for the first NumPy operands, since it loads the CPU's runtime."""
+        direct = direct_path(self.equation, self.dtype, self.options)
+        self._direct = self.fast_paths = self.scaled_paths = (direct,) if direct else ()
 
     def order(self, call: Call) -> Ordered:
         """The network of a call, with its order and its backend."""
