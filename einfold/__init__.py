@@ -35,7 +35,7 @@ from einfold.errors import (
 from einfold.lazy import loading
 from einfold.planner.plan import Plan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccessError",
