@@ -112,6 +112,8 @@ def mappings(a: int, b: int, items: Numbers) -> tuple[Numbers, Numbers, int, flo
     places[a] = places.get(b, -5) + len(places)
     name = NAMES[a % 3]
     weight = WEIGHTS[name] * (name != "one") + {1: 2.0, 2: 3}.get(b % 4, 0)
+    small = {n % 17: n for n in items[: b % 20]}
+    places[b] = small.get(a, 99) + sum(small[key] for key in small)
     keyed = tuple([key + value for key, value in places.items()])
     return keyed, tuple(places.values()), SQUARES[b][1], weight
 

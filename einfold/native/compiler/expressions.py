@@ -161,7 +161,8 @@ class Expressions(Operators):
 
     def new_list_of(self, node: ast.expr) -> Value:
         """A list that nothing else holds."""
-        if isinstance(node, ast.ListComp | ast.GeneratorExp):
+        is_slice = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice)
+        if is_slice or isinstance(node, ast.ListComp | ast.GeneratorExp):
             return self.value(node)
         items = self.iterable(node)
         count = items.length()

@@ -14,6 +14,7 @@ from einfold.native.compiler.unit import Unit
 from einfold.native.words import WORD
 
 LIST_WORDS = 3
+_DICT_WORDS = 3 * LIST_WORDS + 1
 _POINTER = NONE
 # What a word of memory is. Writing a list's item then lets LLVM keep its length in a register.
 _HEAD, ITEM, FIELD = (f", !tbaa !{number}" for number in (4, 5, 6))
@@ -182,11 +183,16 @@ class Frame:
         self.store(items.code, integer(self.emit(f"add nuw nsw i64 {length}, 1")), _HEAD)
 
     def new_dict(self, kind: Type, capacity: int = 8) -> Value:
-        made = self.allocate(kind, 3 * LIST_WORDS + 2 * capacity)
+        made = self.allocate(kind, _DICT_WORDS + 2 * capacity)
         for number, room in enumerate((capacity, capacity, 0)):
-            items = self.word(made.code, 3 * LIST_WORDS + number * capacity)
+            items = self.word(made.code, _DICT_WORDS + number * capacity)
             self.set_head(self.word(made.code, number * LIST_WORDS), 0, room, items)
+        self.store(self.small_keys(made), integer(0), FIELD)
         return made
+
+    def small_keys(self, mapping: Value) -> str:
+        """The address of the word that `support.with_small_key` keeps."""
+        return self.word(mapping.code, 3 * LIST_WORDS)
 
     def dict_lists(self, mapping: Value) -> list[Value]:
         """A dict's keys, its values and its index."""

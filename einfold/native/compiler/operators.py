@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 from einfold.native.compiler import support
-from einfold.native.compiler.frame import ITEM, Frame, Value, integer, unstored
+from einfold.native.compiler.frame import FIELD, ITEM, Frame, Value, integer, unstored
 from einfold.native.compiler.types import (
     FLOAT,
     INT,
@@ -209,7 +209,16 @@ class Operators(Frame):
         """The position of an item or a key, or -1."""
         if container.type.kind != "dict":
             return self.invoke(support.find, [container, wanted])
-        return self.invoke(support.find_key, self._lookup(container, wanted))
+        positions = self.load(INT, self.small_keys(container), FIELD)
+        lookup = self._lookup(container, wanted)
+
+        def read_small() -> Value:
+            shifted = self.emit(f"lshr {positions}, {self.emit(f'shl {lookup[-1]}, 2')}")
+            return integer(self.emit(f"sub i64 {self.emit(f'and i64 {shifted}, 15')}, 1"))
+
+        is_small = self.emit(f"icmp ult {lookup[-1]}, {support.SMALL_KEYS}")
+        is_small = self.emit(f"and i1 {is_small}, {self.is_found(positions)}")
+        return self.choose(is_small, read_small, lambda: self.invoke(support.find_key, lookup))
 
     def is_found(self, position: Value) -> str:
         return self.emit(f"icmp sge {position}, 0")
@@ -236,7 +245,10 @@ class Operators(Frame):
         with self.when(self.is_found(found)):
             self.store_item(values, found.code, item)
         with self.when(self.negation(self.is_found(found))):
-            self.invoke(support.add_key, self._lookup(container, index))
+            lookup, address = self._lookup(container, index), self.small_keys(container)
+            arguments = [self.load(INT, address, FIELD), lookup[-1], integer(self.length(values))]
+            self.store(address, self.invoke(support.with_small_key, arguments), FIELD)
+            self.invoke(support.add_key, lookup)
             self.append(values, item)
 
     def _position(self, index: Value, length: str) -> str:

@@ -1,6 +1,7 @@
 """What compiled code calls for Python's operations on lists and dicts. It is in the subset itself.
 
-A dict is three lists: its keys, its values, and a hash index that only a long one has.
+A dict is three lists: its keys, its values, and a hash index that only a long one has. While its
+keys are all small, as labels are, one more word holds their positions, so a lookup has no loop.
 """
 
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
+SMALL_KEYS, NOT_SMALL = 15, -1
 _MOST_SCANNED = 12  # Up to here, a scan or an insertion sort beats anything cleverer.
 
 
@@ -115,6 +117,13 @@ def _rise(heap: list[Item], gap: int, item: Item) -> None:
     while gap and item < heap[(gap - 1) // 2]:  # type: ignore[operator]
         heap[gap], gap = heap[(gap - 1) // 2], (gap - 1) // 2
     heap[gap] = item
+
+
+def with_small_key(positions: int, key: int, position: int) -> int:
+    """The word that has four bits for each small key: 1 more than its position, or 0."""
+    if positions == NOT_SMALL or not 0 <= key < SMALL_KEYS:
+        return NOT_SMALL
+    return positions | position + 1 << 4 * key
 
 
 def find_key(keys: list[int], index: list[int], key: int) -> int:

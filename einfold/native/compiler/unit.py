@@ -75,7 +75,8 @@ class Unit:
             for key in value:
                 support.add_key(keys, index, int(self.constant(key, kind.parts[0])))
             lists = (keys, INT), (list(value.values()), kind.parts[1]), (index, INT)
-            return self._data([word for each in lists for word in self._list_head(*each)])
+            heads = [word for each in lists for word in self._list_head(*each)]
+            return self._data([*heads, f"i64 {support.NOT_SMALL}"])
         parts = kind.parts or tuple(record_fields(kind.named).values())
         return self._data([self._word(*each) for each in zip(value, parts, strict=True)])
 

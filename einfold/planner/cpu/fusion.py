@@ -45,6 +45,8 @@ class Cluster(NamedTuple):
 def clusters(problem: CpuProblem) -> list[Cluster]:
     """All the steps, in clusters, in an order in which they can run."""
     machine, steps = problem.machine, problem.pairings
+    if len(steps) == 1:
+        return [Cluster(steps, ())]
     smallest = machine.cache_bytes * _SMALLEST_SHARE / machine.itemsize
     large = {step.result: 1 for step in steps[:-1] if size_of(step.kept, problem.sizes) > smallest}
     if not large:

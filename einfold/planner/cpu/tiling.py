@@ -17,6 +17,7 @@ from einfold.planner.cpu.nest import (
     ROWS,
     SUMMED,
     Axis,
+    Group,
     Groups,
     Pack,
     Storage,
@@ -74,7 +75,7 @@ def tile(product: Product, setting: Setting) -> Tiled:
     moving = sum(product.elements()) * machine.itemsize / _BYTES_PER_CYCLE
     choice = choice._replace(cycles=choice.cycles + moving, groups=_in_memory_order(choice))
     if is_tiny or _is_one_block(choice):
-        return _finish(choice, choice.groups, 1, setting)
+        return _finish(choice, choice.groups, 1, setting, is_small=not any(product.cold))
 
     block = Block(choice)
     splits = _share(block, product, min(machine.workers, int(choice.cycles / CYCLES_PER_WORKER)))
@@ -85,7 +86,7 @@ def tile(product: Product, setting: Setting) -> Tiled:
         if into_partials.tiling.splits > 1:
             return into_partials
         splits = 1
-    return _finish(choice, block.groups(), splits, setting)
+    return _finish(choice, block.groups(), splits, setting, is_small=False)
 
 
 def _is_one_block(choice: Choice) -> bool:
@@ -137,7 +138,8 @@ def _shares(block: Block, splits: int) -> int:
     return block.count(BATCH) * block.count(ROWS) * block.count(COLUMNS) * splits
 
 
-def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting) -> Tiled:
+def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting, is_small: bool) -> Tiled:
+    """A step that `is_small` is one block, which the caches hold."""
     kind, product, machine = choice.kind, choice.product, choice.product.machine
     along, lanes = vector_group(kind), 1 if kind == "scalar" else machine.lanes
     if kind == "outer" and LEFT not in choice.packed and _left_is_worth_packing(groups, lanes):
@@ -160,8 +162,15 @@ def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting) -> Ti
     for tensor in choice.packed:
         unbroken = choice.unbroken if packed_groups(kind, tensor)[0] == along else ()
         _, packs[tensor] = best_pack(kind, groups, tensor, unbroken, machine)
-    kept_loops, reuse = traffic.loops(choice, groups[:SUMMED])
-    streams = splits == 1 and traffic.streams(choice, groups, setting.stored_elements)
+    kept_loops: Group = ()
+    summed_loops: Group = ()
+    fetched: Sequence[int] = ()
+    reuse, streams = 1, False
+    if not is_small:
+        kept_loops, reuse = traffic.loops(choice, groups[:SUMMED])
+        summed_loops, _ = traffic.loops(choice, groups[SUMMED:])
+        streams = splits == 1 and traffic.streams(choice, groups, setting.stored_elements)
+        fetched = traffic.fetched(choice, groups, streams)
     _, shape = best_tile(kind, machine, counts)
     if kind == "dot" and traffic.has_short_rows(choice, groups):
         shape = 1, 1
@@ -173,10 +182,10 @@ def _finish(choice: Choice, groups: Groups, splits: int, setting: Setting) -> Ti
         strip=strip_width(machine, counts, shape[1]) if kind == "outer" else counts[COLUMNS],
         packs=packs,
         unbroken=choice.unbroken,
-        fetched=traffic.fetched(choice, groups, streams),
+        fetched=fetched,
         streams=streams,
         kept_loops=kept_loops,
-        summed_loops=traffic.loops(choice, groups[SUMMED:])[0],
+        summed_loops=summed_loops,
         chunk=1 if packs[RESULT] else reuse,  # The result's buffer holds one block's sums.
         splits=splits,
         cycles=choice.cycles,
