@@ -2,6 +2,7 @@
 
 import atexit
 from collections.abc import Callable
+from contextlib import suppress
 from threading import Lock, Thread
 
 from einfold.lazy import loading
@@ -32,7 +33,9 @@ class Deferred:
         """Link it if it is on the disk, or else have it built. Returns whether it is linked."""
         if not self.is_linked and not self._link_once(self._file.stored()):
             if not self._is_requested and self._file.build_in_background():
-                Thread(target=self._link_when_built, name="einfold-link", daemon=True).start()
+                # A process at its limit, or on its way out, gets no thread. Later requests link it.
+                with suppress(RuntimeError):
+                    Thread(target=self._link_when_built, name="einfold-link", daemon=True).start()
             self._is_requested = True
         return self.is_linked
 

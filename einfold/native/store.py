@@ -34,6 +34,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("EINFOLD_CACHE_DIR") or Path(user_cache, "einfold"))
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """Write a file that no reader sees in part. A failure, as on a full disk, leaves nothing."""
+    unfinished = path.with_suffix(f".{os.urandom(8).hex()}")
+    try:
+        unfinished.write_bytes(data)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
 class ObjectFile(NamedTuple):
     """The machine code that `build(*arguments)` in the module `builder` returns."""
 
@@ -56,9 +66,7 @@ class ObjectFile(NamedTuple):
             code: bytes = import_module(self.builder).build(*self.arguments)
         log("compiled", perf_counter() - began, self)
         with suppress(OSError):
-            unfinished = self._path().with_suffix(f".{os.urandom(8).hex()}")
-            unfinished.write_bytes(_checksum(code) + code)
-            unfinished.replace(self._path())
+            write_whole(self._path(), _checksum(code) + code)
         return code
 
     def wait(self) -> bytes:

@@ -93,6 +93,18 @@ def test_a_bad_argument_is_named(options, error, message):
         einfold.einsum("ij,jk", A, B, **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"dtype": float}, {"out": np.zeros(3)}])
+def test_an_equation_without_operands_is_named_after_calls_that_had_them(options):
+    einfold.einsum("i", A[:, 0], **options)
+    with pytest.raises(einfold.ShapeError, match="but 0 were given"):
+        einfold.einsum("i", **options)
+
+
+def test_a_view_keeps_the_metadata_of_its_dtype():
+    a = np.ones((2, 3), np.dtype(float, metadata={"unit": "m"}))
+    assert [einfold.einsum("ij->ji", a).dtype.metadata for _ in range(3)] == [{"unit": "m"}] * 3
+
+
 def test_a_ragged_operand_is_named():
     with pytest.raises(einfold.ShapeError, match="operand 1 is not an array"):
         einfold.einsum("ij,jk", A, [[1], [2, 3]])

@@ -1,5 +1,6 @@
-"""The key under which machine code is kept."""
+"""How machine code is kept on disk, and under which key."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -43,3 +44,16 @@ def test_it_changes_with_any_source_that_could_be_compiled_in(copy, source, chan
     with (copy / "einfold" / source).open("a") as file:
         file.write("ADDED = 1\n")
     assert [old != new for old, new in zip(before, names(copy), strict=True)] == changed
+
+
+def test_a_full_disk_costs_nothing_but_the_cache(tmp_path):
+    code = """
+import resource
+from einfold.native.store import ObjectFile
+resource.setrlimit(resource.RLIMIT_FSIZE, (6, 6))
+print(ObjectFile("tests.native.builder", ("first",)).wait())
+"""
+    environment = {**os.environ, "EINFOLD_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-B", "-c", code]
+    assert subprocess.check_output(command, env=environment, text=True).strip() == "b'first'"
+    assert [path.suffix for path in (tmp_path / "cpu").iterdir()] == [".lock"]

@@ -25,7 +25,7 @@ def target_of(promotion: int, call: Signature) -> tuple[Target, DType, KernelTab
     given = [_dtype_of(each.dtype_code) for each in call.operands]
     dtypes = [dtype for dtype in given if dtype is not None]
     out = None if call.out is None else _dtype_of(call.out.dtype_code)
-    if len(dtypes) < len(given) or (call.out is None) != (out is None):
+    if not dtypes or len(dtypes) < len(given) or (call.out is None) != (out is None):
         return None
     number, rule = divmod(promotion, len(CHOICES["casting"]))
     dtype, casting = read_dtype(CONVERTED[number - 1]) if number else None, CHOICES["casting"][rule]

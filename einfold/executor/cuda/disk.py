@@ -5,9 +5,8 @@ import zlib
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from uuid import uuid4
 
-from einfold.native.store import cache_folder
+from einfold.native.store import cache_folder, write_whole
 
 # A name's first digit picks one of 16 folders, so a write has only a part of the files to sort.
 _BYTES_PER_FOLDER = 2**22  # Some 700 kernels.
@@ -32,9 +31,7 @@ def write(path: Path, code: bytes) -> None:
     """Keep the code, at the expense of the files that were used longest ago."""
     with suppress(OSError):  # With nowhere to write, each process compiles for itself.
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(uuid4().hex)
-        draft.write_bytes(zlib.compress(code))
-        draft.replace(path)
+        write_whole(path, zlib.compress(code))
         facts = {other: other.stat() for other in path.parent.iterdir()}
         total = 0
         for other in sorted(facts, key=lambda other: -facts[other].st_mtime_ns):

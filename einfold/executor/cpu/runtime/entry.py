@@ -186,8 +186,10 @@ def _emit_run_plan(module: ir.Module) -> None:
         f.leave(out)
     with f.when(is_view):
         base = tuple_item(f, arrays, 0)
-        data, flags = read_array(f, base).data, read_array(f, base).flags & IS_WRITEABLE
-        view = objects.new_array(f, owned(f, dtype), rank, shape, strides, data, flags)
+        data, *_, own_dtype, flags = read_array(f, base)  # Its dtype may carry metadata.
+        view = objects.new_array(
+            f, owned(f, own_dtype), rank, shape, strides, data, flags & IS_WRITEABLE
+        )
         with f.when(view):
             f.call("einfold_set_base", view, owned(f, base))
         f.leave(f.call("einfold_array_or_scalar", view))
