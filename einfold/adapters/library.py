@@ -16,7 +16,7 @@ from einfold.planner.form import Form
 from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import parse
 from einfold.program.functions import Function, of_graph
-from einfold.program.graph import Graph, Step, interpret
+from einfold.program.graph import Graph, GraphStep, interpret
 from einfold.program.primitive import Machine
 from einfold.program.primitives.einsum import Einsum
 from einfold.program.primitives.elementwise import Power, Real, StopGradient, Ufunc, Where
@@ -94,7 +94,7 @@ class Library:
         """The outputs of a graph."""
         forms = graph.forms
 
-        def perform(step: Step, operands: list[Any]) -> Any:
+        def perform(step: GraphStep, operands: list[Any]) -> Any:
             given = tuple(forms[number] for number in step.operands)
             alone = Graph(given, (step._replace(operands=tuple(range(len(given)))),), (len(given),))
             if not any(map(is_foreign, operands)):
@@ -107,7 +107,7 @@ class Library:
         return list(map(self.own, interpret(graph, inputs, perform)))
 
     def _natively(
-        self, step: Step, forms: Sequence[Form], operands: Sequence[Any], options: ByLabel
+        self, step: GraphStep, forms: Sequence[Form], operands: Sequence[Any], options: ByLabel
     ) -> Any:
         """The step by the library's own operations, or None if it has none for it."""
         primitive, first = step.primitive, operands[0]

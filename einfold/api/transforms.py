@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import Any
 
-from einfold.adapters.dispatch import run_graph
+from einfold.adapters.transforms import (
+    TracedCall,
+    matched_seeds,
+    require_real_scalar,
+    run_with_captured,
+    where_inexact,
+)
 from einfold.errors import ArgumentError, DTypeError, ShapeError
-from einfold.planner.dtypes import working_dtype
-from einfold.planner.form import Form
 from einfold.program import derivatives
 from einfold.program.batching import batched, sample_form
 from einfold.program.checks import integers, read_axis
-from einfold.program.compiled import CompiledGraph, transformed
-from einfold.program.functions import of_cast
-from einfold.program.graph import Graph
+from einfold.program.compiled import transformed
 from einfold.program.primitives.elementwise import StopGradient
-from einfold.program.pytree import LEAF, PyTree, flatten, row
+from einfold.program.pytree import flatten, row
 from einfold.program.recording import traced
 from einfold.program.tracer import Tracer, as_numbers, form_of
 
@@ -53,7 +55,7 @@ def vmap(fn: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:
         targets = [None if axis is None else integers([axis], "out_axes")[0] for axis in targets]
         sources = (*axes, *[None] * len(captured))
         compiled = transformed(batched, graph, *sizes, sources, tuple(targets))
-        return results.filled(iter(_run(compiled, list(arrays.values()), captured)))
+        return results.filled(iter(run_with_captured(compiled, list(arrays.values()), captured)))
 
     return mapped
 
@@ -77,11 +79,11 @@ def grad(fn: _Function, argnums: Any = 0) -> _Function:
         def of_chosen(*inputs: Any) -> Any:
             return fn(*map(dict(zip(positions, inputs)).get, range(count), arguments), **keywords)
 
-        call = _Call.of(of_chosen, [arguments[at] for at in positions])
+        call = TracedCall.of(of_chosen, [arguments[at] for at in positions])
         for form in call.forms:
             if not form.is_inexact:
                 raise DTypeError(f"an argument of dtype {form.dtype} has no gradient")
-        _require_real_scalar(call)
+        require_real_scalar(call)
         gradients = call.arguments.filled(iter(call.run(derivatives.gradient, call.inexact)))
         return gradients if isinstance(argnums, Sequence) else gradients[0]
 
@@ -93,20 +95,20 @@ def vjp(fn: _Function, primals: Any, cotangent: Any) -> tuple[Any, Any]:
 
     `cotangent` is shaped like the result.
     """
-    call = _Call.of(fn, primals)
+    call = TracedCall.of(fn, primals)
     forms = call.graph.results
-    seeds = _matched(call.results.leaves_of(cotangent, "the cotangent"), forms, "cotangent")
+    seeds = matched_seeds(call.results.leaves_of(cotangent, "the cotangent"), forms, "cotangent")
     outputs = iter(call.run(derivatives.pulled_back, call.inexact, list(seeds.values())))
-    return call.results.filled(outputs), _where_inexact(call.arguments, call.forms, outputs)
+    return call.results.filled(outputs), where_inexact(call.arguments, call.forms, outputs)
 
 
 def jvp(fn: _Function, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """`fn(*primals)`, and its derivative along `tangents`, in which None holds a primal fixed."""
-    call = _Call.of(fn, primals)
+    call = TracedCall.of(fn, primals)
     leaves = call.arguments.leaves_of(tangents, "the tangents")
-    seeds = _matched(leaves, call.forms, "tangent", may_lack=True)
+    seeds = matched_seeds(leaves, call.forms, "tangent", may_lack=True)
     outputs = iter(call.run(derivatives.pushed_forward, tuple(seeds), list(seeds.values())))
-    return call.results.filled(outputs), _where_inexact(call.results, call.graph.results, outputs)
+    return call.results.filled(outputs), where_inexact(call.results, call.graph.results, outputs)
 
 
 def stop_gradient(x: Any) -> Any:
@@ -116,78 +118,3 @@ def stop_gradient(x: Any) -> Any:
     return pytree.filled(
         StopGradient()(each) if isinstance(each, Tracer) else each for each in leaves
     )
-
-
-class _Call(NamedTuple):
-    """A function that was traced for its primals."""
-
-    arguments: PyTree
-    arrays: list[Any]
-    graph: Graph
-    captured: tuple[Any, ...]
-    results: PyTree
-
-    @classmethod
-    def of(cls, fn: _Function, primals: Any) -> "_Call":
-        if not isinstance(primals, tuple | list):
-            raise ArgumentError(f"primals must be a tuple, not a {type(primals).__name__}")
-        leaves: list[Any] = []
-        arguments = flatten(tuple(primals), leaves)
-        arrays = list(map(as_numbers, leaves))
-        closure, results = traced(fn, arguments, leaves, list(map(form_of, arrays)))
-        return cls(arguments, arrays, *closure, results)
-
-    @property
-    def forms(self) -> tuple[Form, ...]:
-        return self.graph.inputs[: len(self.arrays)]
-
-    @property
-    def inexact(self) -> tuple[int, ...]:
-        return tuple(at for at, form in enumerate(self.forms) if form.is_inexact)
-
-    def run(
-        self, derivative: Any, varying: tuple[int, ...], seeds: Sequence[Any] = ()
-    ) -> list[Any]:
-        return _run(transformed(derivative, self.graph, varying), self.arrays, self.captured, seeds)
-
-
-def _run(
-    compiled: CompiledGraph, arrays: list[Any], captured: Sequence[Any], seeds: Sequence[Any] = ()
-) -> list[Any]:
-    """What the function captured on the host follows its arguments to their device."""
-    movable = range(len(arrays), len(arrays) + len(captured))
-    return run_graph(compiled, [*arrays, *captured, *seeds], movable)
-
-
-def _require_real_scalar(call: _Call) -> None:
-    if call.results != LEAF:
-        raise ShapeError(f"grad needs a real scalar result, not a {call.results.kind.__name__}")
-    (form,) = call.graph.results
-    if form.shape or working_dtype(form.dtype).kind != "f":
-        error = ShapeError if form.shape else DTypeError
-        raise error(f"grad needs a real scalar result, not {form}")
-
-
-def _matched(
-    leaves: Sequence[Any], forms: Sequence[Form], owner: str, may_lack: bool = False
-) -> dict[int, Any]:
-    """By position, the tangents or cotangents of the inexact values, cast to their dtypes."""
-    seeds = {}
-    for at, (leaf, form) in enumerate(zip(leaves, forms)):
-        if not form.is_inexact or (leaf is None and may_lack):
-            continue
-        if leaf is None:
-            raise ArgumentError(f"{owner} {at} is None, but belongs to {form}")
-        seed = as_numbers(leaf)
-        shape, dtype = form_of(seed)
-        if shape != form.shape or (dtype.kind == "c" and form.dtype.kind != "c"):
-            error = ShapeError if shape != form.shape else DTypeError
-            raise error(f"{owner} {at} is {form_of(seed)}, but belongs to {form}")
-        if dtype != form.dtype:
-            seed = as_numbers(run_graph(of_cast(form.dtype).compiled_for([seed]), [seed])[0])
-        seeds[at] = seed
-    return seeds
-
-
-def _where_inexact(pytree: PyTree, forms: Sequence[Form], derived: Any) -> Any:
-    return pytree.filled(next(derived) if form.is_inexact else None for form in forms)

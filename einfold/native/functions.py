@@ -88,9 +88,9 @@ class _Module:
 
     def _link(self, code: bytes) -> None:
         with loading():
-            from einfold.native.library import Library
+            from einfold.native.library import LinkedCode
 
-            library = Library(code)
+            library = LinkedCode(code)
             for each in self.functions:
                 each.machine_code = library.built_in(each.__wrapped__.__name__)
 

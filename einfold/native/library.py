@@ -35,7 +35,7 @@ def keep_for_ever(anything: object) -> None:
     PYTHON.Py_IncRef(ctypes.py_object(anything))
 
 
-class Library:
+class LinkedCode:
     """Linked machine code, which stays for the life of the process."""
 
     def __init__(self, code: bytes) -> None:

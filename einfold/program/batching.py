@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from einfold.errors import ShapeError
 from einfold.planner.form import Form
 from einfold.program.checks import read_axis
-from einfold.program.graph import Closure, Graph, Step, interpret, repeat, trace
+from einfold.program.graph import Closure, Graph, GraphStep, interpret, repeat, trace
 from einfold.program.primitives.shapes import broadcast_to, move_axis
 from einfold.program.tracer import Tracer
 
@@ -17,7 +17,7 @@ _Value = tuple[Tracer, bool]
 def batched(graph: Graph, size: int, in_axes: Axes, out_axes: Axes) -> Closure:
     """Each input and output has the batch at its axis, or not at all where that is None."""
 
-    def perform(step: Step, values: list[_Value]) -> _Value:
+    def perform(step: GraphStep, values: list[_Value]) -> _Value:
         operands, is_mapped = zip(*values)
         if not any(is_mapped):
             return repeat(step, operands), False

@@ -16,7 +16,7 @@ from einfold.planner.order.paths import path_from_tree
 from einfold.planner.order.search import choose_order
 from einfold.planner.parse import Equation, parse
 from einfold.program.checks import read_axes
-from einfold.program.graph import Step, repeat
+from einfold.program.graph import GraphStep, repeat
 from einfold.program.primitive import FORM_BYTES, checked_form
 from einfold.program.primitives.contracting import STORED_OPTIONS
 from einfold.program.primitives.einsum import Einsum
@@ -61,7 +61,7 @@ def _normalized(einsum: Einsum, given: Sequence[Tracer]) -> Tracer:
 @cached(16 * MIB, lambda _, equation, forms, *__: equation.nbytes + 2 * FORM_BYTES * len(forms))
 def _bound(
     equation: Equation, forms: tuple[Form, ...], dtype: DType | None, options: Options
-) -> tuple[Step, tuple[Form, ...], Shape]:
+) -> tuple[GraphStep, tuple[Form, ...], Shape]:
     """The step, the forms in which it takes the operands, and the shape that the caller gets."""
     shapes, dtypes = zip(*forms)
     network = bind(equation, shapes, dtypes, dtype, options)
@@ -76,7 +76,7 @@ def _bound(
     subscripts = subscripts_of(network)
     primitive = Einsum(subscripts, options.semiring, stored, None)
     wanted = tuple(Form(subscripts.shape_of(term), network.dtype) for term in subscripts.terms)
-    return Step(primitive, (), checked_form(primitive, *wanted)), wanted, network.merged_shape
+    return GraphStep(primitive, (), checked_form(primitive, *wanted)), wanted, network.merged_shape
 
 
 @provides(np.matmul)

@@ -7,7 +7,7 @@ from einfold.planner.form import Form
 from einfold.program.graph import (
     Closure,
     Graph,
-    Step,
+    GraphStep,
     ancestry,
     repeat,
     trace,
@@ -108,7 +108,7 @@ def _reach_the_outputs(graph: Graph) -> set[int]:
     return needed
 
 
-def _push(step: Step, duals: list[_Dual], is_needed: bool) -> _Dual:
+def _push(step: GraphStep, duals: list[_Dual], is_needed: bool) -> _Dual:
     operands, tangents = zip(*duals)
     varies = [tangent is not ZERO for tangent in tangents]
     if not (is_needed and any(varies) and step.form.is_inexact):

@@ -14,7 +14,7 @@ from einfold.program.tracer import Tracer, as_tracer, clock
 _Value = TypeVar("_Value")
 
 
-class Step(NamedTuple):
+class GraphStep(NamedTuple):
     primitive: Primitive
     operands: tuple[int, ...]
     form: Form
@@ -24,7 +24,7 @@ class Graph(NamedTuple):
     """The inputs are values 0 to n - 1, and each step's result takes the next number."""
 
     inputs: tuple[Form, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[GraphStep, ...]
     outputs: tuple[int, ...]
 
     @property
@@ -71,9 +71,11 @@ def close(level: int, inputs: Sequence[Tracer], results: Sequence[Any]) -> Closu
             if numbers[node.serial] == len(forms):
                 forms.append(node.form)
                 captured.append(node if node.array is None else node.array)
-    steps: dict[Step, int] = {}
+    steps: dict[GraphStep, int] = {}
     for node in inner:
-        step = Step(node.primitive, tuple([numbers[n.serial] for n in node.operands]), node.form)
+        step = GraphStep(
+            node.primitive, tuple([numbers[n.serial] for n in node.operands]), node.form
+        )
         numbers[node.serial] = steps.setdefault(step, len(forms) + len(steps))
     graph = Graph(tuple(forms), tuple(steps), tuple([numbers[node.serial] for node in outputs]))
     return Closure(graph, tuple(captured))
@@ -114,7 +116,7 @@ def _identity(node: Tracer) -> Hashable:
 
 
 def interpret(
-    graph: Graph, inputs: Sequence[_Value], perform: Callable[[Step, list[_Value]], _Value]
+    graph: Graph, inputs: Sequence[_Value], perform: Callable[[GraphStep, list[_Value]], _Value]
 ) -> list[_Value]:
     """The outputs, given what a step does with its operands."""
     values = list(inputs)
@@ -128,6 +130,6 @@ def replay(graph: Graph, inputs: Sequence[Any]) -> list[Tracer]:
     return interpret(graph, list(map(as_tracer, inputs)), repeat)
 
 
-def repeat(step: Step, operands: Sequence[Tracer]) -> Tracer:
+def repeat(step: GraphStep, operands: Sequence[Tracer]) -> Tracer:
     level = max([operand.level for operand in operands])
     return Tracer(step.form, level, step.primitive, tuple(operands))

@@ -10,7 +10,7 @@ from einfold.planner.dtypes import DType
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import path_from_tree
 from einfold.program.einsums import tree_of
-from einfold.program.graph import Graph, Step, repeat, trace
+from einfold.program.graph import Graph, GraphStep, repeat, trace
 from einfold.program.primitives.contracting import Contracting
 from einfold.program.primitives.einsum import Einsum
 from einfold.program.sharing import reordered, shared_steps
@@ -40,7 +40,7 @@ def planned(graph: Graph, defaults: Mapping[str, Any]) -> Graph:
     for number, dissection in reordered(dissections, free, known).items():
         primitive, operands, form = steps[number]
         path = path_from_tree(dissection.tree)
-        steps[number] = Step(replace(cast(Einsum, primitive), path=path), operands, form)
+        steps[number] = GraphStep(replace(cast(Einsum, primitive), path=path), operands, form)
         dissections[number] = dissection
     cuts = dict(zip(dissections, shared_steps(list(dissections.values()))))
 

@@ -15,7 +15,7 @@ from einfold.executor.backend import Array
 from einfold.options import ByLabel
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.form import Form
-from einfold.program.graph import Graph, Step
+from einfold.program.graph import Graph, GraphStep
 from einfold.program.primitive import PRIMITIVES, checked_form, require_possible
 from einfold.program.pytree import LEAF, NOTHING, PyTree, row
 
@@ -111,7 +111,7 @@ def from_document(data: Any) -> Recording:
     return Recording(graph, constants, document.arguments, document.results)
 
 
-def _checked_step(step: _Step, forms: Sequence[Form], place: str) -> Step:
+def _checked_step(step: _Step, forms: Sequence[Form], place: str) -> GraphStep:
     if step.primitive not in PRIMITIVES:
         raise ProgramError(f"{place} has the unknown primitive {reprlib.repr(step.primitive)}")
     kind = PRIMITIVES[step.primitive]
@@ -124,7 +124,7 @@ def _checked_step(step: _Step, forms: Sequence[Form], place: str) -> Step:
         form = checked_form(primitive, *(forms[number] for number in step.operands))
     if form != (step.shape, step.dtype):
         raise ProgramError(f"{place} claims {Form(step.shape, step.dtype)}, but gives {form}")
-    return Step(primitive, step.operands, form)
+    return GraphStep(primitive, step.operands, form)
 
 
 @contextmanager

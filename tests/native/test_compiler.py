@@ -7,7 +7,7 @@ import pytest
 
 from einfold.native.compiler.build import compile_functions
 from einfold.native.compiler.types import CompileError
-from einfold.native.library import Library
+from einfold.native.library import LinkedCode
 from einfold.native.words import to_bytes
 from tests.native import samples
 
@@ -16,7 +16,7 @@ EDGES = [0, 1, -1, 2**31, 2**62, -(2**63), 2**63 - 1, 2**64]
 
 @pytest.fixture(scope="module")
 def library():
-    return Library(compile_functions([*samples.SAMPLES, samples.passing]))
+    return LinkedCode(compile_functions([*samples.SAMPLES, samples.passing]))
 
 
 @pytest.mark.parametrize("function", samples.SAMPLES)

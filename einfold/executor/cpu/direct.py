@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from einfold.executor.cpu.encode import encode
 from einfold.executor.cpu.plans import (
+    DirectTarget,
     Layout,
-    Target,
-    add_delivery,
+    add_result_record,
     factor_parts,
     read_signature,
 )
-from einfold.executor.cpu.records import Delivery
+from einfold.executor.cpu.records import ResultRecord
 from einfold.executor.patterns import (
     ELLIPSIS,
     BoundPattern,
@@ -41,7 +41,7 @@ from einfold.planner.layout import Strided, keeps_views, result_order
 from einfold.planner.lowering import Strides, contiguous_strides, label_strides
 
 
-def plan_direct(pattern_words: list[int], signature: list[int], target: Target) -> list[int]:
+def plan_direct(pattern_words: list[int], signature: list[int], target: DirectTarget) -> list[int]:
     """The plan, or no words."""
     machine, codes, storages, kernels, most_bytes = target
     pattern, (operands, out, is_scaled) = read_pattern(pattern_words), read_signature(signature)
@@ -70,7 +70,9 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
         view = _merged(_result(code, output, shape, strides[0], itemsize), counts)
         if not view:
             return []
-        return add_delivery([], Delivery(len(merged), True, 0), (operands[0], view), itemsizes)
+        return add_result_record(
+            [], ResultRecord(len(merged), True, 0), (operands[0], view), itemsizes
+        )
 
     required: Strides | None = None
     result = out
@@ -98,8 +100,8 @@ def plan_direct(pattern_words: list[int], signature: list[int], target: Target) 
     if lowered.workspace_bytes > pattern.most_workspace_bytes:
         return []
     made = result or _result(code, output, shape, lowered.steps[-1].result.strides, itemsize)
-    head = Delivery(len(merged), False, factor_parts(machine))
-    return add_delivery(encode(problem, lowered, kernels), head, (*operands, made), itemsizes)
+    head = ResultRecord(len(merged), False, factor_parts(machine))
+    return add_result_record(encode(problem, lowered, kernels), head, (*operands, made), itemsizes)
 
 
 def bind_direct(

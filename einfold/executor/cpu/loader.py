@@ -18,14 +18,14 @@ from einfold.executor.cpu.records import HEADER_BYTES, Header
 from einfold.lazy import loading
 from einfold.log import log
 from einfold.native.deferred import Deferred
-from einfold.native.library import PYTHON, Library
+from einfold.native.library import PYTHON, LinkedCode
 from einfold.native.store import ObjectFile
 from einfold.native.words import from_bytes
 
 _making = RLock()  # Only held inside `loading`, so never across a fork.
 
 
-class Runtime(Library):
+class Runtime(LinkedCode):
     """The code that every dtype shares: the entry points, the workers and the loops."""
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ class KernelTable:
         return Deferred(file, partial(self._link, numbers_of(conversion)))
 
     def _link(self, numbers: Iterable[int], code: bytes) -> None:
-        library = Library(code)
+        library = LinkedCode(code)
         for number in numbers:
             self._addresses[number] = library.address(symbol(number))
 

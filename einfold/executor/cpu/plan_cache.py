@@ -9,7 +9,7 @@ from einfold.cache import MIB, on_release
 from einfold.errors import ShapeError
 from einfold.executor.cpu.loader import KernelTable, runtime
 from einfold.executor.cpu.planner import direct_plan_of, network_of
-from einfold.executor.cpu.plans import Target, is_view, read_signature
+from einfold.executor.cpu.plans import DirectTarget, is_view, read_signature
 from einfold.executor.cpu.records import PLAN_SLOT_BITS
 from einfold.executor.cpu.targets import target_of
 from einfold.executor.patterns import has_tree, with_tree
@@ -30,7 +30,7 @@ class PlanCache:
     def __init__(self) -> None:
         self._entries: list[_Entry | None] = [None] * 2**PLAN_SLOT_BITS
         self._bytes = 0
-        self._targets: dict[int, tuple[Target, DType, KernelTable]] = {}
+        self._targets: dict[int, tuple[DirectTarget, DType, KernelTable]] = {}
         self._planners: defaultdict[int, Any] = defaultdict(lambda: None)
         closure = self._entries, self._add, self._planners, is_logged
         self.run = runtime().built_in("run_any", runtime().allocator, *closure)

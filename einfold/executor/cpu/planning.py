@@ -5,7 +5,7 @@ Callers get them from `planner`.
 
 from einfold.executor.cpu.direct import bind_direct, plan_direct
 from einfold.executor.cpu.encode import encode
-from einfold.executor.cpu.plans import Target, read_signature
+from einfold.executor.cpu.plans import DirectTarget, read_signature
 from einfold.executor.patterns import read_pattern
 from einfold.native.words import from_bytes, to_bytes
 from einfold.planner.bind import Labels
@@ -31,7 +31,7 @@ def program_of(problem: CpuProblem, kernels: int) -> bytes:
     return to_bytes(encode(problem, lower(problem), kernels))
 
 
-def direct_plan_of(pattern: bytes, signature: bytes, target: Target) -> bytes:
+def direct_plan_of(pattern: bytes, signature: bytes, target: DirectTarget) -> bytes:
     return to_bytes(plan_direct(from_bytes(pattern), from_bytes(signature), target))
 
 

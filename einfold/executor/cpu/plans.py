@@ -2,13 +2,13 @@
 
 A signature is words: the number of operands, 1 for an `out` plus 2 for alpha and beta, and for each
 array its dtype's code, its rank, its shape and its strides. A plan is a program, unless the result
-is a view, and then a `Delivery`.
+is a view, and then a `ResultRecord`.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from einfold.executor.cpu.records import Delivery, Span
+from einfold.executor.cpu.records import ResultRecord, Span
 from einfold.native.words import WORD, WordReader, from_bytes
 from einfold.planner.bind import Shape
 from einfold.planner.cpu.machine import Machine
@@ -24,7 +24,7 @@ class Layout(NamedTuple):
     """In bytes."""
 
 
-class Target(NamedTuple):
+class DirectTarget(NamedTuple):
     """What the direct calls on one list of dtypes are planned for."""
 
     machine: Machine
@@ -63,8 +63,8 @@ def _read_layout(reader: WordReader) -> Layout:
     return Layout(code, reader.take(rank), reader.take(rank))
 
 
-def add_delivery(
-    program: list[int], head: Delivery, arrays: Sequence[Layout], itemsizes: Sequence[int]
+def add_result_record(
+    program: list[int], head: ResultRecord, arrays: Sequence[Layout], itemsizes: Sequence[int]
 ) -> list[int]:
     """The arrays are the call's operands, and last the result."""
     start = len(program)
@@ -82,10 +82,10 @@ def add_delivery(
 
 
 def factor_parts(machine: Machine) -> int:
-    """A `Delivery`'s field of that name."""
+    """A `ResultRecord`'s field of that name."""
     return machine.parts if machine.is_inexact else 0
 
 
 def is_view(plan: bytes) -> bool:
-    """Whether a plan is a `Delivery` alone."""
+    """Whether a plan is a `ResultRecord` alone."""
     return from_bytes(plan[-WORD:]) == [len(plan)]

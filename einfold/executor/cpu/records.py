@@ -226,7 +226,7 @@ class Header(NamedTuple):
 RESULT_SLOT, WORKSPACE_SLOT, PROGRAM_SLOT, EXTRA_SLOTS = range(4)
 
 
-class Delivery(NamedTuple):
+class ResultRecord(NamedTuple):
     """How a call's result is made. It follows the program, if there is one, in a plan.
 
     After it come the result's shape and its strides, a `Span` for each operand and for the

@@ -12,11 +12,11 @@ from einfold.executor.cpu.planner import program_of
 from einfold.executor.cpu.plans import (
     Layout,
     Signature,
-    add_delivery,
+    add_result_record,
     factor_parts,
     write_signature,
 )
-from einfold.executor.cpu.records import ADD, SCALE_AND_ADD, STORE, Delivery
+from einfold.executor.cpu.records import ADD, SCALE_AND_ADD, STORE, ResultRecord
 from einfold.native.words import to_bytes
 from einfold.planner.cpu.problem import CpuProblem
 
@@ -46,9 +46,9 @@ class CpuRunner:
         forms = (*operands, result)
         *inputs, made = layouts = [Layout(dtype_code(dtype), *axes) for *axes, dtype in forms]
         signature = write_signature(Signature(inputs, made if is_out else None, self._is_scaled))
-        head = Delivery(len(result.shape), False, self._factor_parts)
-        delivery = add_delivery([], head, layouts, [form.dtype.itemsize for form in forms])
-        plan = self._program + to_bytes(delivery)
+        head = ResultRecord(len(result.shape), False, self._factor_parts)
+        record = add_result_record([], head, layouts, [form.dtype.itemsize for form in forms])
+        plan = self._program + to_bytes(record)
         closure = runtime().allocator, to_bytes(signature), plan, result.dtype, tuple(constants)
         return runtime().built_in("run_if_same", *closure)
 

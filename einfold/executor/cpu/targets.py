@@ -10,7 +10,7 @@ from einfold.executor.cpu.backend import CpuBackend
 from einfold.executor.cpu.internals import dtype_code
 from einfold.executor.cpu.loader import KernelTable, kernel_table
 from einfold.executor.cpu.numbering import CONVERTED, Family, storage_of
-from einfold.executor.cpu.plans import Signature, Target
+from einfold.executor.cpu.plans import DirectTarget, Signature
 from einfold.executor.host import cache_bytes, instruction_set, worker_count
 from einfold.options import CHOICES
 from einfold.planner.cpu.machine import machine_of
@@ -20,7 +20,7 @@ from einfold.planner.semiring import SUM_PRODUCT
 _LARGEST_SHARE = 16  # A tensor of more than memory over this may have to be sliced.
 
 
-def target_of(promotion: int, call: Signature) -> tuple[Target, DType, KernelTable] | None:
+def target_of(promotion: int, call: Signature) -> tuple[DirectTarget, DType, KernelTable] | None:
     """None unless the kernels can read every operand, and write the result, in place."""
     given = [_dtype_of(each.dtype_code) for each in call.operands]
     dtypes = [dtype for dtype in given if dtype is not None]
@@ -41,10 +41,10 @@ def target_of(promotion: int, call: Signature) -> tuple[Target, DType, KernelTab
     return None
 
 
-def _target(dtypes: list[DType]) -> tuple[Target, DType, KernelTable]:
+def _target(dtypes: list[DType]) -> tuple[DirectTarget, DType, KernelTable]:
     family = Family(instruction_set(), working_dtype(dtypes[-1]), SUM_PRODUCT)
     kernels = kernel_table(family)
-    target = Target(
+    target = DirectTarget(
         machine_of(*family, cache_bytes(), worker_count()),
         tuple(map(dtype_code, dtypes)),
         tuple(storage_of(dtype, family.dtype) for dtype in dtypes),

@@ -148,9 +148,9 @@ class Expressions(Operators):
                 ast.Add, count, integer(self.emit(f"sub {step}, {toward_zero}"))
             )
             count = self.arithmetic(ast.FloorDiv, count, step)
-        turns = self._extreme("sgt", count.code, "0")
+        length = self._extreme("sgt", count.code, "0")
         return Source(
-            lambda: turns,
+            lambda: length,
             lambda at: integer(self.emit(f"add {start}, {self.emit(f'mul {step}, {at}')}")),
         )
 

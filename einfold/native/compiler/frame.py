@@ -38,7 +38,7 @@ class Block(list[str]):
         return f"%{self[0][:-1]}"
 
 
-class Loop(NamedTuple):
+class LoopExits(NamedTuple):
     """Where `continue` and `break` go."""
 
     next: Block
@@ -58,7 +58,7 @@ class Frame:
         self.unit, self._numbers = unit, count()
         self._blocks: list[Block] = []
         self._entry, self.block = self.new_block(), self.new_block()
-        self.loops: list[Loop] = []
+        self.loops: list[LoopExits] = []
 
     def definition(self, head: str) -> str:
         self._entry.append(f"br label {self._blocks[1].name}")
@@ -106,9 +106,9 @@ class Frame:
 
     @contextmanager
     def counting(self, limit: Callable[[], str]) -> Iterator[str]:
-        """A loop from 0 up to a limit that is read before each turn."""
+        """A loop from 0 up to a limit that is read before each iteration."""
         slot, head = self.variable(integer(0)), self.new_block()
-        loop = Loop(self.new_block(), self.new_block())
+        loop = LoopExits(self.new_block(), self.new_block())
         self.jump(head, head)
         index = self.load(INT, slot).code
         self.go_on_if(self.emit(f"icmp slt i64 {index}, {limit()}"), loop.done)

@@ -5,7 +5,7 @@ import inspect
 
 from einfold.native.compiler.calls import Calls
 from einfold.native.compiler.expressions import Variable
-from einfold.native.compiler.frame import Loop, Value
+from einfold.native.compiler.frame import LoopExits, Value
 from einfold.native.compiler.types import NONE, CompileError, Type, substitute, type_of
 from einfold.native.compiler.unit import Specialization, Unit, syntax_of
 
@@ -69,7 +69,7 @@ class _Statements(Calls):
                 self.run(otherwise)
                 self.jump(after, after)
             case ast.While(condition, body, []):
-                loop = Loop(self.new_block(), self.new_block())
+                loop = LoopExits(self.new_block(), self.new_block())
                 self.jump(loop.next, loop.next)
                 self.go_on_if(self.test(condition), loop.done)
                 self.loops.append(loop)

@@ -188,9 +188,9 @@ class Put(_Scatter):
         (array, indices, values), gather = operands, Gather(self.axis, self.mode)
         if position == 0:
             return self(cotangent, indices, zeros(values.form))
-        turns = positions(values.shape)
-        last = self(zeros(Form(array.shape, turns.dtype)), indices, turns)
-        return where(gather(last, indices) == turns, gather(cotangent, indices), 0)
+        ordinals = positions(values.shape)
+        last = self(zeros(Form(array.shape, ordinals.dtype)), indices, ordinals)
+        return where(gather(last, indices) == ordinals, gather(cotangent, indices), 0)
 
 
 def _along(xp: ModuleType, length: int, rank: int) -> Array:

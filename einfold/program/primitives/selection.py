@@ -224,10 +224,10 @@ def _written(einsum: Contracting, x: Tracer) -> Tracer:
     output = einsum.subscripts.output
     labels = labels_of(output)
     best = einsum.over([labels], output, [_fixed(x)])
-    turns = astype(positions(x.shape) + 1, np.float64)
-    rivals = where(_moved(einsum, best, output, labels) == x, turns, 0)
+    ordinals = astype(positions(x.shape) + 1, np.float64)
+    rivals = where(_moved(einsum, best, output, labels) == x, ordinals, 0)
     winners = replace(einsum, semiring="max-times").over([labels], output, [rivals])
-    chosen = where(_moved(einsum, winners, output, labels) == turns, x, 0)
+    chosen = where(_moved(einsum, winners, output, labels) == ordinals, x, 0)
     return where(winners, _moved(einsum, chosen, labels, output), best)
 
 

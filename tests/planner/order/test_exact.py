@@ -1,7 +1,7 @@
 import pytest
 
 from einfold.native.compiler.build import compile_functions
-from einfold.native.library import Library
+from einfold.native.library import LinkedCode
 from einfold.planner.order.entries import refine
 from einfold.planner.order.exact import best_tree
 from einfold.planner.order.goal import Goal
@@ -37,7 +37,7 @@ def test_the_narrowest_tree_with_the_least_work_minimizes_size(most):
 
 
 def test_compiled_code_finds_the_tree_of_auto():
-    machine_code = Library(compile_functions([best_tree])).built_in("best_tree")
+    machine_code = LinkedCode(compile_functions([best_tree])).built_in("best_tree")
     chain = spell([(n, n + 1) for n in range(10)], (0, 10), lambda label: 200)
     for case in [chain, *(tangle(3 + seed % 8, seed, 300) for seed in range(40))]:
         network = network_of(*case)

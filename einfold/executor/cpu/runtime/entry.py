@@ -9,7 +9,14 @@ from llvmlite import ir
 
 from einfold.executor.cpu.emit import Function, Word
 from einfold.executor.cpu.internals import IS_WRITEABLE
-from einfold.executor.cpu.records import PLAN_SLOT_BITS, STORE, Delivery, Factors, Span, bytes_of
+from einfold.executor.cpu.records import (
+    PLAN_SLOT_BITS,
+    STORE,
+    Factors,
+    ResultRecord,
+    Span,
+    bytes_of,
+)
 from einfold.executor.cpu.runtime import objects
 from einfold.executor.cpu.runtime.factors import emit_read_factors
 from einfold.executor.cpu.runtime.objects import (
@@ -157,15 +164,15 @@ def _emit_run_plan(module: ir.Module) -> None:
     plan, arrays, constants, out, given_factors, dtype, allocator = f.arguments
     _decline_if(f, objects.length(f, plan).equals(0))
     end, count = bytes_data(plan) + objects.length(f, plan), objects.length(f, arrays)
-    at_delivery = end - f.load(end - WORD)
-    rank, is_view, factor_parts = f.read(Delivery, at_delivery)
+    at_record = end - f.load(end - WORD)
+    rank, is_view, factor_parts = f.read(ResultRecord, at_record)
     factors = f.local(bytes_of(Factors))
     with f.when(given_factors):
         _decline_if(f, f.call("read_factors", given_factors, factor_parts, factors).equals(0))
         _decline_if(
             f, objects.is_none(f, out) & f.read(Factors, factors).first_write.differs(STORE)
         )
-    shape = at_delivery + bytes_of(Delivery)
+    shape = at_record + bytes_of(ResultRecord)
     strides, spans = shape + rank * WORD, shape + rank * 2 * WORD
 
     def span(array: Word, position: Word) -> Span:

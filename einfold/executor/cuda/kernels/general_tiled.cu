@@ -122,16 +122,16 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
     __syncthreads();
     await_predecessors();
 
-    // Each turn starts the copies of one step, and multiplies those of the step `AHEAD` before it.
+    // An iteration starts the copies of one step, and multiplies those of `AHEAD` steps before.
 #pragma unroll 1
-    for (unsigned turn = 0; turn < steps + AHEAD; ++turn) {
-        if (turn >= AHEAD) {
+    for (unsigned iteration = 0; iteration < steps + AHEAD; ++iteration) {
+        if (iteration >= AHEAD) {
             await_groups_of_copies<AHEAD - 1>();
             __syncthreads();  // That step's tiles have arrived, and its predecessor's are free.
         }
-        if (const int terms = terms_in(turn)) {
-            Value* const stage = tiles + turn % STAGES * STAGE_SIZE;
-            const unsigned in_ring = turn % (2 * STEPS_PER_HALF) * TILE_TERMS;
+        if (const int terms = terms_in(iteration)) {
+            Value* const stage = tiles + iteration % STAGES * STAGE_SIZE;
+            const unsigned in_ring = iteration % (2 * STEPS_PER_HALF) * TILE_TERMS;
             as_stored(left, flags & LEFT_IS_NARROW, [&](const auto* tensor) {
                 if (flags & LEFT_ALONG_TERMS) fetch_tile<LeftTile, true>(stage, tensor, left_rows, left_terms + in_ring, terms);
                 else fetch_tile<LeftTile, false>(stage, tensor, left_rows, left_terms + in_ring, terms);
@@ -141,16 +141,16 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
                 if (flags & RIGHT_ALONG_TERMS) fetch_tile<RightTile, true>(tile, tensor, right_columns, right_terms + in_ring, terms);
                 else fetch_tile<RightTile, false>(tile, tensor, right_columns, right_terms + in_ring, terms);
             });
-            if ((turn + 1) % STEPS_PER_HALF == 0) locate_terms(turn + 1);
+            if ((iteration + 1) % STEPS_PER_HALF == 0) locate_terms(iteration + 1);
         }
         end_group_of_copies();
-        if (turn < AHEAD) continue;
-        const Value* const stage = tiles + (turn - AHEAD) % STAGES * STAGE_SIZE;
+        if (iteration < AHEAD) continue;
+        const Value* const stage = tiles + (iteration - AHEAD) % STAGES * STAGE_SIZE;
         const auto multiply = [&](int term) {
             multiply_step(sums, stage + LeftTile::at(warp_row, term),
                           stage + LeftTile::SIZE + RightTile::at(warp_column, term), lane);
         };
-        if (const int terms = terms_in(turn - AHEAD); UNROLLS && terms == TILE_TERMS) {
+        if (const int terms = terms_in(iteration - AHEAD); UNROLLS && terms == TILE_TERMS) {
 #pragma unroll
             for (int term = 0; term < TILE_TERMS; term += TERMS_PER_STEP) multiply(term);
         } else {
