@@ -16,7 +16,7 @@ from einfold.executor.backend import Array
 from einfold.lazy import lazy
 from einfold.options import Options
 from einfold.planner.bind import bind, conjugated_operands
-from einfold.planner.dtypes import DType
+from einfold.planner.dtypes import DType, promote
 from einfold.planner.order.goal import Order
 from einfold.planner.parse import Equation
 from einfold.planner.plan import Plan
@@ -92,9 +92,13 @@ class Compiled(Template):
                     f"operand {position} has dtype {given.dtype}, "
                     f"but the contraction was compiled for {form.dtype}"
                 )
-        if call.factor_type is not None:
-            scaled_dtype(self.ordered.network.dtype, True, call.factor_type, self.options)
-        return self.ordered if call.commutes or not self.ordered.network.commutes else self._written
+        is_kept = call.commutes or not self.ordered.network.commutes
+        ordered = self.ordered if is_kept else self._written
+        if call.factor_type is None:
+            return ordered
+        native = promote([ordered.network.dtype])  # Only a view keeps its operand's byte order.
+        dtype = scaled_dtype(native, True, call.factor_type, self.options)
+        return ordered._replace(network=ordered.network._replace(dtype=dtype))
 
     def _with(self, options: Options) -> "Compiled":
         """It shares the order and the constants, whose conjugation must stay as it is."""

@@ -226,3 +226,13 @@ def test_factors_belong_to_calls_and_must_fit_an_integer_dtype():
         einfold.compile("ij,jk", A, B)(A, B, conjugate=[0])
     with pytest.raises(einfold.OptionError, match="uint8 cannot hold"):
         einfold.einsum("ij,jk", A.astype("u1"), B.astype("u1"), alpha=-1)
+
+
+@pytest.mark.parametrize("dtype", [">f8", ">c8", ">f2", ">i4"])
+def test_a_compiled_transpose_scales_a_byte_swapped_operand(backend, dtype):
+    a = A.astype(dtype)
+    transpose, native = einfold.compile("ij->ji", a, backend=backend), a.dtype.newbyteorder("=")
+    assert_same(transpose(a, alpha=2), (2 * A.T).astype(native))
+    out = np.ones((4, 3), native)
+    assert_same(transpose(a, out=out, alpha=2, beta=3), (2 * A.T + 3).astype(native))
+    assert np.shares_memory(transpose(a), a)
