@@ -42,7 +42,9 @@ def numbers_of(conversion: int) -> range:
 
 @cache
 def storage_of(stored: DType, working: DType, is_conjugated: bool = False) -> Storage:
-    conversion = 0 if stored == working else 1 + CONVERTED.index(stored.name)
+    are_integers = stored.kind in "iu" and working.kind in "iu"
+    keeps_bits = stored.itemsize == working.itemsize if are_integers else stored == working
+    conversion = 0 if keeps_bits else 1 + CONVERTED.index(stored.name)
     return Storage(stored.itemsize, conversion, is_conjugated)
 
 

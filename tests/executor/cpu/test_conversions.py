@@ -68,3 +68,12 @@ def test_a_large_operand_is_not_copied(options):
     tracemalloc.stop()
     assert (total == 2000).all()
     assert peak < counts.nbytes / 4
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+@pytest.mark.parametrize("kinds", ["iu", "ui"])
+def test_integers_of_one_width_wrap_into_the_other_sign(kinds, width):
+    given, dtype = (np.dtype(f"{kind}{width}") for kind in kinds)
+    a = np.arange(-600, 600).reshape(30, 40).astype(given)
+    want = np.einsum("ij,kj->ik", a, a, dtype=dtype, casting="unsafe")
+    assert_same(einfold.einsum("ij,kj->ik", a, a, dtype=dtype, casting="unsafe"), want)

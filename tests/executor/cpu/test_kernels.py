@@ -37,6 +37,34 @@ def test_small_caches_and_many_workers_change_no_answer(monkeypatch, isa, dtype)
     assert used >= {*KINDS, "left", "right", "result", "gather", "split", "fused"}
 
 
+@pytest.mark.parametrize("isa", [GENERIC, RUNNABLE[-1]], ids=lambda isa: isa.name)
+def test_every_kind_of_tile_scales_conjugates_and_converts(monkeypatch, isa):
+    rng = np.random.default_rng(5)
+    used = set()
+    for number in range(200):
+        pretend(monkeypatch, isa, int(rng.choice([2**12, 2**15])), int(rng.choice([1, 3, 5])))
+        equation, shapes = random_equation(rng, (2, 3), LENGTHS[number % 3], most_terms=300_000)
+        operands = [
+            random_array(
+                rng, shape, rng.choice(["c16", "c16", "c8", "f4"]), rng.choice(LAYOUTS[:6])
+            )
+            for shape in shapes
+        ]
+        conjugate = [at for at in range(len(operands)) if rng.random() < 0.5]
+        given = [x.conj() if at in conjugate else x for at, x in enumerate(operands)]
+        product = expected(equation, *(x.astype("c16") for x in given))
+        out = random_array(rng, product.shape, "c16", rng.choice(LAYOUTS[:5]))
+        beta = [0, 1, 1 + 2j, -1][number % 4]
+        want = (2 - 1j) * product + beta * out
+        if beta == 0:
+            out[...] = np.nan
+        contraction = einfold.compile(equation, *operands, dtype="c16", conjugate=conjugate)
+        contraction(*operands, out=out, alpha=2 - 1j, beta=beta)
+        assert_same(out, np.asarray(want), str(contraction.plan))
+        used.update(re.findall(r"\w+", " ".join(step["kernel"] for step in contraction.plan.steps)))
+    assert used >= {*KINDS, "split", "fused"}
+
+
 @pytest.mark.parametrize("semiring", ["min-plus", "log"])
 def test_other_semirings_run_in_every_kind_of_tile(monkeypatch, semiring):
     rng = np.random.default_rng(5)
