@@ -7,6 +7,7 @@ from einfold.engine.call import Call
 from einfold.engine.compiled import Compiled
 from einfold.executor.backend import dense_form
 from einfold.executor.devices import Device
+from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.search import read_options_and_strategy
@@ -23,13 +24,14 @@ def compile_einsum(
     device: Device = None,
     fits_device: bool = True,
     order: str = "any",
+    dtype: DType | None = None,
 ) -> Compiled:
     equation, options = einsum
     if device is not None and options.get("backend", "auto") == "auto":
         options = {**options, "backend": "cuda"}
     first = Call(tuple(dense_form(*form) for form in operands), (True,) * len(operands), None)
     checked = read_options_and_strategy(options)._replace(order=order)
-    return Compiled(parse(equation), None, checked, first, {}, fits_device, is_placed=False)
+    return Compiled(parse(equation), dtype, checked, first, {}, fits_device, is_placed=False)
 
 
 def tree_of(einsum: Spelled, operands: Sequence[Form]) -> Tree:

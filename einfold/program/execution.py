@@ -1,6 +1,6 @@
 """Running a planned graph. A value is freed after its last use, or overwritten by its last user."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from math import prod
 from typing import NamedTuple
@@ -14,8 +14,10 @@ from einfold.planner.form import Form
 from einfold.program.graph import Graph
 from einfold.program.primitive import Machine, Primitive
 from einfold.program.primitives.contracting import Contracting
+from einfold.program.primitives.einsum import Einsum
 from einfold.program.primitives.elementwise import Ufunc
 from einfold.program.primitives.shapes import Reshape, Transpose
+from einfold.program.promotion import Cast
 
 
 class Lifetimes:
@@ -82,6 +84,8 @@ class Interpreter:
     """A planned graph with its functions ready. Any number of threads may run it at once."""
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
+        casts = _casts_left_to_einsums(graph) if machine.arrays is np else {}
+        graph = _bypassing(graph, casts)
         forms, lifetimes = graph.forms, Lifetimes(graph)
         function, row_major = cache(partial(_function, machine)), _row_major_steps(graph)
         # CuPy works in row-major order, so it is slow in any other layout that an operand has.
@@ -90,7 +94,9 @@ class Interpreter:
         self._outputs = list(zip(graph.outputs, lifetimes.copied_outputs()))
         self._instructions = [
             _Instruction(
-                function(
+                _skip
+                if number in casts
+                else function(
                     "C" if number in row_major else "any",
                     primitive,
                     form,
@@ -134,6 +140,30 @@ class Interpreter:
             raise OutOfMemoryError(f"out of memory: {error}") from None
 
 
+def _casts_left_to_einsums(graph: Graph) -> dict[int, int]:
+    """The safe casts that only einsums read, each with its operand. The CPU's kernels convert as
+    they read, and so need no copy."""
+    forms, needed, casts = graph.forms, set(graph.outputs), {}
+    for number, (primitive, operands, form) in enumerate(graph.steps, len(graph.inputs)):
+        if isinstance(primitive, Cast) and np.can_cast(forms[operands[0]].dtype, form.dtype):
+            casts[number] = operands[0]
+        if not isinstance(primitive, Einsum) or primitive.may_be_view:
+            needed.update(operands)
+    return {number: operand for number, operand in casts.items() if number not in needed}
+
+
+def _bypassing(graph: Graph, casts: Mapping[int, int]) -> Graph:
+    steps = (
+        step._replace(operands=tuple([casts.get(n, n) for n in step.operands]))
+        for step in graph.steps
+    )
+    return graph._replace(steps=tuple(steps)) if casts else graph
+
+
+def _skip(array: Array) -> None:
+    """A step whose result nothing reads."""
+
+
 def _row_major_steps(graph: Graph) -> set[int]:
     """The contractions whose layout reaches an output, or a reshape that merges axes. In any layout
     but C's, either would need a copy."""
@@ -154,7 +184,7 @@ def _row_major_steps(graph: Graph) -> set[int]:
 def _function(
     machine: Machine, order: str, primitive: Primitive, result: Form, *operands: Form
 ) -> Callable[..., Array]:
-    function = primitive.evaluate(machine._replace(order=order), *operands)
+    function = primitive.evaluate(machine._replace(order=order, dtype=result.dtype), *operands)
     if machine.arrays is np or not is_half(result.dtype):
         return function
     # Some of CuPy's functions, such as `where`, widen bfloat16.

@@ -14,6 +14,7 @@ from einfold.errors import ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device
 from einfold.planner.bind import MOST_AXES
+from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
 from einfold.program.tracer import Tracer, as_tracer
 
@@ -48,6 +49,8 @@ class Machine(NamedTuple):
     device: Device = None
     order: str = "any"
     """The layout that a contraction gives its result."""
+    dtype: DType | None = None
+    """The dtype in which a contraction computes, since its operands may not have been cast."""
 
 
 class Zero:

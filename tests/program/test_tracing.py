@@ -381,3 +381,34 @@ def test_release_memory_frees_what_transformations_and_indexing_keep():
     finally:
         tracemalloc.stop()
     assert use(3)[0].tolist() == [5, 5, 2]
+
+
+def test_an_einsum_reads_another_dtype_without_a_copy():
+    field, weights = np.full((40, 200, 200), 200, np.uint8), np.arange(40.0)
+
+    def sums(field, weights):
+        return einfold.einsum("ijk,i->j", field, weights), field.sum((1, 2))
+
+    program = einfold.Program.trace(sums, field, weights)
+    program(field, weights)
+    tracemalloc.start()
+    try:
+        got = program(field, weights)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < field.nbytes
+    for each, want in zip(got, (np.einsum("ijk,i->j", field, weights), field.sum((1, 2)))):
+        np.testing.assert_array_equal(each, want, strict=True)
+
+
+def test_a_cast_keeps_its_value_wherever_it_is_read():
+    def reads(x, weights):
+        doubled = x + x
+        wide, whole, shown = doubled.astype("f8"), weights.astype("i8"), x.astype("c16")
+        tripled = doubled * 3  # It must not overwrite what the einsum has yet to read.
+        return tripled, wide @ weights, whole @ whole, shown @ shown, shown
+
+    x, weights = np.arange(5, dtype="f4"), np.arange(5) + 0.5
+    for got, want in zip(einfold.Program.trace(reads, x, weights)(x, weights), reads(x, weights)):
+        np.testing.assert_array_equal(got, want, strict=True)

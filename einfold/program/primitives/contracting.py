@@ -85,7 +85,9 @@ class Contracting(Primitive, is_abstract=True):
         return replace(self, subscripts=subscripts.renumbered(), options=options, path=None)
 
     def _contraction(self, machine: Machine, operands: Sequence[Form]) -> Callable[..., Array]:
-        contract = compile_einsum(self.call, operands, machine.device, order=machine.order).contract
+        contract = compile_einsum(
+            self.call, operands, machine.device, order=machine.order, dtype=machine.dtype
+        ).contract
         return lambda *arrays: contract(arrays)
 
 
