@@ -1,8 +1,19 @@
 """Every error that einfold raises on purpose. Each also derives from the class NumPy raises."""
 
+_LONGEST_MESSAGE = 2000  # Characters. Logs keep messages, and so does a failed job.
+
 
 class EinfoldError(Exception):
     """The root of einfold's errors."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*[_shortened(x) if isinstance(x, str) else x for x in arguments])
+
+
+def _shortened(message: str) -> str:
+    """The message without its middle, if it repeats a huge label, shape or equation."""
+    half = _LONGEST_MESSAGE // 2
+    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]}…{message[-half:]}"
 
 
 class EquationError(EinfoldError, ValueError):

@@ -7,7 +7,6 @@ from einfold import errors
 
 PROBLEM = "application/problem+json"
 
-_LONGEST_DETAIL = 2000  # Characters. A failed job keeps its problem in memory until it expires.
 _PREFIX = "urn:einfold:problem:"
 # The names are part of the API. An error is reported as the nearest of its classes that is here.
 _KINDS: dict[type[errors.EinfoldError], tuple[str, int, str]] = {
@@ -40,13 +39,7 @@ def problem_of(error: errors.EinfoldError, status: int | None = None) -> dict[st
     name, usual, title = next(_KINDS[kind] for kind in type(error).__mro__ if kind in _KINDS)
     problem = {"type": _PREFIX + name, "title": title, "status": status or usual}
     limit = {"limit": error.limit} if isinstance(error, errors.LimitError) else {}
-    return {**problem, "detail": _shortened(str(error)), **limit}
-
-
-def _shortened(message: str) -> str:
-    """The message without its middle, if it repeats a huge label or equation."""
-    half = _LONGEST_DETAIL // 2
-    return message if len(message) <= _LONGEST_DETAIL else f"{message[:half]}…{message[-half:]}"
+    return {**problem, "detail": str(error), **limit}
 
 
 def error_of(problem: Mapping[str, Any]) -> errors.EinfoldError:

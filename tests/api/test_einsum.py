@@ -233,3 +233,22 @@ def test_huge_axes_give_a_short_message(axes):
     with pytest.raises(einfold.EinfoldError, match="axes") as caught:
         einfold.tensordot(np.ones(2), np.ones(2), axes)
     assert len(str(caught.value)) < 200
+
+
+HUGE = "a" * 50_000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "cause"),
+    [
+        ((HUGE, A), {}, "needs 50000 axes"),
+        ((A, [0, HUGE], A, [HUGE, 1]), {}, "size 3 in operand 1"),
+        (("ij", A), {"dtype": HUGE}, "is not a dtype"),
+        (("ij", A), {HUGE: 1}, "unknown option"),
+        (("ij,ij", A, A), {"optimize": [(0,) * 50_000]}, "entry 0 of the path"),
+    ],
+)
+def test_an_error_names_its_cause_without_repeating_a_huge_argument(arguments, options, cause):
+    with pytest.raises(einfold.EinfoldError, match=cause) as caught:
+        einfold.einsum(*arguments, **options)
+    assert len(repr(caught.value)) < 2100
