@@ -120,6 +120,10 @@ class Compiled(Template):
         folded = fold(ordered, self.ordered.originals)
         return folded._replace(constant_forms=self.ordered.constant_forms)
 
+    def _key(self, call: Call) -> Call:
+        """A key that held the template would be a cycle, and keep its memory until a collection."""
+        return call
+
     def _first_calls_on(self, device: int) -> None:
         """It has no such path, because its shapes are fixed."""
 

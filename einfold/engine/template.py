@@ -80,7 +80,7 @@ class Template:
                 return result
         call = call_of(arrays, out, self._home, factors)
         try:
-            executable = self._executables.get((self, call)) or self._build(call)
+            executable = self._executables.get(self._key(call)) or self._build(call)
             result = executable.run(arrays, out, factors)
         except MemoryError as error:
             if isinstance(error, EinfoldError):
@@ -153,8 +153,12 @@ class Template:
             self.fast_paths = self._led_by(executable.fast_path, self.fast_paths)
         else:
             self.scaled_paths = self._led_by(executable.fast_path, self.scaled_paths)
-        if not self._executables.get((self, call)):
-            self._executables.put((self, call), executable, self.nbytes + executable.nbytes)
+        if not self._executables.get(key := self._key(call)):
+            self._executables.put(key, executable, self.nbytes + executable.nbytes)
+
+    def _key(self, call: Call) -> Any:
+        """What stands for a call in `_executables`."""
+        return self, call
 
     def _led_by(self, path: FastPath | None, paths: tuple[FastPath, ...]) -> tuple[FastPath, ...]:
         if path is None or path in paths:

@@ -1,4 +1,6 @@
 import copy
+import gc
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -104,3 +106,25 @@ def test_numpys_strategy_with_a_size_sets_max_size():
     assert np.isclose(einfold.einsum("ij,jk,ki", *operands, optimize=["greedy", 24]), want)
     program = einfold.Program.trace(lambda *x: einfold.einsum("ij,jk,ki", *x), *operands)
     assert np.isclose(program(*operands, optimize=("greedy", 24)), want)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_size": 100}])
+def test_a_dropped_contraction_frees_its_constants_at_once(options):
+    vector, matrix = np.ones(500), np.ones((500, 500))
+
+    def used():
+        contraction = einfold.compile("i,ij,j", vector, vector, constants={1: matrix}, **options)
+        assert contraction(vector, vector) == matrix.size
+        return contraction
+
+    used()  # What it loads stays.
+    gc.disable()
+    tracemalloc.start()
+    try:
+        contraction = used()
+        held, _ = tracemalloc.get_traced_memory()
+        del contraction
+        assert held - tracemalloc.get_traced_memory()[0] >= matrix.nbytes
+    finally:
+        tracemalloc.stop()
+        gc.enable()
