@@ -12,6 +12,7 @@ from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import ArrayForm
 from einfold.executor.free_memory import budget
 from einfold.lazy import loading
+from einfold.options import Options
 from einfold.planner.passes.pieces import piece_widths
 from einfold.planner.passes.slices.split import Widths, axes_of, unsliceable
 from einfold.planner.plan import SavedOrder
@@ -48,14 +49,22 @@ def fit_to_memory(ordered: Ordered, call: Call, delivery: Delivery) -> Body:
     if not ordered.fits_device:
         return _within(limit, whole, needed, delivery)
     wished = [budget(ordered.backend, needed, present, coming)]
-    if options.optimize is False and limit is None and len(ordered.pairings) > 1:
-        usual = max(UNOPTIMIZED_BYTES, operand_bytes + result_bytes)
-        wished += [usual + needed - whole.peak_bytes] * (whole.peak_bytes > usual)
+    usual = unoptimized_limit(options, whole.peak_bytes, operand_bytes + result_bytes)
+    if usual and len(ordered.pairings) > 1:
+        wished.append(usual + needed - whole.peak_bytes)
     for nbytes in sorted(filter(None, wished)):
         with suppress(OutOfMemoryError):  # Only the caller's own limit is a reason to refuse.
             if nbytes < (limit or inf):
                 return _within(nbytes, whole, needed, delivery)
     return _within(limit, whole, needed, delivery)
+
+
+def unoptimized_limit(options: Options, peak_bytes: int, array_bytes: int) -> int | None:
+    """The working memory to which `optimize=False` slices a call that takes `peak_bytes` whole, or
+    None if it stays whole. `array_bytes` are those of its operands and its result."""
+    limit = max(UNOPTIMIZED_BYTES, array_bytes)
+    is_limited = options.optimize is False and options.memory_limit is None
+    return limit if is_limited and peak_bytes > limit else None
 
 
 def _within(nbytes: int | None, whole: Whole, needed: int, delivery: Delivery) -> Body:

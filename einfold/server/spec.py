@@ -10,7 +10,7 @@ import numpy as np
 from einfold.api.compile import compile, plan
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
-from einfold.engine.budget import UNOPTIMIZED_BYTES
+from einfold.engine.budget import unoptimized_limit
 from einfold.engine.factors import dtype_for
 from einfold.errors import LimitError, OutOfMemoryError, RequestError
 from einfold.executor.backend import Array
@@ -96,12 +96,11 @@ def contraction_cost(spec: ContractionSpec) -> ContractionCost:
     """The cost of `contract`, whose result is row-major, like everything on the wire."""
     made = _from_forms(plan, spec, order="C")
     result = read_form(made.to_dict()["output"])
-    if spec.options.optimize is False and spec.options.memory_limit is None:
+    array_bytes = sum(form.nbytes for form in (*spec.forms, result))
+    if limit := unoptimized_limit(spec.options, made.peak_bytes, array_bytes):
         # A local call slices this by itself, but here the order is saved before the call.
-        limit = max(UNOPTIMIZED_BYTES, sum(form.nbytes for form in (*spec.forms, result)))
-        if made.peak_bytes > limit:
-            with suppress(OutOfMemoryError):
-                made = _from_forms(plan, spec, order="C", memory_limit=limit)
+        with suppress(OutOfMemoryError):
+            made = _from_forms(plan, spec, order="C", memory_limit=limit)
     alive: dict[int, int] = {}
     held = most = 0
     for step in made.steps[:-1]:
