@@ -50,7 +50,7 @@ def vmap(fn: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:
             samples = dict(zip(arrays, inputs))
             return fn(*pytree.filled(map(samples.get, range(len(leaves)), leaves)), **keywords)
 
-        (graph, captured), results = traced(of_one, row(len(forms)), (), forms)
+        (graph, captured), results = traced(of_one, row(len(forms)), list(arrays.values()), forms)
         targets = results.leaves_of(out_axes, "out_axes", spreads=True)
         targets = [None if axis is None else integers([axis], "out_axes")[0] for axis in targets]
         sources = (*axes, *[None] * len(captured))

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from einfold.cache import MIB, cached
+from einfold.engine.operands import Kind, kind_of
 from einfold.errors import ShapeError
 from einfold.options import DEFAULTS, ByLabel, Options
 from einfold.planner.bind import Shape, bind, conjugated_operands
@@ -25,6 +26,15 @@ from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype
 from einfold.program.subscripts import has_window, subscripts_of
 from einfold.program.tracer import Tracer, as_tracer, provides
+
+tensor_levels: set[int] = set()
+"""The open traces that have one of PyTorch's tensors among their arguments."""
+
+
+def stands_for_tensor(value: Any) -> bool:
+    if type(value) is Tracer:
+        return value.level in tensor_levels
+    return kind_of(value) is Kind.TORCH
 
 
 def einsum(

@@ -10,6 +10,7 @@ from einfold.options import ByLabel
 from einfold.planner.form import Form
 from einfold.planner.order.search import read_options_and_strategy
 from einfold.program.compiled import open_levels
+from einfold.program.contracting import stands_for_tensor, tensor_levels
 from einfold.program.graph import Closure, close, variables
 from einfold.program.primitives.contracting import require_stored
 from einfold.program.promotion import astype, common_dtype, number_as
@@ -19,7 +20,10 @@ from einfold.program.tracer import Tracer, as_array, as_numbers, form_of, is_wea
 
 
 def traced(
-    fn: Callable[..., Any], arguments: PyTree, leaves: Sequence[Any], forms: Sequence[Form]
+    fn: Callable[..., Any],
+    arguments: PyTree,
+    leaves: Sequence[Any],
+    forms: Sequence[Form],
 ) -> tuple[Closure, PyTree]:
     """Call `fn` with a variable of each form in the place of each leaf."""
     if not callable(fn):
@@ -29,10 +33,13 @@ def traced(
         variable.is_weak = is_weak(leaf)
     outputs: list[Any] = []
     open_levels.add(level)
+    if any(map(stands_for_tensor, leaves)):
+        tensor_levels.add(level)
     try:
         results = flatten(fn(*arguments.filled(iter(inputs))), outputs)
     finally:
         open_levels.remove(level)
+        tensor_levels.discard(level)
     return close(level, inputs, outputs), results
 
 

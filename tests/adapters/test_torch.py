@@ -318,3 +318,22 @@ def test_a_result_obeys_record_stream(kind, dtype):
         assert side.query() or address not in [x.data_ptr() for x in others]
         torch.cuda.synchronize()
         assert (late_copy == 64).all()
+
+
+@pytest.mark.parametrize(
+    "fill", [torch.tensor(200, dtype=torch.uint8), torch.tensor(True)], ids=str
+)
+def test_a_traced_sum_of_tensors_widens_as_a_direct_one_does(fill):
+    def total(x):
+        return einfold.einsum("i->", x)
+
+    batch = fill.expand(2, 3, 4).clone()
+    want = torch.einsum("abi->ab", batch)
+    for got, expected in (
+        (einfold.vmap(total)(batch[0]), want[0]),
+        (einfold.vmap(einfold.vmap(total))(batch), want),
+        (einfold.Program.trace(total, batch[0, 0])(batch[0, 0]), want[0, 0]),
+    ):
+        assert got.dtype == torch.int64
+        assert torch.equal(got, expected)
+    assert einfold.vmap(total)(batch[0].numpy()).dtype == batch.numpy().dtype

@@ -50,8 +50,7 @@ def contract(template: Template, operands: Sequence[Any], out: Any, factors: Fac
         (tensor,), options = operands, template.options
         if view_of := _viewer(equation, tuple(tensor.shape), numpy_dtype(tensor.dtype), options):
             return view_of(tensor)
-    if widens(template, operands, factors):
-        template = template_of(equation, _WIDE, template.options._replace(casting="safe"))
+    template = widened(template, operands, factors)
     if not is_tracked(operands):
         return _untracked(template, operands, factors)
     if factors:
@@ -157,6 +156,12 @@ def _row_major(template: Template, arrays: Sequence[Any]) -> Template:
             if (flags := array.flags).f_contiguous and not flags.c_contiguous:
                 return template.varied("C", template.options.conjugate)
     return template
+
+
+def widened(template: Template, operands: Sequence[Any], factors: Factors | None) -> Template:
+    if not widens(template, operands, factors):
+        return template
+    return template_of(template.equation, _WIDE, template.options._replace(casting="safe"))
 
 
 def widens(template: Template, operands: Sequence[Any], factors: Factors | None = None) -> bool:
