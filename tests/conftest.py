@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 
+import einfold
 from einfold.native.deferred import Deferred
 
 
@@ -32,3 +33,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["numpy", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    """For tests of memory, since each worker has buffers of its own."""
+    for module in ("backend", "targets"):
+        monkeypatch.setattr(f"einfold.executor.cpu.{module}.worker_count", lambda: 2)
+    einfold.release_memory()
+    yield
+    einfold.release_memory()

@@ -149,7 +149,8 @@ def _read(module: str) -> tuple[bytes, frozenset[str]]:
 
 @cache
 def _is_package(name: bytes) -> bool:
-    return os.path.isdir(f"{_ROOT}/{name.decode().replace('.', '/')}")
+    """A folder alone is not one: a package that became a module can leave its bytecode behind."""
+    return os.path.isfile(f"{_ROOT}/{name.decode().replace('.', '/')}/__init__.py")
 
 
 def _checksum(data: bytes) -> bytes:

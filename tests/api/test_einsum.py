@@ -171,7 +171,7 @@ def test_repeated_calls_of_different_meaning_are_never_confused():
 
 
 @pytest.mark.parametrize("backend", ["numpy", "cpu"])
-def test_overlapping_windows_are_converted_without_unfolding(backend):
+def test_overlapping_windows_are_converted_without_unfolding(backend, two_cores):
     windows = np.lib.stride_tricks.sliding_window_view(np.arange(3000, dtype="f4"), 1000)
     taps = np.arange(1000.0)
     assert_same(einfold.einsum("ij,j", windows, taps, backend=backend), windows @ taps)

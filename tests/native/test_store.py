@@ -22,6 +22,7 @@ print(ObjectFile("einfold.native.compiler.build", ("einfold.executor.cpu.plannin
 def copy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     shutil.copytree(Path(einfold.__file__).parent, folder / "einfold")
+    (folder / "einfold/planner/windows/__pycache__").mkdir(parents=True, exist_ok=True)  # Stale.
     return folder
 
 

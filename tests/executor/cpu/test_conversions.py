@@ -59,7 +59,7 @@ def test_extreme_values_convert_as_in_numpy(given):
 
 
 @pytest.mark.parametrize("options", [{}, {"memory_limit": "1GiB"}])
-def test_a_large_operand_is_not_copied(options):
+def test_a_large_operand_is_not_copied(options, two_cores):
     counts = np.ones((2000, 4000), np.uint8)
     einfold.einsum("ij->j", counts[:9], dtype="i8", **options)
     tracemalloc.start()

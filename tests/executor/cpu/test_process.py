@@ -267,5 +267,5 @@ def test_repeated_calls_leak_no_references():
             einfold.einsum("ij,kj", a[: 1 + next(rows)], a)
         return list(map(sys.getrefcount, watched))
 
-    before = counts_after(200)
+    before = counts_after(400)  # A shape's second call leaves a plan, which holds the dtype.
     assert np.abs(np.subtract(counts_after(200), before)).max() < 50
