@@ -48,6 +48,7 @@ _WRITTEN_RUN_BYTES, _WRITTEN_SIDE = 1024, 24
 _NO_BUDGET = -1
 # A block may be this many strips wide, so that its left rows are fetched and packed less often.
 _STRIPS, _ROWS_WORTH_STRIPS, _TERMS_WORTH_STRIPS = 4, 128, 128
+_WIDEST_STRIP_BYTES = 2048  # A cache that holds more columns than this is better without strips.
 
 
 def strip_width(machine: Machine, counts: Sequence[int], tile_width: int) -> int:
@@ -161,7 +162,12 @@ class Block:
         share = min(_RIGHT_SHARE, rows / _ROWS_PER_CACHE)
         vectors = int(self._cache * share) // self._volumes[SUMMED] // self._lanes
         vectors = min(max(vectors, 2 * self._tile_vectors), _OUTER_VECTORS)
-        if rows >= _ROWS_WORTH_STRIPS and self._volumes[SUMMED] >= _TERMS_WORTH_STRIPS:
+        is_narrow = vectors * self._lanes * self._itemsize <= _WIDEST_STRIP_BYTES
+        if (
+            is_narrow
+            and rows >= _ROWS_WORTH_STRIPS
+            and self._volumes[SUMMED] >= _TERMS_WORTH_STRIPS
+        ):
             vectors *= _STRIPS
         self._grow(COLUMNS, vectors * self._lanes)
         self._grow(ROWS, rows if rows <= 2 * _OUTER_ROWS else _OUTER_ROWS)
