@@ -31,7 +31,7 @@ class Vectors:
         self._type = ir.VectorType(self._number, self._width)
         self._suffix = f"v{self._width}{'f' if self._is_float else 'i'}{bits}"
         # Without an instruction LLVM tests each lane in turn, which takes seconds to compile.
-        self._loads_by_lane = bits < 32 and self._width > 4 and not f.module.isa.free_masks
+        self._loads_in_pieces = bits < 32 and self._width > 4 and not f.module.isa.free_masks
         self.zero = ir.Constant(self._type, None)
         self.empty_sum: Factor = (self.zero,) * self.parts
 
@@ -54,13 +54,8 @@ class Vectors:
         """Lanes outside the mask are not read, and come out zero."""
         if mask is None:
             return self._f.load_as(self._type, address)
-        if self._loads_by_lane:
-            spare = self._f.local(self.lanes * self.itemsize + WORD)
-            self._f.store(spare, self.zero)
-            number_bytes = self._bits // 8
-            for at in self._f.range(0, self._count(mask) * number_bytes, number_bytes):
-                self._f.store(spare + at, self._f.load_as(self._number, address + at))
-            return self._f.load_as(self._type, spare)
+        if self._loads_in_pieces:
+            return self._load_first(address, self._count(mask))
         arguments = [self._f.pointer(address), I32(1), mask, self.zero]
         return self._f.intrinsic(f"llvm.masked.load.{self._suffix}.p0", self._type, arguments)
 
@@ -79,6 +74,23 @@ class Vectors:
         f = self._f
         bits = f.ir.zext(f.ir.bitcast(mask, ir.IntType(self._width)), I64)
         return Word(f, f.intrinsic("llvm.ctpop.i64", I64, [bits]))
+
+    def _load_first(self, address: Word, count: Word) -> Value:
+        """Load a vector's first numbers, in pieces as `_store_first` stores them."""
+        f, width = self._f, self._width
+        loaded = f.variable(self.zero)
+        for is_whole in f.either(count.equals(width)):
+            if is_whole:
+                loaded.value = f.load_as(self._type, address)
+                continue
+            for length in (1 << bit for bit in range(width.bit_length() - 1)):  # The last first.
+                with f.when(count & length):
+                    start = address + (count & -2 * length) * (self._bits // 8)
+                    piece = f.load_as(ir.VectorType(self._number, length), start)
+                    piece = self.shuffle(piece, piece, (n % length for n in range(width)))
+                    lanes = (n if n < length else width + n - length for n in range(width))
+                    loaded.value = self.shuffle(piece, loaded.value, lanes)
+        return loaded.value
 
     def _store_first(self, address: Word, vector: Value, count: Word) -> None:
         """Store fewer numbers than a vector has: a half, a quarter and so on, as the count's bits
