@@ -22,8 +22,15 @@ def pretend(monkeypatch, isa, cache_bytes, workers):
     monkeypatch.setattr(backend, "worker_count", lambda: workers)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "c16", "i2"])
-@pytest.mark.parametrize("isa", RUNNABLE, ids=lambda isa: isa.name)
+@pytest.mark.parametrize(
+    ("isa", "dtype"),
+    # Narrow integers take long to build, and the first two sets handle them as AVX2 does.
+    [
+        *((isa, dtype) for isa in RUNNABLE for dtype in ("f4", "c16")),
+        *((i, "i2") for i in RUNNABLE[2:]),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
 def test_small_caches_and_many_workers_change_no_answer(monkeypatch, isa, dtype):
     rng = np.random.default_rng(5)
     used = set()
