@@ -12,11 +12,12 @@ from einfold.executor.schedules import load
 from einfold.executor.slices.sums import Cascade
 from einfold.executor.sums import combine
 from einfold.executor.views import view_by_strides
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import is_rounded_first
 from einfold.planner.lowering import Strides
 from einfold.planner.passes.slices.lower import Slices, terms_per_sum
-from einfold.planner.passes.slices.split import Widths, axes_of, divide_up
+from einfold.planner.passes.slices.split import Widths, axes_of
 from einfold.progress import Report
 
 STEP_BYTES = 2**15  # Of host memory, for a step's schedules and their tables.

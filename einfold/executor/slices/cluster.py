@@ -17,13 +17,13 @@ from einfold.executor.slices.remote import Box, RemoteProblem, Tensors
 from einfold.executor.sums import combine
 from einfold.executor.views import view_by_strides
 from einfold.lazy import loading
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.lowering import Problem, Tensor, dense_strides
 from einfold.planner.passes.slices.lower import Slices
 from einfold.planner.passes.slices.split import (
     Limits,
     Widths,
     axes_of,
-    divide_up,
     split,
     subproblem,
 )

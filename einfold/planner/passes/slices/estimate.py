@@ -12,12 +12,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT
 from einfold.planner.passes.slices.lower import stored_elements, sum_buffers
 from einfold.planner.passes.slices.overheads import Overheads
-from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of, divide_up
+from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of
 
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]

@@ -5,6 +5,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule, Step, Strides, Tensor, dense_strides
@@ -12,7 +13,6 @@ from einfold.planner.passes.slices.split import (
     Sliceable,
     Widths,
     axes_of,
-    divide_up,
     packed,
     restrict,
     sizes_within,

@@ -8,11 +8,12 @@ from math import inf, log2
 
 import numpy as np
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
 from einfold.planner.passes.slices.estimate import Estimator, Floats, Slicing
 from einfold.planner.passes.slices.lower import MOST_RAGGED
 from einfold.planner.passes.slices.overheads import CPU, Overheads
-from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, divide_up
+from einfold.planner.passes.slices.split import Limits, Sliceable, Widths
 
 _LEAST_HARM = 1e-3  # Among labels that repeat next to nothing, the one that frees most wins.
 _DIGITS = 6  # Merits that agree this far are equal but for rounding.

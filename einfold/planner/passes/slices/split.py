@@ -69,11 +69,6 @@ def sizes_within(sizes: Sequence[int], extents: Widths) -> tuple[int, ...]:
     return tuple(extents.get(label, size) for label, size in enumerate(sizes))
 
 
-def divide_up(size: int, width: int) -> int:
-    """How many chunks of this width cover a label of this size."""
-    return -(-size // width)
-
-
 def split(
     problem: Problem, sliced: Collection[int]
 ) -> tuple[list[tuple[Pairing, ...]], tuple[Pairing, ...]]:
