@@ -14,7 +14,7 @@ from einfold.progress import Progress
 CHOICES = {
     "minimize": ("time", "flops", "size"),
     "backend": ("auto", "numpy", "cpu", "cuda"),
-    "precision": ("highest", "tf32"),
+    "precision": ("auto", "highest", "tf32", "half"),
     "order": ("K", "C", "F", "A", "any"),
     "casting": ("no", "equiv", "safe", "same_kind", "unsafe"),
     "semiring": ("sum-product", "max-plus", "min-plus", "max-times", "log"),
@@ -40,7 +40,7 @@ class Options(NamedTuple):
     optimize: Any = "auto"
     minimize: str = "time"
     backend: str = "auto"
-    precision: str = "highest"
+    precision: str = "auto"
     order: str = "K"
     casting: str = "safe"
     semiring: str = "sum-product"

@@ -18,7 +18,6 @@ from einfold.planner.order.paths import path_from_tree
 from einfold.program.functions import Function, of_einsum
 from einfold.program.tracer import form_of
 
-_PRECISIONS = {"highest": "highest", "tf32": "tensorfloat32"}
 _narrowed = jax.dtypes.canonicalize_dtype  # To 32 bits, unless JAX's 64 are switched on.
 
 
@@ -38,7 +37,7 @@ class Jax(Library):
             spell_for_numpy(network),
             *[self.cast(x, dtype) for x in operands],
             optimize=list(path_from_tree(ordered.tree)) if ordered.tree else "auto",
-            precision=_PRECISIONS[options.precision],
+            precision="tensorfloat32" if options.precision == "tf32" else "highest",
             preferred_element_type=working_dtype(dtype),
         )
         return result.astype(dtype)

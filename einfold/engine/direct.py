@@ -3,7 +3,7 @@ code, whatever their shapes. `executor.cpu.direct` says which calls those are. O
 templates have a short path for calls whose shapes have not recurred yet."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -62,7 +62,7 @@ def first_calls_path(
     head = pattern_head(0, (), options.order, most_bytes, count, tree)
     if (pattern := write_pattern(head, equation, None)) is None:
         return None
-    return partial(open_first_calls(device).contract, pattern, dtype, options.precision == "tf32")
+    return open_first_calls(device).path(pattern, dtype, options.precision)
 
 
 def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from einfold.cache import on_release
 from einfold.errors import DeviceError, ShapeError
+from einfold.executor.backend import FastPath
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.first_plan import CUBLAS, FirstLaunch, KernelKey, Target, first_plan
 from einfold.executor.cuda.functions import Function
@@ -17,7 +18,7 @@ from einfold.executor.cuda.source import Source, family_of, general_source
 from einfold.log import is_logged, log
 from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.loops import Loop
-from einfold.planner.cuda.types import NUMBERS, Types, number_of
+from einfold.planner.cuda.types import NUMBERS, Rounding, Types, number_of
 from einfold.planner.dtypes import DType
 
 # A call that recurs is quicker from an executable, which takes about this long per launch to build.
@@ -41,11 +42,14 @@ class FirstCalls:
         """By a hash of the call, its microseconds so far."""
         on_release(self._spent.clear)
 
-    def contract(
+    def path(self, pattern: bytes, requested: DType | None, precision: str) -> FastPath:
+        return partial(self._contract, pattern, requested, Rounding.of(precision))
+
+    def _contract(
         self,
         pattern: bytes,
         requested: DType | None,
-        allows_tf32: bool,
+        rounding: Rounding,
         arrays: Sequence[Any],
         out: Any,
     ) -> Any:
@@ -58,7 +62,7 @@ class FirstCalls:
             if not is_here or array.dtype != dtype:
                 return None
         forms = tuple(map(_form_of, arrays))
-        key = hash((pattern, forms, dtype, allows_tf32))
+        key = hash((pattern, forms, dtype, rounding))
         spent = self._spent.get(key, 0.0)
         if spent >= _BUILDING_MICROSECONDS or (requested is not None and requested != dtype):
             return None
@@ -70,7 +74,7 @@ class FirstCalls:
 
         began = perf_counter()
         try:
-            plan = first_plan(pattern, forms, number_of(dtype).code, allows_tf32, self._target)
+            plan = first_plan(pattern, forms, number_of(dtype).code, rounding, self._target)
         except ShapeError:
             return None  # The engine will raise it, with the labels' own names.
         if plan is None:

@@ -18,7 +18,7 @@ from einfold.planner.cuda.launch_list import ALIGNMENT
 from einfold.planner.cuda.loops import RIGHT
 from einfold.planner.cuda.route import RouteLaunch
 from einfold.planner.cuda.steps import GpuProblem, GpuTensor, Steps
-from einfold.planner.cuda.types import NUMBERS, Types
+from einfold.planner.cuda.types import NUMBERS, Rounding, Types
 from einfold.planner.layout import Strided, result_order
 from einfold.planner.lowering import Strides, contiguous_strides, label_strides
 from einfold.planner.semiring import SUM_PRODUCT
@@ -46,7 +46,7 @@ def first_plan(
     pattern_words: bytes,
     forms: Sequence[tuple[Shape, Shape]],
     code: int,
-    allows_tf32: bool,
+    rounding: Rounding,
     target: Target,
 ) -> FirstPlan | None:
     """`forms` are the operands' shapes and strides. They all have the dtype with this `code`."""
@@ -77,7 +77,7 @@ def first_plan(
     most_elements = pattern.most_workspace_bytes // dtype.working.itemsize
     if any(size_of(step.kept, bound.sizes) > most_elements for step in pairings[:-1]):
         return None
-    problem = GpuProblem(bound.sizes, operands, pairings, dtype, required, allows_tf32, SUM_PRODUCT)
+    problem = GpuProblem(bound.sizes, operands, pairings, dtype, required, rounding, SUM_PRODUCT)
 
     steps, places = Steps(problem, target.gpu, False), _Places(len(forms))
     launches: list[FirstLaunch] = []

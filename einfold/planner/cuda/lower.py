@@ -6,7 +6,7 @@ from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.launch_list import Launch, arrange
 from einfold.planner.cuda.merging import Cluster, Merged
 from einfold.planner.cuda.steps import GpuProblem, GpuTensor, Steps
-from einfold.planner.cuda.types import number_of
+from einfold.planner.cuda.types import Rounding, number_of
 from einfold.planner.lowering import (
     Problem,
     Schedule,
@@ -70,8 +70,8 @@ class _Lowering:
         self._problem, self._in_graph, self._dtype = problem, in_graph, number_of(problem.dtype)
         operands = [GpuTensor(n.number, n.strides, number_of(n.dtype)) for n in problem.operands]
         parts = problem.sizes, operands, problem.pairings, self._dtype, problem.result
-        allows_tf32 = problem.precision == "tf32"
-        self._steps = Steps(GpuProblem(*parts, allows_tf32, problem.semiring), gpu, in_graph)
+        rounding = Rounding.of(problem.precision)
+        self._steps = Steps(GpuProblem(*parts, rounding, problem.semiring), gpu, in_graph)
         self.tensors = self._steps.tensors
         self._launches: list[Launch] = []
         self._kernels: dict[int, str] = {}

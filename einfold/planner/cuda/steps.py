@@ -9,7 +9,7 @@ from einfold.planner.bind import Labels
 from einfold.planner.cuda.cost import Gpu, copy_microseconds
 from einfold.planner.cuda.loops import LEFT, RIGHT, WARP, Loop
 from einfold.planner.cuda.route import Route, RouteLaunch, Task, route_for
-from einfold.planner.cuda.types import Number, Types
+from einfold.planner.cuda.types import Number, Rounding, Types
 from einfold.planner.lowering import Strides, dense_strides, layout_of
 from einfold.planner.pairing import Pairing
 from einfold.planner.semiring import Semiring
@@ -31,7 +31,7 @@ class GpuProblem(NamedTuple):
     pairings: Sequence[Pairing]
     dtype: Number
     result: Strides | None
-    allows_tf32: bool
+    rounding: Rounding
     semiring: Semiring
 
 
@@ -44,6 +44,7 @@ class Steps:
         """The size of each buffer in the workspace."""
         self._problem, self._gpu, self._in_graph = problem, gpu, in_graph
         self._value, self._last = problem.dtype.working, problem.pairings[-1].result
+        self._intermediate = problem.dtype if problem.rounding.to_half else self._value
         self._readers = {n: pairing for pairing in problem.pairings for n in pairing.inputs}
         self._temporaries = 0
 
@@ -73,9 +74,10 @@ class Steps:
         if number == self._last:
             self.tensors[number] = GpuTensor(number, problem.result or strides, problem.dtype)
             return
-        self.tensors[number] = GpuTensor(number, strides, self._value)
+        dtype = self._intermediate if in_memory else self._value
+        self.tensors[number] = GpuTensor(number, strides, dtype)
         if in_memory:
-            self.nbytes[number] = self._elements(self.tensors[number]) * self._value.itemsize
+            self.nbytes[number] = self._elements(self.tensors[number]) * dtype.itemsize
 
     def _route(self, pairing: Pairing, inputs: list[GpuTensor], result: Strides | None) -> Route:
         problem, left, right = self._problem, inputs[0], inputs[-1]
@@ -88,8 +90,9 @@ class Steps:
                 Loop(problem.sizes[label], left.strides.get(label, 0), in_right, in_result)
             )
         is_exact = left.dtype.real_bytes == right.dtype.real_bytes == 2
-        tf32 = is_pair and self._value.real_bytes == 4 and (problem.allows_tf32 or is_exact)
-        dtype = problem.dtype if pairing.result == self._last else self._value
+        may_round = is_exact or problem.rounding.to_tf32
+        tf32 = is_pair and self._value.real_bytes == 4 and may_round
+        dtype = problem.dtype if pairing.result == self._last else self._intermediate
         second = right.dtype if is_pair else None
         types = Types(self._value, left.dtype, second, dtype, problem.semiring, tf32)
         moving: tuple[int, ...] | None = None
@@ -104,7 +107,7 @@ class Steps:
         side = min(size_of(group, sizes) for group in (reader.rows, reader.columns, reader.summed))
         if side < 8 or size_of(layout, sizes) < WARP * 1024:
             return layout, 0.0
-        saving = copy_microseconds(2 * size_of(layout, sizes) * self._value.itemsize) / 2
+        saving = copy_microseconds(2 * size_of(layout, sizes) * self._intermediate.itemsize) / 2
         batch = [label for label in layout if label in reader.batch]
         others = [label for label in layout if label not in reader.batch]
         if side < _LEAST_LIBRARY_SIDE:

@@ -57,6 +57,20 @@ def number_of(dtype: DType) -> Number:
     return next(each for each in NUMBERS if each.name == dtype.name.removeprefix("u"))
 
 
+class Rounding(NamedTuple):
+    """What the option `precision` allows. Sums are never kept in less than float32."""
+
+    to_tf32: bool
+    """Whether the factors of a matrix product in float32 may be rounded to TF32."""
+    to_half: bool
+    """Whether intermediates may be stored in a result's float16 or bfloat16. That halves their
+    traffic, and lets the steps that read them use the tensor cores at their full rate."""
+
+    @staticmethod
+    def of(precision: str) -> "Rounding":
+        return Rounding(precision == "tf32", precision == "half")
+
+
 class Types(NamedTuple):
     """The dtypes of a step's tensors in memory, and the dtype and semiring that it computes in."""
 

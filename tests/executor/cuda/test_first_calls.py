@@ -11,7 +11,7 @@ from einfold.executor.patterns import pattern_head, write_pattern
 from einfold.options import DEFAULTS
 from einfold.planner.cuda import gemm, route
 from einfold.planner.cuda.cost import H100
-from einfold.planner.cuda.types import NUMBERS
+from einfold.planner.cuda.types import NUMBERS, Rounding
 from einfold.planner.parse import parse
 from tests.executor.cuda.emulator import DeviceArray
 from tests.executor.cuda.test_kernels import kernels, random_product
@@ -116,7 +116,8 @@ def test_machine_code_plans_as_the_interpreter_does():
             forms.append((shape, tuple(strides.tolist())))
         head = pattern_head(0, (), ("K", "any")[trial % 2], 2**30, len(shapes), ())
         pattern = write_pattern(head, parse(equation), None)
-        arguments = pattern, forms, dtype.code, trial % 3 == 0, Target(H100, 2**29)
+        rounding = Rounding.of(("auto", "tf32", "half")[trial % 3])
+        arguments = pattern, forms, dtype.code, rounding, Target(H100, 2**29)
         plan = first_plan.machine_code(*arguments)
         if plan is not NotImplemented:
             assert plan == first_plan.__wrapped__(*arguments), equation

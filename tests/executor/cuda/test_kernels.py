@@ -253,3 +253,16 @@ def test_a_half_precision_input_is_copied_as_it_is_stored(emulated, general, mon
     options = {"optimize": [(0, 1), (0, 1)]}
     assert "after copying" in str(einfold.plan("zwu,uv,jzv->zwj", *operands, **options))
     check("zwu,uv,jzv->zwj", operands, **options)
+
+
+@pytest.mark.parametrize("side", [3, 40])
+def test_intermediates_are_rounded_to_half_precision_only_if_that_is_asked_for(
+    emulated, general, side
+):
+    a, b = np.zeros((2, 1100, side), "f2"), np.zeros((side, side), "f2")
+    a[..., :2], b[:2, 0], b[0, 1] = 1, (2048, 1), 2048  # Of 2049 and 2048, only the second fits.
+    c = np.zeros((side, 2), "f2")
+    c[:2] = [[1], [-1]]
+    for precision, want in [("auto", 1), ("highest", 1), ("half", 0)]:
+        options = {"optimize": [(0, 1), (0, 1)], "precision": precision}
+        assert (einfold.einsum("zij,jk,kl", a, b, c, **options) == want).all(), precision
