@@ -9,17 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from einfold.cli.inputs import ArrayInFile, arrays_in, file_errors, file_of
-from einfold.errors import ArgumentError, EquationError, OptionError, PathError, ShapeError
+from einfold.errors import EquationError, OptionError, PathError
 from einfold.options import Options, shown
-from einfold.planner.bind import Shape, counts_of
-from einfold.planner.groups import merge_shape
-from einfold.planner.parse import parse, spell
+from einfold.planner.bind import Shape
+from einfold.schemas import notation
 
 _LIKE_SHAPES = re.compile(r"[-+.\d\s,;xX×*()[\]]+")
 _LIKE_A_FILE = re.compile(r"/|\.[A-Za-z]")
-_INNERMOST = re.compile(r"[([]([^()[\]]*)[)\]]")
-_TIMES = re.compile(r"\s*[xX×*]\s*")
-_LENGTH = re.compile(r"0|[1-9][0-9]{0,17}")  # It fits 64 bits, and is not the end of 1,000.
+_STARTS = tuple("0123456789([{")  # Of a word that is meant as shapes or sizes.
 
 
 def read_words(
@@ -28,34 +25,23 @@ def read_words(
     """The operands in their order, and the sizes that are given by label."""
     if equation.endswith("-"):
         raise EquationError("the shell took the equation's '>' for its own; put it in quotes")
-    if "→" in equation and "->" not in equation:
-        raise EquationError("'→' would be a label; write the arrow as '->'")
+    notation.read_equation(equation)
     operands: list[Shape | ArrayInFile] = []
-    by_label = []
+    sizes = []
     for word in _rejoined(words):
         is_file = os.path.exists(file_of(word)) or _LIKE_A_FILE.search(word)
-        if _LIKE_SHAPES.fullmatch(word) and not re.fullmatch(r"\.+", word):
-            operands += _shapes(word)
-        elif "=" in word and not is_file:
-            by_label.append(word)
-        elif word[:1].isdigit() and not is_file:
-            raise ShapeError(_not_a_shape(word))
+        is_shapes = _LIKE_SHAPES.fullmatch(word) and not re.fullmatch(r"\.+", word)
+        if is_shapes or (not is_file and ("=" in word or word.startswith(_STARTS))):
+            typed = notation.read_shapes(word)
+            operands += typed.shapes
+            sizes.append(typed.sizes)
         else:
             operands += arrays_in(word)
-    return operands, _lengths(" ".join(by_label))
+    return operands, notation.joined_sizes(*sizes)
 
 
 def shapes_by_label(equation: str, sizes: Mapping[str, int]) -> list[Shape]:
-    def length(label: Any) -> int:
-        if not isinstance(label, str):
-            raise ShapeError(f"no label gives the length of {spell([label])}; give each shape")
-        if label not in sizes:
-            raise ShapeError(f"label {label!r} has no size; give it as in {label}=9")
-        return sizes[label]
-
-    parsed = parse(equation)
-    shapes = [tuple(map(length, term)) for term in parsed.terms]
-    return [merge_shape(x, counts_of(parsed, at, len(x))) for at, x in enumerate(shapes)]
+    return notation.shapes_by_label(notation.read_equation(equation), sizes).shapes
 
 
 def options_from(flags: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
@@ -63,10 +49,9 @@ def options_from(flags: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str
     names = (set(Options._fields) | {"dtype"}) - {"progress"}
     options = {name: flags[name] for name in names if flags.get(name) is not None}
     options["order"] = "C"  # The files that it writes are row-major.
-    by_label = [options.get("sizes", ""), *(f"{label}={size}" for label, size in sizes.items())]
-    options["sizes"] = _lengths(" ".join(by_label))
-    if "=" in options.get("boundary", ""):
-        options["boundary"] = _pairs(options["boundary"])
+    options["sizes"] = notation.joined_sizes(notation.read_sizes(options.get("sizes", "")), sizes)
+    if "boundary" in options:
+        options["boundary"] = notation.read_boundary(options["boundary"])
     if "conjugate" in options:
         options["conjugate"] = _positions(options["conjugate"])
     if "optimize" in options:
@@ -88,7 +73,7 @@ def read_alpha(text: str | None) -> complex | None:
 
 def _positions(text: str) -> list[int]:
     words = re.split(r"[\s,]+", text.strip())
-    if not all(map(_LENGTH.fullmatch, words)):
+    if not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words):
         raise OptionError(f"conjugate must list positions, such as 0,2, not {shown(text)}")
     return list(map(int, words))
 
@@ -103,57 +88,13 @@ def _rejoined(words: Sequence[str]) -> Iterator[str]:
             yield pending
             pending = ""
     if pending:
-        raise ShapeError(_not_a_shape(pending))
-
-
-def _shapes(word: str) -> list[Shape]:
-    """The shapes in a word. Commas part shapes in `9x8,8x7` and `(9,),(8,)`, lengths in `9,8`."""
-    text = _TIMES.sub("x", word.strip())
-    if _INNERMOST.search(text):
-        if _INNERMOST.sub("", text).strip("()[],; "):
-            raise ShapeError(_not_a_shape(word))
-        shapes = [inner.strip().removesuffix(",") for inner in _INNERMOST.findall(text)]
-    elif "x" in text:
-        shapes = re.split(r"[\s,;]+", text.strip(",;"))
-    else:
-        shapes = re.split(r"[\s;]+", re.sub(r"\s*,\s*", ",", text).removesuffix(","))
-    lengths = [re.split(r"\s*[x,]\s*|\s+", shape.strip()) if shape else [] for shape in shapes]
-    if not all(_LENGTH.fullmatch(length) for shape in lengths for length in shape):
-        raise ShapeError(_not_a_shape(word))
-    return [tuple(map(int, shape)) for shape in lengths]
-
-
-def _not_a_shape(word: str) -> str:
-    return f"{word!r} is not a shape; write one as 9x8, 9,8 or '(9, 8)', and a scalar's as '()'"
-
-
-def _lengths(text: str) -> dict[str, int]:
-    pairs = _pairs(text)
-    for label, length in pairs.items():
-        if not _LENGTH.fullmatch(length):
-            raise ShapeError(f"label {label!r} is given {length!r}, which is not a length")
-    return {label: int(length) for label, length in pairs.items()}
-
-
-def _pairs(text: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for item in filter(None, re.split(r"[ \t,;]+", re.sub(r" *= *", "=", text))):
-        name, equals, value = item.partition("=")
-        label = name.removeprefix("[").removesuffix("]")
-        if not (label and equals):
-            raise ArgumentError(f"{item!r} is not a label and a value, such as i=9")
-        if pairs.setdefault(label, value) != value:
-            raise OptionError(f"label {label!r} is given both {pairs[label]!r} and {value!r}")
-    return pairs
+        yield pending
 
 
 def _strategy(text: str) -> Any:
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    if re.fullmatch(r"[-\w]+", text) and not os.path.isfile(text):
-        return text
-    if text.startswith(("[", "(")):
-        return _shapes(re.sub(r"""['"]einsum_path['"],?""", "", text))
+    is_name = re.fullmatch(r"[-\w]+", text) and not os.path.isfile(text)
+    if is_name or text.startswith(("[", "(")):
+        return notation.read_optimize(text)
     with file_errors(text):
         content = Path(text).read_bytes()
     try:
