@@ -21,6 +21,7 @@ import einfold
 from benchmarks.suites import SUITES, load
 from einfold.executor.backends import open_gpu
 from einfold.executor.cuda.compiler import machine_code
+from einfold.executor.cuda.factors import NO_FACTORS
 from einfold.executor.cuda.launches import bind_specialised
 from einfold.executor.cuda.source import step_source
 from einfold.planner.cuda import cost, direct, gemm, lower, tiled
@@ -102,11 +103,11 @@ class Stopwatch:
         addresses = [buffer.data.ptr for buffer in self.buffers]
         if isinstance(kernel, gemm.Gemm):
             multiply = self.device.cublas.product(kernel)
-            run = lambda: multiply(stream.ptr, *addresses)  # noqa: E731
+            run = lambda: multiply(stream.ptr, NO_FACTORS, *addresses)  # noqa: E731
         else:
             places = [(0, 0), (1, 0), (2, 0)]
             launch = bind_specialised(kernel, step_source(kernel), places, self.device)
-            run = lambda: launch(stream.ptr, addresses)  # noqa: E731
+            run = lambda: launch(stream.ptr, addresses, NO_FACTORS)  # noqa: E731
         run()
         repeats = int(min(max(400 / expected, 1), 40))
         stream.begin_capture()

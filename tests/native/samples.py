@@ -33,6 +33,11 @@ class Pair(NamedTuple):
     y: float
 
 
+class Link(NamedTuple):
+    x: int
+    pair: Pair | None
+
+
 class Tally:
     def __init__(self, start: int) -> None:
         self.total = start
@@ -131,6 +136,11 @@ def objects(a: int, b: int, items: Numbers) -> tuple[int, float, Numbers, bool]:
     return point.depth + tally.total, y, tuple(from_bytes(to_bytes(sizes))), not point.rest
 
 
+def optional_fields(a: int, b: int, items: Numbers) -> bool:
+    first = Link(a % 2, Pair(a % 3, 0.5) if a > 0 else None)
+    return first == Link(b % 2, Pair(b % 3, 0.5) if b > 0 else None)
+
+
 def passing(
     point: Pair | None, table: dict[int, tuple[int, float]], data: bytes
 ) -> tuple[float, bytes] | None:
@@ -139,4 +149,15 @@ def passing(
     return point.y + table[point.x][1], to_bytes([2 * word for word in from_bytes(data)])
 
 
-SAMPLES = integers, floats, indexing, lists, loops, ordering, heaps, mappings, objects
+SAMPLES = (
+    integers,
+    floats,
+    indexing,
+    lists,
+    loops,
+    ordering,
+    heaps,
+    mappings,
+    objects,
+    optional_fields,
+)

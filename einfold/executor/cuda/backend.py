@@ -3,6 +3,8 @@
 from functools import cache
 from types import ModuleType
 
+import numpy as np
+
 from einfold.errors import DeviceError
 from einfold.executor.backend import Runner
 from einfold.executor.cuda.device import Device
@@ -10,7 +12,7 @@ from einfold.executor.cuda.runner import CudaRunner
 from einfold.lazy import loading
 from einfold.planner.cuda.commands import join
 from einfold.planner.cuda.lower import lower
-from einfold.planner.dtypes import DType
+from einfold.planner.dtypes import DType, is_numpy_only, working_dtype
 from einfold.planner.lowering import Problem, Schedule
 
 
@@ -18,7 +20,7 @@ class CudaBackend:
     """Generated kernels and cuBLAS, on one GPU."""
 
     name = "cuda"
-    scales_and_conjugates = False
+    scales_and_conjugates = True
 
     def __init__(self, device: int) -> None:
         self.arrays = _cupy_with_gpu()
@@ -30,7 +32,10 @@ class CudaBackend:
         return dtype  # The kernels widen half precision as they read it.
 
     def converts(self, given: DType, dtype: DType) -> bool:
-        return False
+        if dtype.itemsize < 4:
+            return False  # A general kernel converts one dtype, and here that is the result's.
+        has_kernel = given.isnative and not is_numpy_only(given)
+        return has_kernel and np.can_cast(working_dtype(given), dtype, "same_kind")
 
     def lower(self, problem: Problem) -> Schedule:
         return lower(problem, self._device.gpu)
@@ -39,7 +44,7 @@ class CudaBackend:
         return join(schedule, self._device.gpu)
 
     def load(self, schedule: Schedule) -> Runner:
-        return CudaRunner(schedule.code, self._device)
+        return CudaRunner(schedule.code, self._device, schedule.problem.is_scaled)
 
 
 @cache

@@ -8,6 +8,7 @@ import numpy as np
 
 from einfold.errors import DeviceError, OutOfMemoryError
 from einfold.executor.cuda.context import Context
+from einfold.executor.cuda.factors import FACTOR_BYTES, pack_factors
 from einfold.executor.cuda.libraries import toolkit
 from einfold.lazy import lazy
 from einfold.planner.cuda.gemm import SCRATCH_BYTES, Gemm, rate_class
@@ -27,8 +28,9 @@ _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 _DEFAULT_ALGORITHM = -1
 _ALLOC_FAILED = 3
 
-Product = Callable[[int, int, int, int, int], None]
-"""It takes a stream, and the addresses of both inputs, the result and scratch space."""
+Product = Callable[[int, bytes, int, int, int, int], None]
+"""It takes a stream, the call's packed factors, and the addresses of both inputs, the result and
+scratch space."""
 
 
 class Cublas:
@@ -48,8 +50,8 @@ class Cublas:
         rows, columns = (kernel.columns, kernel.rows) if swapped else (kernel.rows, kernel.columns)
         terms, batch = kernel.terms, kernel.batch
         transposes = (rows[first] != 1, terms[second] != 1)
-        one, zero = (np.array(number, types.value.name).tobytes() for number in (1, 0))
-        head = (handle, *map(int, transposes), rows.size, columns.size, terms.size, one)
+        plain = pack_factors(np.array([1, 0], types.value.name))
+        head = (handle, *map(int, transposes), rows.size, columns.size, terms.size)
         first_form: tuple[object, ...]
         second_form: tuple[object, ...]
         result_form: tuple[object, ...]
@@ -70,7 +72,11 @@ class Cublas:
             second_form += (c_longlong(batch[second]),)
             result_form += (c_longlong(batch[RESULT]),)
 
-        def multiply(stream: int, left: int, right: int, result: int, scratch: int) -> None:
+        def multiply(
+            stream: int, factors: bytes, left: int, right: int, result: int, scratch: int
+        ) -> None:
+            alpha = factors if types.is_scaled else plain
+            beta = alpha[FACTOR_BYTES:]
             a, b = (right, left) if swapped else (left, right)
             with lock:
                 _check(
@@ -79,7 +85,7 @@ class Cublas:
                         handle, c_void_p(scratch), c_size_t(SCRATCH_BYTES)
                     )
                     or function(
-                        *(*head, c_void_p(a), *first_form, c_void_p(b), *second_form, zero),
+                        *(*head, alpha, c_void_p(a), *first_form, c_void_p(b), *second_form, beta),
                         *(c_void_p(result), *result_form, *tail),
                     )
                 )

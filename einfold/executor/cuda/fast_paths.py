@@ -15,12 +15,14 @@ from weakref import ref
 from einfold.errors import DeviceError
 from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.factors import NO_FACTORS
 from einfold.planner.cuda.loops import VECTOR_BYTES
 
 _MANY_OPERANDS = 12  # From here on, checking them takes longer than the launch.
 
-Start = Callable[[Any, list[int], Iterable[object]], None]
-"""It takes the stream, a list of the operands' and the result's addresses, and the constants."""
+Start = Callable[[Any, list[int], Iterable[object], bytes], None]
+"""It takes the stream, a list of the operands' and the result's addresses, the constants, and
+the packed factors."""
 
 address_of = attrgetter("data.ptr")
 _shape_of = attrgetter("shape")
@@ -38,7 +40,7 @@ def pair_fast_path(
     ndarray = cupy.ndarray
     current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
-    def contract(arrays: tuple[Any, ...], out: Any) -> Any:
+    def contract(arrays: tuple[Any, ...], out: Any, factors: bytes = NO_FACTORS) -> Any:
         if len(arrays) != 2 or out is not None:
             return None
         left, right = arrays
@@ -58,7 +60,7 @@ def pair_fast_path(
         if (first | second) % VECTOR_BYTES:
             return None
         try:
-            start(current_stream(number), [first, second, memory.ptr], ())
+            start(current_stream(number), [first, second, memory.ptr], (), factors)
         except DeviceError:
             return None
         return ndarray(shape, dtype, memory, strides)
@@ -100,7 +102,7 @@ def any_fast_path(
             known = references, addresses
         return addresses
 
-    def contract(arrays: tuple[Any, ...], out: Any) -> Any:
+    def contract(arrays: tuple[Any, ...], out: Any, factors: bytes = NO_FACTORS) -> Any:
         if len(arrays) != len(forms) or out is not None or current_device() != number:
             return None
         if is_long:
@@ -111,7 +113,7 @@ def any_fast_path(
             return None
         memory = allocate(nbytes)
         try:
-            start(current_stream(number), [*addresses, *fixed, memory.ptr], constants)
+            start(current_stream(number), [*addresses, *fixed, memory.ptr], constants, factors)
         except DeviceError:
             return None
         if is_long and list(map(_shape_of, arrays)) != shapes:  # Only these can be set in place.
@@ -137,7 +139,7 @@ def out_fast_path(
     # For each operand, the distances from its address to that of `out` at which the two meet.
     clashes = [range(low - last, high - first + 1) for low, high in map(_byte_bounds, operands)]
 
-    def contract(arrays: tuple[Any, ...], given: Any) -> Any:
+    def contract(arrays: tuple[Any, ...], given: Any, factors: bytes = NO_FACTORS) -> Any:
         if len(arrays) != len(operands) or given is None or current_device() != number:
             return None
         *addresses, target = map(address_if_fit, (*arrays, given), forms)
@@ -146,7 +148,7 @@ def out_fast_path(
         if any(map(contains, clashes, map(target.__sub__, addresses))):
             return None
         try:
-            start(current_stream(number), [*addresses, *fixed, target], constants)
+            start(current_stream(number), [*addresses, *fixed, target], constants, factors)
         except DeviceError:
             return None
         return given

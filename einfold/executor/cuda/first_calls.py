@@ -11,6 +11,7 @@ from einfold.cache import on_release
 from einfold.errors import DeviceError, ShapeError
 from einfold.executor.backend import FastPath
 from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.factors import NO_FACTORS
 from einfold.executor.cuda.first_plan import CUBLAS, FirstLaunch, KernelKey, Target, first_plan
 from einfold.executor.cuda.functions import Function
 from einfold.executor.cuda.launches import launcher, pack_addresses, pack_arguments
@@ -136,10 +137,10 @@ def _start_general(
 ) -> None:
     left, left_at, right, right_at, result, result_at = places
     addresses = slots[left], left_at, slots[right], right_at, slots[result], result_at
-    start(stream, pack_addresses(*addresses) + arguments)
+    start(stream, pack_addresses(*addresses) + NO_FACTORS + arguments)
 
 
 def _start_gemm(
     multiply: Callable[..., None], places: Sequence[int], stream: int, slots: Sequence[int]
 ) -> None:
-    multiply(stream, *[slots[slot] + at for slot, at in zip(places[::2], places[1::2])])
+    multiply(stream, NO_FACTORS, *[slots[slot] + at for slot, at in zip(places[::2], places[1::2])])

@@ -9,6 +9,7 @@ from typing import Any
 
 from einfold.cache import MIB
 from einfold.executor.cuda.context import CAPTURE_RELAXED, Context
+from einfold.executor.cuda.factors import NO_FACTORS
 from einfold.executor.cuda.libraries import call_driver, driver, driver_error
 from einfold.planner.cuda.launch_list import LaunchList
 
@@ -36,7 +37,7 @@ class Replay:
     def __init__(
         self,
         launch_list: LaunchList,
-        launches: Sequence[Callable[[int, Sequence[int]], None]],
+        launches: Sequence[Callable[[int, Sequence[int], bytes], None]],
         write_table: Callable[[int, int, Sequence[int]], None],
         context: Context,
         workspace: int,
@@ -58,7 +59,7 @@ class Replay:
         self._graph: c_void_p | None = None
         self._lock = Lock()
 
-    def run(self, stream: int, addresses: list[int]) -> None:
+    def run(self, stream: int, addresses: list[int], factors: bytes) -> None:
         """`addresses` are the operands' and the result's."""
         addresses += self._last_slots
         with self._lock:
@@ -72,7 +73,7 @@ class Replay:
             ):
                 raise driver_error("cuGraphLaunch", status)
             for launch in self._tail if has_run else self._launches:
-                launch(stream, addresses)
+                launch(stream, addresses, factors)
         self.last_run = monotonic()
 
     def _record(self) -> c_void_p:
@@ -102,7 +103,7 @@ class Replay:
         ends: list[list[int]] = []  # The last nodes of each launch. cuBLAS may add several.
         for launch, enqueue in zip(graphed, self._launches):
             _continue_from(stream, [node for earlier in launch.after for node in ends[earlier]])
-            enqueue(stream.value or 0, slots)
+            enqueue(stream.value or 0, slots, NO_FACTORS)
             ends.append(_last_nodes(stream))
         awaited = {earlier for launch in graphed for earlier in launch.after}
         _continue_from(

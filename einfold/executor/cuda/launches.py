@@ -17,8 +17,8 @@ from einfold.planner.cuda.arguments import (
     LOOP_FIELDS,
     general_launch,
     loop_fields,
-    narrow_flags,
     simplest_launch,
+    tensor_flags,
 )
 from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.general import General
@@ -29,9 +29,10 @@ from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.repair import Repair
 from einfold.planner.cuda.specialise import Specialised
 
-Enqueue = Callable[[int, Sequence[int]], None]
-"""It takes a stream and an address for each slot. In a graph, a slot's entry may be the complement
-of the address at which its address will be, and one more entry leads to the table of them all."""
+Enqueue = Callable[[int, Sequence[int], bytes], None]
+"""It takes a stream, an address for each slot, and the call's packed factors. In a graph, a slot's
+entry may be the complement of the address at which its address will be, and one more entry leads to
+the table of them all."""
 
 pack_addresses = struct.Struct("6q").pack
 """It takes a base and an offset for each of a step's three tensors."""
@@ -139,7 +140,7 @@ def _bind_general(kernel: General, places: Sequence[Place], device: Device) -> t
 
 
 def pack_arguments(header: Sequence[int], loops: Sequence[int], is_large: bool) -> bytes:
-    """What a general kernel takes after its tensors' addresses."""
+    """What a general kernel takes after its tensors' addresses and the factors."""
     return _argument_layout(len(header), len(loops) // LOOP_FIELDS, is_large).pack(*header, *loops)
 
 
@@ -147,7 +148,7 @@ def pack_arguments(header: Sequence[int], loops: Sequence[int], is_large: bool) 
 def _argument_layout(header: int, loops: int, is_large: bool) -> struct.Struct:
     word, loop = ("Q", "5Q3q") if is_large else ("I", "5I3i")
     unused = (sources.loop_capacity(is_large) - loops) * struct.calcsize(loop)
-    return struct.Struct(f"{header}{word}{loop * loops}{unused + 4}x")  # 4 for its alignment.
+    return struct.Struct(f"{header}{word}{loop * loops}{unused + 12}x")  # 12 for its alignment.
 
 
 def _with_three_addresses(
@@ -155,9 +156,9 @@ def _with_three_addresses(
 ) -> Enqueue:
     (left, left_at), (right, right_at), (result, result_at) = places
 
-    def enqueue(stream: int, slots: Sequence[int]) -> None:
+    def enqueue(stream: int, slots: Sequence[int], factors: bytes) -> None:
         addresses = slots[left], left_at, slots[right], right_at, slots[result], result_at
-        launch(stream, pack_addresses(*addresses) + rest)
+        launch(stream, pack_addresses(*addresses) + factors + rest)
 
     return enqueue
 
@@ -174,9 +175,9 @@ def _bind_repair(
         records.append(struct.pack(layout, first, length, *loop_fields(outputs + terms, True)))
     table = device.upload(b"".join(records))
     sizes = count(kernel.outputs), count(kernel.terms), len(kernel.outputs), len(kernel.terms)
-    rest = struct.pack("7Q", *sizes, len(kernel.bounds), kernel.blocks, narrow_flags(kernel.types))
+    rest = struct.pack("7Q", *sizes, len(kernel.bounds), kernel.blocks, tensor_flags(kernel.types))
 
-    def enqueue(stream: int, slots: Sequence[int]) -> None:
+    def enqueue(stream: int, slots: Sequence[int], factors: bytes) -> None:
         addresses = [n for slot, at in (left, right, result, total) for n in (slots[slot], at)]
         start(stream, struct.pack("9q", *addresses, table.ptr) + rest)
 
@@ -190,8 +191,8 @@ def _bind_gemm(
     multiply = device.cublas.product(kernel)
     used = [places[number] for number in (*launch.reads, *launch.writes, launch.scratch)]
 
-    def enqueue(stream: int, slots: Sequence[int]) -> None:
-        multiply(stream, *[slots[slot] + at for slot, at in used])
+    def enqueue(stream: int, slots: Sequence[int], factors: bytes) -> None:
+        multiply(stream, factors, *[slots[slot] + at for slot, at in used])
 
     return enqueue
 
@@ -199,7 +200,7 @@ def _bind_gemm(
 def _bind_merged(kernel: Merged, launch_list: LaunchList, device: Device) -> Enqueue:
     passed = 0 if launch_list.graphed else launch_list.slots
     capacity = _capacity(passed)
-    family = Family(kernel.value, kernel.narrow, kernel.semiring)
+    family = Family(kernel.value, kernel.converted, kernel.semiring)
     function = device.functions.get(sources.merged_source(family, capacity, device.gpu))
     table = device.upload(build_table(kernel, launch_list.places))
     launch = launcher(
@@ -211,7 +212,7 @@ def _bind_merged(kernel: Merged, launch_list: LaunchList, device: Device) -> Enq
     )
     pack = struct.Struct(f"{2 + passed}q{8 * (capacity - passed)}x").pack
 
-    def enqueue(stream: int, slots: Sequence[int]) -> None:
+    def enqueue(stream: int, slots: Sequence[int], factors: bytes) -> None:
         launch(stream, pack(table.ptr, 0, *slots) if passed else pack(table.ptr, slots[-1]))
 
     return enqueue

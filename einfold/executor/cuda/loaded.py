@@ -36,7 +36,9 @@ class LoadedLaunches:
     def drop_graphs(self) -> None:
         self._replays.clear()
 
-    def start(self, stream: Any, addresses: list[int], arrays: Iterable[object]) -> None:
+    def start(
+        self, stream: Any, addresses: list[int], arrays: Iterable[object], factors: bytes
+    ) -> None:
         """Queue a call. `addresses` are the operands' and the result's, and `arrays` are those
         among them that the caller may not know of, such as constants."""
         launch_list, handle = self._launch_list, stream.ptr
@@ -46,10 +48,10 @@ class LoadedLaunches:
             workspace = capture.workspace(handle, replay_bytes(launch_list), self._device.allocate)
         elif self._only_launch:
             addresses.append(0)
-            self._only_launch(handle, addresses)
+            self._only_launch(handle, addresses, factors)
             return
         elif launch_list.graphed and self._has_run:
-            self._replay(handle, addresses)
+            self._replay(handle, addresses, factors)
             return
         else:
             # The allocator hands this memory out again only to later work on the same stream.
@@ -62,9 +64,9 @@ class LoadedLaunches:
             )
             addresses.append(table)
         for launch in self._launches:
-            launch(handle, addresses)
+            launch(handle, addresses, factors)
 
-    def _replay(self, stream: int, addresses: list[int]) -> None:
+    def _replay(self, stream: int, addresses: list[int], factors: bytes) -> None:
         key: Hashable = (stream, get_ident() if stream == _PER_THREAD_STREAM else 0)
         if (replay := self._replays.get(key)) is None:
             launch_list, device = self._launch_list, self._device
@@ -77,7 +79,7 @@ class LoadedLaunches:
                 parts = launch_list, self._launches, self._write_table, device.context
                 replay = Replay(*parts, workspace.ptr, held, nbytes)
                 device.replays.keep(self._replays, key, replay)
-        replay.run(stream, addresses)
+        replay.run(stream, addresses, factors)
 
     @lazy
     def _write_table(self) -> Callable[[int, int, Sequence[int]], None]:

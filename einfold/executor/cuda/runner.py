@@ -9,6 +9,7 @@ from weakref import ref
 
 from einfold.executor.backend import Array, ArrayForm, FastPath
 from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.factors import NO_FACTORS, pack_factors, scaled_fast_path
 from einfold.executor.cuda.fast_paths import (
     Start,
     address_of,
@@ -40,22 +41,24 @@ _LAUNCH_BYTES = 16384  # Of host memory, with its source and its arguments.
 class CudaRunner:
     """Any number of threads may share it. A race among them can only repeat or delay some work."""
 
-    def __init__(self, launch_list: LaunchList, device: Device) -> None:
-        self._launch_list, self._device = launch_list, device
+    def __init__(self, launch_list: LaunchList, device: Device, is_scaled: bool) -> None:
+        self._launch_list, self._device, self._is_scaled = launch_list, device, is_scaled
         self.nbytes = _LAUNCH_BYTES * len(launch_list.launches)
         self._general: LoadedLaunches | None = None
         self._specialised: dict[Unaligned, LoadedLaunches] = {}
         self._unaligned = _ALIGNED
         self._calls_left: dict[Unaligned, float] = {}
 
-    def run(self, operands: Sequence[Array], result: Array, factors: None = None) -> None:
+    def run(self, operands: Sequence[Array], result: Array, factors: Array | None = None) -> None:
         arrays = (*operands, result)
         addresses = list(map(address_of, arrays))
         unaligned = [slot for slot, address in enumerate(addresses) if address % VECTOR_BYTES]
         if unaligned:  # Slices start at all kinds of offsets, which should share their kernels.
             self._unaligned = self._unaligned.union(unaligned)
         with self._device.current() as stream:
-            self._start(stream, addresses, arrays, self._unaligned if unaligned else _ALIGNED)
+            packed = NO_FACTORS if factors is None else pack_factors(factors)
+            slots = self._unaligned if unaligned else _ALIGNED
+            self._start(stream, addresses, arrays, packed, slots)
 
     def specialise(self) -> None:
         """Compile the launch list's own kernels now, on all cores."""
@@ -69,29 +72,32 @@ class CudaRunner:
         constants: Sequence[Array],
         result: ArrayForm,
         is_out: bool,
-    ) -> FastPath:
+    ) -> FastPath | None:
         specialised = self._specialised.get(_ALIGNED)
         start: Start = specialised.start if specialised else self._start
         if is_out:
-            return out_fast_path(operands, constants, result, start, self._device)
-        if len(operands) == 2 and not constants:
-            return pair_fast_path(operands, result, start, self._device)
-        return any_fast_path(operands, constants, result, start, self._device)
+            path = out_fast_path(operands, constants, result, start, self._device)
+        elif len(operands) == 2 and not constants:
+            path = pair_fast_path(operands, result, start, self._device)
+        else:
+            path = any_fast_path(operands, constants, result, start, self._device)
+        return scaled_fast_path(path, result.dtype) if self._is_scaled else path
 
     def _start(
         self,
         stream: Any,
         addresses: list[int],
         arrays: Iterable[object],
+        factors: bytes,
         unaligned: Unaligned = _ALIGNED,
     ) -> None:
         if loaded := self._specialised.get(unaligned):
-            loaded.start(stream, addresses, arrays)
+            loaded.start(stream, addresses, arrays, factors)
             return
         loaded = self._general
         if loaded is None or loaded.is_outdated():
             loaded = self._general = LoadedLaunches(self._launch_list, unaligned, self._device)
-        loaded.start(stream, addresses, arrays)
+        loaded.start(stream, addresses, arrays, factors)
         calls_left = self._calls_left.get(unaligned) or _calls_until_recurring(self._launch_list)
         self._calls_left[unaligned] = calls_left - 1 or float("inf")
         if calls_left == 1:

@@ -38,7 +38,7 @@ _STORED = {
     "complex64": "Complex<float>",
     "complex128": "Complex<double>",
 }
-_INTEGERS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 
 
 class Source(NamedTuple):
@@ -62,7 +62,7 @@ class Family(NamedTuple):
     """What the general kernels are compiled for."""
 
     value: Number
-    narrow: Number
+    converted: Number
     """The dtype of those tensors that are not stored as `value`."""
     semiring: Semiring
     is_large: bool = False
@@ -75,7 +75,7 @@ def loop_capacity(is_large: bool) -> int:
 
 
 def family_of(types: Types, is_large: bool) -> Family:
-    return Family(types.value, types.narrow, types.semiring, is_large, types.tf32)
+    return Family(types.value, types.converted, types.semiring, is_large, types.tf32)
 
 
 def family_sources(family: Family, gpu: Gpu) -> list[Source]:
@@ -151,7 +151,8 @@ def _family_definitions(family: Family, constants: Mapping[str, int]) -> str:
     lines = [
         _index_types(family.is_large),
         _arithmetic(family.value, family.semiring),
-        f"using Narrow = {_stored(family.narrow)};",
+        f"using Other = {_stored(family.converted, family.value)};",
+        f"using OtherResult = {'Other' if family.converted.working == family.value else 'Value'};",
         _constants({**constants, "MOST_LOOPS": loop_capacity(family.is_large)}),
     ]
     return "\n".join(lines)
@@ -163,6 +164,7 @@ def step_source(kernel: Direct | Tiled, unaligned: Container[int] = ()) -> Sourc
         "SPLITS": kernel.splits,
         "SPLIT_STRIDE": kernel.split_stride,
         "UNROLL": kernel.unroll,
+        "IS_SCALED": kernel.types.is_scaled,
     }
     if isinstance(kernel, Direct):
         template = "direct.cu"
@@ -258,9 +260,9 @@ def _constants(constants: Mapping[str, int]) -> str:
 def _type_definitions(types: Types) -> str:
     return (
         f"{_arithmetic(types.value, types.semiring)}\n"
-        f"using Left = {_stored(types.left)};\n"
-        f"using Right = {_stored(types.right or types.left)};\n"
-        f"using Result = {_stored(types.result)};\n"
+        f"using Left = {_stored(types.left, types.value)};\n"
+        f"using Right = {_stored(types.right or types.left, types.value)};\n"
+        f"using Result = {_stored(types.result, types.value)};\n"
         f"constexpr bool HAS_RIGHT = {int(types.right is not None)};"
     )
 
@@ -277,14 +279,19 @@ def _arithmetic(value: Number, semiring: Semiring) -> str:
     )
 
 
-def _stored(dtype: Number) -> str:
-    return _INTEGERS[dtype.itemsize] if dtype.kind == "i" else _STORED[dtype.name]
+def _stored(dtype: Number, value: Number) -> str:
+    """Signed and unsigned integers wrap alike, so a sign matters only in a conversion."""
+    if dtype.kind in "iu":
+        sign = "signed" if dtype.kind == "i" and dtype != value else "unsigned"
+        return f"{sign} {_INTEGERS[dtype.itemsize]}"
+    name = _STORED[dtype.name]
+    return name.replace("Complex", "Conjugated") if dtype.is_conjugated else name
 
 
 def _computed(dtype: Number) -> str:
-    if dtype.kind == "i":
-        return _INTEGERS[max(dtype.itemsize, 4)]
-    return "Truth" if dtype.kind == "b" else _stored(dtype)
+    if dtype.kind in "iu":
+        return f"unsigned {_INTEGERS[max(dtype.itemsize, 4)]}"
+    return "Truth" if dtype.kind == "b" else _STORED[dtype.name]
 
 
 @cache

@@ -35,9 +35,9 @@ def _records(kernel: Merged, subtree: Subtree, places: Mapping[int, Place]) -> l
     def elements(tensor: GpuTensor, labels: Sequence[int]) -> list[bytes]:
         slot, start = places[tensor.number]
         itemsize = tensor.dtype.itemsize
-        is_narrow = itemsize < 4  # Any other dtype is computed with as it is stored.
+        is_converted = tensor.dtype.is_converted_to(kernel.value)
         offsets = _offsets(labels, sizes, tensor.strides, 0)
-        return [_ELEMENT.pack(start + offset * itemsize, slot, is_narrow) for offset in offsets]
+        return [_ELEMENT.pack(start + offset * itemsize, slot, is_converted) for offset in offsets]
 
     held: dict[int, tuple[int, Strides]] = {}  # Each tensor's start and strides in shared memory.
     inputs: list[bytes] = []

@@ -185,7 +185,7 @@ class Operators(Frame):
         return self.constant(None)
 
     def compare(self, relation: str, a: Value, b: Value) -> str:
-        """`relation` is `"=="`, `"<"` or `"<="`. Neither value may be None."""
+        """`relation` is `"=="`, `"<"` or `"<="`. Only a record may be None, and only for `"=="`."""
         kind = common([a.type, b.type])
         a, b, predicate = self.convert(a, kind), self.convert(b, kind), _PREDICATES[relation]
         if kind == FLOAT:
@@ -194,6 +194,12 @@ class Operators(Frame):
             return self.emit(f"icmp {'s' * (relation != '==')}{predicate} {a}, {b.code}")
         if kind.kind == "list" and relation == "==":
             return self.truth(self.invoke(support.are_equal, [a, b]))
+        if kind.is_record and relation == "==":
+            return self.either(
+                self.emit(f"and i1 {self.truth(a)}, {self.truth(b)}"),
+                lambda: self._compare_parts(relation, self.unpack(a), self.unpack(b)),
+                lambda: self.emit(f"icmp eq i1 {self.truth(a)}, {self.truth(b)}"),
+            )
         return self._compare_parts(relation, self.unpack(a), self.unpack(b))
 
     def _compare_parts(self, relation: str, a: list[Value], b: list[Value]) -> str:

@@ -30,7 +30,7 @@ FEW_LOOPS = 32
 """A general kernel's arguments hold this many loops, unless its family is the large one."""
 LOOP_FIELDS = 8
 
-_FIRST_OWN_FLAG = 8
+_IS_SCALED, _FIRST_OWN_FLAG = 8, 16
 
 
 class GeneralLaunch(NamedTuple):
@@ -68,7 +68,7 @@ def _direct_launch(kernel: General, gpu: Gpu, may_hold_several: bool) -> General
     if may_hold_several and are_many and sum_threads == 1:
         member, per_block = SHORT_SUMS, THREADS * OUTPUTS_HELD
     blocks = divide_up(outputs, per_block)
-    flags = narrow_flags(nest.types) + _FIRST_OWN_FLAG * (nest.types.right is not None)
+    flags = tensor_flags(nest.types) + _FIRST_OWN_FLAG * (nest.types.right is not None)
     bits = [lanes.bit_length() - 1, sum_threads.bit_length() - 1]
     header = [outputs, nest.sizes[3], blocks, splits, nest.outputs, *bits, flags]
     return _with_loops(kernel, member, blocks * splits, header, [order, term_orders(nest)[-1]])
@@ -89,7 +89,7 @@ def _tiled_launch(kernel: General, tile: TileShape) -> GeneralLaunch:
     flags = sum(_FIRST_OWN_FLAG << at for at, is_on in enumerate(switches) if is_on)
     sizes = [count(batch), count(rows), count(columns), count(terms)]
     steps = divide_up(sizes[3], splits * tile.terms)
-    header = [*sizes, splits, steps, nest.outputs, row_period, flags + narrow_flags(nest.types)]
+    header = [*sizes, splits, steps, nest.outputs, row_period, flags + tensor_flags(nest.types)]
     blocks = sizes[0] * divide_up(sizes[1], tile.rows) * divide_up(sizes[2], tile.columns) * splits
     return _with_loops(kernel, tile.member, blocks, header, [batch, rows, columns, terms])
 
@@ -118,7 +118,7 @@ def loop_fields(loops: Loops, is_large: bool) -> tuple[int, ...]:
     return tuple(fields)
 
 
-def narrow_flags(types: Types) -> int:
-    return sum(
-        1 << side - LEFT for side in (LEFT, RIGHT, RESULT) if types.stored(side).itemsize < 4
-    )
+def tensor_flags(types: Types) -> int:
+    """`Flag` in general.cuh."""
+    sides = [n for n in (LEFT, RIGHT, RESULT) if types.stored(n).is_converted_to(types.value)]
+    return sum(1 << side - LEFT for side in sides) + _IS_SCALED * types.is_scaled

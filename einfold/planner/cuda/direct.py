@@ -37,6 +37,7 @@ from einfold.planner.cuda.loops import (
 from einfold.planner.cuda.nest import (
     LoopNest,
     least_splits,
+    may_replace,
     output_lanes,
     output_orders,
     term_orders,
@@ -128,6 +129,8 @@ def candidates(nest: LoopNest, splits: int, gpu: Gpu) -> Iterator[Direct]:
     types, split_stride = nest.types, nest.outputs * (splits > 1)
     groupings = (*_groupings(nest), *_sliding_groupings(nest.kept, nest.groups[3], types))
     for spread, tile, terms, tile_terms in dict.fromkeys(groupings):
+        if not may_replace(spread + tile, nest.kept, types):
+            continue
         for lanes, sum_threads in _sharings(spread, terms, splits, gpu):
             threads = _block_size(count(spread) * sum_threads * splits, lanes * sum_threads, gpu)
             kernel = Direct(

@@ -82,7 +82,8 @@ def packing_for(
     is_thin = min(rows, columns, terms) * (2 if types.value.kind == "c" else 1) < least_side
     if not is_large or is_thin or not types.value.is_inexact or not types.is_sum_product:
         return None
-    if types.left != types.stored(RIGHT):
+    is_half = types.left.is_half and types.value.name == "float32"
+    if types.left != types.stored(RIGHT) or not is_half:
         types = types._replace(left=types.value, right=types.value)
     if types.left == types.value:
         types = types._replace(result=types.value)
@@ -188,7 +189,7 @@ def _call(loops: Loops, types: Types, gpu: Gpu) -> Gemm | None:
     if splits > 1:
         piece = term.scaled(term.size // splits, 1)
         pieces = term.scaled(splits, piece.size)._replace(result=row.size * column.size)
-        return Gemm(types._replace(result=types.value), pieces, row, column, piece, splits)
+        return Gemm(types.for_partial_sums(), pieces, row, column, piece, splits)
     return None if is_long else Gemm(types, outer, row, column, term, 1)
 
 

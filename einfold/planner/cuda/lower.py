@@ -6,7 +6,7 @@ from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.launch_list import Launch, arrange
 from einfold.planner.cuda.merging import Cluster, Merged
 from einfold.planner.cuda.steps import GpuProblem, GpuTensor, Steps
-from einfold.planner.cuda.types import Rounding, number_of
+from einfold.planner.cuda.types import Rounding, number_of, stored_as
 from einfold.planner.lowering import (
     Problem,
     Schedule,
@@ -68,10 +68,11 @@ class _Lowering:
 
     def __init__(self, problem: Problem, gpu: Gpu, in_graph: bool) -> None:
         self._problem, self._in_graph, self._dtype = problem, in_graph, number_of(problem.dtype)
-        operands = [GpuTensor(n.number, n.strides, number_of(n.dtype)) for n in problem.operands]
+        operands = [GpuTensor(n.number, n.strides, stored_as(n)) for n in problem.operands]
         parts = problem.sizes, operands, problem.pairings, self._dtype, problem.result
         rounding = Rounding.of(problem.precision)
-        self._steps = Steps(GpuProblem(*parts, rounding, problem.semiring), gpu, in_graph)
+        own = GpuProblem(*parts, rounding, problem.semiring, problem.is_scaled)
+        self._steps = Steps(own, gpu, in_graph)
         self.tensors = self._steps.tensors
         self._launches: list[Launch] = []
         self._kernels: dict[int, str] = {}
@@ -88,13 +89,13 @@ class _Lowering:
         subtrees = tuple(cluster.subtree(self.tensors) for cluster in clusters)
         shared_bytes = max(cluster.shared_bytes for cluster in clusters)
         dtypes = {tensor.dtype for tree in subtrees for tensor in (*tree.inputs, tree.root)}
-        narrow = min(dtypes, key=lambda dtype: dtype.itemsize)
+        (converted,) = dtypes - {self._dtype.working} or dtypes
         self._launches.append(
             Launch(
                 Merged(
                     self._dtype.working,
                     self._problem.semiring,
-                    narrow,
+                    converted,
                     sizes,
                     subtrees,
                     shared_bytes,
@@ -115,8 +116,10 @@ class _Lowering:
         problem, nbytes = self._problem, self._steps.nbytes
         last = problem.pairings[-1].result
         given = [*(tensor.number for tensor in problem.operands), last]
-        # The result's address changes too, so a last product by cuBLAS follows the graph.
-        graphed = len(self._launches) - isinstance(self._launches[-1].kernel, Gemm)
+        # The last launch follows the graph if it cannot take its arguments from a table: factors,
+        # or for cuBLAS the result's address.
+        stays_out = problem.is_scaled or isinstance(self._launches[-1].kernel, Gemm)
+        graphed = len(self._launches) - stays_out
         has_library = any(isinstance(launch.kernel, Gemm) for launch in self._launches)
         if not self._in_graph and (has_library or graphed < _LEAST_GRAPHED_LAUNCHES):
             graphed = 0

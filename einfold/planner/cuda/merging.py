@@ -1,5 +1,6 @@
 """Tiny steps, merged into subtrees that one block runs from shared memory."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.steps import GpuTensor
-from einfold.planner.cuda.types import Number
+from einfold.planner.cuda.types import Number, number_of, stored_as
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem
 from einfold.planner.pairing import Pairing
@@ -39,7 +40,7 @@ class Merged(NamedTuple):
 
     value: Number
     semiring: Semiring
-    narrow: Number
+    converted: Number
     """The dtype of those tensors that are not held as `value`."""
     sizes: Sequence[int]
     subtrees: tuple[Subtree, ...]
@@ -75,6 +76,7 @@ def cluster(problem: Problem, gpu: Gpu) -> tuple[list[Cluster], dict[int, int]]:
     size = {
         each.number: prod([problem.sizes[n] for n in each.strides]) for each in problem.operands
     }
+    apart = _apart(problem)
     stages: dict[int, int] = {}
     roots: dict[int, Cluster] = {}
     for pairing in problem.pairings:
@@ -85,7 +87,8 @@ def cluster(problem: Problem, gpu: Gpu) -> tuple[list[Cluster], dict[int, int]]:
             and summed <= _MOST_SUMMED
             and all(size[n] <= _MOST_ELEMENTS for n in (*pairing.inputs, pairing.result))
         )
-        if not is_tiny or len(problem.pairings) == 1:
+        is_apart = not apart.isdisjoint((*pairing.inputs, pairing.result))
+        if not is_tiny or is_apart or len(problem.pairings) == 1:
             stages[pairing.result] = 1 + max(stages.get(n, -1) for n in pairing.inputs)
             continue
         nbytes = outputs * (itemsize + _ITEM_BYTES) + summed * _TERM_BYTES + _STEP_BYTES
@@ -107,3 +110,14 @@ def cluster(problem: Problem, gpu: Gpu) -> tuple[list[Cluster], dict[int, int]]:
         roots[pairing.result] = joined
         stages[pairing.result] = joined.stage
     return list(roots.values()), stages
+
+
+def _apart(problem: Problem) -> set[int]:
+    """The tensors that the kernel cannot take: a scaled result, and the operands that would need a
+    second kind of conversion."""
+    dtypes = {each.number: stored_as(each) for each in problem.operands}
+    plain = number_of(problem.dtype)
+    counts = Counter(dtype for dtype in dtypes.values() if dtype != plain)
+    taken = {plain, *dict(counts.most_common(1))}
+    apart = {number for number, dtype in dtypes.items() if dtype not in taken}
+    return apart | {problem.pairings[-1].result} if problem.is_scaled else apart

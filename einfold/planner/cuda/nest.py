@@ -123,8 +123,14 @@ def _in_tile_order(group: Loops, nest: LoopNest, first: int, second: int) -> Loo
     order = merged(by_stride(group, first))
     matters = first_cares and second_cares and ratio < _SMALL_RATIO
     if matters and by_stride(order, second)[:1] != order[:1]:
-        return interleaved(order, first, second, SECTOR_BYTES // nest.types.register_bytes)
+        mixed = interleaved(order, first, second, SECTOR_BYTES // nest.types.register_bytes)
+        return mixed if may_replace(mixed, order, nest.types) else order
     return order
+
+
+def may_replace(cut: Loops, whole: Loops, types: Types) -> bool:
+    """Loops that overlap write some outputs twice, which would scale them twice."""
+    return not types.is_scaled or count(cut) == count(whole)
 
 
 def _cares(nest: LoopNest, group: Loops, side: int, near_bytes: int) -> bool:
@@ -178,7 +184,9 @@ def output_orders(nest: LoopNest, ignored_bytes: int = 0) -> list[Loops]:
             # Stores that fill part of a sector cost more than loads that use part of one.
             leader, follower = (second, first) if second == RESULT else (first, second)
             run = _RUN_BYTES // nest.types.itemsize(first)
-            orders.append(interleaved(orders[0], leader, follower, run))
+            mixed = interleaved(orders[0], leader, follower, run)
+            if may_replace(mixed, kept, nest.types):
+                orders.append(mixed)
     return orders
 
 

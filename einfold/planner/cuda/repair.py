@@ -9,7 +9,7 @@ from typing import NamedTuple
 from einfold.planner.arithmetic import divide_up
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.loops import Loop, Loops, count
-from einfold.planner.cuda.types import Types, number_of
+from einfold.planner.cuda.types import Types, number_of, stored_as
 from einfold.planner.lowering import Problem
 from einfold.planner.passes.regions import Axis, Box
 
@@ -51,7 +51,7 @@ def repair_for(problem: Problem, padded: list[Axis], box: Box, gpu: Gpu) -> Repa
         start = axis.offset + sum(times * box[label].start for label, times in axis.terms)
         return Bound(start, axis.length, *loops(dict(axis.terms), {}, {}))
 
-    dtype, inputs = number_of(problem.dtype), (number_of(left.dtype), number_of(right.dtype))
+    dtype, inputs = number_of(problem.dtype), (stored_as(left), stored_as(right))
     types = Types(dtype.working, *inputs, dtype, problem.semiring)
     outputs, terms = loops(*map(dict, (left.strides, right.strides, result)))
     most = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR

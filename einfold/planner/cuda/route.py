@@ -109,10 +109,12 @@ def route_for(task: Task, gpu: Gpu) -> Route:
         return _RouteBuilder(task, gpu).library(packing, packing.microseconds + host)
 
     loops = _right_following_left(nest, microseconds)
+    if types.right is not None and types.right not in (types.value, types.converted):
+        loops, types = _right_dense(loops), types._replace(right=types.value)
     if choice.splits > 1:  # Partial sums are dense and never rounded, whatever the result is.
         kept = sorted(_kept(loops), key=lambda at: abs(nest.loops[at].result))
-        loops, types = with_dense(loops, RESULT, kept), types._replace(result=types.value)
-    if loops != nest.loops or types.result != nest.types.result:
+        loops, types = with_dense(loops, RESULT, kept), types.for_partial_sums()
+    if loops != nest.loops or types != nest.types:
         nest = nest_of(loops, types)
     return _RouteBuilder(task, gpu).general(nest, choice, microseconds)
 
@@ -139,6 +141,11 @@ def _right_following_left(nest: LoopNest, microseconds: float) -> Loops:
     shared = [loop for loop in loops if loop.left and loop.right]
     if by_stride(shared, LEFT)[:1] == by_stride(shared, RIGHT)[:1] or is_windowed(loops, RIGHT):
         return loops
+    return _right_dense(loops)
+
+
+def _right_dense(loops: Loops) -> Loops:
+    """The loops with a dense right input, in the order of the left one."""
     stored = [at for at, loop in enumerate(loops) if loop.right]
     return with_dense(loops, RIGHT, sorted(stored, key=lambda at: abs(loops[at].left) or inf))
 
@@ -180,6 +187,9 @@ class _RouteBuilder:
         final, size = task.loops if task.fixed else loops, elements(loops, RESULT)
         if splits > 1 or self._differs(RESULT, loops, types, final):
             target = self._temporary(size * splits * types.result.itemsize)
+            if main.gemm is not None:  # Only the launch that writes the result scales.
+                unscaled = main.gemm._replace(types=types._replace(is_scaled=False))
+                main = main._replace(gemm=unscaled)
         self._launches.append(main._replace(writes=(target, *main.writes)))
         if target != RESULT:
             copy = (*_copy_loops(loops, final, RESULT), Loop(splits, size, 0, 0))
@@ -195,7 +205,9 @@ class _RouteBuilder:
     def _add_copy(
         self, loops: Loops, given: Number, made: Number, source: int, target: int
     ) -> None:
-        types = Types(self._task.types.value, given, None, made, self._task.types.semiring)
+        step = self._task.types
+        is_scaled = step.is_scaled and target == RESULT
+        types = Types(step.value, given, None, made, step.semiring, False, is_scaled)
         route = route_for(Task(merged(loops), types, True), self._gpu)
         names = [0, source, source, target] + [self._temporary(n) for n in route.temporaries]
         self._launches.extend([launch.renamed(names) for launch in route.launches])

@@ -33,6 +33,7 @@ class GpuProblem(NamedTuple):
     result: Strides | None
     rounding: Rounding
     semiring: Semiring
+    is_scaled: bool = False
 
 
 class Steps:
@@ -89,12 +90,13 @@ class Steps:
             loops.append(
                 Loop(problem.sizes[label], left.strides.get(label, 0), in_right, in_result)
             )
-        is_exact = left.dtype.real_bytes == right.dtype.real_bytes == 2
+        is_exact = left.dtype.is_half and right.dtype.is_half
         may_round = is_exact or problem.rounding.to_tf32
         tf32 = is_pair and self._value.real_bytes == 4 and may_round
-        dtype = problem.dtype if pairing.result == self._last else self._intermediate
-        second = right.dtype if is_pair else None
-        types = Types(self._value, left.dtype, second, dtype, problem.semiring, tf32)
+        is_last = pairing.result == self._last
+        dtype = problem.dtype if is_last else self._intermediate
+        second, is_scaled = right.dtype if is_pair else None, is_last and problem.is_scaled
+        types = Types(self._value, left.dtype, second, dtype, problem.semiring, tf32, is_scaled)
         moving: tuple[int, ...] | None = None
         if self._in_graph:
             are_operands = [each.number not in self.nbytes for each in inputs]

@@ -4,17 +4,20 @@ from functools import cache
 from typing import NamedTuple
 
 from einfold.planner.dtypes import DType
+from einfold.planner.lowering import Tensor
 from einfold.planner.semiring import SEMIRINGS, SUM_PRODUCT, Semiring
 
 
 class Number(NamedTuple):
-    """A dtype. It is `NUMBERS[code]`."""
+    """A dtype, as a tensor is stored in it. It is `NUMBERS[code]`."""
 
     code: int
     name: str
     kind: str
-    """`"b"`, `"i"`, `"f"` or `"c"`. Signed and unsigned integers wrap alike."""
+    """NumPy's letter for it."""
     itemsize: int
+    is_conjugated: bool = False
+    """Whether the values are the conjugates of those in memory. That is one more conversion."""
 
     @property
     def is_inexact(self) -> bool:
@@ -28,24 +31,30 @@ class Number(NamedTuple):
     @property
     def working(self) -> "Number":
         """What sums and intermediates are kept as."""
-        return NUMBERS[_FLOAT32] if self.real_bytes == 2 else self
+        return NUMBERS[_FLOAT32] if self.is_half else self
+
+    @property
+    def is_half(self) -> bool:
+        return self.real_bytes == 2
+
+    def is_converted_to(self, value: "Number") -> bool:
+        """Whether a kernel that computes in `value` converts it. It widens all under 4 bytes."""
+        return self != value or value.itemsize < 4
 
 
-NUMBERS = tuple(
-    Number(code, *fields)
-    for code, fields in enumerate(
-        [
-            ("float32", "f", 4),
-            ("float64", "f", 8),
-            ("float16", "f", 2),
-            ("bfloat16", "f", 2),
-            ("complex64", "c", 8),
-            ("complex128", "c", 16),
-            ("bool", "b", 1),
-            *((f"int{8 * itemsize}", "i", itemsize) for itemsize in (1, 2, 4, 8)),
-        ]
-    )
-)
+_PLAIN = [
+    ("float32", "f", 4),
+    ("float64", "f", 8),
+    ("float16", "f", 2),
+    ("bfloat16", "f", 2),
+    ("complex64", "c", 8),
+    ("complex128", "c", 16),
+    ("bool", "b", 1),
+    *((f"int{8 * itemsize}", "i", itemsize) for itemsize in (1, 2, 4, 8)),
+    *((f"uint{8 * itemsize}", "u", itemsize) for itemsize in (1, 2, 4, 8)),
+]
+_FIELDS = [(*each, False) for each in _PLAIN] + [(*n, True) for n in _PLAIN if n[1] == "c"]
+NUMBERS = tuple(Number(code, *fields) for code, fields in enumerate(_FIELDS))
 _FLOAT32 = 0
 _MAX_PLUS = SEMIRINGS["max-plus"]
 # Per term, in float32 and in float64, counted in the compiled kernels.
@@ -53,8 +62,13 @@ _INSTRUCTIONS = {"maximum": (2, 5), "minimum": (2, 5), "logaddexp": (9, 45)}
 
 
 @cache
-def number_of(dtype: DType) -> Number:
-    return next(each for each in NUMBERS if each.name == dtype.name.removeprefix("u"))
+def number_of(dtype: DType, is_conjugated: bool = False) -> Number:
+    wanted = dtype.name, is_conjugated and dtype.kind == "c"
+    return next(each for each in NUMBERS if (each.name, each.is_conjugated) == wanted)
+
+
+def stored_as(tensor: Tensor) -> Number:
+    return number_of(tensor.dtype, tensor.is_conjugated)
 
 
 class Rounding(NamedTuple):
@@ -83,6 +97,8 @@ class Types(NamedTuple):
     tf32: bool = False
     """Whether factors may be rounded to TF32: the caller allows it, or both have half precision,
     which TF32 holds exactly."""
+    is_scaled: bool = False
+    """Whether the result becomes `alpha * sum + beta * result`."""
 
     def stored(self, side: int) -> Number:
         """The dtype of `LEFT`, `RIGHT` or `RESULT`. The left input stands for a missing right."""
@@ -95,10 +111,18 @@ class Types(NamedTuple):
         """Of one term, the logarithm of the sum is the greatest, and that is quicker to find."""
         return self._replace(semiring=_MAX_PLUS) if self.semiring.add == "logaddexp" else self
 
+    def for_partial_sums(self) -> "Types":
+        """They are neither rounded nor scaled."""
+        return self._replace(result=self.value, is_scaled=False)
+
     @property
-    def narrow(self) -> Number:
-        """The dtype of those tensors that are not stored as `value`, if there are any."""
-        return min((self.left, self.stored(2), self.result), key=lambda each: each.itemsize)
+    def converted(self) -> Number:
+        """The dtype of those tensors that are not stored as `value`, if there are any. A general
+        kernel converts one such dtype."""
+        for each in (self.result, self.left):
+            if each != self.value:
+                return each
+        return self.stored(2)
 
     @property
     def is_sum_product(self) -> bool:

@@ -215,8 +215,12 @@ class Cublas(Library):
         left, right = matrices(*a, m, k, a_transposed), matrices(*b, k, n, b_transposed)
         wide = np.result_type(left.dtype, np.float32)
 
+        alpha, beta = (np.frombuffer(each, wide, 1)[0] for each in (alpha, rest[8]))
+
         def multiply():
-            matrices(*c, m, n)[...] = left.astype(wide) @ right.astype(wide)
+            result = matrices(*c, m, n)
+            old = beta * result.astype(wide) if beta else 0
+            result[...] = alpha * (left.astype(wide) @ right.astype(wide)) + old
 
         self._driver.submit(self._stream, multiply)
         return 0

@@ -128,17 +128,19 @@ class HostRunner:
         self._runner, self.nbytes, self.specialise = runner, runner.nbytes, runner.specialise
 
     def run(self, operands, result, factors=None):
-        self._runner.run(list(map(DeviceArray.of, operands)), DeviceArray.of(result))
+        self._runner.run(list(map(DeviceArray.of, operands)), DeviceArray.of(result), factors)
 
     def fast_path(self, operands, constants, result, is_out):
         path = self._runner.fast_path(operands, [*map(DeviceArray.of, constants)], result, is_out)
 
-        def contract(arrays, out):
+        def contract(arrays, out, *factors):
             if any(type(array) is not np.ndarray for array in arrays):
                 return None
             got = path(
-                tuple(map(DeviceArray.of, arrays)), out if out is None else DeviceArray.of(out)
+                tuple(map(DeviceArray.of, arrays)),
+                out if out is None else DeviceArray.of(out),
+                *factors,
             )
             return got and (got.as_numpy() if out is None else out)
 
-        return contract
+        return path and contract

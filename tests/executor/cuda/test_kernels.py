@@ -1,23 +1,16 @@
 """The generated kernels, run on a CPU. Each takes a fifth of a second to compile, so few are."""
 
-import random
-
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
-from einfold.executor.cuda import launches, runner
 from einfold.executor.cuda.source import _read
-from einfold.planner.cuda import arguments, gemm, route
-from einfold.planner.cuda import general as rule
+from einfold.planner.cuda import arguments, route
 from einfold.planner.cuda.cost import H100
-from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.gemm import Gemm
-from einfold.planner.cuda.general import General, is_product
+from einfold.planner.cuda.general import General
 from einfold.planner.cuda.merging import Merged
-from einfold.planner.cuda.specialise import priced
-from einfold.planner.cuda.tiled import Tiled
 from tests.executor.test_semirings import SEMIRINGS, random_operand, whole_product_reduced
 from tests.oracle import BFLOAT16, LAYOUTS, assert_same, expected, random_array, random_equation
 
@@ -49,36 +42,6 @@ def kernels(backend):
 
 def has_run(backend, template):
     return any(text.endswith(_read(template)) for text in backend.driver.launched)
-
-
-@pytest.fixture
-def force(emulated, monkeypatch):
-    """A function that gives every step that can take it a random kernel of one template."""
-
-    def force(template, seed, splits=None, is_wanted=lambda kernel: True):
-        rng = random.Random(seed)
-
-        def choose(nest, gpu):
-            shapes = rule.tile_shapes(nest.types, gpu)
-            tile = shapes[seed % len(shapes)] if "tiled" in template and is_product(nest) else None
-            return rule.Choice(1e9, tile, (splits or rng.choice([1, 3])) if nest.types.right else 1)
-
-        def specialise(kernel, gpu, pause):
-            found = [n for _, n in priced(kernel.nest, kernel.choice.splits, gpu, np.inf)]
-            kind = {"direct.cu": Direct, "tiled.cu": Tiled}.get(template, ())
-            wanted = [n for n in found if isinstance(n, kind) and n.types.right and is_wanted(n)]
-            return rng.choice(wanted or [kernel])
-
-        monkeypatch.setattr(rule, "_LEAST_TILED_TERMS", 0)
-        monkeypatch.setattr(rule, "choose", choose)
-        monkeypatch.setattr(runner, "specialise", specialise)
-        monkeypatch.setattr(runner, "_RECURRING_MICROSECONDS", 0)
-        monkeypatch.setattr(launches, "_MOST_SIMPLE_TERMS", 0)
-        monkeypatch.setattr(gemm, "_LEAST_TERMS", 0 if template == "cuBLAS" else np.inf)
-        monkeypatch.setattr(gemm, "_LEAST_SIDE", 2)
-        einfold.release_memory()
-
-    return force
 
 
 DTYPES = ["f4", "f8", "c8", "c16", "f2", BFLOAT16, "i1", "?"]

@@ -33,7 +33,7 @@ def plan(monkeypatch):
         capacity=2**62,
         storage_dtype=np.dtype,
         lower=record,
-        scales_and_conjugates=False,
+        scales_and_conjugates=True,
     )
     monkeypatch.setattr(ordering, "choose_backend", lambda *arguments: backend)
     return lambda *given, **options: (einfold.plan(*given, **options), schedules[-1].code)

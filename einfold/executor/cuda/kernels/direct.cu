@@ -6,13 +6,15 @@
 using Tile = Sum[RESULT_HELD];
 constexpr Count STRIDE = Count(SUM_THREADS) * SPLITS;  // From a thread's term to its next.
 
+struct Arguments { Addresses addresses; Factors<Value> factors; };
+
 #define FOR_TILE(n) _Pragma("unroll") for (int n = 0; n < RESULT_HELD; ++n)
 
 template <int WIDTH, class Stored>
-DEVICE void load(Value* values, const Stored* source) {
+DEVICE void load_vector(Value* values, const Stored* source) {
     const auto vector = *(const Vector<Stored, WIDTH>*)source;
 #pragma unroll
-    for (int n = 0; n < WIDTH; ++n) convert(values[n], vector.at[n]);
+    for (int n = 0; n < WIDTH; ++n) load(values[n], vector.at[n]);
 }
 
 DEVICE void accumulate(Tile& sums, const Left* left, const Right* right, Count term) {
@@ -20,11 +22,11 @@ DEVICE void accumulate(Tile& sums, const Left* left, const Right* right, Count t
     Value x[LEFT_HELD], y[RIGHT_HELD];
 #pragma unroll
     for (int n = 0; n < LEFT_HELD; n += LEFT_WIDTH) {
-        load<LEFT_WIDTH>(x + n, left + start.left + left_held_at(n).left);
+        load_vector<LEFT_WIDTH>(x + n, left + start.left + left_held_at(n).left);
     }
 #pragma unroll
     for (int n = 0; HAS_RIGHT && n < RIGHT_HELD; n += RIGHT_WIDTH) {
-        load<RIGHT_WIDTH>(y + n, right + start.right + right_held_at(n).right);
+        load_vector<RIGHT_WIDTH>(y + n, right + start.right + right_held_at(n).right);
     }
 #pragma unroll
     for (int n = 0; n < PRODUCTS; ++n) {
@@ -56,7 +58,7 @@ DEVICE void add_across_threads(Tile& sums) {
     }
 }
 
-KERNEL(THREADS, 1) contract(Addresses addresses) {
+KERNEL(THREADS, 1) contract(Arguments arguments) {
     constexpr int OUTPUTS_PER_BLOCK = THREADS / SUM_THREADS;
     constexpr unsigned OUTPUT_BLOCKS = (OUTPUTS + OUTPUTS_PER_BLOCK - 1) / OUTPUTS_PER_BLOCK;
     const unsigned split = SPLITS > 1 ? blockIdx.x / OUTPUT_BLOCKS : 0;
@@ -66,9 +68,9 @@ KERNEL(THREADS, 1) contract(Addresses addresses) {
                          threadIdx.x % OUTPUT_LANES;
     // Threads past the end repeat the last output, as they are needed to add across the warp.
     const auto start = outputs_at(output < OUTPUTS ? output : OUTPUTS - 1);
-    const Left* left = resolve<const Left>(addresses.left) + start.left;
-    const Right* right = resolve<const Right>(addresses.right) + start.right;
-    Result* result = resolve<Result>(addresses.result) + start.result + split * Offset(SPLIT_STRIDE);
+    const Left* left = resolve<const Left>(arguments.addresses.left) + start.left;
+    const Right* right = resolve<const Right>(arguments.addresses.right) + start.right;
+    Result* result = resolve<Result>(arguments.addresses.result) + start.result + split * Offset(SPLIT_STRIDE);
     await_predecessors();
 
     constexpr Count STEPS = TERMS / STRIDE;
@@ -97,9 +99,9 @@ KERNEL(THREADS, 1) contract(Addresses addresses) {
     if (sharer != 0 || output >= OUTPUTS) return;
 #pragma unroll
     for (int first = 0; first < RESULT_HELD; first += RESULT_WIDTH) {
-        Vector<Result, RESULT_WIDTH> vector;
+        Value totals[RESULT_WIDTH];
 #pragma unroll
-        for (int n = 0; n < RESULT_WIDTH; ++n) convert(vector.at[n], total(sums[first + n]));
-        *(decltype(vector)*)(result + result_held_at(first).result) = vector;
+        for (int n = 0; n < RESULT_WIDTH; ++n) totals[n] = total(sums[first + n]);
+        store<RESULT_WIDTH>(result + result_held_at(first).result, totals, IS_SCALED, arguments.factors);
     }
 }

@@ -1,12 +1,11 @@
 // What the general kernels share. They take a step's loops as arguments, so that one compiled
-// kernel serves every shape. Whether a tensor is stored as `Narrow` or as `Value` is an argument too.
+// kernel serves every shape. Whether a tensor is stored as `Other` or as `Value` is an argument too.
 
 // One digit of a flat index. An iteration moves `step` positions, up to the position `last`.
 struct Loop { Count size, multiplier, shift, step, last; Offset left, right, result; };
 struct LoopRange { Count first, count; };
 
-enum Flag : unsigned { LEFT_IS_NARROW = 1, RIGHT_IS_NARROW = 2, RESULT_IS_NARROW = 4, FIRST_OWN_FLAG = 8 };
-constexpr bool HAS_NARROW = sizeof(Narrow) < sizeof(Value);
+enum Flag : unsigned { LEFT_IS_OTHER = 1, RIGHT_IS_OTHER = 2, RESULT_IS_OTHER = 4, IS_SCALED = 8, FIRST_OWN_FLAG = 16 };
 
 // Adds the offsets that each flat index leads to. Division is by the loop's rounded-up reciprocal.
 template <int COUNT>
@@ -36,8 +35,8 @@ DEVICE Offsets<Offset> offsets_at(Count index, const Loop* loops, LoopRange rang
 }
 
 // Calls `use` with a tensor's address, as a pointer to the type that it is stored as.
-template <class Use>
-DEVICE void as_stored(void* tensor, bool is_narrow, Use use) {
-    if (HAS_NARROW && is_narrow) use((Narrow*)tensor);
+template <class Stored = Other, class Use>
+DEVICE void as_stored(void* tensor, bool is_other, Use use) {
+    if (!IS_SAME<Stored, Value> && is_other) use((Stored*)tensor);
     else use((Value*)tensor);
 }

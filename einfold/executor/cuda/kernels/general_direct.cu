@@ -6,6 +6,7 @@
 enum : unsigned { HAS_RIGHT = FIRST_OWN_FLAG };
 struct Arguments {
     Addresses addresses;
+    Factors<Value> factors;
     Count outputs, terms, output_blocks, splits, split_stride, lane_bits, sharer_bits, flags;
     LoopRange output_loops, term_loops;
     Loop loops[MOST_LOOPS];
@@ -55,12 +56,12 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
             FOR_EACH(k, UNROLL) terms[k] = term + k * stride;
             add_offsets(at, terms, step.loops, step.term_loops);
             Value x[HELD][UNROLL], y[HELD][UNROLL];
-            as_stored(left, step.flags & LEFT_IS_NARROW, [&](const auto* tensor) {
-                FOR_EACH(i, HELD) FOR_EACH(k, UNROLL) convert(x[i][k], tensor[starts[i].left + at[k].left]);
+            as_stored(left, step.flags & LEFT_IS_OTHER, [&](const auto* tensor) {
+                FOR_EACH(i, HELD) FOR_EACH(k, UNROLL) load(x[i][k], tensor[starts[i].left + at[k].left]);
             });
             if (step.flags & HAS_RIGHT) {
-                as_stored(right, step.flags & RIGHT_IS_NARROW, [&](const auto* tensor) {
-                    FOR_EACH(i, HELD) FOR_EACH(k, UNROLL) convert(y[i][k], tensor[starts[i].right + at[k].right]);
+                as_stored(right, step.flags & RIGHT_IS_OTHER, [&](const auto* tensor) {
+                    FOR_EACH(i, HELD) FOR_EACH(k, UNROLL) load(y[i][k], tensor[starts[i].right + at[k].right]);
                 });
                 FOR_EACH(k, UNROLL) if (term + k * stride < step.terms) {
                     FOR_EACH(i, HELD) multiply_add(chunk[i], x[i][k], y[i][k]);
@@ -76,9 +77,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
 
     if (HELD == 1) add_across_threads(sums[0], lanes, lanes * sharers);
     if (sharer != 0) return;
-    as_stored(result, step.flags & RESULT_IS_NARROW, [&](auto* tensor) {
+    as_stored<OtherResult>(result, step.flags & RESULT_IS_OTHER, [&](auto* tensor) {
         FOR_EACH(i, HELD) if (output + i * per_block < step.outputs) {
-            convert(tensor[starts[i].result + Offset(split * step.split_stride)], total(sums[i]));
+            const Value sum = total(sums[i]);
+            store<1>(tensor + (starts[i].result + Offset(split * step.split_stride)), &sum, step.flags & IS_SCALED, step.factors);
         }
     });
 }

@@ -12,6 +12,7 @@ enum : unsigned {
 };
 struct Arguments {
     Addresses addresses;
+    Factors<Value> factors;
     Count batch, rows, columns, terms, splits, steps, split_stride, row_period, flags;
     LoopRange batch_loops, row_loops, column_loops, term_loops;
     Loop loops[MOST_LOOPS];
@@ -55,12 +56,20 @@ DEVICE void fetch_tile(Value* tile, const Stored* tensor, const Offset* first_of
 
 // Writes the totals of one row or column, `own`, whose neighbours are with neighbouring threads.
 template <int LANES, int LINES, int OWN_STRIDE, int LINE_STRIDE, class Stored>
-DEVICE void write_totals(Stored* tensor, const Value* totals, int own, const Offset* own_offsets, const Offset* line_offsets, int lines) {
+DEVICE void write_totals(Stored* tensor, const Value* totals, int own, const Offset* own_offsets, const Offset* line_offsets,
+                         int lines, const Arguments& step) {
     const Offset start = own_offsets[own];
-#pragma unroll 8
-    for (int done = 0; done < LINES; done += THREADS / LANES) {
+    const auto write = [&](int done, bool is_scaled) {
         const int line = done + threadIdx.x / LANES;
-        if (line < lines) convert(tensor[start + line_offsets[line]], totals[own * OWN_STRIDE + line * LINE_STRIDE]);
+        const Value* const sum = totals + own * OWN_STRIDE + line * LINE_STRIDE;
+        if (line < lines) store<1>(tensor + (start + line_offsets[line]), sum, is_scaled, step.factors);
+    };
+    if (step.flags & IS_SCALED) {
+#pragma unroll 2
+        for (int done = 0; done < LINES; done += THREADS / LANES) write(done, true);
+    } else {
+#pragma unroll 8
+        for (int done = 0; done < LINES; done += THREADS / LANES) write(done, false);
     }
 }
 
@@ -132,11 +141,11 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
         if (const int terms = terms_in(iteration)) {
             Value* const stage = tiles + iteration % STAGES * STAGE_SIZE;
             const unsigned in_ring = iteration % (2 * STEPS_PER_HALF) * TILE_TERMS;
-            as_stored(left, flags & LEFT_IS_NARROW, [&](const auto* tensor) {
+            as_stored(left, flags & LEFT_IS_OTHER, [&](const auto* tensor) {
                 if (flags & LEFT_ALONG_TERMS) fetch_tile<LeftTile, true>(stage, tensor, left_rows, left_terms + in_ring, terms);
                 else fetch_tile<LeftTile, false>(stage, tensor, left_rows, left_terms + in_ring, terms);
             });
-            as_stored(right, flags & RIGHT_IS_NARROW, [&](const auto* tensor) {
+            as_stored(right, flags & RIGHT_IS_OTHER, [&](const auto* tensor) {
                 Value* const tile = stage + LeftTile::SIZE;
                 if (flags & RIGHT_ALONG_TERMS) fetch_tile<RightTile, true>(tile, tensor, right_columns, right_terms + in_ring, terms);
                 else fetch_tile<RightTile, false>(tile, tensor, right_columns, right_terms + in_ring, terms);
@@ -171,13 +180,13 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
     }
     __syncthreads();
     const int rows = at_most(step.rows - first_row, TILE_ROWS), columns = at_most(step.columns - first_column, TILE_COLUMNS);
-    as_stored(result, flags & RESULT_IS_NARROW, [&](auto* tensor) {
+    as_stored<OtherResult>(result, flags & RESULT_IS_OTHER, [&](auto* tensor) {
         if (flags & RESULT_ALONG_COLUMNS) {
             if (const int column = threadIdx.x % TILE_COLUMNS; column < columns) {
-                write_totals<TILE_COLUMNS, TILE_ROWS, PITCH, 1>(tensor, tiles, column, result_columns, result_rows, rows);
+                write_totals<TILE_COLUMNS, TILE_ROWS, PITCH, 1>(tensor, tiles, column, result_columns, result_rows, rows, step);
             }
         } else if (const int row = row_in_result_order(threadIdx.x % TILE_ROWS, step.row_period); row < rows) {
-            write_totals<TILE_ROWS, TILE_COLUMNS, 1, PITCH>(tensor, tiles, row, result_rows, result_columns, columns);
+            write_totals<TILE_ROWS, TILE_COLUMNS, 1, PITCH>(tensor, tiles, row, result_rows, result_columns, columns, step);
         }
     });
 }

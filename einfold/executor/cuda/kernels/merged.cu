@@ -2,7 +2,7 @@
 // The steps are data, which tables.py writes, so one compiled kernel serves every network.
 
 // An element of a tensor in global memory.
-struct alignas(16) Element { long long byte_offset; int slot, is_narrow; };
+struct alignas(16) Element { long long byte_offset; int slot, is_other; };
 // One output of one step. Its inputs are indices into `values`, as are the steps to each term.
 struct alignas(8) Item { unsigned short left, right, first_term, terms; };
 struct alignas(4) Term { unsigned short left, right; };
@@ -46,7 +46,7 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments arguments) {
 #pragma unroll 2
     for (unsigned n = threadIdx.x; n < subtree.inputs.count; n += THREADS) {
         const Element element = ((const Element*)(table + subtree.inputs.byte_offset))[n];
-        if (element.is_narrow) convert(values[n], *(const Narrow*)locate(element));
+        if (element.is_other) load(values[n], *(const Other*)locate(element));
         else values[n] = *(const Value*)locate(element);
     }
     __syncthreads();
@@ -73,7 +73,7 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments arguments) {
     const Value* const root = made + subtree.items.count - subtree.outputs.count;
     for (unsigned n = threadIdx.x; n < subtree.outputs.count; n += THREADS) {
         const Element element = ((const Element*)(table + subtree.outputs.byte_offset))[n];
-        if (element.is_narrow) convert(*(Narrow*)locate(element), root[n]);
+        if (element.is_other) convert(*(OtherResult*)locate(element), root[n]);
         else *(Value*)locate(element) = root[n];
     }
 }

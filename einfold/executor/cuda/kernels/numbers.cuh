@@ -7,6 +7,13 @@ struct Float16 { unsigned short bits; };
 struct BFloat16 { unsigned short bits; };
 template <class Real>
 struct alignas(2 * sizeof(Real)) Complex { Real real, imag; };
+template <class Real>
+struct Conjugated { Complex<Real> stored; };
+
+template <class A, class B>
+constexpr bool IS_SAME = false;
+template <class A>
+constexpr bool IS_SAME<A, A> = true;
 
 // Neighbouring elements that move with one instruction.
 template <class T, int WIDTH>
@@ -16,13 +23,27 @@ template <class To, class From>
 DEVICE void convert(To& to, From from) { to = from; }
 DEVICE void convert(Truth& to, Bool from) { to.any = from.byte != 0; }
 DEVICE void convert(Bool& to, Truth from) { to.byte = from.any; }
-DEVICE void convert(float& to, Float16 from) { to = from_float16(from.bits); }
+template <class To>
+DEVICE void convert(To& to, Bool from) { to = from.byte != 0; }
+template <class To>
+DEVICE void convert(To& to, Float16 from) { to = from_float16(from.bits); }
+template <class To>
+DEVICE void convert(To& to, BFloat16 from) { to = __uint_as_float(unsigned(from.bits) << 16); }
 DEVICE void convert(Float16& to, float from) { to.bits = to_float16(from); }
-DEVICE void convert(float& to, BFloat16 from) { to = __uint_as_float(unsigned(from.bits) << 16); }
 DEVICE void convert(BFloat16& to, float from) {
     const unsigned bits = __float_as_uint(from);
     to.bits = from != from ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // Ties to even.
 }
+
+// Widens an element as it is loaded.
+template <class Value, class Stored>
+DEVICE void load(Value& to, Stored from) { convert(to, from); }
+template <class Real, class Stored>
+DEVICE void load(Complex<Real>& to, Stored from) { convert(to.real, from), to.imag = 0; }
+template <class Real, class Part>
+DEVICE void load(Complex<Real>& to, Complex<Part> from) { to = {Real(from.real), Real(from.imag)}; }
+template <class Real, class Part>
+DEVICE void load(Complex<Real>& to, Conjugated<Part> from) { to = {Real(from.stored.real), Real(-from.stored.imag)}; }
 
 template <class T>
 DEVICE void add(T& sum, T term) { sum += term; }
@@ -57,6 +78,39 @@ DEVICE Complex<Real> exchange(Complex<Real> value, int mask) {
 // the complement of the place in a table where each call leaves its address.
 struct Address { long long base, byte_offset; };
 struct Addresses { Address left, right, result; };
+
+// `alpha` and `beta` have the same room in every dtype.
+template <class Value>
+struct Factors { alignas(16) Value alpha; alignas(16) Value beta; };
+
+template <class Value>
+DEVICE bool equals(Value value, unsigned number) { return value == number; }
+DEVICE bool equals(Truth value, unsigned number) { return value.any == number; }
+template <class Real>
+DEVICE bool equals(Complex<Real> value, unsigned number) { return value.real == number && value.imag == 0; }
+
+// A factor of 1 multiplies nothing, since that would make NaN of a complex infinity.
+template <class Value>
+DEVICE Value times(Value factor, Value value) {
+    Value product = {};
+    multiply_add(product, factor, value);
+    return equals(factor, 1) ? value : product;
+}
+
+// Writes `alpha * sum + beta * target`. At a `beta` of 0 the target is not read.
+template <int WIDTH, class Stored, class Value>
+DEVICE void store(Stored* target, const Value* sums, bool is_scaled, const Factors<Value>& factors) {
+    const bool accumulates = is_scaled && !equals(factors.beta, 0);
+    Vector<Stored, WIDTH> vector;
+    if (accumulates) vector = *(const Vector<Stored, WIDTH>*)target;
+#pragma unroll
+    for (int n = 0; n < WIDTH; ++n) {
+        Value value = is_scaled ? times(factors.alpha, sums[n]) : sums[n], old;
+        if (accumulates) load(old, vector.at[n]), add(value, times(factors.beta, old));
+        convert(vector.at[n], value);
+    }
+    *(Vector<Stored, WIDTH>*)target = vector;
+}
 
 template <class T>
 DEVICE T* resolve(Address address) {

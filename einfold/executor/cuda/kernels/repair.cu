@@ -32,14 +32,14 @@ KERNEL(THREADS, 1) contract(Arguments step) {
     const Count record_bytes = sizeof(Axis) + (step.output_loops + step.term_loops) * sizeof(Loop);
     const auto axis = [&](Count n) { return (const Axis*)global_pointer(step.table + n * record_bytes); };
     const auto loops = [&](Count n) { return (const Loop*)(axis(n) + 1); };
-    const auto read = [&](void* tensor, unsigned narrow_flag, Offset offset) {
+    const auto read = [&](void* tensor, unsigned other_flag, Offset offset) {
         Value value;
-        as_stored(tensor, step.flags & narrow_flag, [&](const auto* stored) { convert(value, stored[offset]); });
+        as_stored(tensor, step.flags & other_flag, [&](const auto* stored) { load(value, stored[offset]); });
         return value;
     };
     for (Count output = blockIdx.x * THREADS + threadIdx.x; output < step.outputs; output += step.blocks * THREADS) {
         const auto start = offsets_at(output, loops(0), output_loops);
-        if (!is_nan(read(result, RESULT_IS_NARROW, start.result))) continue;
+        if (!is_nan(read(result, RESULT_IS_OTHER, start.result))) continue;
         Sum sum{zero()};
         for (Count term = 0; term < step.terms; ++term) {
             bool is_inside = true;
@@ -50,8 +50,8 @@ KERNEL(THREADS, 1) contract(Arguments step) {
             }
             if (!is_inside) continue;
             const auto at = offsets_at(term, loops(0), term_loops);
-            multiply_add(sum, read(left, LEFT_IS_NARROW, start.left + at.left), read(right, RIGHT_IS_NARROW, start.right + at.right));
+            multiply_add(sum, read(left, LEFT_IS_OTHER, start.left + at.left), read(right, RIGHT_IS_OTHER, start.right + at.right));
         }
-        as_stored(result, step.flags & RESULT_IS_NARROW, [&](auto* stored) { convert(stored[start.result], total(sum)); });
+        as_stored<OtherResult>(result, step.flags & RESULT_IS_OTHER, [&](auto* stored) { convert(stored[start.result], total(sum)); });
     }
 }

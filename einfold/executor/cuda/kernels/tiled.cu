@@ -2,6 +2,7 @@
 // planner/cuda/tiled.py describes the constants and the functions from indices to offsets.
 
 constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS * TERM_WARPS;
+struct Arguments { Addresses addresses; Factors<Value> factors; };
 
 // A tile in shared memory, which is contiguous along the same axis as its tensor.
 template <int FIRST, int SECOND, bool ALONG_FIRST_, int WIDTH_, int LANES, int PITCH>
@@ -48,7 +49,7 @@ DEVICE Count within(Count index, Count size) {
     return index < last ? index : last;
 }
 
-KERNEL(THREADS, RESIDENT_BLOCKS) contract(Addresses addresses) {
+KERNEL(THREADS, RESIDENT_BLOCKS) contract(Arguments arguments) {
     constexpr unsigned ROW_TILES = (ROWS + TILE_ROWS - 1) / TILE_ROWS;
     constexpr unsigned COLUMN_TILES = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
     unsigned block = blockIdx.x, batch = 0, row_tile = 0;
@@ -61,9 +62,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(Addresses addresses) {
     if (!BATCH_FIRST) batch = block;
 
     const auto start = batch_at(batch);
-    const Left* left = resolve<const Left>(addresses.left) + start.left;
-    const Right* right = resolve<const Right>(addresses.right) + start.right;
-    Result* result = resolve<Result>(addresses.result) + start.result + split * Offset(SPLIT_STRIDE);
+    const Left* left = resolve<const Left>(arguments.addresses.left) + start.left;
+    const Right* right = resolve<const Right>(arguments.addresses.right) + start.right;
+    Result* result = resolve<Result>(arguments.addresses.result) + start.result + split * Offset(SPLIT_STRIDE);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int warp_row = warp % ROW_WARPS * WARP_ROWS;
     const int warp_column = warp / ROW_WARPS % COLUMN_WARPS * WARP_COLUMNS;
@@ -147,10 +148,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(Addresses addresses) {
                 totals.at[n] = total(sum);
             }
         }
-        Vector<Result, RESULT_WIDTH> stored;
-#pragma unroll
-        for (int n = 0; n < RESULT_WIDTH; ++n) convert(stored.at[n], totals.at[n]);
         const Offset offset = rows_at(first_row + row).result + columns_at(first_column + column).result;
-        *(Vector<Result, RESULT_WIDTH>*)(result + offset) = stored;
+        store<RESULT_WIDTH>(result + offset, totals.at, IS_SCALED, arguments.factors);
     });
 }

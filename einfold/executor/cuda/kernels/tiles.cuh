@@ -14,14 +14,14 @@ DEVICE void fetch(Value* target, const Stored* source, bool valid) {
     if (!ZERO_IS_BLANK && !valid) {
 #pragma unroll
         for (int n = 0; n < WIDTH; ++n) target[n] = zero();
-    } else if constexpr (HAS_ASYNC_COPIES && sizeof(Stored) == sizeof(Value)) {
+    } else if constexpr (HAS_ASYNC_COPIES && IS_SAME<Stored, Value>) {
         start_copy<WIDTH * sizeof(Value)>(target, source, valid);
     } else {
         Vector<Stored, WIDTH> stored = {};
         if (valid) stored = *(const Vector<Stored, WIDTH>*)source;
         Vector<Value, WIDTH> values;
 #pragma unroll
-        for (int n = 0; n < WIDTH; ++n) convert(values.at[n], stored.at[n]);
+        for (int n = 0; n < WIDTH; ++n) load(values.at[n], stored.at[n]);
         *(Vector<Value, WIDTH>*)target = values;
     }
 }
