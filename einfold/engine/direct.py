@@ -52,6 +52,12 @@ def first_calls_path(
     equation: Equation, dtype: DType | None, options: Options, device: int
 ) -> FastPath | None:
     """A path for CuPy operands of any shapes on one GPU. It declines a call that has recurred."""
+    pattern = first_calls_pattern(equation, options, device)
+    return open_first_calls(device).path(pattern, dtype, options.precision) if pattern else None
+
+
+def first_calls_pattern(equation: Equation, options: Options, device: int) -> bytes | None:
+    """None if even the first calls need an executable."""
     count = len(equation.terms)
     tree = _direct_tree(options, count, "cuda")
     if tree is None or equation.groups or options.conjugate:
@@ -60,9 +66,7 @@ def first_calls_path(
         return None  # The engine merges the many tiny steps that such networks tend to have.
     most_bytes = _most_workspace_bytes(options, get_backend("cuda", device))
     head = pattern_head(0, (), options.order, most_bytes, count, tree)
-    if (pattern := write_pattern(head, equation, None)) is None:
-        return None
-    return open_first_calls(device).path(pattern, dtype, options.precision)
+    return write_pattern(head, equation, None)
 
 
 def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] | None:

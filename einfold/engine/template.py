@@ -80,7 +80,7 @@ class Template:
                 return result
         call = call_of(arrays, out, self._home, factors)
         try:
-            executable = self._executables.get(self._key(call)) or self._build(call)
+            executable = self.executable_for(call)
             result = executable.run(arrays, out, factors)
         except MemoryError as error:
             if isinstance(error, EinfoldError):
@@ -88,6 +88,10 @@ class Template:
             raise OutOfMemoryError(f"out of memory: {error}") from None
         self._keep(call, executable)
         return result
+
+    def executable_for(self, call: Call) -> AnyExecutable:
+        """The one that is kept for the call, or else a new one."""
+        return self._executables.get(self._key(call)) or self._build(call)
 
     def add_direct_path(self) -> None:
         """`contract` does this for the first NumPy operands, since it loads the CPU's runtime."""

@@ -63,7 +63,7 @@ class Device:
 
     def upload(self, data: bytes) -> UnpooledMemory:
         """A copy that any stream may read at once. It waits for no work of the caller's."""
-        memory, stream = self._allocate_unpooled(len(data)), self._upload_stream
+        memory, stream = self.allocate_unpooled(len(data)), self._upload_stream
         with self.context.outside_capture():
             call_driver(
                 "cuMemcpyHtoDAsync_v2", c_void_p(memory.ptr), data, c_size_t(len(data)), stream
@@ -77,7 +77,7 @@ class Device:
         cuda = self.cupy.cuda
 
         def allocate(nbytes: int) -> Any:
-            owner = self._allocate_unpooled(nbytes)
+            owner = self.allocate_unpooled(nbytes)
             return cuda.MemoryPointer(cuda.UnownedMemory(owner.ptr, nbytes, owner, self.number), 0)
 
         with self.current() as stream, cuda.using_allocator(allocate):
@@ -102,7 +102,8 @@ class Device:
         if torch := _torch_if_on_a_gpu():
             torch.cuda.empty_cache()
 
-    def _allocate_unpooled(self, nbytes: int) -> UnpooledMemory:
+    def allocate_unpooled(self, nbytes: int) -> UnpooledMemory:
+        """Memory from the driver, which belongs to no stream and to no library's allocator."""
         try:
             return UnpooledMemory(self.context, nbytes)
         except MemoryError:

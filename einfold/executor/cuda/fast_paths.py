@@ -14,6 +14,7 @@ from weakref import ref
 
 from einfold.errors import DeviceError
 from einfold.executor.backend import Array, ArrayForm, FastPath
+from einfold.executor.cuda.borrowed import ByAddress, LendingStream
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.factors import NO_FACTORS
 from einfold.planner.cuda.loops import VECTOR_BYTES
@@ -154,6 +155,18 @@ def out_fast_path(
         return given
 
     return contract
+
+
+def by_address(constants: Sequence[Array], result: ArrayForm, start: Start) -> ByAddress:
+    """The path for callers who check the operands and allocate the result themselves. The other
+    paths carry it as their attribute of this name."""
+    fixed = list(map(address_of, constants))
+
+    def start_with_constants(stream: LendingStream, addresses: list[int]) -> None:
+        addresses[-1:-1] = fixed
+        start(stream, addresses, constants, NO_FACTORS)
+
+    return ByAddress(result, start_with_constants)
 
 
 def _address_if_fit(ndarray: Any, device: int, array: Any, form: tuple[Any, ...]) -> int:

@@ -9,10 +9,18 @@ from typing import Any
 
 from einfold.cache import on_release
 from einfold.errors import DeviceError, ShapeError
-from einfold.executor.backend import FastPath
+from einfold.executor.backend import ArrayForm, FastPath
+from einfold.executor.cuda.borrowed import ByAddress, LendingStream
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.factors import NO_FACTORS
-from einfold.executor.cuda.first_plan import CUBLAS, FirstLaunch, KernelKey, Target, first_plan
+from einfold.executor.cuda.first_plan import (
+    CUBLAS,
+    FirstLaunch,
+    FirstPlan,
+    KernelKey,
+    Target,
+    first_plan,
+)
 from einfold.executor.cuda.functions import Function
 from einfold.executor.cuda.launches import launcher, pack_addresses, pack_arguments
 from einfold.executor.cuda.source import Source, family_of, general_source
@@ -73,12 +81,7 @@ class FirstCalls:
         if len(self._spent) >= _MOST_CALLS_COUNTED:
             self._spent.clear()
 
-        began = perf_counter()
-        try:
-            plan = first_plan(pattern, forms, number_of(dtype).code, rounding, self._target)
-        except ShapeError:
-            return None  # The engine will raise it, with the labels' own names.
-        if plan is None:
+        if (plan := self._plan(pattern, forms, dtype, rounding)) is None:
             self._spent[key] = _BUILDING_MICROSECONDS
             return None
         shape, strides, workspace_bytes, microseconds, launches = plan
@@ -86,9 +89,6 @@ class FirstCalls:
         starts = [start for launch in launches if (start := self._bind(launch))]
         if len(starts) < len(launches):
             return None
-        if is_logged():
-            shapes = [form[0] for form in forms]
-            log("planned", perf_counter() - began, f"{dtype} operands of shapes {shapes} on a GPU")
 
         result = device.allocate(prod(shape) * dtype.itemsize)
         workspace = device.allocate(workspace_bytes) if workspace_bytes else result
@@ -99,6 +99,40 @@ class FirstCalls:
         except DeviceError:  # The engine gives a new thread its context, or else raises it again.
             return None
         return cupy.ndarray(shape, dtype, result, strides)
+
+    def by_address(
+        self, pattern: bytes, precision: str, forms: Sequence[ArrayForm]
+    ) -> ByAddress | None:
+        """The same plan for a caller that keeps it. The operands have one dtype."""
+        dtype, axes = forms[0].dtype, tuple(map(_form_of, forms))
+        if (plan := self._plan(pattern, axes, dtype, Rounding.of(precision))) is None:
+            return None
+        shape, strides, workspace_bytes, microseconds, launches = plan
+        starts = [start for launch in launches if (start := self._bind(launch))]
+        if len(starts) < len(launches):
+            return None
+
+        def start_all(stream: LendingStream, addresses: list[int]) -> None:
+            if workspace_bytes:
+                workspace = stream.lend(workspace_bytes)
+                addresses.append(workspace.ptr)
+            for start in starts:
+                start(stream.ptr, addresses)
+
+        return ByAddress(ArrayForm(shape, strides, dtype), start_all, microseconds / len(launches))
+
+    def _plan(
+        self, pattern: bytes, forms: Sequence[Any], dtype: DType, rounding: Rounding
+    ) -> FirstPlan | None:
+        began = perf_counter()
+        try:
+            plan = first_plan(pattern, forms, number_of(dtype).code, rounding, self._target)
+        except ShapeError:
+            return None  # The engine will raise it, with the labels' own names.
+        if plan is not None and is_logged():
+            shapes = [form[0] for form in forms]
+            log("planned", perf_counter() - began, f"{dtype} operands of shapes {shapes} on a GPU")
+        return plan
 
     def _bind(self, launch: FirstLaunch) -> _Start | None:
         """Returns None if the kernel is not compiled yet."""

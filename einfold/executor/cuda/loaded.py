@@ -12,6 +12,7 @@ from einfold.planner.cuda.launch_list import LaunchList
 from einfold.planner.cuda.merging import Merged
 
 _PER_THREAD_STREAM = 2  # One handle for a different stream in each thread.
+_MOST_UNGRAPHED = 4  # With new addresses a graph takes two calls of the driver, so it saves little.
 
 
 class LoadedLaunches:
@@ -40,22 +41,25 @@ class LoadedLaunches:
         self, stream: Any, addresses: list[int], arrays: Iterable[object], factors: bytes
     ) -> None:
         """Queue a call. `addresses` are the operands' and the result's, and `arrays` are those
-        among them that the caller may not know of, such as constants."""
+        among them that the caller may not know of, such as constants. The stream is CuPy's, or a
+        `LendingStream`."""
         launch_list, handle = self._launch_list, stream.ptr
+        lend = getattr(stream, "lend", None)
         if handle and stream.is_capturing():  # The caller's own graph takes the launches.
             capture = self._device.captures.of(handle)
             capture.keep((self, *arrays))
-            workspace = capture.workspace(handle, replay_bytes(launch_list), self._device.allocate)
+            nbytes, allocate = replay_bytes(launch_list), self._device.allocate
+            workspace = lend(nbytes) if lend else capture.workspace(handle, nbytes, allocate)
         elif self._only_launch:
             addresses.append(0)
             self._only_launch(handle, addresses, factors)
             return
-        elif launch_list.graphed and self._has_run:
-            self._replay(handle, addresses, factors)
+        elif launch_list.graphed > (_MOST_UNGRAPHED if lend else 0) and self._has_run:
+            self._replay(handle, addresses, factors, lend)
             return
         else:
             # The allocator hands this memory out again only to later work on the same stream.
-            workspace = self._device.allocate(replay_bytes(launch_list))
+            workspace = (lend or self._device.allocate)(replay_bytes(launch_list))
         self._has_run = True
         addresses.append(workspace.ptr)
         if self._reads_table:
@@ -66,16 +70,18 @@ class LoadedLaunches:
         for launch in self._launches:
             launch(handle, addresses, factors)
 
-    def _replay(self, stream: int, addresses: list[int], factors: bytes) -> None:
+    def _replay(self, stream: int, addresses: list[int], factors: bytes, lend: Any) -> None:
         key: Hashable = (stream, get_ident() if stream == _PER_THREAD_STREAM else 0)
         if (replay := self._replays.get(key)) is None:
             launch_list, device = self._launch_list, self._device
-            workspace = device.allocate(nbytes := replay_bytes(launch_list))
-            if is_borrowed := nbytes > MOST_HELD_BYTES:
+            hold = device.allocate_unpooled if lend else device.allocate
+            is_borrowed = (nbytes := replay_bytes(launch_list)) > MOST_HELD_BYTES
+            workspace = (lend if lend and is_borrowed else hold)(nbytes)
+            if is_borrowed:
                 # An allocator tends to give the same block again, so the graph is that block's.
                 key, nbytes = (key, workspace.ptr), 8 * launch_list.slots
             if (replay := self._replays.get(key)) is None:
-                held = device.allocate(nbytes) if is_borrowed else workspace
+                held = hold(nbytes) if is_borrowed else workspace
                 parts = launch_list, self._launches, self._write_table, device.context
                 replay = Replay(*parts, workspace.ptr, held, nbytes)
                 device.replays.keep(self._replays, key, replay)

@@ -14,6 +14,7 @@ from einfold.executor.cuda.fast_paths import (
     Start,
     address_of,
     any_fast_path,
+    by_address,
     out_fast_path,
     pair_fast_path,
 )
@@ -81,7 +82,10 @@ class CudaRunner:
             path = pair_fast_path(operands, result, start, self._device)
         else:
             path = any_fast_path(operands, constants, result, start, self._device)
-        return scaled_fast_path(path, result.dtype) if self._is_scaled else path
+        if self._is_scaled:
+            return scaled_fast_path(path, result.dtype)
+        path.by_address = by_address(constants, result, start)  # type: ignore[attr-defined]
+        return path
 
     def _start(
         self,
