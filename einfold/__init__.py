@@ -69,6 +69,7 @@ __all__ = [
     "TraceError",
     "compile",
     "concatenate",
+    "custom_rules",
     "einsum",
     "grad",
     "jvp",
@@ -83,6 +84,7 @@ __all__ = [
     "take_along_axis",
     "tensordot",
     "transpose",
+    "value_and_grad",
     "vjp",
     "vmap",
 ]
@@ -94,7 +96,7 @@ _LAZY = {
     "api.indexing": "concatenate put_along_axis scatter_add split stack take take_along_axis",
     "api.optimizer": "Optimizer",
     "api.program": "Program",
-    "api.transforms": "grad jvp stop_gradient vjp vmap",
+    "api.transforms": "custom_rules grad jvp stop_gradient value_and_grad vjp vmap",
     "client.clients": "AsyncClient Client",
 }
 
@@ -112,7 +114,15 @@ if TYPE_CHECKING:
     )
     from einfold.api.optimizer import Optimizer
     from einfold.api.program import Program
-    from einfold.api.transforms import grad, jvp, stop_gradient, vjp, vmap
+    from einfold.api.transforms import (
+        custom_rules,
+        grad,
+        jvp,
+        stop_gradient,
+        value_and_grad,
+        vjp,
+        vmap,
+    )
     from einfold.client.clients import AsyncClient, Client
 else:
 

@@ -19,14 +19,18 @@ from einfold.program.functions import Function, of_graph
 from einfold.program.graph import Graph, GraphStep, interpret
 from einfold.program.primitive import Machine
 from einfold.program.primitives.einsum import Einsum
-from einfold.program.primitives.elementwise import Power, Real, StopGradient, Ufunc, Where
+from einfold.program.primitives.elementwise import Real, StopGradient, Ufunc, Where
+from einfold.program.primitives.functions import Power
 from einfold.program.primitives.indexing import Gather
-from einfold.program.primitives.reductions import Max
-from einfold.program.primitives.shapes import Broadcast, Concatenate, Reshape, Slice, Transpose
+from einfold.program.primitives.joining import Concatenate
+from einfold.program.primitives.reductions import Reduction
+from einfold.program.primitives.scans import Scan
+from einfold.program.primitives.shapes import Broadcast, Reshape, Transpose
+from einfold.program.primitives.slices import Slice
 from einfold.program.promotion import Cast
 
 # Their evaluation neither looks at values nor writes to an array.
-_PORTABLE = (Ufunc, Where, Real, Max, Reshape, Transpose, Slice, Concatenate)
+_PORTABLE = (Ufunc, Where, Real, Reduction, Scan, Reshape, Transpose, Slice, Concatenate)
 
 
 class Library:

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from einfold.adapters.axes import letters, pair_axes, read_order
 from einfold.api.einsum import einsum
+from einfold.engine.axes import letters, pair_axes, read_order
 from einfold.engine.operands import as_plain, is_foreign, read_form
-from einfold.errors import ShapeError
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
@@ -19,13 +18,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
         b = b if is_foreign(b) else as_plain(b, "operand 1")
         # A Python number with units has no shape.
         a_shape, b_shape = getattr(a, "shape", ()), getattr(b, "shape", ())
-    equation, paired, a_sizes, b_sizes = pair_axes(len(a_shape), len(b_shape), axes)
-    if a_sizes(a_shape) != b_sizes(b_shape):  # Unlike einsum, it does not broadcast.
-        sizes = [[shape[n] for n in own] for shape, own in zip((a_shape, b_shape), paired)]
-        raise ShapeError(
-            f"axes {paired[0]} of operand 0 have sizes {sizes[0]}, "
-            f"but axes {paired[1]} of operand 1 have sizes {sizes[1]}"
-        )
+    equation = pair_axes(len(a_shape), len(b_shape), axes).equation_for(a_shape, b_shape)
     result = einsum(equation, a, b, **options)
     return np.asarray(result) if isinstance(result, np.generic) else result
 

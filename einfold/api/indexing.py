@@ -10,7 +10,7 @@ import numpy as np
 
 from einfold.adapters.indexing import apply_function, into_out, join_arrays, with_values
 from einfold.program.checks import integers
-from einfold.program.primitives import indexing, shapes
+from einfold.program.primitives import indexing, joining
 
 
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
@@ -43,18 +43,18 @@ def concatenate(
     arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Any:
     """The arrays joined along an axis that they have, or flattened and joined if that is None."""
-    return join_arrays(shapes.concatenate, arrays, axis, out, dtype, casting)
+    return join_arrays(joining.concatenate, arrays, axis, out, dtype, casting)
 
 
 def stack(
     arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Any:
     """Arrays of one shape, joined along a new axis."""
-    return join_arrays(shapes.stack, arrays, axis, out, dtype, casting)
+    return join_arrays(joining.stack, arrays, axis, out, dtype, casting)
 
 
 def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
     """The parts between the given positions along `axis`, or so many equal parts."""
     cuts = integers(indices_or_sections, "indices_or_sections")
     given = cuts if np.ndim(indices_or_sections) else cuts[0]
-    return apply_function(shapes.split, (ary,), indices_or_sections=given, axis=axis)
+    return apply_function(joining.split, (ary,), indices_or_sections=given, axis=axis)

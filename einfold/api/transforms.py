@@ -1,7 +1,7 @@
-"""`vmap`, `grad`, `vjp` and `jvp`. Each traces its function and transforms the graph."""
+"""`vmap` and the derivatives. Each traces its function and transforms the graph."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from einfold.adapters.transforms import (
@@ -11,11 +11,14 @@ from einfold.adapters.transforms import (
     run_with_captured,
     where_inexact,
 )
+from einfold.engine.operands import is_foreign
 from einfold.errors import ArgumentError, DTypeError, ShapeError
 from einfold.program import derivatives
 from einfold.program.batching import batched, sample_form
 from einfold.program.checks import integers, read_axis
-from einfold.program.compiled import transformed
+from einfold.program.compiled import CompiledGraph, transformed
+from einfold.program.custom import with_custom_rules
+from einfold.program.graph import open_levels
 from einfold.program.primitives.elementwise import StopGradient
 from einfold.program.pytree import flatten, row
 from einfold.program.recording import traced
@@ -65,7 +68,17 @@ def grad(fn: _Function, argnums: Any = 0) -> _Function:
 
     The other arguments reach `fn` as they are.
     """
+    return _with_gradient(fn, argnums, has_value=False)
+
+
+def value_and_grad(fn: _Function, argnums: Any = 0) -> _Function:
+    """As `grad`, but the function gives `(value, gradient)`, from one forward pass."""
+    return _with_gradient(fn, argnums, has_value=True)
+
+
+def _with_gradient(fn: _Function, argnums: Any, has_value: bool) -> _Function:
     given = integers(argnums, "argnums")
+    derivative = derivatives.value_and_gradient if has_value else derivatives.gradient
 
     @wraps(fn, _COPIED, ())
     def gradient(*arguments: Any, **keywords: Any) -> Any:
@@ -84,8 +97,10 @@ def grad(fn: _Function, argnums: Any = 0) -> _Function:
             if not form.is_inexact:
                 raise DTypeError(f"an argument of dtype {form.dtype} has no gradient")
         require_real_scalar(call)
-        gradients = call.arguments.filled(iter(call.run(derivatives.gradient, call.inexact)))
-        return gradients if isinstance(argnums, Sequence) else gradients[0]
+        outputs = call.run(derivative, call.inexact)
+        gradients = call.arguments.filled(iter(outputs[has_value:]))
+        found = gradients if isinstance(argnums, Sequence) else gradients[0]
+        return (outputs[0], found) if has_value else found
 
     return gradient
 
@@ -118,3 +133,31 @@ def stop_gradient(x: Any) -> Any:
     return pytree.filled(
         StopGradient()(each) if isinstance(each, Tracer) else each for each in leaves
     )
+
+
+def custom_rules(
+    fn: _Function, jvp: _Function | None = None, vmap: _Function | None = None
+) -> _Function:
+    """`fn` with a derivative or a batching rule of its own. Both are traced, as `fn` is.
+
+    `jvp(primals, tangents)` gives `(value, tangent)`, and must be linear in the tangents, since
+    `grad` and `vjp` transpose it. `vmap(primals, axes)` gives `(value, axis)`, where an axis says
+    where an array has the batch, or is None. The primals are the tuple of positional arguments.
+    """
+    for name, given in (("fn", fn), ("jvp", jvp), ("vmap", vmap)):
+        if not callable(given) and (given is not None or name == "fn"):
+            raise ArgumentError(f"{name} must be a function, not a {type(given).__name__}")
+
+    @wraps(fn, _COPIED, ())
+    def with_rules(*arguments: Any, **keywords: Any) -> Any:
+        leaves: list[Any] = []
+        flatten(arguments, leaves)
+        if not open_levels and not any(map(is_foreign, leaves)):
+            return fn(*arguments, **keywords)
+        rules = (rule and partial(rule, **keywords) for rule in (jvp, vmap))
+        call = TracedCall.of(partial(fn, **keywords), arguments)
+        marked = with_custom_rules(call.graph, call.arguments, call.results, *rules)
+        outputs = run_with_captured(CompiledGraph(*marked), call.arrays, call.captured)
+        return call.results.filled(iter(outputs))
+
+    return with_rules

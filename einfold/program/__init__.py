@@ -1,7 +1,7 @@
 """Several operations as one graph, and the rules that batch and differentiate it."""
 
 # Importing a primitive registers it, and the NumPy functions that it stands behind.
-from einfold.program import contracting
-from einfold.program.primitives import einsum, elementwise, indexing, reductions, shapes
+from einfold.program.primitives import bits, functions, scatters, sorting
+from einfold.program.spellings import arrays, keys, products, writes
 
-__all__ = ["contracting", "einsum", "elementwise", "indexing", "reductions", "shapes"]
+__all__ = ["arrays", "bits", "functions", "keys", "products", "scatters", "sorting", "writes"]

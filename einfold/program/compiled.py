@@ -13,7 +13,7 @@ from einfold.executor.backends import making_constants
 from einfold.executor.devices import Device, common_device, current, is_cupy, move
 from einfold.options import NO_OPTIONS, ByLabel
 from einfold.program.execution import Interpreter
-from einfold.program.graph import Closure, Graph, replay
+from einfold.program.graph import Closure, Graph, open_levels, replay
 from einfold.program.planning import planned
 from einfold.program.primitive import Machine
 from einfold.program.primitives.contracting import Contracting
@@ -22,8 +22,6 @@ from einfold.program.tracer import Tracer
 _EDGE_BYTES = 1024  # For each value that a graph holds or reads.
 _EINSUM_BYTES = 48 * 1024  # A plan with its kernels' tables. Equal steps share one.
 _VARIANTS_BYTES = 32 * MIB
-open_levels: set[int] = set()
-"""The levels of the traces whose functions have not returned yet, in any thread."""
 
 
 class CompiledGraph:
@@ -63,7 +61,7 @@ class CompiledGraph:
         for x in inputs:
             if type(x) is Tracer and x.level and x.level not in open_levels:
                 raise TraceError(f"{x} was kept from a trace that has ended")
-        return replay(self.graph, [*inputs, *self.constants])
+        return [x.apart() for x in replay(self.graph, [*inputs, *self.constants])]
 
     def _prepare(self, device: Device, options: ByLabel) -> tuple[Interpreter, list[Array]]:
         interpreter = load(planned(self.graph, options), device)

@@ -98,15 +98,18 @@ def _matmul(left: Any, right: Any) -> Tracer:
     return einsum(parse(f"...{rows}j,...j{columns}->...{rows}{columns}"), (a, b))
 
 
+def accumulated_dtype(dtype: DType) -> DType:
+    """The dtype of NumPy's sums and products, which widen integers."""
+    return np.zeros(0, dtype).sum().dtype if dtype.kind in "biu" else dtype
+
+
 @provides(np.sum)
 def _sum(a: Tracer, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tracer:
     labels = tuple(range(a.ndim))
     axes = labels if axis is None else read_axes(axis, a.ndim)
     if len(set(axes)) < len(axes):
         raise ShapeError(f"axes {axis} are not distinct")
-    if dtype is None:
-        dtype = np.zeros(0, a.dtype).sum().dtype if a.dtype.kind in "biu" else a.dtype
-    result = astype(a, dtype)
+    result = astype(a, accumulated_dtype(a.dtype) if dtype is None else dtype)
     if axes:
         kept = tuple(label for label in labels if label not in axes)
         result = einsum(Equation((labels,), kept), [result])

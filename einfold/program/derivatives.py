@@ -1,9 +1,11 @@
 """Derivatives, as functions from a graph to a graph. Reverse mode transposes forward mode."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from einfold.errors import DTypeError
 from einfold.planner.form import Form
+from einfold.program.cotangents import CotangentSum
 from einfold.program.graph import (
     Closure,
     Graph,
@@ -14,7 +16,6 @@ from einfold.program.graph import (
     variables,
 )
 from einfold.program.primitive import ZERO, Tangent, zeros
-from einfold.program.primitives.elementwise import StopGradient
 from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype
 from einfold.program.tracer import Tracer, as_tracer
@@ -47,13 +48,19 @@ def pulled_back(graph: Graph, varying: Sequence[int]) -> Closure:
     return trace(function, [*graph.inputs, *(form for form in graph.results if form.is_inexact)])
 
 
-def gradient(graph: Graph, varying: Sequence[int]) -> Closure:
-    """The new graph gives the gradients of the one output, and does not compute that output."""
+def value_and_gradient(graph: Graph, varying: Sequence[int], skipped: int = 0) -> Closure:
+    """The new graph gives the one output and then its gradients, but for the first `skipped`."""
 
     def function(*inputs: Tracer) -> list[Tracer]:
-        return _backwards(graph, inputs, varying, [astype(1, graph.results[0].dtype)])[1]
+        value, gradients = _backwards(graph, inputs, varying, [astype(1, graph.results[0].dtype)])
+        return (value + gradients)[skipped:]
 
     return trace(function, graph.inputs)
+
+
+def gradient(graph: Graph, varying: Sequence[int]) -> Closure:
+    """The new graph does not compute the output itself."""
+    return value_and_gradient(graph, varying, 1)
 
 
 def _backwards(
@@ -69,10 +76,10 @@ def _backwards(
     """
     level, sources = variables(inputs[at].form for at in varying)
     duals = _linearise(graph, inputs, dict(zip(varying, sources)))
-    sums: dict[int, Tracer] = {}
+    sums: defaultdict[int, CotangentSum] = defaultdict(CotangentSum)
 
     def add(node: Tracer, cotangent: Tracer) -> None:
-        sums[node.serial] = sums.get(node.serial, ZERO) + _summed_to(cotangent, node.form)
+        sums[node.serial].add(_summed_to(cotangent, node.form))
 
     tangents = [tangent for result, tangent in duals if result.form.is_inexact]
     seeds = [(node, seed) for node, seed in zip(tangents, cotangents) if node is not ZERO]
@@ -80,10 +87,12 @@ def _backwards(
         add(node, seed.conj())
     operations, _ = ancestry([node for node, _ in seeds], level)
     for node in reversed(operations):
-        for at, operand in enumerate(node.operands):
-            if operand.level == level:
-                add(operand, node.primitive.transpose(sums[node.serial], node.operands, at))
-    found = [sums[x.serial].conj() if x.serial in sums else zeros(x.form) for x in sources]
+        if node.level == level:
+            total = sums.pop(node.serial).total(node.form)
+            for at, operand in enumerate(node.operands):
+                if operand.level == level:
+                    add(operand, node.primitive.transpose(total, node.operands, at))
+    found = [sums[x.serial].total(x.form).conj() for x in sources]
     return [result for result, _ in duals], found
 
 
@@ -103,8 +112,8 @@ def _reach_the_outputs(graph: Graph) -> set[int]:
     for number, (primitive, operands, form) in reversed(
         list(enumerate(graph.steps, len(graph.inputs)))
     ):
-        if number in needed and form.is_inexact and not isinstance(primitive, StopGradient):
-            needed.update(operands)
+        if number in needed and form.is_inexact:
+            needed.update(operands[primitive.ignored_tangents :])
     return needed
 
 

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from einfold.errors import TraceError
 from einfold.planner.form import Form
 from einfold.program.primitive import Primitive
 from einfold.program.snapshots import SMALL_BYTES
 from einfold.program.tracer import Tracer, as_tracer, clock
 
 _Value = TypeVar("_Value")
+open_levels: set[int] = set()
+"""The levels of the traces whose functions have not returned yet, in any thread."""
 
 
 class GraphStep(NamedTuple):
@@ -54,14 +55,17 @@ def variables(forms: Iterable[Form]) -> tuple[int, list[Tracer]]:
 def trace(function: Callable[..., Sequence[Any]], forms: Iterable[Form]) -> Closure:
     """The graph of a function from tracers to a list of values."""
     level, inputs = variables(forms)
-    return close(level, inputs, function(*inputs))
+    open_levels.add(level)
+    try:
+        return close(level, inputs, function(*inputs))
+    finally:
+        open_levels.remove(level)
 
 
 def close(level: int, inputs: Sequence[Tracer], results: Sequence[Any]) -> Closure:
     """End a trace. Only what the results need is kept, and equal expressions are kept once."""
     outputs = list(map(as_tracer, results))
     inner, outer = ancestry(outputs, level)
-    _require_unchanged(inner, outer, outputs)
     numbers = {variable.serial: number for number, variable in enumerate(inputs)}
     known: dict[Hashable, int] = {}
     forms, captured = [variable.form for variable in inputs], []
@@ -70,7 +74,7 @@ def close(level: int, inputs: Sequence[Tracer], results: Sequence[Any]) -> Closu
             numbers[node.serial] = known.setdefault(_identity(node), len(forms))
             if numbers[node.serial] == len(forms):
                 forms.append(node.form)
-                captured.append(node if node.array is None else node.array)
+                captured.append(node.apart() if node.array is None else node.array)
     steps: dict[GraphStep, int] = {}
     for node in inner:
         step = GraphStep(
@@ -94,19 +98,6 @@ def ancestry(outputs: Sequence[Tracer], level: int) -> tuple[list[Tracer], list[
             inner[node.serial] = node
             pending += node.operands
     return [inner[serial] for serial in sorted(inner)], list(outer.values())
-
-
-def _require_unchanged(inner: list[Tracer], outer: list[Tracer], outputs: list[Tracer]) -> None:
-    """A graph holds values, so it would not see what the function wrote over them."""
-    if not any(node.overwritten_at for node in inner + outer):
-        return
-    uses = [(operand, node.serial) for node in inner for operand in node.operands]
-    for value, used_at in uses + [(output, next(clock)) for output in outputs]:
-        if 0 < value.owner.overwritten_at < used_at:
-            raise TraceError(
-                f"{value} is used after an in-place operator changed it under another name, or "
-                "changed a view of it; write a = a + b for a += b"
-            )
 
 
 def _identity(node: Tracer) -> Hashable:

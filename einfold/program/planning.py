@@ -9,6 +9,7 @@ from einfold.options import ByLabel
 from einfold.planner.dtypes import DType
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import path_from_tree
+from einfold.program.custom import without_custom_rules
 from einfold.program.einsums import tree_of
 from einfold.program.graph import Graph, GraphStep, repeat, trace
 from einfold.program.primitives.contracting import Contracting
@@ -20,6 +21,7 @@ from einfold.program.trees import Dissection, dissect
 
 def planned(graph: Graph, defaults: Mapping[str, Any]) -> Graph:
     """`defaults` are options for every contraction that does not set them itself."""
+    graph = without_custom_rules(graph)
     forms, steps = graph.forms, list(graph.steps)
     dissections: dict[int, Dissection] = {}
     known: dict[Hashable, int] = {}

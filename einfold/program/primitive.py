@@ -38,7 +38,8 @@ class Lack(NamedTuple):
 
 
 NOT_LINEAR = Lack("does not apply", "it is not linear")
-DISCRETE = Lack("does not apply", "its result is an integer or a bool")
+_DISCRETE = Lack("does not apply", "its result is an integer or a bool")
+NO_DERIVATIVES: Mapping[str, Lack] = {"linearisation": _DISCRETE, "transposition": _DISCRETE}
 
 
 class Machine(NamedTuple):
@@ -90,8 +91,13 @@ class Primitive:
     """How many operands it takes, or None for any number."""
     lacks: ClassVar[Mapping[str, Lack]] = {}
 
+    @property
+    def ignored_tangents(self) -> int:
+        """How many of its first operands have no part in its derivative."""
+        return 0
+
     def __init_subclass__(cls, is_abstract: bool = False) -> None:
-        cls.name = re.sub(r"(?<=.)([A-Z])", r"_\1", cls.__name__).lower()
+        cls.name = re.sub(r"(?<=.)([A-Z])", r"_\1", cls.__name__).lower().rstrip("_")
         if not is_abstract:
             PRIMITIVES[cls.name] = cls
 

@@ -54,14 +54,18 @@ def row(count: int) -> PyTree:
     return PyTree(tuple, (), (LEAF,) * count)
 
 
-def flatten(value: Any, leaves: list[Any]) -> PyTree:
-    """Append the arrays to `leaves`. A nested list that holds only numbers is one array."""
+def flatten(value: Any, leaves: list[Any], is_result: bool = False) -> PyTree:
+    """Append the arrays to `leaves`. In an argument, a nested list that holds only numbers is one
+    array. In a result it is not, or the structure would depend on which members were traced."""
     if value is None:
         return NOTHING
     if isinstance(value, dict):
-        return PyTree(dict, tuple(value), tuple([flatten(each, leaves) for each in value.values()]))
-    if isinstance(value, tuple) or (isinstance(value, list) and not _holds_numbers(value)):
-        return PyTree(type(value), (), tuple([flatten(each, leaves) for each in value]))
+        children = [flatten(each, leaves, is_result) for each in value.values()]
+        return PyTree(dict, tuple(value), tuple(children))
+    if isinstance(value, tuple) or (
+        isinstance(value, list) and (is_result or not _holds_numbers(value))
+    ):
+        return PyTree(type(value), (), tuple([flatten(each, leaves, is_result) for each in value]))
     leaves.append(value)
     return LEAF
 

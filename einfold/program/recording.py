@@ -9,12 +9,12 @@ from einfold.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from einfold.options import ByLabel
 from einfold.planner.form import Form
 from einfold.planner.order.search import read_options_and_strategy
-from einfold.program.compiled import open_levels
 from einfold.program.contracting import stands_for_tensor, tensor_levels
-from einfold.program.graph import Closure, close, variables
+from einfold.program.graph import Closure, close, open_levels, variables
 from einfold.program.primitives.contracting import require_stored
 from einfold.program.promotion import astype, common_dtype, number_as
 from einfold.program.pytree import PyTree, flatten
+from einfold.program.spellings.cupy import cupy_dispatching
 from einfold.program.stored import Recording
 from einfold.program.tracer import Tracer, as_array, as_numbers, form_of, is_weak
 
@@ -36,7 +36,8 @@ def traced(
     if any(map(stands_for_tensor, leaves)):
         tensor_levels.add(level)
     try:
-        results = flatten(fn(*arguments.filled(iter(inputs))), outputs)
+        with cupy_dispatching():
+            results = flatten(fn(*arguments.filled(iter(inputs))), outputs, is_result=True)
     finally:
         open_levels.remove(level)
         tensor_levels.discard(level)

@@ -15,6 +15,7 @@ from einfold.executor.backend import Array
 from einfold.options import ByLabel
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.form import Form
+from einfold.program.custom import without_custom_rules
 from einfold.program.graph import Graph, GraphStep
 from einfold.program.primitive import PRIMITIVES, checked_form, require_possible
 from einfold.program.pytree import LEAF, NOTHING, PyTree, row
@@ -63,6 +64,7 @@ class _Document(NamedTuple):
 def to_document(recording: Recording) -> dict[str, Any]:
     """The constants must be on the host."""
     graph, constants, arguments, results = recording
+    graph = without_custom_rules(graph)
     forms = graph.inputs[len(graph.inputs) - len(constants) :]
     document = _Document(
         FORMAT_VERSION,

@@ -1,19 +1,20 @@
 """A tracer takes an array's place while a function is traced. It is a node of an expression."""
 
+import math
 import reprlib
+import sys
 from collections.abc import Callable, Iterator
 from inspect import signature
 from itertools import count
-from math import prod
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from einfold.engine.operands import as_plain, is_foreign, read_form
-from einfold.errors import DTypeError, ShapeError, TraceError
+from einfold.errors import DTypeError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
-from einfold.planner.dtypes import DType, is_half, require_cast
+from einfold.planner.dtypes import DType, is_half
 from einfold.planner.form import Form
 from einfold.program.snapshots import snapshot
 
@@ -22,47 +23,55 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 PYTHON_NUMBERS = (bool, int, float, complex)
 clock = count(1)
 """Orders the tracers, and so also the traces: an inner one begins later."""
-_provided: dict[Any, Callable[..., Any]] = {}
+provided: dict[Any, Callable[..., Any]] = {}
+"""What NumPy's functions do when they are given a tracer."""
+_viewing: set[Any] = set()
 
 
-def provides(*functions: Any) -> Callable[[_Function], _Function]:
-    """Make this what NumPy's `functions` do when they are given a tracer."""
+def provides(*functions: Any, views: bool = False) -> Callable[[_Function], _Function]:
+    """Make this what NumPy's `functions` do when they are given a tracer. Unless it `views`, its
+    result shares no memory with an argument."""
 
     def register(implementation: _Function) -> _Function:
-        _provided.update(dict.fromkeys(functions, implementation))
+        provided.update(dict.fromkeys(functions, implementation))
+        _viewing.update(functions * views)
         return implementation
 
     return register
 
 
-def _call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    implementation = _provided.get(function)
+def call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """One of NumPy's functions on traced values."""
+    implementation, began = provided.get(function), next(clock)
     if implementation is None:
         module = getattr(function, "__module__", "numpy")
-        _refuse(f"{module}.{function.__name__}")
+        refuse(f"{module}.{function.__name__}")
     try:
-        return implementation(*arguments, **keywords)
+        result = implementation(*arguments, **keywords)
     except TypeError:
         try:
             signature(implementation).bind(*arguments, **keywords)
         except TypeError as error:
             raise TraceError(f"numpy.{function.__name__} cannot be traced so: {error}") from None
         raise
+    if type(result) is Tracer and result.memory.serial < began and function not in _viewing:
+        return as_tracer(result).apart()
+    return result
 
 
-def _refuse(what: str, advice: str = "") -> NoReturn:
+def refuse(what: str, advice: str = "") -> NoReturn:
     raise TraceError(f"{what} is not supported on a traced value{advice}")
 
 
 def _method(function: Any) -> Callable[..., "Tracer"]:
-    return lambda *arguments, **keywords: _call(function, *arguments, **keywords)
+    return lambda *arguments, **keywords: call(function, *arguments, **keywords)
 
 
 def _operator(ufunc: Any, is_reflected: bool = False) -> Callable[..., "Tracer"]:
     def operate(*operands: Any) -> Any:
         if getattr(operands[-1], "__array_ufunc__", True) is None:
             return NotImplemented
-        result = _call(ufunc, *(operands[::-1] if is_reflected else operands))
+        result = call(ufunc, *(operands[::-1] if is_reflected else operands))
         if all(map(is_weak, operands)):
             return result.weakened()
         return result
@@ -71,19 +80,12 @@ def _operator(ufunc: Any, is_reflected: bool = False) -> Callable[..., "Tracer"]
 
 
 def _in_place(ufunc: Any) -> Callable[..., "Tracer"]:
-    """An operator such as `+=` makes a new value. The old one may not be used again."""
     operate = _operator(ufunc)
 
     def update(self: "Tracer", other: Any) -> "Tracer":
-        result = operate(self, other)
         if not self.shape:  # NumPy's scalars never change either.
-            return result
-        require_cast(result.dtype, self.dtype, "same_kind", f"the result of {ufunc.__name__}")
-        if result.shape != self.shape:
-            raise ShapeError(f"{ufunc.__name__} cannot write shape {result.shape} to {self.shape}")
-        result = result.astype(self.dtype)
-        self.owner.overwritten_at = next(clock)
-        return result
+            return operate(self, other)
+        return call(np.ufunc.__call__, ufunc, (self, other), self)  # type: ignore[no-any-return]
 
     return update
 
@@ -99,18 +101,32 @@ class TracedAttributeError(TraceError, AttributeError):
     """An `AttributeError` too, so that `hasattr` works."""
 
 
+class Memory:
+    """What an array and its views would share."""
+
+    __slots__ = ("is_overwritten", "serial")
+
+    def __init__(self, serial: int) -> None:
+        self.serial, self.is_overwritten = serial, False
+
+
 class Tracer:
-    """A variable, a constant, or a primitive applied to other tracers."""
+    """A variable, a constant, or a primitive applied to other tracers.
+
+    The expression never changes. A write makes a new one, to which `as_tracer` then leads.
+    """
 
     __slots__ = (
         "array",
         "form",
         "is_weak",
         "level",
+        "memory",
         "operands",
-        "overwritten_at",
         "primitive",
+        "replacement",
         "serial",
+        "source",
     )
 
     def __init__(
@@ -125,18 +141,22 @@ class Tracer:
         self.level = level
         """When the innermost trace began whose variables it depends on, or 0 if there is none."""
         self.serial = next(clock)
+        """Tracers with the same serial are the same expression."""
         self.is_weak = False
         """Whether it stands for a Python number, which takes on the precision of what it meets."""
-        self.overwritten_at = 0
-        """When an operator such as `+=` was applied to it or to a view of it."""
+        is_view = primitive is not None and primitive.may_be_view
+        self.memory: Memory = operands[0].memory if is_view else Memory(self.serial)
+        self.replacement: Tracer | None = None
+        """What it holds since it was written to."""
+        self.source: tuple[Tracer, Any] | None = None
+        """The tracer and the key that it is a slice of, which writes pass to and from."""
 
-    @property
-    def owner(self) -> "Tracer":
-        """The value that it may be a view of, or else itself."""
-        node = self
-        while node.primitive is not None and node.primitive.may_be_view:
-            node = node.operands[0]
-        return node
+    def apart(self) -> "Tracer":
+        """The same expression as an array of its own, which no write to another reaches."""
+        other = Tracer(self.form, self.level, array=self.array)
+        other.primitive, other.operands = self.primitive, self.operands
+        other.serial, other.is_weak = self.serial, self.is_weak
+        return other
 
     def weakened(self) -> "Tracer":
         self.is_weak = self.dtype.kind != "b"
@@ -156,16 +176,29 @@ class Tracer:
 
     @property
     def size(self) -> int:
-        return prod(self.form.shape)
+        return math.prod(self.form.shape)
 
     real = property(_method(np.real))
     imag = property(_method(np.imag))
     T = property(_method(np.transpose))
-    astype = _method(np.astype)
-    clip = _method(np.clip)
-    sum = _method(np.sum)
-    max = _method(np.max)
-    min = _method(np.min)
+    mT = property(_method(np.matrix_transpose))
+    astype, view, clip = map(_method, (np.astype, np.ndarray.view, np.clip))
+    sum, prod, mean, var, std = map(_method, (np.sum, np.prod, np.mean, np.var, np.std))
+    max, min, argmax, argmin = map(_method, (np.max, np.min, np.argmax, np.argmin))
+    any, all, cumsum, cumprod = map(_method, (np.any, np.all, np.cumsum, np.cumprod))
+    argsort, searchsorted, take = map(_method, (np.argsort, np.searchsorted, np.take))
+    dot, trace, diagonal = map(_method, (np.dot, np.trace, np.diagonal))
+    ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
+    copy = __copy__ = _method(np.copy)
+
+    def flatten(self, order: str = "C") -> "Tracer":
+        return self.ravel(order).copy()
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, **keywords: Any) -> None:
+        self[...] = call(np.sort, self, axis, **keywords)
 
     def conj(self) -> "Tracer":
         """Unlike `numpy.conjugate`, the method leaves bools as they are."""
@@ -179,7 +212,7 @@ class Tracer:
     def transpose(self, *axes: Any) -> "Tracer":
         return _method(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
 
-    __getitem__ = _method(np.ndarray.__getitem__)
+    __getitem__, __setitem__ = map(_method, (np.ndarray.__getitem__, np.ndarray.__setitem__))
     __neg__, __abs__, __invert__ = map(_operator, (np.negative, np.absolute, np.invert))
     __add__, __radd__ = _operator(np.add), _operator(np.add, True)
     __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, True)
@@ -210,7 +243,8 @@ class Tracer:
     __index__ = _needs_value("an index, a length or a range", "; index with einfold.take")
     __array__ = _needs_value(
         "making an array or indexing one",
-        "; use einfold's stack, take or einsum",
+        "; use numpy.stack or einfold.take, and assign only to a traced array, such as one "
+        "from numpy.zeros_like(x) or numpy.zeros(shape, like=x)",
     )
 
     def __format__(self, spec: str) -> str:
@@ -229,32 +263,44 @@ class Tracer:
         return _operator(np.power)(base, exponent)
 
     def __pos__(self) -> "Tracer":
-        return self
+        return as_tracer(self).apart()
 
     def __len__(self) -> int:
         if not self.shape:
-            _refuse("len() or iteration", " that has no axes")
+            refuse("len() or iteration", " that has no axes")
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Tracer"]:
         return map(self.__getitem__, range(len(self)))
 
-    def __setitem__(self, *_: Any) -> NoReturn:
-        _refuse("assigning to elements", "; use einfold.put_along_axis or numpy.where")
-
     def __getattr__(self, name: str) -> NoReturn:
         raise TracedAttributeError(f"the attribute {name!r} is not supported on a traced value")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
+        if ufunc is getattr(sys.modules.get("scipy.special"), "erf", None):
+            ufunc = math.erf  # It stands for SciPy's, which only a caller imports.
+        if method == "at":
+            return call(np.ufunc.at, ufunc, *operands)
         if method != "__call__":
-            _refuse(f"numpy.{ufunc.__name__}.{method}")
+            refuse(f"numpy.{ufunc.__name__}.{method}")
+        if keywords.keys() - {"out"}:
+            refuse(f"numpy.{ufunc.__name__} with {', '.join(keywords)}=")
         if keywords:
-            hint = "; write a = a + b for a += b" * ("out" in keywords)
-            _refuse(f"numpy.{ufunc.__name__} with {', '.join(keywords)}=", hint)
-        return _call(ufunc, *operands)
+            return call(np.ufunc.__call__, ufunc, operands, *keywords["out"])
+        return call(ufunc, *operands)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *given: Any, **named: Any) -> Any:
+        """CuPy's ufuncs call this as NumPy's call `__array_ufunc__`."""
+        cupy, name = sys.modules["cupy"], kernel.name.rpartition("_")[2]
+        ufuncs = (f for f in provided if getattr(cupy, f.__name__, None) is kernel)
+        ufunc = math.erf if name == "erf" else next(ufuncs, None) or refuse(kernel.name)
+        operands, outs = given[: kernel.nin], given[kernel.nin :]
+        if outs or "out" in named:
+            named["out"] = outs or (named["out"],)
+        return self.__array_ufunc__(ufunc, "__call__", *operands, **named)
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, keywords: Any) -> Any:
-        return _call(function, *arguments, **keywords)
+        return call(function, *arguments, **keywords)
 
     def __repr__(self) -> str:
         origin = f" from {self.primitive.name}" if self.primitive else ""
@@ -284,9 +330,23 @@ def as_numbers(value: Any) -> Any:
 def as_tracer(value: Any) -> Tracer:
     """Anything that is not traced becomes a constant."""
     if type(value) is Tracer:
-        return value
+        return _as_it_is_now(value) if value.memory.is_overwritten else value
     array = as_numbers(value)
     return Tracer(form_of(array), 0, array=snapshot(array))
+
+
+def _as_it_is_now(x: Tracer) -> Tracer:
+    while x.memory.is_overwritten:
+        if x.source is not None:
+            x = x.source[0][x.source[1]]
+        elif x.replacement is not None:
+            x = x.replacement
+        else:
+            raise TraceError(
+                f"{x} is used after an in-place operator or an assignment changed memory that it "
+                "may share through a reshape or a transpose; write a = a + b, or copy() it first"
+            )
+    return x
 
 
 def form_of(array: Any) -> Form:
@@ -298,3 +358,5 @@ def form_of(array: Any) -> Form:
 
 provides(np.shape)(lambda a: a.shape)
 provides(np.ndim)(lambda a: a.ndim)
+provides(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+provides(np.iscomplexobj)(lambda x: x.dtype.kind == "c")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
+from scipy.special import erf
 
 import einfold
 
@@ -77,7 +78,58 @@ def logic(x, y):
     return np.where(inside, x * y, y) + (x == y) + (x != y) * x
 
 
+def assignments(x, y, at):
+    r = np.zeros_like(x)
+    r[1:, ::2] = y[:2] * x[:2, :2]
+    r[0] += y
+    r[at[0]][1] = x[1, 1]
+    r[at, 1:] *= x[:1, 1:]
+    r[r < 0] = 0.5
+    return r * r
+
+
+def scatters(x, at, v):
+    results = [x.copy() for _ in range(4)]
+    for ufunc, result in zip((np.maximum, np.minimum, np.multiply, np.add), results):
+        ufunc.at(result, at, v)
+    return np.stack(results) ** 2
+
+
+def at_an_offset(x, i):
+    start, r = i % 3, x * 2
+    r[:, start + 1 : start + 3] = x[i, 2 * start : 2 * (start + 1)] ** 2
+    return r
+
+
+def ranks(x, v):
+    found = np.searchsorted(np.sort(x[0]), v) + np.searchsorted([-1, 0, 1], v, "right")
+    flags = (x > 0).any(0) * 2 + np.all(np.isfinite(x) & ~np.isnan(x) & (x < 1), 0)
+    return (
+        np.sort(x, 0) ** 2 * (x.argsort() + x.argmax(0) - np.argmin(x) + flags) + found.sum() * v[0]
+    )
+
+
 CASES = {
+    "more functions": (
+        lambda x, z: (
+            np.expm1(x) * np.log1p(x)
+            + np.square(z) * np.reciprocal(x) * np.sign(z)
+            + erf(x) * np.sign(x)
+        ),
+        positive(3),
+        complexes(3),
+    ),
+    "sorting": (ranks, real(3, 5), real(4)),
+    "running totals": (
+        lambda x: x.cumsum(0) * np.cumprod(x, 1) + x.prod(1, keepdims=True) * x.mean(0),
+        real(2, 5),
+    ),
+    "triangles": (lambda x: np.tril(np.flip(x), -1) * x + np.triu(x, 1) ** 2, real(2, 3, 4)),
+    "views": (lambda z: (z.view(float)[:, ::-1].copy() ** 2).view(complex) * z, complexes(2, 3)),
+    "one slice": (lambda x: np.exp(x[1:]), real(3)),
+    "assignments": (assignments, real(3, 3), real(3), indices(3, 2)),
+    "scatters that combine": (scatters, real(3, 2), indices(3, 5), real(5, 2)),
+    "slices at an offset": (at_an_offset, real(3, 6), indices(3)),
     "arithmetic": (lambda x, y: (x + y) * (x - 2) / y - (-x) ** 2, real(2, 3), positive(3)),
     "powers": (lambda x, y: x**y + 2**y + x**3, positive(2, 1), real(3)),
     "division with a remainder": (lambda x, y: (7 * x) % y * y, real(4), positive(4)),

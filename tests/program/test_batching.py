@@ -86,3 +86,9 @@ def test_a_captured_array_is_read_afresh_on_every_call():
 def test_wrong_axes_are_named(in_axes, out_axes, message):
     with pytest.raises(einfold.EinfoldError, match=message):
         vmap(np.add, in_axes, out_axes)(np.ones((2, 3)), np.ones((2, 3)))
+
+
+def test_a_list_of_results_stays_a_list_when_none_has_a_batch():
+    mapped = einfold.vmap(lambda a, b: [a.sum(), 2.0], in_axes=(None, 0))
+    total, number = mapped(np.ones(3), np.ones(4))
+    assert (total.tolist(), number.tolist()) == ([3] * 4, [2] * 4)

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import einfold
 from benchmarks.programs import multiply_adds
 from einfold import Program, einsum, grad, jvp, vjp, vmap
+from einfold.program.costs import tally
 from tests import loops
 from tests.oracle import BFLOAT16
 
@@ -230,3 +231,15 @@ def test_an_infinite_weight_that_meets_only_padding_has_no_gradient():
 
     gradients = grad(best, (0, 1))(np.array([1.0, 5.0]), np.array([np.inf, 1.0, 2.0]))
     assert [each.tolist() for each in gradients] == [[0, 1], [0, 0, 1]]
+
+
+@pytest.mark.parametrize("read", [lambda x, i: x[i], lambda x, i: einfold.take(x, i, 0)])
+def test_the_gradient_through_many_reads_does_work_in_proportion(read):
+    def work(count):
+        x = np.arange(count * 50.0).reshape(count, 50)
+        slope = einfold.grad(lambda x: (np.stack([read(x, i) for i in range(count)]) ** 2).sum())
+        program = einfold.Program.trace(slope, x)
+        assert_allclose(program(x), 2 * x)
+        return sum(tally(program._recording.graph)[0])
+
+    assert work(260) < 30 * work(13)

@@ -255,25 +255,33 @@ def test_threads_can_trace_and_run_at_once():
         assert_array_equal(list(pool.map(work, range(40))), [2 * n * X for n in range(40)])
 
 
-def assign(x):
-    x[0] = 1
+def assign_to_untraced(x):
+    np.zeros(x.shape)[0] = x[0]
 
 
-def alias(x):
-    same = x
-    x += 1
-    return same
-
-
-def write_to_a_row(x):
-    row = x[0]
-    row *= 2
+def write_to_a_reshaped(x):
+    flat = x.reshape(-1)
+    flat *= 2
     return x + 1
 
 
-def accumulate(x):
-    total = np.zeros(x.shape)
+def accumulate_under_two_names(x):
+    total = same = np.zeros(x.shape)
     total += x
+    return 2 * same
+
+
+def accumulate_with_out(x):
+    total = np.zeros(x.shape)
+    np.add(total, x, out=total)
+    return total
+
+
+def accumulate_in_a_view(x):
+    total = np.zeros(x.shape)
+    rows = total[:]
+    rows += x
+    return total
 
 
 @pytest.mark.parametrize(
@@ -287,21 +295,25 @@ def accumulate(x):
         (np.linalg.inv, r"numpy\.linalg\.inv is not supported"),
         (np.arctan, r"numpy\.arctan is not supported"),
         (np.add.reduce, r"numpy\.add\.reduce is not supported"),
-        (lambda x: x.cumsum(), "'cumsum' is not supported"),
+        (lambda x: x.nonzero(), "'nonzero' is not supported"),
         (lambda x: x << 1, r"numpy\.left_shift is not supported"),
         (lambda x: x.sum(where=x > 0), r"numpy\.sum .* 'where'"),
         (lambda x: np.where(x > 0), r"numpy\.where"),
         (lambda x: np.pad(x, 1, "edge"), "mode='edge'"),
-        (lambda x: x[[0, 1]], "indexing with a list .* einfold.take"),
+        (lambda x: x[: x.argmax()], "a length that is known"),
+        (lambda x: np.linalg.norm(x, 2), "ord=2"),
         (lambda x: x[x > 0], "indexing with a"),
         (lambda x: einsum("ij", x, out=X), "none of out"),
-        (assign, "assigning to elements"),
-        (accumulate, r"a = a \+ b"),
+        (assign_to_untraced, "numpy.zeros_like"),
+        (lambda x: np.add.at(np.zeros(3), 0, x.sum()), "numpy.zeros_like"),
+        (accumulate_under_two_names, "another name or a view"),
+        (accumulate_with_out, "another name or a view"),
+        (accumulate_in_a_view, "another name or a view"),
+        (lambda x: np.add(x, x, out=X), "another name or a view"),
         (lambda x: Program.trace(lambda y: x + y, X), "another trace"),
         (lambda x: f"{x.sum():.2f}", "formatting needs the value"),
         (lambda x: np.take(x, [-1], mode="clip"), "unlike einfold.take"),
-        (alias, "used after an in-place operator"),
-        (write_to_a_row, "used after an in-place operator"),
+        (write_to_a_reshaped, "used after an in-place operator"),
     ],
 )
 def test_what_cannot_be_traced_is_named(function, message):

@@ -38,8 +38,7 @@ class Einsum(Contracting):
     @property
     def may_be_view(self) -> bool:
         (first, *others), output, sizes = self.subscripts
-        kept = labels_of(output)
-        return not others and all(n in kept or sizes[n] == 1 for n in labels_of(first))
+        return not others and all(sizes[n] == 1 for n in {*labels_of(first)} - {*labels_of(output)})
 
     @property
     def has_best_order(self) -> bool:

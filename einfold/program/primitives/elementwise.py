@@ -12,7 +12,7 @@ from einfold.planner.dtypes import require_cast
 from einfold.planner.form import Form
 from einfold.program.checks import broadcast_shapes, same_dtype
 from einfold.program.primitive import (
-    DISCRETE,
+    NO_DERIVATIVES,
     NOT_LINEAR,
     ZERO,
     Lack,
@@ -27,7 +27,7 @@ from einfold.program.promotion import astype, loop_dtypes, promoted
 from einfold.program.tracer import Tracer, as_array, as_tracer, form_of, is_weak, provides
 
 
-class _Elementwise(Primitive, is_abstract=True):
+class Elementwise(Primitive, is_abstract=True):
     lacks: ClassVar[Mapping[str, Lack]] = {"transposition": NOT_LINEAR}
 
     def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
@@ -35,7 +35,7 @@ class _Elementwise(Primitive, is_abstract=True):
         return self(*(with_rank(x, rank) if m else x for x, m in zip(operands, is_mapped)))
 
 
-class Ufunc(_Elementwise, is_abstract=True):
+class Ufunc(Elementwise, is_abstract=True):
     """Stands behind NumPy's ufunc of the same name. Its function can write to `out`."""
 
     ufunc: ClassVar[np.ufunc]
@@ -119,56 +119,6 @@ class Remainder(Ufunc):
         return tangents[0] - tangents[1] * (x // y)
 
 
-class Power(Ufunc):
-    def apply(self, x: Any, y: Any) -> Tracer:
-        base, exponent = promoted((x, y), self.ufunc)
-        return base * base if type(y) in (int, float) and y == 2 else self(base, exponent)
-
-    def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
-        def power(base: Array, exponent: Array, **out: Array) -> Array:
-            if exponent.dtype.kind == "i" and (exponent < 0).any():
-                raise DTypeError("an integer cannot be raised to a negative integer power")
-            return machine.arrays.power(base, exponent, **out)
-
-        return power
-
-    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
-        (x, y), (dx, dy) = operands, tangents
-        # At a base of 0, neither slope may be 0 times infinity.
-        along_x = y * where((x == 0) & (y == 0), 1, x) ** (y - 1)
-        return dx * along_x + dy * (result * np.log(where(x == 0, 1, x)))
-
-
-class Exp(Ufunc):
-    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
-        return tangents[0] * result
-
-
-class Log(Ufunc):
-    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
-        return tangents[0] / operands[0]
-
-
-class Sqrt(Ufunc):
-    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
-        return tangents[0] / (result + result)
-
-
-class Tanh(Ufunc):
-    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
-        return tangents[0] * (1 - result * result)
-
-
-class Sin(Ufunc):
-    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
-        return tangents[0] * np.cos(operands[0])
-
-
-class Cos(Ufunc):
-    def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
-        return tangents[0] * -np.sin(operands[0])
-
-
 class Absolute(Ufunc):
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
         (x,), (dx,) = operands, tangents
@@ -195,7 +145,7 @@ class Minimum(Maximum):
 
 
 class _Discrete(Ufunc, is_abstract=True):
-    lacks: ClassVar[Mapping[str, Lack]] = {"linearisation": DISCRETE, "transposition": DISCRETE}
+    lacks = NO_DERIVATIVES
 
 
 class _Comparison(_Discrete, is_abstract=True):
@@ -215,13 +165,13 @@ def _widened(x: Any, other: Any) -> Any:
 
 for _base, _names in (
     (_Comparison, ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")),
-    (_Discrete, ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Invert")),
+    (_Discrete, ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Invert", "Isfinite", "Isnan")),
 ):
     for _name in _names:
         globals()[_name] = type(_name, (_base,), {"__module__": __name__})  # Where pickle looks.
 
 
-class Where(_Elementwise, Linear):
+class Where(Elementwise, Linear):
     arity = 3
 
     def infer(self, condition: Form, x: Form, y: Form) -> Form:
@@ -235,7 +185,7 @@ class Where(_Elementwise, Linear):
         return where(operands[0], *((cotangent, 0) if position == 1 else (0, cotangent)))
 
 
-class Real(_Elementwise, Linear):
+class Real(Elementwise, Linear):
     may_be_view: ClassVar[bool] = True
 
     def infer(self, x: Form) -> Form:
@@ -255,8 +205,9 @@ class Imag(Real):
         return cotangent * -1j
 
 
-class StopGradient(_Elementwise):
+class StopGradient(Elementwise):
     may_be_view: ClassVar[bool] = True
+    ignored_tangents: ClassVar[int] = 1
 
     def infer(self, x: Form) -> Form:
         return x
@@ -273,14 +224,19 @@ def where(condition: Any, x: Any, y: Any) -> Tracer:
     return Where()(astype(condition, bool), *promoted((x, y)))
 
 
-@provides(np.real)
+@provides(np.real, views=True)
 def _real(val: Tracer) -> Tracer:
     return Real()(val) if val.dtype.kind == "c" else val
 
 
-@provides(np.imag)
+@provides(np.imag, views=True)
 def _imag(val: Tracer) -> Tracer:
     return Imag()(val) if val.dtype.kind == "c" else zeros(val.form)
+
+
+provides(np.logical_not)(lambda x: ~astype(x, bool))
+provides(np.logical_and)(lambda x, y: astype(x, bool) & astype(y, bool))
+provides(np.logical_or)(lambda x, y: astype(x, bool) | astype(y, bool))
 
 
 @provides(np.clip)

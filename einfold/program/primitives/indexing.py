@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from einfold.planner.bind import Shape
 from einfold.planner.dtypes import require_cast, working_dtype
 from einfold.planner.form import Form
 from einfold.program.checks import broadcast_shapes, read_axis, require_axis, same_dtype
-from einfold.program.primitive import Linear, Machine, zeros
+from einfold.program.primitive import Linear, Machine, Primitive, zeros
 from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.shapes import broadcast_to, reshape
 from einfold.program.promotion import astype, promoted
@@ -29,7 +29,7 @@ _COPIES_OF_INDICES = 3  # Widened, compared and shifted.
 
 
 @dataclass(frozen=True)
-class _Indexed(Linear, is_abstract=True):
+class _Indexed(Primitive, is_abstract=True):
     axis: int
     mode: str
 
@@ -66,7 +66,7 @@ class _Indexed(Linear, is_abstract=True):
         return xp.where(indices < 0, indices + length, indices) if low < 0 else indices
 
 
-class Gather(_Indexed):
+class Gather(_Indexed, Linear):
     arity = 2
 
     def infer(self, array: Form, indices: Form) -> Form:
@@ -74,7 +74,7 @@ class Gather(_Indexed):
 
     def cost(self, result: Form, array: Form, indices: Form) -> tuple[int, int]:
         scratch = array.nbytes + prod(indices.shape) * INDEX_BYTES * _COPIES_OF_INDICES
-        return super().cost(result, array, indices)[0], result.nbytes + scratch
+        return super().cost(result, indices)[0], result.nbytes + scratch
 
     def evaluate(self, machine: Machine, source: Form, picks: Form) -> Callable[..., Array]:
         """Axes along which the indices do not vary are copied whole, which is much faster."""
@@ -113,8 +113,10 @@ class Gather(_Indexed):
         return ScatterAdd(self.axis, self.mode)(zeros(operands[0].form), operands[1], cotangent)
 
 
-class _Scatter(_Indexed, is_abstract=True):
+class Scatter(_Indexed, is_abstract=True):
     arity = 3
+    ufunc: ClassVar[np.ufunc]
+    """What combines the values that meet, unless one replaces the other."""
 
     def infer(self, array: Form, indices: Form, values: Form) -> Form:
         if values.shape != self._picked(array, indices):
@@ -153,7 +155,9 @@ class _Scatter(_Indexed, is_abstract=True):
         raise NotImplementedError
 
 
-class ScatterAdd(_Scatter):
+class ScatterAdd(Scatter, Linear):
+    ufunc = np.add
+
     def _write(self, xp: ModuleType, array: Array, offsets: Array, values: Array) -> Array:
         """A GPU adds atomically only in real dtypes of 32 or 64 bits."""
         dtype = array.dtype
@@ -173,7 +177,7 @@ class ScatterAdd(_Scatter):
         return Gather(self.axis, self.mode)(cotangent, operands[1]) if position else cotangent
 
 
-class Put(_Scatter):
+class Put(Scatter, Linear):
     """The last of repeated indices wins."""
 
     def _write(self, xp: ModuleType, array: Array, offsets: Array, values: Array) -> Array:
@@ -241,7 +245,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1, *, mode: str = "rais
 def put_along_axis(
     arr: Any, indices: Any, values: Any, axis: Any, *, mode: str = "raise"
 ) -> Tracer:
-    return _scatter(Put, arr, indices, values, axis, mode)
+    return scatter(Put, arr, indices, values, axis, mode)
 
 
 def scatter_add(arr: Any, indices: Any, values: Any, axis: Any, *, mode: str = "raise") -> Tracer:
@@ -249,11 +253,11 @@ def scatter_add(arr: Any, indices: Any, values: Any, axis: Any, *, mode: str = "
     values = promoted((arr, values))[1] if is_weak(values) else as_tracer(values)
     if not {values.dtype.kind, arr.dtype.kind} <= {"i", "u"} and values.size:
         require_cast(working_dtype(values.dtype), working_dtype(arr.dtype), "same_kind", "values")
-    return _scatter(ScatterAdd, arr, indices, values, axis, mode)
+    return scatter(ScatterAdd, arr, indices, values, axis, mode)
 
 
-def _scatter(
-    kind: type[_Scatter], arr: Any, indices: Any, values: Any, axis: Any, mode: str
+def scatter(
+    kind: type[Scatter], arr: Any, indices: Any, values: Any, axis: Any, mode: str
 ) -> Tracer:
     arr = as_tracer(arr)
     given = as_tracer(values).dtype

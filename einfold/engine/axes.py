@@ -22,6 +22,16 @@ class PairedAxes(NamedTuple):
     """This picks the paired axes' lengths from the first operand's shape."""
     b_sizes: Callable[[Shape], Any]
 
+    def equation_for(self, a_shape: Shape, b_shape: Shape) -> str:
+        """It raises unless the paired axes have equal sizes. Unlike einsum's, none broadcasts."""
+        if self.a_sizes(a_shape) != self.b_sizes(b_shape):
+            sizes = [[shape[n] for n in own] for shape, own in zip((a_shape, b_shape), self.axes)]
+            raise ShapeError(
+                f"axes {self.axes[0]} of operand 0 have sizes {sizes[0]}, "
+                f"but axes {self.axes[1]} of operand 1 have sizes {sizes[1]}"
+            )
+        return self.equation
+
 
 _known: Cache[Any, PairedAxes] = Cache(4 * MIB)
 on_release(_known.clear)

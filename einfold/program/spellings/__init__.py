@@ -1,0 +1,1 @@
+"""NumPy's and CuPy's ways to write things, in terms of the primitives."""
