@@ -40,10 +40,6 @@ def read_words(
     return operands, notation.joined_sizes(*sizes)
 
 
-def shapes_by_label(equation: str, sizes: Mapping[str, int]) -> list[Shape]:
-    return notation.shapes_by_label(notation.read_equation(equation), sizes).shapes
-
-
 def options_from(flags: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
     """The flags that are `einsum`'s options, as it takes them."""
     names = (set(Options._fields) | {"dtype"}) - {"progress"}

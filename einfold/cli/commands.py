@@ -11,12 +11,13 @@ from typer import Argument, Option
 
 import einfold
 from einfold.cli import running
-from einfold.cli.arguments import options_from, read_alpha, read_words, shapes_by_label
+from einfold.cli.arguments import options_from, read_alpha, read_words
 from einfold.cli.inputs import ArrayInFile
 from einfold.cli.outputs import check_output, write
 from einfold.errors import ArgumentError
 from einfold.lazy import loading
 from einfold.options import CHOICES
+from einfold.schemas.notation import read_equation, shapes_by_label
 
 # A traceback with locals could show the tokens. Rich's markup would swallow brackets in the help.
 app = typer.Typer(
@@ -101,7 +102,8 @@ def plan(
     operands: list[Any] = [
         each.placeholder() if isinstance(each, ArrayInFile) else each for each in given
     ]
-    operands = operands or shapes_by_label(equation, options["sizes"])
+    if not operands:
+        operands, options["sizes"] = shapes_by_label(read_equation(equation), options["sizes"])
     with running.open_runner(server, token, progress) as runner:
         found = runner.plan(equation, operands, options)
     typer.echo(json.dumps(found.to_dict()) if as_json else str(found))

@@ -62,6 +62,7 @@ def test_the_options_reach_the_planner(command):
     assert planned(command, *chain, "--optimize=plan.json")["slice_count"] == sliced["slice_count"]
     window = "[x+k-1],k->x", "10", "3", "--sizes", "x=10", "--boundary", "x=clamp"
     assert planned(command, *window)["output"]["shape"] == [10]
+    assert planned(command, "[x+k],k->x", "[x+k]=10", "k=3")["output"]["shape"] == [8]
 
 
 @pytest.mark.parametrize(
