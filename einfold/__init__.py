@@ -76,6 +76,7 @@ __all__ = [
     "plan",
     "put_along_axis",
     "release_memory",
+    "scaled_einsum",
     "scatter_add",
     "split",
     "stack",
@@ -96,6 +97,7 @@ _LAZY = {
     "api.indexing": "concatenate put_along_axis scatter_add split stack take take_along_axis",
     "api.optimizer": "Optimizer",
     "api.program": "Program",
+    "api.scaled": "scaled_einsum",
     "api.transforms": "custom_rules grad jvp stop_gradient value_and_grad vjp vmap",
     "client.clients": "AsyncClient Client",
 }
@@ -114,6 +116,7 @@ if TYPE_CHECKING:
     )
     from einfold.api.optimizer import Optimizer
     from einfold.api.program import Program
+    from einfold.api.scaled import scaled_einsum
     from einfold.api.transforms import (
         custom_rules,
         grad,

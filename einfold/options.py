@@ -176,9 +176,10 @@ def _read_seed(seed: Any) -> int:
 
 
 def _read_executor(executor: Any) -> Any:
-    if executor is not None and not all(hasattr(executor, name) for name in ("submit", "scatter")):
+    if executor is not None and not callable(getattr(executor, "submit", None)):
         raise ArgumentError(
-            f"executor must be a dask.distributed Client, not a {type(executor).__name__}"
+            "executor must be a concurrent.futures Executor or a dask.distributed Client, "
+            f"not a {type(executor).__name__}"
         )
     return executor
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from einfold.lazy import loading
 
@@ -10,6 +11,31 @@ Progress = bool | Callable[[int, int], object]
 
 Report = Callable[[int], object]
 """Takes how much is done."""
+
+
+class State(NamedTuple):
+    """How far a sliced run has come: enough for another process to finish it."""
+
+    position: Any
+    """In JSON's types. It has a version, and `"slices"` counts those that are done."""
+    arrays: list[Any]
+    """The result so far and the running sums, on the host. They are valid only during `save`."""
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A `progress=` callback through which a sliced run is saved, and taken up again."""
+
+    def __call__(self, done: int, total: int, /) -> object: ...
+
+    def restore(self) -> State | None:
+        """A state of the same contraction of the same operands. If its loops do not suit this run,
+        the run starts from the beginning."""
+
+    def is_due(self) -> bool:
+        """Whether to `save` now. It is asked at every report."""
+
+    def save(self, state: State) -> None: ...
 
 
 @contextmanager

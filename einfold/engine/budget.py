@@ -14,7 +14,8 @@ from einfold.executor.free_memory import budget
 from einfold.lazy import loading
 from einfold.options import Options
 from einfold.planner.passes.pieces import piece_widths
-from einfold.planner.passes.slices.split import Widths, axes_of, unsliceable
+from einfold.planner.passes.slices.boxes import unsliceable
+from einfold.planner.passes.slices.split import Widths, axes_of
 from einfold.planner.plan import SavedOrder
 
 UNOPTIMIZED_BYTES = 16 * MIB
@@ -79,7 +80,7 @@ def _within(nbytes: int | None, whole: Whole, needed: int, delivery: Delivery) -
     unsliced_bytes = needed if is_small and not is_saved_sliced else None
     is_enough = unsliced_bytes is not None and (nbytes is None or unsliced_bytes <= nbytes)
     pieces = _pieces(whole, delivery)
-    if is_enough and not options.is_watched and not pieces:
+    if is_enough and not (options.is_watched or pieces or ordered.is_rescaled):
         return whole
     with loading():
         from einfold.engine.sliced import slice_to_fit
@@ -107,7 +108,7 @@ def _pieces(whole: Whole, delivery: Delivery) -> Widths:
         copies = []
     elif not copies:
         return {}
-    fixed = unsliceable(network)
+    fixed = unsliceable(network, ordered.pairings)
     free = [n for n in axes_of(whole.schedule.result) if n not in fixed]
     return piece_widths(
         {n: network.sizes[n] for n in free if all(n in x for x in copies)}, elements

@@ -58,6 +58,8 @@ class Ordered(NamedTuple):
     result_order: str = "any"
     """What `planner.layout` gives for a call. An executable fills it in, and `is_scaled`."""
     is_scaled: bool = False
+    is_rescaled: bool = False
+    """Whether it is for `scaled_einsum`."""
     sliced: Labels = ()
     """What the search would slice, or a saved plan did."""
     max_size: int | None = None
@@ -80,7 +82,9 @@ class Ordered(NamedTuple):
     @property
     def rearranges(self) -> bool:
         """Whether the result is just the elements of one operand, with no arithmetic."""
-        changes = self.is_scaled or self.network.conjugated or self.pairings[0].summed
+        changes = (
+            self.is_scaled or self.is_rescaled or self.network.conjugated or self.pairings[0].summed
+        )
         return not self.tree and not changes and self.network.is_plain
 
 

@@ -14,17 +14,21 @@ from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array
 from einfold.executor.backends import get_backend
 from einfold.executor.free_memory import budget, hand_back
+from einfold.executor.rescaling import Exponent, normalize
 from einfold.executor.schedules import target_of
 from einfold.executor.slices.chunks import STEP_BYTES, SlicedRunner
 from einfold.executor.views import viewer
 from einfold.lazy import lazy, loading
 from einfold.planner.passes.progress import with_checkpoints
+from einfold.planner.passes.rescaling import worth_copying
+from einfold.planner.passes.slices.boxes import followers, interiors_of, unsliceable
 from einfold.planner.passes.slices.fit import fit
 from einfold.planner.passes.slices.lower import Slices
-from einfold.planner.passes.slices.sharing import widths_to_share
-from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of, unsliceable
+from einfold.planner.passes.slices.overheads import overheads_of
+from einfold.planner.passes.slices.sharing import shortened, widths_to_share
+from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of
 from einfold.planner.plan import Plan, SavedOrder, describe
-from einfold.progress import reporting
+from einfold.progress import Resumable, reporting
 
 
 def slice_to_fit(
@@ -43,10 +47,15 @@ def slice_to_fit(
     else:
         start = dict(options.optimize.slices) if is_pinned else dict.fromkeys(ordered.sliced, 1)
     # Steps on constants may have summed a label away, and a saved plan may name any.
-    free = {n for tensor in source.problem.operands for n in tensor.strides} - source.whole
+    free = {n for tensor in source.problem.operands for n in tensor.strides}
+    free = free.union(followers(source.problem.pairings)) - source.whole
     start = {label: min(width, sizes[label]) for label, width in start.items() if label in free}
     limits, target = Limits(nbytes, options.max_size), target_of(ordered.backend)
     slices = fit(source, start, limits, target, is_pinned, unsliced_bytes or inf)
+    if isinstance(options.progress, Resumable):
+        is_gpu = target.is_gpu if options.executor is None else ordered.remote_backend == "cuda"
+        if (widths := shortened(source, slices.widths, overheads_of(is_gpu))) != slices.widths:
+            slices = fit(source, widths, limits, target, True, unsliced_bytes or inf)
     if options.progress is not False and options.executor is None:
         slices = _reporting(ordered, slices, nbytes)
     return Sliced(ordered, slices, views, delivery, whole.call.out)
@@ -94,13 +103,19 @@ class Sliced(Body):
             slices.peak_bytes,
             ordered.backend.name,
             slices.widths,
-            {step.pairing.result for step in slices.full_chunk.steps},
+            slices.levels,
         )
 
     def load(self) -> None:
         self._contract  # noqa: B018
 
     def run(self, arrays: Sequence[Array], out: Array | None, factors: Array | None) -> Array:
+        return self.run_rescaled(arrays, out, factors)[0]
+
+    def run_rescaled(
+        self, arrays: Sequence[Array], out: Array | None = None, factors: Array | None = None
+    ) -> tuple[Array, Exponent]:
+        """The result, and the power of two that it lacks if the problem `is_rescaled`."""
         ordered, slices, contract = self._ordered, self._slices, self._contract
         network = ordered.network
         operands = [view(array) if view else array for view, array in zip(self._views, arrays)]
@@ -108,11 +123,16 @@ class Sliced(Body):
         result = self._new_result() if out is None else out
         plain = np.asarray(result) if isinstance(result, np.ndarray) else result  # Not a subclass.
         title = "Multiply-adds" if slices.reported_terms else "Slices"
-        with reporting(ordered.options.progress, title, slices.total) as report:
+        progress = ordered.options.progress
+        resumable = progress if callable(progress) and isinstance(progress, Resumable) else None
+        with reporting(progress, title, slices.total) as report:
             target = viewer(network.output, axes_of(slices.result))(plain)
-            contract(operands, target, report, factors)
+            is_heard = progress is not False or slices.widths  # A report also lets Ctrl-C in.
+            exponent = contract(operands, target, report if is_heard else None, factors, resumable)
+        if ordered.is_rescaled and slices.widths:
+            exponent += normalize(target)
         hand_back(ordered.backend, slices.peak_bytes)
-        return result
+        return result, exponent
 
     def _new_result(self) -> Array:
         network, order = self._ordered.network, self._ordered.result_order
@@ -122,7 +142,7 @@ class Sliced(Body):
         return allocate(self._result_backend, form)
 
     @lazy
-    def _contract(self) -> Callable[..., None]:
+    def _contract(self) -> Callable[..., Exponent]:
         ordered, slices = self._ordered, self._slices
         options, is_local = ordered.options, self._result_backend is ordered.backend
         require_room(self._result_backend, ordered.network, slices.peak_bytes * is_local)
@@ -141,18 +161,25 @@ def _sliceable(
     ordered, schedule = whole.ordered, whole.schedule
     streams = delivery is Delivery.FROM_HOST
     network, problem = ordered.network, schedule.problem
+    small = worth_copying(problem) if ordered.is_rescaled else ()
     inputs = [
-        plan_copy(network, position, form, problem.dtype) if streams or each.select else each
+        plan_copy(network, position, form, problem.dtype)
+        if streams or each.select or position in small
+        else each
         for position, form, each in zip(ordered.variables, whole.call.forms, whole.inputs)
     ]
     given = (x.tensor._replace(is_conjugated=True) if x.conjugates else x.tensor for x in inputs)
     tensors = (*given, *problem.operands[len(inputs) :])
+    fixed = unsliceable(network, problem.pairings)
     source = Sliceable(
         problem._replace(operands=tensors, result=schedule.result),
         network.dtype,
         buffered=frozenset(each.tensor.number for each in inputs if each.select),
         buffers_result=streams or delivery is Delivery.IN_PIECES or problem.dtype != network.dtype,
         is_layout_free=problem.result is None,
-        whole=unsliceable(network),
+        whole=fixed,
+        interiors=interiors_of(network, fixed),
+        is_streamed=streams,
+        is_rescaled=ordered.is_rescaled,
     )
     return source, [each.select for each in inputs]

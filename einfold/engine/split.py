@@ -30,7 +30,7 @@ class SplitExecutable:
         network, options = ordered.network, ordered.options
         equation, self._network, self._call = network.equation, network, call
         self._shapes = [network.operands[at].shape for at in ordered.variables]
-        forms = tuple(_split_form(network, at, x) for at, x in zip(ordered.variables, call.forms))
+        forms = tuple(split_form(network, at, x) for at, x in zip(ordered.variables, call.forms))
         split = call._replace(forms=forms)
         if call.out is not None:
             self._out = _split_out(network, call.out.form)
@@ -108,7 +108,7 @@ def _fastest_first(equation: Equation, output: Labels) -> Labels:
     return tuple(label for labels in axes for label in reversed(labels))
 
 
-def _split_form(network: Network, position: int, form: ArrayForm) -> ArrayForm:
+def split_form(network: Network, position: int, form: ArrayForm) -> ArrayForm:
     shape = network.operands[position].shape
     return _split(form, counts_of(network.equation, position, len(shape)), shape)
 

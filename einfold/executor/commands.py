@@ -1,6 +1,6 @@
 """Run a list of commands on any backend: its own schedules, and copies by its array library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from einfold.planner.passes.commands import (
     Contract,
     Copy,
     Repair,
+    Rescale,
     TapByTap,
     View,
     plain_problem,
@@ -79,9 +80,14 @@ class CommandRunner:
         result: Array,
         factors: Array | None = None,
         report: Report | None = None,
+        rescale: Callable[[Array, Rescale], None] | None = None,
     ) -> None:
         buffers = [*operands, result, allocate(self._backend, self._workspace)]
         places = self._places
+
+        def address(view: View) -> Array:
+            is_given = view.buffer <= len(operands) and not view.offset
+            return buffers[view.buffer] if is_given else array(view)
 
         def array(view: View) -> Array:
             at, offset, form = places.get(view) or places.setdefault(view, self._place(view))
@@ -92,7 +98,9 @@ class CommandRunner:
                 match command:
                     case Contract(schedule, inputs, target) if loaded:
                         own = factors if schedule.problem.is_scaled else None
-                        loaded.run(list(map(array, inputs)), array(target), own)
+                        loaded.run(list(map(address, inputs)), address(target), own)
+                    case Rescale(target) if rescale:
+                        rescale(array(target), command)
                     case Combine(product, target, spare):
                         combine(array(target), array(product), factors, spare and array(spare))
                     case Clear(target):

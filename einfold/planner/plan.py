@@ -1,7 +1,7 @@
 """The public view of a plan: its figures, its saved form and its printed form."""
 
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from math import prod
@@ -9,15 +9,18 @@ from operator import index
 from typing import Any, NamedTuple
 
 from einfold.errors import PathError
+from einfold.planner.arithmetic import divide_up, size_of
 from einfold.planner.bind import Labels, Network, Shape
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Step
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.paths import Path, path_from_tree
+from einfold.planner.pairing import Pairing
 from einfold.planner.parse import spell
+from einfold.planner.passes.slices.boxes import read_windows, sizes_within
 from einfold.planner.passes.slices.overheads import CPU
-from einfold.planner.passes.slices.split import Widths, sizes_within
-from einfold.planner.render import count_chunks, render
+from einfold.planner.passes.slices.split import Widths, runs_by_level
+from einfold.planner.render import count_chunks, executed_by, render
 
 FORMAT_VERSION = 1
 _MULTIPLY_ADDS_PER_TAP = 5 * 10**7  # A tap may be lowered afresh, which takes half a millisecond.
@@ -36,10 +39,16 @@ class Plan:
     peak_bytes: int
     """Working memory beyond the operands and the result. A diagnostic, free to change."""
     sliced_labels: list[str]
-    """The labels that a slice fixes at one index each."""
+    """The labels that a slice fixes at one index each, in the order of their nested loops."""
     slice_count: int
     """The product of their sizes."""
     _context: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def executed_multiply_adds(self) -> int:
+        """Those that a run really does. A step runs once for a whole chunk of slices, and not again
+        while only labels move that it does not depend on, so this is at most `multiply_adds`."""
+        return sum(map(executed_by, self.steps))
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON-ready data, which `optimize=` takes back."""
@@ -52,6 +61,7 @@ class Plan:
             "path": [list(entry) for entry in self.path],
             "steps": self.steps,
             "multiply_adds": self.multiply_adds,
+            "executed_multiply_adds": self.executed_multiply_adds,
             "peak_bytes": self.peak_bytes,
             "sliced_labels": self.sliced_labels,
             "slice_count": self.slice_count,
@@ -68,14 +78,14 @@ class Plan:
 
 
 def effort_of(plan: Plan) -> int:
-    """Its multiply-adds, plus as many as could be done in the time that the rest takes: sums over
-    the windows of one operand, and starting chunks of slices, or taps."""
+    """Its executed multiply-adds, plus as many as could be done in the time that the rest takes:
+    sums over the windows of one operand, and starting chunks of slices, or taps."""
     if 0 in plan._context["sizes"]:
         return 0  # The sum is empty, and no step runs.
     chunks = count_chunks(plan._as_data()) if plan.sliced_labels else 0
-    effort = plan.multiply_adds + chunks * CPU.per_chunk
+    effort = plan.executed_multiply_adds + chunks * CPU.per_chunk
     for step in plan.steps:
-        runs = chunks if step["repeated"] else 0
+        runs = step["runs"] * step["repeated"]
         effort += step["window_terms"] + runs * CPU.per_step
         effort += step["taps"] * max(runs, 1) * _MULTIPLY_ADDS_PER_TAP
     return effort
@@ -85,7 +95,8 @@ def plan_from_dict(data: Mapping[str, Any]) -> Plan:
     """The inverse of `Plan.to_dict`."""
     path = list(saved_order(data).path)
     figures = ("steps", "multiply_adds", "peak_bytes", "sliced_labels", "slice_count")
-    context = {k: v for k, v in data.items() if k not in (*figures, "version", "path")}
+    others = "version", "path", "executed_multiply_adds"
+    context = {k: v for k, v in data.items() if k not in (*figures, *others)}
     return Plan(path, *(data[name] for name in figures), _context=context)  # type: ignore[misc]
 
 
@@ -175,16 +186,19 @@ def describe(
     peak_bytes: int,
     backend: str,
     widths: Widths | None = None,
-    repeated: Collection[int] = (),
+    levels: Mapping[int, int] = {},
 ) -> Plan:
-    """Put names to the steps that an executor was given. Those that make the `repeated` tensors run
-    for every slice of the labels in `widths`."""
-    sizes, widths = network.sizes, widths or {}
-    in_chunk, in_slice = sizes_within(sizes, widths), sizes_within(sizes, dict.fromkeys(widths, 1))
-    slice_count = prod([sizes[label] for label in widths])
+    """Put names to the steps that an executor was given. `levels` say, by a step's result, how many
+    of the loops over the labels in `widths` are around it."""
+    sizes, widths, pairings = network.sizes, widths or {}, [step.pairing for step in steps]
+    windows = read_windows(pairings)
+    in_chunk = sizes_within(sizes, widths, windows)
+    in_slice = sizes_within(sizes, dict.fromkeys(widths, 1), windows)
+    slice_count, runs = size_of(widths, sizes), runs_by_level(sizes, widths)
+    spelled = [str(name) for name in network.names]
 
     def names(labels: Sequence[int]) -> list[str]:
-        return [str(network.names[label]) for label in labels]
+        return [spelled[label] for label in labels]
 
     operands = [
         {
@@ -211,9 +225,11 @@ def describe(
         terms[pairing.result] = spell(names(step.layout))
         inputs = ",".join(terms[tensor] for tensor in pairing.inputs)
         dtype = network.dtype if step is steps[-1] else working_dtype(network.dtype)
-        is_repeated = bool(widths) and pairing.result in repeated
-        work = pairing.terms(in_slice) * slice_count if is_repeated else pairing.terms(sizes)
-        stored = prod([(in_chunk if is_repeated else sizes)[label] for label in pairing.kept])
+        level = levels.get(pairing.result, 0)
+        work = pairing.terms(in_slice) * slice_count if level else pairing.terms(sizes)
+        executed = _executed(pairing, sizes, in_chunk, tuple(widths)[:level]) if level else work
+        is_product, is_repeated = len(pairing.inputs) == 2, bool(level)
+        stored = size_of(pairing.kept, in_chunk if level else sizes)
         described.append(
             {
                 "inputs": list(pairing.inputs),
@@ -224,11 +240,13 @@ def describe(
                 "columns": names(pairing.columns),
                 "summed": names(pairing.summed),
                 "kernel": step.kernel,
-                "multiply_adds": work if len(pairing.inputs) == 2 else 0,
+                "multiply_adds": work * is_product,
+                "executed_multiply_adds": min(executed, work) * is_product,
+                "runs": runs[level],
                 "result_bytes": stored * dtype.itemsize,
                 "offset": step.offset,
                 "repeated": is_repeated,
-                "window_terms": work if pairing.windowing and len(pairing.inputs) == 1 else 0,
+                "window_terms": executed if pairing.windowing and not is_product else 0,
                 "taps": step.taps,
             }
         )
@@ -259,3 +277,10 @@ def describe(
     multiply_adds = sum(step["multiply_adds"] for step in described)
     path, sliced = list(path_from_tree(tree)), names(list(widths))
     return Plan(path, described, multiply_adds, peak_bytes, sliced, slice_count, context)
+
+
+def _executed(step: Pairing, sizes: Sequence[int], in_chunk: Sequence[int], loops: Labels) -> int:
+    """The terms that a step adds up inside these loops. It shares out those of its own labels."""
+    own = {*step.batch, *step.rows, *step.columns, *step.summed}
+    terms = size_of(own.difference(loops), in_chunk) * size_of(own.intersection(loops), sizes)
+    return terms * prod([divide_up(sizes[n], in_chunk[n]) for n in loops if n not in own])

@@ -3,6 +3,7 @@
 from itertools import pairwise
 from math import prod
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
 from einfold.planner.lowering import Problem, Schedule, Step, Strides, dense_strides
 from einfold.planner.pairing import Pairing
@@ -46,7 +47,7 @@ def _unfolding_block(problem: Problem) -> list[int] | None:
         if prod(problem.sizes[label] for label in strides) > span:
             while prod(extents[label] for label in strides) > _ELEMENTS_UNFOLDED:
                 label = max(strides, key=lambda n: (extents[n] > 1, n not in summed, extents[n]))
-                extents[label] = -(-extents[label] // 2)
+                extents[label] = divide_up(extents[label], 2)
     return None if extents == list(problem.sizes) else extents
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import log10, prod
 from typing import Any
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.parse import spell
 
 _WIDEST_CELL = 48
@@ -22,6 +23,8 @@ def render(plan: Mapping[str, Any]) -> str:
     ]
     if is_sliced := bool(plan["sliced_labels"]):
         lines.append(_slices(plan))
+    if (executed := plan["executed_multiply_adds"]) != total:
+        lines.append(f"{format_count(executed)} multiply-adds are executed, as chunks share work")
     for number, operand in enumerate(plan["operands"]):
         lines += [
             f"operand {number} {wording} {spell(operand[key])}"
@@ -40,15 +43,16 @@ def render(plan: Mapping[str, Any]) -> str:
         lines.append("the result is divided by the weight of the terms that are in bounds")
     groups = [group for group in _GROUPS if any(step[group] for step in plan["steps"])]
     runs = ["runs"] * is_sliced
-    table = [["step", "equation", *groups, *runs, "multiply-adds", "share", "result", "kernel"]]
+    work = "executed" if executed != total else "multiply-adds"
+    table = [["step", "equation", *groups, *runs, work, "share", "result", "kernel"]]
     table += [
         [
             f"#{step['result']} = {' * '.join(f'#{tensor}' for tensor in step['inputs'])}",
             _clip(step["equation"]),
             *(_clip(spell(step[group])) or "-" for group in groups),
-            *("each chunk" if step["repeated"] else "once" for _ in runs),
-            format_count(step["multiply_adds"]),
-            f"{step['multiply_adds'] / (total or 1):.0%}",
+            *(_runs(step) for _ in runs),
+            format_count(executed_by(step)),
+            f"{executed_by(step) / (executed or 1):.0%}",
             format_bytes(step["result_bytes"]),
             step["kernel"],
         ]
@@ -60,11 +64,22 @@ def render(plan: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def executed_by(step: Mapping[str, Any]) -> int:
+    """The multiply-adds that a step really does. An older server's plan gives only their bound."""
+    return int(step.get("executed_multiply_adds", step["multiply_adds"]))
+
+
+def _runs(step: Mapping[str, Any]) -> str:
+    if not step["repeated"]:
+        return "once"
+    return f"{format_count(step['runs'])} times" if "runs" in step else "each chunk"
+
+
 def count_chunks(plan: Mapping[str, Any]) -> int:
-    """How many times the repeated steps run."""
+    """How many times the innermost loop's steps run."""
     sizes = dict(zip(plan["labels"], plan["sizes"]))
     widths = zip(plan["sliced_labels"], plan["slice_widths"])
-    return prod([-(-sizes[label] // width) for label, width in widths])
+    return prod([divide_up(sizes[label], width) for label, width in widths])
 
 
 def _slices(plan: Mapping[str, Any]) -> str:

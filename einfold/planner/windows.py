@@ -79,7 +79,7 @@ def complete_sizes(
                 raise EquationError(point_at(equation, name, cause))
     for index in written:
         is_empty = any(sizes[name] == 0 for name in index.names)
-        holds_all = 0 if is_empty else max(_bounds(index, sizes)[1] + 1, 0)
+        holds_all = 0 if is_empty else max(index_bounds(index, sizes)[1] + 1, 0)
         sizes[WindowAxis(index, None)] = sizes.get(index.sorted(), holds_all)
     return {name: size for name, size in sizes.items() if not isinstance(name, Affine)}
 
@@ -138,7 +138,7 @@ def largest_in_bounds(
         _require_in_bounds(equation, axis, name, sizes)
         if not times:
             raise _no_largest(equation, axis, name)
-        low, high = _bounds(index, sizes)
+        low, high = index_bounds(index, sizes)
         size = 1 + (length - 1 - high if times > 0 else low) // abs(times)
         inferred[name] = min(size, inferred.get(name, size))
     return inferred
@@ -147,7 +147,7 @@ def largest_in_bounds(
 def _require_in_bounds(
     equation: Equation, axis: WindowAxis, name: str, sizes: Mapping[Hashable, int]
 ) -> None:
-    low, high = _bounds(axis.affine, sizes)
+    low, high = index_bounds(axis.affine, sizes)
     if low < 0 or high >= sizes[axis]:
         raise _no_largest(equation, axis, name)
 
@@ -160,7 +160,7 @@ def _no_largest(equation: Equation, axis: WindowAxis, name: str) -> ShapeError:
     return ShapeError(point_at(equation, axis.affine, cause))
 
 
-def _bounds(index: Affine, sizes: Mapping[Hashable, int]) -> tuple[int, int]:
+def index_bounds(index: Affine, sizes: Mapping[Hashable, int]) -> tuple[int, int]:
     """The lowest position and the highest, with any label that has no size at 0."""
     steps = [times * max(sizes.get(name, 1) - 1, 0) for name, times in index.terms]
     return (

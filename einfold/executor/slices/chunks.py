@@ -1,29 +1,49 @@
-"""The loop over a sliced problem's chunks, on any backend."""
+"""The loops over a sliced problem's chunks, on any backend."""
 
-from collections.abc import Callable, Iterator, Sequence
-from math import prod
-from typing import cast
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from einfold.executor.backend import Array, Backend
 from einfold.executor.commands import CommandRunner, wait_for
+from einfold.executor.devices import move
+from einfold.executor.rescaling import Exponent, RescalingRunner, normalize_each
 from einfold.executor.schedules import load
-from einfold.executor.slices.sums import Cascade
-from einfold.executor.sums import combine
+from einfold.executor.slices.gathering import Gatherer
+from einfold.executor.slices.position import Position
+from einfold.executor.slices.streaming import Streaming
+from einfold.executor.slices.transfers import Transfers
 from einfold.executor.views import view_by_strides
-from einfold.planner.arithmetic import divide_up
-from einfold.planner.bind import Labels
-from einfold.planner.dtypes import is_rounded_first
 from einfold.planner.lowering import Strides
-from einfold.planner.passes.slices.lower import Slices, terms_per_sum
-from einfold.planner.passes.slices.split import Widths, axes_of
-from einfold.progress import Report
+from einfold.planner.passes.slices.lower import Slices, Stage, doubled_operands
+from einfold.planner.passes.slices.overheads import overheads_of
+from einfold.planner.passes.slices.split import axes_of
+from einfold.progress import Report, Resumable
 
 STEP_BYTES = 2**15  # Of host memory, for a step's schedules and their tables.
 _LEAST_REPORTS = 100  # One for each per cent.
-_MOST_TERMS_PER_REPORT = 2**32  # A tenth of a second on a CPU. A GPU's queue stays as short.
+# A report comes after this share of the longest chunk: a tenth of a second, or less. It waits for a
+# GPU, whose queue so stays short.
+_REPORTS_PER_LONGEST_CHUNK = 25
 _MOST_CHUNKS_PER_REPORT = 2**13  # As long, if the chunks are tiny.
+
+
+class _LoadedStage(NamedTuple):
+    stage: Stage
+    inputs: list[int]
+    result: int
+    runners: dict[tuple[int, ...], Any]
+
+    def runner(self, position: Position) -> Any:
+        """The one for the chunk at this position."""
+        if not self.stage.uneven:
+            return self.runners[()]
+        starts = ((position.box[n].start, each) for n, each in self.stage.uneven.items())
+        return self.runners[tuple([at if at in each else each[0] for at, each in starts])]
 
 
 class SlicedRunner:
@@ -31,252 +51,178 @@ class SlicedRunner:
 
     def __init__(self, slices: Slices, backend: Backend) -> None:
         self._slices, self._backend = slices, backend
-        self._conjugated = {t.number for t in slices.source.problem.operands if t.is_conjugated}
-        self._once = [load(schedule, backend) for schedule in slices.once]
-        load_chunk = CommandRunner if slices.reported_terms else load
-        self._chunks = {key: load_chunk(each, backend) for key, each in slices.chunks.items()}
-        loaded = (*self._once, *self._chunks.values())
+        source, position = slices.source, Position(slices.source.problem, slices.widths)
+        load_one: Callable[..., Any] = CommandRunner if slices.reported_terms else load
+        load_one = RescalingRunner if source.is_rescaled else load_one
+        self._stages = [
+            _LoadedStage(
+                stage,
+                [tensor.number for tensor in stage.usual.problem.operands],
+                stage.result,
+                {key: load_one(each, backend) for key, each in stage.schedules.items()},
+            )
+            for stage in slices.stages
+        ]
+        loaded = [runner for stage in self._stages for runner in stage.runners.values()]
         self.nbytes = sum(each.nbytes for each in loaded) + STEP_BYTES * len(slices.steps)
         """About how much host memory it holds."""
-        sizes, one = slices.source.problem.sizes, slices.full_chunk.problem
-        chunks = prod([divide_up(sizes[label], width) for label, width in slices.widths.items()])
-        terms = sum(pairing.terms(one.sizes) for pairing in one.pairings)
+
+        operands = source.problem.operands
+        self._numbers = [tensor.number for tensor in operands]
+        self._conjugated = {tensor.number for tensor in operands if tensor.is_conjugated}
+        self._copied = sorted(source.copied)
+        self._lengths = np.array([slices.buffers[number].elements for number in self._copied])
+        self._doubled = doubled_operands(source, slices.widths)
+        self._fetched = [
+            (position.level_of(axes_of(tensor.strides)), tensor)
+            for tensor in operands
+            if tensor.number in source.buffered or position.moving(axes_of(tensor.strides))
+        ]
+        longest = overheads_of(backend.device is not None).longest_chunk
+        by_work = longest * position.count // _REPORTS_PER_LONGEST_CHUNK // slices.terms
         self._chunks_per_report = max(
-            min(chunks // _LEAST_REPORTS, _MOST_TERMS_PER_REPORT // terms, _MOST_CHUNKS_PER_REPORT),
-            1,
+            min(position.count // _LEAST_REPORTS, by_work, _MOST_CHUNKS_PER_REPORT), 1
         )
 
     def run(
-        self, operands: Sequence[Array], result: Array, report: Report, factors: Array | None = None
-    ) -> None:
+        self,
+        operands: Sequence[Array],
+        result: Array,
+        report: Report | None,
+        factors: Array | None = None,
+        resumable: Resumable | None = None,
+    ) -> Exponent:
         """Buffered and copied operands, and the result, have an axis for each of `axes_of` their
         strides, and may be on the host. Of the others only the address matters. `report` is told
         how much of `Slices.total` is done. An exception in it stops the run. `factors` are as
-        in `Runner.run`."""
-        slices, source = self._slices, self._slices.source
-        given = {tensor.number: array for tensor, array in zip(source.problem.operands, operands)}
-        buffers = {n: self._backend.arrays.empty(*each) for n, each in slices.buffers.items()}
-        position = _Position(slices.widths, source.problem.sizes)
-        with np.errstate(all="ignore"):  # As in `numpy.einsum`, overflow is silent.
-            for number in source.copied:
-                self._fill(number, given[number], buffers[number])
-                given[number] = buffers.pop(number)
-            for schedule, runner in zip(slices.once, self._once):
-                tensors = schedule.problem.operands
-                for number in source.buffered.intersection(tensor.number for tensor in tensors):
-                    self._fill(number, given[number], buffers[number])
-                inputs = [buffers.get(tensor.number, given[tensor.number]) for tensor in tensors]
-                runner.run(inputs, buffers[schedule.problem.pairings[-1].result])
-            self._run_chunks(given, buffers, result, position, report, factors)
+        in `Runner.run`. It returns the power of two that a rescaled result was divided by."""
+        slices, source, empty = self._slices, self._slices.source, self._backend.arrays.empty
+        transfers = Transfers(source.promoted)
+        if source.is_streamed:
+            others = {number: empty(*slices.buffers[number]) for number in self._doubled}
+            transfers = Streaming(source.promoted, self._backend, others)
+        position, tensors = (
+            Position(source.problem, slices.widths),
+            dict(zip(self._numbers, operands)),
+        )
+        with np.errstate(all="ignore"), closing(transfers):  # As in NumPy, overflow is silent.
+            exponents = {-1: self._copy_whole(tensors, transfers)}
+            fetches = self._fetches(tensors, position, transfers)
+            tensors |= {
+                each.result: empty(*slices.buffers[each.result]) for each in self._stages[:-1]
+            }
+            sums = [empty(*buffer) for buffer in slices.sums]
+            gatherer = Gatherer(slices, position, result, sums, factors, transfers)
+            first = gatherer.restore(resumable.restore()) if resumable else 0
+            in_place = None if sums else _Cursor(result, slices.result, position, self._backend)
+            extra = [None if sums else factors, *[report] * bool(slices.reported_terms)]
+            *inner, last = self._stages
 
-    def _run_chunks(
-        self,
-        given: dict[int, Array],
-        buffers: dict[int, Array],
-        result: Array,
-        position: "_Position",
-        report: Report,
-        factors: Array | None,
-    ) -> None:
-        slices, backend = self._slices, self._backend
-        source, sizes = slices.source, slices.source.problem.sizes
-        whole = {tensor.number: tensor.strides for tensor in source.problem.operands}
-        numbers = [tensor.number for tensor in slices.full_chunk.problem.operands]
-        arrays = [buffers[number] if number in buffers else given[number] for number in numbers]
+            countdown = 0 if first else self._chunks_per_report
+            for level in position.walk(first):
+                for deepest, number, fetch in fetches:
+                    if deepest < level:
+                        break
+                    tensors[number] = fetch()
+                if not countdown:  # After the copies, which a GPU's last chunk can overlap.
+                    countdown = self._chunks_per_report
+                    if report:
+                        wait_for(self._backend)
+                        report(position.slices_before())
+                    if resumable and level and resumable.is_due():
+                        resumable.save(gatherer.state(level))
+                for each in inner:
+                    if each.stage.level >= level:
+                        inputs = [tensors[number] for number in each.inputs]
+                        exponents[each.result] = each.runner(position).run(
+                            inputs, tensors[each.result]
+                        )
+                inputs = [tensors[number] for number in last.inputs]
+                target = in_place.here() if in_place else gatherer.target(level)
+                exponents[last.result] = last.runner(position).run(inputs, target, *extra)
+                exponent = sum(exponents.values()) if source.is_rescaled else 0
+                if sums:
+                    gatherer.take(exponent)
+                countdown -= 1
+            gatherer.finish()
+        if report:
+            wait_for(self._backend)
+            report(slices.total)
+        return gatherer.exponent if sums else exponent
 
-        # For each loop, what must be moved or copied again when it advances. The last is the start.
-        moves: list[list[tuple[int, _Cursor, int]]] = [[] for _ in range(position.depth + 1)]
-        copies: list[list[tuple[int, Labels]]] = [[] for _ in moves]
-        for at, number in enumerate(numbers):
-            if number in source.buffered:
-                axes = axes_of(whole[number])
-                for loop in (*position.loops_that_change(axes), -1):
-                    copies[loop].append((number, axes))
-            elif number in given and position.loops_that_change(axes_of(whole[number])):
-                cursor = _Cursor(given[number], whole[number], sizes, backend)
-                for loop, jump in position.jumps(whole[number]):
-                    moves[loop].append((at, cursor, jump))
-
-        output: _Gathered | _InPlace
-        if slices.sums:
-            output, factors = _Gathered(slices, backend, result, position, factors), None
+    def _copy_whole(self, tensors: dict[int, Array], transfers: Transfers) -> Exponent:
+        """Put the copied operands end to end in one buffer, since there may be thousands of tiny
+        ones. Returns the power of two that rescaling took out of them."""
+        if not self._copied:
+            return 0
+        backend, source, lengths = self._backend, self._slices.source, self._lengths
+        dtype, exponent = self._slices.buffers[self._copied[0]].dtype, 0.0
+        chunks = [tensors[number] for number in self._copied]
+        if dtype != source.promoted:
+            chunks = [transfers.rounded(chunk, dtype) for chunk in chunks]
+        if source.is_streamed or backend.device is None:
+            flat = np.empty(lengths.sum(), dtype)
+            np.concatenate(chunks, None, flat, casting="unsafe")
         else:
-            output = _InPlace(slices, backend, result, position)
-        runner = next(iter(self._chunks.values()))
-        countdown = self._chunks_per_report
-        for loop in position.walk():
-            for at, cursor, jump in moves[loop]:
-                arrays[at] = cursor.move(jump)
-            for number, axes in copies[loop]:
-                self._fill(number, given[number][position.box(axes)], buffers[number])
-            if not countdown:  # After the copies, which a GPU's last chunk can overlap.
-                wait_for(backend)
-                report(position.slices_done())
-                countdown = self._chunks_per_report
-            if slices.ragged:
-                runner = self._chunks[tuple(map(position.extent, slices.ragged))]
-            if slices.reported_terms:
-                cast(CommandRunner, runner).run(arrays, output.target(loop), factors, report)
+            flat = np.concatenate([chunk.astype(dtype, copy=False).ravel() for chunk in chunks])
+        if source.is_rescaled:
+            exponent = normalize_each(flat := move(flat, None), lengths)
+        flat, ends = move(flat, backend.device), list(accumulate(lengths.tolist()))
+        for number, start, stop in zip(self._copied, [0, *ends], ends):
+            tensors[number] = flat[start:stop]
+        for number in self._conjugated & source.copied:
+            backend.arrays.conjugate(tensors[number], out=tensors[number])
+        return exponent
+
+    def _fetches(
+        self, tensors: dict[int, Array], position: Position, transfers: Transfers
+    ) -> list[tuple[int, int, Callable[[], Array]]]:
+        """For each operand that chunks differ in or copy, innermost first: its level, its number,
+        and a function that gives its chunk."""
+        backend, slices = self._backend, self._slices
+
+        def fill(number: int, array: Array, axes: tuple[int, ...], buffer: Array) -> Array:
+            filled = transfers.fill(number, array[position.index(axes)], buffer)
+            if number in self._conjugated:
+                backend.arrays.conjugate(filled, out=filled)
+            return filled
+
+        fetches: list[tuple[int, int, Callable[[], Array]]] = []
+        for level, (number, strides, *_) in self._fetched:
+            if number in slices.source.buffered:
+                buffer = backend.arrays.empty(*slices.buffers[number])
+                fetch = partial(fill, number, tensors[number], axes_of(strides), buffer)
+                fetches.append((level, number, fetch))
             else:
-                runner.run(arrays, output.target(loop), factors)
-            output.take()
-            countdown -= 1
-        output.finish()
-        wait_for(backend)
-        report(slices.total)
-
-    def _fill(self, number: int, chunk: Array, buffer: Array) -> None:
-        """Copy a chunk of an operand to the start of a flat buffer."""
-        promoted = self._slices.source.promoted
-        if is_rounded_first(chunk.dtype, promoted, buffer.dtype):
-            chunk = chunk.astype(promoted, copy=False)
-        start = buffer[: chunk.size]
-        if isinstance(chunk, np.ndarray) and not isinstance(buffer, np.ndarray):
-            start.set(chunk.astype(buffer.dtype, order="C", copy=False).reshape(-1))
-        else:
-            start.reshape(chunk.shape)[...] = chunk
-        if number in self._conjugated:
-            self._backend.arrays.conjugate(start, out=start)
-
-
-class _Position:
-    """The loops over the sliced labels, and where they are."""
-
-    def __init__(self, widths: Widths, sizes: Sequence[int]) -> None:
-        self.depth = len(widths)
-        self._widths, self._sizes = widths, sizes
-        self._starts = dict.fromkeys(widths, 0)
-
-    def walk(self) -> Iterator[int]:
-        """For each chunk, the outermost loop that has advanced, or -1 for the first."""
-        starts = self._starts
-        loops = [(at, n, self._widths[n], self._sizes[n]) for at, n in enumerate(starts)][::-1]
-        yield -1
-        while True:
-            for at, label, width, size in loops:
-                if starts[label] + width < size:
-                    starts[label] += width
-                    yield at
-                    break
-                starts[label] = 0
-            else:
-                return
-
-    def extent(self, label: int) -> int:
-        return min(self._widths[label], self._sizes[label] - self._starts[label])
-
-    def box(self, axes: Labels) -> tuple[object, ...]:
-        """The index of this chunk of an array."""
-        starts, widths = self._starts, self._widths
-        spans = [
-            slice(starts[n], starts[n] + widths[n]) if n in starts else slice(None) for n in axes
-        ]
-        return (*spans, ...)
-
-    def slices_done(self) -> int:
-        """How many slices come before this chunk."""
-        done, across = 0, 1
-        for label, start in self._starts.items():
-            done = done * self._sizes[label] + across * start
-            across *= self.extent(label)
-        return done
-
-    def loops_that_change(self, labels: Labels) -> range:
-        """The loops that move these labels. One that advances restarts those inside it."""
-        return range(max((at + 1 for at, n in enumerate(self._widths) if n in labels), default=0))
-
-    def jumps(self, strides: Strides) -> Iterator[tuple[int, int]]:
-        """The loops that move a tensor's address, and by how many elements."""
-        rewind = 0
-        for at, (label, width) in reversed(list(enumerate(self._widths.items()))):
-            step = strides.get(label, 0) * width
-            if step != rewind:
-                yield at, step - rewind
-            rewind += step * (divide_up(self._sizes[label], width) - 1)
+                fetches.append(
+                    (level, number, _Cursor(tensors[number], strides, position, backend).here)
+                )
+        return sorted(fetches, key=lambda each: -each[0])
 
 
 class _Cursor:
-    """An address that moves through a tensor."""
+    """The address of a tensor's chunk, which follows a position."""
 
     def __init__(
-        self, array: Array, strides: Strides, sizes: Sequence[int], backend: Backend
+        self, array: Array, strides: Strides, position: Position, backend: Backend
     ) -> None:
-        self._offset = 0
-        self._at: Callable[[int], Array]
-        if backend.device is not None:
+        self._position, self._origin = position, 0
+        self._strides = [(label, strides[label]) for label in position.moving(strides)]
+        self._at: Callable[[int], Array] = lambda _: array
+        if self._strides and backend.device is not None:
             new, dtype, memory = backend.arrays.ndarray, array.dtype, array.data
             self._at = lambda offset: new((), dtype, memory + offset * dtype.itemsize)
-            return
-        reaches = [stride * (sizes[label] - 1) for label, stride in strides.items()]
-        self._offset = -sum(reach for reach in reaches if reach < 0)
-        lowest = view_by_strides(array, {0: -self._offset}, [2])[1:]
-        # NumPy takes a contiguous array's start for a bound, which negative strides would cross.
-        lengths = [1 + sum(map(abs, reaches)), 2 if self._offset else 1]
-        flat = view_by_strides(lowest, {0: 1, 1: 0}, lengths)
-        self._at = lambda offset: flat[offset:]
+        elif self._strides:
+            reaches = [stride * (position.sizes[label] - 1) for label, stride in strides.items()]
+            self._origin = -sum(reach for reach in reaches if reach < 0)
+            lowest = view_by_strides(array, {0: -self._origin}, [2])[1:]
+            # NumPy takes a contiguous array's start for a bound, which negative strides cross.
+            lengths = [1 + sum(map(abs, reaches)), 2 if self._origin else 1]
+            flat = view_by_strides(lowest, {0: 1, 1: 0}, lengths)
+            self._at = lambda offset: flat[offset:]
 
-    def move(self, elements: int) -> Array:
-        self._offset += elements
-        return self._at(self._offset)
-
-
-class _InPlace:
-    """Each chunk writes its own block of the result."""
-
-    def __init__(self, slices: Slices, backend: Backend, result: Array, position: _Position):
-        self._result = result
-        self._cursor = _Cursor(result, slices.result, slices.source.problem.sizes, backend)
-        self._jumps = dict(position.jumps(slices.result))
-
-    def target(self, loop: int) -> Array:
-        return self._result if loop < 0 else self._cursor.move(self._jumps.get(loop, 0))
-
-    def take(self) -> None:
-        pass
-
-    def finish(self) -> None:
-        pass
-
-
-class _Gathered:
-    """Chunks write to buffers, and each block of the result is delivered when its sum is whole."""
-
-    def __init__(
-        self,
-        slices: Slices,
-        backend: Backend,
-        result: Array,
-        position: _Position,
-        factors: Array | None,
-    ):
-        self._factors = factors
-        self._result, self._position, self._axes = result, position, axes_of(slices.result)
-        self._outer_loops = len(position.loops_that_change(self._axes))
-        self._buffers = [backend.arrays.empty(*buffer) for buffer in slices.sums]
-        self._add = getattr(backend.arrays, slices.source.problem.semiring.add)
-        self._terms_per_sum = terms_per_sum(slices.source.problem)
-        self._begin()
-
-    def target(self, loop: int) -> Array:
-        if 0 <= loop < self._outer_loops:
-            self.finish()
-            self._begin()
-        return self._cascade.target
-
-    def finish(self) -> None:
-        block = self._block
-        total, spare = (
-            x.reshape(block.shape) for x in (self._cascade.total(), self._cascade.spare)
-        )
-        if isinstance(block, np.ndarray) and not isinstance(total, np.ndarray):
-            total, spare = total.get(), None
-        if self._factors is None:
-            block[...] = total
-        else:
-            combine(block, total, self._factors, spare)
-
-    def _begin(self) -> None:
-        self._block = block = self._result[self._position.box(self._axes)]
-        buffers = [buffer[: block.size] for buffer in self._buffers]
-        self._cascade = Cascade(buffers, self._add, self._terms_per_sum)
-        self.take = self._cascade.take
+    def here(self) -> Array:
+        offset, spans = self._origin, self._position.spans
+        for label, stride in self._strides:
+            offset += spans[label].start * stride
+        return self._at(offset)

@@ -1,85 +1,88 @@
-"""Slices on a Dask cluster: boxes of them as tasks, and their sums as a tree."""
+"""Slices on an executor: boxes of them as tasks, whose results are added up in a fixed order."""
 
-from collections.abc import Sequence
-from concurrent.futures import CancelledError
-from itertools import pairwise, product
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
 from math import prod
-from queue import SimpleQueue
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 
-from einfold.errors import ArgumentError, DeviceError
+from einfold.errors import DeviceError
 from einfold.executor.backend import Array
-from einfold.executor.slices import remote
+from einfold.executor.rescaling import Exponent
+from einfold.executor.slices.gathering import Gatherer, saved_widths
+from einfold.executor.slices.position import Position
 from einfold.executor.slices.remote import Box, RemoteProblem, Tensors
-from einfold.executor.sums import combine
+from einfold.executor.slices.transfers import Transfers
+from einfold.executor.slices.workers import Workers, workers_of
 from einfold.executor.views import view_by_strides
-from einfold.lazy import loading
-from einfold.planner.arithmetic import divide_up
+from einfold.planner.arithmetic import divide_up, size_of
+from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem, Tensor, dense_strides
-from einfold.planner.passes.slices.lower import Slices
-from einfold.planner.passes.slices.split import (
-    Limits,
-    Widths,
-    axes_of,
-    split,
-    subproblem,
-)
-from einfold.progress import Report
+from einfold.planner.passes.slices.boxes import sizes_within
+from einfold.planner.passes.slices.lower import Slices, sum_buffers
+from einfold.planner.passes.slices.overheads import overheads_of
+from einfold.planner.passes.slices.split import Limits, Widths, axes_of, runs_by_level, subproblem
+from einfold.progress import Report, Resumable
 
 # Enough tasks to keep every thread busy to the end and to lose little with a worker, and few enough
 # that the scheduler's millisecond for each does not show.
 _LEAST_TASKS_PER_THREAD, _MOST_TASKS_PER_THREAD, _TASKS_FOR_PROGRESS = 2, 16, 64
-_TERMS_PER_SUM = 4  # A worker holds this many partial results to add them.
+_QUEUED_PER_THREAD = 4  # Of the tasks whose results come home one by one.
 _ATTEMPTS = 4  # Dask repeats lost tasks itself, but cannot bring back operands that it has lost.
-_SECONDS_FOR_A_WORKER = 60
 
 
 class ClusterRunner:
     """It has the interface of `SlicedRunner`, for arrays on the host."""
 
-    def __init__(self, slices: Slices, limits: Limits, backend: str, client: Any) -> None:
-        if getattr(client, "asynchronous", False):
-            raise ArgumentError("executor must be a blocking Dask client, not an asynchronous one")
-        self._slices, self._client = slices, client
+    def __init__(self, slices: Slices, limits: Limits, backend: str, executor: Any) -> None:
+        self._slices, self._executor = slices, executor
+        self._overheads = overheads_of(backend == "cuda")
         source, problem = slices.source, slices.source.problem
+        working = working_dtype(problem.dtype)
 
-        def remote_problem(own: Problem, widths: Widths) -> RemoteProblem:
-            own = own._replace(is_scaled=False)  # Each block is scaled as it arrives.
-            return RemoteProblem(own, source.promoted, source.whole, widths, limits, backend)
+        def remote_problem(own: Problem, axes: Sequence[int], widths: Widths) -> RemoteProblem:
+            # Each block is scaled as it arrives.
+            own = own._replace(is_scaled=False, result=dense_strides(axes, problem.sizes))
+            return RemoteProblem(source._replace(problem=own), widths, limits, backend)
 
         known = {tensor.number: tensor for tensor in problem.operands}
-        self._once = []
-        for schedule in slices.once:
-            root = schedule.problem.pairings[-1].result
-            known[root] = Tensor(root, schedule.result, schedule.problem.dtype)
-            own = subproblem(schedule.problem, schedule.problem.pairings, known)
-            self._once.append(remote_problem(own._replace(result=schedule.result), {}))
-        repeated = subproblem(problem, split(problem, slices.widths)[1], known)
-        result = dense_strides(axes_of(slices.result), problem.sizes)
-        self._repeated = remote_problem(repeated._replace(result=result), slices.widths)
+        self._once, done = [], set[int]()
+        for stage in (each for each in slices.stages[:-1] if not each.level):
+            steps, strides = stage.usual.problem.pairings, stage.usual.result
+            own = subproblem(problem, steps, known)._replace(dtype=working)
+            self._once.append(remote_problem(own, axes_of(strides), {}))
+            known[stage.result] = Tensor(stage.result, strides, working)
+            done.update(step.result for step in steps)
+        repeated = subproblem(problem, [s for s in problem.pairings if s.result not in done], known)
+        self._repeated = remote_problem(repeated, axes_of(slices.result), slices.widths)
 
     def run(
-        self, operands: Sequence[Array], result: Array, report: Report, factors: Array | None = None
-    ) -> None:
-        with loading():
-            from distributed import KilledWorker
-            from distributed.client import ClosedClientError
-            from distributed.comm import CommClosedError
-            from distributed.core import RPCClosed
-
-        losses = CancelledError, ClosedClientError, CommClosedError, KilledWorker, RPCClosed
-
+        self,
+        operands: Sequence[Array],
+        result: Array,
+        report: Report | None,
+        factors: Array | None = None,
+        resumable: Resumable | None = None,
+    ) -> Exponent:
+        slices, workers = self._slices, workers_of(self._executor)
+        threads, state = workers.count_threads(), resumable.restore() if resumable else None
+        adds_remotely = workers.keeps_results and not resumable
+        widths = saved_widths(state, slices)
+        if widths is None or widths.keys() != slices.widths.keys():
+            widths = self._task_widths(threads, are_short=not adds_remotely)
+        run = _Run(slices, widths, result, factors, adds_remotely, report, resumable)
+        run.next_box, state = run.gatherer.restore(state), None
         arrays = self._to_send(operands)
-        run = _Run(self._client, self._blocks(self._count_threads()), result, report, factors)
         for _ in range(_ATTEMPTS):
             try:
-                return run.attempt(self._repeated, self._once, arrays)
-            except (*losses, remote.AbandonedError) as error:
-                cause = error
-                self._count_threads()
+                with closing(workers), np.errstate(all="ignore"):
+                    workers.start(self._repeated, self._once, arrays)
+                    return run.attempt(workers, threads)
+            except workers.losses as error:
+                cause, threads = error, workers.count_threads()
         raise DeviceError(f"the cluster lost the work {_ATTEMPTS} times: {cause}")
 
     def _to_send(self, operands: Sequence[Array]) -> Tensors:
@@ -91,114 +94,95 @@ class ClusterRunner:
             if number not in labelled:
                 moving = {label: strides[label] for label in axes_of(strides)}
                 array = view_by_strides(array, moving, source.problem.sizes)
+            array = np.asarray(array)  # Workers cannot be expected to reach an operand on disk.
             identity = array.ctypes.data, array.shape, array.strides, array.dtype
             first = firsts.setdefault(identity, number)
             tensors[number] = array if first == number else first
         return tensors
 
-    def _count_threads(self) -> int:
-        if self._client.status != "running":
-            raise DeviceError(f"the executor's Dask client is {self._client.status}")
-        try:
-            self._client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
-            return max(sum(self._client.nthreads().values()), 1)
-        except TimeoutError:
-            raise DeviceError(
-                f"the cluster has had no worker for {_SECONDS_FOR_A_WORKER} seconds"
-            ) from None
-        except (OSError, AttributeError) as error:  # A client that is closing drops its scheduler.
-            raise DeviceError(f"the cluster's scheduler cannot be reached: {error}") from None
-
-    def _blocks(self, threads: int) -> dict[Box, list[Box]]:
-        """For each block of the result, the boxes whose sum it is."""
-        slices, sizes = self._slices, self._slices.source.problem.sizes
-        chunks = prod([divide_up(sizes[label], width) for label, width in slices.widths.items()])
-        most = max(_MOST_TASKS_PER_THREAD * threads, _TASKS_FOR_PROGRESS)
-        wanted = max(min(chunks, most), _LEAST_TASKS_PER_THREAD * threads)
+    def _task_widths(self, threads: int, are_short: bool) -> Widths:
+        """The outer loops are cut first, so that a task keeps what its inner ones do not change.
+        Tasks that cannot be stopped, or whose results are to be saved, must be short."""
+        slices, sizes, overheads = self._slices, self._slices.source.problem.sizes, self._overheads
+        chunks = runs_by_level(sizes, slices.widths)[-1]
+        wanted = max(_MOST_TASKS_PER_THREAD * threads, _TASKS_FOR_PROGRESS)
+        if are_short:
+            effort = slices.terms + chunks * overheads.per_chunk
+            wanted = max(wanted, divide_up(effort, overheads.longest_chunk))
+        wanted = max(min(chunks, wanted), _LEAST_TASKS_PER_THREAD * threads)
         # Whole chunks are shared out if there are enough of them, and otherwise single slices.
-        grains = slices.widths if chunks >= wanted else dict.fromkeys(slices.widths, 1)
-        spans: dict[int, list[tuple[int, int, int]]] = {}
+        grains = slices.widths if chunks >= wanted else slices.source.narrowest(slices.widths)
+        widths = {}
         for label, grain in grains.items():
-            size, count = sizes[label], divide_up(sizes[label], grain)
-            cuts = min(count, wanted)
-            edges = [min(count * at // cuts * grain, size) for at in range(cuts + 1)]
-            spans[label] = [(label, start, stop - start) for start, stop in pairwise(edges)]
-            wanted = divide_up(wanted, cuts)
-        kept = [each for label, each in spans.items() if label in slices.result]
-        summed = [each for label, each in spans.items() if label not in slices.result]
-        return {block: [block + rest for rest in product(*summed)] for block in product(*kept)}
+            count = divide_up(sizes[label], grain)
+            widths[label] = divide_up(count, min(count, wanted)) * grain
+            wanted = divide_up(wanted, min(count, wanted))
+        return widths
 
 
 class _Run:
-    """One call. The blocks of the result that have arrived outlast a failed attempt."""
+    """One call. The results that have arrived outlast a failed attempt."""
 
     def __init__(
         self,
-        client: Any,
-        blocks: dict[Box, list[Box]],
+        slices: Slices,
+        widths: Widths,
         result: Array,
-        report: Report,
         factors: Array | None,
+        adds_remotely: bool,
+        report: Report | None,
+        resumable: Resumable | None,
     ) -> None:
-        self._factors = factors
-        self._client, self._blocks, self._result, self._report = client, blocks, result, report
-        self._counted: set[Box] = set()
-        self._slices_done = 0
+        source, problem = slices.source, slices.source.problem
+        self._slices, self._widths, self._adds_remotely = slices, widths, adds_remotely
+        self._report, self._resumable, self._reported = report, resumable, 0
+        # What comes home is one task's result, or else the sum of all those of a block.
+        kept = {label: width for label, width in widths.items() if label in source.kept}
+        self._position = Position(problem, kept if adds_remotely else widths)
+        addends = self._position.count // runs_by_level(problem.sizes, kept)[-1]
+        elements = size_of(source.kept, sizes_within(problem.sizes, widths))
+        count = sum_buffers(source._replace(buffers_result=True), addends)
+        buffers = [np.empty(elements, working_dtype(problem.dtype)) for _ in range(count)]
+        transfers = Transfers(source.promoted)
+        self.gatherer = Gatherer(slices, self._position, result, buffers, factors, transfers)
+        self.next_box = 0
+        """The number of the first result that has not arrived."""
+        self._level = 0
 
-    def attempt(self, sent: RemoteProblem, once: Sequence[RemoteProblem], arrays: Tensors) -> None:
-        client, name = self._client, uuid4().hex
-        finished: SimpleQueue[Any] = SimpleQueue()
-        boxes: dict[str, Box] = {}
-        totals: dict[str, Box] = {}
-        keys = f"einfold-operands-{name}", f"einfold-problem-{name}"
-        futures = dict(client.scatter(dict(zip(keys, (arrays, sent)))))
-        try:
-            operands, scattered = map(futures.get, keys)
-            fixed = client.submit(remote.prepare, once, operands, key=f"einfold-once-{name}")
-            for block, members in self._blocks.items():
-                level = [
-                    client.submit(remote.contract, scattered, box, operands, fixed, pure=False)
-                    for box in members
-                ]
-                boxes |= {future.key: box for future, box in zip(level, members)}
-                total = _add_as_a_tree(client, sent.problem.semiring.add, level)
-                totals[total.key] = block
-                futures |= {future.key: future for future in (*level, total)}
-            del fixed, level, total
-            for key in {*boxes, *totals}:
-                futures[key].add_done_callback(finished.put)
-            while totals:
-                future = finished.get()
-                if future.key in totals or future.status in ("error", "cancelled"):
-                    self._deliver(sent, totals, future)
-                if future.key in boxes:
-                    self._count([boxes[future.key]])
-                futures.pop(future.key).release()  # Its sum keeps it for as long as it is needed.
-        finally:
-            for future in futures.values():
-                future.release()
+    def attempt(self, workers: Workers, threads: int) -> Exponent:
+        position, gatherer, resumable = self._position, self.gatherer, self._resumable
+        groups, queued = self._groups(), deque[tuple[list[tuple[Box, Any]], Any]]()
+        most = position.count if self._adds_remotely else _QUEUED_PER_THREAD * threads
+        for level in position.walk(self.next_box):
+            level = self._level = level or self._level  # Another attempt starts where this failed.
+            self._tell(done := position.slices_before())
+            if resumable and level and resumable.is_due():
+                resumable.save(gatherer.state(level))
+            while len(queued) < most and (boxes := next(groups, None)):
+                futures = [workers.contract(box) for box in boxes]
+                queued.append((list(zip(boxes, futures)), workers.add(futures)))
+            tasks, total = queued.popleft()
+            for box, future in tasks if len(tasks) > 1 else ():
+                self._tell(done)
+                workers.wait(future)
+                done += prod([len(span) for _, span in box])
+            value, exponent = workers.result(total)
+            gatherer.target(level)[...] = value.reshape(-1)
+            gatherer.take(exponent)
+            self.next_box += 1
+        gatherer.finish()
+        self._tell(self._slices.total)
+        return gatherer.exponent
 
-    def _deliver(self, sent: RemoteProblem, totals: dict[str, Box], future: Any) -> None:
-        value = future.result()
-        block = totals.pop(future.key)
-        spans = {label: slice(start, start + count) for label, start, count in block}
-        index = [spans.get(label, slice(None)) for label in axes_of(sent.problem.result or {})]
-        with np.errstate(all="ignore"):
-            if self._factors is None:
-                self._result[(*index, ...)] = value
-            else:  # What Dask gives may be read-only, or a worker's own array.
-                combine(self._result[(*index, ...)], np.array(value), self._factors)
-        self._count(self._blocks.pop(block))
+    def _groups(self) -> Iterator[list[Box]]:
+        """For each result that has yet to come home, the boxes whose sum it is."""
+        tasks = Position(self._slices.source.problem, self._widths)
+        each = tasks.count // self._position.count
+        walk = tasks.walk(self.next_box * each)
+        for _, group in groupby(walk, lambda _: tasks.number // each):
+            yield [tuple(tasks.box.items()) for _ in group]
 
-    def _count(self, boxes: Sequence[Box]) -> None:
-        if fresh := [box for box in boxes if box not in self._counted]:
-            self._counted.update(fresh)
-            self._slices_done += sum(prod([count for _, _, count in box]) for box in fresh)
-            self._report(self._slices_done)
-
-
-def _add_as_a_tree(client: Any, add: str, level: list[Any]) -> Any:
-    while len(level) > 1:
-        groups = [level[at : at + _TERMS_PER_SUM] for at in range(0, len(level), _TERMS_PER_SUM)]
-        level = [client.submit(remote.add_up, add, *group, pure=False) for group in groups]
-    return level[0]
+    def _tell(self, done: int) -> None:
+        if self._report and done > self._reported:
+            self._reported = done
+            self._report(done)

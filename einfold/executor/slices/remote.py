@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
@@ -13,21 +14,32 @@ from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.backends import choose_backend
 from einfold.executor.free_memory import budget
+from einfold.executor.rescaling import Exponent, normalize, shift
 from einfold.executor.schedules import target_of
 from einfold.executor.slices.chunks import SlicedRunner
 from einfold.lazy import loading
-from einfold.planner.dtypes import DType, working_dtype
-from einfold.planner.lowering import Problem, dense_strides
+from einfold.planner.dtypes import working_dtype
+from einfold.planner.lowering import dense_strides
+from einfold.planner.passes.rescaling import worth_copying
+from einfold.planner.passes.slices.boxes import read_windows, restrict, with_axes
 from einfold.planner.passes.slices.fit import finest_slices, fit
-from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of, packed, restrict
+from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of, packed
 
-Box = tuple[tuple[int, int, int], ...]
-"""For some of the sliced labels: the label, its first index, and how many indices there are."""
+Box = tuple[tuple[int, range], ...]
+"""The indices of some of the sliced labels."""
 Tensors = Mapping[int, Array | int]
 """Arrays by number. One that is given twice, even transposed, has the first one's number."""
 
 _RUNNERS_BYTES = 64 * MIB
 _SHARE_OF_WORKER = 0.5  # Dask starts to spill at 0.6 of a worker's memory, and pauses it at 0.8.
+
+
+class Term(NamedTuple):
+    """A task's result."""
+
+    array: Array
+    exponent: Exponent
+    """The power of two that rescaling has taken out of it."""
 
 
 class AbandonedError(Exception):
@@ -38,10 +50,8 @@ class AbandonedError(Exception):
 class RemoteProblem:
     """A problem for workers. Its arrays have an axis for each of `axes_of` their strides."""
 
-    problem: Problem
+    source: Sliceable
     """The strides only name the axes. Each worker takes the real ones from the arrays it gets."""
-    promoted: DType
-    whole: frozenset[int]
     widths: Widths
     limits: Limits
     backend: str
@@ -55,48 +65,80 @@ class RemoteProblem:
         return hash(self.token)
 
 
-def prepare(subtrees: Sequence[RemoteProblem], operands: Tensors) -> Tensors:
-    """Contract the subtrees that no slice changes. Returns their results by number."""
-    return {each.problem.pairings[-1].result: contract(each, (), operands) for each in subtrees}
+def prepare(subtrees: Sequence[RemoteProblem], operands: Tensors) -> dict[int, Term]:
+    """Contract the subtrees that no slice changes, on a Dask worker."""
+    return by_number(subtrees, [contract(each, (), operands) for each in subtrees])
 
 
-def contract(sent: RemoteProblem, box: Box, *sources: Tensors) -> Array:
-    """The sum of the slices in a box, on the host, in the working dtype."""
-    problem = sent.problem
-    assert problem.result is not None
+def by_number(subtrees: Sequence[RemoteProblem], terms: Sequence[Term]) -> dict[int, Term]:
+    return {each.source.problem.pairings[-1].result: term for each, term in zip(subtrees, terms)}
+
+
+def contract(sent: RemoteProblem, box: Box, *sources: Any) -> Term:
+    """The sum of the slices in a box, on a Dask worker. The sources are those of `cut`."""
+    return run(sent, box, *cut(sent, box, *sources), None)
+
+
+def cut(
+    sent: RemoteProblem, box: Box, operands: Tensors, fixed: Mapping[int, Term] = {}
+) -> tuple[list[Array], Exponent]:
+    """What a box reads of each of the problem's operands, and the power of two that they lack."""
     known: dict[int, Array] = {
-        number: source[array] if isinstance(array, int) else array
-        for source in sources
-        for number, array in source.items()
+        n: operands[array] if isinstance(array, int) else array for n, array in operands.items()
     }
+    known |= {number: term.array for number, term in fixed.items()}
     # A label that has one index loses its axis, as it does in `restrict`.
-    spans = {n: slice(start, start + count) if count > 1 else start for n, start, count in box}
+    spans = {
+        n: slice(x.start, x.stop) if len(x) > 1 else x.start for n, x in _spans(sent, box).items()
+    }
     arrays = [
         known[t.number][(*(spans.get(label, slice(None)) for label in axes_of(t.strides)), ...)]
-        for t in problem.operands
+        for t in sent.source.problem.operands
     ]
-    extents = {label: count for label, _, count in box}
+    return arrays, sum(term.exponent for term in fixed.values())
+
+
+def run(
+    sent: RemoteProblem, box: Box, arrays: Sequence[Array], exponent: Exponent, threads: int | None
+) -> Term:
+    """The sum of the slices in a box, on the host, in the working dtype. So many `threads` share
+    the device's memory, or with None those of the Dask worker that this runs on."""
+    source, spans = sent.source, dict(box)
+    problem = source.problem
+    assert problem.result is not None
     forms = tuple((ArrayForm(a.shape, a.strides, a.dtype), a.flags.aligned) for a in arrays)
-    runner = _runner(sent, tuple(extents.items()), forms)
-    lengths = {n: extents.get(n, problem.sizes[n]) for n in axes_of(problem.result)}
-    result = np.empty(list(lengths.values()), working_dtype(problem.dtype))
-    runner.run(arrays, result.squeeze(), _stop_if_abandoned)
-    return result
+    # Boxes of one shape share their lowering, unless they differ in the padding that they meet.
+    like = tuple((n, span if n in source.interiors else range(len(span))) for n, span in box)
+    runner, lengths = _runner(sent, like, forms, threads), axes_of(problem.result)
+    shape = [len(spans[n]) if n in spans else problem.sizes[n] for n in lengths]
+    result = np.empty(shape, working_dtype(problem.dtype))
+    exponent += runner.run(arrays, result.squeeze(), None if threads else _stop_if_abandoned)
+    return Term(result, exponent + normalize(result) if source.is_rescaled else 0)
 
 
-def add_up(name: str, *terms: Array) -> Array:
-    """The sum of the terms by the ufunc of this name."""
+def add_up(sent: RemoteProblem, *terms: Term) -> Term:
+    arrays, common = [term.array for term in terms], max(term.exponent for term in terms)
     with np.errstate(all="ignore"):
-        return np.asarray(reduce(getattr(np, name), terms), terms[0].dtype)
+        for at, (array, exponent) in enumerate(terms):
+            if -inf < exponent < common:
+                arrays[at] = array.copy()  # It belongs to another task.
+                shift(arrays[at], int(exponent - common))
+        add = getattr(np, sent.source.problem.semiring.add)
+        return Term(np.asarray(reduce(add, arrays), arrays[0].dtype), common)
+
+
+def _spans(sent: RemoteProblem, box: Box) -> dict[int, range]:
+    problem = sent.source.problem
+    return with_axes(dict(box), read_windows(problem.pairings), problem.sizes)
 
 
 @cached(_RUNNERS_BYTES, lambda runner, *_: runner.nbytes)
 def _runner(
-    sent: RemoteProblem,
-    extents: tuple[tuple[int, int], ...],
-    forms: tuple[tuple[ArrayForm, bool], ...],
+    sent: RemoteProblem, box: Box, forms: tuple[tuple[ArrayForm, bool], ...], threads: int | None
 ) -> SlicedRunner:
-    backend, problem = choose_backend(sent.backend, None), restrict(sent.problem, dict(extents))
+    backend = choose_backend(sent.backend, None)
+    problem = restrict(sent.source.problem, _spans(sent, box))
+    small = worth_copying(problem) if sent.source.is_rescaled else ()
     assert problem.result is not None
     tensors, buffered = [], set()
     for tensor, (form, is_aligned) in zip(problem.operands, forms):
@@ -104,7 +146,8 @@ def _runner(
         steps, rests = zip((0, 0), *(divmod(stride, dtype.itemsize) for stride in form.strides))
         strides = packed(tensor.strides, problem.sizes)
         is_readable = form.dtype == dtype and backend.scales_and_conjugates >= tensor.is_conjugated
-        if backend.device is None and is_aligned and is_readable and not any(rests):
+        is_readable &= is_aligned and not any(rests) and tensor.number not in small
+        if backend.device is None and is_readable:
             strides |= dict(zip(axes_of(tensor.strides), steps[1:]))
         else:
             buffered.add(tensor.number)
@@ -115,13 +158,19 @@ def _runner(
         problem._replace(
             operands=tuple(tensors), dtype=working_dtype(problem.dtype), result=result
         ),
-        sent.promoted,
+        sent.source.promoted,
         buffered=frozenset(buffered),
         buffers_result=backend.device is not None,
-        whole=sent.whole,
+        whole=sent.source.whole,
+        interiors={
+            label: _within(interior, dict(box).get(label, range(problem.sizes[label])))
+            for label, interior in sent.source.interiors.items()
+        },
+        is_streamed=backend.device is not None,
+        is_rescaled=sent.source.is_rescaled,
     )
     widths = {n: width for n, width in sent.widths.items() if width < problem.sizes[n]}
-    limits = sent.limits._replace(nbytes=_memory_limit(sent.limits.nbytes, backend))
+    limits = sent.limits._replace(nbytes=_memory_limit(sent.limits.nbytes, backend, threads))
     try:
         slices = fit(source, widths, limits, target_of(backend), is_pinned=True)
     except OutOfMemoryError:  # The caller has met its limit, and a copy here may add a few bytes.
@@ -129,14 +178,22 @@ def _runner(
     return SlicedRunner(slices, backend)
 
 
-def _memory_limit(given: int | None, backend: Backend) -> int | None:
+def _within(interior: range, span: range) -> range:
+    """The part of an interior that is in a span, counted from the span's start."""
+    return range(
+        *(min(max(at - span.start, 0), len(span)) for at in (interior.start, interior.stop))
+    )
+
+
+def _memory_limit(given: int | None, backend: Backend, threads: int | None) -> int | None:
     """The working memory for one task. Each of a worker's threads may be running one."""
-    worker = _worker()
     room = budget(backend, backend.capacity) or backend.capacity
-    if backend.device is None and worker.memory_manager.memory_limit:
-        room = min(room, int(worker.memory_manager.memory_limit * _SHARE_OF_WORKER))
-    share: int = room // worker.state.nthreads
-    return min(share, given or share)
+    if threads is None:
+        worker = _worker()
+        threads, most = worker.state.nthreads, worker.memory_manager.memory_limit
+        if backend.device is None and most:
+            room = min(room, int(most * _SHARE_OF_WORKER))
+    return min(room // threads, given or room)
 
 
 def _stop_if_abandoned(done: int) -> None:

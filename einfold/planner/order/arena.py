@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from einfold.planner.arithmetic import round_up
 from einfold.planner.order import kernels
 from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import CONSTANT_DISCOUNT, Graph
@@ -59,7 +60,7 @@ class Arena:
         """`log_cost` is that of any good tree. If floats cannot hold it, all sizes are shrunk."""
         self.graph, self._stop = graph, stop
         words = _group_words(graph)
-        self._width = -(-max(len(words), 1) // LANES) * LANES
+        self._width = round_up(max(len(words), 1), LANES)
         self._bits = {
             n: 64 * at + bit for at, word in enumerate(words) for bit, n in enumerate(word)
         }

@@ -9,6 +9,7 @@ from operator import attrgetter
 from random import Random
 from time import perf_counter
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.order import entries
 from einfold.planner.order.arena import Arena, Cooling, Entrant
 from einfold.planner.order.budget import Budget
@@ -46,7 +47,7 @@ class Tournament:
                 entrants += self._qualify(entrants[0], share * seconds)
             else:
                 is_final = number == len(_ROUND_SHARES) - 1
-                survivors = entrants[: 1 if is_final else -(-len(entrants) // _SURVIVORS)]
+                survivors = entrants[: 1 if is_final else divide_up(len(entrants), _SURVIVORS)]
                 entrants = self._reheat(survivors, _LATER_COOLINGS, share * seconds)
             entrants.sort(key=_by_score)
             budget.log_cost = entrants[0].score[1]

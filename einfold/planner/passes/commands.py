@@ -1,7 +1,7 @@
 """A list of commands: what a problem becomes when one of the device's schedules cannot do it all.
 
 Most commands are plain problems, which any backend can lower. The others fill or copy margins,
-scale a piece into the result, or say how much is done.
+scale a piece into the result, keep a tensor in range, or say how much is done.
 """
 
 from collections.abc import Mapping
@@ -95,7 +95,16 @@ class Checkpoint(NamedTuple):
     terms: int
 
 
-Command = Contract | Clear | Copy | Add | Combine | TapByTap | Repair | Checkpoint
+class Rescale(NamedTuple):
+    """Scale the target by a power of two, so that its largest part is just under `2**ceiling`."""
+
+    target: View
+    ceiling: int
+    floor: int | None
+    """The run fails if that part was not finite, or was under `2**floor`."""
+
+
+Command = Contract | Clear | Copy | Add | Combine | TapByTap | Repair | Checkpoint | Rescale
 
 
 class CommandList(NamedTuple):

@@ -1,19 +1,31 @@
 """Lower a problem to a list of commands, on top of a device's own lowering.
 
 The device gets as much of the tree at once as it can, because it fuses neighbouring steps. The tree
-is cut only around a step that has windows, where progress is to be reported, and before a last step
-whose result the device cannot scale.
+is cut only around a step that has windows, where progress is to be reported or a tensor rescaled,
+and before a last step whose result the device cannot scale.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from math import inf, prod
+from typing import NamedTuple
 
 from einfold.planner.dtypes import working_dtype
-from einfold.planner.lowering import Problem, Schedule, Step, Tensor
+from einfold.planner.lowering import Problem, Schedule, Step, Strides, Tensor
 from einfold.planner.pairing import Pairing
 from einfold.planner.passes.builder import Builder
-from einfold.planner.passes.commands import View
+from einfold.planner.passes.commands import Rescale, View
+from einfold.planner.passes.slices.split import axes_of, packed
 from einfold.planner.passes.windows.lower import add_step
+
+
+class Rescaling(NamedTuple):
+    """Where tensors are scaled by powers of two. The last step's result is brought to about 1."""
+
+    floors: Mapping[int, int | None]
+    """The results that are rescaled, each with the `floor` of its command."""
+    ceiling: int = 0
+    copies_operands: bool = False
+    """Whether each step reads rescaled copies of the problem's operands."""
 
 
 def lower_to_commands(
@@ -21,6 +33,7 @@ def lower_to_commands(
     lower_plain: Callable[[Problem], Schedule],
     scales: bool,
     terms_per_report: float = inf,
+    rescaling: Rescaling | None = None,
 ) -> Schedule:
     """The schedule of a problem. Its `code` is a `CommandList`. `scales` is as in `Target`."""
     builder = Builder(problem._replace(is_scaled=False), lower_plain, terms_per_report)
@@ -35,9 +48,13 @@ def lower_to_commands(
     }
     if problem.is_scaled and not scales:
         alone.add(last.result)
-    for subtree in _subtrees(problem, alone, terms_per_report):
+    floors, ceiling, copies_operands = rescaling or Rescaling({})
+    for subtree in _subtrees(problem, alone, floors, terms_per_report):
         root, made = subtree[-1], {pairing.result for pairing in subtree}
         numbers = [n for pairing in subtree for n in pairing.inputs if n not in made]
+        for number in numbers if copies_operands else ():
+            if tensors[number][0] < len(problem.operands):
+                tensors[number] = _rescaled_copy(builder, *tensors[number], ceiling)
         buffers, operands = zip(*map(tensors.pop, numbers))
         if root is last:
             target, strides = View(len(problem.operands), problem.dtype), problem.result
@@ -59,6 +76,11 @@ def lower_to_commands(
             builder.count(sum(pairing.terms(sizes) for pairing in subtree))
             steps |= {step.pairing.result: step._replace(offset=None) for step in schedule.steps}
             strides = schedule.result
+        if root.result in floors:
+            whole = _view(target, strides, sizes)
+            builder.commands.append(
+                Rescale(whole, ceiling * (root is not last), floors[root.result])
+            )
         tensors[root.result] = target.buffer, Tensor(root.result, strides, target.dtype)
         builder.release(buffers)
     return Schedule(
@@ -70,17 +92,39 @@ def lower_to_commands(
     )
 
 
-def _subtrees(problem: Problem, alone: set[int], most_terms: float) -> Iterator[Sequence[Pairing]]:
-    """Each step whose result is in `alone`, and the subtrees between those. A subtree also ends
-    once it has `most_terms`."""
+def _rescaled_copy(
+    builder: Builder, buffer: int, tensor: Tensor, ceiling: int
+) -> tuple[int, Tensor]:
+    sizes, dtype = builder.problem.sizes, builder.problem.dtype
+    strides = packed(tensor.strides, sizes)
+    source = _view(View(buffer, tensor.dtype), tensor.strides, sizes)
+    copy = _view(View(builder.reserve(source.size, dtype), dtype), strides, sizes)
+    builder.copy(source, copy)
+    builder.commands.append(Rescale(copy, ceiling, None))
+    return copy.buffer, tensor._replace(strides=strides, dtype=dtype)
+
+
+def _view(start: View, strides: Strides, sizes: Sequence[int]) -> View:
+    axes = axes_of(strides)
+    return start._replace(
+        shape=tuple(sizes[n] for n in axes), strides=tuple(strides[n] for n in axes)
+    )
+
+
+def _subtrees(
+    problem: Problem, alone: set[int], ends: Collection[int], most_terms: float
+) -> Iterator[Sequence[Pairing]]:
+    """Each step whose result is in `alone`, and the subtrees between those. A subtree also stops at
+    one of the `ends`, or once it has `most_terms`."""
     may_wait = {n for step in problem.pairings if step.result not in alone for n in step.inputs}
+    may_wait.difference_update(alone, ends)
     waiting: dict[int, tuple[list[Pairing], int]] = {}
     for pairing in problem.pairings:
         subtree, terms = [pairing], pairing.terms(problem.sizes)
         for number in pairing.inputs:
             earlier, earlier_terms = waiting.pop(number, ([], 0))
             subtree, terms = earlier + subtree, terms + earlier_terms
-        if pairing.result in may_wait and pairing.result not in alone and terms < most_terms:
+        if pairing.result in may_wait and terms < most_terms:
             waiting[pairing.result] = subtree, terms
         else:
             yield sorted(subtree, key=lambda step: step.result)

@@ -6,7 +6,7 @@ repeated. The tensors at the cuts are stored whole, where the device might have 
 
 from einfold.planner.passes.commands import Checkpoint, CommandList
 from einfold.planner.passes.lower import lower_to_commands
-from einfold.planner.passes.slices.lower import Slices
+from einfold.planner.passes.slices.lower import Slices, Stage
 from einfold.planner.passes.target import Target
 
 _REPORTS = 50
@@ -22,9 +22,9 @@ def most_bytes(peak_bytes: int) -> int:
 
 def with_checkpoints(slices: Slices, target: Target, nbytes: int | None) -> Slices:
     """The slices with checkpoints, if they are one long chunk and still fit `nbytes`."""
-    whole = slices.full_chunk
+    whole = slices.stages[-1].usual
     terms = sum(pairing.terms(whole.problem.sizes) for pairing in whole.problem.pairings)
-    if slices.widths or terms < 2 * _LEAST_TERMS:
+    if slices.widths or slices.source.is_rescaled or terms < 2 * _LEAST_TERMS:
         return slices
     per_report = max(terms // _REPORTS, _LEAST_TERMS)
     cut = lower_to_commands(whole.problem, target.lower_plain, target.scales, per_report)
@@ -38,4 +38,6 @@ def with_checkpoints(slices: Slices, target: Target, nbytes: int | None) -> Slic
     if peak_bytes > min(most, nbytes or most) or Checkpoint not in map(type, commands):
         return slices
     cut = cut._replace(code=code._replace(commands=tuple(commands)))
-    return slices._replace(chunks={(): cut}, peak_bytes=peak_bytes, reported_terms=terms)
+    return slices._replace(
+        stages=(Stage(0, {}, {(): cut}),), peak_bytes=peak_bytes, reported_terms=terms
+    )

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.dtypes import DType
 
 Terms = tuple[tuple[int, int], ...]
@@ -44,7 +45,7 @@ class Axis(NamedTuple):
         low, high = -lowest, self.length - 1 - highest
         low, high, times = (low, high, times) if times > 0 else (-high, -low, -times)
         whole = box[label]
-        start = min(max(-(-low // times), whole.start), whole.stop)
+        start = min(max(divide_up(low, times), whole.start), whole.stop)
         return range(start, max(min(high // times + 1, whole.stop), start))
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import einfold
 from einfold.planner.passes import builder, progress
+from einfold.planner.passes.slices import overheads
 from einfold.planner.passes.windows import split
 from tests import loops
 from tests.oracle import DTYPES, LAYOUTS, assert_same, expected, random_array, random_equation
@@ -75,6 +76,44 @@ def test_slices_go_with_windows_and_semirings(backend, semiring):
         plan = einfold.plan(case.equation, *operands, optimize=saved, **options)
         sliced += plan.slice_count > 1 and bool(plan.to_dict()["windows"])
     assert sliced
+
+
+def test_the_multiply_adds_that_a_plan_reports_are_those_that_run(monkeypatch):
+    products = []
+
+    class Counted:
+        def __mul__(self, other):
+            products.append(1)
+            return self
+
+        def __add__(self, other):
+            return self
+
+    monkeypatch.setattr(overheads, "CPU", overheads.CPU._replace(per_chunk=0))
+    rng, nested = np.random.default_rng(6), 0
+    for _ in range(30):
+        equation, shapes = random_equation(rng, (3, 6), (2, 3, 5), most_terms=500)
+        operands = [np.full(shape, Counted()) for shape in shapes]
+        saved = with_random_slices(rng, einfold.plan(equation, *operands))
+        contraction = einfold.compile(equation, *operands, optimize=saved)
+        products.clear()
+        contraction(*operands)
+        assert len(products) == contraction.plan.executed_multiply_adds, equation
+        nested += len({step["runs"] for step in contraction.plan.steps} - {1}) > 1
+    assert nested > 3
+
+
+@pytest.mark.parametrize("boundary", ["zero", "clamp"])
+def test_a_padded_convolution_is_sliced_along_its_windows(backend, boundary):
+    rng, options = np.random.default_rng(7), {"sizes": {"y": 40, "x": 19}, "boundary": boundary}
+    image, rows, columns = (random_array(rng, shape) for shape in [(40, 37), (5,), (3,)])
+    padded = np.pad(image, ((2, 2), (1, 1)), "edge" if boundary == "clamp" else "constant")
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (5, 3))[:, ::2]
+    contraction = einfold.compile(
+        "[y+i-2][2*x+j-1],i,j->yx", image, rows, columns, max_size=60, backend=backend, **options
+    )
+    assert contraction.plan.steps[0]["result_bytes"] <= 60 * 8
+    assert_same(contraction(image, rows, columns), patches @ columns @ rows)
 
 
 def test_slices_write_to_out_and_to_a_diagonal():

@@ -2,6 +2,8 @@ import os
 import pickle
 import signal
 import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -127,6 +129,32 @@ def test_a_worker_that_runs_out_of_memory_raises_einfolds_error(cluster):
         cluster.submit(fail).result()
 
 
-def test_an_executor_must_be_a_dask_client():
+def test_any_slices_give_numpys_answer_on_a_pool_of_threads():
+    rng = np.random.default_rng(5)
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(20):
+            case = loops.random_case(rng, most_terms=100)
+            operands = [random_array(rng, shape) for shape in case.shapes]
+            saved = with_random_slices(rng, einfold.plan(case.equation, *operands, **case.options))
+            got = einfold.einsum(
+                case.equation, *operands, optimize=saved, executor=pool, **case.options
+            )
+            assert_same(got, loops.by_loops(case, operands), f"{case} {saved}")
+    with pytest.raises(einfold.DeviceError, match="takes no tasks"):
+        einfold.einsum("i,i", [1], [1], executor=pool)
+
+
+def test_a_pool_of_processes_and_a_cluster_add_up_scaled_slices(cluster):
+    operands = [random_array(np.random.default_rng(n), (9, 9)) for n in range(6)]
+    huge = [np.ldexp(x, 500) for x in operands]
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        for executor in (pool, cluster):
+            mantissa, exponent = einfold.scaled_einsum(
+                CLIQUE, *huge, max_size=81, executor=executor, backend="numpy"
+            )
+            assert np.ldexp(mantissa, exponent - 3000) == np.einsum(CLIQUE, *operands)
+
+
+def test_an_executor_must_take_tasks():
     with pytest.raises(einfold.ArgumentError, match="Client"):
         einfold.einsum("i,i", [1], [1], executor="tcp://127.0.0.1:8786")

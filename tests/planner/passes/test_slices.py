@@ -105,18 +105,20 @@ def test_a_refusal_names_the_least_limit_that_would_do(backend):
     assert refused
 
 
-def test_a_windows_labels_are_never_sliced():
+def test_the_labels_of_a_window_that_is_written_are_never_sliced():
     with pytest.raises(einfold.OutOfMemoryError, match="the least that would do is 98"):
-        einfold.plan("b[x+k],k,x->b", (50, 100), (3,), (98,), optimize=False, max_size=10)
+        einfold.plan("bx,b,k->[x+k]", (50, 98), (50,), (3,), optimize=False, max_size=10)
 
 
-def test_the_least_size_does_not_count_partial_sums_that_are_not_needed():
-    arguments = "[x+k]c,kcd,[y+j]d,j->xy", (400, 8), (3, 8, 8), (300, 8), (3,)
-    with pytest.raises(einfold.OutOfMemoryError) as refusal:
-        einfold.plan(*arguments, max_size=500)
-    least = int(str(refusal.value).split()[-1])
-    assert least < 398 * 298 / 10
-    assert einfold.plan(*arguments, max_size=least).slice_count == 1
+def test_a_step_runs_again_only_when_a_label_moves_that_it_depends_on():
+    equation, shapes = "ax,xy,bz,zy->ab", [(8, 300), (300, 200), (6, 400), (400, 200)]
+    whole = einfold.plan(equation, *shapes, optimize=[(0, 1), (0, 1), (0, 1)])
+    saved = whole.to_dict() | {"sliced_labels": ["b", "a"], "slice_widths": [3, 1]}
+    plan = einfold.plan(equation, *shapes, optimize=saved)
+    steps = {step["result"]: (step["runs"], step["executed_multiply_adds"]) for step in plan.steps}
+    assert steps == {4: (16, 2 * 8 * 300 * 200), 5: (2, 6 * 400 * 200), 6: (16, 8 * 6 * 200)}
+    assert plan.executed_multiply_adds == plan.to_dict()["executed_multiply_adds"] == 1_449_600
+    assert plan.multiply_adds > 4 * plan.executed_multiply_adds and "1,449,600" in str(plan)
 
 
 def test_constants_keep_to_a_limit_that_a_saved_plan_did_not_have():

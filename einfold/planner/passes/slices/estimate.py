@@ -6,26 +6,30 @@ operands first, or over the steps.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from math import log2, prod
+from itertools import accumulate
+from math import gcd, log2
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from einfold.planner.arithmetic import divide_up
+from einfold.planner.arithmetic import divide_up, size_of
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT
+from einfold.planner.passes.slices.boxes import followers, read_windows, sizes_within
 from einfold.planner.passes.slices.lower import stored_elements, sum_buffers
 from einfold.planner.passes.slices.overheads import Overheads
-from einfold.planner.passes.slices.split import Sliceable, Widths, axes_of
+from einfold.planner.passes.slices.split import MOST_NESTED, Sliceable, Widths, axes_of
 
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
+Counts: TypeAlias = NDArray[np.intp]
 
 # Where an operand is cut across its rows, half a cache line is wasted at each end.
 _WASTED_BYTES_PER_RUN = 64
 _ELEMENTS_PER_CALL = 1000  # Calling NumPy takes as long as reading this many.
+_ADDING = 2  # Adding a chunk's result to a sum takes some four times as long as writing it.
 _LARGEST_LOG = 1000  # A sum of many such powers of two is still a float.
 
 
@@ -35,10 +39,16 @@ class Slicing(NamedTuple):
     widths: Widths
     elements: Floats
     """In a chunk of each tensor."""
-    reached_by: NDArray[np.int32]
+    shares: Floats
+    """How many different chunks each tensor has."""
+    step_shares: Floats
+    """Among how many chunks each step's arithmetic is shared out."""
+    waste: Floats
+    """How many times as much as its chunks hold is read of each operand."""
+    reached_by: Counts
     """How many sliced labels each tensor has, or is made from. It is not a logarithm."""
-    repeats: Floats
-    """How often each step's arithmetic is repeated, if a sliced label reaches it."""
+    levels: Counts
+    """How many loops are around each tensor."""
     addends: int
     """How many chunks add up to each element of the result. It is not a logarithm."""
 
@@ -58,7 +68,7 @@ class _Places(NamedTuple):
     """Where one label is."""
 
     in_tensor: Flags
-    outside_step: Flags
+    in_step: Flags
     reaches: Flags
     """Whether a tensor has it, or is made from one that does."""
 
@@ -67,13 +77,17 @@ class Estimator:
     """It holds one problem's tree as arrays."""
 
     def __init__(self, source: Sliceable, costs: Sequence[int] | None = None) -> None:
-        """`costs` are those of the unsliced steps, and by default their multiply-adds."""
+        """`costs` are those that a search gave the unsliced steps. As in the search, every repeated
+        step then runs in every chunk. By default they are multiply-adds, in nested loops."""
+        self.nests = costs is None
         problem = source.problem
         operands, steps, sizes = problem.operands, problem.pairings, problem.sizes
         self._source, self._sizes, self._kept = source, sizes, frozenset(source.kept)
         self._first = first = len(operands)
-        self.labels: list[Labels] = [tuple(t.strides) for t in operands] + [s.kept for s in steps]
-        """Of each tensor."""
+        own: list[Labels] = [tuple(t.strides) for t in operands] + [s.kept for s in steps]
+        self._windows, self._followers = read_windows(steps), followers(steps)
+        self.labels = [self._with_leaders(labels) for labels in own] if self._windows else own
+        """Those that make each tensor smaller if they are sliced."""
         numbers = [t.number for t in operands] + [step.result for step in steps]
         places = {number: place for place, number in enumerate(numbers)}
         readers, counts = [len(numbers) - 1] * len(numbers), [1] * len(numbers)
@@ -90,13 +104,16 @@ class Estimator:
                 starts[places[number]], start = start, start + counts[places[number]]
         self._starts, self._stops = np.array(starts), np.add(starts, counts)
 
-        self._stored = stored = [axes_of(t.strides) for t in operands] + self.labels[first:]
-        holders = defaultdict(list)
-        for place, labels in enumerate(self.labels):
+        self._stored = stored = [axes_of(t.strides) for t in operands] + own[first:]
+        self._holders = defaultdict(list)
+        for place, labels in enumerate(own):
             for label in labels:
-                holders[label].append(place)
-        self.holders = {label: np.array(places) for label, places in holders.items()}
-        """For each label, the tensors that have it."""
+                self._holders[label].append(place)
+        self._openers = defaultdict(list)  # The steps that have a label through a window.
+        for place, step in enumerate(steps, first):
+            for window in step.windowing.read if step.windowing else ():
+                self._openers[window.axis].append(place)
+        self._grains = {places[number]: grains for number, grains in source.grains.items()}
         inmost = [labels[-1] if labels else -1 for labels in stored[:first]]
         self._fastest = np.array(inmost + [-1] * len(steps))  # An operand's label of least stride.
         self._costs = np.array([log2(n) for n in costs or [step.terms(sizes) for step in steps]])
@@ -108,35 +125,79 @@ class Estimator:
             for tensor in operands
             if tensor.number in source.copied
         )
-        elements = np.array([log2(prod([sizes[n] for n in labels])) for labels in stored])
-        self.unsliced = Slicing(
-            {}, elements, np.zeros(len(numbers), np.int32), np.zeros(len(steps)), 1
-        )
+        elements = np.array([log2(size_of(labels, sizes)) for labels in stored])
+        none, never = np.zeros(len(numbers)), np.zeros(len(numbers), np.intp)
+        self.unsliced = Slicing({}, elements, none, none[first:], none, never, never, 1)
         self._known: dict[int, _Places] = {}
         self.effort = 0
         """What estimates have cost so far, in elements of arrays that they have read."""
 
-    def changed(self, slicing: Slicing, label: int, width: int | None = 1) -> Slicing:
-        """The slicing with a label at this width, or with None no longer sliced."""
+    def changed(self, slicing: Slicing, label: int, width: int | None) -> Slicing:
+        """The slicing with a label at this width, or with None no longer sliced. A new label's loop
+        is as far inside as it may be."""
         self.effort += len(self.labels) + _ELEMENTS_PER_CALL
-        size, places, widths = self._sizes[label], self._places(label), dict(slicing.widths)
+        size, widths = self._sizes[label], dict(slicing.widths)
         old = widths.pop(label, None) if width is None else widths.get(label)
         if width is not None:
             widths[label] = width
         before, after = divide_up(size, old or size), divide_up(size, width or size)
-        return Slicing(
+        places, more = self._places(label), log2(after / before)
+        elements = slicing.elements + places.in_tensor * log2((width or size) / (old or size))
+        shares = slicing.shares + places.in_tensor * more
+        step_shares = slicing.step_shares + places.in_step * more
+        if label in self._followers:
+            was, now = (
+                sizes_within(self._sizes, n, self._windows) for n in (slicing.widths, widths)
+            )
+            for axis in self._followers[label]:
+                on_axis, less = self._places(axis), log2(was[axis] / now[axis])
+                elements -= on_axis.in_tensor * less
+                shares += on_axis.in_tensor * less
+                step_shares += (on_axis.in_step & ~places.in_step) * less
+        waste = slicing.waste
+        if self.nests:
+            waste = waste + self._waste(label, width or size) - self._waste(label, old or size)
+        addends = slicing.addends if label in self._kept else slicing.addends // before * after
+        slicing = Slicing(
             widths,
-            slicing.elements + places.in_tensor * log2((width or size) / (old or size)),
-            slicing.reached_by + places.reaches * np.int32(bool(width) - bool(old)),
-            slicing.repeats + places.outside_step * log2(after / before),
-            slicing.addends if label in self._kept else slicing.addends // before * after,
+            elements,
+            shares,
+            step_shares,
+            waste,
+            slicing.reached_by,
+            slicing.levels,
+            addends,
         )
+        if old and width:
+            return slicing
+        reached_by = slicing.reached_by + places.reaches * (bool(width) - bool(old))
+        return self.nested(slicing._replace(reached_by=reached_by), list(widths))
+
+    def nested(self, slicing: Slicing, loops: Sequence[int]) -> Slicing:
+        """The slicing with its loops in this order, as far as the result's labels allow."""
+        widths = slicing.widths
+        if not self.nests or len(loops) > MOST_NESTED:
+            return slicing._replace(levels=(slicing.reached_by > 0) * len(loops))
+        self.effort += len(loops) * _ELEMENTS_PER_CALL // 10
+        widths = self._source.loops({label: widths[label] for label in loops})
+        levels = np.zeros(len(self.labels), np.intp)
+        for level, label in enumerate(widths, 1):
+            levels[self._places(label).reaches] = level
+        return slicing._replace(widths=widths, levels=levels)
 
     def of(self, widths: Widths) -> Slicing:
         slicing = self.unsliced
         for label, width in widths.items():
             slicing = self.changed(slicing, label, width)
         return slicing
+
+    def count_holders(self, label: int, among: Flags) -> int:
+        """How many of some tensors have a label."""
+        return int(among[self._holders[label]].sum())
+
+    def reach(self, label: int) -> float:
+        """The cost of the unsliced steps that depend on a label."""
+        return _total(self._costs[self._places(label).reaches[self._first :]])
 
     def oversize(self, slicing: Slicing, max_size: int) -> Floats:
         """How far each intermediate, and the result's partial sum, is past a number of elements."""
@@ -147,20 +208,19 @@ class Estimator:
         return excess
 
     def memory(self, slicing: Slicing) -> Memory:
-        first, steps, varies = self._first, len(self._costs), slicing.reached_by > 0
-        copies = self._is_buffered.astype(float)
+        first, steps, levels = self._first, len(self._costs), slicing.levels
+        copies = self._is_buffered * (1.0 + (levels > 0) * self._source.is_streamed)
         copies[first:] = 1
         copies[-1] = sum_buffers(self._source, slicing.addends)
         nbytes = np.exp2(np.minimum(slicing.elements, _LARGEST_LOG)) * self._itemsize * copies
-        is_held = varies[self._reader] & ~varies
+        is_held = levels < levels[self._reader]
         is_held[:first] = is_held[-1] = True
 
-        alive = np.full(steps, nbytes[is_held].sum() + self._copied_bytes)
-        ends = self._reader[first:] - first + 1
-        for phase in (varies[first:], ~varies[first:]):
-            made = nbytes[first:] * (phase & ~is_held[first:])
-            alive += phase * np.cumsum(made - np.bincount(ends, made, steps + 1)[:steps]).clip(0)
-        return Memory(nbytes, is_held, alive)
+        made = nbytes[first:] * ~is_held[first:]
+        freed = np.bincount(self._reader[first:] - first, made, steps)
+        by_level, alive = np.argsort(levels[first:], kind="stable"), np.empty(steps)
+        alive[by_level] = np.cumsum((made - freed)[by_level]).clip(0)
+        return Memory(nbytes, is_held, alive + freed + nbytes[is_held].sum() + self._copied_bytes)
 
     def is_alive(self, memory: Memory, step: int) -> Flags:
         """Which tensors are stored while a step runs."""
@@ -170,51 +230,68 @@ class Estimator:
 
     def cost(self, slicing: Slicing) -> float:
         """The sum of the steps' costs over all chunks."""
-        return _total(self._step_costs(slicing))
+        return _total(self._costs + self._runs(slicing)[self._first :] - slicing.step_shares)
+
+    def longest_chunk(self, slicing: Slicing) -> float:
+        """The cost of a chunk in which every step runs."""
+        return _total(self._costs - slicing.step_shares)
 
     def time(self, slicing: Slicing, overheads: Overheads) -> float:
-        """That, and what it takes to start the chunks and move their data, in multiply-adds."""
-        widths, varies = slicing.widths, slicing.reached_by > 0
-        self.effort += len(widths) * (len(self.labels) + _ELEMENTS_PER_CALL)
-        moved, buffered = self.unsliced.elements.copy(), self.unsliced.elements.copy()
-        refills = np.zeros(len(moved), bool)  # A buffer stays while only inner loops advance.
-        chunks = 0.0
-        for label in reversed(self._source.loops(widths)):
-            has = self._places(label).in_tensor
-            count = log2(divide_up(self._sizes[label], widths[label]))
-            moved += count * (varies[self._reader] & ~has)
-            buffered += count * (refills & ~has)
-            run_bytes = float(widths[label]) * self._itemsize
-            wasted = np.log2(1 + _WASTED_BYTES_PER_RUN / run_bytes) * (self._fastest == label)
-            moved += wasted * ~self._is_buffered
-            buffered += wasted
-            refills |= has
-            chunks += count
-        overhead = overheads.per_chunk + overheads.per_step * int(varies[self._first :].sum())
+        """`cost`, and what it takes to start the stages and move their data, in multiply-adds."""
+        self.effort += 4 * (len(self.labels) + _ELEMENTS_PER_CALL)
+        first, runs, levels = self._first, self._runs(slicing), slicing.levels
+        chunk = self.unsliced.elements - slicing.shares
+        moved = chunk + log2(MULTIPLY_ADDS_PER_ELEMENT)
+        is_started = self._is_buffered.copy()
+        is_started[first:] = levels[first:] < levels[self._reader[first:]]
+        is_started[-1] = True
         costs = [
-            self._step_costs(slicing),
-            moved + log2(MULTIPLY_ADDS_PER_ELEMENT),
-            moved[self._first :] + log2(MULTIPLY_ADDS_PER_ELEMENT),  # Written as well as read.
-            buffered[self._is_buffered] + log2(overheads.per_buffered_element),
-            np.array([chunks + log2(overhead)]),
+            self._costs + runs[first:] - slicing.step_shares,
+            moved + runs[self._reader] + slicing.waste * ~self._is_buffered,
+            (moved + runs)[first:],  # Written as well as read.
+            (moved + runs + _ADDING)[-1:] if slicing.addends > 1 else moved[:0],
+            (chunk + runs + slicing.waste)[self._is_buffered]
+            + log2(overheads.per_buffered_element),
+            runs[first:] + log2(overheads.per_step),
+            runs[is_started] + log2(overheads.per_chunk),
         ]
         return _total(np.concatenate(costs))
 
-    def _step_costs(self, slicing: Slicing) -> Floats:
-        costs: Floats = self._costs + slicing.repeats * (slicing.reached_by[self._first :] > 0)
-        return costs
+    def _runs(self, slicing: Slicing) -> Floats:
+        """How often each tensor is made or fetched."""
+        counts = (log2(divide_up(self._sizes[n], width)) for n, width in slicing.widths.items())
+        return np.array([0.0, *accumulate(counts)])[slicing.levels]
+
+    def _waste(self, label: int, width: int) -> Floats | float:
+        """Cache lines, and the blocks of an operand on disk, are read whole."""
+        if width == self._sizes[label]:
+            return 0.0
+        run_bytes = float(width) * self._itemsize
+        waste: Floats = np.log2(1 + _WASTED_BYTES_PER_RUN / run_bytes) * (self._fastest == label)
+        for place, grains in self._grains.items():
+            grain = grains.get(label, 1)
+            waste[place] += log2(min(width + grain - gcd(width, grain), self._sizes[label]) / width)
+        return waste
+
+    def _with_leaders(self, labels: Labels) -> Labels:
+        leaders = (n for n, axes in self._followers.items() if not axes.isdisjoint(labels))
+        return (*labels, *leaders)
 
     def _places(self, label: int) -> _Places:
         if label not in self._known:
-            holders = self.holders[label]
-            in_tensor, in_step = np.zeros((2, len(self.labels)), bool)
+            count, holders = len(self.labels), np.array(self._holders[label], np.intp)
+            in_tensor, in_step = np.zeros((2, count), bool)
             in_tensor[holders] = True
             for operand in holders[holders < self._first]:  # A stride of 0 stores nothing.
                 in_tensor[operand] = label in self._stored[operand]
             in_step[self._reader[holders]] = True
-            before = np.cumsum(np.bincount(self._starts[holders] + 1, None, len(self.labels) + 1))
+            for window in self._windows:
+                in_step[self._openers[window.axis]] |= label in window.labels
+            moved = [n for axis in self._followers.get(label, ()) for n in self._holders[axis]]
+            starts = self._starts[[*holders, *moved]]
+            before = np.cumsum(np.bincount(starts + 1, None, count + 1))
             reaches = before[self._stops] > before[self._starts]
-            self._known[label] = _Places(in_tensor, ~in_step[self._first :], reaches)
+            self._known[label] = _Places(in_tensor, in_step[self._first :], reaches)
         return self._known[label]
 
 

@@ -8,17 +8,25 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
-from math import inf, prod
+from math import inf, log2
+from operator import attrgetter
 
 from einfold.errors import OutOfMemoryError
-from einfold.planner.passes.slices.lower import MOST_RAGGED, Slices, lower_slices, stored_elements
-from einfold.planner.passes.slices.overheads import CPU, GPU
-from einfold.planner.passes.slices.slicer import Slicer
+from einfold.planner.arithmetic import size_of
+from einfold.planner.passes.slices.boxes import followers, read_windows, sizes_within
+from einfold.planner.passes.slices.estimate import Slicing
+from einfold.planner.passes.slices.lower import Slices, lower_slices, stored_elements
+from einfold.planner.passes.slices.overheads import overheads_of
+from einfold.planner.passes.slices.slicer import MOST_SCHEDULES, Slicer, count_schedules
 from einfold.planner.passes.slices.split import Limits, Sliceable, Widths
 from einfold.planner.passes.target import Target
 from einfold.planner.render import format_bytes
 
 _STEPS_WORTH_TRYING = 4000  # Lowering these takes a second or two.
+_LEAST_GAIN = log2(1.1)
+_MOST_HALVED = 32  # Labels. So many are all narrow, and halving would only choose them again.
+_MOST_AIMS = 5  # Each is lower than the last by as much as lowering showed the estimate to be.
+_BY_MEMORY = attrgetter("peak_bytes")
 # Whole copies of operands may take a quarter of a limit, or without one about what a cache holds.
 _SHARE_FOR_COPIES, _UNLIMITED_COPIES_BYTES = 4, 2**22
 # With every label sliced, no device needs more than this, and this for each step.
@@ -33,9 +41,10 @@ def is_within(limits: Limits, slices: Slices) -> bool:
 
 def largest_chunk(slices: Slices) -> int:
     """The most elements in an intermediate or a partial sum."""
-    sizes, steps = slices.full_chunk.problem.sizes, slices.source.problem.pairings
+    steps = slices.source.problem.pairings
+    sizes = sizes_within(slices.source.problem.sizes, slices.widths, read_windows(steps))
     stored = steps if slices.sums else steps[:-1]
-    return max((prod([sizes[label] for label in step.kept]) for step in stored), default=0)
+    return max((size_of(step.kept, sizes) for step in stored), default=0)
 
 
 def fit(
@@ -50,7 +59,7 @@ def fit(
     it fits, and its labels stay sliced if not. `unsliced_bytes` is the caller's other way out."""
     # A saved plan does not say what limit it was made for, and must not take more than it did.
     is_frugal = is_pinned and limits.nbytes is None
-    lighter = source if is_frugal else _with_whole_copies(source, limits)
+    lighter = source if is_frugal and not source.is_rescaled else _with_whole_copies(source, limits)
     if lighter.copied:
         with suppress(OutOfMemoryError):
             return _fit(lighter, start, limits, target, is_pinned, unsliced_bytes)
@@ -80,8 +89,7 @@ def _fit(
     unsliced_bytes: float,
 ) -> Slices:
     if is_pinned:
-        ragged = [label for label, width in start.items() if source.problem.sizes[label] % width]
-        given = lower_slices(source, {**start, **dict.fromkeys(ragged[MOST_RAGGED:], 1)}, target)
+        given = lower_slices(source, _lowerable(source, start), target)
         if is_within(limits, given):
             return given
     source = _able_to_fit(source, limits, target, unsliced_bytes)
@@ -89,12 +97,26 @@ def _fit(
     return _sliced(source, start, limits, target, start.keys() if is_pinned else ())
 
 
+def _lowerable(source: Sliceable, widths: Widths) -> Widths:
+    """Any widths that a plan may name, changed so that they need few schedules."""
+    least = source.narrowest(widths)
+    widths = {label: max(width, least[label]) for label, width in widths.items()}
+    for label in reversed(least):
+        if count_schedules(source, widths) > MOST_SCHEDULES:
+            widths[label] = source.problem.sizes[label] if label in source.interiors else 1
+    return widths
+
+
 def finest_slices(source: Sliceable, target: Target) -> list[Slices]:
     """The two ways that can take least memory: with every label sliced, or else with only those of
     the result, which needs no partial sums."""
-    labels = {label for t in source.problem.operands for label in t.strides} - source.whole
+    steps = source.problem.pairings
+    labels = {label for t in source.problem.operands for label in t.strides} | {*followers(steps)}
     sources = source, source._replace(whole=source.whole | labels.difference(source.kept))
-    return [lower_slices(each, dict.fromkeys(labels - each.whole, 1), target) for each in sources]
+    return [
+        lower_slices(each, _lowerable(each, each.narrowest(sorted(labels - each.whole))), target)
+        for each in sources
+    ]
 
 
 def _able_to_fit(
@@ -108,7 +130,7 @@ def _able_to_fit(
     finest = finest_slices(source, target)
     for slices in filter(partial(is_within, limits), finest):
         return slices.source
-    cause = ", because a window's labels are never sliced" * bool(source.whole)
+    cause = ", because some labels of its windows cannot be sliced" * bool(source.whole)
     small = list(filter(partial(is_within, Limits(max_size=max_size)), finest))
     if not small:
         raise OutOfMemoryError(
@@ -126,25 +148,78 @@ def _able_to_fit(
 def _sliced(
     source: Sliceable, start: Widths, limits: Limits, target: Target, pinned: Collection[int]
 ) -> Slices:
-    slicer = Slicer(source, limits, GPU if target.is_gpu else CPU)
-    lowered: dict[frozenset[tuple[int, int]], Slices] = {}
-    tries = iter(range(max(_STEPS_WORTH_TRYING // len(source.problem.pairings), 1)))
+    """The quicker of two ways: widening from single slices, and halving from no slices at all."""
+    fitting = _Fitting(source, limits, target, pinned)
+    best = fitting.widened(fitting.narrowed(start))
+    if not pinned and fitting.may_gain(best) and (halved := fitting.halved()):
+        other = fitting.widened(halved)
+        best = other if fitting.time(other) < fitting.time(best) - _LEAST_GAIN else best
+    return fitting.lower(best.widths)
 
-    def lower(widths: Widths) -> Slices:
-        if (key := frozenset(widths.items())) not in lowered:
-            lowered[key] = lower_slices(source, widths, target)
-        return lowered[key]
 
-    def check(widths: Widths) -> bool:
-        return next(tries, None) is not None and is_within(limits, lower(widths))
+class _Fitting:
+    """The slicer's estimates, checked by lowering."""
 
-    narrow = slicer.narrow(slicer.estimator.of(dict.fromkeys(start, 1)))
-    if len(narrow.widths) > len(start):
-        narrow = slicer.improve(narrow, pinned)
-    while not is_within(limits, slices := lower(narrow.widths)):
-        narrow = slicer.narrow_further(narrow, slices.peak_bytes)
-    # The estimates are mostly right, so at first only the end is checked.
-    hopeful = lower(slicer.widen(narrow, pinned, lambda _: True).widths)
-    if is_within(limits, hopeful):
-        return hopeful
-    return lower(slicer.widen(narrow, pinned, check).widths)
+    def __init__(
+        self, source: Sliceable, limits: Limits, target: Target, pinned: Collection[int]
+    ) -> None:
+        self._source, self._limits, self._target, self._pinned = source, limits, target, pinned
+        self._slicer = Slicer(source, limits, overheads_of(target.is_gpu))
+        self._lowered: dict[tuple[tuple[int, int], ...], Slices] = {}
+
+    def lower(self, widths: Widths) -> Slices:
+        if (key := tuple(widths.items())) not in self._lowered:
+            self._lowered[key] = lower_slices(self._source, widths, self._target)
+        return self._lowered[key]
+
+    def time(self, slicing: Slicing) -> float:
+        return self._slicer.estimator.time(slicing, overheads_of(self._target.is_gpu))
+
+    def may_gain(self, slicing: Slicing) -> bool:
+        """Whether other slices could be quicker by enough to be worth looking for."""
+        whole = self.time(self._slicer.estimator.unsliced)
+        return len(slicing.widths) <= _MOST_HALVED and self.time(slicing) > whole + _LEAST_GAIN
+
+    def narrowed(self, start: Collection[int]) -> Slicing:
+        """Single slices of these labels, and of as many more as it takes to fit."""
+        slicer = self._slicer
+        narrow = slicer.narrow(slicer.rearrange(slicer.start(start)))
+        if len(narrow.widths) > len(start):
+            narrow = slicer.rearrange(slicer.improve(narrow, self._pinned))
+        while not is_within(self._limits, slices := self.lower(narrow.widths)):
+            if (further := slicer.narrow_further(narrow, slices.peak_bytes)) is None:
+                # Only the order of the loops can differ from that of the finest slices, which fit.
+                finest = min(finest_slices(self._source, self._target), key=_BY_MEMORY)
+                return slicer.estimator.of(finest.widths)
+            narrow = further
+        return narrow
+
+    def halved(self) -> Slicing | None:
+        slicer, aim = self._slicer, self._limits
+        slicing: Slicing | None = slicer.estimator.unsliced
+        for _ in range(_MOST_AIMS):
+            if slicing is None or (slicing := slicer.halve(slicing, aim)) is None:
+                break
+            if is_within(self._limits, slices := self.lower(slicing.widths)):
+                rearranged = slicer.rearrange(slicing)
+                return rearranged if self._fits(rearranged.widths) else slicing
+            estimate = slicer.estimator.memory(slicing).alive.max()
+            aim = aim._replace(
+                nbytes=int(estimate * (self._limits.nbytes or 0) / slices.peak_bytes)
+            )
+        return None
+
+    def widened(self, narrow: Slicing) -> Slicing:
+        tries = iter(range(max(_STEPS_WORTH_TRYING // len(self._source.problem.pairings), 1)))
+
+        def check(widths: Widths) -> bool:
+            return next(tries, None) is not None and self._fits(widths)
+
+        # The estimates are mostly right, so at first only the end is checked.
+        hopeful = self._slicer.widen(narrow, self._pinned, lambda _: True)
+        if self._fits(hopeful.widths):
+            return hopeful
+        return self._slicer.widen(narrow, self._pinned, check)
+
+    def _fits(self, widths: Widths) -> bool:
+        return is_within(self._limits, self.lower(widths))

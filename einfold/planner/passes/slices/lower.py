@@ -1,27 +1,42 @@
-"""Lower the subtrees and the chunks of a sliced problem, and add up their real memory."""
+"""Lower the stages of a sliced problem, and add up their real memory."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from einfold.planner.arithmetic import divide_up
-from einfold.planner.bind import Labels
+from einfold.planner.arithmetic import divide_up, round_up, size_of
 from einfold.planner.dtypes import DType, working_dtype
-from einfold.planner.lowering import Problem, Schedule, Step, Strides, Tensor, dense_strides
+from einfold.planner.lowering import (
+    Problem,
+    Schedule,
+    Step,
+    Strides,
+    Tensor,
+    dense_strides,
+    layout_of,
+)
+from einfold.planner.passes.rescaling import lower_rescaled
+from einfold.planner.passes.slices.boxes import (
+    followers,
+    read_windows,
+    restrict,
+    sizes_within,
+    with_axes,
+)
+from einfold.planner.passes.slices.overheads import overheads_of
 from einfold.planner.passes.slices.split import (
     Sliceable,
     Widths,
     axes_of,
+    levels_of,
     packed,
-    restrict,
-    sizes_within,
+    runs_by_level,
     split,
     subproblem,
 )
 from einfold.planner.passes.target import Target
 
-MOST_RAGGED = 3  # Labels whose last chunk is narrower. Each doubles the number of schedules.
 _GPU_GRANULE_BYTES = 512  # CuPy's pool rounds every allocation up to this.
 _ADDRESS_BYTES = 8
 
@@ -31,21 +46,35 @@ class Buffer(NamedTuple):
     dtype: DType
 
 
+class Stage(NamedTuple):
+    """A subtree that runs again whenever one of the loops around it advances."""
+
+    level: int
+    """How many loops are around it."""
+    uneven: Mapping[int, Sequence[int]]
+    """The `unlike_starts` of each label whose chunks are not all alike."""
+    schedules: Mapping[tuple[int, ...], Schedule]
+    """One for each combination of those starts. The first is that of most chunks."""
+
+    @property
+    def usual(self) -> Schedule:
+        return next(iter(self.schedules.values()))
+
+    @property
+    def result(self) -> int:
+        return self.usual.problem.pairings[-1].result
+
+
 class Slices(NamedTuple):
     """A lowered sliced problem. An executor runs it and decides nothing."""
 
     source: Sliceable
     widths: Widths
-    """They are in the order of the loops."""
-    once: tuple[Schedule, ...]
-    """The subtrees that no slice changes."""
-    chunks: Mapping[tuple[int, ...], Schedule]
-    """A schedule for each extent of the `ragged` labels. The first has their full widths."""
-    ragged: Labels
-    """The labels whose last chunk is narrower."""
+    stages: tuple[Stage, ...]
+    """In the order in which they run. The last makes a chunk's result."""
     result: Strides
     buffers: Mapping[int, Buffer]
-    """By tensor: the copied operands, a chunk of each buffered one, and the results of `once`."""
+    """By tensor: the copied operands, and a chunk of each buffered one or stage's result."""
     sums: tuple[Buffer, ...]
     """A chunk's result, then the running sums. With none, a chunk writes the result in place."""
     peak_bytes: int
@@ -55,75 +84,147 @@ class Slices(NamedTuple):
     @property
     def total(self) -> int:
         """What its progress counts up to."""
-        sizes = self.source.problem.sizes
-        return self.reported_terms or prod([sizes[label] for label in self.widths])
+        return self.reported_terms or size_of(self.widths, self.source.problem.sizes)
 
     @property
-    def full_chunk(self) -> Schedule:
-        return next(iter(self.chunks.values()))
+    def levels(self) -> dict[int, int]:
+        """The level of each step's stage, by the step's result."""
+        return {s.pairing.result: each.level for each in self.stages for s in each.usual.steps}
+
+    @property
+    def terms(self) -> int:
+        """About how many terms all its chunks add up."""
+        runs = runs_by_level(self.source.problem.sizes, self.widths)
+        return sum(
+            runs[stage.level] * pairing.terms(stage.usual.problem.sizes)
+            for stage in self.stages
+            for pairing in stage.usual.problem.pairings
+        )
 
     @property
     def steps(self) -> tuple[Step, ...]:
         """The steps in the order in which they run, with their labels in the whole problem."""
         whole = {pairing.result: pairing for pairing in self.source.problem.pairings}
         steps = []
-        for step in (step for each in (*self.once, self.full_chunk) for step in each.steps):
-            pairing = whole[step.pairing.result]
-            fixed = (label for label in pairing.kept if self.widths.get(label) == 1)
+        for step in (step for stage in self.stages for step in stage.usual.steps):
+            pairing, present = whole[step.pairing.result], set(step.layout)
+            fixed = (label for label in pairing.kept if label not in present)
             steps.append(step._replace(pairing=pairing, layout=(*fixed, *step.layout)))
         return tuple(steps)
 
 
+def unlike_starts(source: Sliceable, label: int, width: int) -> list[int]:
+    """Where the chunks of a label start that need schedules of their own: first one that stands for
+    all full chunks without padding, then those that are narrower or meet a window's padding."""
+    size = source.problem.sizes[label]
+    interior = source.interiors.get(label, range(size))
+    first = min(round_up(interior.start, width), size)
+    end = max(interior.stop // width * width, first)
+    return [*range(first, end, width)[:1], *range(0, first, width), *range(end, size, width)]
+
+
 def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
-    problem = source.problem
+    problem, widths = source.problem, source.loops(widths)
     sizes, working = problem.sizes, working_dtype(problem.dtype)
-    result = _result_strides(source, widths)
-    widths = {label: widths[label] for label in source.loops(widths)}
-    widest = sizes_within(sizes, widths)
+    widest = sizes_within(sizes, widths, read_windows(problem.pairings))
+    if source.is_rescaled and widths:  # Each block of the result has an exponent of its own.
+        source = source._replace(buffers_result=True)
 
     filled = source.buffered | source.copied  # These are conjugated as they are copied.
     known = {
         tensor.number: tensor._replace(is_conjugated=False) if tensor.number in filled else tensor
         for tensor in problem.operands
     }
-    buffers = {
-        number: Buffer(stored_elements(known[number], widest), known[number].dtype)
-        for number in source.buffered
-    }
-    buffers |= {n: Buffer(stored_elements(known[n], sizes), known[n].dtype) for n in source.copied}
-    subtrees, repeated = split(problem, widths)
-    once = []
-    for pairings in subtrees:
-        own = subproblem(problem, pairings, known)
-        once.append(target.lower(own._replace(dtype=working, result=None, is_scaled=False)))
-        root = pairings[-1]
-        known[root.result] = Tensor(root.result, once[-1].result, working)
-        buffers[root.result] = Buffer(_count(root.kept, sizes), working)
+    buffers = {n: Buffer(stored_elements(known[n], sizes), known[n].dtype) for n in source.copied}
+    for number in source.buffered:
+        buffers[number] = Buffer(stored_elements(known[number], widest), known[number].dtype)
 
     addends = prod(
         [divide_up(sizes[n], width) for n, width in widths.items() if n not in source.kept]
     )
     count = sum_buffers(source, addends)
     dtype = working if count > 1 else problem.dtype
-    sums = (Buffer(_count(source.kept, widest), dtype),) * count
-    every = subproblem(problem, repeated, known)._replace(dtype=dtype, result=result)
-    every = every._replace(is_scaled=problem.is_scaled and not sums)  # Else their total is.
-    ragged = tuple(label for label, width in widths.items() if sizes[label] % width)
-    chunks = {}
-    for extents in product(*((widths[n], sizes[n] % widths[n]) for n in ragged)):
-        one = restrict(every, widths | dict(zip(ragged, extents)))
-        chunks[extents] = target.lower(_in_buffers(one, source.buffered, bool(sums)))
+    sums = (Buffer(size_of(source.kept, widest), dtype),) * count
+    result = _result_strides(source, widths)
 
-    held = [each.elements * each.dtype.itemsize for each in (*buffers.values(), *sums)]
-    workspaces = [schedule.peak_bytes for schedule in (*once, *chunks.values())]
+    stages: list[Stage] = []
+    in_buffers = set(source.buffered)
+    *inner, (last_level, last) = split(problem, widths, overheads_of(target.is_gpu))
+    for level, pairings in inner:
+        own = subproblem(problem, pairings, known)
+        own = own._replace(dtype=working, result=None, is_scaled=False)
+        stages.append(_lower_stage(source, widths, level, own, in_buffers, True, target))
+        root = pairings[-1]
+        known[root.result] = Tensor(root.result, _laid_out_as(stages[-1].usual, own), working)
+        buffers[root.result] = Buffer(size_of(root.kept, widest), working)
+        in_buffers.add(root.result)
+    own = subproblem(problem, last, known)._replace(dtype=dtype, result=result)
+    own = own._replace(is_scaled=problem.is_scaled and not sums)  # Else their total is.
+    stages.append(_lower_stage(source, widths, last_level, own, in_buffers, bool(sums), target))
+
+    held = [*buffers.values(), *sums, *(buffers[n] for n in doubled_operands(source, widths))]
+    peak = _peak_bytes(
+        source, [each.elements * each.dtype.itemsize for each in held], stages, target
+    )
+    return Slices(source, widths, tuple(stages), result, buffers, sums, peak)
+
+
+def doubled_operands(source: Sliceable, widths: Widths) -> list[int]:
+    """The operands that have a second buffer, to upload a chunk while the last one is in use."""
+    levels = levels_of(source.problem, widths) if source.is_streamed else {}
+    return [number for number in source.buffered if levels.get(number)]
+
+
+def _lower_stage(
+    source: Sliceable,
+    widths: Widths,
+    level: int,
+    problem: Problem,
+    in_buffers: Collection[int],
+    is_packed: bool,
+    target: Target,
+) -> Stage:
+    """`problem` is the stage over all indices. If it has no strides for its result, its usual
+    chunk chooses the layout for the others."""
+    sizes, windows = problem.sizes, read_windows(source.problem.pairings)
+    following = followers(source.problem.pairings)
+    labels = {label for tensor in problem.operands for label in tensor.strides}
+    starts = {
+        label: unlike_starts(source, label, width)
+        for label, width in widths.items()
+        if label in labels or not labels.isdisjoint(following.get(label, ()))
+    }
+    uneven = {label: each for label, each in starts.items() if len(each) > 1}
+    schedules: dict[tuple[int, ...], Schedule] = {}
+    for corner in product(*uneven.values()):
+        at = {label: each[0] for label, each in starts.items()} | dict(zip(uneven, corner))
+        box = {n: range(start, min(start + widths[n], sizes[n])) for n, start in at.items()}
+        one = _in_buffers(restrict(problem, with_axes(box, windows, sizes)), in_buffers, is_packed)
+        if source.is_rescaled:  # Only copies and stages' results are known to be in range.
+            unknown = {tensor.number for tensor in source.problem.operands} - source.copied
+            schedules[corner] = lower_rescaled(one, target, unknown)
+        else:
+            schedules[corner] = target.lower(one)
+        if problem.result is None:
+            problem = problem._replace(result=_laid_out_as(schedules[corner], problem))
+    return Stage(level, uneven, schedules)
+
+
+def _laid_out_as(chunk: Schedule, problem: Problem) -> Strides:
+    """Strides for the problem's whole result, in the order of those that one of its chunks has."""
+    fixed = [label for label in problem.pairings[-1].kept if label not in chunk.result]
+    return dense_strides((*fixed, *layout_of(chunk.result)), problem.sizes)
+
+
+def _peak_bytes(source: Sliceable, held: list[int], stages: Sequence[Stage], target: Target) -> int:
+    schedules = [schedule for stage in stages for schedule in stage.schedules.values()]
     if target.is_gpu:  # Each schedule's graph keeps a workspace, and a table of addresses after it.
-        workspaces = [n + _ADDRESS_BYTES * (len(problem.operands) + 2) for n in workspaces]
-        peak = sum(divide_up(n, _GPU_GRANULE_BYTES) * _GPU_GRANULE_BYTES for n in held + workspaces)
-    elif target.needs_commands(problem):
-        peak = sum(held + workspaces)  # Each one's memory is kept for its next run.
-    else:  # They use one workspace, one after another.
-        peak = sum(held) + max(workspaces)
-    return Slices(source, widths, tuple(once), chunks, ragged, result, buffers, sums, peak)
+        held += [n.peak_bytes + _ADDRESS_BYTES * (len(n.problem.operands) + 2) for n in schedules]
+        return sum(round_up(nbytes, _GPU_GRANULE_BYTES) for nbytes in held)
+    workspaces = [schedule.peak_bytes for schedule in schedules]
+    if source.is_rescaled or target.needs_commands(source.problem):
+        return sum(held + workspaces)  # Each one's memory is kept for its next run.
+    return sum(held) + max(workspaces)  # They use one workspace, one after another.
 
 
 def terms_per_sum(problem: Problem) -> int:
@@ -152,8 +253,8 @@ def _result_strides(source: Sliceable, widths: Widths) -> Strides:
     return dense_strides(layout, source.problem.sizes)
 
 
-def _in_buffers(problem: Problem, buffered: frozenset[int], has_sums: bool) -> Problem:
-    assert problem.result is not None
+def _in_buffers(problem: Problem, buffered: Collection[int], is_packed: bool) -> Problem:
+    """The problem with its buffered operands, and its result if that `is_packed`, without gaps."""
     return problem._replace(
         operands=tuple(
             tensor._replace(strides=packed(tensor.strides, problem.sizes))
@@ -161,13 +262,11 @@ def _in_buffers(problem: Problem, buffered: frozenset[int], has_sums: bool) -> P
             else tensor
             for tensor in problem.operands
         ),
-        result=packed(problem.result, problem.sizes) if has_sums else problem.result,
+        result=problem.result and packed(problem.result, problem.sizes)
+        if is_packed
+        else problem.result,
     )
 
 
 def stored_elements(tensor: Tensor, sizes: Sequence[int]) -> int:
-    return _count(axes_of(tensor.strides), sizes)
-
-
-def _count(labels: Iterable[int], sizes: Sequence[int]) -> int:
-    return prod([sizes[label] for label in labels])
+    return size_of(axes_of(tensor.strides), sizes)

@@ -1,15 +1,24 @@
-"""A problem split into what no slice changes and what one chunk does."""
+"""A problem split into stages: subtrees that run inside the same loops over sliced labels."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
-from einfold.planner.bind import Labels, Network
+from einfold.planner.arithmetic import divide_up
+from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Problem, Strides, Tensor, dense_strides, layout_of
 from einfold.planner.pairing import Pairing
+from einfold.planner.passes.slices.boxes import followers
+from einfold.planner.passes.slices.overheads import Overheads
 
 Widths = Mapping[int, int]
-"""For each sliced label, how many of its indices a chunk covers."""
+"""For each sliced label, how many of its indices a chunk covers. The labels are in the order of
+their loops, outermost first."""
+
+MOST_NESTED = 64
+"""With more loops than this, which no run would finish, every repeated step is in the innermost."""
 
 
 class Limits(NamedTuple):
@@ -38,21 +47,32 @@ class Sliceable(NamedTuple):
     """Labels that must not be sliced."""
     copied: frozenset[int] = frozenset()
     """Operands that would be buffered, but are small enough to be copied whole, once."""
+    interiors: Mapping[int, range] = {}
+    """For the labels of padded windows, the indices at which no read leaves its axis."""
+    grains: Mapping[int, Mapping[int, int]] = {}
+    """By operand on disk, how many indices of each label are stored and read as one."""
+    is_streamed: bool = False
+    """Whether the buffered operands are uploaded, each to two buffers in turn."""
+    is_rescaled: bool = False
+    """Whether tensors are kept in range by powers of two, which the run adds up."""
 
     @property
     def kept(self) -> Labels:
         return self.problem.pairings[-1].kept
 
-    def loops(self, sliced: Iterable[int]) -> list[int]:
-        """The sliced labels, outermost first. The result's lead, to add up one sum at a time."""
+    def loops(self, widths: Widths) -> dict[int, int]:
+        """The same widths with the result's labels outermost, to add up one sum at a time."""
         kept = self.kept
-        return sorted(sliced, key=lambda label: (label not in kept, label))
+        return {label: widths[label] for label in sorted(widths, key=lambda n: n not in kept)}
 
-
-def unsliceable(network: Network) -> frozenset[int]:
-    """The labels that a slice cannot fix by an offset alone."""
-    in_windows = (label for window in network.windows for label in (window.axis, *window.labels))
-    return frozenset((*in_windows, *network.spread))
+    def narrowest(self, labels: Iterable[int]) -> dict[int, int]:
+        """The least width of each label. A window's padding stays within the chunks at its ends,
+        because each chunk that meets it needs a schedule of its own."""
+        widths = dict.fromkeys(labels, 1)
+        for label in self.interiors.keys() & widths.keys():
+            size, interior = self.problem.sizes[label], self.interiors[label]
+            widths[label] = min(max(interior.start, size - interior.stop, 1), size)
+        return widths
 
 
 def axes_of(strides: Strides) -> Labels:
@@ -65,29 +85,51 @@ def packed(strides: Strides, sizes: Sequence[int]) -> dict[int, int]:
     return dict.fromkeys(strides, 0) | dense_strides(axes_of(strides), sizes)
 
 
-def sizes_within(sizes: Sequence[int], extents: Widths) -> tuple[int, ...]:
-    return tuple(extents.get(label, size) for label, size in enumerate(sizes))
+def runs_by_level(sizes: Sequence[int], widths: Widths) -> list[int]:
+    """How often something runs that is inside no loop, inside the outermost, and so on."""
+    return [1, *accumulate((divide_up(sizes[n], width) for n, width in widths.items()), mul)]
+
+
+def levels_of(problem: Problem, widths: Widths) -> dict[int, int]:
+    """For each tensor, the number of loops down to the innermost one that changes it."""
+    following = followers(problem.pairings)
+    of_label = {
+        moved: level if len(widths) <= MOST_NESTED else len(widths)
+        for level, label in enumerate(widths, 1)
+        for moved in (label, *following.get(label, ()))
+    }
+    levels = {
+        tensor.number: max([of_label.get(label, 0) for label in tensor.strides], default=0)
+        for tensor in problem.operands
+    }
+    for pairing in problem.pairings:
+        levels[pairing.result] = max(levels[number] for number in pairing.inputs)
+    return levels
 
 
 def split(
-    problem: Problem, sliced: Collection[int]
-) -> tuple[list[tuple[Pairing, ...]], tuple[Pairing, ...]]:
-    """The subtrees that have no sliced label, and the steps that are repeated."""
-    if not sliced:
-        return [], problem.pairings
-    varies = {t.number for t in problem.operands if any(label in sliced for label in t.strides)}
-    for pairing in problem.pairings:
-        if not varies.isdisjoint(pairing.inputs):
-            varies.add(pairing.result)
-    roots: dict[int, int] = {}
-    subtrees: dict[int, list[Pairing]] = {}
-    for pairing in reversed(problem.pairings):
-        if pairing.result not in varies:
-            root = roots.get(pairing.result, pairing.result)
-            roots |= dict.fromkeys(pairing.inputs, root)
-            subtrees.setdefault(root, []).append(pairing)
-    once = [tuple(reversed(steps)) for steps in reversed(subtrees.values())]
-    return once, tuple(pairing for pairing in problem.pairings if pairing.result in varies)
+    problem: Problem, widths: Widths, overheads: Overheads
+) -> list[tuple[int, tuple[Pairing, ...]]]:
+    """The stages with their levels, each after those that it reads. A subtree that is quicker to
+    repeat than to start by itself stays in the stage that reads it."""
+    levels, runs = levels_of(problem, widths), runs_by_level(problem.sizes, widths)
+    in_chunk = [widths.get(label, size) for label, size in enumerate(problem.sizes)]
+    work: dict[int, int] = {}
+    for step in problem.pairings if len(widths) > 1 else ():
+        below = sum(work.get(n, 0) for n in step.inputs if levels[n] == levels[step.result])
+        work[step.result] = below + step.terms(in_chunk) + overheads.per_step
+
+    stages: list[tuple[int, list[Pairing]]] = []
+    readers: dict[int, tuple[int, tuple[int, list[Pairing]]]] = {}  # Their levels and stages.
+    for step in reversed(problem.pairings):
+        level = levels[step.result]
+        above, stage = readers.get(step.result, (-1, (0, [])))
+        saved = work.get(step.result, 0) * (runs[stage[0]] - runs[level])
+        if above != level and (above < 0 or not level or saved > overheads.per_chunk * runs[level]):
+            stages.append(stage := (level, []))
+        stage[1].append(step)
+        readers |= dict.fromkeys(step.inputs, (level, stage))
+    return [(level, tuple(reversed(steps))) for level, steps in reversed(stages)]
 
 
 def subproblem(
@@ -97,29 +139,3 @@ def subproblem(
     made = {pairing.result for pairing in pairings}
     inputs = [known[n] for pairing in pairings for n in pairing.inputs if n not in made]
     return problem._replace(operands=tuple(inputs), pairings=tuple(pairings))
-
-
-def restrict(problem: Problem, extents: Widths) -> Problem:
-    """The problem over a box of indices. A label that is left with one index disappears."""
-    fixed = {label for label, extent in extents.items() if extent == 1}
-
-    def free(labels: Iterable[int]) -> Labels:
-        return tuple(label for label in labels if label not in fixed)
-
-    def free_strides(strides: Strides) -> Strides:
-        return {label: strides[label] for label in free(strides)}
-
-    return problem._replace(
-        sizes=sizes_within(problem.sizes, extents),
-        operands=tuple(t._replace(strides=free_strides(t.strides)) for t in problem.operands),
-        pairings=tuple(
-            step._replace(
-                batch=free(step.batch),
-                rows=free(step.rows),
-                columns=free(step.columns),
-                summed=free(step.summed),
-            )
-            for step in problem.pairings
-        ),
-        result=None if problem.result is None else free_strides(problem.result),
-    )

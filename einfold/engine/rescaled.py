@@ -1,0 +1,87 @@
+"""Templates and executables for `scaled_einsum`, whose results are a mantissa and an exponent."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+from einfold.engine.call import Call
+from einfold.engine.conversion import convert, require_domain
+from einfold.engine.executable import Executable
+from einfold.engine.ordering import Ordered
+from einfold.engine.sliced import Sliced
+from einfold.engine.split import split_form
+from einfold.engine.template import Template, templates
+from einfold.errors import DTypeError, OptionError
+from einfold.executor.backend import Array
+from einfold.executor.devices import current, move
+from einfold.options import Options
+from einfold.planner.dtypes import DType, read_dtype, result_dtype, working_dtype
+
+
+def rescaled(template: Template) -> Template:
+    """The template whose `contract` gives `(mantissa, exponent)`."""
+    if kept := templates.get(key := (_RescaledTemplate, template)):
+        return kept
+    made = _RescaledTemplate(template.equation, template.dtype, template.options)
+    return made if template.options.is_watched else templates.put(key, made, made.nbytes)
+
+
+def mantissa_dtype(dtypes: Sequence[DType], requested: DType | None, options: Options) -> DType:
+    """It raises for a call whose result does not scale with each of its operands."""
+    if options.semiring not in ("sum-product", "max-times"):
+        raise OptionError(
+            f"scaled_einsum takes the semirings 'sum-product' and 'max-times', and "
+            f"{options.semiring!r} adds its operands, so einsum can take it as it is"
+        )
+    if options.boundary == "normalize":
+        raise OptionError("scaled_einsum does not take boundary='normalize', which is a quotient")
+    dtype = result_dtype(dtypes or [read_dtype(float)], requested, options.casting)
+    if dtype.kind == "O" or (dtype.kind in "biu" and requested is not None):
+        raise DTypeError(f"a mantissa needs a floating-point dtype, not {dtype}; give dtype=float")
+    return read_dtype(float) if dtype.kind in "biu" else dtype
+
+
+class _RescaledTemplate(Template):
+    _direct = ()
+
+    def _build(self, call: Call) -> Executable:
+        dtype = mantissa_dtype([form.dtype for form in call.forms], self.dtype, self.options)
+        options = self.options._replace(casting="unsafe")
+        if self.equation.groups and self.equation.groups[-1]:  # The result's axes must merge.
+            options = options._replace(order="C")
+        ordered = Template(self.equation, working_dtype(dtype), options).order(call)
+        return _RescaledExecutable(ordered._replace(is_rescaled=True), call, dtype)
+
+    def _first_calls_on(self, device: int) -> None:
+        """It has no such path."""
+
+
+class _RescaledExecutable(Executable):
+    fast_path = None
+
+    def __init__(self, ordered: Ordered, call: Call, dtype: DType) -> None:
+        """A mantissa of half precision is rounded to its `dtype` only once it is in range."""
+        if ordered.network.equation.groups:
+            forms = (split_form(ordered.network, *each) for each in enumerate(call.forms))
+            call = call._replace(forms=tuple(forms))
+        super().__init__(ordered, call)
+        self._dtype = dtype
+
+    def run(self, arrays: Sequence[Array], out: Any = None, factors: Any = None) -> Any:
+        ordered, body, home = self._ordered, self._body, self._call.home
+        network = ordered.network
+        if network.equation.groups:
+            arrays = [array.reshape(form.shape) for array, form in zip(arrays, self._call.forms)]
+        with current(ordered.backend.device):
+            require_domain(ordered, dict(enumerate(arrays)))
+            if body.device is not None:
+                arrays = [move(array, body.device) for array in arrays]
+            if isinstance(body, Sliced):
+                result, exponent = body.run_rescaled(arrays)
+            else:  # The sum is empty.
+                result, exponent = body.run(arrays, None, None), -inf
+            result = move(convert(result, self._dtype, copy=False), home)
+        if network.equation.groups:
+            result = result.reshape(network.merged_shape)
+        mantissa = result[()] if home is None and not result.ndim else result
+        return mantissa, int(exponent) if exponent > -inf else 0

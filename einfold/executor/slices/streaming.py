@@ -1,0 +1,156 @@
+"""Transfers between the host and a GPU that overlap each other and the kernels.
+
+A GPU copies by itself only from pinned memory. So the host's cores copy each piece of a chunk to
+one of a ring of pinned blocks, from which a second stream uploads it. The host runs ahead: it
+stages one chunk while the last is uploaded and the one before is multiplied.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from einfold.cache import MIB, cached
+from einfold.executor.backend import Array, ArrayForm, Backend, Runner
+from einfold.executor.backends import get_backend
+from einfold.executor.slices.transfers import Transfers
+from einfold.executor.sums import combine
+from einfold.planner.bind import Shape
+from einfold.planner.dtypes import DType, is_numpy_only
+from einfold.planner.lowering import Problem
+from einfold.planner.passes.commands import View, copy_problem
+
+_BLOCK_BYTES = 16 * MIB  # It crosses the bus in a third of a millisecond, which hides its start.
+_BLOCKS = 4  # In each direction.
+_BYTES_WORTH_ALL_CORES = MIB
+
+
+class Streaming(Transfers):
+    """Those of one run on a GPU, whose operands and result are on the host."""
+
+    def __init__(self, promoted: DType, backend: Backend, others: Mapping[int, Array]) -> None:
+        """`others` are the second buffers of the operands that have two."""
+        super().__init__(promoted)
+        self._cuda, self._others = backend.arrays.cuda, dict(others)
+        self._kernels = self._cuda.get_current_stream()
+        self._uploads = self._cuda.Stream(non_blocking=True)
+        self._up, self._down = _Ring(self._cuda), _Ring(self._cuda)
+        self._latest: dict[int, Array] = {}
+        self._freed: dict[int, Any] = {}  # When each operand's idle buffer is no longer read.
+
+    def fill(self, number: int, chunk: Array, buffer: Array) -> Array:
+        queued = self._kernels.record()
+        self._uploads.wait_event(self._freed.get(number, queued))
+        if number in self._others:
+            buffer = self._others[number] if self._latest.get(number) is buffer else buffer
+            self._latest[number], self._freed[number] = buffer, queued
+        address = buffer.data
+        for index in _pieces(chunk.shape, _BLOCK_BYTES // buffer.itemsize):
+            piece = chunk[index]
+            staged = self._up.take(piece.shape, buffer.dtype)
+            if not _copy_on_all_cores(piece, staged):
+                self.write(piece, staged)
+            address.copy_from_host_async(staged.ctypes.data, staged.nbytes, self._uploads)
+            self._up.lend(uploaded := self._uploads.record())
+            address = address + staged.nbytes
+        self._kernels.wait_event(uploaded)
+        return buffer[: chunk.size]
+
+    def deliver(self, total: Array, block: Array, factors: Array | None, spare: Array) -> None:
+        address = total.data
+        for index in _pieces(total.shape, _BLOCK_BYTES // total.itemsize):
+            piece = block[index]
+            staged = self._down.take(piece.shape, total.dtype)
+            address.copy_to_host_async(staged.ctypes.data, staged.nbytes, self._kernels)
+            self._down.lend(self._kernels.record(), partial(_put, staged, piece, factors))
+            address = address + staged.nbytes
+
+    def wait(self) -> None:
+        self._down.drain()
+
+    def close(self) -> None:
+        self._uploads.synchronize()
+        self._kernels.synchronize()
+
+
+class _Ring:
+    """Pinned blocks, which are used in turn."""
+
+    def __init__(self, cuda: Any) -> None:
+        self._cuda = cuda
+        self._lent: deque[tuple[Array, Any, Callable[[], None] | None]] = deque()
+
+    def take(self, shape: Shape, dtype: DType) -> Array:
+        """An array in a block that the GPU no longer uses."""
+        if len(self._lent) < _BLOCKS:
+            memory = self._cuda.alloc_pinned_memory(_BLOCK_BYTES)
+            self._taken = np.frombuffer(memory, np.uint8, _BLOCK_BYTES)
+        else:
+            self._taken = self._reclaim()
+        return np.ndarray(shape, dtype, self._taken)
+
+    def lend(self, event: Any, then: Callable[[], None] | None = None) -> None:
+        """The GPU has the block that was taken until the event. `then` runs before its next use."""
+        self._lent.append((self._taken, event, then))
+
+    def drain(self) -> None:
+        while self._lent:
+            self._reclaim()
+
+    def _reclaim(self) -> Array:
+        block, event, then = self._lent.popleft()
+        event.synchronize()
+        if then:
+            then()
+        return block
+
+
+def _pieces(shape: Shape, most: int) -> Iterator[tuple[Any, ...]]:
+    """Indices that cut an array into stretches of C order, of at most so many elements."""
+    if prod(shape) <= most:
+        yield (...,)
+        return
+    axis = next(at for at in range(len(shape)) if prod(shape[at + 1 :]) <= most)
+    rows = most // prod(shape[axis + 1 :])
+    for *outer, start in product(*map(range, shape[:axis]), range(0, shape[axis], rows)):
+        yield (*outer, slice(start, start + rows))
+
+
+def _put(staged: Array, block: Array, factors: Array | None) -> None:
+    if factors is not None:
+        combine(block, staged, factors)
+    elif not _copy_on_all_cores(staged, block):
+        block[...] = staged
+
+
+def _copy_on_all_cores(source: Array, target: Array) -> bool:
+    """One core copies at a fifth of the bus's speed. Returns whether the CPU's kernels took it."""
+    dtype = target.dtype
+    if target.nbytes < _BYTES_WORTH_ALL_CORES or not all(
+        isinstance(x, np.ndarray) and x.dtype == dtype and x.flags.aligned for x in (source, target)
+    ):
+        return False
+    runner = _copier(*(ArrayForm(x.shape, x.strides, dtype) for x in (source, target)))
+    if runner:
+        runner.run([source], target)
+    return bool(runner)
+
+
+@cached(MIB, lambda runner, *_: runner.nbytes if runner else 0)
+def _copier(source: ArrayForm, target: ArrayForm) -> Runner | None:
+    cpu, dtype = get_backend("cpu"), target.dtype
+    if not dtype.isnative or is_numpy_only(dtype) or cpu.storage_dtype(dtype) != dtype:
+        return None
+    if any(stride % dtype.itemsize for stride in (*source.strides, *target.strides)):
+        return None
+    read, written = (
+        View(0, dtype, 0, form.shape, tuple(stride // dtype.itemsize for stride in form.strides))
+        for form in (source, target)
+    )
+    return cpu.load(
+        cpu.lower(copy_problem(read, written, Problem((), (), (), dtype, None, "highest")))
+    )
