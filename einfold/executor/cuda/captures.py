@@ -1,15 +1,13 @@
 """What the callers' own CUDA graphs need of einfold, kept for exactly as long as they live."""
 
 from collections.abc import Callable, Iterable
-from ctypes import CDLL, byref, c_int, c_size_t, c_ulonglong, c_void_p
+from ctypes import CDLL, c_size_t, c_void_p, cast
 from threading import Lock
 from typing import Any
 
-from einfold.executor.cuda.libraries import call_driver
+from einfold.executor.cuda.libraries import call_driver, driver
 
 _SEMAPHORE_BYTES = 64  # No platform's `sem_t` is larger.
-_NO_DESTRUCTOR_SYNC = 1
-_MOVE_REFERENCE = 1
 
 
 class Capture:
@@ -19,17 +17,18 @@ class Capture:
     thread of its own. It posts a semaphore, because Python may be gone by then.
     """
 
-    def __init__(self, graph: c_void_p) -> None:
+    def __init__(self, graph: Any) -> None:
         self._libc = libc = CDLL(None)
         self._kept: dict[int, object] = {}
         self._workspaces: dict[int, tuple[int, Any]] = {}
         libc.malloc.restype = c_void_p
-        self._ended, watcher = c_void_p(libc.malloc(c_size_t(_SEMAPHORE_BYTES))), c_void_p()
+        self._ended = c_void_p(libc.malloc(c_size_t(_SEMAPHORE_BYTES)))
         libc.sem_init(self._ended, 0, 0)
-        call_driver(
-            "cuUserObjectCreate", byref(watcher), self._ended, libc.sem_post, 1, _NO_DESTRUCTOR_SYNC
-        )
-        call_driver("cuGraphRetainUserObject", graph, watcher, 1, _MOVE_REFERENCE)
+        post = cast(libc.sem_post, c_void_p).value
+        flags = driver().CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+        watcher = call_driver("cuUserObjectCreate", self._ended.value, post, 1, flags)
+        flags = driver().CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
+        call_driver("cuGraphRetainUserObject", graph, watcher, 1, flags)
 
     def keep(self, things: Iterable[object]) -> None:
         self._kept.update({id(thing): thing for thing in things})
@@ -59,15 +58,14 @@ class Captures:
 
     def of(self, stream: int) -> Capture:
         """The capture that a stream is in now."""
-        status, number, graph = c_int(), c_ulonglong(), c_void_p()
-        outputs = byref(status), byref(number), byref(graph), None, None
-        call_driver("cuStreamGetCaptureInfo_v2", c_void_p(stream), *outputs)
-        if number.value not in self._by_number:
+        _, identifier, graph, *_ = call_driver("cuStreamGetCaptureInfo", stream)
+        number = int(identifier)
+        if number not in self._by_number:
             self.drop_ended()
         with self._lock:
-            if number.value not in self._by_number:
-                self._by_number[number.value] = Capture(graph)
-            return self._by_number[number.value]
+            if number not in self._by_number:
+                self._by_number[number] = Capture(graph)
+            return self._by_number[number]
 
     def drop_ended(self) -> None:
         with self._lock:

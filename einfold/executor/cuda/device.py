@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_size_t, c_void_p
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -15,12 +14,11 @@ from einfold.executor.cuda.context import Context, UnpooledMemory
 from einfold.executor.cuda.cublas import Cublas
 from einfold.executor.cuda.functions import Functions
 from einfold.executor.cuda.graphs import ReplayCache
-from einfold.executor.cuda.libraries import call_driver
+from einfold.executor.cuda.libraries import call_driver, new_stream
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.render import format_bytes
 
 _Memory = TypeVar("_Memory")
-_NON_BLOCKING = 1
 
 
 class Device:
@@ -42,9 +40,8 @@ class Device:
         self.cublas = Cublas(self.context)
         self.replays = ReplayCache()
         self.captures = Captures()
-        self._upload_stream = c_void_p()
         with self.context.outside_capture():
-            call_driver("cuStreamCreate", byref(self._upload_stream), _NON_BLOCKING)
+            self._upload_stream = new_stream()
         on_release(self.captures.drop_ended)
 
     @contextmanager
@@ -65,9 +62,7 @@ class Device:
         """A copy that any stream may read at once. It waits for no work of the caller's."""
         memory, stream = self.allocate_unpooled(len(data)), self._upload_stream
         with self.context.outside_capture():
-            call_driver(
-                "cuMemcpyHtoDAsync_v2", c_void_p(memory.ptr), data, c_size_t(len(data)), stream
-            )
+            call_driver("cuMemcpyHtoDAsync", memory.ptr, data, len(data), stream)
             call_driver("cuStreamSynchronize", stream)
         return memory
 

@@ -3,19 +3,17 @@
 import os
 from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future
-from ctypes import byref, c_void_p
 from functools import partial
 
 from einfold.cache import MIB, Cache, on_release
 from einfold.executor.cuda.background import Background
 from einfold.executor.cuda.compiler import is_on_disk, machine_code
 from einfold.executor.cuda.context import Context
-from einfold.executor.cuda.libraries import call_driver
+from einfold.executor.cuda.libraries import call_driver, driver
 from einfold.executor.cuda.source import Family, Source, family_sources
 from einfold.planner.cuda.cost import Gpu
 
 _CACHE_BYTES = 32 * MIB  # Over a thousand kernels. One that a contraction still uses stays loaded.
-_MAX_DYNAMIC_SHARED_BYTES = 8  # The number of that attribute.
 _CORES = os.cpu_count() or 1
 
 
@@ -23,12 +21,12 @@ class Function:
     """A loaded kernel, which is unloaded once nothing refers to it."""
 
     def __init__(self, code: bytes, shared_bytes: int, context: Context) -> None:
-        module, self.handle = c_void_p(), c_void_p()
+        limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with context.outside_capture():
-            call_driver("cuModuleLoadData", byref(module), code)
+            module = call_driver("cuModuleLoadData", code)
             context.destroy_with(self, "cuModuleUnload", module)
-            call_driver("cuModuleGetFunction", byref(self.handle), module, b"contract")
-            call_driver("cuFuncSetAttribute", self.handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+            self.handle = call_driver("cuModuleGetFunction", module, b"contract")
+            call_driver("cuFuncSetAttribute", self.handle, limit, shared_bytes)
 
 
 class Functions:

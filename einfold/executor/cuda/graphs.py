@@ -2,15 +2,20 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from ctypes import POINTER, byref, c_int, c_size_t, c_void_p
 from threading import Lock
 from time import monotonic
 from typing import Any
 
 from einfold.cache import MIB
-from einfold.executor.cuda.context import CAPTURE_RELAXED, Context
+from einfold.executor.cuda.context import Context
 from einfold.executor.cuda.factors import NO_FACTORS
-from einfold.executor.cuda.libraries import call_driver, driver, driver_error
+from einfold.executor.cuda.libraries import (
+    call_driver,
+    driver,
+    driver_error,
+    new_stream,
+    relaxed_capture,
+)
 from einfold.planner.cuda.launch_list import LaunchList
 
 MOST_HELD_BYTES = 32 * MIB
@@ -18,8 +23,6 @@ MOST_HELD_BYTES = 32 * MIB
 
 _CACHE_BYTES = 256 * MIB  # For all the graphs on one GPU, with their workspaces.
 _GRAPH_BYTES, _NODE_BYTES = 2**18, 2**13  # What the driver takes for a graph, generously.
-_SET_DEPENDENCIES = 1
-_NON_BLOCKING = 1
 
 
 def replay_bytes(launch_list: LaunchList) -> int:
@@ -56,7 +59,7 @@ class Replay:
         self._table = held.ptr + held_bytes - 8 * launch_list.slots
         self._last_slots = [workspace, self._table]
         self._written: list[int] = []
-        self._graph: c_void_p | None = None
+        self._graph: Any = None
         self._lock = Lock()
 
     def run(self, stream: int, addresses: list[int], factors: bytes) -> None:
@@ -69,62 +72,52 @@ class Replay:
                 self._write_table(stream, self._table, addresses[:-1])
                 self._written = addresses
             if has_run and (
-                status := driver().cuGraphLaunch(self._graph or self._record(), c_void_p(stream))
+                status := driver().cuGraphLaunch(self._graph or self._record(), stream)[0]
             ):
                 raise driver_error("cuGraphLaunch", status)
             for launch in self._tail if has_run else self._launches:
                 launch(stream, addresses, factors)
         self.last_run = monotonic()
 
-    def _record(self) -> c_void_p:
-        stream, template, graph = c_void_p(), c_void_p(), c_void_p()
+    def _record(self) -> Any:
         with self._context.outside_capture():
-            call_driver("cuStreamCreate", byref(stream), _NON_BLOCKING)
+            stream = new_stream()
             try:
-                call_driver("cuStreamBeginCapture_v2", stream, CAPTURE_RELAXED)
+                call_driver("cuStreamBeginCapture", stream, relaxed_capture())
                 self._enqueue_with_dependencies(stream)
             finally:
-                status = driver().cuStreamEndCapture(stream, byref(template))
-                driver().cuStreamDestroy_v2(stream)
+                status, template = driver().cuStreamEndCapture(stream)
+                driver().cuStreamDestroy(stream)
             if status:
                 raise driver_error("cuStreamEndCapture", status)
             try:
-                call_driver("cuGraphInstantiateWithFlags", byref(graph), template, c_size_t(0))
+                graph = call_driver("cuGraphInstantiate", template, 0)
             finally:
                 driver().cuGraphDestroy(template)
         self._context.destroy_with(self, "cuGraphExecDestroy", graph)
         self._graph = graph
         return graph
 
-    def _enqueue_with_dependencies(self, stream: c_void_p) -> None:
+    def _enqueue_with_dependencies(self, stream: Any) -> None:
         graphed = self._launch_list.launches[: self._launch_list.graphed]
         slots = [~(self._table + 8 * slot) for slot in range(self._launch_list.slots - 1)]
         slots += self._last_slots
-        ends: list[list[int]] = []  # The last nodes of each launch. cuBLAS may add several.
+        ends: list[list[Any]] = []  # The last nodes of each launch. cuBLAS may add several.
         for launch, enqueue in zip(graphed, self._launches):
             _continue_from(stream, [node for earlier in launch.after for node in ends[earlier]])
-            enqueue(stream.value or 0, slots, NO_FACTORS)
-            ends.append(_last_nodes(stream))
+            enqueue(int(stream), slots, NO_FACTORS)
+            ends.append(call_driver("cuStreamGetCaptureInfo", stream)[3])
         awaited = {earlier for launch in graphed for earlier in launch.after}
         _continue_from(
             stream, [node for at, nodes in enumerate(ends) if at not in awaited for node in nodes]
         )
 
 
-def _continue_from(stream: c_void_p, nodes: Sequence[int]) -> None:
+def _continue_from(stream: Any, nodes: list[Any]) -> None:
     """Make the next launch that is recorded depend on these nodes alone."""
-    array = (c_void_p * len(nodes))(*nodes) if nodes else None
-    call_driver(
-        "cuStreamUpdateCaptureDependencies", stream, array, c_size_t(len(nodes)), _SET_DEPENDENCIES
-    )
-
-
-def _last_nodes(stream: c_void_p) -> list[int]:
-    status, nodes, count = c_int(), POINTER(c_void_p)(), c_size_t()
-    call_driver(
-        "cuStreamGetCaptureInfo_v2", stream, byref(status), None, None, byref(nodes), byref(count)
-    )
-    return list(nodes[: count.value])
+    mode = driver().CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    edges = [None] * (driver().CUDA_VERSION >= 13000)  # CUDA 12 has no such argument.
+    call_driver("cuStreamUpdateCaptureDependencies", stream, nodes, *edges, len(nodes), mode)
 
 
 class Replays(dict[Hashable, Replay]):

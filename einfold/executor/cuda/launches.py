@@ -2,15 +2,16 @@
 
 import struct
 from collections.abc import Callable, Container, Mapping, Sequence
-from ctypes import addressof, byref, c_char_p, create_string_buffer
+from ctypes import addressof, c_char_p
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from einfold.executor.cuda import source as sources
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.functions import Function
 from einfold.executor.cuda.libraries import driver, driver_error
 from einfold.executor.cuda.source import FEW_ADDRESSES, Family, Source
+from einfold.executor.cuda.specialised import step_source
 from einfold.executor.cuda.tables import build_table
 from einfold.planner.cuda import merging, repair
 from einfold.planner.cuda.arguments import (
@@ -20,6 +21,7 @@ from einfold.planner.cuda.arguments import (
     simplest_launch,
     tensor_flags,
 )
+from einfold.planner.cuda.fused import Fused
 from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.general import General
 from einfold.planner.cuda.launch_list import Launch, LaunchList, Place
@@ -37,9 +39,6 @@ the table of them all."""
 pack_addresses = struct.Struct("6q").pack
 """It takes a base and an offset for each of a step's three tensors."""
 
-_CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig.
-# A CUlaunchAttribute that lets a kernel start early. See `await_predecessors` in hardware.cuh.
-_START_EARLY = create_string_buffer(struct.pack("I4xi60x", 6, 1))
 _MOST_SIMPLE_TERMS = 10**12  # On more, the simplest kernel takes longer than compiling a tiled one.
 
 
@@ -68,7 +67,10 @@ def bind_launches(launch_list: LaunchList, unaligned: Container[int], device: De
         else:
             source = specialised_source(launch, launch_list, unaligned)
             assert source
-            enqueue = bind_specialised(kernel, source, _places(launch, launch_list), device)
+            places = _places(launch, launch_list)
+            if isinstance(kernel, Fused):
+                places = [launch_list.places[n] for n in launch.reads + launch.writes]
+            enqueue = bind_specialised(kernel, source, places, device)
         launches.append(enqueue)
     return Bound(launches, is_provisional)
 
@@ -81,7 +83,7 @@ def specialised_source(
         return None
     sides = zip((LEFT, RIGHT, RESULT), _places(launch, launch_list))
     off_boundary = [side for side, (slot, at) in sides if slot in unaligned or at % VECTOR_BYTES]
-    return sources.step_source(launch.kernel, off_boundary)
+    return step_source(launch.kernel, off_boundary)
 
 
 def _places(launch: Launch, launch_list: LaunchList) -> list[Place]:
@@ -92,22 +94,39 @@ def _places(launch: Launch, launch_list: LaunchList) -> list[Place]:
 def launcher(
     function: Function, blocks: int, threads: int, shared_bytes: int, early: bool
 ) -> Callable[[int, bytes], None]:
-    """Returns a function of a stream and the kernel's one argument. Its calls share no state."""
-    launch, attribute = driver().cuLaunchKernelEx, addressof(_START_EARLY)
-
-    def config_for(stream: int) -> bytes:
-        return _CONFIG.pack(
-            blocks, 1, 1, threads, 1, 1, shared_bytes, stream, attribute, int(early)
-        )
-
-    default = config_for(0)
+    """Returns a function of a stream and the kernel's one argument. Threads may share it."""
+    launch, new_config, attributes = (
+        driver().cuLaunchKernelEx,
+        driver().CUlaunchConfig,
+        _attributes(early),
+    )
+    latest: tuple[int, Any] = -1, None  # A stream and its configuration, replaced together.
 
     def enqueue(stream: int, argument: bytes) -> None:
-        config = config_for(stream) if stream else default
-        if status := launch(config, function.handle, byref(c_char_p(argument)), None):
+        nonlocal latest
+        known, config = latest
+        if known != stream:
+            config = new_config()
+            config.gridDimX, config.blockDimX, config.hStream = blocks, threads, stream
+            config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+            config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, attributes, early
+            latest = stream, config
+        pointer = c_char_p(argument)
+        if status := launch(config, function.handle, addressof(pointer), 0)[0]:
             raise driver_error("cuLaunchKernelEx", status)
 
     return enqueue
+
+
+@cache
+def _attributes(early: bool) -> list[Any]:
+    """Those that let a kernel start early, if it may. See `await_predecessors` in hardware.cuh."""
+    attribute = driver().CUlaunchAttribute()
+    attribute.id = (
+        driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    )
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return [attribute] * early
 
 
 def bind_specialised(
@@ -115,7 +134,14 @@ def bind_specialised(
 ) -> Enqueue:
     function, early = device.functions.get(source), device.gpu.starts_kernels_early
     launch = launcher(function, kernel.blocks, kernel.threads, source.shared_bytes, early)
-    return _with_three_addresses(launch, places, b"")
+    if len(places) == 3:
+        return _with_three_addresses(launch, places, b"")
+    pack = struct.Struct(f"{2 * len(places)}q").pack
+
+    def enqueue(stream: int, slots: Sequence[int], factors: bytes) -> None:
+        launch(stream, pack(*[n for slot, at in places for n in (slots[slot], at)]) + factors)
+
+    return enqueue
 
 
 def _bind_general(kernel: General, places: Sequence[Place], device: Device) -> tuple[Enqueue, bool]:

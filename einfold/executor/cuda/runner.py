@@ -22,6 +22,7 @@ from einfold.executor.cuda.launches import specialised_source
 from einfold.executor.cuda.loaded import LoadedLaunches
 from einfold.executor.cuda.source import Source
 from einfold.log import log
+from einfold.planner.cuda.fusion import fuse
 from einfold.planner.cuda.general import General
 from einfold.planner.cuda.launch_list import LaunchList
 from einfold.planner.cuda.loops import VECTOR_BYTES
@@ -124,6 +125,7 @@ def _calls_until_recurring(launch_list: LaunchList) -> float:
 
 
 def _specialised(launch_list: LaunchList, device: Device, pause: Callable[[], None]) -> LaunchList:
+    launch_list = fuse(launch_list, device.gpu, pause)
     launches = (
         launch._replace(kernel=specialise(launch.kernel, device.gpu, pause))
         if isinstance(launch.kernel, General)

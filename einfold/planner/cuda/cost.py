@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.cuda.loops import WARP
 from einfold.planner.cuda.types import Types
 
@@ -121,11 +122,29 @@ TILED_RATES = Rates(
     hiding=1.97,
     alone=0.275,
 )
+FUSED_RATES = Rates(
+    launch=4,
+    memory_byte=8.4e-08,
+    sector_read=5.62e-05,
+    sector_written=0.000745,
+    cache_sector=2.15e-06,
+    wavefront=0.00242,
+    shared_cycle=0.000192,
+    instruction=0.00013,
+    arithmetic=3.76e-06,
+    block=0.0788,
+    serial_instruction=0.000557,
+    round_trip=0.113,
+    barrier=0.0192,
+    overlap=1.98,
+    hiding=3.02,
+    alone=0.189,
+)
 
 
 def microseconds(work: Work, rates: Rates, gpu: Gpu) -> float:
     """A smooth maximum of the time at each limit of throughput, and of the time spent waiting."""
-    queued = -(-work.blocks // gpu.multiprocessors)
+    queued = divide_up(work.blocks, gpu.multiprocessors)
     resident = min(
         gpu.shared_bytes // (work.shared_bytes + 1024),
         _REGISTERS // (work.registers * work.threads),
@@ -151,7 +170,7 @@ def microseconds(work: Work, rates: Rates, gpu: Gpu) -> float:
     # Blocks that share a multiprocessor hide each other's waits, and each other's idle units.
     together = min(max(resident, 1), queued)
     busy *= 1 + rates.alone / together
-    waiting *= -(-queued // together)
+    waiting *= divide_up(queued, together)
     total: float = (busy**rates.hiding + waiting**rates.hiding) ** (1 / rates.hiding)
     return rates.launch + total
 

@@ -174,6 +174,7 @@ def _call(loops: Loops, types: Types, gpu: Gpu) -> Gemm | None:
     if not rows or not columns or len(terms) != 1:
         return None
     # Rows or columns that do not merge can still be a batch, over which one input stays put.
+    rows, columns = _unit_stride_first(rows), _unit_stride_first(columns)
     outers = merged(rows[1:] + columns[1:] + batch)
     outer, row, column, term = outers[0] if outers else _ONCE, rows[0], columns[0], terms[0]
     runs_forward = min(outer.left, outer.right, outer.result) >= 0
@@ -193,16 +194,22 @@ def _call(loops: Loops, types: Types, gpu: Gpu) -> Gemm | None:
     return None if is_long else Gemm(types, outer, row, column, term, 1)
 
 
+def _unit_stride_first(loops: Loops) -> Loops:
+    """The result's fastest loop must belong to the matrix, and not to the batch."""
+    return tuple(sorted(loops, key=lambda loop: loop.result != 1))
+
+
 def _splits(row: Loop, column: Loop, term: Loop, is_long: bool, gpu: Gpu) -> int:
     """The number of equal pieces of a sum that fills the GPU's waves best."""
     tiles = divide_up(row.size, 128) * divide_up(column.size, 128)
     if tiles >= gpu.multiprocessors // 2 and not is_long:
         return 1
     least = divide_up(term.size, _MOST_SERIAL_TERMS) if is_long else 1
-    most = min(max(8 * gpu.multiprocessors // tiles, 2 * least), term.size // 256)
+    wave = 2 * gpu.multiprocessors  # Each takes two tiles at once.
+    most = min(max(8 * wave // tiles, 2 * least), term.size // 256)
     return min(
         [splits for splits in range(least, most + 1) if term.size % splits == 0] or [1],
-        key=lambda n: divide_up(tiles * n, gpu.multiprocessors) * (term.size // n + _PIECE_TERMS),
+        key=lambda n: divide_up(tiles * n, wave) * (term.size // n + _PIECE_TERMS),
     )
 
 

@@ -1,6 +1,7 @@
 """Launches with their places in memory and their dependencies: what the executor is given."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from einfold.planner.arithmetic import round_up
@@ -42,6 +43,9 @@ class LaunchList(NamedTuple):
     workspace_bytes: int
     graphed: int
     """How many of the first launches are replayed as one graph."""
+    given: Sequence[int] = ()
+    nbytes: Mapping[int, int] = MappingProxyType({})
+    """These two are what `arrange` was given, if it placed the buffers."""
 
 
 def arrange(
@@ -94,4 +98,5 @@ def arrange(
     offsets |= {number: shared.size + offset for number, (_, offset) in private.items()}
     places = {number: Place(slot, 0) for slot, number in enumerate(given)}
     places |= {number: Place(len(given), offset) for number, offset in offsets.items()}
-    return LaunchList(tuple(ordered), places, len(given) + 1, shared.size + private_bytes, graphed)
+    total = shared.size + private_bytes
+    return LaunchList(tuple(ordered), places, len(given) + 1, total, graphed, given, nbytes)

@@ -6,14 +6,15 @@ It reads and writes just what the step's general kernel does, so the rest of the
 from collections.abc import Callable, Iterator
 
 from einfold.cache import MIB, Cache, on_release
-from einfold.planner.cuda import cost, direct, tiled
+from einfold.planner.cuda import cost, direct, fused, tiled
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.direct import Direct
+from einfold.planner.cuda.fused import Fused
 from einfold.planner.cuda.general import General, is_product
 from einfold.planner.cuda.nest import LoopNest
 from einfold.planner.cuda.tiled import Tiled
 
-Specialised = Direct | Tiled
+Specialised = Direct | Tiled | Fused
 
 _LOOP_BYTES = 512
 _chosen: Cache[tuple[LoopNest, int, Gpu], Specialised] = Cache(8 * MIB)
@@ -40,13 +41,28 @@ def priced(
     nest: LoopNest, splits: int, gpu: Gpu, slack: float = 1.0
 ) -> Iterator[tuple[float, Specialised]]:
     """Kernels with their microseconds, but for some that take `slack` times the best or more."""
+    products: list[Specialised] = []
+    if is_product(nest):
+        products += tiled.candidates(nest, splits, gpu)
+        if splits == 1 and fused.takes(nest):  # A chain of one step still loads its matrix once.
+            products += fused.candidates([nest], gpu)
     best = float("inf")
-    for tiles in tiled.candidates(nest, splits, gpu) if is_product(nest) else ():
-        microseconds = cost.microseconds(tiled.work(tiles, gpu), cost.TILED_RATES, gpu)
-        best = min(best, microseconds)
-        yield microseconds, tiles
+    for product in products:
+        best = min(best, microseconds := price(product, gpu))
+        yield microseconds, product
     for kernel in direct.candidates(nest, splits, gpu):
         if direct.least_microseconds(kernel, gpu) < slack * best:
-            microseconds = cost.microseconds(direct.work(kernel, gpu), cost.DIRECT_RATES, gpu)
-            best = min(best, microseconds)
+            best = min(best, microseconds := price(kernel, gpu))
             yield microseconds, kernel
+
+
+def price(kernel: Specialised | General, gpu: Gpu) -> float:
+    """In microseconds."""
+    match kernel:
+        case Direct():
+            return cost.microseconds(direct.work(kernel, gpu), cost.DIRECT_RATES, gpu)
+        case Tiled():
+            return cost.microseconds(tiled.work(kernel, gpu), cost.TILED_RATES, gpu)
+        case Fused():
+            return cost.microseconds(fused.work(kernel, gpu), cost.FUSED_RATES, gpu)
+    return kernel.choice.microseconds

@@ -42,6 +42,7 @@ from einfold.planner.cuda.nest import (
 from einfold.planner.cuda.types import Types
 
 TERMS_PER_STEP = 4  # The depth of one tensor-core instruction, and the floats in one vector.
+_HALVES_PER_STEP = 16  # That depth in half precision.
 _ROW_LIMITS = (16, 32, 64, 128, 256)
 _COLUMN_LIMITS = (8, 16, 32, 64, 128)
 _MOST_WARPS = 8
@@ -117,7 +118,8 @@ class Tiled(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         left, right, result = (transfer.pitch * transfer.lines for transfer in self.transfers)
-        return max((left + right) * self.stages, result * self.warps[2]) * self.types.register_bytes
+        inputs = (left + right) * self.stages * held_bytes(self.types, self.tensor_cores)
+        return max(inputs, result * self.warps[2] * self.types.register_bytes)
 
     @property
     def held_words(self) -> int:
@@ -135,7 +137,8 @@ class Tiled(NamedTuple):
         """Large tiles of sums leave no registers for the next step's inputs."""
         is_large = self.held_words > 32 and not self.tensor_cores
         is_long = self.types.instructions > _MOST_UNROLLED_INSTRUCTIONS
-        return 1 if is_large or is_long else self.tile[2] // (TERMS_PER_STEP * self.warps[2])
+        terms = _terms_per_step(self.types, self.tensor_cores) * self.warps[2]
+        return 1 if is_large or is_long else self.tile[2] // terms
 
     @property
     def row_period(self) -> int:
@@ -153,6 +156,29 @@ class Tiled(NamedTuple):
         )
 
 
+def held_bytes(types: Types, cores: bool) -> int:
+    """The size of an input's elements in shared memory. Tensor cores take halves as they are."""
+    return 2 if cores and types.left.is_half and types.left == types.right else types.register_bytes
+
+
+def _terms_per_step(types: Types, cores: bool) -> int:
+    return _HALVES_PER_STEP if held_bytes(types, cores) == 2 else TERMS_PER_STEP
+
+
+def warp_units(cores: bool) -> tuple[int, int]:
+    """The least rows and columns of a warp: one instruction's tile, or one value for each lane."""
+    return (16, 8) if cores else (8, 4)
+
+
+def padded_pitch(length: int, along_first: bool, itemsize: int, by_tensor_cores: bool) -> int:
+    """The distance between a tile's lines, which spreads those that a warp reads at once over all
+    the banks. Tensor cores read single elements, but for halves, and all else reads vectors."""
+    period = 2 * VECTOR_BYTES // itemsize
+    if by_tensor_cores and itemsize > 2:
+        period = 64 // itemsize if along_first else 8
+    return round_up(length - period // 2, period) + period // 2
+
+
 def candidates(nest: LoopNest, splits: int, gpu: Gpu) -> Iterator[Tiled]:
     """Ways to run a product with each sum split among `splits` blocks."""
     if splits < least_splits(nest, 1, True):
@@ -168,7 +194,7 @@ def candidates(nest: LoopNest, splits: int, gpu: Gpu) -> Iterator[Tiled]:
     for _, shape, scarce in sorted(promising)[:_SHAPES_PRICED]:
         warps = shape[2] * shape[3]
         for term_warps, terms_held, ahead in _depths(
-            divide_up(depth, splits), warps, scarce, types
+            divide_up(depth, splits), warps, scarce, types, cores
         ):
             tile = (*shape[:2], terms_held)
             transfers = _transfers(
@@ -194,7 +220,10 @@ def _rough_time(shape: Shape, blocks: int, depth: float, types: Types, gpu: Gpu)
     rows, columns, row_warps, column_warps = shape
     loads = (rows + columns) + (rows * column_warps + columns * row_warps) / 8
     products = rows * columns * types.instructions
-    per_term = loads * types.register_bytes * _ROUGH_BYTE + products * _ROUGH_PRODUCT
+    itemsize = held_bytes(types, gpu.multiplies_on_tensor_cores(types))
+    per_term = loads * itemsize * _ROUGH_BYTE + products * _ROUGH_PRODUCT / (
+        1 + 3 * (itemsize == 2)
+    )
     queued = divide_up(blocks, gpu.multiprocessors)
     return (queued + _ROUGH_IDLE) * (depth * per_term + _ROUGH_BLOCK)
 
@@ -202,7 +231,7 @@ def _rough_time(shape: Shape, blocks: int, depth: float, types: Types, gpu: Gpu)
 @lru_cache(maxsize=256)
 def _shapes(height: int, width: int, types: Types, cores: bool, windowed: bool) -> list[Shape]:
     """Shapes that fit a step with little waste."""
-    units = (16, 8) if cores else (8, 4)  # One instruction's tile, or one value for each lane.
+    units = warp_units(cores)
     # A warp's largest tile takes 64 registers a thread, or half of that to fit more warps.
     # On windows, whose terms take registers to locate, the half ran an eighth faster.
     largest = {
@@ -224,15 +253,17 @@ def _shapes(height: int, width: int, types: Types, cores: bool, windowed: bool) 
     return list(shapes)
 
 
-def _depths(depth: int, warps: int, scarce: bool, types: Types) -> set[tuple[int, int, int]]:
+def _depths(
+    depth: int, warps: int, scarce: bool, types: Types, cores: bool
+) -> set[tuple[int, int, int]]:
     """Choices of the warps that share a tile's terms, those terms, and the tiles copied ahead."""
     choices = set()
-    line = LINE_BYTES // types.register_bytes
+    line, per_step = LINE_BYTES // held_bytes(types, cores), _terms_per_step(types, cores)
     for total in (4, 8) if scarce else (4,):
-        sharers = min(max(total // warps, 1), power_of_two_above(depth / 16))
-        unit = TERMS_PER_STEP * sharers
+        sharers = min(max(total // warps, 1), power_of_two_above(depth / 4 / per_step))
+        unit = per_step * sharers
         for limit in (line, 2 * line) if scarce or line < 32 else (line // 2, line):
-            limit = max(limit, unit * (limit // 8 if scarce else 1))
+            limit = max(limit, unit * (limit // (2 * per_step) if scarce else 1))
             steps = divide_up(depth, limit)
             terms = round_up(divide_up(depth, steps) if steps <= 8 else limit, unit)
             choices.add((sharers, terms, min(3 if scarce else 2, divide_up(depth, terms))))
@@ -270,7 +301,8 @@ def _transfer(
     types: Types,
     cores: bool,
 ) -> Transfer:
-    itemsize, value_bytes = types.itemsize(side), types.register_bytes
+    itemsize, cores = types.itemsize(side), cores and side != RESULT
+    value_bytes = held_bytes(types, cores)
     along_first = lies_along_first(first, second, side)
     inner, other = (first, second) if along_first else (second, first)
     length, lines = (first_size, second_size) if along_first else (second_size, first_size)
@@ -282,12 +314,7 @@ def _transfer(
     if 0 < run * itemsize < LINE_BYTES and run < length:
         lanes = max(run // width, 1)
     lanes = divide_up(lanes, divide_up(lanes, threads))
-    # Padding spreads the lines that a warp reads at once over all the banks.
-    if cores and side != RESULT:
-        period = 64 // value_bytes if along_first else 8
-        pitch = round_up(length - period // 2, period) + period // 2
-    else:
-        pitch = round_up(length - vector, 2 * vector) + vector
+    pitch = padded_pitch(length, along_first, value_bytes, cores)
     return Transfer(along_first, width, lanes, pitch, lines)
 
 
@@ -348,7 +375,11 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
     warp_terms = terms * steps / kernel.warps[2]
     held = warp_rows * warp_columns / WARP
     products = held * warp_terms * types.instructions
-    if kernel.tensor_cores:
+    if held_bytes(types, kernel.tensor_cores) == 2:
+        cycles = (warp_rows + warp_columns) * warp_terms / WARP / 2
+        loads, issued = cycles / 3, products / 16
+        products /= 4  # They take a quarter of the time of TF32's.
+    elif kernel.tensor_cores:
         loads = (warp_rows + warp_columns) * warp_terms / WARP
         cycles, issued = loads * words, products / 4  # One `mma` keeps a scheduler for 4 turns.
     else:

@@ -27,7 +27,7 @@ struct Tile {
     static constexpr bool ALONG_FIRST = true;
     static constexpr int LENGTH = LENGTH_, PITCH = LENGTH + PADDING, SIZE = TILE_TERMS * PITCH;
     static DEVICE int at(int first, int term) {
-        return term * PITCH + first + (TENSOR_CORES ? unsigned(term) / 4 % PADDING : 0);
+        return term * PITCH + first + (UNIT == TENSOR_CORES ? unsigned(term) / 4 % PADDING : 0);
     }
 };
 using LeftTile = Tile<TILE_ROWS>;
@@ -125,9 +125,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
         const Count first = first_term + n * Count(TILE_TERMS);
         return n < steps && first < step.terms ? at_most(step.terms - first, TILE_TERMS) : 0;
     };
-    Sums sums;
-#pragma unroll
-    for (int n = 0; n < HELD_ROWS * HELD_COLUMNS; ++n) sums[n / HELD_COLUMNS][n % HELD_COLUMNS] = Sum{zero()};
+    Product product;
     __syncthreads();
     await_predecessors();
 
@@ -156,15 +154,14 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
         if (iteration < AHEAD) continue;
         const Value* const stage = tiles + (iteration - AHEAD) % STAGES * STAGE_SIZE;
         const auto multiply = [&](int term) {
-            multiply_step(sums, stage + LeftTile::at(warp_row, term),
-                          stage + LeftTile::SIZE + RightTile::at(warp_column, term), lane);
+            product.add(stage + LeftTile::at(warp_row, term), stage + LeftTile::SIZE + RightTile::at(warp_column, term), lane);
         };
         if (const int terms = terms_in(iteration - AHEAD); UNROLLS && terms == TILE_TERMS) {
 #pragma unroll
-            for (int term = 0; term < TILE_TERMS; term += TERMS_PER_STEP) multiply(term);
+            for (int term = 0; term < TILE_TERMS; term += Product::TERMS) multiply(term);
         } else {
 #pragma unroll 1
-            for (int term = 0; term < terms; term += TERMS_PER_STEP) multiply(term);
+            for (int term = 0; term < terms; term += Product::TERMS) multiply(term);
         }
     }
 
@@ -172,10 +169,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
     constexpr int PITCH = TILE_ROWS + 1;
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < HELD_ROWS; ++i) {
+    for (int i = 0; i < Product::HELD_ROWS; ++i) {
 #pragma unroll
-        for (int j = 0; j < HELD_COLUMNS; ++j) {
-            tiles[(warp_column + held_column(j, lane)) * PITCH + warp_row + held_row(i, lane)] = total(sums[i][j]);
+        for (int j = 0; j < Product::HELD_COLUMNS; ++j) {
+            tiles[(warp_column + Product::column(j, lane)) * PITCH + warp_row + Product::row(i, lane)] = total(product.sums[i][j]);
         }
     }
     __syncthreads();

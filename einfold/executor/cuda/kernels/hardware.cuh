@@ -112,3 +112,32 @@ DEVICE void warp_multiply_add(float& upper0, float& upper1, float& lower0, float
         : "r"(rounded(upper)), "r"(rounded(lower)), "r"(rounded(right)));
 #endif
 }
+
+// A warp loads 8 x 8 matrices of halves from shared memory. Lane 8m + n gives the address of line n
+// of matrix m. Lane 4g + t gets elements 2t and 2t + 1 of line g, or of column g if `TRANSPOSED`.
+template <bool TRANSPOSED, int COUNT>
+DEVICE void warp_load_matrices(unsigned (&pairs)[COUNT], const void* line) {
+    const unsigned from = __cvta_generic_to_shared(line);
+#define LOAD_MATRICES(how)                                                                         \
+    if constexpr (COUNT == 2)                                                                      \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0,%1}, [%2];"              \
+                     : "=r"(pairs[0]), "=r"(pairs[1]) : "r"(from));                                \
+    else                                                                                           \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];"        \
+                     : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(from));
+    if constexpr (TRANSPOSED) { LOAD_MATRICES(".trans") } else { LOAD_MATRICES("") }
+}
+
+// `warp_multiply_add` for 16 terms in half precision. The left's matrices are the upper and the lower
+// rows at the first 8 terms, and then at the rest. The right has one for each 8 terms.
+template <bool IS_BFLOAT16>
+DEVICE void warp_multiply_add_halves(float& upper0, float& upper1, float& lower0, float& lower1,
+                                     const unsigned (&left)[4], const unsigned (&right)[2]) {
+#define MULTIPLY_HALVES(type)                                                                      \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                    \
+        : "+f"(upper0), "+f"(upper1), "+f"(lower0), "+f"(lower1)                                   \
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
+    if constexpr (IS_BFLOAT16) MULTIPLY_HALVES("bf16");
+    else MULTIPLY_HALVES("f16");
+}

@@ -15,6 +15,9 @@ constexpr bool IS_SAME = false;
 template <class A>
 constexpr bool IS_SAME<A, A> = true;
 
+// What multiplies a kernel's tiles.
+enum Unit { PLAIN_CORES, TENSOR_CORES, HALF_TENSOR_CORES };
+
 // Neighbouring elements that move with one instruction.
 template <class T, int WIDTH>
 struct alignas(WIDTH * sizeof(T)) Vector { T at[WIDTH]; };

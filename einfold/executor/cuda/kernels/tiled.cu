@@ -70,14 +70,14 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(Arguments arguments) {
     const int warp_column = warp / ROW_WARPS % COLUMN_WARPS * WARP_COLUMNS;
     const int term_warp = TERM_WARPS > 1 ? warp / (ROW_WARPS * COLUMN_WARPS) : 0;
     DYNAMIC_SHARED(shared);
-    Value* const tiles = (Value*)shared;
+    Held* const tiles = (Held*)shared;
     constexpr int STAGE_SIZE = LeftTile::SIZE + RightTile::SIZE;
     constexpr bool TERMS_FIT = TERMS == Count(TILE_TERMS) * STEPS * SPLITS;
     await_predecessors();
 
     const auto start_step = [&](unsigned step) {
         const Count first_term = (split * Count(STEPS) + step) * TILE_TERMS;
-        Value* const stage = tiles + step % STAGES * STAGE_SIZE;
+        Held* const stage = tiles + step % STAGES * STAGE_SIZE;
         LeftTile::for_each_vector([&](int row, int term) {
             const Offset across = rows_at(within<LeftTile>(first_row + row, ROWS)).left;
             fetch<LEFT_WIDTH>(stage + LeftTile::at(row, term),
@@ -97,37 +97,35 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(Arguments arguments) {
         start_step(step);
         end_group_of_copies();
     }
-    Sums sums;
-#pragma unroll
-    for (int n = 0; n < HELD_ROWS * HELD_COLUMNS; ++n) sums[n / HELD_COLUMNS][n % HELD_COLUMNS] = Sum{zero()};
+    Product product;
 #pragma unroll 1
     for (unsigned step = 0; step < STEPS; ++step) {
         await_groups_of_copies<AHEAD - 1>();
         __syncthreads();  // This step's tiles have arrived, and the last step's are free.
         if (AHEAD < STEPS && step + AHEAD < STEPS) start_step(step + AHEAD);
         end_group_of_copies();
-        const Value* const stage = tiles + step % STAGES * STAGE_SIZE;
+        const Held* const stage = tiles + step % STAGES * STAGE_SIZE;
 #pragma unroll UNROLL
-        for (int done = 0; done < TILE_TERMS; done += TERMS_PER_STEP * TERM_WARPS) {
-            const int term = done + term_warp * TERMS_PER_STEP;
-            multiply_step(sums, stage + LeftTile::at(warp_row, term),
-                          stage + LeftTile::SIZE + RightTile::at(warp_column, term), lane);
+        for (int done = 0; done < TILE_TERMS; done += Product::TERMS * TERM_WARPS) {
+            const int term = done + term_warp * Product::TERMS;
+            product.add(stage + LeftTile::at(warp_row, term), stage + LeftTile::SIZE + RightTile::at(warp_column, term), lane);
         }
     }
 
     // The sums pass through shared memory, to be written in the order of the result's memory.
     __syncthreads();
-    constexpr int DOWN = ResultTile::ALONG_FIRST ? ADJACENT_ROWS : 1;
-    constexpr int ACROSS = ResultTile::ALONG_FIRST ? 1 : ADJACENT_COLUMNS;
+    Value* const results = (Value*)shared;
+    constexpr int DOWN = ResultTile::ALONG_FIRST ? Product::ADJACENT_ROWS : 1;
+    constexpr int ACROSS = ResultTile::ALONG_FIRST ? 1 : Product::ADJACENT_COLUMNS;
 #pragma unroll
-    for (int i = 0; i < HELD_ROWS; i += DOWN) {
+    for (int i = 0; i < Product::HELD_ROWS; i += DOWN) {
 #pragma unroll
-        for (int j = 0; j < HELD_COLUMNS; j += ACROSS) {
+        for (int j = 0; j < Product::HELD_COLUMNS; j += ACROSS) {
             Vector<Value, DOWN * ACROSS> vector;
 #pragma unroll
-            for (int n = 0; n < DOWN * ACROSS; ++n) vector.at[n] = total(sums[i + n % DOWN][j + n % ACROSS]);
-            const int at = ResultTile::at(warp_row + held_row(i, lane), warp_column + held_column(j, lane));
-            *(decltype(vector)*)(tiles + term_warp * ResultTile::SIZE + at) = vector;
+            for (int n = 0; n < DOWN * ACROSS; ++n) vector.at[n] = total(product.sums[i + n % DOWN][j + n % ACROSS]);
+            const int at = ResultTile::at(warp_row + Product::row(i, lane), warp_column + Product::column(j, lane));
+            *(decltype(vector)*)(results + term_warp * ResultTile::SIZE + at) = vector;
         }
     }
     __syncthreads();
@@ -136,7 +134,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(Arguments arguments) {
         if (ROWS % TILE_ROWS && first_row + row >= ROWS) return;
         if (COLUMNS % TILE_COLUMNS && first_column + column >= COLUMNS) return;
         using Values = Vector<Value, RESULT_WIDTH>;
-        const Value* const source = tiles + ResultTile::at(row, column);
+        const Value* const source = results + ResultTile::at(row, column);
         Values totals = *(const Values*)source;
 #pragma unroll
         for (int other = 1; other < TERM_WARPS; ++other) {
