@@ -21,7 +21,8 @@ _PEERS = {
         "jax": "jax",
         "tblis": "pytblis",
     },
-    "gpu": {name: name for name in ("cupy", "opt_einsum", "cotengra", "torch", "jax")},
+    "gpu": {name: name for name in ("cupy", "opt_einsum", "cotengra", "torch", "jax", "cutensor")}
+    | {"cutensornet": "cuquantum"},
 }
 _MOST_LOOP_TERMS = 2e7  # Past this NumPy's unoptimised loop never wins, and may never end.
 
@@ -61,6 +62,17 @@ def prepare(name: str, case: Case, arrays: Sequence[Any]) -> Call:
 
         tree = cotengra.einsum_expression(equation, *shapes, optimize=path)
         return lambda: tree(*arrays)
+    if name == "cutensor":
+        from benchmarks import cutensor
+
+        return cutensor.expression(equation, arrays, path)
+    if name == "cutensornet":
+        from cuquantum.tensornet import Network
+
+        network = Network(equation, *arrays, options={"blocking": "auto"})  # It returns at once.
+        network.contract_path(optimize={"path": path})
+        network.autotune()
+        return network.contract
     if name == "jax":
         import jax
 

@@ -23,27 +23,31 @@ from einfold.executor.backends import open_gpu
 from einfold.executor.cuda.compiler import machine_code
 from einfold.executor.cuda.factors import NO_FACTORS
 from einfold.executor.cuda.launches import bind_specialised
-from einfold.executor.cuda.source import step_source
-from einfold.planner.cuda import cost, direct, gemm, lower, tiled
+from einfold.executor.cuda.specialised import step_source
+from einfold.planner.cuda import cost, direct, fused, fusion, gemm, lower, tiled
 from einfold.planner.cuda.general import General
 from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, reach
-from einfold.planner.cuda.specialise import priced
+from einfold.planner.cuda.specialise import price, priced
+from einfold.planner.dtypes import read_dtype
 
-_STEPS_PER_CASE = 8
+_STEPS_PER_CASE, _CHAINS_PER_CASE = 8, 16
 _LEAST_TERMS = 20_000  # Below this every kernel takes the time of a launch.
 _BEST, _OTHERS = 5, 3  # Of each family of kernels, for each step.
 _SLACK = 2.5
 _BUFFER_BYTES = 2**32
-_FAMILIES = {direct.Direct: direct, tiled.Tiled: tiled}
+_FAMILIES = {direct.Direct: direct, tiled.Tiled: tiled, fused.Fused: fused}
 
 
 def steps_of(case, gpu):
-    """The general kernels and the calls of cuBLAS that a case launches."""
-    kernels = []
+    """The general kernels and the calls of cuBLAS that a case launches, and some of its chains."""
+    kernels, chains = [], []
 
     def record(problem):
         schedule = lower.lower(problem, gpu)
         kernels.extend(launch.kernel for launch in schedule.code.launches)
+        for run in fusion.runs(schedule.code.launches):
+            nests = [schedule.code.launches[at].kernel.nest for at in run]
+            chains.extend(tuple(nests[at : at + 2 + at % 3]) for at in range(len(run) - 1))
         return schedule
 
     backend = SimpleNamespace(
@@ -52,20 +56,23 @@ def steps_of(case, gpu):
         capacity=2**62,
         storage_dtype=np.dtype,
         lower=record,
-        scales_and_conjugates=False,
+        converts=lambda given, dtype: False,
+        scales_and_conjugates=True,
     )
     arrays = []
     for at, shape in enumerate(case.shapes):
         order = (case.memory_order and case.memory_order[at]) or range(len(shape))
-        arrays.append(np.empty([shape[n] for n in order], case.dtype).transpose(np.argsort(order)))
+        array = np.empty([shape[n] for n in order], read_dtype(case.dtype))
+        arrays.append(array.transpose(np.argsort(order)))
     with mock.patch("einfold.engine.ordering.choose_backend", return_value=backend):
-        einfold.plan(case.equation, *arrays, optimize=case.path or "auto")
+        einfold.plan(case.equation, *arrays, optimize=case.path or "auto", precision="half")
     general = [n for n in kernels if isinstance(n, General)]
     general = [n for n in general if n.nest.outputs * n.nest.sizes[3] >= _LEAST_TERMS]
     general = sorted(dict.fromkeys(general), key=lambda kernel: -kernel.choice.microseconds)
     half = _STEPS_PER_CASE // 2
     calls = [kernel for kernel in kernels if isinstance(kernel, gemm.Gemm)]
-    return general[:half] + general[half :: len(general) // half + 1] + calls[:half]
+    steps = general[:half] + general[half :: len(general) // half + 1] + calls[:half]
+    return steps + chains[:: len(chains) // _CHAINS_PER_CASE + 1]
 
 
 def sample(job):
@@ -74,8 +81,12 @@ def sample(job):
     step, gpu = job
     if isinstance(step, gemm.Gemm):
         return [(step, step, gemm.microseconds(step, gemm.RATES[rate_class(step)], gpu))]
-    options = sorted(priced(step.nest, step.choice.splits, gpu, _SLACK), key=lambda row: row[0])
-    near = [(step, kernel, price) for price, kernel in options if price < _SLACK * options[0][0]]
+    if isinstance(step, General):
+        found = priced(step.nest, step.choice.splits, gpu, _SLACK)
+    else:
+        found = ((price(kernel, gpu), kernel) for kernel in fused.candidates(step, gpu))
+    options = sorted(found, key=lambda row: row[0])
+    near = [(step, kernel, time) for time, kernel in options if time < _SLACK * options[0][0]]
     chosen = []
     for family in _FAMILIES:
         ranked = [row for row in near if isinstance(row[1], family)]
@@ -105,7 +116,8 @@ class Stopwatch:
             multiply = self.device.cublas.product(kernel)
             run = lambda: multiply(stream.ptr, NO_FACTORS, *addresses)  # noqa: E731
         else:
-            places = [(0, 0), (1, 0), (2, 0)]
+            matrices = len(kernel.steps) if isinstance(kernel, fused.Fused) else 1
+            places = [(0, 0), *[(1, 0)] * matrices, (2, 0)]
             launch = bind_specialised(kernel, step_source(kernel), places, self.device)
             run = lambda: launch(stream.ptr, addresses, NO_FACTORS)  # noqa: E731
         run()
@@ -126,6 +138,8 @@ class Stopwatch:
 
 
 def fits_buffers(step):
+    if type(step) is tuple:
+        return max(max(nest.nbytes[1:]) for nest in step) < _BUFFER_BYTES / 2
     loops, types = (step.loops, step.types) if isinstance(step, gemm.Gemm) else step.nest[:2]
     spans = (reach(loops, side) * types.itemsize(side) for side in (LEFT, RIGHT, RESULT))
     return max(spans) < _BUFFER_BYTES / 2
@@ -138,9 +152,9 @@ def time_kernels(cases):
         found = pool.starmap(steps_of, [(case, gpu) for case in cases], 1)
         steps = filter(fits_buffers, dict.fromkeys(step for each in found for step in each))
         return gpu, [
-            (step, kernel, stopwatch.microseconds(kernel, price))
+            (step, kernel, stopwatch.microseconds(kernel, expected))
             for rows in pool.imap_unordered(sample, [(step, gpu) for step in steps])
-            for step, kernel, price in rows
+            for step, kernel, expected in rows
         ]
 
 
@@ -153,7 +167,8 @@ def fit(gpu, rows):
     """Least squares on logarithms. Errors between one step's kernels count most: they mislead."""
     from scipy.optimize import least_squares
 
-    starts = {direct.__name__: cost.DIRECT_RATES, tiled.__name__: cost.TILED_RATES, **gemm.RATES}
+    families = {direct: cost.DIRECT_RATES, tiled: cost.TILED_RATES, fused: cost.FUSED_RATES}
+    starts = {family.__name__: rates for family, rates in families.items()} | gemm.RATES
     predicted = {}
     for name, start in starts.items():
         own = [row for row in rows if rate_class(row[1]) == name]

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -21,6 +22,7 @@ from benchmarks.suites import Case
 _SECONDS_PER_ROUND = 0.05
 _LEAST_CALLS, _MOST_CALLS = 3, 500
 _SAMPLES = 16
+_LEAST_FREE_SHARE = 0.8
 
 
 class Row(NamedTuple):
@@ -121,7 +123,17 @@ def _serve(name: str, dtypes: set[str], device: str, pipe: Connection) -> None:
             reply = None
             if name == "einfold":
                 print(repr(error))
+        if device == "gpu":
+            _empty_pools(xp)
         pipe.send(reply)
+
+
+def _empty_pools(cupy: Any) -> None:
+    """The contenders share one card, which could not hold all their blocks of a large case."""
+    if cupy.cuda.runtime.memGetInfo()[0] < _LEAST_FREE_SHARE * cupy.cuda.runtime.memGetInfo()[1]:
+        cupy.get_default_memory_pool().free_all_blocks()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
 
 
 def _first_round(

@@ -11,7 +11,7 @@ import opt_einsum
 
 SUITES = {
     "cpu": ("tccg", "pairs", "apps", "reported", "networks"),
-    "gpu": ("tccg-large", "pairs", "apps", "networks"),
+    "gpu": ("tccg-large", "pairs", "apps", "networks", "heavy"),
 }
 _PAIR_COUNT = 64
 _MOST_PAIR_ELEMENTS = 4e7

@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -19,8 +20,9 @@ from tests.executor.cuda.emulator import EmulatedBackend
 
 @pytest.fixture
 def emulated(monkeypatch, tmp_path):
-    if not shutil.which("g++"):
-        (pytest.fail if os.environ.get("REQUIRE_EMULATOR") else pytest.skip)("needs g++")
+    if not shutil.which("g++") or not (find_spec("cuda") and find_spec("cuda.bindings")):
+        give_up = pytest.fail if os.environ.get("REQUIRE_EMULATOR") else pytest.skip
+        give_up("needs g++ and cuda-bindings")
     monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path))
     einfold.release_memory()  # A cached executable would belong to another backend.
     backend = EmulatedBackend(monkeypatch)

@@ -70,6 +70,30 @@ inline const void* checked(const void* pointer, int bytes) {
     return pointer;
 }
 
+template <bool TRANSPOSED, int COUNT>
+void warp_load_matrices(unsigned (&pairs)[COUNT], const void* line) {
+    const auto* lines = publish((const unsigned short*)checked(line, 16));
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int m = 0; m < COUNT; ++m) {
+        const auto at = [&](int n) { return unsigned(TRANSPOSED ? lines[8 * m + n][g] : lines[8 * m + g][n]); };
+        pairs[m] = at(2 * t) | at(2 * t + 1) << 16;
+    }
+}
+
+template <bool IS_BFLOAT16>
+void warp_multiply_add_halves(float& upper0, float& upper1, float& lower0, float& lower1,
+                              const unsigned (&left)[4], const unsigned (&right)[2]) {
+    const auto half = [](unsigned pair, int n) {
+        const unsigned short bits = pair >> 16 * n;
+        return IS_BFLOAT16 ? __uint_as_float(bits << 16) : from_float16(bits);
+    };
+    for (int m = 0; m < 2; ++m) {
+        for (int n = 0; n < 2; ++n) {
+            warp_multiply_add(upper0, upper1, lower0, lower1, half(left[2 * m], n), half(left[2 * m + 1], n), half(right[m], n));
+        }
+    }
+}
+
 template <int BYTES>
 void start_copy(void* target, const void* source, bool valid) {
     checked(target, BYTES);

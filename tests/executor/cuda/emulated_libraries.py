@@ -2,12 +2,11 @@
 
 import ctypes
 import itertools
-import struct
 import subprocess
 import tempfile
 import threading
-from ctypes import POINTER, c_void_p
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -38,7 +37,7 @@ class Library:
     """Its methods succeed by returning nothing. A call that it lacks does nothing."""
 
     def __getattribute__(self, name):
-        if not name.startswith(("cu", "nvrtc")):
+        if not name.startswith(("cublas", "nvrtc")):
             return object.__getattribute__(self, name)
         method = getattr(type(self), name, lambda *arguments: 0)
         return lambda *arguments: method(self, *arguments) or 0
@@ -71,7 +70,7 @@ class Nvrtc(Library):
         code.raw = self._texts[program.value]
 
 
-class Driver(Library):
+class Driver:
     """Work runs at once, unless its stream is being captured. Memory that is new or has been freed
     holds NaN, and a kernel that has been unloaded cannot run."""
 
@@ -83,11 +82,19 @@ class Driver(Library):
         self.captures = {}
         self._blocks, self._objects, self._numbers = {}, {}, itertools.count(16)
 
-    def new(self, handle, thing=None):
+    def __getattribute__(self, name):
+        """Structures and constants are the real ones. A function that it lacks does nothing."""
+        if name.startswith("CU"):
+            return getattr(import_module("cuda.bindings.driver"), name)
+        if not name.startswith("cu"):
+            return object.__getattribute__(self, name)
+        assert hasattr(import_module("cuda.bindings.driver"), name)
+        method = getattr(type(self), name, lambda *arguments: None)
+        return lambda *arguments: (0, *(method(self, *arguments) or ()))
+
+    def new(self, thing=None):
         number = next(self._numbers)
         self._objects[number] = thing
-        if handle is not None:
-            handle._obj.value = number
         return number
 
     def submit(self, stream, work):
@@ -107,78 +114,78 @@ class Driver(Library):
         self._blocks[address].fill(0xFF)
         self.used_bytes -= self._blocks[address].size
 
-    def cuMemAlloc_v2(self, address, nbytes):
-        address._obj.value = self.malloc(nbytes.value)
+    def cuMemAlloc(self, nbytes):
+        return [self.malloc(nbytes)]
 
-    def cuMemFree_v2(self, address):
-        self.free(address.value)
+    def cuMemFree(self, address):
+        self.free(address)
 
-    def cuMemcpyHtoDAsync_v2(self, address, data, nbytes, stream):
-        ctypes.memmove(address, data, nbytes.value)
+    def cuMemcpyHtoDAsync(self, address, data, nbytes, stream):
+        ctypes.memmove(address, data, nbytes)
 
-    def cuStreamCreate(self, stream, flags):
-        self.new(stream)
+    def cuStreamCreate(self, flags):
+        return [self.new()]
 
-    def cuModuleLoadData(self, module, code):
-        self.new(module, code.decode())
+    def cuModuleLoadData(self, code):
+        return [self.new(code.decode())]
 
-    def cuModuleGetFunction(self, function, module, name):
-        function._obj.value = module.value
+    def cuModuleGetFunction(self, module, name):
+        return [module]
 
     def cuModuleUnload(self, module):
-        del self._objects[module.value]
+        del self._objects[module]
 
-    def cuLaunchKernelEx(self, config, function, arguments, extra):
-        blocks, _, _, threads, _, _, shared_bytes, stream = struct.unpack_from("7I4xQ", config)
-        module, argument = function.value, arguments._obj._objects
+    def cuLaunchKernelEx(self, config, module, pointers, extra):
+        sizes = config.gridDimX, config.blockDimX, config.sharedMemBytes
+        argument = _bytes_at(ctypes.c_void_p.from_address(pointers).value)
         assert len(argument) <= 4096
 
         def run():
             self.launched.append(text := self._objects[module])
             with _one_kernel_at_a_time:
-                compile_for_cpu(text)(blocks, threads, shared_bytes, argument)
+                compile_for_cpu(text)(*sizes, argument)
 
-        self.submit(stream, run)
+        self.submit(int(config.hStream), run)
 
-    def cuStreamBeginCapture_v2(self, stream, mode):
-        graph = self.captures[stream.value] = SimpleNamespace(nodes=[], last=[], watchers=[])
-        graph.number = self.new(None, graph)
+    def cuStreamBeginCapture(self, stream, mode):
+        graph = self.captures[stream] = SimpleNamespace(nodes=[], last=[], watchers=[])
+        graph.number = self.new(graph)
 
-    def cuStreamGetCaptureInfo_v2(self, stream, status, number, graph, nodes, count):
-        capture = self.captures[stream.value]
-        if number is not None:
-            number._obj.value = graph._obj.value = capture.number
-        else:
-            last = (c_void_p * len(capture.last))(*capture.last)
-            nodes._obj.contents = ctypes.cast(last, POINTER(c_void_p)).contents
-            count._obj.value = len(last)
+    def cuStreamGetCaptureInfo(self, stream):
+        capture = self.captures[stream]
+        return 1, capture.number, capture.number, capture.last, [], len(capture.last)
 
-    def cuStreamUpdateCaptureDependencies(self, stream, nodes, count, flags):
-        self.captures[stream.value].last = list(nodes or ())
+    def cuStreamUpdateCaptureDependencies(self, stream, nodes, *rest):
+        self.captures[stream].last = nodes
 
-    def cuStreamEndCapture(self, stream, graph):
-        graph._obj.value = self.captures.pop(stream.value).number
+    def cuStreamEndCapture(self, stream):
+        return [self.captures.pop(stream).number]
 
-    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
-        self.new(executable, self._objects[graph.value])
+    def cuGraphInstantiate(self, graph, flags):
+        return [self.new(self._objects[graph])]
 
     def cuGraphLaunch(self, graph, stream):
         """In an order that respects the stated dependencies and no others."""
-        nodes, done = dict(enumerate(self._objects[graph.value].nodes, 1)), set()
+        nodes, done = dict(enumerate(self._objects[graph].nodes, 1)), set()
         self.graph_launches += 1
         while nodes:
             done.add(latest := max(n for n, (_, after) in nodes.items() if done >= {*after}))
             nodes.pop(latest)[0]()
 
-    def cuUserObjectCreate(self, watcher, pointer, destructor, *rest):
-        self.new(watcher, lambda: destructor(pointer))
+    def cuUserObjectCreate(self, pointer, destructor, *rest):
+        return [self.new(lambda: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destructor)(pointer))]
 
     def cuGraphRetainUserObject(self, graph, watcher, *rest):
-        self._objects[graph.value].watchers.append(self._objects[watcher.value])
+        self._objects[graph].watchers.append(self._objects[watcher])
 
     def cuGraphDestroy(self, graph):
-        for watcher in self._objects.pop(graph.value).watchers:
+        for watcher in self._objects.pop(graph).watchers:
             watcher()
+
+
+def _bytes_at(address):
+    """The `bytes` whose data starts here, since a pointer alone does not tell their length."""
+    return ctypes.cast(address - b"".__sizeof__() + 1, ctypes.py_object).value
 
 
 class Cublas(Library):

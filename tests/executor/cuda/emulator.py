@@ -5,13 +5,22 @@ import threading
 import time
 import weakref
 from contextlib import contextmanager, nullcontext
-from ctypes import byref, c_void_p
 from types import SimpleNamespace
 
 import numpy as np
 
 from einfold import cache
-from einfold.executor.cuda import backend, compiler, context, cublas, graphs, launches, libraries
+from einfold.executor.cuda import (
+    backend,
+    captures,
+    compiler,
+    context,
+    cublas,
+    functions,
+    graphs,
+    launches,
+    libraries,
+)
 from einfold.executor.cuda.device import Device
 from einfold.planner.cuda.cost import H100
 from tests.executor.cuda.emulated_libraries import Cublas, Driver, Nvrtc
@@ -55,7 +64,7 @@ class EmulatedBackend(backend.CudaBackend):
     def __init__(self, monkeypatch):
         self.driver, self.nvrtc, self.stream, self.launch_lists = Driver(), Nvrtc(), 0, []
         toolkit = {"nvrtc": self.nvrtc, "cublas": Cublas(self.driver)}
-        for module in (libraries, launches, graphs):
+        for module in (libraries, launches, graphs, captures, functions):
             monkeypatch.setattr(module, "driver", lambda: self.driver)
         for module in (compiler, cublas):
             monkeypatch.setattr(module, "toolkit", toolkit.get)
@@ -87,15 +96,15 @@ class EmulatedBackend(backend.CudaBackend):
     @contextmanager
     def capturing(self):
         """Gives the caller's own graph, which is complete afterwards."""
-        driver, stream, graph = self.driver, c_void_p(self.driver.new(None)), c_void_p()
-        driver.cuStreamBeginCapture_v2(stream, 0)
-        self.stream = stream.value
+        driver, stream = self.driver, self.driver.new()
+        driver.cuStreamBeginCapture(stream, 0)
+        self.stream, graph = stream, driver.captures[stream].number
         yield SimpleNamespace(
             launch=lambda: driver.cuGraphLaunch(graph, None),
             destroy=lambda: driver.cuGraphDestroy(graph),
         )
         self.stream = 0
-        driver.cuStreamEndCapture(stream, byref(graph))
+        driver.cuStreamEndCapture(stream)
 
     def _finalize(self, *arguments):
         self._finalizers.append(weakref.finalize(*arguments))

@@ -10,6 +10,7 @@ import pytest
 
 import einfold
 from einfold.executor.cuda import compiler, source
+from einfold.executor.cuda.specialised import step_source
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.loops import Loop
 from einfold.planner.cuda.nest import nest_of
@@ -18,7 +19,7 @@ from einfold.planner.cuda.types import Types, number_of
 from einfold.planner.semiring import SEMIRINGS
 from tests.oracle import BFLOAT16, DTYPES
 
-PRODUCT = (Loop(200, 64, 0, 1), Loop(48, 0, 1, 200), Loop(64, 1, 48, 0))
+PRODUCT = (Loop(20_000, 64, 0, 1), Loop(48, 0, 1, 20_000), Loop(64, 1, 48, 0))
 EVERY_FAMILY = [(dtype, "sum-product") for dtype in DTYPES]
 EVERY_FAMILY += [(dtype, name) for dtype in ("f2", "f4", "f8") for name in list(SEMIRINGS)[1:]]
 
@@ -41,7 +42,7 @@ def test_the_kernels_compile(capability, shared_kib, dtype):
         sources = [
             *source.family_sources(source.family_of(types, False), gpu),
             source.repair_source(source.family_of(types, True)) if stored.is_inexact else None,
-            *map(source.step_source, dict(priced(nest_of(PRODUCT, types), 1, gpu, 9)).values()),
+            *map(step_source, dict(priced(nest_of(PRODUCT, types), 1, gpu, 9)).values()),
         ]
         for each in {each.template: each for each in sources if each}.values():
             assert each.shared_bytes <= gpu.shared_bytes

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import einfold
-from einfold.executor.cuda import graphs, loaded, runner, source
-from tests.executor.cuda.test_on_a_gpu import chain
+from einfold.executor.cuda import graphs, launches, loaded, runner, source
+from tests.executor.cuda.networks import chain
 from tests.oracle import assert_same, random_array
 
 # One kernel, one merged launch, and a graph.
@@ -149,7 +149,7 @@ def test_only_a_call_that_recurs_is_specialised_and_no_call_waits_for_that(
 
 def test_the_general_kernels_go_on_if_specialising_fails(emulated, monkeypatch, caplog):
     monkeypatch.setattr(runner, "_RECURRING_MICROSECONDS", 0)
-    monkeypatch.setattr(source, "step_source", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(launches, "step_source", lambda *arguments: 1 / 0)
     with caplog.at_level(logging.DEBUG, "einfold"):
         for _ in range(4):
             assert einfold.einsum("i,i", np.ones(5), np.ones(5)) == 5
