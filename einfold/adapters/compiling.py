@@ -42,6 +42,11 @@ def unprepared(
             f"beside {len(fixed)} constant(s)"
         )
 
+    if leading_kind(given) is Kind.TORCH:
+        with loading():
+            from einfold.adapters.torch.contractions import read_examples
+
+        given, checked = read_examples(given, checked)
     shapes = {at: operand for at, operand in enumerate(given) if is_shape(operand)}
     unread = unread_forms(given)
     arrays = as_arrays([0 if at in shapes or at in unread else x for at, x in enumerate(given)])

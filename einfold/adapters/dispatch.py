@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import cache
+from sys import modules
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from einfold.adapters.arrays import as_array, as_arrays, contract_into
 from einfold.adapters.templates import order_for, promoted_by, unfolded, with_constants
+from einfold.adapters.traceable import DYNAMO, is_traced, outside_graph
 from einfold.engine.compiled import Compiled
 from einfold.engine.factors import Factors, is_widened, widest_type
 from einfold.engine.operands import Kind, is_foreign, kind_of, leading_kind
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 _NUMPY = {np.ndarray}
 _NUMPY_AND_NUMBERS = {np.ndarray, int, float, complex, *(np.dtype(code).type for code in "lfdFD")}
+_tensor_classes: set[type] = set()
+"""Filled in once PyTorch's adapter has loaded. It spares a small call the search for a kind."""
 
 
 def contract(
@@ -34,6 +38,8 @@ def contract(
             return template.contract(operands, out, factors)
         if _NUMPY_AND_NUMBERS.issuperset(map(type, operands)):
             return template.contract(tuple(map(np.asarray, operands)), out, factors)
+    if operands and _tensor_classes.issuperset(map(type, operands)) and out is None:
+        return _torch().contract(template, operands, out, factors)
     operands = unlisted(operands)
     kind = leading_kind(operands if out is None else (*operands, out))
     if kind is Kind.TORCH:
@@ -80,6 +86,8 @@ def run_graph(
     options: ByLabel = NO_OPTIONS,
 ) -> list[Any]:
     """The outputs for arrays of any library. The arguments are those of `CompiledGraph.run`."""
+    if DYNAMO in modules and is_traced():
+        return outside_graph(run_graph)(compiled, inputs, movable, options)  # type: ignore[no-any-return]
     if set(map(type, inputs)) == _NUMPY or (kind := leading_kind(inputs)) is Kind.PLAIN:
         return compiled.run(inputs, movable, options)
     if kind is Kind.TRACED:
@@ -129,8 +137,9 @@ def _library(kind: Kind, operands: Sequence[Any]) -> "Library":
 @cache
 def _torch() -> ModuleType:
     with loading():
-        from einfold.adapters.torch import calls
+        from einfold.adapters.torch import calls, state
 
+    _tensor_classes.update(state.ORDINARY)
     return calls
 
 

@@ -63,9 +63,13 @@ def is_numpys(network: Network) -> bool:
 
 
 def spell_for_numpy(network: Network) -> str:
-    """The equation in single letters, with no ellipsis. Those after the 52nd are not ASCII."""
-    spare = map(chr, range(_FIRST_SPARE_LETTER, _FIRST_SPARE_LETTER + len(network.sizes)))
-    letters = [*ascii_letters, *spare]
+    """The equation in single letters, with no ellipsis."""
     terms = (*(operand.axes for operand in network.operands), network.output)
-    *inputs, output = ("".join([letters[label] for label in term]) for term in terms)
+    *inputs, output = ("".join(map(letter_for, term)) for term in terms)
     return f"{','.join(inputs)}->{output}"
+
+
+def letter_for(label: int) -> str:
+    """Those after the 52nd are not ASCII."""
+    spare = label - len(ascii_letters)
+    return ascii_letters[label] if spare < 0 else chr(_FIRST_SPARE_LETTER + spare)

@@ -1,9 +1,12 @@
 """`tensordot` and `transpose`: einsum for callers who count axes, as other libraries do."""
 
+from sys import modules
 from typing import Any
 
 import numpy as np
 
+from einfold.adapters.registry import functions
+from einfold.adapters.traceable import DYNAMO, is_traced, record
 from einfold.api.einsum import einsum
 from einfold.engine.axes import letters, pair_axes, read_order
 from einfold.engine.operands import as_plain, is_foreign, read_form
@@ -11,6 +14,8 @@ from einfold.engine.operands import as_plain, is_foreign, read_form
 
 def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
     """Sum products over paired axes, as `numpy.tensordot` does. It takes `einsum`'s options."""
+    if DYNAMO in modules and is_traced():
+        return record("tensordot", a, b, axes, **options)
     if type(a) is np.ndarray and type(b) is np.ndarray:
         a_shape, b_shape = a.shape, b.shape
     else:
@@ -25,6 +30,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
 
 def transpose(a: Any, axes: Any = None) -> Any:
     """A view with its axes permuted, as `numpy.transpose` gives."""
+    if DYNAMO in modules and is_traced():
+        return record("transpose", a, axes)
     if type(a) is np.ndarray:
         try:
             return a.transpose(axes)
@@ -35,3 +42,6 @@ def transpose(a: Any, axes: Any = None) -> Any:
         return einsum(f"{letters(range(rank))}->{letters(read_order(axes, rank))}", a)
     array = a if isinstance(a, np.ndarray) else as_plain(a, "the operand")  # A subclass stays one.
     return array.transpose(tuple(read_order(axes, array.ndim)))
+
+
+functions.update(tensordot=tensordot, transpose=transpose)

@@ -1,13 +1,19 @@
 """The callable that `compile` returns."""
 
+from itertools import count
+from sys import modules
 from typing import Any
 
 from einfold.adapters.dispatch import contract, contract_scaled
+from einfold.adapters.registry import functions
+from einfold.adapters.traceable import DYNAMO, is_traced, record
 from einfold.engine.compiled import Compiled
 from einfold.engine.factors import read_factors
 from einfold.engine.pickled import read_state, write_state
 from einfold.errors import ArgumentError
 from einfold.planner.plan import Plan
+
+_numbers = count()
 
 
 class Contraction:
@@ -16,11 +22,14 @@ class Contraction:
     __module__ = "einfold"  # A pickle then refers to the public name.
 
     def __init__(self, compiled: Compiled) -> None:
-        self._compiled = compiled
+        self._compiled, self._name = compiled, f"contraction {next(_numbers)}"
+        functions[self._name] = self
 
     def __call__(self, *operands: Any, out: Any = None, **scaling: Any) -> Any:
         """Contract the operands, leaving out those that were given as constants. With `alpha=1` and
         `beta=0` it gives `alpha * product + beta * out`."""
+        if DYNAMO in modules and is_traced():
+            return record(self._name, *operands, out=out, **scaling)
         if scaling:  # As parameters, the two would slow every call.
             factors = read_factors(out, scaling.pop("alpha", 1), scaling.pop("beta", 0))
             for name in scaling:
@@ -50,5 +59,5 @@ class Contraction:
         return write_state(self._compiled)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._compiled = read_state(state)
+        Contraction.__init__(self, read_state(state))
         self._compiled.prepare()

@@ -55,7 +55,7 @@ def contraction_request(
     is_torch = leading_kind(operands) is Kind.TORCH
     if is_torch and "dtype" not in request:
         with loading():
-            from einfold.adapters.torch.calls import widens
+            from einfold.adapters.torch.dtypes import widens
 
         if widens(
             template_of(parsed, None, checked), sent, factors

@@ -112,13 +112,14 @@ class Template:
             network = network._replace(commutes=False)
         return order_network(network, self.options, call.home)
 
-    def varied(self, order: str, conjugate: tuple[int, ...]) -> "Template":
-        """The same template with other values of these options. It keeps the latest few."""
-        key, variants = (order, conjugate), self._variants
+    def varied(self, **changes: Any) -> "Template":
+        """The same template with another `order`, `conjugate` or `precision`. It keeps the latest
+        few."""
+        key, variants = tuple(changes.items()), self._variants
         if (variant := variants.get(key)) is None:
             if len(variants) >= _VARIANTS_KEPT:
                 variants.clear()
-            variant = self._with(self.options._replace(order=order, conjugate=conjugate))
+            variant = self._with(self.options._replace(**changes))
             variants[key] = variant
         return variant
 

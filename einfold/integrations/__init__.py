@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from einfold.lazy import loading
 
-__all__ = ["pyscf", "quimb", "tensorly"]
+__all__ = ["pyscf", "quimb", "tensorly", "torch"]
 
 if TYPE_CHECKING:
-    from einfold.integrations import pyscf, quimb, tensorly
+    from einfold.integrations import pyscf, quimb, tensorly, torch
 else:
 
     def __getattr__(name):

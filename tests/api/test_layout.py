@@ -85,7 +85,8 @@ def test_tensors_are_row_major_whatever_their_operands_are():
     a, b = torch.ones(40, 30).T, torch.ones(3, 40).T.requires_grad_()
     layer = einfold.compile("ij,jk->ik", b, constants={0: a})
     results = [einfold.einsum("ij,jk->ik", a, x) for x in (b, b.detach())]
-    results += [layer(b), layer(b.detach()), *torch.autograd.grad(results[0].sum(), b)]
+    results += [layer(b), layer(b.detach())]
     assert all(result.is_contiguous() for result in results)
+    assert torch.autograd.grad(results[0].sum(), b)[0].stride() == b.stride()
     assert einfold.einsum("ij,jk->ik", a, b, order="F").T.is_contiguous()
     assert_laid_out(einfold.einsum("ij,jk->ik", a.numpy(), b.detach().numpy()), "F")

@@ -1,4 +1,5 @@
-"""A function of arrays as an operation of PyTorch, with derivatives of every order.
+"""A traced function as a node of autograd's graph, with derivatives of every order. It serves
+programs, and the derivatives of einsums that are more than sums of products.
 
 Only the operands are saved, so a backward pass recomputes what else it needs.
 """
@@ -8,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from einfold.adapters.torch.memory import on_memory
+from einfold.adapters.torch.state import are_transforms_active, is_tracked
 from einfold.options import NO_OPTIONS, ByLabel
 from einfold.program.functions import Function
 
@@ -31,7 +32,7 @@ class Operation:
     def __call__(self, *operands: Any) -> Sequence[Any]:
         if not is_tracked(operands):
             return self.untracked(operands)
-        node = _Node if torch._C._are_functorch_transforms_active() else _QuickNode
+        node = _Node if are_transforms_active() else _QuickNode
         return node.apply(self, *operands)  # type: ignore[no-any-return]
 
     def untracked(self, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -43,15 +44,6 @@ class Operation:
 
     def _run(self, arrays: Sequence[Any]) -> list[Any]:
         return self.function.compiled_for(arrays).run(arrays, self.movable, self.options)
-
-
-def is_tracked(operands: Sequence[Any]) -> bool:
-    """Whether autograd or `torch.func` has to see the call, which takes several times as long."""
-    return bool(
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in operands))
-    )
 
 
 class _Node(torch.autograd.Function):  # type: ignore[misc]

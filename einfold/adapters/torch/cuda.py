@@ -13,10 +13,7 @@ import cupy
 import torch
 
 from einfold.cache import on_release
-from einfold.errors import ArgumentError
-from einfold.executor.backend import Array
-from einfold.planner.bind import Shape
-from einfold.planner.dtypes import DType
+from einfold.executor.backend import Array, ArrayForm
 
 
 class _Handle(NamedTuple):
@@ -36,35 +33,28 @@ def borrowing(device: int) -> Iterator[None]:
         yield
 
 
-def to_array(tensor: Any, dtype: DType) -> Array:
-    shape, strides, span = _layout(tensor.shape, tensor.stride(), dtype.itemsize)
-    if 0 in shape:
+def to_array(tensor: Any, form: ArrayForm, address: int) -> Array:
+    """The address of an empty tensor is 0."""
+    shape, strides, dtype = form
+    if not address:
         with cupy.cuda.Device(tensor.get_device()):
             return cupy.empty(shape, dtype)
-    if not tensor.data_ptr():
-        raise ArgumentError(f"a {type(tensor).__name__} has no memory of its own to contract")
+    span = dtype.itemsize + sum([(length - 1) * stride for length, stride in zip(shape, strides)])
     return cupy.ndarray(shape, dtype, _pointer_to(tensor, span), strides)
 
 
-def to_tensor(array: Array) -> Any:
+def to_tensor(array: Array, dtype: Any) -> Any:
     """A tensor on PyTorch's own storage. One that came through DLPack would ignore
     `record_stream`, and its memory could be reused while another stream still reads it."""
-    tensor = torch.empty(0, dtype=getattr(torch, array.dtype.name), device=array.device.id)
+    tensor = torch.empty(0, dtype=dtype, device=array.device.id)
     if not array.size:
         return tensor.new_empty(array.shape)
-    if not isinstance(getattr(array.data.mem, "_owner", None), torch.Tensor):
-        array = array.copy("K")  # It is from another allocator, and `borrowing` holds here.
+    is_ours = isinstance(getattr(array.data.mem, "_owner", None), torch.Tensor)
+    if not is_ours or min(array.strides, default=0) < 0:
+        array = array.copy("K")  # `borrowing` holds here, so the copy is in PyTorch's memory.
     storage = array.data.mem._owner.untyped_storage()
     offset = (array.data.ptr - storage.data_ptr()) // array.itemsize
     return tensor.set_(storage, offset, array.shape, [n // array.itemsize for n in array.strides])
-
-
-@lru_cache(maxsize=1024)
-def _layout(shape: Shape, steps: Shape, itemsize: int) -> tuple[Shape, Shape, int]:
-    """The shape, the strides in bytes, and the bytes from the first element to past the last."""
-    strides = tuple(step * itemsize for step in steps)
-    span = itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides))
-    return tuple(shape), strides, span
 
 
 @lru_cache(maxsize=256)
@@ -73,7 +63,6 @@ def _adopted(device: int, stream: int) -> Any:
     return cupy.cuda.Stream.from_external(_Handle(stream)) if stream else cupy.cuda.Stream.null
 
 
-on_release(_layout.cache_clear)  # The entries of these two are all small.
 on_release(_adopted.cache_clear)
 
 

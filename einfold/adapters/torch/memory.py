@@ -1,97 +1,156 @@
 """Tensors as NumPy or CuPy arrays on the same memory, and back."""
 
+import mmap
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from ctypes import CDLL, c_char, c_size_t, c_void_p
+from functools import cache, partial
+from math import prod
 from typing import Any
 
 import numpy as np
 import torch
 
-from einfold.errors import ArgumentError, DeviceError, DTypeError, EinfoldError, TraceError
-from einfold.executor.backend import Array
+from einfold import errors
+from einfold.adapters.torch.dtypes import numpy_dtype, torch_dtype
+from einfold.adapters.torch.state import has_memory, is_recording, require_dense, unwrap_if_dead
+from einfold.errors import ArgumentError, DeviceError, TraceError
+from einfold.executor.backend import Array, ArrayForm
 from einfold.lazy import loading
-from einfold.planner.dtypes import DType, read_dtype
 
-_NAMES = (
-    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
-    "float16 bfloat16 float32 float64 complex64 complex128"
-)
-_DTYPES = {getattr(torch, name) for name in _NAMES.split()}
+_LEAST_ON_HUGE_PAGES = 2**22  # Bytes. That many hold a whole huge page wherever they start.
+_madvise = CDLL(None).madvise
 _NOTHING = nullcontext()
+_HOST_FAILURE = "DefaultCPUAllocator: can't allocate memory"
 
 
-@cache
-def numpy_dtype(dtype: Any) -> DType:
-    if dtype not in _DTYPES:
-        raise DTypeError(f"einfold cannot multiply and add {dtype}")
-    return read_dtype(dtype)
+class OutOfMemoryError(errors.OutOfMemoryError, torch.OutOfMemoryError):  # type: ignore[misc]
+    """It is both libraries' error, so that a search for the largest batch size catches it."""
+
+
+def raise_if_out_of_memory(error: Exception, tensors: Sequence[Any]) -> None:
+    """Raise either library's lack of memory as both. Lightning and Accelerate also look for
+    PyTorch's words in the message."""
+    message = str(error)
+    is_lack = isinstance(error, MemoryError | torch.OutOfMemoryError) or _HOST_FAILURE in message
+    if is_lack and not isinstance(error, OutOfMemoryError):
+        is_on_gpu = any(getattr(x, "is_cuda", False) for x in tensors)
+        words = "CUDA out of memory." if is_on_gpu else _HOST_FAILURE
+        raise OutOfMemoryError(message if words in message else f"{words} {message}") from None
+
+
+class _HostMemory(c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """A buffer that starts at a tensor's address. Its length only has to be enough."""
+
+    owner: Any
+
+
+def form_of(tensor: Any) -> ArrayForm:
+    dtype = numpy_dtype(tensor.dtype)
+    strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
+    return ArrayForm(tuple(tensor.shape), strides, dtype)
+
+
+def address_of(tensor: Any) -> int:
+    """The address of a tensor that has elements."""
+    if not (address := tensor.data_ptr()):
+        raise ArgumentError(f"the storage of a {type(tensor).__name__} has been freed")
+    return address  # type: ignore[no-any-return]
+
+
+def host_array(tensor: Any, form: ArrayForm) -> Array:
+    """A CPU tensor that has elements. `Tensor.numpy` would stop its storage from ever resizing."""
+    memory = _HostMemory.from_address(address_of(tensor))
+    memory.owner = tensor
+    shape, strides, dtype = form
+    return np.ndarray(shape, dtype, memory, 0, strides)
+
+
+def to_array(tensor: Any) -> Array:
+    """A lazily conjugated or negated view is copied, since its memory holds other values."""
+    require_dense(tensor)
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise DeviceError(f"a tensor must be on the CPU or on a CUDA GPU, not on {tensor.device}")
+    tensor = unwrap_if_dead(tensor.resolve_conj().resolve_neg())
+    if not has_memory(tensor):
+        raise ArgumentError(
+            f"a {type(tensor).__name__} has no memory of its own to contract; "
+            "for batched derivatives use torch.func, not vectorize=True"
+        )
+    form = form_of(tensor)
+    if tensor.is_cuda:
+        return gpu().to_array(tensor, form, tensor.numel() and address_of(tensor))
+    return host_array(tensor, form) if tensor.numel() else np.empty(form.shape, form.dtype)
+
+
+def to_tensor(result: Any) -> Any:
+    """A tensor on the array's memory where that can be. It is no view of another tensor."""
+    array = np.asarray(result) if isinstance(result, np.generic) else result
+    dtype = torch_dtype(array.dtype)
+    if not isinstance(array, np.ndarray):
+        return gpu().to_tensor(array, dtype)
+    is_whole = all(stride >= 0 and not stride % array.itemsize for stride in array.strides)
+    if not (is_whole and array.flags.writeable and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="))
+    if dtype is torch.bfloat16:  # `from_numpy` does not know it.
+        return torch.from_numpy(array.view(np.int16)).view(dtype).detach()
+    return torch.from_numpy(array)
+
+
+def allocator(form: ArrayForm, device: Any) -> Callable[[], Any]:
+    """A function that gives a new tensor of a form that has no gaps."""
+    shape, dtype = form.shape, torch_dtype(form.dtype)
+    if 0 in shape:
+        return partial(torch.empty, shape, dtype=dtype, device=device)
+    strides = [stride // dtype.itemsize for stride in form.strides]
+    new = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    is_large = device.type == "cpu" and prod(shape) * dtype.itemsize >= _LEAST_ON_HUGE_PAGES
+    return partial(_on_huge_pages, new) if is_large and sys.platform == "linux" else new
+
+
+def _on_huge_pages(new: Callable[[], Any]) -> Any:
+    """PyTorch takes a large block fresh from the system, which clears it a page at a time. With
+    small pages that can take longer than the contraction."""
+    tensor = new()
+    gap = -tensor.data_ptr() % mmap.PAGESIZE
+    _madvise(c_void_p(tensor.data_ptr() + gap), c_size_t(tensor.nbytes - gap), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def on_memory(
     function: Callable[[Sequence[Array]], Sequence[Array]], operands: Sequence[Any]
 ) -> tuple[Any, ...]:
     """The results of a function of arrays as tensors, unseen by autograd."""
-    with as_torch_would(operands):
-        return tuple(map(to_tensor, function(unwrapped(operands))))
+    if is_recording():
+        raise TraceError(
+            "PyTorch can record einfold's einsums, but not a program or a second derivative of a "
+            "window or a semiring, and would take its result for a constant"
+        )
+    try:
+        with as_torch_would(operands):
+            return tuple(map(to_tensor, function(unwrapped(operands))))
+    except (MemoryError, RuntimeError) as error:
+        raise_if_out_of_memory(error, operands)
+        raise
 
 
 def unwrapped(operands: Sequence[Any]) -> list[Any]:
-    """The operands of a call that is about to run, with each tensor as an array."""
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if torch._C._get_tracing_state() or (proxies and proxies.get_proxy_mode()):
-        raise TraceError(
-            "torch.jit.trace, torch.export and make_fx cannot record einfold's work, "
-            "and would take its result for a constant"
-        )
-    try:
-        return [to_array(x) if isinstance(x, torch.Tensor) else x for x in operands]
-    except RuntimeError as error:
-        if isinstance(error, EinfoldError):
-            raise
-        raise ArgumentError(
-            "a tensor has no memory of its own to contract; for batched derivatives use "
-            f"torch.func, not vectorize=True. PyTorch says: {error}"
-        ) from None
-
-
-def to_array(tensor: Any) -> Array:
-    """A lazily conjugated or negated view is copied, since its memory holds other values."""
-    dtype = numpy_dtype(tensor.dtype)
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise ArgumentError("a tensor must be dense, not sparse or nested")
-    if tensor.is_cuda:
-        return _cuda().to_array(tensor.resolve_conj().resolve_neg(), dtype)
-    if not tensor.is_cpu:
-        raise DeviceError(f"a tensor must be on the CPU or on a CUDA GPU, not on {tensor.device}")
-    if tensor.dtype is torch.bfloat16:
-        return tensor.resolve_neg().view(torch.int16).numpy().view(dtype)
-    return tensor.numpy(force=True)
-
-
-def to_tensor(result: Any) -> Any:
-    array = np.asarray(result) if isinstance(result, np.generic) else result
-    if min(array.strides or [0]) < 0 or not getattr(array.flags, "writeable", True):
-        array = array.copy()  # A tensor can be neither reversed nor read-only.
-    is_bfloat = array.dtype.type.__name__ == "bfloat16"  # The ways across do not know it.
-    array = array.view(np.int16) if is_bfloat else array
-    if array.dtype.char in "OgG":
-        raise DTypeError(f"the result has dtype {array.dtype}, which PyTorch lacks")
-    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else _cuda().to_tensor(array)
-    return tensor.view(torch.bfloat16).detach() if is_bfloat else tensor
+    """The operands, with each tensor as an array."""
+    return [to_array(x) if isinstance(x, torch.Tensor) else x for x in operands]
 
 
 def as_torch_would(operands: Sequence[Any]) -> AbstractContextManager[Any]:
     """A context in which CuPy works on the tensors' GPU with PyTorch's stream and allocator."""
     for operand in operands:
         if isinstance(operand, torch.Tensor) and operand.is_cuda:
-            return _cuda().borrowing(operand.get_device())  # type: ignore[no-any-return]
+            return gpu().borrowing(operand.get_device())  # type: ignore[no-any-return]
     return _NOTHING
 
 
 @cache
-def _cuda() -> Any:
+def gpu() -> Any:
+    """The module that needs CuPy."""
     with loading():
         from einfold.executor.cuda.backend import current_device
 

@@ -174,7 +174,8 @@ def test_every_import_inside_a_function_holds_off_forks():
         for child in ast.iter_child_nodes(node):
             yield from unguarded(child, in_function or isinstance(node, ast.FunctionDef))
 
-    paths = list(Path(einfold.__file__).parent.rglob("*.py"))
+    # Only `torch.compile` runs the import in traceable.py, and it cannot trace a lock.
+    paths = [p for p in Path(einfold.__file__).parent.rglob("*.py") if p.name != "traceable.py"]
     found = [(str(p), n) for p in paths for n in unguarded(ast.parse(p.read_text()), False)]
     assert paths
     assert not found

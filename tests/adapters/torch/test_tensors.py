@@ -7,20 +7,10 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import einfold
+from tests.adapters.torch.conftest import tensors
 
 # PyTorch's forward mode loads rules that use its own deprecated compiler.
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-def tensors(shapes, device="cpu", dtype=torch.float64, grad=False):
-    generator = torch.Generator().manual_seed(0)
-    made = (torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes)
-    return [tensor.to(device).requires_grad_(grad) for tensor in made]
 
 
 @pytest.mark.parametrize("name", ["float32", "complex128", "float16", "bfloat16", "int64", "bool"])
@@ -239,17 +229,13 @@ def test_the_tensors_may_come_in_one_list():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
-def test_what_would_record_a_constant_or_has_no_memory_is_refused():
+def test_what_would_record_a_constant_is_refused():
     (a,) = tensors([(3, 3)])
-
-    def square(x):
-        return einfold.einsum("ij,jk", x, a)
-
-    for record in (make_fx(square), partial(torch.jit.trace, square)):
-        with pytest.raises(einfold.TraceError, match="constant"):
-            record(a)
-    with pytest.raises(einfold.ArgumentError, match="not vectorize"):
-        torch.autograd.functional.jacobian(square, a, vectorize=True)
+    with pytest.raises(einfold.TraceError, match="constant"):
+        torch.jit.trace(lambda x: einfold.einsum("ij,jk", x, a), a)
+    program = einfold.Program.trace(lambda x: x @ x, a)
+    with pytest.raises(einfold.TraceError, match="constant"):
+        make_fx(lambda x: program(x))(a)
 
 
 def test_torch_func_transforms_a_call():
@@ -268,7 +254,7 @@ def test_torch_func_transforms_a_call():
     ("make", "error", "message"),
     [
         (lambda: torch.eye(2).to_sparse(), einfold.ArgumentError, "sparse"),
-        (lambda: torch.eye(2, device="meta"), einfold.DeviceError, "meta"),
+        (lambda: torch.eye(2, device="meta"), einfold.DeviceError, "one device"),
         (lambda: torch.eye(2).to(torch.float8_e4m3fn), einfold.DTypeError, "float8"),
         (lambda: torch.eye(3), einfold.ShapeError, "label 'j'"),
     ],
