@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from typing import Any
 
-from einfold.adapters.arrays import as_arrays, as_constant, unread_forms
+from einfold.adapters.arrays import as_arrays, as_constant, on_disk, unread_forms
 from einfold.adapters.dispatch import unlisted
 from einfold.engine.arguments import read_call
 from einfold.engine.call import call_of
@@ -30,7 +30,7 @@ def unprepared(
 ) -> Compiled:
     """The ordered contraction. It is lowered on its first call, or when its plan is read."""
     parsed, given = read_call(equation, given)
-    given = unlisted(given)
+    given = tuple(on_disk(unlisted(given)))
     dtype = options.pop("dtype", None)
     checked = read_options_and_strategy(options)
     fixed = _read_constants(constants, len(parsed.terms))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from einfold.adapters.arrays import as_array, as_arrays, contract_into
+from einfold.adapters.arrays import as_array, as_arrays, contract_into, on_disk
 from einfold.adapters.templates import order_for, promoted_by, unfolded, with_constants
 from einfold.adapters.traceable import DYNAMO, is_traced, outside_graph
 from einfold.engine.compiled import Compiled
@@ -45,7 +45,7 @@ def contract(
     if kind is Kind.TORCH:
         return _torch().contract(template, operands, out, factors)
     if kind <= Kind.SPARSE or (out is not None and kind is not Kind.TRACED):
-        return contract_into(out, template, as_arrays(operands), factors)
+        return contract_into(out, template, as_arrays(on_disk(operands)), factors)
     given = _for_library(kind, operands)
     if isinstance(template, Compiled):
         order_for(template, given)

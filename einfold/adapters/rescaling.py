@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from einfold.adapters.arrays import as_arrays
+from einfold.adapters.arrays import as_arrays, on_disk
 from einfold.adapters.dispatch import unlisted
 from einfold.engine.operands import Kind, kind_of, leading_kind
 from einfold.engine.rescaled import rescaled
@@ -23,7 +23,7 @@ def contract_rescaled(template: Template, operands: tuple[Any, ...]) -> tuple[An
         raise TraceError("scaled_einsum cannot be traced, since its exponent is a Python integer")
     if kind is Kind.TORCH:
         return _of_tensors(contract, operands)
-    mantissa, exponent = contract(as_arrays(operands))
+    mantissa, exponent = contract(as_arrays(on_disk(operands)))
     if kind is Kind.JAX:
         mantissa = sys.modules["jax"].numpy.asarray(mantissa)
     elif kind is Kind.DASK:

@@ -13,7 +13,7 @@ import einfold
 from einfold.cli import running
 from einfold.cli.arguments import options_from, read_alpha, read_words
 from einfold.cli.inputs import ArrayInFile
-from einfold.cli.outputs import check_output, write
+from einfold.cli.outputs import check_output, output_dataset, write
 from einfold.errors import ArgumentError
 from einfold.lazy import loading
 from einfold.options import CHOICES
@@ -114,11 +114,11 @@ def run(
     context: typer.Context,
     equation: Equation,
     files: Annotated[
-        list[str], Argument(help=".npy, .npz or safetensors files. FILE:NAME picks one array.")
+        list[str], Argument(help=".npy, .npz, safetensors, HDF5 or Zarr. FILE:NAME picks an array.")
     ],
     output: Annotated[
         Path | None,
-        Option("--output", "-o", help="A .npy, .npz or .safetensors file. Without it, print."),
+        Option("--output", "-o", help="A .npy, .npz, .safetensors or .h5[:NAME]. Or else print."),
     ] = None,
     alpha: Annotated[
         str | None, Option(help="A factor of the result, such as -0.5 or 1+2j.", metavar="NUMBER")
@@ -151,19 +151,25 @@ def run(
         raise ArgumentError("run takes files, not shapes; did you mean plan?")
     options = options_from(context.params, lengths)
     factor = read_alpha(alpha)
-    result_dtype = running.checked_dtype(equation, in_files, options, factor)
+    form = running.checked_result(equation, in_files, options, factor)
     scaling = {} if factor is None else {"alpha": factor}
     if scaling:  # It is planned for the dtype that alpha gives.
-        options["dtype"] = result_dtype
-    if output:
-        check_output(output, result_dtype, files)
-    arrays = [each.load() for each in in_files]
-    for position, array in enumerate(arrays if dtype else ()):
-        running.require_in_range(array, result_dtype, position)
-    with running.open_runner(server, token, progress) as runner:
-        result = runner.run(equation, arrays, options, scaling)
-        if output:
-            write(output, result)
+        options["dtype"] = form.dtype
+    # HDF5 opens a file for reading that is open for writing, but not the other way round.
+    with output_dataset(output, form) as dataset:
+        if output and dataset is None:
+            check_output(output, form.dtype, files)
+        arrays = [each.load() for each in in_files]
+        for position, array in enumerate(arrays if dtype else ()):
+            running.require_in_range(array, form.dtype, position)
+        is_streamed = dataset is not None and server is None
+        with running.open_runner(server, token, progress) as runner:
+            keywords = {**scaling, "out": dataset} if is_streamed else scaling
+            result = runner.run(equation, arrays, options, keywords)
+            if dataset is not None and not is_streamed:
+                dataset[...] = result
+            elif output and dataset is None:
+                write(output, result)
     if not output:
         typer.echo(str(result))
 

@@ -1,4 +1,4 @@
-"""Arrays in `.npy`, `.npz` and safetensors files. A header is checked before it is believed."""
+"""Arrays in `.npy`, `.npz`, safetensors, HDF5 and Zarr files. A header is checked before use."""
 
 import json
 import os
@@ -7,8 +7,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from tokenize import TokenError
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -16,15 +17,25 @@ from numpy.lib.stride_tricks import as_strided
 
 from einfold.errors import ArgumentError, DTypeError, EinfoldError
 from einfold.executor.backend import dense_form
+from einfold.lazy import loading
 from einfold.planner.form import Form
 from einfold.schemas.binary import LONGEST_HEADER, PREFIX_BYTES, header_length, read_header
 from einfold.schemas.forms import SAFETENSORS_CODES, HostArray, checked_form
 from einfold.schemas.text import read_json
 
-_ZIP = b"PK"
+_ZIP, _HDF5 = b"PK", b"\x89HDF\r\n\x1a\n"
+HDF5_SUFFIXES = (".h5", ".hdf5")
 _CODES = set(SAFETENSORS_CODES.values())
 _NAMES_SHOWN = 8
-_DAMAGE = (ValueError, EOFError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    EOFError,
+    TokenError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 class FileError(EinfoldError, OSError):
@@ -36,10 +47,14 @@ class ArrayInFile(NamedTuple):
 
     form: Form
     order: str
-    load: Callable[[], HostArray]
+    load: Callable[[], Any]
+    is_stored: bool = False
+    """Whether `load` gives a dataset of HDF5 or Zarr, and so reads no elements."""
 
-    def placeholder(self) -> HostArray:
+    def placeholder(self) -> Any:
         """An array of this form and these strides, for planning. It must never be read."""
+        if self.is_stored:
+            return self.load()
         shape, strides, dtype = dense_form(*self.form, self.order)
         return as_strided(np.empty(1, dtype), shape, strides)
 
@@ -53,7 +68,9 @@ def arrays_in(word: str) -> list[ArrayInFile]:
     path = file_of(word)
     with file_errors(path):
         arrays = contents(path)
-        picked = [arrays[name] for name in _picked(arrays, word[len(path) + 1 :])]
+        name = word[len(path) + 1 :]
+        name = name if name in arrays else name.strip("/")  # As a path in HDF5 is often written.
+        picked = [arrays[each] for each in _picked(arrays, name)]
         for each in picked:
             if isinstance(each, str):
                 raise DTypeError(each)
@@ -96,6 +113,8 @@ def file_errors(path: str | os.PathLike[str], action: str = "read") -> Iterator[
 
 
 def contents(path: str) -> _Contents:
+    if any(os.path.exists(os.path.join(path, n)) for n in ("zarr.json", ".zarray", ".zgroup")):
+        return _zarr(path)
     with open(path, "rb") as file:
         start, size = file.read(PREFIX_BYTES + 1), file.seek(0, os.SEEK_END)
         file.seek(0)
@@ -106,7 +125,51 @@ def contents(path: str) -> _Contents:
             return _safetensors(path, file, size)
         if start.startswith(_ZIP):
             return _npz(path)
-    raise FileError("it is not a .npy, .npz or safetensors file")
+    if start.startswith(_HDF5) or path.lower().endswith(HDF5_SUFFIXES):
+        return _hdf5(path)
+    raise FileError("it is not a .npy, .npz or safetensors file, nor HDF5 or Zarr")
+
+
+def library(name: str, extra: str) -> Any:
+    try:
+        with loading():
+            return import_module(name)
+    except ImportError:
+        raise FileError(f"that needs {name}, which einfold's extra {extra!r} installs") from None
+
+
+def _hdf5(path: str) -> _Contents:
+    h5py = library("h5py", "hdf5")
+    arrays: _Contents = {}
+
+    def load(name: str) -> Any:
+        with file_errors(path):
+            return h5py.File(path)[name]  # The dataset keeps its file open.
+
+    with h5py.File(path) as file:
+        names: list[str] = []
+        file.visit_links(names.append)
+        for name in names:
+            if isinstance(member := file.get(name), h5py.Dataset):
+                arrays[name] = _stored(name, member, partial(load, name))
+    return arrays
+
+
+def _zarr(path: str) -> _Contents:
+    zarr = library("zarr", "zarr")
+    root = zarr.open(path, mode="r")
+    members = [("", root)] if isinstance(root, zarr.Array) else root.members(max_depth=None)
+    return {
+        name: _stored(name, member, partial(zarr.open_array, path, path=name, mode="r"))
+        for name, member in members
+        if isinstance(member, zarr.Array)
+    }
+
+
+def _stored(name: str, array: Any, load: Callable[[], Any]) -> ArrayInFile | str:
+    if array.dtype.kind not in "biufc" or array.shape is None:
+        return f"{name!r} holds no numbers"
+    return ArrayInFile(checked_form(array.shape, array.dtype, repr(name)), "C", load, True)
 
 
 def _npy_header(file: IO[bytes], size: int) -> tuple[Form, str]:

@@ -1,23 +1,29 @@
 """Writing a result. The file appears whole, or what was there stays."""
 
 import os
+import posixpath
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
-from einfold.cli.inputs import FileError, contents, file_errors, file_of
+from einfold.cli.inputs import HDF5_SUFFIXES, FileError, contents, file_errors, file_of, library
 from einfold.planner.dtypes import DType
+from einfold.planner.form import Form
 from einfold.schemas.binary import Encoded, sole_header
 from einfold.schemas.forms import SAFETENSORS_CODES, HostArray, form_of
 from einfold.server.disk import sync
 
 _KEY = "result"
 _SAFETENSORS = ".safetensors"
+_IN_HDF5 = re.compile(
+    rf"(.+?(?:{'|'.join(map(re.escape, HDF5_SUFFIXES))}))(?::(.*))?", re.IGNORECASE
+)
 _WRITERS: dict[str, Callable[[IO[bytes], HostArray], None]] = {
     ".npy": np.save,
     ".npz": lambda file, array: np.savez(file, result=array),
@@ -25,6 +31,34 @@ _WRITERS: dict[str, Callable[[IO[bytes], HostArray], None]] = {
         Encoded(sole_header(_KEY, form_of(array)), [array]).chunks()
     ),
 }
+
+
+@contextmanager
+def output_dataset(path: Path | None, form: Form) -> Iterator[Any]:
+    """For `FILE.h5` or `FILE.h5:NAME`, a dataset that gets that name once the block has filled it.
+    The file's other datasets stay. For any other path it gives None."""
+    if not (match := _IN_HDF5.fullmatch(str(path))):
+        yield None
+        return
+    file_path, name = Path(match[1]), match[2] or _KEY
+    with ExitStack() as if_it_fails, ExitStack() as opened:
+        with file_errors(file_path, "write"):
+            h5py = library("h5py", "hdf5")
+            if form.dtype.kind not in "biufc":
+                raise FileError(f"it cannot hold {form.dtype}")
+            if not file_path.exists():
+                if_it_fails.callback(file_path.unlink, missing_ok=True)
+            file = opened.enter_context(h5py.File(file_path, "a"))
+            if isinstance(file.get(name), h5py.Group):
+                raise FileError(f"{name!r} is a group, whose datasets would all be lost")
+            group = file.require_group(posixpath.dirname(name) or "/")
+            dataset = group.create_dataset(None, *form)
+        yield dataset
+        with file_errors(file_path, "write"):
+            file.pop(name, None)
+            file[name] = dataset
+            opened.close()
+        if_it_fails.pop_all()
 
 
 def check_output(path: Path, dtype: DType, words: Sequence[str]) -> None:
@@ -38,7 +72,7 @@ def check_output(path: Path, dtype: DType, words: Sequence[str]) -> None:
         if path.exists() and any(map(path.samefile, files)) and len(contents(str(path))) > 1:
             raise FileError("an operand is one of several arrays in it, which would all be lost")
         if path.suffix.lower() not in _WRITERS:
-            raise FileError(f"its name must end in one of {', '.join(_WRITERS)}")
+            raise FileError(f"its name must end in one of {', '.join([*_WRITERS, *HDF5_SUFFIXES])}")
         is_safetensors = path.suffix.lower() == _SAFETENSORS
         if dtype.hasobject or (is_safetensors and dtype.name not in SAFETENSORS_CODES):
             raise FileError(f"it cannot hold {dtype}")

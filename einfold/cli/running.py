@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import einfold
+from einfold.adapters.arrays import in_pieces
 from einfold.cli.inputs import ArrayInFile
 from einfold.client.bars import ProgressBar
 from einfold.engine.factors import dtype_for
@@ -15,6 +16,7 @@ from einfold.errors import DTypeError
 from einfold.options import read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, read_dtype
+from einfold.planner.form import Form
 from einfold.planner.parse import parse
 from einfold.schemas.forms import CHUNK_BYTES, HostArray
 
@@ -28,16 +30,20 @@ _JOB_MULTIPLY_ADDS = 10**11
 _Options = Mapping[str, Any]
 
 
-def checked_dtype(
+def checked_result(
     equation: str, operands: Sequence[ArrayInFile], options: _Options, alpha: complex | None
-) -> DType:
-    """The result's dtype. It raises for any mistake that the files' headers show."""
+) -> Form:
+    """The result's shape and dtype. It raises for any mistake that the files' headers show."""
     given = dict(options)
     dtype = read_dtype(given.pop("dtype")) if "dtype" in given else None
     shapes, dtypes = [x.form.shape for x in operands], [x.form.dtype for x in operands]
     checked = read_options(given)
-    plain = bind(parse(equation), shapes, dtypes, dtype, checked).dtype
-    return plain if alpha is None else dtype_for((alpha, 0), plain, dtype is not None, checked)
+    network = bind(parse(equation), shapes, dtypes, dtype, checked)
+    if alpha is None:
+        return Form(network.merged_shape, network.dtype)
+    return Form(
+        network.merged_shape, dtype_for((alpha, 0), network.dtype, dtype is not None, checked)
+    )
 
 
 def require_in_range(array: HostArray, dtype: DType, position: int) -> None:
@@ -45,8 +51,9 @@ def require_in_range(array: HostArray, dtype: DType, position: int) -> None:
     if np.can_cast(array.dtype, dtype):
         return
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    most = CHUNK_BYTES // array.dtype.itemsize
     piece: Any
-    for piece in np.nditer(array, flags, buffersize=CHUNK_BYTES // array.itemsize):
+    for piece in (x for each in in_pieces(array) for x in np.nditer(each, flags, buffersize=most)):
         for part in (piece.real, piece.imag) if piece.dtype.kind == "c" else (piece,):
             with np.errstate(all="ignore"):
                 converted = part.astype(dtype)

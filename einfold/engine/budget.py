@@ -21,6 +21,9 @@ from einfold.planner.plan import SavedOrder
 UNOPTIMIZED_BYTES = 16 * MIB
 """NumPy's `optimize=False` takes no working memory. einfold's is sliced to take this much, or as
 much as the operands and the result if that is more. Smaller slices would cost speed."""
+_DISK_BYTES = (
+    256 * MIB
+)  # Without a limit, about this much of the arrays on disk is in memory at once.
 
 
 def fit_to_memory(ordered: Ordered, call: Call, delivery: Delivery) -> Body:
@@ -36,6 +39,8 @@ def fit_to_memory(ordered: Ordered, call: Call, delivery: Delivery) -> Body:
         present, coming = present + coming, 0
     elif delivery is Delivery.IN_PIECES and limit:
         return _within(limit, whole, needed + result_bytes, delivery)
+    elif delivery is Delivery.IN_PIECES and call.out and call.out.blocks:
+        needed, coming = needed + result_bytes, 0
     elif delivery is Delivery.AT_THE_END and limit:
         with suppress(OutOfMemoryError):
             if limit >= result_bytes:
@@ -47,12 +52,17 @@ def fit_to_memory(ordered: Ordered, call: Call, delivery: Delivery) -> Body:
     elif delivery is not Delivery.IN_PIECES or not ordered.is_scaled:
         delivery = Delivery.NEW
 
+    present -= sum(_stored_bytes(x) for x, at in zip(call.forms, call.blocks) if at and present)
+    from_disk = sum(each.copied_bytes for each, at in zip(whole.inputs, call.blocks) if at)
+    from_disk += result_bytes * bool(call.out and call.out.blocks and delivery is not Delivery.NEW)
     if not ordered.fits_device:
         return _within(limit, whole, needed, delivery)
     wished = [budget(ordered.backend, needed, present, coming)]
     usual = unoptimized_limit(options, whole.peak_bytes, operand_bytes + result_bytes)
     if usual and len(ordered.pairings) > 1:
         wished.append(usual + needed - whole.peak_bytes)
+    if from_disk > _DISK_BYTES and limit is None:
+        wished.append(needed - from_disk + _DISK_BYTES)
     for nbytes in sorted(filter(None, wished)):
         with suppress(OutOfMemoryError):  # Only the caller's own limit is a reason to refuse.
             if nbytes < (limit or inf):
@@ -80,7 +90,7 @@ def _within(nbytes: int | None, whole: Whole, needed: int, delivery: Delivery) -
     unsliced_bytes = needed if is_small and not is_saved_sliced else None
     is_enough = unsliced_bytes is not None and (nbytes is None or unsliced_bytes <= nbytes)
     pieces = _pieces(whole, delivery)
-    if is_enough and not (options.is_watched or pieces or ordered.is_rescaled):
+    if is_enough and not (options.is_watched or pieces or ordered.is_rescaled or ordered.uses_disk):
         return whole
     with loading():
         from einfold.engine.sliced import slice_to_fit

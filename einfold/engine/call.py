@@ -10,8 +10,10 @@ from einfold.engine.factors import Factors, widest_type
 from einfold.errors import ArgumentError, DeviceError, OptionError
 from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.devices import Device, common_device, device_of, is_cupy, name_of
+from einfold.executor.stored import StoredArray
 from einfold.planner.bind import Shape
 from einfold.planner.layout import Strided, result_order
+from einfold.planner.passes.slices.disk import Blocks
 
 
 class Out(NamedTuple):
@@ -21,6 +23,8 @@ class Out(NamedTuple):
     is_aligned: bool
     overlaps: bool
     """Whether it may share memory with an operand."""
+    blocks: Blocks | None = None
+    """How it is stored, if it is on disk."""
 
     def can_take_pieces(self, shape: Shape) -> bool:
         """Whether a result of this shape can be written to it before all of that is known."""
@@ -39,6 +43,12 @@ class Call(NamedTuple):
     """Whether the operands' elements may be multiplied in any order."""
     factor_type: type | None = None
     """The wider of the types of alpha and beta, if the call has them."""
+    blocks: tuple[Blocks | None, ...] = ()
+    """If any operand is on disk, how each one is stored."""
+
+    @property
+    def uses_disk(self) -> bool:
+        return bool(self.blocks or (self.forms and self.out and self.out.blocks))
 
 
 def call_of(
@@ -49,7 +59,9 @@ def call_of(
     forms, aligned = tuple(map(form_of, arrays)), tuple(map(_is_aligned, arrays))
     given = None if out is None else _read_out(out, arrays, home)
     commutes = len(arrays) < 2 or all(map(holds_numbers, arrays))
-    return Call(forms, aligned, home, given, commutes, widest_type(factors) if factors else None)
+    blocks = () if all(aligned) else tuple(map(_blocks_of, arrays))
+    widest = widest_type(factors) if factors else None
+    return Call(forms, aligned, home, given, commutes, widest, blocks if any(blocks) else ())
 
 
 def form_of(array: Array) -> ArrayForm:
@@ -75,16 +87,26 @@ def require_array(out: Any) -> None:
 
 
 def _read_out(out: Any, arrays: Sequence[Array], home: Device) -> Out:
-    require_array(out)
+    if not isinstance(out, StoredArray):
+        require_array(out)
     if device_of(out) != home:
         raise DeviceError(
             f"out is on {name_of(device_of(out))}, but the operands are on {name_of(home)}"
         )
     if not getattr(out.flags, "writeable", True):
         raise OptionError("out is read-only")
-    # CuPy answers NumPy's function with its own.
-    overlaps = any(np.may_share_memory(out, each) for each in arrays if device_of(each) == home)
-    return Out(form_of(out), _is_aligned(out), overlaps)
+    overlaps = any(_may_overlap(out, each) for each in arrays if device_of(each) == home)
+    return Out(form_of(out), _is_aligned(out), overlaps, _blocks_of(out))
+
+
+def _may_overlap(out: Array, operand: Array) -> bool:
+    if isinstance(out, StoredArray) or isinstance(operand, StoredArray):
+        return type(out) is type(operand) and out.shares_storage(operand)
+    return bool(np.may_share_memory(out, operand))  # CuPy answers NumPy's function with its own.
+
+
+def _blocks_of(array: Array) -> Blocks | None:
+    return array.blocks if isinstance(array, StoredArray) else None
 
 
 def _is_aligned(array: Array) -> bool:

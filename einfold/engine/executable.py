@@ -14,7 +14,7 @@ from einfold.engine.results import Body, Delivery, clear
 from einfold.engine.trivial import EmptySum, Rearrangement
 from einfold.errors import ShapeError
 from einfold.executor.backend import Array, ArrayForm, FastPath
-from einfold.executor.devices import current, is_cupy, move, moved_form
+from einfold.executor.devices import current, move, moved_form
 from einfold.executor.sums import combine
 from einfold.lazy import lazy, loading
 from einfold.planner.bind import Shape
@@ -27,7 +27,9 @@ class Executable:
 
     def __init__(self, ordered: Ordered, call: Call) -> None:
         order = order_of(ordered.options.order, (*call.forms, *ordered.constant_forms))
-        ordered = ordered._replace(result_order=order, is_scaled=call.factor_type is not None)
+        ordered = ordered._replace(
+            result_order=order, is_scaled=call.factor_type is not None, uses_disk=call.uses_disk
+        )
         self._ordered, self._call = ordered, call
         if call.out is not None:
             _require_fit(ordered, call.out)
@@ -57,7 +59,7 @@ class Executable:
             if out is None:
                 return result[()] if home is None and not result.ndim else result
             # This goes past whatever a subclass does on assignment.
-            plain = out if is_cupy(out) else np.asarray(out)
+            plain = np.asarray(out) if isinstance(out, np.ndarray) else out
             if beta:
                 with np.errstate(all="ignore"):
                     combine(plain, result, as_given(1, beta))

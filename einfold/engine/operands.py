@@ -14,6 +14,7 @@ from einfold.cache import MIB, cached
 from einfold.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.executor.devices import is_cupy
+from einfold.executor.stored import StoredArray
 from einfold.planner.bind import MOST_AXES
 from einfold.planner.dtypes import read_dtype
 from einfold.planner.form import Form
@@ -77,7 +78,7 @@ def is_foreign(value: Any) -> bool:
 def is_stored(value: Any) -> bool:
     """Whether this has a shape, a dtype and slicing without being an array, as an HDF5 dataset."""
     return (
-        not isinstance(value, np.ndarray | np.generic)
+        not isinstance(value, np.ndarray | np.generic | StoredArray)
         and kind_of(value) is Kind.PLAIN
         and not is_cupy(value)
         and isinstance(getattr(value, "dtype", None), np.dtype)
@@ -97,7 +98,7 @@ def read_form(array: Any) -> Form:
 
 def as_plain(value: Any, owner: str) -> Array:
     """The elements as a NumPy or CuPy array. It raises if they would lose their meaning."""
-    if type(value) is np.ndarray or is_cupy(value):
+    if type(value) in (np.ndarray, StoredArray) or is_cupy(value):
         return value
     require_plain(value, owner)
     if not hasattr(value, "__array__") and is_stored(value):

@@ -56,8 +56,9 @@ class Ordered(NamedTuple):
     constant_forms: tuple[ArrayForm, ...] = ()
     """The forms that the constants had before they were copied."""
     result_order: str = "any"
-    """What `planner.layout` gives for a call. An executable fills it in, and `is_scaled`."""
+    """What `planner.layout` gives for a call. An executable fills in this and the next two."""
     is_scaled: bool = False
+    uses_disk: bool = False
     is_rescaled: bool = False
     """Whether it is for `scaled_einsum`."""
     sliced: Labels = ()
@@ -85,7 +86,7 @@ class Ordered(NamedTuple):
         changes = (
             self.is_scaled or self.is_rescaled or self.network.conjugated or self.pairings[0].summed
         )
-        return not self.tree and not changes and self.network.is_plain
+        return not (self.tree or changes or self.uses_disk) and self.network.is_plain
 
 
 def order_network(

@@ -9,6 +9,7 @@ import numpy as np
 from einfold.errors import OutOfMemoryError, ShapeError
 from einfold.executor.backend import Array, ArrayForm, Backend, FastPath, dense_form
 from einfold.executor.devices import Device
+from einfold.executor.stored import StoredArray
 from einfold.planner.bind import MOST_AXES, Network
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Strides
@@ -79,6 +80,8 @@ def clear(out: Array, network: Network, factors: Array | None) -> None:
     plain = np.asarray(out) if isinstance(out, np.ndarray) else out  # Not a subclass.
     if factors is None or factors[1] == 0:
         plain.fill(network.semiring.zero or 0)
+    elif isinstance(out, StoredArray):
+        out.update(lambda piece, _: clear(piece, network, factors))
     elif factors[1] != 1:
         with np.errstate(all="ignore"):
             np.multiply(plain, factors[1], out=plain, casting="unsafe")

@@ -19,6 +19,7 @@ from einfold.executor.schedules import target_of
 from einfold.executor.slices.chunks import STEP_BYTES, SlicedRunner
 from einfold.executor.views import viewer
 from einfold.lazy import lazy, loading
+from einfold.planner.lowering import label_strides
 from einfold.planner.passes.progress import with_checkpoints
 from einfold.planner.passes.rescaling import worth_copying
 from einfold.planner.passes.slices.boxes import followers, interiors_of, unsliceable
@@ -179,7 +180,24 @@ def _sliceable(
         is_layout_free=problem.result is None,
         whole=fixed,
         interiors=interiors_of(network, fixed),
+        grains=_grains(whole),
         is_streamed=streams,
         is_rescaled=ordered.is_rescaled,
     )
     return source, [each.select for each in inputs]
+
+
+def _grains(whole: Whole) -> dict[int, dict[int, int]]:
+    """`Sliceable.grains`."""
+    ordered, call, out = whole.ordered, whole.call, whole.call.out
+    arrays = [
+        (at, ordered.network.operands[at].axes, form, blocks)
+        for at, form, blocks in zip(ordered.variables, call.forms, call.blocks)
+    ]
+    if out:
+        arrays.append((ordered.pairings[-1].result, ordered.network.output, out.form, out.blocks))
+    return {
+        number: blocks.grains(label_strides(axes, form.shape, form.strides))
+        for number, axes, form, blocks in arrays
+        if blocks
+    }

@@ -9,6 +9,7 @@ import numpy as np
 
 from einfold.errors import DeviceError
 from einfold.executor.backend import Array, ArrayForm
+from einfold.executor.stored import StoredArray
 from einfold.planner.lowering import dense_strides
 
 Device = int | None
@@ -21,7 +22,7 @@ def is_cupy(value: Any) -> bool:
 
 
 def device_of(array: Array) -> Device:
-    return None if isinstance(array, np.ndarray) else int(array.device.id)
+    return None if isinstance(array, np.ndarray | StoredArray) else int(array.device.id)
 
 
 def common_device(arrays: Sequence[Array]) -> Device:

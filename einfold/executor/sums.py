@@ -5,6 +5,7 @@ from types import ModuleType
 import numpy as np
 
 from einfold.executor.backend import Array
+from einfold.executor.stored import StoredArray
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.semiring import Semiring
 
@@ -24,6 +25,10 @@ def combine(target: Array, product: Array, factors: Array, spare: Array | None =
     """Make the target `alpha * product + beta * target`, rounded once to its dtype. It overwrites
     the product, and may overwrite `spare`, which is like it."""
     alpha, beta = factors
+    if isinstance(target, StoredArray):
+        whole = np.broadcast_to(product, target.shape)
+        target.update(lambda piece, at: combine(piece, whole[at].copy(), factors), reads=beta != 0)
+        return
     if alpha != 1:
         product *= alpha
     if beta == 0:

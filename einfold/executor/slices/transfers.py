@@ -1,6 +1,7 @@
 """Copying chunks of the operands to buffers, and blocks of the result out of them."""
 
 from einfold.executor.backend import Array
+from einfold.executor.stored import StoredArray
 from einfold.executor.sums import combine
 from einfold.planner.dtypes import DType, is_rounded_first
 
@@ -19,7 +20,11 @@ class Transfers:
 
     def write(self, chunk: Array, target: Array) -> None:
         """Convert some of an operand's elements, as the contraction's dtype has it."""
-        target[...] = self.rounded(chunk, target.dtype)
+        if isinstance(chunk, StoredArray):
+            is_rounded = is_rounded_first(chunk.dtype, self._promoted, target.dtype)
+            chunk.read_into(target, self._promoted if is_rounded else None)
+        else:
+            target[...] = self.rounded(chunk, target.dtype)
 
     def rounded(self, chunk: Array, stored: DType) -> Array:
         if is_rounded_first(chunk.dtype, self._promoted, stored):

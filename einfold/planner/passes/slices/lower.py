@@ -24,6 +24,7 @@ from einfold.planner.passes.slices.boxes import (
     sizes_within,
     with_axes,
 )
+from einfold.planner.passes.slices.disk import elements_in_transit
 from einfold.planner.passes.slices.overheads import overheads_of
 from einfold.planner.passes.slices.split import (
     Sliceable,
@@ -163,6 +164,7 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
     stages.append(_lower_stage(source, widths, last_level, own, in_buffers, bool(sums), target))
 
     held = [*buffers.values(), *sums, *(buffers[n] for n in doubled_operands(source, widths))]
+    held.append(_in_transit(source, widest))
     peak = _peak_bytes(
         source, [each.elements * each.dtype.itemsize for each in held], stages, target
     )
@@ -173,6 +175,16 @@ def doubled_operands(source: Sliceable, widths: Widths) -> list[int]:
     """The operands that have a second buffer, to upload a chunk while the last one is in use."""
     levels = levels_of(source.problem, widths) if source.is_streamed else {}
     return [number for number in source.buffered if levels.get(number)]
+
+
+def _in_transit(source: Sliceable, widest: Sequence[int]) -> Buffer:
+    """What the libraries of arrays on disk allocate. They read or write one at a time."""
+    counts = (
+        elements_in_transit(grains, {label: widest[label] for label in grains})
+        for grains in source.grains.values()
+        if not source.is_streamed  # Then it is not on the device.
+    )
+    return Buffer(max(counts, default=0), source.problem.dtype)
 
 
 def _lower_stage(

@@ -50,7 +50,7 @@ class Sliceable(NamedTuple):
     interiors: Mapping[int, range] = {}
     """For the labels of padded windows, the indices at which no read leaves its axis."""
     grains: Mapping[int, Mapping[int, int]] = {}
-    """By operand on disk, how many indices of each label are stored and read as one."""
+    """By tensor on disk, how many indices of each label are stored in one block."""
     is_streamed: bool = False
     """Whether the buffered operands are uploaded, each to two buffers in turn."""
     is_rescaled: bool = False
