@@ -254,7 +254,7 @@ class Estimator:
             + log2(overheads.per_buffered_element),
             runs[first:] + log2(overheads.per_step),
             runs[is_started] + log2(overheads.per_chunk),
-            runs[list(self._grains)] + log2(overheads.per_chunk_on_disk),
+            (runs + slicing.waste)[list(self._grains)] + log2(overheads.per_chunk_on_disk),
         ]
         return _total(np.concatenate(costs))
 
