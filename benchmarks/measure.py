@@ -139,14 +139,14 @@ def _empty_pools(cupy: Any) -> None:
 def _first_round(
     name: str, case: Case, arrays: list[Any], wait: Callable[[], None]
 ) -> tuple[Call, Row]:
-    resident = _reset_peak_memory()
+    resident = reset_peak_memory()
     wait()
     start = time.perf_counter()
     call = prepare(name, case, arrays)
     result = call()
     wait()
     first_seconds = time.perf_counter() - start
-    peak_bytes = None if resident is None else _memory("VmHWM") - resident
+    peak_bytes = None if resident is None else memory_field("VmHWM") - resident
 
     result = to_host(result)
     places = np.random.default_rng(0).integers(result.size, size=_SAMPLES)
@@ -167,14 +167,14 @@ def _round(call: Call, wait: Callable[[], None]) -> float:
     return statistics.median(times)
 
 
-def _reset_peak_memory() -> int | None:
+def reset_peak_memory() -> int | None:
     """The resident bytes, from which the peak now counts. Only Linux can tell."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
-        return _memory("VmRSS")
+        return memory_field("VmRSS")
     return None
 
 
-def _memory(field: str) -> int:
+def memory_field(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
