@@ -14,6 +14,7 @@ from einfold.adapters.torch.memory import (
     form_of,
     host_array,
     on_memory,
+    threads,
     unwrapped,
 )
 from einfold.adapters.torch.prepared import Evaluator
@@ -99,7 +100,8 @@ def _on_host(
     tensors: Sequence[Any],
 ) -> Any:
     arrays, result = tuple(map(host_array, tensors, forms)), new()
-    template.contract(arrays, host_array(result, result_form), factors)
+    with threads():
+        template.contract(arrays, host_array(result, result_form), factors)
     return result
 
 

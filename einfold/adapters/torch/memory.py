@@ -3,7 +3,7 @@
 import mmap
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from ctypes import CDLL, c_char, c_size_t, c_void_p
 from functools import cache, partial
 from math import prod
@@ -21,7 +21,6 @@ from einfold.lazy import loading
 
 _LEAST_ON_HUGE_PAGES = 2**22  # Bytes. That many hold a whole huge page wherever they start.
 _madvise = CDLL(None).madvise
-_NOTHING = nullcontext()
 _HOST_FAILURE = "DefaultCPUAllocator: can't allocate memory"
 
 
@@ -141,11 +140,20 @@ def unwrapped(operands: Sequence[Any]) -> list[Any]:
 
 
 def as_torch_would(operands: Sequence[Any]) -> AbstractContextManager[Any]:
-    """A context in which CuPy works on the tensors' GPU with PyTorch's stream and allocator."""
+    """A context in which CuPy works on the tensors' GPU with PyTorch's stream and allocator, or
+    else the CPU's kernels on PyTorch's threads."""
     for operand in operands:
         if isinstance(operand, torch.Tensor) and operand.is_cuda:
             return gpu().borrowing(operand.get_device())  # type: ignore[no-any-return]
-    return _NOTHING
+    return threads()
+
+
+@cache
+def threads() -> AbstractContextManager[None]:
+    with loading():
+        from einfold.executor.cpu.team import Team
+
+    return Team(torch._C.__file__, torch.get_num_threads)
 
 
 @cache

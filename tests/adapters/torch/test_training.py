@@ -1,8 +1,11 @@
 """Gradients, autocast, memory and PyTorch's modes, against `torch.einsum`."""
 
 import gc
+import subprocess
+import sys
 import weakref
 from functools import partial
+from textwrap import dedent
 
 import numpy as np
 import pytest
@@ -263,3 +266,21 @@ def test_a_recurring_call_stays_right_on_a_side_stream_and_in_a_graph(count, mon
     operands[0].neg_()
     graph.replay()
     assert_close(result, torch.einsum(equation, *operands))
+
+
+def test_large_calls_run_on_pytorchs_threads_and_still_do_in_a_forked_child():
+    script = """
+        import os, signal, torch, einfold
+        a = torch.ones(8, 200, 200).exp().log().round()
+        einfold.einsum("i,i", a[0, 0], a[0, 0])
+        for thread in __import__("threading").enumerate()[1:]:
+            thread.join()
+        threads = set(os.listdir("/proc/self/task"))
+        assert (einfold.einsum("bij,bjk->ikb", a, a) == 200).all()
+        assert set(os.listdir("/proc/self/task")) <= threads
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(int((einfold.einsum("bij,bjk->ikb", a, a).numpy() != 200).any()))
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    subprocess.run([sys.executable, "-W", "ignore", "-c", dedent(script)], check=True)

@@ -13,6 +13,7 @@ from llvmlite import ir
 from einfold.executor.cpu.emit import I32, Function, Word
 from einfold.executor.cpu.records import Field, Header, Task, bytes_of
 from einfold.executor.cpu.runtime.job import Job, is_interrupted
+from einfold.executor.cpu.runtime.team import FENV_BYTES, emit_team, forget_team, has_team
 from einfold.native.words import WORD
 from einfold.planner.cpu.machine import MOST_WORKERS
 
@@ -20,7 +21,6 @@ from einfold.planner.cpu.machine import MOST_WORKERS
 _SPINS_BEFORE_YIELD = 200
 # Some 100 µs of yielding: enough to bridge a Python loop's work between two calls.
 _SPINS_BEFORE_SLEEP = _SPINS_BEFORE_YIELD + 500
-_FENV_BYTES = 64  # At least any system's `fenv_t`.
 
 
 class _Pool(NamedTuple):
@@ -43,12 +43,14 @@ class _Worker(NamedTuple):
 def emit_pool(module: ir.Module) -> None:
     """`run_job(job)`, which returns 1 if a signal handler raised, and `forget_workers()`."""
     _emit_work(module)
+    emit_team(module)
     _emit_worker_main(module)
     _emit_run_job(module)
 
     f = Function(module, "forget_workers", 0)  # For a forked child, which has none of them.
     for field in f.fields(_Pool, _pool(f)):
         f.store(field, 0)
+    forget_team(f)
     f.leave()
 
 
@@ -138,16 +140,21 @@ def _emit_run_job(module: ir.Module) -> None:
     has_workers = f.variable(0)
     with f.when(head.workers > 1):
         has_workers.value = f.atomic("xchg", pool.taken, 1).equals(0)
+    is_on_team = has_workers.value & has_team(f)
     with f.when(has_workers.value):
-        float_mode = f.local(_FENV_BYTES)
+        float_mode = f.local(FENV_BYTES)
         f.call("fegetenv", float_mode)
         f.store(job.float_mode, float_mode)
+    with f.when(has_workers.value & is_on_team.equals(0)):
         f.atomic("xchg", pool.job, at_job)
         f.atomic("add", pool.jobs_posted, 1)
         for number in f.range(1, head.workers):
             _rouse(f, pool, number)
     f.store(job.thread_state, f.call("PyEval_SaveThread"))
-    f.call("work", at_job, 0)
+    with f.when(is_on_team):
+        f.call("run_on_team", at_job)
+    with f.when(is_on_team.equals(0)):
+        f.call("work", at_job, 0)
     with f.when(has_workers.value):
         f.atomic("xchg", pool.job, 0)
         _wait(f, lambda: f.atomic_load(pool.inside).equals(0), at_job, 0)
