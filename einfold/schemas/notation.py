@@ -17,7 +17,7 @@ from einfold.planner.bind import Shape, counts_of, require_split_rank
 from einfold.planner.brackets import Affine, BracketError, read_bracket
 from einfold.planner.groups import by_axis
 from einfold.planner.parse import Equation, parse, spell
-from einfold.planner.windows import index_bounds as index_bounds
+from einfold.planner.windows import index_bounds
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")

@@ -3,32 +3,23 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPMethod
-from pathlib import Path
 from typing import NoReturn
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import FileResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from einfold import __version__
-from einfold.errors import NotFoundError, StorageError
+from einfold.errors import StorageError
 from einfold.schemas.problems import problem_of
 from einfold.server import openapi
+from einfold.server.inspector import routes as inspector
 from einfold.server.metrics import Metrics
 from einfold.server.middleware import RequestMiddleware
 from einfold.server.replies import json_reply, problem_reply
 from einfold.server.routes import router
 from einfold.server.service import Service
-
-_STATIC = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
-# The page may load only its own files and talk only to this server, whatever text it is given.
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -51,6 +42,7 @@ def create_app(service: Service) -> FastAPI:
     metrics = Metrics(service)
     app.add_middleware(RequestMiddleware, settings=service.settings, metrics=metrics)
     app.include_router(router)
+    app.include_router(inspector.router)
 
     @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["operations"])
@@ -73,20 +65,6 @@ def create_app(service: Service) -> FastAPI:
     async def prometheus_metrics() -> Response:
         """The metrics, in Prometheus's text format."""
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
-    async def home() -> Response:
-        return RedirectResponse("inspect")
-
-    @app.api_route("/inspect", methods=["GET", "HEAD"], include_in_schema=False)
-    async def inspector() -> Response:
-        return await inspector_file("inspector.html")
-
-    @app.api_route("/inspect/{name}", methods=["GET", "HEAD"], include_in_schema=False)
-    async def inspector_file(name: str) -> Response:
-        if name not in _STATIC:
-            raise NotFoundError("the inspector has no such file")
-        return FileResponse(_STATIC[name], headers=_PAGE_HEADERS)
 
     openapi.complete(app, bool(service.settings.tokens))
     return app

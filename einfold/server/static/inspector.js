@@ -1,168 +1,105 @@
-// The form, the address that shares it, and the requests for plans.
+// The form: the server reads what is typed, and then plans it once for each side.
 
-import { element } from "./dom.js";
-import { readShapes, readSizes, readStrategy, sizesInGroups } from "./read.js";
-import { showComparison, showPlan } from "./view.js";
+import { addressOf, isShown, keepEntry, record, viewInAddress } from "./address.js";
+import { element, show } from "./dom.js";
+import { BLANK, EXAMPLES } from "./examples.js";
+import { notationFor } from "./format.js";
+import { Panel } from "./panel.js";
+import { problem, Question } from "./question.js";
+import { describeReading } from "./reading.js";
+import { showVerdict, timeOnRequest } from "./verdict.js";
 
 const TYPING_MILLISECONDS = 300;
-const EXAMPLES = {
-  "Diagonal and broadcast": {
-    equation: "bij,jkk,bkl,lm,mn,n->bi",
-    shapes: "32x512x256 256x128x128 1x128x512 512x512 512x64 1",
-  },
-  "Matrix chain": { equation: "ab,bc,cd,de->ae", shapes: "a=2000 b=30 c=2000 d=30 e=8" },
-  "Four-index transform": {
-    equation: "pi,qj,rk,sl,pqrs->ijkl",
-    shapes: "p=60 q=60 r=60 s=60 i=10 j=50 k=10 l=50",
-  },
-  "Linear attention": {
-    equation: "b[query]d,b[key]d,b[key]v->b[query]v",
-    shapes: "b=16 query=4096 key=4096 d=64 v=64",
-    dtype: "float32",
-  },
-  "Sliced to fit": {
-    equation: "ab,ac,ad,bc,bd,cd->",
-    shapes: "a=1000 b=1000 c=1000 d=1000",
-    right: "auto",
-    "right-limit": "16MiB",
-  },
-  "Separable blur": {
-    equation: "[y+i-6][x+j-6],i,j->yx",
-    shapes: "1080x1920 13 13",
-    sizes: "y=1080 x=1920",
-    boundary: "clamp",
-    right: "(1, 2), (0, 1)",
-  },
-  "Shortest paths": {
-    equation: "a,ab,bc,cd->d",
-    shapes: "a=500 b=500 c=500 d=500",
-    semiring: "min-plus",
-    right: "(1, 2), (1, 2), (0, 1)",
-  },
-};
-const DEFAULTS = {
-  ...Object.values(EXAMPLES)[0],
-  dtype: "float64",
-  semiring: "sum-product",
-  boundary: "zero",
-  sizes: "",
-  left: "auto",
-  right: "left-to-right",
-  "left-minimize": "time",
-  "right-minimize": "time",
-  "left-limit": "",
-  "right-limit": "",
-};
+const OPTIONS = ["dtype", "semiring", "boundary", "sizes"];
+const SHARED = ["equation", "shapes", ...OPTIONS];
 
 const form = document.getElementById("query");
-const mistake = document.getElementById("mistake");
-const token = document.querySelector("#token input");
-const panels = ["left", "right"].map((side) => {
-  const section = document.getElementById(side);
-  section.append(document.getElementById("panel").content.cloneNode(true));
-  section.querySelector(".strategy").name = side;
-  section.querySelector(".minimize").name = `${side}-minimize`;
-  section.querySelector(".limit").name = `${side}-limit`;
-  for (const button of section.querySelectorAll(".names button")) {
-    button.addEventListener("click", () => {
-      form.elements[side].value = button.textContent;
-      refresh();
-    });
-  }
-  return { side, body: section.querySelector(".plan"), asked: null, plan: null, request: null };
+const readingBox = document.getElementById("reading");
+const options = form.querySelector("details");
+const wide = matchMedia("(min-width: 640px)");
+const reading = new Question("read", showReading);
+const panels = [new Panel("left", "A", showPlans), new Panel("right", "B", showPlans)];
+const links = Object.entries(EXAMPLES).map(([name, view]) => {
+  return [element("a", { href: addressOf(view) }, name), view];
 });
+let typing;
 
-// The view is kept after the "#", which has no limit on its length and never reaches a log.
-function readAddress() {
-  const given = new URLSearchParams(location.hash.slice(1));
-  for (const [name, value] of Object.entries(DEFAULTS)) {
-    form.elements[name].value = given.get(name) ?? value;
+async function refresh() {
+  clearTimeout(typing);
+  const view = Object.fromEntries(new FormData(form));
+  record(view);
+  for (const [link, example] of links) link.ariaCurrent = isShown(example) ? "true" : null;
+  const shared = Object.fromEntries(SHARED.map((name) => [name, view[name]]));
+  if (!view.equation.trim()) return reading.forget();
+  await reading.ask(shared);
+  if (!reading.answer || reading.answer.mistake) return;
+  const latest = Object.fromEntries(new FormData(form));
+  if (SHARED.some((name) => latest[name] !== shared[name])) return; // Another refresh is due.
+  for (const panel of panels) panel.plan(shared, latest);
+}
+
+function showReading() {
+  const { answer, failure, isPending, isSlow } = reading;
+  readingBox.ariaBusy = document.body.ariaBusy = isPending;
+  if (isPending && !isSlow) return;
+  for (const name of SHARED)
+    form.elements[name].ariaInvalid = name === answer?.mistake?.field || null;
+  const hint = element("p", { class: "quiet" }, "Type an equation, or choose an example.");
+  const content = answer
+    ? describeReading(answer)
+    : failure
+      ? problem(failure)
+      : isSlow
+        ? reading.waiting("Waiting for the server…")
+        : hint;
+  show(readingBox, content);
+  // Plans of what the fields said before must not stay under what they say now.
+  if (!answer || answer.mistake) for (const panel of panels) panel.clear();
+}
+
+function showPlans() {
+  const counts = panels.map(({ planning }) => planning.answer?.plan.executed_multiply_adds ?? 0);
+  const notation = notationFor(Math.max(...counts));
+  for (const panel of panels) panel.draw(notation);
+  showVerdict(panels, notation);
+}
+
+function openAddress() {
+  const view = viewInAddress();
+  for (const [name, value] of Object.entries(view)) {
+    const field = form.elements[name];
+    // A value that a menu lacks is offered too, so that the server can say what is wrong with it.
+    if (field.options && ![...field.options].some((option) => option.value === value)) {
+      field.append(element("option", { value }, value));
+    }
+    field.value = value;
   }
+  options.open = wide.matches || OPTIONS.some((name) => view[name] !== BLANK[name]);
   refresh();
+  keepEntry();
 }
 
-function refresh() {
-  const fields = Object.fromEntries(new FormData(form));
-  history.replaceState(null, "", `#${new URLSearchParams(fields)}`);
-  mistake.hidden = true;
-  let shapes, sizes;
-  try {
-    shapes = readShapes(fields.shapes, fields.equation);
-    const inGroups = sizesInGroups(fields.shapes, fields.equation);
-    sizes = Object.fromEntries([...inGroups, ...readSizes(fields.sizes)]);
-  } catch (error) {
-    mistake.textContent = error.message;
-    mistake.hidden = false;
-    panels.forEach(clear);
-    return;
-  }
-  for (const panel of panels) {
-    const request = {
-      equation: fields.equation,
-      shapes,
-      dtypes: fields.dtype,
-      semiring: fields.semiring,
-      boundary: fields.boundary,
-      sizes,
-      optimize: readStrategy(fields[panel.side]),
-      minimize: fields[`${panel.side}-minimize`],
-      memory_limit: fields[`${panel.side}-limit`].trim() || undefined,
-    };
-    load(panel, JSON.stringify(request));
-  }
-}
-
-function clear(panel) {
-  panel.request?.abort();
-  panel.asked = panel.plan = null;
-  panel.body.replaceChildren();
-  panel.body.ariaBusy = "false";
-}
-
-async function load(panel, body) {
-  if (panel.asked === body) return;
-  panel.request?.abort();
-  const { signal } = (panel.request = new AbortController());
-  panel.asked = body;
-  panel.plan = null;
-  panel.body.ariaBusy = "true";
-  try {
-    panel.plan = await fetchPlan(body, signal);
-    showPlan(panel.body, panel.plan);
-  } catch (error) {
-    if (signal.aborted) return;
-    panel.asked = null;
-    panel.body.replaceChildren(element("pre", { class: "problem", role: "alert" }, error.message));
-  }
-  panel.body.ariaBusy = "false";
-  panels.forEach((each, at) => showComparison(each.body, each.plan, panels[1 - at].plan));
-}
-
-async function fetchPlan(body, signal) {
-  const headers = { "content-type": "application/json" };
-  if (token.value) headers.authorization = `Bearer ${token.value.trim()}`;
-  const response = await fetch("v1/plan", { method: "POST", headers, body, signal });
-  if (response.status === 401) {
-    token.parentElement.hidden = false;
-    throw new Error("This server needs a token. Type yours above; it is not put in the address.");
-  }
-  const reply = await response.json();
-  if (!response.ok) throw new Error(reply.detail);
-  return reply;
-}
-
-for (const [name, fields] of Object.entries(EXAMPLES)) {
-  const link = element("a", { href: `#${new URLSearchParams(fields)}` }, name);
-  document.getElementById("examples").append(link);
-}
-let timer;
-document.addEventListener("input", () => {
-  sessionStorage.setItem("token", token.value);
-  clearTimeout(timer);
-  timer = setTimeout(refresh, TYPING_MILLISECONDS);
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  reading.expire();
+  // Enter on one side must not start the other side's long search afresh.
+  const side = document.activeElement.closest(".panel")?.id;
+  for (const panel of panels) if (!side || side === panel.side) panel.planning.expire();
+  refresh();
+  keepEntry();
 });
-form.addEventListener("submit", (event) => event.preventDefault());
-window.addEventListener("hashchange", readAddress);
-token.value = sessionStorage.getItem("token") ?? "";
-token.parentElement.hidden = !token.value;
-readAddress();
+document.addEventListener("keydown", (event) => {
+  const isPlainEnter = event.key === "Enter" && !event.shiftKey && !event.isComposing;
+  if (!isPlainEnter || !event.target.matches("input, textarea")) return;
+  event.preventDefault();
+  form.requestSubmit();
+});
+document.addEventListener("input", () => {
+  clearTimeout(typing);
+  typing = setTimeout(refresh, TYPING_MILLISECONDS);
+});
+addEventListener("popstate", openAddress);
+wide.addEventListener("change", () => (options.open ||= wide.matches));
+document.getElementById("examples").append(...links.map(([link]) => link));
+timeOnRequest(panels);
+openAddress();
