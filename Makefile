@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-python lint bench check-install
+.PHONY: serve test test-python test-nvrtc lint bench check-install
 
 serve: .venv/installed
 	$(BIN)/einfold serve $(ARGS)
@@ -15,6 +15,15 @@ test-python:
 	.venv-other/bin/pip install -q --no-deps -e .
 	.venv-other/bin/pip install -q numpy ml_dtypes opt_einsum llvmlite numba pytest
 	.venv-other/bin/pytest -q tests/native tests/executor/cpu tests/api/test_einsum.py $(ARGS)
+
+# Every GPU kernel, compiled for four generations of card, as in `make test-nvrtc CUDA=12`.
+CUDA ?= 13
+test-nvrtc:
+	$(PYTHON) -m venv --clear .venv-other
+	.venv-other/bin/pip install -q --no-deps -e .
+	.venv-other/bin/pip install -q numpy ml_dtypes opt_einsum llvmlite pytest pytest-xdist cuda-pathfinder \
+		"nvidia-cuda-nvrtc$(if $(filter 12,$(CUDA)),-cu12)==$(CUDA).*"
+	ALL_KERNELS=1 REQUIRE_EMULATOR=1 .venv-other/bin/pytest -q -n auto tests/executor/cuda/test_nvrtc.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

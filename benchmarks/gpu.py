@@ -5,6 +5,8 @@
 
 import math
 import os
+import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -12,7 +14,6 @@ from importlib.util import find_spec
 from statistics import geometric_mean, median
 
 import numpy as np
-import opt_einsum
 
 import einfold
 from benchmarks.measure import operands_for
@@ -51,19 +52,14 @@ def seconds(call, cupy, calls=_CALLS) -> float:
 
 def new_shapes(cupy) -> str:
     """One-shot calls on shapes that the process has not seen, once the general kernels exist."""
-    contenders = {
-        "einfold": (einfold.einsum, cupy.asarray),
-        "CuPy": (partial(cupy.einsum, optimize=("greedy", 2**40)), cupy.asarray),
-        "opt_einsum": (opt_einsum.contract, cupy.asarray),
-    }
-    if find_spec("torch"):
-        import torch
+    from benchmarks.sweep import contender, sweep
 
-        contenders["PyTorch"] = torch.einsum, torch.from_dlpack
+    libraries = list(filter(find_spec, ("einfold", "cupy", "opt_einsum", "torch")))
     cases = [case for case in load("apps") if case.equation.isascii()]  # PyTorch needs that.
     first_plan.wait()
     rows = []
-    for name, (einsum, wrap) in contenders.items():
+    for name in libraries:
+        einsum, wrap = contender(name)
 
         def timed(case, einsum=einsum, wrap=wrap):
             arrays = map(wrap, operands_for(case, cupy))
@@ -74,27 +70,23 @@ def new_shapes(cupy) -> str:
         while any(thread.name.startswith("einfold-") for thread in threading.enumerate()):
             time.sleep(0.01)
         shrunk = [median(timed(_shrunk(case, by)) for by in range(1, 6)) for case in cases]
-        sweep = seconds(
-            partial(_sweep, einsum, lambda *shape, wrap=wrap: wrap(cupy.ones(shape))), cupy, 1
-        )
-        rows.append([name, duration(geometric_mean(shrunk)), duration(sweep)])
-    return table(["Library", "A call of `apps` on new sizes", "A sweep with growing bonds"], rows)
+        times = geometric_mean(shrunk), seconds(partial(sweep, einsum, wrap), cupy, 1)
+        cold = (
+            "-" if name == "torch" else duration(_cold_sweep(name))
+        )  # Importing it takes seconds.
+        rows.append([name, *map(duration, times), cold])
+    head = ["Library", "A call of `apps` on new sizes", "A sweep with growing bonds"]
+    return table([*head, "The sweep in a new process"], rows)
 
 
 def _shrunk(case, by):
     return case._replace(shapes=[[n - by * (n > 8) for n in shape] for shape in case.shapes])
 
 
-def _sweep(einsum, ones):
-    """The contractions of two-site DMRG at 100 bond dimensions: at each, twelve products with the
-    effective Hamiltonian and one update of an environment."""
-    operator = ones(5, 5, 2, 2)
-    for bond in range(4, 204, 2):
-        left, right = ones(bond, 5, bond), ones(bond + 1, 5, bond + 1)
-        site, pair = ones(bond, 2, bond + 1), ones(bond, 2, 2, bond + 1)
-        for _ in range(12):
-            einsum("awb,wvsp,vutq,cud,bpqd->astc", left, operator, operator, right, pair)
-        einsum("awb,asc,wvsp,bpd->cvd", left, site, operator, site)
+def _cold_sweep(library) -> float:
+    """The second of two processes, which finds the first one's kernels on disk."""
+    command = [sys.executable, "-m", "benchmarks.sweep", library]
+    return [float(subprocess.check_output(command)) for _ in range(2)][-1]
 
 
 def limits(races: Races, cupy) -> str:

@@ -16,7 +16,8 @@ from einfold.planner.cuda.direct import Direct
 from einfold.planner.cuda.fused import Fused, FusedStep
 from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loop, Loops, count, fits_32_bits, reach
 from einfold.planner.cuda.specialise import Specialised
-from einfold.planner.cuda.tiled import Tiled, held_bytes
+from einfold.planner.cuda.tiled import Tiled
+from einfold.planner.cuda.tiles import held_bytes
 
 _SIDES = {"LEFT": LEFT, "RIGHT": RIGHT, "RESULT": RESULT}
 _TILE = ("TILE_ROWS", "TILE_COLUMNS", "TILE_TERMS")

@@ -6,7 +6,7 @@ the tile, so that it moves in whole lines of memory, and the rest tell the tiles
 """
 
 from collections.abc import Mapping, Sequence
-from math import inf, prod
+from math import inf, isqrt, prod
 from typing import NamedTuple
 
 from einfold.planner.arithmetic import divide_up
@@ -27,6 +27,8 @@ from einfold.planner.cuda.loops import (
 from einfold.planner.cuda.nest import LoopNest, may_replace
 from einfold.planner.cuda.types import Types
 from einfold.planner.lowering import Strides
+
+_NEAR_BEST = 1.1  # Among tiles that move about as much, the cost model decides.
 
 
 class ChainStep(NamedTuple):
@@ -74,8 +76,8 @@ def chain_of(nests: Sequence[LoopNest]) -> Chain:
     return Chain(sizes, left, tuple(steps), {label: stride for stride, label in labels.items()})
 
 
-def tile_of(chain: Chain, most_elements: int) -> tuple[Chain, Loops] | None:
-    """The chain on one tile, and the loops over the tiles. None if no tile is that small."""
+def tilings(chain: Chain, most_elements: int) -> list[tuple[Chain, Loops]]:
+    """Choices of the chain on one tile and the loops over the tiles, for tiles this small."""
     sizes, left, result, types = chain.sizes, chain.left, chain.result, chain.types
     bystanders = [label for label in left if label in result]
     loops = tuple(Loop(sizes[label], left[label], 0, result[label]) for label in bystanders)
@@ -85,15 +87,17 @@ def tile_of(chain: Chain, most_elements: int) -> tuple[Chain, Loops] | None:
     )
     room = most_elements // max(prod(sizes[n] for n in labels) for labels in stages(touching))
     if not room:
-        return None
+        return []
     orders = [merged(by_stride(loops, side)) for side in (LEFT, RESULT)]
-    orders.append(interleaved(loops, LEFT, RESULT, LINE_BYTES // types.register_bytes))
+    if orders[0][:1] != orders[1][:1]:  # The tile must then have a run of each tensor.
+        orders += [interleaved(loops, RESULT, LEFT, run) for run in (isqrt(room), room // 4)]
     choices = [
         (_with_bystanders(touching, inner), tiles)
         for inner, tiles in (_split(order, room, types) for order in dict.fromkeys(orders))
         if may_replace(inner + tiles, loops, types)
     ]
-    return min(choices, key=lambda choice: count(choice[1]) * moved_bytes(choice[0]))
+    costs = [count(tiles) * moved_bytes(tile) for tile, tiles in choices]
+    return [choice for choice, cost in zip(choices, costs) if cost <= _NEAR_BEST * min(costs)]
 
 
 def stages(chain: Chain) -> list[list[int]]:

@@ -9,7 +9,7 @@ from math import fsum, gcd, prod
 from typing import NamedTuple
 
 from einfold.planner.arithmetic import divide_up, round_up
-from einfold.planner.cuda.chain import Chain, chain_of, moved_bytes, stages, tile_of
+from einfold.planner.cuda.chain import Chain, chain_of, moved_bytes, stages, tilings
 from einfold.planner.cuda.cost import Gpu, Work, beyond_cache
 from einfold.planner.cuda.loops import (
     LEFT,
@@ -29,7 +29,7 @@ from einfold.planner.cuda.loops import (
     vector_width,
 )
 from einfold.planner.cuda.nest import LoopNest
-from einfold.planner.cuda.tiled import TERMS_PER_STEP, padded_pitch, warp_units
+from einfold.planner.cuda.tiles import TERMS_PER_STEP, padded_pitch, warp_units
 from einfold.planner.cuda.types import Types
 from einfold.planner.lowering import dense_strides
 
@@ -140,7 +140,7 @@ def candidates(nests: Sequence[LoopNest], gpu: Gpu) -> Iterator[Fused]:
     chain = chain_of(nests)
     sum_bytes = chain.types.sum_bytes
     for threads, most_bytes in _SIZES:
-        if tiling := tile_of(chain, most_bytes // sum_bytes):
+        for tiling in tilings(chain, most_bytes // sum_bytes):
             kernel = _kernel(*tiling, threads, gpu)
             held_words = max(step.held for step in kernel.steps) * sum_bytes // 4
             if kernel.resident_blocks and held_words <= _MOST_HELD_WORDS:

@@ -24,7 +24,7 @@ from einfold.planner.cuda.loops import (
     with_dense,
 )
 from einfold.planner.cuda.nest import LoopNest, nest_of
-from einfold.planner.cuda.tiled import held_bytes
+from einfold.planner.cuda.tiles import held_bytes
 from einfold.planner.cuda.types import Number, Types
 
 Kernel = General | Gemm

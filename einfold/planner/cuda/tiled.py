@@ -6,7 +6,6 @@ the result through shared memory too. So all three tensors move in their own mem
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product
 from math import gcd
 from typing import NamedTuple
 
@@ -24,7 +23,6 @@ from einfold.planner.cuda.loops import (
     Loops,
     count,
     footprint,
-    is_windowed,
     leading,
     power_of_two_above,
     touched,
@@ -39,24 +37,18 @@ from einfold.planner.cuda.nest import (
     rows_as_written,
     tile_orders,
 )
+from einfold.planner.cuda.tiles import (
+    held_bytes,
+    padded_pitch,
+    promising_shapes,
+    result_run,
+    terms_per_step,
+)
 from einfold.planner.cuda.types import Types
 
-TERMS_PER_STEP = 4  # The depth of one tensor-core instruction, and the floats in one vector.
-_HALVES_PER_STEP = 16  # That depth in half precision.
-_ROW_LIMITS = (16, 32, 64, 128, 256)
-_COLUMN_LIMITS = (8, 16, 32, 64, 128)
-_MOST_WARPS = 8
 _MOST_UNROLLED_INSTRUCTIONS = 5  # Per term. Longer code would outgrow the instruction cache.
+_SPLIT_RUNS = 1.3  # The factor lost on stores if neighbouring tiles share runs of the result.
 _WARPS_WANTED = 16  # Per multiprocessor, which leaves each thread 128 registers.
-
-# Pricing a kernel in full is slow, so only this many are, after a rough price that is within a
-# factor of two: microseconds per byte loaded, per multiply-add and per block, and the blocks' worth
-# of time that a multiprocessor loses at the start and the end.
-_SHAPES_PRICED = 8
-_ROUGH_BYTE, _ROUGH_PRODUCT, _ROUGH_BLOCK, _ROUGH_IDLE = 1.2e-5, 4e-6, 0.15, 0.5
-
-Shape = tuple[int, int, int, int]
-"""The rows and columns of a block's tile, and of its grid of warps."""
 
 
 class Transfer(NamedTuple):
@@ -137,7 +129,7 @@ class Tiled(NamedTuple):
         """Large tiles of sums leave no registers for the next step's inputs."""
         is_large = self.held_words > 32 and not self.tensor_cores
         is_long = self.types.instructions > _MOST_UNROLLED_INSTRUCTIONS
-        terms = _terms_per_step(self.types, self.tensor_cores) * self.warps[2]
+        terms = terms_per_step(self.types, self.tensor_cores) * self.warps[2]
         return 1 if is_large or is_long else self.tile[2] // terms
 
     @property
@@ -156,42 +148,14 @@ class Tiled(NamedTuple):
         )
 
 
-def held_bytes(types: Types, cores: bool) -> int:
-    """The size of an input's elements in shared memory. Tensor cores take halves as they are."""
-    return 2 if cores and types.left.is_half and types.left == types.right else types.register_bytes
-
-
-def _terms_per_step(types: Types, cores: bool) -> int:
-    return _HALVES_PER_STEP if held_bytes(types, cores) == 2 else TERMS_PER_STEP
-
-
-def warp_units(cores: bool) -> tuple[int, int]:
-    """The least rows and columns of a warp: one instruction's tile, or one value for each lane."""
-    return (16, 8) if cores else (8, 4)
-
-
-def padded_pitch(length: int, along_first: bool, itemsize: int, by_tensor_cores: bool) -> int:
-    """The distance between a tile's lines, which spreads those that a warp reads at once over all
-    the banks. Tensor cores read single elements, but for halves, and all else reads vectors."""
-    period = 2 * VECTOR_BYTES // itemsize
-    if by_tensor_cores and itemsize > 2:
-        period = 64 // itemsize if along_first else 8
-    return round_up(length - period // 2, period) + period // 2
-
-
 def candidates(nest: LoopNest, splits: int, gpu: Gpu) -> Iterator[Tiled]:
     """Ways to run a product with each sum split among `splits` blocks."""
     if splits < least_splits(nest, 1, True):
         return
     types, groups = nest.types, tile_orders(nest)
-    batches, height, width, depth = map(count, groups)
+    depth = count(groups[3])
     cores, split_stride = gpu.multiplies_on_tensor_cores(types), nest.outputs * (splits > 1)
-    promising = []
-    for shape in _shapes(height, width, types, cores, is_windowed(nest.loops, LEFT)):
-        blocks = batches * divide_up(height, shape[0]) * divide_up(width, shape[1]) * splits
-        time = _rough_time(shape, blocks, depth / splits, types, gpu)
-        promising.append((time, shape, blocks <= 2 * gpu.multiprocessors))
-    for _, shape, scarce in sorted(promising)[:_SHAPES_PRICED]:
+    for shape, scarce in promising_shapes(nest, groups, splits, gpu):
         warps = shape[2] * shape[3]
         for term_warps, terms_held, ahead in _depths(
             divide_up(depth, splits), warps, scarce, types, cores
@@ -215,50 +179,12 @@ def candidates(nest: LoopNest, splits: int, gpu: Gpu) -> Iterator[Tiled]:
                 yield kernel
 
 
-def _rough_time(shape: Shape, blocks: int, depth: float, types: Types, gpu: Gpu) -> float:
-    """Microseconds for the busiest multiprocessor's loads and arithmetic, for a shortlist."""
-    rows, columns, row_warps, column_warps = shape
-    loads = (rows + columns) + (rows * column_warps + columns * row_warps) / 8
-    products = rows * columns * types.instructions
-    itemsize = held_bytes(types, gpu.multiplies_on_tensor_cores(types))
-    per_term = loads * itemsize * _ROUGH_BYTE + products * _ROUGH_PRODUCT / (
-        1 + 3 * (itemsize == 2)
-    )
-    queued = divide_up(blocks, gpu.multiprocessors)
-    return (queued + _ROUGH_IDLE) * (depth * per_term + _ROUGH_BLOCK)
-
-
-@lru_cache(maxsize=256)
-def _shapes(height: int, width: int, types: Types, cores: bool, windowed: bool) -> list[Shape]:
-    """Shapes that fit a step with little waste."""
-    units = warp_units(cores)
-    # A warp's largest tile takes 64 registers a thread, or half of that to fit more warps.
-    # On windows, whose terms take registers to locate, the half ran an eighth faster.
-    largest = {
-        4: ((32, 32),) if windowed else ((64, 32), (32, 32)),
-        8: ((32, 32), (32, 16), *[(64, 32)] * cores),
-        16: ((32, 16), (16, 16)),
-    }
-    shapes: dict[Shape, None] = {}
-    for limits in product(_ROW_LIMITS, _COLUMN_LIMITS, largest[types.sum_bytes]):
-        sides = []
-        for size, limit, per_warp, unit in zip((height, width), limits[:2], limits[2], units):
-            even = divide_up(size, divide_up(size, limit))
-            warps = divide_up(even, per_warp)
-            sides.append((round_up(even, warps * unit), warps))
-        (rows, row_warps), (columns, column_warps) = sides
-        lopsided = rows > 4 * columns < width or columns > 2 * rows < height
-        if row_warps * column_warps <= _MOST_WARPS and not lopsided:
-            shapes[rows, columns, row_warps, column_warps] = None
-    return list(shapes)
-
-
 def _depths(
     depth: int, warps: int, scarce: bool, types: Types, cores: bool
 ) -> set[tuple[int, int, int]]:
     """Choices of the warps that share a tile's terms, those terms, and the tiles copied ahead."""
     choices = set()
-    line, per_step = LINE_BYTES // held_bytes(types, cores), _terms_per_step(types, cores)
+    line, per_step = LINE_BYTES // held_bytes(types, cores), terms_per_step(types, cores)
     for total in (4, 8) if scarce else (4,):
         sharers = min(max(total // warps, 1), power_of_two_above(depth / 4 / per_step))
         unit = per_step * sharers
@@ -369,6 +295,9 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
         wavefronts += lines * (1 if side == RESULT else steps)
         instructions += accesses * (5 * repeats + 2 * (len(first) + len(second)))
         nbytes += footprint(loops, side) * itemsize * (kernel.splits if side == RESULT else 1)
+
+    if rows % result_run(kernel.rows) or columns % result_run(kernel.columns):
+        written *= _SPLIT_RUNS
 
     words = types.register_bytes // 4
     warp_rows, warp_columns = rows // kernel.warps[0], columns // kernel.warps[1]

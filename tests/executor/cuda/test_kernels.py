@@ -79,6 +79,13 @@ def test_any_kernel_transposes_a_result_whose_sizes_are_prime(emulated, force, t
     assert has_run(emulated, template)
 
 
+def test_a_tile_may_hold_whole_runs_of_a_transposed_result(emulated, force):
+    force("tiled.cu", 0, 1, lambda kernel: kernel.tile[0] % 36 == 0)
+    rng = np.random.default_rng(0)
+    check("aed,ce->dca", [random_array(rng, shape, "f4") for shape in ((36, 5, 36), (8, 5))])
+    assert has_run(emulated, "tiled.cu")
+
+
 @pytest.mark.parametrize("template", TEMPLATES[2:])
 def test_general_kernels_with_64_bit_indices_agree(emulated, force, monkeypatch, template):
     monkeypatch.setattr(arguments, "fits_32_bits", lambda largest: False)

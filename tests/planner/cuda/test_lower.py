@@ -63,6 +63,11 @@ def test_a_step_in_any_layout_needs_no_copy(plan, equation, shapes):
     assert described.peak_bytes <= SCRATCH_BYTES
 
 
+def test_cublas_writes_a_transposed_batch_of_products_in_place(plan):
+    described, _ = plan("acd,db->cba", (376, 376, 376), (376, 376), dtypes="f4")
+    assert described.peak_bytes <= 2 * SCRATCH_BYTES
+
+
 def test_a_long_sum_into_few_outputs_is_split_over_the_gpu(plan):
     _, launch_list = plan("ik,jk->ij", (2, 10**7), (3, 10**7))
     assert launch_list.launches[0].kernel.choice.splits * 6 >= H100.multiprocessors
