@@ -19,7 +19,7 @@ from einfold.server.database import Database
 from einfold.server.service import Service
 from einfold.server.settings import Settings
 from tests.oracle import assert_same
-from tests.server.write_version_1 import ARCHIVE, MATRIX
+from tests.server.write_old_data import MATRIX, archive_of
 from tests.serving import Server, problem, until
 
 
@@ -71,12 +71,16 @@ def killed(killed_once, tmp_path):
     return shutil.copytree(killed_once, tmp_path / "data")
 
 
+def unpacked(version, directory):
+    with tarfile.open(archive_of(version)) as archive:
+        archive.extraction_filter = lambda member, _: member
+        archive.extractall(directory)
+    return directory / "data"
+
+
 @pytest.fixture
 def version_1(tmp_path):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extraction_filter = lambda member, _: member
-        archive.extractall(tmp_path)
-    return tmp_path / "data"
+    return unpacked(1, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -129,8 +133,10 @@ def test_a_damaged_database_is_one_line_that_says_what_to_do(killed, page):
     assert contents(killed) == before
 
 
-def test_a_directory_of_version_1_opens_whole_and_becomes_private(version_1, start_server):
-    ids = json.loads((version_1.parent / "jobs.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_directory_opens_whole_and_becomes_private(version, tmp_path, start_server):
+    data = unpacked(version, tmp_path)
+    ids = json.loads((tmp_path / "jobs.json").read_text())
     server = start_server(tokens="ada:a,bo:b", job_expiry_seconds=1e10)
     ada, bo = server.connect("a"), server.connect("b")
     gram = MATRIX @ MATRIX.T
@@ -143,6 +149,11 @@ def test_a_directory_of_version_1_opens_whole_and_becomes_private(version_1, sta
     with pytest.raises(einfold.IndexingError, match="index 9"):
         ada.job(ids.pop("failed")).result()
     results = {name: ada.job(job).result() for name, job in ids.items()}
+    since_version_2 = {
+        "factors": 0.5j * (-3j + 8),
+        "split": MATRIX.T,
+        "sliced program": 8**4,
+    }
     np.testing.assert_equal(
         results,
         {
@@ -155,16 +166,17 @@ def test_a_directory_of_version_1_opens_whole_and_becomes_private(version_1, sta
             "semiring": (MATRIX[:, None] + MATRIX).max(2),
             "sliced": 8**3,
             "queued program": 2 * gram @ MATRIX,
+            **(since_version_2 if version > 1 else {}),
         },
     )
     assert results["interleaved"].dtype == complex and results["semiring"].flags.f_contiguous
     assert ada.job(ids["running"]).progress().attempts == 2
     assert ada.job(ids["sliced"]).progress().slice_count > 1
-    assert len(list((version_1 / "unclaimed").iterdir())) == 1
+    assert len(list(data.glob("unclaimed/*"))) == (version == 1)
     ada.put("new", 1)
-    assert [path for path in version_1.rglob("*") if path.stat().st_mode & 0o077] == []
+    assert [path for path in data.rglob("*") if path.stat().st_mode & 0o077] == []
     server.kill()
-    assert start_and_stop(version_1) == ["gram", "later", "matrix", "new", "phases"]
+    assert start_and_stop(data) == ["gram", "later", "matrix", "new", "phases"]
 
 
 def test_a_directory_of_version_1_that_lost_its_log_is_left_as_it_is(version_1):

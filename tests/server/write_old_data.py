@@ -1,8 +1,9 @@
-"""Write `data-version-1.tar.xz`: the data directory of a real einfold 0.1.0 that was killed.
+"""Write `data-version-N.tar.xz`: the data directory of a real, earlier server that was killed.
 
-    python tests/server/write_version_1.py CHECKOUT_OF_0_1_0
+    python tests/server/write_old_data.py CHECKOUT
 
-It has tensors of two owners, a job of every kind in every state, and an upload that was cut off.
+Version 1 is from commit 49fc3b1, which is einfold 0.1.0, and version 2 from commit 05d408e.
+Each has tensors of two owners, a job of every kind in every state, and an upload that was cut off.
 """
 
 import json
@@ -21,10 +22,13 @@ import psutil
 import safetensors.numpy
 
 MATRIX = np.arange(6.0).reshape(2, 3)
-ARCHIVE = Path(__file__).with_name("data-version-1.tar.xz").absolute()
 
 
-def store(einfold, ada, bo, server):
+def archive_of(version):
+    return Path(__file__).with_name(f"data-version-{version}.tar.xz").absolute()
+
+
+def store(einfold, version, ada, bo, server):
     """Returns the ids of the jobs by name."""
     matrix = ada.put("matrix", MATRIX)
     ada.put("phases", np.array([1j, 2 - 1j]))
@@ -54,6 +58,12 @@ def store(einfold, ada, bo, server):
         "sliced": ada.submit("ij,jk,ki->", cube, cube, cube, max_size=8),
         "queued program": ada.submit(einfold.grad(lambda x: ((x @ MATRIX.T) ** 2).sum()), matrix),
     }
+    if version > 1:
+        jobs |= {
+            "factors": ada.submit("i,i", [1j, 2], [3, 4], alpha=0.5j, conjugate=[0]),
+            "split": ada.submit("(ij)->ji", np.arange(6), sizes={"i": 2}),
+            "sliced program": ada.submit(lambda x: (x @ x @ x).sum(), cube, max_size=8),
+        }
     ada.put("later", 0)
     while jobs["running"].progress().state != "running":
         time.sleep(0.1)
@@ -75,8 +85,9 @@ def begin_upload(port):
 def main(checkout):
     sys.path.insert(0, checkout)
     import einfold
+    from einfold.server.database import FORMAT_VERSION
 
-    assert Path(einfold.__file__).is_relative_to(checkout) and einfold.__version__ == "0.1.0"
+    assert Path(einfold.__file__).is_relative_to(checkout)
     with tempfile.TemporaryDirectory() as folder:
         os.umask(0o022)
         (data := Path(folder, "data")).mkdir()  # A directory that existed kept its mode.
@@ -89,14 +100,14 @@ def main(checkout):
             try:
                 url = json.loads(server.stderr.readline())["url"]
                 with einfold.Client(url, "a") as ada, einfold.Client(url, "b") as bo:
-                    ids = store(einfold, ada, bo, server)
+                    ids = store(einfold, FORMAT_VERSION, ada, bo, server)
                 upload = begin_upload(int(url.rpartition(":")[2]))
             finally:
                 for process in (server, *psutil.Process(server.pid).children()):
                     process.kill()
         upload.close()
         Path(folder, "jobs.json").write_text(json.dumps(ids))
-        with tarfile.open(ARCHIVE, "w:xz") as archive:
+        with tarfile.open(archive_of(FORMAT_VERSION), "w:xz") as archive:
             for name in ("data", "jobs.json"):
                 archive.add(Path(folder, name), name)
 
