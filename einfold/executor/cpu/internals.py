@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from einfold.errors import DeviceError
+from einfold.executor.interruption import look
 from einfold.native.words import WORD
 from einfold.planner.dtypes import DType
 
@@ -35,6 +36,7 @@ _OBJECTS = {
     "false": False,
     "memory_error": MemoryError,
     "interrupted_error": InterruptedError,
+    "look": look,
 }
 ALLOCATOR_FUNCTIONS = ("allocate", "allocate_zeros", "reallocate", "release")
 

@@ -17,6 +17,7 @@ from einfold.executor.cpu.plans import (
     write_signature,
 )
 from einfold.executor.cpu.records import ADD, SCALE_AND_ADD, STORE, ResultRecord
+from einfold.executor.interruption import look
 from einfold.native.words import to_bytes
 from einfold.planner.cpu.problem import CpuProblem
 
@@ -34,6 +35,7 @@ class CpuRunner:
         self._run = runtime().built_in("run", self._program)
 
     def run(self, operands: Sequence[Array], result: Array, factors: Array | None = None) -> None:
+        look()  # The kernels do so only in a long run, and this may be one of many short ones.
         self._run(tuple(operands), result, b"" if factors is None else _record_of(factors))
 
     def fast_path(

@@ -1,4 +1,4 @@
-"""One run of a program, and how Ctrl-C reaches it."""
+"""One run of a program, and how Ctrl-C or another thread stops it."""
 
 import time
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Job(NamedTuple):
     """The address of a word for each task."""
     tasks_done: Field
     interrupted: Field
-    """Whether a signal handler has raised."""
+    """Whether a signal handler or `interruption.look` has raised."""
     next_look: Field
     float_mode: Field
     """The address of the caller's `fenv_t`, which says whether subnormals are flushed."""
@@ -37,7 +37,8 @@ def is_interrupted(f: Function, job: Word, worker: Word | int) -> Word:
 
 
 def emit_is_interrupted(module: ir.Module) -> None:
-    """`is_interrupted(job, worker)`. Now and then the caller, worker 0, handles signals."""
+    """`is_interrupted(job, worker)`. Now and then the caller, worker 0, handles signals and
+    calls `interruption.look`."""
     f = Function(module, "is_interrupted", 2)
     at_job, worker = f.arguments
     job = f.fields(Job, at_job)
@@ -52,7 +53,11 @@ def emit_is_interrupted(module: ir.Module) -> None:
             with f.when(due):
                 f.call("PyEval_RestoreThread", f.load(job.thread_state))
                 process = f.call_int("getpid")
-                f.atomic("xchg", job.interrupted, f.call_int("PyErr_CheckSignals").differs(0))
+                goes_on = f.variable(0)
+                with f.when(f.call_int("PyErr_CheckSignals").equals(0)):
+                    goes_on.value = f.call("PyObject_CallNoArgs", known_object(f, "look"))
+                    f.call("Py_DecRef", goes_on.value)
+                f.atomic("xchg", job.interrupted, goes_on.value.equals(0))
                 # If a handler forked, the child has lost the workers and the tasks that they held.
                 with f.when(
                     f.call_int("getpid").differs(process) & f.load(job.interrupted).equals(0)
