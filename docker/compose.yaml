@@ -4,6 +4,7 @@ name: einfold
 # A name with no value is passed on if it is set where Compose runs, or in docker/.env.
 x-settings: &settings
   EINFOLD_TOKENS: ${EINFOLD_TOKENS:?set it to owner:secret,owner:secret}
+  EINFOLD_CHECKPOINT_SECONDS:
   EINFOLD_CLUSTER:
   EINFOLD_JOB_EXPIRY_SECONDS:
   EINFOLD_LOG_LEVEL:
@@ -31,6 +32,8 @@ x-settings: &settings
   EINFOLD_MAX_WAIT_SECONDS:
   EINFOLD_NUM_THREADS:
   EINFOLD_SHUTDOWN_SECONDS:
+  EINFOLD_TLS_CERTIFICATE:
+  EINFOLD_TLS_KEY:
 
 x-server: &server
   ports:

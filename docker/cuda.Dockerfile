@@ -5,7 +5,7 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY einfold /src/einfold
 # CUDA 13 comes as wheels. The NVIDIA Container Toolkit mounts the driver, 580 or later.
 RUN python3 -m venv /opt/venv \
-    && /opt/venv/bin/pip install --quiet --no-cache-dir "/src[cuda13,dask]" "cupy-cuda13x[ctk]" \
+    && /opt/venv/bin/pip install --quiet --no-cache-dir "/src[cuda13,dask]" scipy "cupy-cuda13x[ctk]" \
     && rm -r /src \
     && install -d -o 10001 -g 10001 -m 700 /data
 
@@ -16,5 +16,5 @@ USER 10001:10001
 VOLUME /data
 EXPOSE 8000
 HEALTHCHECK --interval=15s --timeout=5s --start-period=30s \
-    CMD python3 -c "import http.client as h; c = h.HTTPConnection('127.0.0.1', $EINFOLD_PORT); c.request('GET', '/healthz'); exit(c.getresponse().status != 200)"
+    CMD /opt/venv/bin/python -c "import httpx; httpx.get('http${EINFOLD_TLS_CERTIFICATE:+s}://127.0.0.1:$EINFOLD_PORT/healthz', verify=False, trust_env=False).raise_for_status()"
 CMD ["/opt/venv/bin/einfold", "serve"]

@@ -152,6 +152,12 @@ def slow_product(length):
     return ("ij,jk->ik", matrix, matrix), {"backend": "numpy"}
 
 
+def endless_request():
+    """A small body for a minute's work, which the CPU's kernels do in one call."""
+    tensors = {"image": np.ones((1000, 1000), "f4"), "filter": np.ones((500, 500), "f4")}
+    return binary_request(tensors, equation="[i+x][j+y],xy->ij", semiring="log")
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE

@@ -24,6 +24,12 @@ def _forget_parents_display() -> None:
 os.register_at_fork(after_in_child=_forget_parents_display)
 
 
+def format_clock(seconds: float) -> str:
+    """A duration as hours, minutes and seconds, such as 0:02:05."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
 class ProgressBar:
     """One bar. `wanted` is True or False, or None to show it only on a terminal."""
 

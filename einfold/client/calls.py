@@ -7,7 +7,7 @@ import numpy as np
 
 from einfold.adapters.arrays import as_arrays, unread_forms
 from einfold.adapters.compiling import is_shape, read_dtypes
-from einfold.client.handles import Handle
+from einfold.client.handles import Handle, reference_to, require_no_names
 from einfold.engine.arguments import read_call, template_of
 from einfold.engine.call import form_of, order_of
 from einfold.engine.factors import dtype_for, sole_alpha
@@ -24,6 +24,7 @@ from einfold.planner.parse import Equation
 from einfold.planner.plan import SavedOrder
 from einfold.schemas.binary import Encoded, encode
 from einfold.schemas.forms import HostArray, dtype_name
+from einfold.schemas.results import Stored
 from einfold.schemas.text import write_number
 
 _LOCAL_ONLY = ("out", "executor")
@@ -35,14 +36,22 @@ class ResultFormat(NamedTuple):
     order: str = "C"
     device: Device = None
 
-    def __call__(self, array: HostArray) -> Any:
+    def __call__(self, array: HostArray | Stored | int) -> Any:
+        if isinstance(array, int):  # An exponent.
+            return array
+        if isinstance(array, dict):
+            return Handle._read(array)
         if self.order == "F":
             array = np.asarray(array, order="F")
         return array[()] if self.device is None and not array.ndim else move(array, self.device)
 
 
 def contraction_request(
-    equation: Any, operands: tuple[Any, ...], options: dict[str, Any], **extra: Any
+    equation: Any,
+    operands: tuple[Any, ...],
+    options: dict[str, Any],
+    into: Any = None,
+    **extra: Any,
 ) -> tuple[Encoded, ResultFormat]:
     alpha = sole_alpha(options.pop("alpha", 1), options.pop("beta", 0))
     parsed, operands, checked, request = _read(equation, operands, options)
@@ -52,8 +61,8 @@ def contraction_request(
     handles = {at: each for at, each in enumerate(operands) if isinstance(each, Handle)}
     arrays = as_arrays([0 if at in handles else each for at, each in enumerate(operands)])
     device, sent = common_device(arrays), [handles.get(at, x) for at, x in enumerate(arrays)]
-    is_torch = leading_kind(operands) is Kind.TORCH
-    if is_torch and "dtype" not in request:
+    is_torch = leading_kind(x for at, x in enumerate(operands) if at not in handles) is Kind.TORCH
+    if is_torch and "dtype" not in request and "scaled" not in extra:
         with loading():
             from einfold.adapters.torch.dtypes import widens
 
@@ -74,8 +83,16 @@ def contraction_request(
     if order == "F" or "order" in request:  # The server sees only row-major operands.
         request["order"] = "F" if order == "F" else "C"
 
+    if into is not None:
+        request["into"] = write_target(into)
     request["operands"], attached = attach(sent)
     return encode(attached, request | extra), ResultFormat(request.get("order", "C"), device)
+
+
+def write_target(tensor: Any) -> Any:
+    """How a request names the tensor that a result is stored as."""
+    reference = reference_to(tensor)
+    return reference.name if reference.owner is None else reference.as_json()
 
 
 def attach(operands: Sequence[Any]) -> tuple[list[dict[str, str]], dict[str, HostArray]]:
@@ -84,7 +101,7 @@ def attach(operands: Sequence[Any]) -> tuple[list[dict[str, str]], dict[str, Hos
     entries, attached = [], {}
     for position, operand in enumerate(operands):
         if isinstance(operand, Handle):
-            entries.append({"ref": operand.name})
+            entries.append(reference_to(operand).as_json())
             continue
         key = keys.setdefault(id(operand), str(position))
         if key not in attached:
@@ -100,7 +117,6 @@ def plan_request(
     shapes = {at: tuple(map(int, each)) for at, each in enumerate(given) if is_shape(each)}
     dtypes = read_dtypes(dtypes, len(shapes), request.get("dtype"))
     forms = dict(zip(shapes, zip(shapes.values(), dtypes)))
-    forms |= {at: (x.shape, x.dtype) for at, x in enumerate(given) if isinstance(x, Handle)}
     forms |= unread_forms(given)
     arrays = as_arrays([0 if at in forms else each for at, each in enumerate(given)])
     every = [forms.get(at, (array.shape, array.dtype)) for at, array in enumerate(arrays)]
@@ -113,6 +129,7 @@ def _read(
 ) -> tuple[Equation, tuple[Any, ...], Options, dict[str, Any]]:
     """The parsed equation, the operands, the checked options, and the request without operands."""
     parsed, operands = read_call(equation, operands)
+    require_no_names(operands)
     for name in _LOCAL_ONLY:
         if options.pop(name, None) is not None:
             raise ArgumentError(f"{name} cannot cross the wire, so a remote call does not take it")

@@ -1,5 +1,6 @@
 """`Client` and `AsyncClient`: the same operations, each bound to a driver."""
 
+import os
 from collections.abc import Callable, Coroutine
 from functools import wraps
 from math import inf
@@ -53,14 +54,26 @@ def _as_job(
     return steps
 
 
+def _as_jobs(
+    kind: Callable[[JobAddress], _Value],
+) -> Callable[Concatenate[Session, ...], Operation[list[_Value]]]:
+    @wraps(operations.jobs)
+    def steps(session: Session, /, state: str | None = None) -> Operation[list[_Value]]:
+        return list(map(kind, (yield from operations.jobs(session, state))))
+
+    return steps
+
+
 class _BaseJob:
     def __init__(self, address: JobAddress) -> None:
         self._target = address
         self.id = address.id
         """The id that `client.job` takes to find the job again."""
+        self.name: str | None = address.info.get("name")
+        """The name that it was submitted with, if any."""
 
     def __repr__(self) -> str:
-        return f"<einfold job {self.id}>"
+        return f"<einfold job {self.id}" + (f" {self.name!r}>" if self.name else ">")
 
 
 class Job(_BaseJob):
@@ -91,8 +104,9 @@ class _BaseClient:
         retries: int = 4,
         progress: bool | None = None,
     ) -> None:
-        """`timeout` is the most seconds of silence from the server, as while it contracts.
-        `progress` shows bars always or never; by default, for slow work on a terminal."""
+        """`token` is EINFOLD_TOKEN by default. `timeout` is the most seconds of silence from the
+        server, as while it contracts. `progress` shows bars always or never; by default, for slow
+        work on a terminal."""
         try:
             address = httpx.URL(url)
         except (httpx.InvalidURL, TypeError):
@@ -100,6 +114,8 @@ class _BaseClient:
         is_escaped = "%" in address.host and ":" not in address.host  # Only IPv6 has a use for it.
         if address.scheme not in ("http", "https") or not address.host or is_escaped:
             raise OptionError("url must be like http://localhost:8000")
+        if token is None and not (address.username or address.password):
+            token = os.environ.get("EINFOLD_TOKEN")
         token = token and token.strip()
         if token and not (token.isascii() and token.isprintable()):
             raise OptionError("token must be printable ASCII")
@@ -129,16 +145,19 @@ class Client(_BaseClient):
     _open = BlockingPools
 
     einsum = _blocking(operations.einsum)
+    scaled_einsum = _blocking(operations.scaled_einsum)
     einsum_into = _blocking(operations.einsum_into)
     run = _blocking(operations.run)
     plan = _blocking(operations.plan)
     put = _blocking(operations.put)
     get = _blocking(operations.get)
     delete = _blocking(operations.delete)
+    tensor = _blocking(operations.tensor)
     tensors = _blocking(operations.tensors)
     capabilities = _blocking(operations.capabilities)
     submit = _blocking(_as_job(Job, operations.submit))
     job = _blocking(_as_job(Job, operations.job))
+    jobs = _blocking(_as_jobs(Job))
 
     def close(self) -> None:
         """Close the connections. The end of a `with` block does too."""
@@ -157,16 +176,19 @@ class AsyncClient(_BaseClient):
     _open = AsyncPools
 
     einsum = _awaitable(operations.einsum)
+    scaled_einsum = _awaitable(operations.scaled_einsum)
     einsum_into = _awaitable(operations.einsum_into)
     run = _awaitable(operations.run)
     plan = _awaitable(operations.plan)
     put = _awaitable(operations.put)
     get = _awaitable(operations.get)
     delete = _awaitable(operations.delete)
+    tensor = _awaitable(operations.tensor)
     tensors = _awaitable(operations.tensors)
     capabilities = _awaitable(operations.capabilities)
     submit = _awaitable(_as_job(AsyncJob, operations.submit))
     job = _awaitable(_as_job(AsyncJob, operations.job))
+    jobs = _awaitable(_as_jobs(AsyncJob))
 
     async def close(self) -> None:
         """Close the connections. The end of an `async with` block does too."""

@@ -25,6 +25,7 @@ from einfold.errors import (
 from einfold.planner.render import format_bytes
 from einfold.schemas.binary import BINARY, CHECK_HEADER, LARGE_BYTES, Encoded, decode_sole
 from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray
+from einfold.schemas.names import KEY_HEADER
 from einfold.schemas.problems import PROBLEM, error_of
 from einfold.schemas.text import JSON, write_json
 
@@ -66,6 +67,8 @@ class Request(NamedTuple):
     is_repeatable: bool = True
     """Whether doing it twice is the same as doing it once."""
     is_check: bool = False
+    key: str | None = None
+    """Its Idempotency-Key, by which the server knows a repeat."""
 
     def preceded_by_check(self) -> list["Request"]:
         """The requests to send for this one. httpx reads no reply until it has sent the whole body,
@@ -93,10 +96,12 @@ class Exchange:
 
     def build(self, stream: Callable[[Iterator[Chunk]], Any]) -> httpx.Request:
         """The request for httpx. `stream` adapts the chunks of a large body to the driver."""
-        method, path, body, accept, _, is_check = self.request
+        method, path, body, accept, _, is_check, key = self.request
         headers, content = {**self.session.headers, "accept": accept}, None
         if is_check:
             headers[CHECK_HEADER] = "1"
+        if key:
+            headers[KEY_HEADER] = key
         if isinstance(body, dict):
             headers["content-type"], content = JSON, write_json(body).encode()
         elif body is not None:

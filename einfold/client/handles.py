@@ -1,21 +1,30 @@
 """What the server has, as the client sees it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
-from einfold.errors import ArgumentError
+from einfold.client.tracing import Capturable, is_tracing
+from einfold.errors import ArgumentError, DTypeError
+from einfold.options import shown
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType
 from einfold.schemas.forms import read_form
+from einfold.schemas.names import Reference, checked_name
 
 
 @dataclass(frozen=True)
-class Handle:
-    """A tensor on the server. As an operand, it stands for the value that its name has then."""
+class Handle(Capturable):
+    """A tensor on the server. As an operand, it stands for the value that its name has then.
+
+    In a function that `run` or `submit` traces, it can be used as a traced value can.
+    """
 
     name: str
     shape: Shape
     dtype: DType
+    owner: str | None = None
+    """Whose it is, if it is shared. Otherwise it stands for a name of the client that uses it."""
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         """Refuse, since NumPy would otherwise take a handle for a scalar of dtype object."""
@@ -24,9 +33,34 @@ class Handle:
             "operand to that client's einsum, einsum_into, run or submit, or download it with get"
         )
 
+    def __eq__(self, other: object) -> Any:
+        """Handles are equal if they name the same tensor. A traced function compares elements."""
+        if is_tracing.get():
+            return self._tracer() == other
+        return isinstance(other, Handle) and vars(self) == vars(other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._tracer() != other if is_tracing.get() else not self == other
+
     @classmethod
     def _read(cls, info: dict[str, Any]) -> Self:
-        return cls(info["name"], *read_form(info))
+        return cls(info["name"], *read_form(info), info.get("owner"))
+
+
+def reference_to(tensor: Any) -> Reference:
+    """The tensor that a name or a handle stands for."""
+    if isinstance(tensor, Handle):
+        return Reference(checked_name(tensor.name), tensor.owner)
+    return Reference(checked_name(tensor))
+
+
+def require_no_names(operands: Iterable[Any]) -> None:
+    for position, operand in enumerate(operands):
+        if isinstance(operand, str):
+            raise DTypeError(
+                f"operand {position} is the text {shown(operand)}; if that is the name of a "
+                f"resident tensor, give its handle: client.tensor({shown(operand)})"
+            )
 
 
 @dataclass(frozen=True)
@@ -44,9 +78,14 @@ class Progress:
     slices_done: int = 0
     slice_count: int = 1
     """The number of slices in the job's plan, which is 1 if that is not sliced."""
+    elapsed_seconds: float = 0
+    """How long it has run, in all its attempts."""
+    remaining_seconds: float | None = None
+    """An estimate from its pace, or None until it has one."""
 
     @classmethod
     def _read(cls, info: dict[str, Any]) -> Self:
         error = info["error"] and info["error"]["detail"]
         slices = info["slices_done"], info["slice_count"]
-        return cls(info["state"], info["fraction"], info["attempts"], error, *slices)
+        seconds = info.get("elapsed_seconds", 0), info.get("remaining_seconds")
+        return cls(info["state"], info["fraction"], info["attempts"], error, *slices, *seconds)

@@ -21,6 +21,8 @@ def snapshot(array: Any) -> Any:
     """A copy that nothing will change. The uses of a large array share one while it is unchanged,
     so a loop over one matrix copies it once."""
     kind = Kind.PLAIN if type(array) is np.ndarray else kind_of(array)
+    if kind is Kind.TRACED:  # A handle, whose elements are on a server.
+        return array.captured()
     if kind is not Kind.PLAIN:  # Each of these copies passes derivatives on.
         return array if kind is Kind.JAX else array.clone() if kind is Kind.TORCH else copy(array)
     if array.nbytes <= SMALL_BYTES:

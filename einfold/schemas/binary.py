@@ -118,6 +118,20 @@ def read_header(text: Text, max_nesting: int = NESTING) -> Header:
     return Header(forms, content)
 
 
+def decode(file: memoryview) -> tuple[dict[str, HostArray], dict[str, Any]]:
+    """The tensors of a whole file that einfold wrote, as views if aligned, and its content."""
+    offset = PREFIX_BYTES + header_length(file)
+    forms, content = read_header(bytes(file[PREFIX_BYTES:offset]))
+    if content is None or offset + sum(form.nbytes for form in forms.values()) != len(file):
+        raise RequestError("the reply does not hold whole tensors")
+    arrays = {}
+    for key, form in forms.items():
+        view: Any = np.ndarray(form.shape, form.dtype, file, offset)
+        arrays[key] = np.require(view, requirements="A")  # The format allows no padding.
+        offset += form.nbytes
+    return arrays, content
+
+
 def decode_sole(file: memoryview) -> HostArray:
     """The one tensor of a whole file, as a view."""
     start = PREFIX_BYTES + header_length(file)

@@ -34,6 +34,7 @@ class Resident(_Strict):
     """A tensor that is stored on the server."""
 
     ref: str
+    owner: str | None = Field(None, description="Whose it is, if another owner has shared it.")
 
 
 class Attached(_Strict):
@@ -84,17 +85,13 @@ class PlanRequest(_Call):
     )
 
 
-class JobRequest(_Call):
+class EinsumRequest(_Call):
     """A contraction. An operand may also be a number or a nested list of real numbers."""
 
     operands: list[Operand]
     alpha: Any = Field(1, description="A factor of the result: a number or an `[re, im]` pair.")
-
-
-class EinsumRequest(JobRequest):
-    """A contraction. An operand may also be a number or a nested list of real numbers."""
-
-    into: str | None = Field(None, description="Store the result under this name.")
+    into: str | Resident | None = Field(None, description="Store the result under this name.")
+    scaled: bool = Field(False, description="Give a mantissa and an exponent of two.")
 
 
 class ProgramRequest(_Strict):
@@ -105,14 +102,21 @@ class ProgramRequest(_Strict):
 
     program: dict[str, Any] = Field(description="The object that `Program.to_json` writes.")
     operands: list[Operand]
+    into: list[str | Resident | None] | None = Field(
+        None, description="For each output, the name to store it under, or `null` to return it."
+    )
 
 
-class ProgramReply(BaseModel):
-    outputs: list[Dense]
+class JobRequest(EinsumRequest):
+    """A contraction to run later."""
+
+    name: str | None = Field(None, description="For people to know the job by.")
 
 
-class EinsumReply(BaseModel):
-    result: Dense
+class ProgramJobRequest(ProgramRequest):
+    """A program to run later."""
+
+    name: str | None = Field(None, description="For people to know the job by.")
 
 
 class TensorInfo(BaseModel):
@@ -120,6 +124,18 @@ class TensorInfo(BaseModel):
     shape: list[int]
     dtype: str
     nbytes: int
+    owner: str | None = Field(None, description="Its owner. Only a shared tensor has this member.")
+
+
+class ProgramReply(BaseModel):
+    outputs: list[Dense | TensorInfo]
+
+
+class EinsumReply(BaseModel):
+    result: Dense
+    exponent: int | None = Field(
+        None, description="If `scaled`: the value is result * 2**exponent."
+    )
 
 
 class TensorList(BaseModel):
@@ -138,15 +154,23 @@ class Problem(BaseModel):
 
 class JobInfo(BaseModel):
     id: str
+    name: str | None
     state: JobState
     fraction: float = Field(description="The share of the multiply-adds that are done.")
     slices_done: int
     slice_count: int = Field(description="As in its plan, so 1 if it is not sliced.")
+    elapsed_seconds: float = Field(description="How long it has run, in all its attempts.")
+    remaining_seconds: float | None = Field(description="An estimate, once its pace is known.")
     attempts: int = Field(description="How many times it has been started.")
     order: str = Field(description="The layout that was asked for. The wire is always row-major.")
     submitted_at: float = Field(description="Seconds since 1970, like `expires_at`.")
     expires_at: float | None
     error: Problem | None
+
+
+class JobList(BaseModel):
+    jobs: list[JobInfo]
+    next: float | None = Field(description="The `before` of the next page, if there is one.")
 
 
 _Model = TypeVar("_Model", bound=BaseModel)

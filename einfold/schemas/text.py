@@ -21,7 +21,7 @@ JSON = "application/json"
 NESTING = MOST_AXES + 8
 """A depth that is enough for the nested list of any array, inside a request."""
 
-_NON_FINITE = {"nan", "inf", "-inf"}
+NON_FINITE = {"nan", "inf", "-inf"}
 _EXACT_BELOW = 2**53  # From here on, neighbouring integers are read as the same float.
 _NUMBERS_PER_CHUNK = 4096  # A few milliseconds of holding the interpreter's lock.
 
@@ -135,7 +135,7 @@ def _numbers(cells: HostArray, owner: str) -> tuple[HostArray, set[type]]:
         )
     if not kinds <= {bool, int, float}:
         for value in values:
-            if not isinstance(value, int | float) and str(value) not in _NON_FINITE:
+            if not isinstance(value, int | float) and str(value) not in NON_FINITE:
                 raise DTypeError(
                     f"{owner} holds {reprlib.repr(value)}, which is neither a number "
                     'nor one of "nan", "inf" and "-inf"'

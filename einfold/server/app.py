@@ -3,15 +3,16 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPMethod
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from einfold import __version__
-from einfold.errors import StorageError
+from einfold.errors import RequestError, StorageError
 from einfold.schemas.problems import problem_of
 from einfold.server import openapi
 from einfold.server.inspector import routes as inspector
@@ -35,8 +36,12 @@ def create_app(service: Service) -> FastAPI:
         version=__version__,
         lifespan=lifespan,
         redoc_url=None,
+        docs_url=None,
         redirect_slashes=False,
-        exception_handlers={HTTPException: _pass_to_middleware},
+        exception_handlers={
+            HTTPException: _pass_to_middleware,
+            RequestValidationError: _refuse_query,
+        },
     )
     app.state.service = service
     metrics = Metrics(service)
@@ -66,6 +71,7 @@ def create_app(service: Service) -> FastAPI:
         """The metrics, in Prometheus's text format."""
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    openapi.add_page(app)
     openapi.complete(app, bool(service.settings.tokens))
     return app
 
@@ -76,6 +82,11 @@ async def _pass_to_middleware(request: Request, error: Exception) -> NoReturn:
         allowed = ", ".join(method for method in HTTPMethod if _is_routed(request, method))
         raise HTTPException(405, f"this path takes only {allowed}", {"allow": allowed})
     raise error
+
+
+async def _refuse_query(_: Request, error: Any) -> NoReturn:
+    first = error.errors()[0]
+    raise RequestError(f"in the {first['loc'][0]}, {first['loc'][-1]}: {first['msg']}")
 
 
 def _is_routed(request: Request, method: str) -> bool:

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from itertools import chain
 from typing import TypeVar
+from zlib import crc32
 
 import numpy as np
 from starlette.exceptions import HTTPException
@@ -13,14 +15,16 @@ from starlette.types import Message
 from einfold.errors import DeadlineError, RequestError
 from einfold.planner.form import Form
 from einfold.schemas.binary import BINARY, CHECK_HEADER, LARGE_BYTES, PREFIX_BYTES, header_length
-from einfold.schemas.forms import CHUNK_BYTES, HostArray, bytes_of, clean_bools
+from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray, bytes_of, chunks_of, clean_bools
 from einfold.schemas.text import JSON, Text
 from einfold.server.budget import Reservation
+from einfold.server.files import File
 from einfold.server.settings import Settings
 
 _Value = TypeVar("_Value")
 # A slow body gives way in this part of `max_wait_seconds`, so that whoever waits is still there.
 _GRACE_FRACTION = 1 / 6
+_AHEAD_IN_LINE = 128 * 2**10  # Bytes that no budget counts, for each request that waits.
 
 
 class CheckPassed(Exception):
@@ -45,6 +49,8 @@ class RequestBody:
         self.owner: str = request.scope["context"].owner
         self.reservations: list[Reservation] = []
         """The reservations that the request holds while its body comes."""
+        self.checksum: int | None = None
+        """The CRC-32 of what has come so far, if it was set to 0 before anything was read."""
         self._is_check = CHECK_HEADER in headers
         self._settings = settings
         self._receive = request.receive
@@ -103,6 +109,26 @@ class RequestBody:
             count -= len(piece)
             yield piece
 
+    async def write_to(
+        self, file: File, header: bytes, streamed: list[Form], arrays: list[HostArray]
+    ) -> None:
+        """Write the header, the rest of the body, and then the arrays."""
+
+        async def pieces() -> AsyncIterator[Chunk]:
+            yield header
+            async for piece in self.pieces(sum(form.nbytes for form in streamed)):
+                yield piece
+            await self.finish()
+
+        await file.write(pieces(), chain.from_iterable(map(chunks_of, arrays)))
+
+    async def skip(self) -> None:
+        """Read the whole body, and keep only its checksum."""
+        while not self._is_check and await self._fill():
+            self._take(len(self._pending))
+            self._settings.require("max_body_bytes", self._received, "the body has {}")
+        await self.finish()
+
     async def finish(self) -> None:
         """Require the end of the body. Call this before anything is run or stored."""
         if self._is_check:
@@ -110,9 +136,13 @@ class RequestBody:
         if await self._fill():
             raise RequestError("the body goes on past the tensors that its header describes")
 
-    async def unless_client_leaves(self, work: Awaitable[_Value]) -> _Value:
-        """Await the work, or cancel it once nobody is left to take its answer."""
-        working, watching = asyncio.ensure_future(work), asyncio.create_task(self._read_ahead())
+    async def unless_client_leaves(
+        self, work: Awaitable[_Value], ahead_bytes: int = LARGE_BYTES
+    ) -> _Value:
+        """Await the work, or cancel it once nobody is left to take its answer. That shows only
+        behind the client's data, of which `ahead_bytes` are read meanwhile."""
+        working = asyncio.ensure_future(work)
+        watching = asyncio.create_task(self._read_ahead(ahead_bytes))
         try:
             await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
             if not working.done() and watching.result():
@@ -123,21 +153,29 @@ class RequestBody:
             watching.cancel()
             await asyncio.gather(working, watching, return_exceptions=True)
 
+    async def reserve(self, reservation: Reservation, amount: int) -> None:
+        """Resize a reservation, and give up the place in line if the client leaves."""
+        if reservation.has_room(amount):
+            await reservation.resize(amount)
+        else:
+            await self.unless_client_leaves(reservation.resize(amount), _AHEAD_IN_LINE)
+
     def _require_json(self, length: int) -> None:
         self._settings.require("max_body_bytes", length, "the body has {}")
         advice = "; send large tensors as safetensors"
         self._settings.require("max_json_bytes", length, "the JSON body has {}", advice)
 
-    async def _read_ahead(self) -> bool:
-        """Whether the client left. That shows only behind its data, of which little is kept."""
+    async def _read_ahead(self, most: int) -> bool:
+        """Whether the client left."""
         ahead = bytearray(self._pending)
         try:
-            while len(ahead) <= LARGE_BYTES or not self._has_more:
+            while len(ahead) <= most or not self._has_more:
                 message = await self._receive()
                 if message["type"] != "http.request":
                     return True
                 piece, self._has_more = message.get("body", b""), message.get("more_body", False)
                 ahead += piece
+                self._add_to_checksum(piece)
                 self._received += len(piece)
             return False
         finally:
@@ -152,6 +190,10 @@ class RequestBody:
             )
         return self._take(most)
 
+    def _add_to_checksum(self, piece: Chunk) -> None:
+        if self.checksum is not None:
+            self.checksum = crc32(piece, self.checksum)
+
     def _take(self, most: int) -> memoryview:
         piece, self._pending = self._pending[:most], self._pending[most:]
         return piece
@@ -164,6 +206,7 @@ class RequestBody:
                 raise ClientDisconnect
             self._pending = memoryview(message.get("body", b""))
             self._has_more = message.get("more_body", False)
+            self._add_to_checksum(self._pending)
             if self._received % CHUNK_BYTES + len(self._pending) >= CHUNK_BYTES:
                 self._waited = 0.0
             self._received += len(self._pending)

@@ -1,6 +1,7 @@
 """Something scarce, such as memory, that requests and jobs wait their turn for."""
 
 import asyncio
+from collections import Counter
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Self
@@ -24,7 +25,8 @@ class Budget:
     """A capacity that is shared on the event loop.
 
     Whoever fits goes first, so that small requests are not held up behind a large one. Once the
-    oldest waiter is overdue, capacity is kept for it.
+    first in line is overdue, capacity is kept for it. Owners take turns: when an owner's oldest
+    waiter is served, their other waiters go to the back of the line.
     """
 
     def __init__(self, limit: str, capacity: int, light: int = 0) -> None:
@@ -36,8 +38,14 @@ class Budget:
         self.light = light
         self._held_by_waiters = 0
 
+    def has_room(self, reservation: "Reservation", amount: int) -> bool:
+        """Whether the reservation can take this amount without joining the line."""
+        return amount <= reservation.amount or (
+            not self.waiting and self._fits(reservation, amount)
+        )
+
     async def resize(self, reservation: "Reservation", amount: int, timeout: float | None) -> None:
-        if amount <= reservation.amount or (not self.waiting and self._fits(reservation, amount)):
+        if self.has_room(reservation, amount):
             return self.assign(reservation, amount)
         wait = self.waiting[reservation] = _Wait(amount)
         self._held_by_waiters += reservation.amount
@@ -61,19 +69,25 @@ class Budget:
         self._grant()
 
     def _grant(self) -> None:
-        for reservation, wait in list(self.waiting.items()):
-            if self._fits(reservation, wait.amount) and self._may_go(reservation, wait.amount):
-                self._end_wait(reservation)
-                self._hold(reservation, wait.amount)
-                wait.granted.set()
+        while reservation := next(filter(self._may_go, self.waiting), None):
+            wait = self.waiting[reservation]
+            own = [each for each in self.waiting if each.owner == reservation.owner]
+            self._end_wait(reservation)
+            self._hold(reservation, wait.amount)
+            wait.granted.set()
+            if reservation is own[0]:
+                self.waiting |= {each: self.waiting.pop(each) for each in own[1:]}
 
-    def _may_go(self, reservation: "Reservation", amount: int) -> bool:
-        oldest, wait = next(iter(self.waiting.items()))
+    def _may_go(self, reservation: "Reservation") -> bool:
+        amount = self.waiting[reservation].amount
+        if not self._fits(reservation, amount):
+            return False
+        first, wait = next(iter(self.waiting.items()))
         is_overdue = monotonic() - wait.since > _OVERTAKING_SECONDS
-        if reservation is oldest or amount <= self.light or not is_overdue:
+        if reservation is first or amount <= self.light or not is_overdue:
             return True
-        # What would be left beside the oldest, once all who are not waiting have finished.
-        spare = self.capacity - wait.amount - (self._held_by_waiters - oldest.amount)
+        # What would be left beside the first, once all who are not waiting have finished.
+        spare = self.capacity - wait.amount - (self._held_by_waiters - first.amount)
         if spare < 0:  # It needs what other waiters hold, so those must be let finish.
             return reservation.amount > 0
         wait.overtakers = {each for each in wait.overtakers if each.amount}
@@ -95,6 +109,22 @@ class Budget:
         self._held_by_waiters -= reservation.amount
 
 
+class Slots(Budget):
+    """Places to run in. An owner who has none gets one even when all are taken, since those may
+    stay taken for minutes."""
+
+    def __init__(self, limit: str, capacity: int) -> None:
+        super().__init__(limit, capacity, light=1)
+        self._held: Counter[str] = Counter()
+
+    def _fits(self, reservation: "Reservation", amount: int) -> bool:
+        return not self._held[reservation.owner] or super()._fits(reservation, amount)
+
+    def _hold(self, reservation: "Reservation", amount: int) -> None:
+        self._held[reservation.owner] += amount - reservation.amount
+        super()._hold(reservation, amount)
+
+
 class Reservation:
     """One user's part of a budget, which is given back at the end of a `with` block."""
 
@@ -110,6 +140,9 @@ class Reservation:
 
     def __exit__(self, *_: object) -> None:
         self._budget.assign(self, 0)
+
+    def has_room(self, amount: int) -> bool:
+        return self._budget.has_room(self, amount)
 
     async def resize(self, amount: int) -> None:
         await self._budget.resize(self, amount, self._patience)

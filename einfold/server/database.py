@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from einfold.errors import StorageError
 from einfold.server import disk, recovery
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The version of the whole data directory: the tables, the JSON in them, and the files."""
 
 Statement: TypeAlias = tuple[Any, ...]
@@ -36,6 +36,8 @@ _UPGRADES = (
     ),
     # A row outlives the tensors and jobs that name its file, and then records its deletion.
     ("CREATE TABLE files (name TEXT PRIMARY KEY, checksum INTEGER NOT NULL)",),
+    # A job's JSON gains members too, all of which have defaults.
+    ("ALTER TABLE tensors ADD COLUMN is_shared INTEGER NOT NULL DEFAULT 0",),
 )
 RECORD_FILE = "INSERT INTO files VALUES (?, ?)"
 _SET_VERSION = f"PRAGMA user_version = {FORMAT_VERSION}"

@@ -1,13 +1,14 @@
 """From the text of a request to checked records. A large text is decoded in a worker process."""
 
 import reprlib
+from collections import Counter
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from einfold.adapters.compiling import read_dtypes
 from einfold.engine.factors import sole_alpha
-from einfold.errors import ArgumentError, RequestError, ShapeError
+from einfold.errors import ArgumentError, DTypeError, RequestError, ShapeError
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
 from einfold.planner.order.search import read_options_and_strategy
@@ -15,8 +16,16 @@ from einfold.planner.parse import Equation, parse, parse_interleaved
 from einfold.schemas import models
 from einfold.schemas.binary import read_header
 from einfold.schemas.forms import HostArray, checked_form, form_of, wire_dtype
-from einfold.schemas.names import checked_name
-from einfold.schemas.text import Text, array_from_flat, array_from_lists, read_json, read_number
+from einfold.schemas.names import Reference, checked_name
+from einfold.schemas.text import (
+    NON_FINITE,
+    Text,
+    array_from_flat,
+    array_from_lists,
+    read_json,
+    read_number,
+    write_json,
+)
 from einfold.server.programs import ProgramSpec, read_program, require_allowed
 from einfold.server.settings import Settings
 from einfold.server.spec import ContractionSpec
@@ -40,10 +49,13 @@ class DecodedRequest(NamedTuple):
 
     spec: ContractionSpec | ProgramSpec
     """Its forms are still empty, since those of resident tensors are not known here."""
-    operands: list[int | str]
-    """Each is the number of one of `tensors`, or the name of a resident tensor."""
-    into: str | None
+    operands: list[int | Reference]
+    """Each is the number of one of `tensors`, or a resident tensor."""
+    into: list[Reference | None]
+    """For each output, where it is stored, or None if it is returned."""
     tensors: BodyTensors
+    name: str | None
+    """Of a job."""
 
 
 def decode_plan(text: Text, settings: Settings) -> ContractionSpec:
@@ -70,26 +82,31 @@ def decode_call(
     else:
         document = read_json(text, "the body", settings.max_nesting)
     if model is models.JobRequest and isinstance(document, dict) and "program" in document:
-        model = models.ProgramRequest
+        model = models.ProgramJobRequest
     request: Any = models.validate(model, document, "the request")
     spec: ContractionSpec | ProgramSpec
     count = len(request.operands)
-    if model is models.ProgramRequest:
+    if issubclass(model, models.ProgramRequest):
         spec, constants = read_program(request.program, count, request.model_extra, settings)
     else:
         spec, constants = _read_spec(request, count, settings), ()
     numbers = {key: number for number, key in enumerate(attached)}
-    operands: list[int | str] = []
+    operands: list[int | Reference] = []
     inline: list[HostArray] = []
     for position, operand in enumerate(request.operands):
         owner = f"operand {position}"
         if isinstance(operand, dict) and "ref" in operand:
-            operands.append(checked_name(models.validate(models.Resident, operand, owner).ref))
+            operands.append(_reference(models.validate(models.Resident, operand, owner)))
         elif isinstance(operand, dict) and "tensor" in operand:
             key = models.validate(models.Attached, operand, owner).tensor
             if key not in numbers:
                 raise RequestError(f"{owner} is tensor {reprlib.repr(key)}, which the body lacks")
             operands.append(numbers[key])
+        elif isinstance(operand, str) and operand not in NON_FINITE:
+            raise DTypeError(
+                f"{owner} is the text {reprlib.repr(operand)}; if that is the name of a resident "
+                f'tensor, give it as {{"ref": {write_json(operand)}}}'
+            )
         else:
             operands.append(len(attached) + len(inline))
             dtype = spec.graph.inputs[position].dtype if isinstance(spec, ProgramSpec) else None
@@ -97,9 +114,10 @@ def decode_call(
     for constant in constants:
         operands.append(len(attached) + len(inline))
         inline.append(constant)
-    into = getattr(request, "into", None) if model is models.EinsumRequest else None
+    is_job = issubclass(model, models.JobRequest | models.ProgramJobRequest)
+    name = checked_name(request.name, "a job") if is_job and request.name is not None else None
     tensors = BodyTensors(list(attached.values()), inline)
-    return DecodedRequest(spec, operands, None if into is None else checked_name(into), tensors)
+    return DecodedRequest(spec, operands, _read_into(request.into, spec), tensors, name)
 
 
 def decode_tensor(text: Text, settings: Settings, is_binary: bool) -> BodyTensors:
@@ -113,6 +131,25 @@ def decode_tensor(text: Text, settings: Settings, is_binary: bool) -> BodyTensor
     return BodyTensors(list(forms.values()), [])
 
 
+def _reference(given: str | models.Resident) -> Reference:
+    name, owner = (given, None) if isinstance(given, str) else (given.ref, given.owner)
+    return Reference(checked_name(name), owner)
+
+
+def _read_into(given: Any, spec: ContractionSpec | ProgramSpec) -> list[Reference | None]:
+    if isinstance(spec, ContractionSpec):
+        given = [given]
+    elif given is None:
+        given = [None] * len(spec.graph.outputs)
+    elif len(given) != (count := len(spec.graph.outputs)):
+        raise ArgumentError(f"into has {len(given)} name(s), but the program has {count} output(s)")
+    into = [None if each is None else _reference(each) for each in given]
+    for name, count in Counter(each.name for each in into if each).items():
+        if count > 1:
+            raise ArgumentError(f"into gives the name {name!r} to {count} outputs")
+    return into
+
+
 def _read_array(operand: Any, owner: str, dtype_of_lists: DType | None = None) -> HostArray:
     if not isinstance(operand, dict):
         return array_from_lists(operand, owner, dtype_of_lists)
@@ -122,16 +159,20 @@ def _read_array(operand: Any, owner: str, dtype_of_lists: DType | None = None) -
 
 
 def _read_spec(
-    request: models.PlanRequest | models.JobRequest, count: int, settings: Settings
+    request: models.PlanRequest | models.EinsumRequest, count: int, settings: Settings
 ) -> ContractionSpec:
     """The spec without its forms. The checks come in the order of a local call's."""
     settings.require("max_operands", count, "the request has {} operands")
     equation = _read_equation(request.equation, count, settings)
     given = dict(request.model_extra or {})
-    alpha = None
-    if isinstance(request, models.JobRequest):
+    alpha, is_scaled = None, False
+    if isinstance(request, models.EinsumRequest):
         factors = read_number(request.alpha, "alpha"), read_number(given.pop("beta", 0), "beta")
-        alpha = sole_alpha(*factors)
+        alpha, is_scaled = sole_alpha(*factors), request.scaled
+        if is_scaled and (alpha is not None or request.into is not None):
+            raise ArgumentError(
+                "a scaled result has a scale of its own, so it takes no alpha or into"
+            )
     options = read_options_and_strategy(given)
     if options.progress:
         raise ArgumentError("progress cannot cross the wire; submit a job, and ask how far it is")
@@ -139,7 +180,7 @@ def _read_spec(
     options = options._replace(backend=backend)
     require_allowed(options._asdict(), count, settings)
     dtype = None if request.dtype is None else wire_dtype(request.dtype)
-    return ContractionSpec(equation, (), dtype, options, alpha)
+    return ContractionSpec(equation, (), dtype, options, alpha, is_scaled)
 
 
 def _read_equation(

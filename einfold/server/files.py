@@ -23,11 +23,12 @@ from einfold.planner.render import format_bytes
 from einfold.schemas.forms import CHUNK_BYTES, Chunk
 from einfold.server import disk
 from einfold.server.database import RECORD_FILE, Database, Statement
+from einfold.server.quotas import Charge, Quotas, claim
 from einfold.server.recovery import FILES, FINISHED, STEM_PATTERN, UNFINISHED
 from einfold.server.settings import Settings
 
 _log = logging.getLogger("einfold")
-_SPARE_BYTES = 2**20  # Kept free for the database.
+SPARE_BYTES = 2**20  # Kept free for the database.
 _BYTES_PER_WRITE = 4 * CHUNK_BYTES
 
 
@@ -48,6 +49,8 @@ class File:
     """Whether a download found it damaged."""
     when_gone: list[Callable[["File"], None]] = field(default_factory=list)
     holds: int = 1
+    keepers: Counter[str] = field(default_factory=Counter)
+    """The holds that are tensors' names or jobs, by owner."""
 
     @property
     def name(self) -> str:
@@ -102,9 +105,8 @@ class Files:
     """The directory of files, and each owner's use of it."""
 
     def __init__(self, settings: Settings, database: Database) -> None:
-        self.bytes_of: Counter[str] = Counter()
-        self._count_of: Counter[str] = Counter()
-        self._settings = settings
+        self.nbytes = 0
+        self.quotas = Quotas(settings)
         self._directory = settings.data_dir.absolute() / FILES
         self._directory.mkdir(mode=0o700, exist_ok=True)
         self._database = database
@@ -114,20 +116,34 @@ class Files:
 
     def allocate(self, owner: str, nbytes: int, replacing: File | None = None) -> File:
         """A new file, held once, if the owner's limits and the disk have space for it."""
-        total = self.bytes_of[owner] + nbytes - (replacing.nbytes if replacing else 0)
-        count = self._count_of[owner] + (replacing is None)
-        self._settings.require("max_storage_bytes", total, "your tensors and jobs would take {}")
-        self._settings.require("max_stored_files", count, "your tensors and jobs would be {} files")
+        self.quotas.require(claim(owner, nbytes, replacing.nbytes if replacing else None))
         self.require_space(nbytes)
-        return self._register(File(self._directory / (uuid4().hex + UNFINISHED), owner, nbytes))
+        return self.expect(uuid4().hex + FINISHED, owner, nbytes, replacing)
 
-    async def commit(self, statement: Statement, written: Sequence[File] = ()) -> None:
+    def expect(self, name: str, owner: str, nbytes: int, replacing: File | None = None) -> File:
+        """Hold a file that is still to be written."""
+        file = self._register(File((self._directory / name).with_suffix(UNFINISHED), owner, nbytes))
+        self.quotas.charge(file, [claim(owner, nbytes, replacing.nbytes if replacing else None)])
+        return file
+
+    def keep(self, file: File, owner: str) -> File:
+        """Hold a file for a tensor's name or a job of `owner`, until `let_go`."""
+        file.keepers[owner] += 1
+        self._charge(file)
+        return file.hold()
+
+    def let_go(self, file: File, owner: str) -> None:
+        file.keepers -= Counter([owner])
+        self._charge(file)
+        file.release()
+
+    async def commit(self, statements: Sequence[Statement], written: Sequence[File] = ()) -> None:
         """Change the database, and in the same transaction record the new files `written`."""
         new = [file for file in written if file.is_new]
         # If the write fails, the next start-up finds these rows again.
         removed = [self._removed.popleft() for _ in range(len(self._removed))]
         await self._database.write(
-            statement,
+            *statements,
             *((RECORD_FILE, file.name, file.checksum) for file in new),
             *(("DELETE FROM files WHERE name = ?", name) for name in removed),
             then=partial(_finish, new),
@@ -136,28 +152,27 @@ class Files:
     def require_space(self, nbytes: int) -> None:
         if not os.access(self._directory, os.W_OK):
             raise StorageError("the server cannot write to its data directory")
-        free = max(shutil.disk_usage(self._directory).free - _SPARE_BYTES, 0)
+        free = max(shutil.disk_usage(self._directory).free - SPARE_BYTES, 0)
         if nbytes >= free:
             raise StorageError(f"the server's disk is full: it has {format_bytes(free)} free")
 
-    def restore(
-        self, name: str, owner: str, nbytes: int | None = None, is_written: bool = True
-    ) -> File:
-        """At start-up, hold a file that the database names."""
+    def restore(self, name: str, owner: str, nbytes: int | None = None) -> File:
+        """At start-up, `keep` a written file that the database names."""
         if name in self._files:
-            return self._files[name].hold()
+            return self.keep(self._files[name], owner)
         path = self._directory / name
         file = File(path.with_suffix(UNFINISHED), owner, 0, self._unrestored.pop(name, 0))
-        if is_written and file.path.exists():  # The server stopped before it could rename it.
+        if file.path.exists():  # The server stopped before it could rename it.
             _finish([file])
-        elif is_written:
+        else:
             file.path, file.is_new = path, False
             if not path.exists():
                 _log.warning("a stored file is missing", extra={"fields": {"file": str(path)}})
         if nbytes is None:
             nbytes = file.path.stat().st_size if file.path.exists() else 0
         file.nbytes = nbytes
-        return self._register(file)
+        with self._register(file):
+            return self.keep(file, owner)
 
     def remove_unused(self) -> None:
         """Finish deletions, and remove unfinished files. Call it after every `restore`."""
@@ -168,16 +183,21 @@ class Files:
         self._unlink([self._directory / name for name in self._unrestored])
         self._unrestored.clear()
 
+    def _charge(self, file: File) -> None:
+        """A shared tensor that its owner has let go is charged to those whose jobs need it."""
+        payers = [file.owner] if file.owner in file.keepers else file.keepers
+        charges = [Charge(owner, file.nbytes, 1) for owner in payers]
+        self.quotas.charge(file, charges or [Charge(file.owner, passing_bytes=file.nbytes)])
+
     def _register(self, file: File) -> File:
-        self.bytes_of[file.owner] += file.nbytes
-        self._count_of[file.owner] += 1
+        self.nbytes += file.nbytes
         self._files[file.name] = file
         file.when_gone.append(self._remove)
         return file
 
     def _remove(self, file: File) -> None:
-        self.bytes_of[file.owner] -= file.nbytes
-        self._count_of[file.owner] -= 1
+        self.nbytes -= file.nbytes
+        self.quotas.charge(file, [])
         del self._files[file.name]
         asyncio.get_running_loop().run_in_executor(None, self._unlink, [file.path])
 

@@ -49,7 +49,7 @@ class Metrics:
                 lambda: sum(len(each.waiting) for each in (memory, *slots)),
             ),
             ("cache_bytes", "Resident tensors that are loaded.", lambda: service.cache.used),
-            ("storage_bytes", "Tensors and jobs on disk.", service.files.bytes_of.total),
+            ("storage_bytes", "Tensors and jobs on disk.", lambda: service.files.nbytes),
         ):
             gauge(name, meaning).set_function(read)
         jobs = gauge("jobs", "Jobs that have not expired.", ["state"])

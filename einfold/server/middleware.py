@@ -20,15 +20,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from einfold import errors
 from einfold.schemas.problems import problem_of
 from einfold.server.access import AccessControl
+from einfold.server.admission import RequestContext
 from einfold.server.body import CheckPassed
 from einfold.server.metrics import Metrics
 from einfold.server.replies import problem_reply
-from einfold.server.service import RequestContext
 from einfold.server.settings import Settings
 
 _log = logging.getLogger("einfold.requests")
 _PROBES = ("/healthz", "/readyz")
-_PUBLIC = re.compile(r"/(healthz|readyz|docs|openapi\.json|inspect(/[\w.]*)?)?")
+_PUBLIC = re.compile(r"/(healthz|readyz|docs(/static/[\w.-]+)?|openapi\.json|inspect(/[\w.]*)?)?")
 _GIVEN_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _CLIENT_LEFT = 499  # As nginx logs it.
 _LAST_REPLY_SECONDS = 1  # A cancelled request has at most a write of 4 MiB to see out.

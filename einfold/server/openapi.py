@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
@@ -16,10 +18,11 @@ _MODELS = (
     models.EinsumRequest,
     models.JobRequest,
     models.ProgramRequest,
+    models.ProgramJobRequest,
     models.EinsumReply,
     models.ProgramReply,
     models.TensorList,
-    models.JobInfo,
+    models.JobList,
 )
 _REFERENCE = "#/components/schemas/{model}"
 _SAFETENSORS = {"schema": {"type": "string", "format": "binary", "title": "A safetensors file"}}
@@ -79,6 +82,21 @@ def complete(app: FastAPI, needs_token: bool) -> None:
     if needs_token:
         components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"token": []}]
+
+
+def add_page(app: FastAPI) -> None:
+    """Serve Swagger UI at /docs, with its files from a package, so that it needs no internet."""
+    app.mount("/docs/static", StaticFiles(packages=[("fastapi_offline", "static")]))
+
+    @app.api_route("/docs", methods=["GET", "HEAD"], include_in_schema=False)
+    async def page() -> Response:
+        return get_swagger_ui_html(  # Relative addresses also work under a proxy's prefix.
+            openapi_url="openapi.json",
+            title="einfold's HTTP API",
+            swagger_js_url="docs/static/swagger-ui-bundle.js",
+            swagger_css_url="docs/static/swagger-ui.css",
+            swagger_favicon_url="docs/static/favicon.png",
+        )
 
 
 def _reference(model: type[BaseModel]) -> dict[str, str]:

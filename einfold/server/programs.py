@@ -2,18 +2,15 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from einfold.cache import MIB, cached
 from einfold.errors import DeviceError, LimitError, ShapeError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device, current, move
+from einfold.executor.interruption import look
 from einfold.options import ByLabel
 from einfold.planner.form import Form
-from einfold.program.compiled import load
 from einfold.program.costs import tally
 from einfold.program.execution import Interpreter
 from einfold.program.graph import Graph
@@ -21,7 +18,7 @@ from einfold.program.planning import planned
 from einfold.program.primitives.contracting import Contracting
 from einfold.program.pytree import PyTree
 from einfold.program.recording import read_defaults, require_form
-from einfold.program.stored import Recording, from_document, open_document
+from einfold.program.stored import Recording, from_document
 from einfold.program.tracer import form_of
 from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import HostArray
@@ -31,7 +28,6 @@ from einfold.server.spec import device_for, on_host
 _EXHAUSTIVE = ("optimal", "branch-all")  # opt_einsum's searches that take factorial time.
 _LONG_STEPS = 256
 _MOST_TEXT_KEPT = 2**17  # Characters: what a short program takes, unless it has large constants.
-_REPORTS = 100  # Of a job's progress. Each waits for the GPU.
 
 
 class ProgramSpec(NamedTuple):
@@ -44,13 +40,16 @@ class ProgramSpec(NamedTuple):
     options: ByLabel
     """The options for all its einsums, with a backend that is not `"auto"`."""
 
+    def limited_to(self, nbytes: int) -> "ProgramSpec":
+        return self._replace(options=ByLabel({**self.options, "memory_limit": nbytes}))
+
 
 class ProgramCost(NamedTuple):
     """What admission needs of a planned program."""
 
     graph: Graph
-    done_after: tuple[int, ...]
-    """The multiply-adds up to and including each step."""
+    work: tuple[int, ...]
+    """Each step's multiply-adds."""
     multiply_adds: int
     peak_bytes: int
     """The working memory, beyond the operands and the outputs."""
@@ -112,7 +111,7 @@ def program_cost(spec: ProgramSpec) -> ProgramCost:
         require_form(form_of(given), form, position)
     graph = planned(spec.graph, spec.options)
     work, peak_bytes = tally(graph)
-    return ProgramCost(graph, tuple(accumulate(work)), sum(work), peak_bytes, tuple(graph.results))
+    return ProgramCost(graph, tuple(work), sum(work), peak_bytes, tuple(graph.results))
 
 
 def run_program(
@@ -120,34 +119,10 @@ def run_program(
     graph: Graph,
     backend: str,
     operands: Sequence[Array],
-    after_step: Callable[[int], None] | None = None,
 ) -> list[HostArray]:
     """Run the graph of `program_cost`. The operands may be on the host or the device."""
     device = device_for(backend)
     with current(device):
         placed = [move(operand, device) for operand in operands]
-        outputs = loader(graph, device).run(placed, after_step=after_step)
+        outputs = loader(graph, device).run(placed, after_step=lambda _: look())
         return [on_host(outputs.pop(0)) for _ in graph.outputs]
-
-
-def describe_program(spec: ProgramSpec, cost: ProgramCost) -> dict[str, Any]:
-    """What a job saves, in JSON's types."""
-    shares = [done * _REPORTS // max(cost.multiply_adds, 1) for done in cost.done_after]
-    return {"document": open_document(cost.graph, spec.results), "shares": shares}
-
-
-def run_as_job(
-    saved: Mapping[str, Any],
-    backend: str,
-    operands: Sequence[HostArray],
-    report: Callable[[float], None],
-) -> tuple[list[HostArray], PyTree]:
-    graph, _, _, results = from_document(saved["document"])
-    shares, device = [0, *saved["shares"]], device_for(backend)
-
-    def after_step(count: int) -> None:
-        if shares[count] > shares[count - 1]:
-            move(move(np.zeros(()), device), None)  # A launch returns before the work is done.
-            report(shares[count] / _REPORTS)
-
-    return run_program(load, graph, backend, operands, after_step), results

@@ -1,7 +1,7 @@
 """Responses. A large one is sent a piece at a time, straight from its array or its file."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,10 +11,16 @@ from starlette.types import Receive, Scope, Send
 
 from einfold.errors import StorageError
 from einfold.program.pytree import PyTree
-from einfold.schemas.binary import BINARY, Encoded, sole_header
+from einfold.schemas.binary import BINARY, Encoded
 from einfold.schemas.forms import CHUNK_BYTES, HostArray, form_of
 from einfold.schemas.problems import PROBLEM
-from einfold.schemas.programs import outputs_as_json, outputs_header
+from einfold.schemas.results import (
+    Stored,
+    einsum_as_json,
+    einsum_header,
+    encode_outputs,
+    outputs_as_json,
+)
 from einfold.schemas.text import JSON, json_chunks, write_json
 from einfold.server import disk
 from einfold.server.files import File
@@ -43,23 +49,22 @@ def problem_reply(problem: Mapping[str, Any], headers: Mapping[str, str] | None 
     return response
 
 
-def json_array_reply(array: HostArray, key: str | None) -> Response:
-    """The array as a member named `key`, or else as the whole document."""
-    chunks: Iterable[str] = json_chunks(array)
-    if key:
-        chunks = chain([f'{{"{key}":'], chunks, ["}"])
-    return _json_reply_of(chunks, array.size)
+def json_array_reply(array: HostArray) -> Response:
+    return _json_reply_of(json_chunks(array), array.size)
 
 
-def outputs_reply(arrays: list[HostArray], results: PyTree | None) -> Response:
+def einsum_reply(arrays: list[HostArray], is_binary: bool) -> Response:
+    if is_binary:
+        return _encoded_reply(Encoded(einsum_header(list(map(form_of, arrays))), arrays))
+    return _json_reply_of(einsum_as_json(arrays), arrays[0].size)
+
+
+def outputs_reply(outputs: Sequence[HostArray | Stored], results: PyTree | None) -> Response:
     """A program's outputs: in safetensors, which says how they nest, or else in JSON."""
     if results is None:
-        return _json_reply_of(outputs_as_json(arrays), sum(array.size + 1 for array in arrays))
-    return _encoded_reply(Encoded(outputs_header(list(map(form_of, arrays)), results), arrays))
-
-
-def binary_array_reply(array: HostArray) -> Response:
-    return _encoded_reply(Encoded(sole_header("result", form_of(array)), [array]))
+        numbers = sum(1 if isinstance(each, dict) else each.size + 1 for each in outputs)
+        return _json_reply_of(outputs_as_json(outputs), numbers)
+    return _encoded_reply(encode_outputs(outputs, results))
 
 
 async def file_reply(file: File) -> Response:

@@ -1,6 +1,9 @@
 """The routes under /v1. Their docstrings appear on the OpenAPI page."""
 
-from fastapi import APIRouter, Request, Response
+from math import inf
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
 
 from einfold import __version__
 from einfold.errors import JobError
@@ -9,18 +12,18 @@ from einfold.program.primitive import manifest
 from einfold.schemas import models
 from einfold.schemas.binary import BINARY
 from einfold.schemas.forms import SAFETENSORS_CODES
-from einfold.schemas.names import checked_name
+from einfold.schemas.names import KEY_HEADER, Reference, checked_name
 from einfold.schemas.text import JSON
 from einfold.server import replies
+from einfold.server.admission import RequestContext
 from einfold.server.body import RequestBody
-from einfold.server.files import File
 from einfold.server.openapi import content, refusals, takes
 from einfold.server.replies import json_reply, wants_binary
-from einfold.server.service import RequestContext, Service
+from einfold.server.service import Service
 from einfold.server.settings import ServerLimits
-from einfold.server.tensors import ResidentTensor
 
 router = APIRouter(prefix="/v1", responses=refusals())
+_Owner = Annotated[str | None, Query(description="Whose it is, if another owner has shared it.")]
 
 
 def _service_and_context(request: Request) -> tuple[Service, RequestContext]:
@@ -39,12 +42,10 @@ async def einsum(request: Request) -> Response:
     With `into`, the result stays on the server."""
     service, context = _service_and_context(request)
     body = RequestBody(request, service.settings)
-    result = await service.contract(context, body, request.is_disconnected)
-    if isinstance(result, ResidentTensor):
-        return json_reply(result.info(), 201)
-    if wants_binary(request, body.is_binary):
-        return replies.binary_array_reply(result)
-    return replies.json_array_reply(result, "result")
+    result = await service.contract(context, body)
+    if isinstance(result, dict):
+        return json_reply(result, 201)
+    return replies.einsum_reply(result, wants_binary(request, body.is_binary))
 
 
 @router.post(
@@ -54,10 +55,11 @@ async def einsum(request: Request) -> Response:
     responses={200: content(models.ProgramReply, True)},
 )
 async def run_program(request: Request) -> Response:
-    """Run a program. The reply has the request's format, unless `Accept` names the other."""
+    """Run a program. The reply has the request's format, unless `Accept` names the other. The
+    outputs that `into` names stay on the server, and the reply describes them."""
     service, context = _service_and_context(request)
     body = RequestBody(request, service.settings)
-    outputs, results = await service.run_program(context, body, request.is_disconnected)
+    outputs, results = await service.run_program(context, body)
     return replies.outputs_reply(
         outputs, results if wants_binary(request, body.is_binary) else None
     )
@@ -72,11 +74,20 @@ async def plan(request: Request) -> Response:
 
 
 @router.get("/tensors", tags=["tensors"], responses={200: content(models.TensorList)})
-async def list_tensors(request: Request) -> Response:
-    """Your tensors, by name."""
+async def list_tensors(
+    request: Request, name: str | None = None, owner: _Owner = None, shared: bool = False
+) -> Response:
+    """Your tensors, by name, or those that all owners have `shared`. With `name` the list holds
+    that one tensor, and the reply is 404 if there is none."""
     service, context = _service_and_context(request)
-    owned = service.tensors.of(context.owner)
-    return json_reply({"tensors": [owned[name].info() for name in sorted(owned)]})
+    if name is not None:
+        tensors = [service.tensors.get(context.owner, Reference(checked_name(name), owner))]
+    elif shared or owner not in (None, context.owner):
+        tensors = [x for x in service.tensors.shared() if owner in (None, x.file.owner)]
+    else:
+        tensors = [*service.tensors.of(context.owner).values()]
+    tensors.sort(key=lambda tensor: (tensor.file.owner, tensor.name))
+    return json_reply({"tensors": [tensor.info() for tensor in tensors]})
 
 
 @router.put(
@@ -85,27 +96,34 @@ async def list_tensors(request: Request) -> Response:
     openapi_extra=takes(models.Dense),
     responses={200: content(models.TensorInfo)},
 )
-async def put_tensor(name: str, request: Request) -> Response:
-    """Store or replace a tensor. It is on disk when the reply comes."""
+async def put_tensor(
+    name: str, request: Request, owner: _Owner = None, shared: bool = False
+) -> Response:
+    """Store or replace a tensor. It is on disk when the reply comes. Every owner can read one that
+    is `shared`."""
     service, context = _service_and_context(request)
-    tensor = await service.put(context, RequestBody(request, service.settings), checked_name(name))
+    name = service.tensors.own_name(context.owner, Reference(checked_name(name), owner))
+    tensor = await service.put(context, RequestBody(request, service.settings), name, shared)
     return json_reply(tensor.info())
 
 
 @router.get("/tensors/{name:path}", tags=["tensors"], responses={200: content(models.Dense, True)})
-async def get_tensor(name: str, request: Request) -> Response:
+async def get_tensor(name: str, request: Request, owner: _Owner = None) -> Response:
     """A safetensors file with the key `tensor`, or JSON if `Accept` asks for it."""
     service, context = _service_and_context(request)
-    file = service.tensors.get(context.owner, checked_name(name)).file
-    return await _download(request, file, None, True)
+    file = service.tensors.get(context.owner, Reference(checked_name(name), owner)).file
+    context.held.enter_context(file.hold())
+    if wants_binary(request, True):
+        return await replies.file_reply(file)
+    return replies.json_array_reply((await service.load(context, file))[0])
 
 
 @router.delete("/tensors/{name:path}", tags=["tensors"], status_code=204)
-async def delete_tensor(name: str, request: Request) -> Response:
+async def delete_tensor(name: str, request: Request, owner: _Owner = None) -> Response:
     """Remove a tensor. Work that already uses it goes on with it."""
     service, context = _service_and_context(request)
     context.may_have_committed = True
-    await service.tensors.delete(context.owner, checked_name(name))
+    await service.tensors.delete(context.owner, Reference(checked_name(name), owner))
     return Response(status_code=204)
 
 
@@ -113,15 +131,31 @@ async def delete_tensor(name: str, request: Request) -> Response:
     "/jobs",
     tags=["jobs"],
     status_code=202,
-    openapi_extra=takes(models.JobRequest, other=models.ProgramRequest),
+    openapi_extra=takes(models.JobRequest, other=models.ProgramJobRequest),
     responses={202: content(models.JobInfo)},
 )
-async def submit_job(request: Request) -> Response:
+async def submit_job(
+    request: Request, key: Annotated[str | None, Header(alias=KEY_HEADER)] = None
+) -> Response:
     """Accept a contraction or a program to run later. All of it is on disk when the reply
-    comes."""
+    comes. The same request with the same `Idempotency-Key` gives the same job."""
     service, context = _service_and_context(request)
-    job = await service.submit(context, RequestBody(request, service.settings))
+    job = await service.submissions.submit(context, RequestBody(request, service.settings), key)
     return json_reply(service.jobs.info(job), 202, {"location": f"/v1/jobs/{job.id}"})
+
+
+@router.get("/jobs", tags=["jobs"], responses={200: content(models.JobList)})
+async def list_jobs(
+    request: Request,
+    state: models.JobState | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    before: Annotated[float | None, Query(description="The last page's `next`.")] = None,
+) -> Response:
+    """Your jobs, newest first, a page at a time."""
+    service, context = _service_and_context(request)
+    jobs = service.jobs.listed(context.owner, state, inf if before is None else before)
+    end = jobs[limit - 1].status.submitted_at if len(jobs) > limit else None
+    return json_reply({"jobs": list(map(service.jobs.info, jobs[:limit])), "next": end})
 
 
 @router.get("/jobs/{id}", tags=["jobs"], responses={200: content(models.JobInfo)})
@@ -155,9 +189,15 @@ async def get_job_result(id: str, request: Request) -> Response:
         return replies.problem_reply(job.status.error)
     if job.status.state != "done" or job.result is None:
         raise JobError(f"job {job.id} is {job.status.state}, and has no result")
-    return await _download(
-        request, job.result, "outputs" if job.status.is_program else "result", job.status.is_binary
-    )
+    status, file = job.status, context.held.enter_context(job.result.hold())
+    if wants_binary(request, status.is_binary):
+        return await replies.file_reply(file)
+    outputs: list[Any] = await service.load(context, file)
+    for position, stored in status.into.items():
+        outputs.insert(int(position), stored)
+    if status.is_program:
+        return replies.outputs_reply(outputs, None)
+    return json_reply(*outputs) if status.into else replies.einsum_reply(outputs, False)
 
 
 @router.get("/capabilities", tags=["operations"])
@@ -178,17 +218,6 @@ async def capabilities(request: Request) -> Response:
             "primitives": manifest(),
             "limits": {name: getattr(settings, name) for name in ServerLimits.model_fields},
             "owner": context.owner,
-            "storage_bytes": service.files.bytes_of[context.owner],
+            "storage_bytes": service.files.quotas.bytes_of[context.owner],
         }
     )
-
-
-async def _download(request: Request, file: File, key: str | None, is_binary: bool) -> Response:
-    service, context = _service_and_context(request)
-    context.held.enter_context(file.hold())
-    if wants_binary(request, is_binary):
-        return await replies.file_reply(file)
-    arrays = await service.load(context, file)
-    if key == "outputs":
-        return replies.outputs_reply(arrays, None)
-    return replies.json_array_reply(arrays[0], key)

@@ -5,12 +5,13 @@ import logging
 import os
 import signal
 import socket
+import ssl
 import sys
 from datetime import UTC, datetime
 
 import uvicorn
 
-from einfold.errors import NetworkError
+from einfold.errors import NetworkError, OptionError
 from einfold.server.app import create_app
 from einfold.server.connection import connection_class
 from einfold.server.service import Service
@@ -53,10 +54,13 @@ def serve_until_stopped(settings: Settings) -> None:
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("einfold").setLevel(settings.log_level.upper())
+    require_usable_certificate(settings)
     with _listen(settings.host, settings.port) as listener:
         config = uvicorn.Config(
             create_app(Service(settings)),
             http=connection_class(settings),
+            ssl_certfile=settings.tls_certificate,
+            ssl_keyfile=settings.tls_key,
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -66,17 +70,36 @@ def serve_until_stopped(settings: Settings) -> None:
             timeout_graceful_shutdown=settings.shutdown_seconds,
         )
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        scheme = "https" if config.is_ssl else "http"
         fields = {
-            "url": f"http://{host}:{listener.getsockname()[1]}",
+            "url": f"{scheme}://{host}:{listener.getsockname()[1]}",
             "backend": settings.backend,
             "data_dir": str(settings.data_dir.absolute()),
         }
         # Uvicorn passes the signal on to these once it has shut down. An ordinary exit would wait
-        # for the threads of contractions, which cannot be stopped.
+        # for the threads of contractions.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: os._exit(0))
         logging.getLogger("einfold").info("listening", extra={"fields": fields})
         uvicorn.Server(config).run([listener])
+
+
+def require_usable_certificate(settings: Settings) -> None:
+    """Uvicorn would load it only after the server has said that it listens."""
+    certificate, key = settings.tls_certificate, settings.tls_key
+    if certificate is None:
+        return
+    try:
+        # With no password given, OpenSSL would ask the terminal for that of an encrypted key.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        cause = error.strerror
+        if isinstance(error, ssl.SSLError):
+            cause = "they must be PEM files that belong together, and the key must have no password"
+        raise OptionError(
+            f"cannot serve TLS with the certificate {certificate} and the key "
+            f"{key or 'in that file'}: {cause}"
+        ) from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,8 +1,10 @@
 """Admission and scheduling: what may run, and on which thread or process."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -12,6 +14,7 @@ from einfold.cache import MIB, Cache
 from einfold.errors import LimitError, MemoryLimitError, OutOfMemoryError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device
+from einfold.executor.interruption import run_until
 from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
 from einfold.program.compiled import load
@@ -22,7 +25,7 @@ from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import HostArray, checked_form
 from einfold.schemas.text import Text
 from einfold.server.body import RequestBody
-from einfold.server.budget import Budget, Reservation
+from einfold.server.budget import Budget, Reservation, Slots
 from einfold.server.programs import (
     ProgramCost,
     ProgramSpec,
@@ -42,7 +45,6 @@ from einfold.server.workers import WorkerDiedError, Workers
 
 _Value = TypeVar("_Value")
 _Spec = TypeVar("_Spec", bound=ContractionSpec | ProgramSpec)
-_IsDisconnected = Callable[[], Awaitable[bool]]
 
 # Decoding holds the interpreter's lock for some 50 ns a byte.
 _TEXT_BYTES_ON_LOOP = 4 * 2**10
@@ -69,6 +71,7 @@ _TINY_BYTES = 2**15
 # programs need.
 _CACHE_SHARE = 32
 _MOST_CACHE_BYTES = 256 * MIB
+_WORK_FOR_SHARING = 1.5  # How many times the work slices may do, to leave memory to others.
 _COMPILED_BYTES = 32 * 2**10  # What the plan and the tables of a contraction's step take.
 
 
@@ -78,17 +81,15 @@ class Scheduler:
     def __init__(self, settings: Settings) -> None:
         light = min(_LIGHT_BYTES, settings.max_memory_bytes // _LIGHT_RESERVATIONS)
         self.memory = Budget("max_memory_bytes", settings.max_memory_bytes, light)
-        self._running = Budget("max_running", settings.max_running)
-        self._searching = Budget("max_running", settings.max_running)
-        self._decoding = Budget("max_running", settings.max_running)
-        self.slots = (self._running, self._searching, self._decoding)
+        self.slots = [Slots("max_running", settings.max_running) for _ in range(3)]
+        self._running, self._searching, self._decoding = self.slots
         self.text_bytes = 0
         """The bytes of JSON and of headers that have come, and have no reservation yet."""
         self._text_allowance = settings.max_memory_bytes // 8
         self._past_allowance = Budget("max_memory_bytes", 1)
         self._settings = settings
         self._light = ThreadPoolExecutor(_LIGHT_THREADS, "einfold-light")
-        self._heavy = ThreadPoolExecutor(settings.max_running, "einfold-heavy")
+        self._heavy = ThreadPoolExecutor(settings.max_requests, "einfold-heavy")
         self._workers = Workers()
         self._cache_bytes = min(settings.max_memory_bytes // _CACHE_SHARE, _MOST_CACHE_BYTES)
         # Calls that differ only in their data have the same header.
@@ -104,7 +105,7 @@ class Scheduler:
         for threads in (self._light, self._heavy):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def reservation(self, budget: Budget, owner: str = "") -> Reservation:
+    def reservation(self, budget: Budget, owner: str) -> Reservation:
         return Reservation(budget, self._settings.max_wait_seconds, owner)
 
     async def decode(
@@ -127,8 +128,7 @@ class Scheduler:
         arguments = (text, self._settings, *arguments)
         if len(text) <= _TEXT_BYTES_ON_THREAD:
             return await self._run_light(decoder, *arguments)
-        decoding = self._in_worker(self._decoding, None, decoder, *arguments)
-        return await body.unless_client_leaves(decoding)
+        return await self._in_worker(self._decoding, body, None, decoder, *arguments)
 
     async def search(
         self, planner: Callable[[_Spec], _Value], spec: _Spec, body: RequestBody
@@ -138,8 +138,7 @@ class Scheduler:
         if _is_quick(spec):
             return await self._run_light(planner, spec)
         try:
-            searching = self._in_worker(self._searching, seconds, planner, spec)
-            return await body.unless_client_leaves(searching)
+            return await self._in_worker(self._searching, body, seconds, planner, spec)
         except TimeoutError:
             raise LimitError(
                 f"planning took longer than max_search_seconds={seconds:g}; "
@@ -157,18 +156,36 @@ class Scheduler:
             self._keep(self._costs, spec, cost, footprint(spec, cost))
         return cost
 
+    async def fit(
+        self, spec: Any, cost: Any, operand_bytes: int, body: RequestBody
+    ) -> tuple[Any, Any]:
+        """The spec and its cost, sliced if its steps do not fit beside its operands and results.
+
+        Slices get half of the memory that is left, so that other work can go on beside them, unless
+        all of it saves much work. If nothing fits, the spec is returned as it is.
+        """
+        room = self.memory.capacity - operand_bytes - sum(form.nbytes for form in cost.outputs)
+        if not cost.peak_bytes > room > 1:
+            return spec, cost
+        fitting = []
+        for limit in (room // 2, room):
+            limited = spec.limited_to(limit)
+            with suppress(OutOfMemoryError):
+                if (sliced := await self.cost(limited, body)).peak_bytes <= room:
+                    fitting.append((limited, sliced))
+                    if sliced.multiply_adds <= _WORK_FOR_SHARING * cost.multiply_adds:
+                        break
+        return min(fitting, key=lambda each: each[1].multiply_adds, default=(spec, cost))
+
     def memory_needed(self, operand_bytes: int, working_bytes: int, *results: Form) -> int:
         """The sum of the three. Raises if the budget could never hold it."""
         result_bytes = sum(form.nbytes for form in results)
         total = operand_bytes + working_bytes + result_bytes
         if total > self.memory.capacity:
-            could_slice = total - working_bytes < self.memory.capacity
             raise MemoryLimitError(
                 f"the result needs {format_bytes(result_bytes)}, the steps "
                 f"{format_bytes(working_bytes)} and the operands {format_bytes(operand_bytes)}, "
-                f"past max_memory_bytes={format_bytes(self.memory.capacity)}"
-                + "; memory_limit would slice the steps to fit"
-                * could_slice,
+                f"past max_memory_bytes={format_bytes(self.memory.capacity)}",
                 "max_memory_bytes",
             )
         for form in results:
@@ -180,15 +197,16 @@ class Scheduler:
         spec: ContractionSpec,
         cost: ContractionCost,
         operands: list[Array],
-        is_disconnected: _IsDisconnected,
-    ) -> HostArray:
-        """Run a contraction whose memory is reserved, unless its client leaves while it waits."""
-        nbytes = cost.peak_bytes + cost.result.nbytes + sum(each.nbytes for each in operands)
+        body: RequestBody,
+    ) -> list[HostArray]:
+        """Run a contraction whose memory is reserved, for as long as its client stays."""
+        nbytes = cost.peak_bytes + sum(each.nbytes for each in (*cost.outputs, *operands))
         if (
             cost.multiply_adds <= _TINY_MULTIPLY_ADDS
             and nbytes <= _TINY_BYTES
             and len(operands) <= _QUICK_OPERANDS
             and spec.options.backend == self._settings.backend == "cpu"
+            and not spec.is_scaled
         ):
             factors, spec = spec.factors, spec._replace(alpha=None)
             if (ready := self._tiny.get(spec)) is None:
@@ -196,24 +214,44 @@ class Scheduler:
                 self._keep(
                     self._tiny, spec, ready, footprint(spec) + _COMPILED_BYTES * len(operands)
                 )
-            return on_host(ready(*operands, **factors))
+            return [on_host(ready(*operands, **factors))]
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
-        return await self._run(is_light, is_disconnected, contract, spec, cost.order, operands)
+        return await self.run(is_light, body, contract, spec, cost.order, operands)
 
     async def run_program(
         self,
         spec: ProgramSpec,
         cost: ProgramCost,
         operands: list[Array],
-        is_disconnected: _IsDisconnected,
+        body: RequestBody,
     ) -> list[HostArray]:
-        """Run a program whose memory is reserved, unless its client leaves while it waits."""
+        """Run a program whose memory is reserved, for as long as its client stays."""
         nbytes = cost.peak_bytes + sum(each.nbytes for each in (*cost.outputs, *operands))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
         arguments = self._load, cost.graph, spec.options["backend"], operands
-        return await self._run(
-            is_light and _is_quick(spec), is_disconnected, run_program, *arguments
-        )
+        return await self.run(is_light and _is_quick(spec), body, run_program, *arguments)
+
+    async def run(
+        self,
+        is_light: bool,
+        body: RequestBody,
+        function: Callable[..., _Value],
+        *arguments: Any,
+    ) -> _Value:
+        """Call a function on a thread. Unless it `is_light`, it waits its turn, and is stopped if
+        its client leaves."""
+        if is_light:
+            return await self._run_light(function, *arguments)
+        with self.reservation(self._running, body.owner) as slot:
+            await body.reserve(slot, 1)
+            stop, loop = threading.Event(), asyncio.get_running_loop()
+            running = loop.run_in_executor(self._heavy, run_until, stop, function, *arguments)
+            try:
+                return await body.unless_client_leaves(asyncio.shield(running))
+            except ClientDisconnect:
+                stop.set()  # Its memory and its slot are in use until its thread has seen this.
+                await asyncio.gather(running, return_exceptions=True)
+                raise
 
     async def _read_text(self, body: RequestBody, memory: Reservation) -> Text:
         """Read the body's text, and return it once `memory` is enough to decode it.
@@ -241,22 +279,6 @@ class Scheduler:
         finally:
             self.text_bytes -= counted
 
-    async def _run(
-        self,
-        is_light: bool,
-        is_disconnected: _IsDisconnected,
-        function: Callable[..., _Value],
-        *arguments: Any,
-    ) -> _Value:
-        if is_light:
-            return await self._run_light(function, *arguments)
-        with self.reservation(self._running) as slot:
-            await slot.resize(1)
-            if await is_disconnected():
-                raise ClientDisconnect
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._heavy, function, *arguments)
-
     async def _run_light(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
         return await asyncio.get_running_loop().run_in_executor(self._light, function, *arguments)
 
@@ -277,12 +299,18 @@ class Scheduler:
             cache.put(key, value, nbytes)
 
     async def _in_worker(
-        self, slots: Budget, timeout: float | None, function: Callable[..., _Value], *arguments: Any
+        self,
+        slots: Slots,
+        body: RequestBody,
+        timeout: float | None,
+        function: Callable[..., _Value],
+        *arguments: Any,
     ) -> _Value:
-        with self.reservation(slots) as slot:
-            await slot.resize(1)
+        with self.reservation(slots, body.owner) as slot:
+            await body.reserve(slot, 1)
             try:
-                return await self._workers.run(function, *arguments, timeout=timeout)
+                working = self._workers.run(function, *arguments, timeout=timeout)
+                return await body.unless_client_leaves(working)
             except WorkerDiedError:
                 raise OutOfMemoryError(
                     "the process that read or planned the request was killed, "

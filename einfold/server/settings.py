@@ -84,6 +84,10 @@ class Settings(ServerLimits):
     allowed_hosts: Annotated[list[str], NoDecode] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     shutdown_seconds: NonNegativeInt = 30
+    checkpoint_seconds: Positive = 8
+    tls_certificate: Path | None = None
+    tls_key: Path | None = None
+    """None if the certificate's file has the key too."""
 
     @field_validator("port", mode="before")
     @classmethod
@@ -125,6 +129,12 @@ class Settings(ServerLimits):
     @classmethod
     def _read_hosts(cls, text: Any) -> Any:
         return text.lower().replace(",", " ").split() if isinstance(text, str) else text
+
+    @model_validator(mode="after")
+    def _require_certificate_with_key(self) -> Self:
+        if self.tls_key and not self.tls_certificate:
+            raise ValueError("a TLS key needs its certificate: set EINFOLD_TLS_CERTIFICATE too")
+        return self
 
     @model_validator(mode="after")
     def _require_loopback_or_tokens(self) -> Self:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,21 +11,27 @@ import numpy as np
 from einfold.api.compile import compile, plan
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
+from einfold.api.scaled import scaled_einsum
 from einfold.engine.budget import unoptimized_limit
 from einfold.engine.factors import dtype_for
+from einfold.engine.rescaled import mantissa_dtype
 from einfold.errors import LimitError, OutOfMemoryError, RequestError
 from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device, is_cupy, move
 from einfold.options import Options
-from einfold.planner.dtypes import DType, result_dtype
+from einfold.planner.dtypes import DType, result_dtype, working_dtype
 from einfold.planner.form import Form
 from einfold.planner.parse import Equation
+from einfold.planner.passes.progress import most_bytes
 from einfold.planner.plan import SavedOrder, effort_of, saved_order
 from einfold.schemas.forms import HostArray, read_form
+from einfold.schemas.results import EXPONENT
 from einfold.schemas.text import write_json
 
 _Value = TypeVar("_Value")
+_LONG_MULTIPLY_ADDS, _GPU_SPEEDUP = 2**32, 256
+_SLACK_BYTES = 2**21  # So that a plan that needs next to nothing is not refused a few buffers.
 
 
 class ContractionSpec(NamedTuple):
@@ -37,6 +44,8 @@ class ContractionSpec(NamedTuple):
     options: Options
     """The options, with `optimize` from `read_strategy` and a backend that is not `"auto"`."""
     alpha: complex | None = None
+    is_scaled: bool = False
+    """Whether it is a `scaled_einsum`."""
 
     @property
     def factors(self) -> dict[str, Any]:
@@ -50,6 +59,9 @@ class ContractionSpec(NamedTuple):
         dtype = result_dtype([form.dtype for form in self.forms], self.dtype, "unsafe")
         is_fixed = self.dtype is not None
         return self._replace(dtype=dtype_for((self.alpha, 0), dtype, is_fixed, self.options))
+
+    def limited_to(self, nbytes: int) -> "ContractionSpec":
+        return self._replace(options=self.options._replace(memory_limit=nbytes))
 
     def arguments(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         if isinstance(self.equation, str):
@@ -66,7 +78,8 @@ class ContractionCost(NamedTuple):
     peak_bytes: int
     intermediate_bytes: int
     """The most that the steps' results take up at once, the last apart."""
-    result: Form
+    outputs: tuple[Form, ...]
+    """The result, or else a mantissa and its exponent."""
     slice_count: int
 
 
@@ -94,6 +107,13 @@ def plan_as_json(spec: ContractionSpec) -> bytes:
 
 def contraction_cost(spec: ContractionSpec) -> ContractionCost:
     """The cost of `contract`, whose result is row-major, like everything on the wire."""
+    if spec.is_scaled:
+        dtype = mantissa_dtype([form.dtype for form in spec.forms], spec.dtype, spec.options)
+        options = spec.options._replace(casting="unsafe")
+        cost = contraction_cost(ContractionSpec(*spec[:2], working_dtype(dtype), options))
+        (summed,) = cost.outputs
+        peak_bytes = cost.peak_bytes + summed.nbytes * (summed.dtype != dtype)
+        return cost._replace(peak_bytes=peak_bytes, outputs=(Form(summed.shape, dtype), EXPONENT))
     made = _from_forms(plan, spec, order="C")
     result = read_form(made.to_dict()["output"])
     array_bytes = sum(form.nbytes for form in (*spec.forms, result))
@@ -109,20 +129,47 @@ def contraction_cost(spec: ContractionSpec) -> ContractionCost:
         most = max(most, held)
         held -= sum(alive.pop(tensor, 0) for tensor in step["inputs"])
     return ContractionCost(
-        saved_order(made), effort_of(made), made.peak_bytes, most, result, made.slice_count
+        saved_order(made), effort_of(made), made.peak_bytes, most, (result,), made.slice_count
     )
+
+
+def is_long(spec: ContractionSpec, cost: ContractionCost) -> bool:
+    """Whether it may take seconds."""
+    speed = _GPU_SPEEDUP if spec.options.backend == "cuda" else 1
+    return cost.multiply_adds >= _LONG_MULTIPLY_ADDS * speed
+
+
+def with_headroom(
+    spec: ContractionSpec, cost: ContractionCost, spare_bytes: int
+) -> tuple[ContractionSpec, int]:
+    """The spec held to its plan's memory and some of `spare_bytes`, and how many of those.
+
+    A run that reports, saves checkpoints or rescales may store intermediates whole that its plan
+    fuses, and may add partial sums. Under a limit the library does so only as far as that allows.
+    """
+    most = spec.options.memory_limit or inf
+    stored = min(cost.intermediate_bytes, most_bytes(cost.peak_bytes))
+    headroom = int(
+        max(min(stored + 2 * cost.outputs[0].nbytes, spare_bytes, most - cost.peak_bytes), 0)
+    )
+    return spec.limited_to(int(min(cost.peak_bytes + headroom + _SLACK_BYTES, most))), headroom
 
 
 def device_for(backend: str) -> Device:
     return choose_backend(backend, None, np.dtype(float)).device if backend == "cuda" else None
 
 
-def contract(spec: ContractionSpec, order: SavedOrder, operands: Sequence[Array]) -> HostArray:
-    """Contract in the order of its cost. The operands may be on the host or the device."""
+def contract(
+    spec: ContractionSpec, order: SavedOrder, operands: Sequence[Array]
+) -> list[HostArray]:
+    """The cost's `outputs`, in the cost's order. The operands may be on the host or the device."""
     device = device_for(spec.options.backend) if spec.options.executor is None else None
     options = spec.options._replace(optimize=order, order="C")._asdict() | spec.factors
-    placed = [move(operand, device) for operand in operands]
-    return on_host(einsum(*spec.arguments(placed), dtype=spec.dtype, **options))
+    arguments = spec.arguments([move(operand, device) for operand in operands])
+    if not spec.is_scaled:
+        return [on_host(einsum(*arguments, dtype=spec.dtype, **options))]
+    mantissa, exponent = scaled_einsum(*arguments, dtype=spec.dtype, **options)
+    return [on_host(mantissa), np.array(exponent, EXPONENT.dtype)]
 
 
 def on_host(result: Any) -> HostArray:

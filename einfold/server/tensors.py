@@ -1,21 +1,20 @@
-"""Resident tensors: each owner's names, and the copies that are kept ready for use."""
+"""Resident tensors: each owner's names, and who may read and change them."""
 
 import asyncio
 import json
+import reprlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from einfold.errors import NotFoundError, StorageError
-from einfold.executor.backend import Array
-from einfold.executor.devices import Device, move
+from einfold.errors import AccessError, NotFoundError, StorageError
 from einfold.planner.form import Form
+from einfold.schemas.binary import sole_header
 from einfold.schemas.forms import read_form, write_form
+from einfold.schemas.names import Reference
+from einfold.schemas.results import Stored
 from einfold.schemas.text import write_json
-from einfold.server import disk
-from einfold.server.database import Database
+from einfold.server.database import Database, Statement
 from einfold.server.files import File, Files
 
 
@@ -25,9 +24,12 @@ class ResidentTensor(NamedTuple):
     name: str
     file: File
     form: Form
+    is_shared: bool
+    """Whether every owner may read it."""
 
-    def info(self) -> dict[str, Any]:
-        return {"name": self.name, **write_form(self.form), "nbytes": self.form.nbytes}
+    def info(self) -> Stored:
+        info = {"name": self.name, **write_form(self.form), "nbytes": self.form.nbytes}
+        return info | ({"owner": self.file.owner} if self.is_shared else {})
 
 
 class ResidentTensors:
@@ -36,125 +38,97 @@ class ResidentTensors:
     def __init__(self, database: Database, files: Files) -> None:
         self._files = files
         self._by_owner: defaultdict[str, dict[str, ResidentTensor]] = defaultdict(dict)
-        rows = database.read("SELECT owner, name, file, file_bytes, form FROM tensors")
-        for owner, name, file_name, nbytes, text in rows:
+        self._changing = asyncio.Lock()
+        rows = database.read("SELECT owner, name, file, file_bytes, form, is_shared FROM tensors")
+        for owner, name, file_name, nbytes, text, is_shared in rows:
             file = files.restore(file_name, owner, nbytes)
             file.form = read_form(json.loads(text))
-            self.of(owner)[name] = ResidentTensor(name, file, file.form)
+            self.of(owner)[name] = ResidentTensor(name, file, file.form, bool(is_shared))
 
     def of(self, owner: str) -> dict[str, ResidentTensor]:
         return self._by_owner[owner]
 
-    def get(self, owner: str, name: str) -> ResidentTensor:
-        if name not in self.of(owner):
-            raise NotFoundError(f"there is no tensor named {name!r}")
-        return self.of(owner)[name]
+    def shared(self) -> list[ResidentTensor]:
+        return [x for owned in self._by_owner.values() for x in owned.values() if x.is_shared]
 
-    async def assign(self, tensor: ResidentTensor) -> None:
-        name, file, form = tensor
-        row = file.owner, name, file.name, file.nbytes, write_json(write_form(form))
-        file.form = form
-        file.hold()  # Before the write, which may go through even if this task is cancelled.
-        try:
-            await self._files.commit(
-                ("INSERT OR REPLACE INTO tensors VALUES (?, ?, ?, ?, ?)", *row), [file]
+    def get(self, user: str, reference: Reference) -> ResidentTensor:
+        """A tensor that `user` may read. One that they may not gives the error of an absent one."""
+        name, owner = reference
+        if owner in (None, user):
+            if name not in self.of(user):
+                raise NotFoundError(f"there is no tensor named {name!r}")
+            return self.of(user)[name]
+        tensor = self._by_owner.get(owner, {}).get(name)
+        if tensor is None or not tensor.is_shared:
+            raise NotFoundError(f"the owner {reprlib.repr(owner)} shares no tensor named {name!r}")
+        return tensor
+
+    def own_name(self, user: str, reference: Reference) -> str:
+        """The name of a tensor that `user` may replace or delete."""
+        if reference.owner not in (None, user):
+            self.get(user, reference)
+            raise AccessError(
+                f"only {reference.owner!r} can replace or delete their tensor {reference.name!r}"
             )
-        except StorageError:
-            file.release()
-            raise
-        self._forget(file.owner, name)
-        self.of(file.owner)[name] = tensor
+        return reference.name
 
-    async def delete(self, owner: str, name: str) -> None:
-        self.get(owner, name)
-        await self._files.commit(("DELETE FROM tensors WHERE owner = ? AND name = ?", owner, name))
-        self._forget(owner, name)
+    def draft(self, owner: str, name: str, form: Form, file_name: str = "") -> ResidentTensor:
+        """The next value of a name, whose file is held once and is still to be written. A job that
+        is restored gives the name that its file was allocated under."""
+        old = self.of(owner).get(name)
+        needs = owner, len(sole_header("tensor", form)) + form.nbytes, old.file if old else None
+        file = self._files.expect(file_name, *needs) if file_name else self._files.allocate(*needs)
+        file.form = form
+        return ResidentTensor(name, file, form, self._is_shared(owner, name))
+
+    async def assign(
+        self,
+        drafts: Sequence[ResidentTensor],
+        is_shared: bool | None = None,
+        statements: Sequence[Statement] = (),
+        written: Sequence[File] = (),
+    ) -> list[ResidentTensor]:
+        """Give the names their new values, in one transaction with `statements`, which record the
+        files `written`. Unless `is_shared` says otherwise, a name stays as shared as it is."""
+        async with self._changing:
+            tensors = [
+                each._replace(is_shared=self._is_shared(each.file.owner, each.name, is_shared))
+                for each in drafts
+            ]
+            # Held before the write, which may go through even if this task is cancelled.
+            files = [each.file.hold() for each in tensors]
+            try:
+                await self._files.commit([*map(_row, tensors), *statements], [*files, *written])
+            except StorageError:
+                for file in files:
+                    file.release()
+                raise
+            for tensor in tensors:
+                with tensor.file as file:
+                    self._forget(file.owner, tensor.name)
+                    self.of(file.owner)[tensor.name] = tensor
+                    self._files.keep(file, file.owner)
+        return tensors
+
+    async def delete(self, user: str, reference: Reference) -> None:
+        name = self.own_name(user, reference)
+        async with self._changing:
+            self.get(user, reference)
+            deletion = "DELETE FROM tensors WHERE owner = ? AND name = ?", user, name
+            await self._files.commit([deletion])
+            self._forget(user, name)
+
+    def _is_shared(self, owner: str, name: str, wanted: bool | None = None) -> bool:
+        if wanted is not None:
+            return wanted
+        return name in self.of(owner) and self.of(owner)[name].is_shared
 
     def _forget(self, owner: str, name: str) -> None:
         if old := self.of(owner).pop(name, None):
-            old.file.release()
+            self._files.let_go(old.file, owner)
 
 
-@dataclass
-class LoadedTensor:
-    """A resident tensor in memory or on the device, loaded by the first request that needs it."""
-
-    tensor: ResidentTensor
-    device: Device
-    is_cached: bool
-    users: int = 0
-    _array: Array = None
-    _loading: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-    async def array(self) -> Array:
-        async with self._loading:
-            if self._array is None:
-                self._array = await asyncio.to_thread(self._load)
-        return self._array
-
-    def _load(self) -> Array:
-        return move(disk.load(self.tensor.file.record)[0], self.device)
-
-
-class TensorCache:
-    """The most recently used tensors that fit a budget. One that is in use is never dropped."""
-
-    def __init__(self, capacity: int, device: Device) -> None:
-        self.used = 0
-        self._capacity = capacity
-        self._device = device
-        self._loaded: dict[File, LoadedTensor] = {}  # Last is latest.
-
-    @contextmanager
-    def use(self, tensors: Iterable[ResidentTensor]) -> Iterator[dict[str, LoadedTensor]]:
-        """Hold the tensors, by name. One that does not fit is left for its user to reserve."""
-        with ExitStack() as held:
-            yield {
-                each.name: held.enter_context(self._use(each)) for each in _largest_first(tensors)
-            }
-
-    def overflow(self, tensors: Iterable[ResidentTensor]) -> int:
-        """The bytes that `use` would leave uncached if nobody else were using the cache."""
-        room, overflow = self._capacity, 0
-        for tensor in _largest_first(tensors):
-            if tensor.form.nbytes <= room:
-                room -= tensor.form.nbytes
-            else:
-                overflow += tensor.form.nbytes
-        return overflow
-
-    @contextmanager
-    def _use(self, tensor: ResidentTensor) -> Iterator[LoadedTensor]:
-        with tensor.file.hold() as file:
-            loaded = self._loaded.pop(file, None) or self._admit(tensor)
-            if loaded.is_cached:
-                self._loaded[file] = loaded
-            loaded.users += 1
-            try:
-                yield loaded
-            finally:
-                loaded.users -= 1
-
-    def _admit(self, tensor: ResidentTensor) -> LoadedTensor:
-        excess, victims = self.used + tensor.form.nbytes - self._capacity, []
-        for file, loaded in self._loaded.items():
-            if excess <= 0:
-                break
-            if not loaded.users:
-                victims.append(file)
-                excess -= loaded.tensor.form.nbytes
-        if excess <= 0:
-            for file in victims:
-                file.when_gone.remove(self._drop)
-                self._drop(file)
-            self.used += tensor.form.nbytes
-            tensor.file.when_gone.append(self._drop)
-        return LoadedTensor(tensor, self._device, excess <= 0)
-
-    def _drop(self, file: File) -> None:
-        self.used -= self._loaded.pop(file).tensor.form.nbytes
-
-
-def _largest_first(tensors: Iterable[ResidentTensor]) -> list[ResidentTensor]:
-    """The order of caching, so that a small tensor cannot keep out one that fits only there."""
-    return sorted(tensors, key=lambda tensor: tensor.form.nbytes, reverse=True)
+def _row(tensor: ResidentTensor) -> Statement:
+    name, file, form, is_shared = tensor
+    values = file.owner, name, file.name, file.nbytes, write_json(write_form(form)), is_shared
+    return "INSERT OR REPLACE INTO tensors VALUES (?, ?, ?, ?, ?, ?)", *values

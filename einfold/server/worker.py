@@ -29,8 +29,8 @@ def serve(channel: socket.socket) -> None:
         for part in frame(message):
             channel.sendall(part)
 
-    def report(fraction: float) -> None:
-        send(("progress", fraction))
+    def report(news: Any) -> None:
+        send(("progress", news))
 
     def answer(task: bytes) -> tuple[str, Any]:
         try:

@@ -6,12 +6,13 @@ import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypeVar
 
 from einfold.server.worker import LENGTH_BYTES, frame
 
 _Value = TypeVar("_Value")
+_OnProgress = Callable[[Any], Awaitable[None]]
 _TASKS_PER_WORKER = 100  # Then it is replaced, which gives back whatever its caches hold.
 
 
@@ -47,7 +48,7 @@ class _Worker:
             )
         return cls(process, *streams)
 
-    async def answer(self, on_progress: Callable[[float], None] | None) -> tuple[str, Any]:
+    async def answer(self, on_progress: _OnProgress | None) -> tuple[str, Any]:
         while True:
             try:
                 length = int.from_bytes(await self.reader.readexactly(LENGTH_BYTES))
@@ -57,7 +58,7 @@ class _Worker:
             if kind != "progress":
                 return kind, value
             if on_progress:
-                on_progress(value)
+                await on_progress(value)
 
     def stop(self) -> None:
         self.process.kill()
@@ -76,12 +77,12 @@ class Workers:
         function: Callable[..., _Value],
         *arguments: Any,
         timeout: float | None = None,
-        on_progress: Callable[[float], None] | None = None,
+        on_progress: _OnProgress | None = None,
         reuse: bool = True,
     ) -> _Value:
         """Call a module's function in a process, which cancelling or the timeout kills.
 
-        With `on_progress`, the function gets one more argument, to report a fraction with.
+        With `on_progress`, the function gets one more argument, to send its reports to.
         """
         self._drop_dead()
         worker = self._idle.pop() if self._idle else await _Worker.start()

@@ -86,9 +86,11 @@ def test_a_handle_that_is_used_as_an_array_says_what_it_is(client):
         lambda: client.put("b", handle),
         lambda: client.einsum("kij", [handle, handle]),
         lambda: einfold.einsum("ij", handle),
-        lambda: einfold.plan("ij", handle),
+        lambda: einfold.Program.trace(lambda x: x @ handle, np.eye(2)),
+        lambda: handle + 1,
+        lambda: np.sum(handle),
     ):
-        with pytest.raises(einfold.ArgumentError, match="'a' is a handle"):
+        with pytest.raises(TypeError, match=r"'a' is a handle|its type Handle"):
             misuse()
 
 
@@ -171,7 +173,7 @@ def test_a_repeatable_call_is_sent_again_whole_after_a_break_or_a_refusal(pauses
 @pytest.mark.parametrize(
     "call",
     [
-        lambda client: client.submit("i", [1]),
+        lambda client: client.run(abs, [1], into="a"),
         lambda client: client.einsum_into("a", "i", [1]),
         lambda client: client.delete("a"),
     ],

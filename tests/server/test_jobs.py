@@ -1,9 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
 import numpy as np
 import pytest
 
 import einfold
 from tests.oracle import BFLOAT16, assert_same, expected, random_array
-from tests.serving import PRODUCT, is_gone, problem, slow_product, until
+from tests.serving import BINARY, PRODUCT, binary_request, is_gone, problem, slow_product, until
 
 
 def submit_slow(client, length):
@@ -46,8 +49,10 @@ def test_progress_shows_inside_one_step_and_cancelling_ends_the_process(start_se
     running, queued = submit_slow(client, 2100), submit_slow(client, 2100)
     last = client.submit("i->", client.put("a", [1, 2]), backend="numpy")
     client.put("a", [5, 6])
-    assert 0 < until(lambda: running.progress().fraction) < 1
-    assert queued.progress().state == "queued"
+    now = until(lambda: (progress := running.progress()).fraction and progress)
+    assert now.fraction < 1 and now.elapsed_seconds > 0 and now.remaining_seconds > 0
+    now = queued.progress()
+    assert (now.state, now.elapsed_seconds, now.remaining_seconds) == ("queued", 0, None)
     with pytest.raises(TimeoutError, match="still running"):
         running.result(timeout=0.01)
     (worker,) = server.workers()
@@ -103,3 +108,54 @@ def test_finished_jobs_expire_with_their_files(start_server):
     until(lambda: server.http.get(f"/v1/jobs/{job.id}").status_code == 404)
     until(lambda: not server.files())
     assert server.client.capabilities()["storage_bytes"] == 0
+
+
+def test_jobs_are_listed_newest_first_with_their_names_a_page_at_a_time(server, client):
+    names = ["first", None, "<b>третий</b> & co"]
+    jobs = [client.submit("i->", [1], name=name, backend="numpy") for name in names]
+    jobs[-1].result()
+    jobs[1].cancel()
+    assert [(job.id, job.name) for job in client.jobs()[2::-1]] == [
+        (job.id, name) for job, name in zip(jobs, names)
+    ]
+    assert [job.result() for job in client.jobs("done")[:2]] == [1, 1]
+    assert client.jobs("cancelled")[0].id == jobs[1].id
+    assert client.job(jobs[0].id).name == "first"
+    paged, query = [], {"limit": 2}
+    while query.get("before", 0) is not None:
+        page = server.http.get("/v1/jobs", params=query).json()
+        paged, query["before"] = paged + [job["id"] for job in page["jobs"]], page["next"]
+    assert paged == [job.id for job in client.jobs()]
+    with pytest.raises(einfold.RequestError, match=r"state.*'queued'"):
+        client.jobs("finished")
+    with pytest.raises(einfold.RequestError, match="cannot name a job"):
+        client.submit("i->", [1], name="two\nlines")
+
+
+def test_a_submit_whose_reply_is_lost_makes_one_job(client, monkeypatch):
+    send, before = httpx.Client.send, len(client.jobs())
+
+    def lose_the_reply(http, request, **options):
+        reply = send(http, request, **options)
+        if reply.status_code != 202:
+            return reply
+        monkeypatch.undo()
+        reply.close()
+        client.delete(operand)  # The repeat would no longer be admitted.
+        raise httpx.ReadError("lost")
+
+    operand, large = client.put("a", 2), np.ones(2**20)
+    monkeypatch.setattr(httpx.Client, "send", lose_the_reply)
+    assert client.submit("i,->", large, operand).result() == 2**21
+    assert len(client.jobs()) == before + 1
+
+
+def test_a_key_stands_for_one_request_even_while_that_is_still_coming(server):
+    def post(body):
+        return server.http.post("/v1/jobs", content=body, headers=BINARY | key)
+
+    key = {"idempotency-key": "one"}
+    body, other = (binary_request({"a": np.full(999, x)}, equation="i->") for x in (1, 2))
+    with ThreadPoolExecutor() as threads:
+        assert len({reply.json()["id"] for reply in threads.map(post, [body] * 4)}) == 1
+    assert "another body" in problem(post(other), 422)["detail"]

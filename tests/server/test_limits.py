@@ -31,7 +31,7 @@ def tight(tmp_path_factory):
         "max_body_bytes": "20MiB",
         "max_json_bytes": "64KiB",
         "max_operands": 50,
-        "max_search_seconds": 0.3,
+        "max_search_seconds": 1,
         "max_multiply_adds": 2e9,
         "max_job_multiply_adds": 1e10,
         "max_memory_bytes": "24MiB",
@@ -180,6 +180,20 @@ def test_left_to_right_needs_no_memory_for_its_large_intermediate(tight):
     arguments, options = ("ni,n,nj,n->ij", a, weights, a, weights), {"backend": "numpy"}
     assert (tight.client.einsum(*arguments, optimize=False, **options) == 2000).all()
     assert (tight.client.submit(*arguments, optimize=False, **options).result() == 2000).all()
+
+
+def test_steps_that_do_not_fit_are_sliced_until_they_do(tight):
+    def clique(*x):
+        return einfold.einsum("ab,ac,ad,bc,bd,cd->", *x, backend="numpy")
+
+    matrices = np.random.default_rng(0).integers(0, 2, (6, 150, 150)).astype(float)
+    arguments, total = ("ab,ac,ad,bc,bd,cd->", *matrices), clique(*matrices)
+    assert einfold.plan(*arguments, backend="numpy").peak_bytes > 24 * MIB
+    for options in ({"backend": "numpy"}, {"backend": "numpy", "memory_limit": "1GiB"}):
+        assert tight.client.einsum(*arguments, **options) == total
+    assert tight.client.run(clique, *matrices) == total
+    job = tight.client.submit(*arguments, backend="numpy")
+    assert job.result() == total and job.progress().slice_count > 1
 
 
 def test_concurrent_requests_share_one_memory_budget(tight):

@@ -57,7 +57,7 @@ def test_a_wrong_method_is_told_every_right_one(server):
     for path, allowed in [
         ("/v1/tensors/a/b", "DELETE, GET, PUT"),
         ("/v1/jobs/x", "DELETE, GET"),
-        ("/v1/jobs", "POST"),
+        ("/v1/jobs", "GET, POST"),
         ("/healthz", "GET, HEAD"),
     ]:
         reply = server.http.patch(path)
@@ -125,7 +125,7 @@ def test_the_manuals_examples_run(server, client, capsys):
     examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     for example in examples:
         exec(example, {})
-    assert len(examples) == 2
+    assert len(examples) == 3
     assert "multiply-adds" in capsys.readouterr().out
 
 

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 from opt_einsum.testing import rand_equation
@@ -14,7 +15,7 @@ from opt_einsum.testing import rand_equation
 import einfold
 from einfold.server import budget
 from einfold.server.budget import Budget, Reservation
-from tests.serving import JSON, Server, binary_request, problem, read_reply, until
+from tests.serving import JSON, Server, binary_request, endless_request, problem, read_reply, until
 
 MIB = 2**20
 
@@ -136,3 +137,70 @@ def test_two_json_bodies_of_unknown_length_do_not_wait_for_each_other(shared):
         until(lambda: shared.metric("memory_bytes") >= 2 * len(half))
         go_on.set()
         assert [reply.result().json()["result"]["data"] for reply in replies] == [[3], [3]]
+
+
+def test_owners_take_turns_at_memory():
+    async def contend():
+        memory, order = Budget("memory", 100), []
+
+        async def use(owner):
+            with Reservation(memory, 5, owner) as reservation:
+                await reservation.resize(60)
+                order.append(owner)
+                await asyncio.sleep(0)
+
+        await asyncio.gather(*map(use, "aaaaabbc"))
+        return "".join(order)
+
+    assert asyncio.run(contend()) == "aabcabaa"
+
+
+def powers(a):
+    for _ in range(3000):
+        a = np.tanh(a)
+    return a
+
+
+@pytest.mark.parametrize("kind", ["one step", "slices", "numpy", "program"])
+def test_a_request_stops_when_its_client_leaves(server, kind):
+    matrix = np.ones((1000, 1000))
+    path, body = "/v1/einsum", endless_request()
+    if kind == "slices":
+        request = {"equation": "ab,ac,ad,bc,bd,cd->", "operands": [{"tensor": "a"}] * 6}
+        body = binary_request({"a": matrix[:70, :70].copy()}, max_size=1, **request)
+    elif kind == "numpy":
+        request = {"equation": "ij,jk", "operands": [{"tensor": "a"}] * 2, "backend": "numpy"}
+        body = binary_request({"a": np.ones((5000, 5000), "f4")}, **request)
+    elif kind == "program":
+        program = json.loads(einfold.Program.trace(powers, matrix).to_json())
+        path, body = "/v1/programs", binary_request({"a": matrix}, program=program)
+    process, before = (
+        psutil.Process(server.process.pid),
+        server.metric("requests_total", status="499"),
+    )
+    with server.partial_request("POST", path, body, len(body)):
+        until(lambda: server.metric("running") and server.metric("memory_bytes"))
+        began = process.cpu_times().user
+        until(lambda: process.cpu_times().user > began + 0.2)
+    until(lambda: server.metric("requests_total", status="499") > before)
+    assert server.metric("running") == server.metric("memory_bytes") == 0
+    assert process.cpu_times().user < began + 3, "it must not have run to its end"
+
+
+def test_replacements_are_charged_only_for_what_they_add(shared):
+    client, body = shared.client, safetensors.numpy.save({"x": np.ones(15 * MIB, "u1")})
+    handles = [client.put(name, np.zeros(15 * MIB, "u1")) for name in "ab"]
+    with shared.partial_request("PUT", "/v1/tensors/a", body, 1000) as first:
+        until(lambda: shared.metric("storage_bytes") > 45 * MIB)
+        client.put("b", np.ones(15 * MIB, "u1"))
+        with pytest.raises(einfold.LimitError, match="max_storage_bytes=32"):
+            client.put("c", np.ones(3 * MIB, "u1"))
+        with shared.partial_request("PUT", "/v1/tensors/a", body, 1000):
+            until(lambda: shared.metric("storage_bytes") > 60 * MIB)
+            with pytest.raises(einfold.OverloadError, match="being replaced"):
+                client.put("b", np.ones(15 * MIB, "u1"))
+        first.sendall(body[1000:])
+        assert read_reply(first)[0] == 200
+    assert all(client.get(handle).all() for handle in handles)
+    for handle in handles:
+        client.delete(handle)

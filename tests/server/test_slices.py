@@ -69,10 +69,15 @@ def test_jobs_run_their_slices_on_the_servers_cluster(start_server, cluster):
     assert job.result(timeout=60) == 100**4
     assert job.progress().slices_done == job.progress().slice_count > 1
 
-    job = client.submit(CLIQUE, *ENDLESS, max_size=1)
-    until(lambda: all(tasks()))
-    job.cancel()
-    until(lambda: not any(tasks()))
+    def function(*matrices):
+        return 2 * einfold.einsum(CLIQUE, *matrices, backend="numpy") + 1
+
+    assert client.submit(function, *OPERANDS, max_size=900).result(timeout=60) == 2 * TOTAL + 1
+    for endless in (CLIQUE, function):
+        job = client.submit(endless, *ENDLESS, max_size=1)
+        until(lambda: all(tasks()))
+        job.cancel()
+        until(lambda: not any(tasks()))
 
 
 def test_a_cluster_that_cannot_be_reached_fails_the_job(start_server, monkeypatch):
@@ -82,3 +87,23 @@ def test_a_cluster_that_cannot_be_reached_fails_the_job(start_server, monkeypatc
         client = start_server(cluster=f"tcp://127.0.0.1:{silent.getsockname()[1]}").client
         with pytest.raises(einfold.DeviceError, match="cluster cannot be reached"):
             client.submit(CLIQUE, *OPERANDS, max_size=900).result(timeout=60)
+
+
+def test_a_scaled_einsum_gives_what_a_local_one_does(server, client):
+    huge = [2.0**500 * each for each in OPERANDS]
+    for mantissa, exponent in (
+        client.scaled_einsum(CLIQUE, client.put("a", huge[0]), *huge[1:]),
+        client.job(client.submit(CLIQUE, *huge, scaled=True, max_size=900).id).result(),
+    ):
+        assert (type(mantissa), type(exponent)) == (np.float64, int)
+        assert np.ldexp(mantissa, exponent - 3000) == TOTAL
+    half = np.full((2, 300), 300, np.float16)
+    mantissa, exponent = client.scaled_einsum("ij,kj", half, half, backend="numpy")
+    assert mantissa.dtype == np.float16
+    assert np.allclose(np.ldexp(mantissa.astype(float), exponent), 300**3, rtol=1e-3)
+    reply = server.http.post("/v1/einsum", json=PRODUCT | {"scaled": True}).json()
+    assert np.ldexp(reply["result"]["data"], reply["exponent"]).tolist() == [17, 39]
+    with pytest.raises(einfold.OptionError, match="adds its operands"):
+        client.submit("i->", [1.0], scaled=True, semiring="max-plus")
+    with pytest.raises(einfold.ArgumentError, match="no alpha or into"):
+        client.submit("i->", [1.0], scaled=True, into="a")

@@ -109,6 +109,20 @@ def test_a_disk_that_takes_no_more_leaves_the_old_value_whole(start_server):
     assert "database" in problem(server.http.get("/readyz"), 503)["detail"]
 
 
+def test_a_name_is_not_an_operand_but_gives_one(server, client):
+    client.put("a", [1, 2])
+    assert client.einsum("i,i", client.tensor("a"), [3, 4]) == 11
+    for call in (client.einsum, client.submit, client.plan):
+        with pytest.raises(einfold.DTypeError, match=r"operand 1 .* client.tensor\('a'\)"):
+            call("i,i", [3, 4], "a")
+    with pytest.raises(einfold.DTypeError, match=r"client.tensor\('a'\)"):
+        client.run(abs, "a")
+    reply = server.http.post("/v1/einsum", json={"equation": "i", "operands": ["a"]})
+    assert '{"ref": "a"}' in problem(reply, 422)["detail"]
+    with pytest.raises(einfold.NotFoundError, match="no tensor named 'b'"):
+        client.tensor("b")
+
+
 def test_storage_and_loaded_copies_stay_within_their_budgets(start_server):
     server = start_server(max_cache_bytes=2 * MIB, max_storage_bytes="7MiB", max_stored_files=5)
     client = server.client

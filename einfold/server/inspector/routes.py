@@ -82,10 +82,10 @@ async def time(request: Request) -> Response:
         cost = await scheduler.cost(spec, body)
         settings.require("max_multiply_adds", cost.multiply_adds, "the plan has {} multiply-adds")
         operand_bytes = sum(form.nbytes for form in spec.forms)
-        await memory.resize(scheduler.memory_needed(operand_bytes, cost.peak_bytes, cost.result))
+        await memory.resize(scheduler.memory_needed(operand_bytes, cost.peak_bytes, *cost.outputs))
         runs = min(int(settings.max_multiply_adds // max(cost.multiply_adds, 1)), MOST_RUNS)
         arguments = time_plan, spec, cost.order, max(runs, 1)
-        return json_reply(await scheduler._run(False, request.is_disconnected, *arguments))
+        return json_reply(await scheduler.run(False, body, *arguments))
 
 
 def _service_and_body(request: Request) -> tuple[Service, RequestBody]:
