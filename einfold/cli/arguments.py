@@ -3,15 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from einfold.cli.inputs import ArrayInFile, arrays_in, file_errors, file_of
+from einfold.cli.inputs import file_errors, file_of
 from einfold.errors import EquationError, OptionError, PathError
 from einfold.options import Options, shown
-from einfold.planner.bind import Shape
 from einfold.schemas import notation
 
 _LIKE_SHAPES = re.compile(r"[-+.\d\s,;xX×*()[\]]+")
@@ -20,23 +19,24 @@ _STARTS = tuple("0123456789([{")  # Of a word that is meant as shapes or sizes.
 
 
 def read_words(
-    equation: str, words: Sequence[str]
-) -> tuple[list[Shape | ArrayInFile], dict[str, int]]:
-    """The operands in their order, and the sizes that are given by label."""
+    equation: str, words: Sequence[str], operands_in: Callable[[str], Sequence[Any]]
+) -> tuple[list[Any], dict[str, int]]:
+    """The operands in their order, and the sizes that are given by label. An operand is a shape, or
+    what `operands_in` makes of a word that names arrays."""
     if equation.endswith("-"):
         raise EquationError("the shell took the equation's '>' for its own; put it in quotes")
     notation.read_equation(equation)
-    operands: list[Shape | ArrayInFile] = []
+    operands: list[Any] = []
     sizes = []
     for word in _rejoined(words):
-        is_file = os.path.exists(file_of(word)) or _LIKE_A_FILE.search(word)
+        is_file = word.startswith("@") or os.path.exists(file_of(word)) or _LIKE_A_FILE.search(word)
         is_shapes = _LIKE_SHAPES.fullmatch(word) and not re.fullmatch(r"\.+", word)
         if is_shapes or (not is_file and ("=" in word or word.startswith(_STARTS))):
             typed = notation.read_shapes(word)
             operands += typed.shapes
             sizes.append(typed.sizes)
         else:
-            operands += arrays_in(word)
+            operands += operands_in(word)
     return operands, notation.joined_sizes(*sizes)
 
 

@@ -1,18 +1,23 @@
 """Planning and contracting, here or on a server, with a bar if that takes long."""
 
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import einfold
 from einfold.adapters.arrays import in_pieces
-from einfold.cli.inputs import ArrayInFile
+from einfold.cli.inputs import ArrayInFile, arrays_in, file_of
+from einfold.cli.resident import connect, is_resident, read_reference, target_of
 from einfold.client.bars import ProgressBar
 from einfold.engine.factors import dtype_for
-from einfold.errors import DTypeError
+from einfold.errors import ArgumentError, DTypeError
+from einfold.lazy import loading
 from einfold.options import read_options
 from einfold.planner.bind import bind
 from einfold.planner.dtypes import DType, read_dtype
@@ -21,7 +26,7 @@ from einfold.planner.parse import parse
 from einfold.schemas.forms import CHUNK_BYTES, HostArray
 
 if TYPE_CHECKING:
-    from einfold.client.clients import Client
+    from einfold.client.clients import Client, Job
 
 _TICK_SECONDS = 0.1
 # A few seconds' work. From here on it is a job, which reports progress and outlasts a restart.
@@ -31,12 +36,13 @@ _Options = Mapping[str, Any]
 
 
 def checked_result(
-    equation: str, operands: Sequence[ArrayInFile], options: _Options, alpha: complex | None
+    equation: str, operands: Sequence[Any], options: _Options, alpha: complex | None
 ) -> Form:
     """The result's shape and dtype. It raises for any mistake that the files' headers show."""
     given = dict(options)
     dtype = read_dtype(given.pop("dtype")) if "dtype" in given else None
-    shapes, dtypes = [x.form.shape for x in operands], [x.form.dtype for x in operands]
+    forms = [each.form if isinstance(each, ArrayInFile) else each for each in operands]
+    shapes, dtypes = [x.shape for x in forms], [x.dtype for x in forms]
     checked = read_options(given)
     network = bind(parse(equation), shapes, dtypes, dtype, checked)
     if alpha is None:
@@ -71,6 +77,9 @@ def require_in_range(array: HostArray, dtype: DType, position: int) -> None:
 class LocalRunner:
     """Plans and contracts in this process."""
 
+    operands_in = staticmethod(arrays_in)
+    require_in_range = staticmethod(require_in_range)
+
     def __init__(self, progress: bool | None) -> None:
         self._progress = progress
         self._activity, self._done, self._total = "planning", 0, 0
@@ -80,12 +89,12 @@ class LocalRunner:
             return einfold.plan(equation, *operands, **options, progress=self._report)
 
     def run(
-        self, equation: str, arrays: Sequence[Any], options: _Options, scaling: _Options
+        self, equation: str, arrays: Sequence[Any], options: _Options, scaling: _Options, out: Any
     ) -> Any:
         with self._showing():
             contraction = einfold.compile(equation, *arrays, **options, progress=self._report)
             self._activity, self._done, self._total = "contracting", 0, 0
-            return contraction(*arrays, **scaling)
+            return contraction(*arrays, **scaling, out=out)
 
     def _report(self, done: int, total: int) -> None:
         self._done, self._total = done, total
@@ -124,18 +133,57 @@ class RemoteRunner:
     def __init__(self, client: "Client") -> None:
         self._client = client
 
+    def operands_in(self, word: str) -> Sequence[Any]:
+        """The handle or the arrays that a word names."""
+        if is_resident(word):
+            return [self._client.tensor(*read_reference(word))]
+        if not os.path.exists(file_of(word)):
+            raise ArgumentError(f"there is no file {word!r}; a resident tensor is written @{word}")
+        return arrays_in(word)
+
+    def require_in_range(self, array: Any, dtype: DType, position: int) -> None:
+        with loading():
+            from einfold.client.handles import Handle
+
+        if isinstance(array, Handle) and not np.can_cast(array.dtype, dtype):
+            array = self._client.run(_extremes, array) if prod(array.shape) else np.zeros(0)
+        require_in_range(array, dtype, position)
+
     def plan(self, equation: str, operands: Sequence[Any], options: _Options) -> einfold.Plan:
         return self._client.plan(equation, *operands, **options)
 
+    def submit(
+        self,
+        equation: str,
+        arrays: Sequence[Any],
+        options: _Options,
+        scaling: _Options,
+        into: str | None,
+        name: str | None = None,
+    ) -> "Job":
+        target = into and target_of(self._client, into)
+        return self._client.submit(equation, *arrays, into=target, name=name, **options, **scaling)
+
     def run(
-        self, equation: str, arrays: Sequence[Any], options: _Options, scaling: _Options
+        self,
+        equation: str,
+        arrays: Sequence[Any],
+        options: _Options,
+        scaling: _Options,
+        into: str | None = None,
     ) -> Any:
+        """The result, or its handle if it is stored as the word `into` says."""
         client, plan = self._client, self.plan(equation, arrays, options)
-        options = {**options, **scaling, "optimize": plan}
-        most = min(client.capabilities()["limits"]["max_multiply_adds"], _JOB_MULTIPLY_ADDS)
-        if plan.multiply_adds <= most:
-            return client.einsum(equation, *arrays, **options)
-        job = client.submit(equation, *arrays, **options)
+        options = {**options, "optimize": plan}
+        limits = client.capabilities()["limits"]
+        is_short = plan.executed_multiply_adds <= min(
+            limits["max_multiply_adds"], _JOB_MULTIPLY_ADDS
+        )
+        # The server's slices may add any amount of work to a plan that is near its memory.
+        if is_short and plan.peak_bytes <= limits["max_memory_bytes"] // 2:
+            call = partial(client.einsum_into, target_of(client, into)) if into else client.einsum
+            return call(equation, *arrays, **options, **scaling)
+        job = self.submit(equation, arrays, options, scaling, into)
         try:
             return job.result()
         finally:
@@ -143,12 +191,19 @@ class RemoteRunner:
                 job.cancel()
 
 
+def _extremes(array: Any) -> Any:
+    """The least and the greatest of the finite parts of a traced array's elements."""
+    parts = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
+    finite = [np.where(np.isfinite(part), part, 0) for part in parts]
+    return einfold.stack([extreme(part) for part in finite for extreme in (np.min, np.max)])
+
+
 @contextmanager
 def open_runner(
-    server: str | None, token: str | None, progress: bool | None
+    server: str | None, token: str | None, progress: bool | None, needs_server: bool
 ) -> Iterator[LocalRunner | RemoteRunner]:
-    if server is None:
+    if server is None and not needs_server:
         yield LocalRunner(progress)
     else:
-        with einfold.Client(server, token, progress=progress) as client:
+        with connect(server, token, progress) as client:
             yield RemoteRunner(client)

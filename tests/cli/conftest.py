@@ -21,7 +21,8 @@ class Outcome(NamedTuple):
 def command(monkeypatch, capsys, tmp_path):
     """Runs `einfold` in a folder that holds a.npy and b.npy."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("EINFOLD_TOKEN", raising=False)
+    for name in ("EINFOLD_TOKEN", "EINFOLD_SERVER"):
+        monkeypatch.delenv(name, raising=False)
     np.save("a.npy", np.arange(72.0).reshape(9, 8))
     np.save("b.npy", np.arange(56.0).reshape(7, 8).T)
 

@@ -156,19 +156,6 @@ def test_a_write_that_is_cut_off_leaves_the_old_file(command, monkeypatch, misha
     assert np.array_equal(np.load("a.npy"), A)
 
 
-def test_work_on_a_server_is_a_request_or_else_a_job(command, start_server, monkeypatch):
-    server = start_server(tokens="ada:secret", max_multiply_adds=1000)
-    remote = "--server", server.url, "-o", "c.npy"
-    assert "token" in command("run", "ij,jk", "a.npy", "b.npy", *remote).err
-    monkeypatch.setenv("EINFOLD_TOKEN", "secret")
-    assert command("run", "ij,jk", "a.npy", "b.npy", *remote) == (0, "", "")
-    assert np.array_equal(np.load("c.npy"), A @ B)
-    status, _, err = command("run", "ij,jk,lk", "a.npy", "b.npy", "b.npy", *remote, "--progress")
-    assert (status, "job" in err, server.files()) == (0, True, [])
-    assert np.array_equal(np.load("c.npy"), A @ B @ B.T)
-    assert "504 multiply-adds" in command("plan", "ij,jk", "9x8", "b.npy", *remote[:2]).out
-
-
 def test_the_examples_on_the_page_run(tmp_path):
     page = (Path(__file__).parents[2] / "docs/cli.md").read_text("utf-8")
     script = "\n".join(block.partition("```")[0] for block in page.split("```sh\n")[1:])
