@@ -18,6 +18,9 @@ from einfold.planner.backward import Einsum, plan_backward
 from einfold.planner.bind import Labels
 from einfold.planner.lowering import dense_strides
 
+_LEAST_GPU_SIDE, _LEAST_CPU_SIDE = 16, 48
+_MOST_TINY_TERMS = 2**20
+HAS_BFLOAT16_UNITS = torch.cpu._is_avx512_bf16_supported()
 _MOST_OPERANDS = 5  # For more, one list of launches beats PyTorch's time on the host.
 
 
@@ -66,10 +69,17 @@ def matmuls_for(bound: Bound, tensors: Sequence[Any]) -> Evaluator | None:
 
 
 def suits_pytorch(matmul: Matmul, sizes: Sequence[int], like: Any, is_compiled: bool) -> bool:
-    side = min(size_of(group, sizes) for group in (matmul.rows, matmul.summed, matmul.columns))
-    if like.is_cpu:
-        return False
-    return side >= 16 and (not matmul.copied or (is_compiled and not matmul.is_interleaved))
+    """Whether PyTorch is at least as quick at this step of tensors that are `like` this one."""
+    sides = [size_of(group, sizes) for group in (matmul.rows, matmul.summed, matmul.columns)]
+    # The compiler makes a copy part of the operation before it, unless that needs a transpose.
+    is_in_place = not matmul.copied or (is_compiled and not matmul.is_interleaved)
+    if not like.is_cpu:
+        return is_in_place and min(sides) >= _LEAST_GPU_SIDE
+    if like.dtype in (torch.float16, torch.bfloat16):
+        # einfold multiplies them as float32. PyTorch is far quicker, or else far slower.
+        return like.dtype is torch.bfloat16 and HAS_BFLOAT16_UNITS and min(sides) >= _LEAST_GPU_SIDE
+    is_tiny = prod(sides) * size_of(matmul.batch, sizes) <= _MOST_TINY_TERMS
+    return is_in_place and (is_tiny or min(sides) >= _LEAST_CPU_SIDE)
 
 
 def _as_matmul(

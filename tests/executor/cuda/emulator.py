@@ -152,4 +152,5 @@ class HostRunner:
             )
             return got and (got.as_numpy() if out is None else out)
 
+        contract.by_address = getattr(path, "by_address", None)
         return path and contract

@@ -42,7 +42,7 @@ def emit_team(module: ir.Module) -> None:
         f.call("fesetenv", own_mode)
     f.leave()
 
-    # The whole team starts even for a small job, because OpenMP ends the threads that it leaves out.
+    # Even a small job starts the whole team, because OpenMP ends the threads that it leaves out.
     f = Function(module, "run_on_team", 1)
     team = f.read(_Team, _record(f))
     f.call(team.parallel, f.address_of("team_member"), f.arguments[0], team.size, 0)
@@ -52,7 +52,8 @@ def emit_team(module: ir.Module) -> None:
 def has_team(f: Function) -> Word:
     """Whether the calling thread's job should go there."""
     team = f.read(_Team, _record(f))
-    return team.parallel.differs(0) & team.caller.equals(f.call("PyThread_get_thread_ident"))
+    is_caller = team.caller.equals(f.call("PyThread_get_thread_ident"))
+    return f.select(team.parallel, is_caller, 0)
 
 
 def forget_team(f: Function) -> None:
