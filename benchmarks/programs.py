@@ -12,9 +12,6 @@ import numpy as np
 import einfold
 from benchmarks.report import duration, table, write_sections
 from einfold import einsum, grad, vmap
-from einfold.program.einsums import plan_of
-from einfold.program.planning import planned
-from einfold.program.primitives.contracting import Contracting
 
 _PAGE = Path(__file__).parent.parent / "docs/programs.md"
 # A GPU gets more work, so that a call takes about as long as on a CPU.
@@ -136,17 +133,6 @@ def _networks(xp: Any) -> Iterator[tuple[str, list[list[Any]], int, str]]:
         yield f"A ring of 16 of side {side // 2}, `{semiring}`", ring(16), side // 2, semiring
 
 
-def multiply_adds(program: einfold.Program) -> int:
-    """Of all its contractions, as they are planned to run."""
-    graph = planned(program._recording.graph, {})
-    forms = graph.forms
-    return sum(
-        plan_of(primitive.call, [forms[n] for n in operands]).multiply_adds
-        for primitive, operands, _ in graph.steps
-        if isinstance(primitive, Contracting)
-    )
-
-
 def gradients(xp: Any) -> str:
     rows, rng = [], xp.random.default_rng(0)
     for name, terms, size, semiring in _networks(xp):
@@ -159,7 +145,7 @@ def gradients(xp: Any) -> str:
             )
 
         program = einfold.Program.trace(grad(forward), arrays)
-        work = multiply_adds(program) / multiply_adds(einfold.Program.trace(forward, arrays))
+        work = program.multiply_adds / einfold.Program.trace(forward, arrays).multiply_adds
         calls = [lambda f=f, arrays=arrays: f(arrays) for f in (forward, grad(forward), program)]
         once, *ours = times(xp, *calls)
         rows.append([name, duration(once), f"{work:.2f}", *(f"{t / once:.1f}" for t in ours)])

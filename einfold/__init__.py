@@ -72,6 +72,7 @@ __all__ = [
     "custom_rules",
     "einsum",
     "grad",
+    "jit",
     "jvp",
     "plan",
     "put_along_axis",
@@ -95,6 +96,7 @@ _LAZY = {
     "api.compile": "compile plan",
     "api.contraction": "Contraction",
     "api.indexing": "concatenate put_along_axis scatter_add split stack take take_along_axis",
+    "api.jit": "jit",
     "api.optimizer": "Optimizer",
     "api.program": "Program",
     "api.scaled": "scaled_einsum",
@@ -114,6 +116,7 @@ if TYPE_CHECKING:
         take,
         take_along_axis,
     )
+    from einfold.api.jit import jit
     from einfold.api.optimizer import Optimizer
     from einfold.api.program import Program
     from einfold.api.scaled import scaled_einsum

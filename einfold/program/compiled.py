@@ -12,9 +12,9 @@ from einfold.executor.backend import Array
 from einfold.executor.backends import making_constants
 from einfold.executor.devices import Device, common_device, current, is_cupy, move
 from einfold.options import NO_OPTIONS, ByLabel
-from einfold.program.execution import Interpreter
+from einfold.program.execution import Interpreter, as_own_error
 from einfold.program.graph import Closure, Graph, open_levels, replay
-from einfold.program.planning import planned
+from einfold.program.prepared import Prepared, prepare
 from einfold.program.primitive import Machine
 from einfold.program.primitives.contracting import Contracting
 from einfold.program.tracer import Tracer
@@ -24,13 +24,15 @@ _EINSUM_BYTES = 48 * 1024  # A plan with its kernels' tables. Equal steps share 
 _VARIANTS_BYTES = 32 * MIB
 
 
+_Variant = tuple[Prepared, Callable[..., Sequence[Array]]]
+
+
 class CompiledGraph:
     """A graph that is planned and compiled on its first run, for each device and set of options."""
 
     def __init__(self, graph: Graph, constants: Sequence[Array] = ()) -> None:
         self.graph, self.constants = graph, tuple(constants)
-        self._variants: Cache[tuple[Device, ByLabel], tuple[Interpreter, list[Array]]]
-        self._variants = Cache(_VARIANTS_BYTES)
+        self._variants: Cache[tuple[Device, ByLabel], _Variant] = Cache(_VARIANTS_BYTES)
 
     @property
     def nbytes(self) -> int:
@@ -48,13 +50,25 @@ class CompiledGraph:
             device = common_device([*placed, *filter(is_cupy, self.constants)])
         with current(device):
             key = device, options
-            interpreter, constants = self._variants.get(key) or self._prepare(*key)
+            _, run = self._variants.get(key) or self._load(*key)
             if device is not None:
                 inputs = [move(x, device) if type(x) is np.ndarray else x for x in inputs]
-            outputs = interpreter.run([*inputs, *constants])
+            try:
+                outputs = run(*inputs)
+            except MemoryError as error:
+                raise as_own_error(error) from None
         if device is None:  # As einsum does, it gives a NumPy scalar for a result without axes.
             return [x if x.ndim else x[()] for x in outputs]
-        return outputs
+        return list(outputs)
+
+    def on_a_cpu(self, options: ByLabel) -> Prepared:
+        """How it would run there."""
+        return (self._variants.get((None, options)) or self._load(None, options))[0]
+
+    def fast_path(self, options: ByLabel) -> Callable[[tuple[Any, ...]], Any] | None:
+        """The `FusedRun`'s, if it has run on a CPU as one."""
+        variant = self._variants.get((None, options))
+        return variant[0].fast_path if variant else None
 
     def replay(self, inputs: Sequence[Any]) -> list[Tracer]:
         """The outputs, as a part of the trace that some of the inputs belong to."""
@@ -63,13 +77,14 @@ class CompiledGraph:
                 raise TraceError(f"{x} was kept from a trace that has ended")
         return [x.apart() for x in replay(self.graph, [*inputs, *self.constants])]
 
-    def _prepare(self, device: Device, options: ByLabel) -> tuple[Interpreter, list[Array]]:
-        interpreter = load(planned(self.graph, options), device)
+    def _load(self, device: Device, options: ByLabel) -> _Variant:
         with making_constants(device if self.constants else None):
             constants = [move(array, device) for array in self.constants]
+        prepared = prepare(self.graph, constants if device is None else None, options)
+        variant = prepared, prepared.load(_machine(device), constants)
         # On the host all the variants share the constants.
         nbytes = _bytes_of(self.graph) if device is None else self.nbytes
-        return self._variants.put((device, options), (interpreter, constants), nbytes)
+        return self._variants.put((device, options), variant, nbytes)
 
 
 @cached(64 * MIB, lambda compiled, *_: compiled.nbytes)
@@ -80,7 +95,11 @@ def transformed(transform: Callable[..., Closure], *arguments: Any) -> CompiledG
 
 def load(graph: Graph, device: Device) -> Interpreter:
     """Make a planned graph ready to run. `device` must be the current one."""
-    return Interpreter(graph, Machine(np if device is None else sys.modules["cupy"], device))
+    return Interpreter(graph, _machine(device))
+
+
+def _machine(device: Device) -> Machine:
+    return Machine(np if device is None else sys.modules["cupy"], device)
 
 
 def _bytes_of(graph: Graph) -> int:

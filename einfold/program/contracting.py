@@ -6,10 +6,11 @@ from typing import Any, cast
 import numpy as np
 
 from einfold.cache import MIB, cached
+from einfold.engine.axes import letters
 from einfold.engine.operands import Kind, kind_of
 from einfold.errors import ShapeError
 from einfold.options import DEFAULTS, ByLabel, Options
-from einfold.planner.bind import Shape, bind, conjugated_operands
+from einfold.planner.bind import MOST_AXES, Shape, bind, conjugated_operands
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.form import Form
 from einfold.planner.order.goal import Goal
@@ -27,6 +28,7 @@ from einfold.program.promotion import astype
 from einfold.program.subscripts import has_window, subscripts_of
 from einfold.program.tracer import Tracer, as_tracer, provides
 
+_MADE_UP = frozenset(letters(range(2 * MOST_AXES)))  # The labels of counted axes.
 tensor_levels: set[int] = set()
 """The open traces that have one of PyTorch's tensors among their arguments."""
 
@@ -83,8 +85,10 @@ def _bound(
         for name, value, default in zip(Options._fields, options, DEFAULTS)
         if name in STORED_OPTIONS and value != default
     )
-    subscripts = subscripts_of(network)
-    primitive = Einsum(subscripts, options.semiring, stored, None)
+    names = tuple(n if isinstance(n, str) and n not in _MADE_UP else "" for n in network.names)
+    primitive = Einsum(subscripts_of(network), options.semiring, stored, None, names=names)
+    primitive = primitive.renumbered(primitive.subscripts)
+    subscripts = primitive.subscripts
     wanted = tuple(Form(subscripts.shape_of(term), network.dtype) for term in subscripts.terms)
     return GraphStep(primitive, (), checked_form(primitive, *wanted)), wanted, network.merged_shape
 

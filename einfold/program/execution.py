@@ -1,6 +1,6 @@
 """Running a planned graph. A value is freed after its last use, or overwritten by its last user."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from math import prod
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 
 from einfold.errors import EinfoldError, OutOfMemoryError
 from einfold.executor.backend import Array
+from einfold.executor.interruption import look
 from einfold.planner.dtypes import is_half
 from einfold.planner.form import Form
 from einfold.program.graph import Graph
@@ -30,7 +31,7 @@ class Lifetimes:
         self._is_whole = [True] * first
         self._last_use: dict[int, int] = {}
         for number, (primitive, operands, form) in enumerate(graph.steps, first):
-            base = operands[0]
+            base = operands[0] if primitive.may_be_view else 0
             self.owners.append(self.owners[base] if primitive.may_be_view else number)
             self._is_whole.append(
                 not primitive.may_be_view
@@ -84,8 +85,8 @@ class Interpreter:
     """A planned graph with its functions ready. Any number of threads may run it at once."""
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
-        casts = _casts_left_to_einsums(graph) if machine.arrays is np else {}
-        graph = _bypassing(graph, casts)
+        graph = without_casts_for_einsums(graph) if machine.arrays is np else graph
+        needed = {*graph.outputs, *(n for step in graph.steps for n in step.operands)}
         forms, lifetimes = graph.forms, Lifetimes(graph)
         function, row_major = cache(partial(_function, machine)), _row_major_steps(graph)
         # CuPy works in row-major order, so it is slow in any other layout that an operand has.
@@ -95,7 +96,7 @@ class Interpreter:
         self._instructions = [
             _Instruction(
                 _skip
-                if number in casts
+                if number not in needed and isinstance(primitive, Cast)
                 else function(
                     "C" if number in row_major else "any",
                     primitive,
@@ -106,16 +107,14 @@ class Interpreter:
                 lifetimes.overwritten_by(number)
                 if overwrites and isinstance(primitive, Ufunc)
                 else None,
-                not form.shape,
+                not form.shape and number in needed,
                 lifetimes.freed_by(number),
             )
             for number, (primitive, operands, form) in enumerate(graph.steps, len(graph.inputs))
         ]
 
-    def run(
-        self, inputs: Sequence[Array], after_step: Callable[[int], None] | None = None
-    ) -> list[Array]:
-        """The outputs, as new row-major arrays. `after_step` takes the number of steps done."""
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """The outputs, as new row-major arrays."""
         values = list(inputs)
         try:
             with np.errstate(all="ignore"):  # As silent as einsum, and as a GPU.
@@ -128,31 +127,29 @@ class Interpreter:
                         values[-1] = self._as_array(values[-1])
                     for number in freed:
                         values[number] = None
-                    if after_step:
-                        after_step(len(values) - len(inputs))
+                    look()
             return [
                 values[n].copy("C") if is_copied or not values[n].flags.c_contiguous else values[n]
                 for n, is_copied in self._outputs
             ]
         except MemoryError as error:
-            if isinstance(error, EinfoldError):
-                raise
-            raise OutOfMemoryError(f"out of memory: {error}") from None
+            raise as_own_error(error) from None
 
 
-def _casts_left_to_einsums(graph: Graph) -> dict[int, int]:
-    """The safe casts that only einsums read, each with its operand. The CPU's kernels convert as
-    they read, and so need no copy."""
+def as_own_error(error: MemoryError) -> MemoryError:
+    return error if isinstance(error, EinfoldError) else OutOfMemoryError(f"out of memory: {error}")
+
+
+def without_casts_for_einsums(graph: Graph) -> Graph:
+    """Einsums read past the safe casts that only they use, whose steps are left unused. The CPU's
+    kernels convert as they read, and so need no copy."""
     forms, needed, casts = graph.forms, set(graph.outputs), {}
     for number, (primitive, operands, form) in enumerate(graph.steps, len(graph.inputs)):
         if isinstance(primitive, Cast) and np.can_cast(forms[operands[0]].dtype, form.dtype):
             casts[number] = operands[0]
         if not isinstance(primitive, Einsum) or primitive.may_be_view:
             needed.update(operands)
-    return {number: operand for number, operand in casts.items() if number not in needed}
-
-
-def _bypassing(graph: Graph, casts: Mapping[int, int]) -> Graph:
+    casts = {number: operand for number, operand in casts.items() if number not in needed}
     steps = (
         step._replace(operands=tuple([casts.get(n, n) for n in step.operands]))
         for step in graph.steps

@@ -19,6 +19,11 @@ from einfold.program.stored import Recording
 from einfold.program.tracer import Tracer, as_array, as_numbers, form_of, is_weak
 
 
+def require_function(fn: Any) -> None:
+    if not callable(fn):
+        raise ArgumentError(f"a function is needed, not a {type(fn).__name__}")
+
+
 def traced(
     fn: Callable[..., Any],
     arguments: PyTree,
@@ -26,8 +31,7 @@ def traced(
     forms: Sequence[Form],
 ) -> tuple[Closure, PyTree]:
     """Call `fn` with a variable of each form in the place of each leaf."""
-    if not callable(fn):
-        raise ArgumentError(f"a function is needed, not a {type(fn).__name__}")
+    require_function(fn)
     level, inputs = variables(forms)
     for variable, leaf in zip(inputs, leaves):
         variable.is_weak = is_weak(leaf)

@@ -17,7 +17,7 @@ from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.form import Form
 from einfold.program.custom import without_custom_rules
 from einfold.program.graph import Graph, GraphStep
-from einfold.program.primitive import PRIMITIVES, checked_form, require_possible
+from einfold.program.primitive import PRIMITIVES, Primitive, checked_form, require_possible
 from einfold.program.pytree import LEAF, NOTHING, PyTree, row
 
 FORMAT_VERSION = 1
@@ -73,12 +73,16 @@ def to_document(recording: Recording) -> dict[str, Any]:
             _Constant(*form, b64encode(array.astype(form.dtype).tobytes()).decode())
             for form, array in zip(forms, constants)
         ),
-        tuple(_Step(p.name, operands, vars(p), *form) for p, operands, form in graph.steps),
+        tuple(_Step(p.name, operands, _parameters(p), *form) for p, operands, form in graph.steps),
         graph.outputs,
         arguments,
         results,
     )
     return dict(_write(document))
+
+
+def _parameters(primitive: Primitive) -> dict[str, Any]:
+    return {x.name: getattr(primitive, x.name) for x in fields(primitive) if x.compare}
 
 
 def open_document(graph: Graph, results: PyTree) -> dict[str, Any]:
@@ -117,7 +121,7 @@ def _checked_step(step: _Step, forms: Sequence[Form], place: str) -> GraphStep:
     if step.primitive not in PRIMITIVES:
         raise ProgramError(f"{place} has the unknown primitive {reprlib.repr(step.primitive)}")
     kind = PRIMITIVES[step.primitive]
-    types = {field.name: field.type for field in fields(kind)}
+    types = {field.name: field.type for field in fields(kind) if field.compare}
     primitive = kind(*_read_members(types, step.parameters, f"{place}.parameters"))
     _require_known(step.operands, forms, f"{place}.operands")
     if not step.operands or kind.arity not in (None, len(step.operands)):

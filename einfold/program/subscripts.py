@@ -1,6 +1,7 @@
 """An equation in the form that rules rewrite: no ellipsis, no broadcast axis, every size known."""
 
 from collections.abc import Iterable, Sequence
+from itertools import count
 from string import ascii_letters
 from typing import Any, NamedTuple, TypeAlias
 
@@ -59,7 +60,7 @@ class Subscripts(NamedTuple):
         """The subscripts with one more label, which leads the output and each mapped term."""
         batch = (len(self.sizes),)
         terms = tuple(batch * mapped + term for term, mapped in zip(self.terms, is_mapped))
-        return Subscripts(terms, batch + self.output, (*self.sizes, size)).renumbered()
+        return Subscripts(terms, batch + self.output, (*self.sizes, size))
 
     def renumbered(self) -> "Subscripts":
         """The same with labels counted in order of appearance, so that equal equations match."""
@@ -73,19 +74,24 @@ class Subscripts(NamedTuple):
         *terms, output = (tuple(map(rename, term)) for term in (*self.terms, self.output))
         return Subscripts(tuple(terms), output, self.shape_of(numbers))
 
-    def spelled(self) -> tuple[str, dict[str, Any]]:
-        """The equation's text, with the options `sizes` and `boundary` if it needs them."""
+    def spelled(self, given: Sequence[str] = ()) -> tuple[str, dict[str, Any]]:
+        """The equation's text, with the options `sizes` and `boundary` if it needs them. A label
+        has the name that is `given` for it, unless that is empty."""
+        spare = (name for name in map(_name, count()) if name not in given)
+        spelling = [
+            name or next(spare) for name in (*given, *[""] * (len(self.sizes) - len(given)))
+        ]
         held = {axis for term in self.terms for axis in term}
-        sizes = {_name(n): size for n, size in enumerate(self.sizes) if n not in held}
+        sizes = {spelling[n]: size for n, size in enumerate(self.sizes) if n not in held}
         boundary = {}
         names: dict[Axis, str | Affine] = {}
         for axis in dict.fromkeys(self.axes):
             if not isinstance(axis, WindowIndex):
-                names[axis] = _name(axis)
+                names[axis] = spelling[axis]
                 continue
             # A label of size 1 tells apart windows that differ only in length or boundary.
             tag = f"w{len(names)}"
-            terms = (*((_name(n), times) for n, times in axis.terms), (tag, 1))
+            terms = (*((spelling[n], times) for n, times in axis.terms), (tag, 1))
             names[axis], sizes[tag] = Affine(terms, axis.offset), 1
             if axis.clamps:
                 boundary[tag] = "clamp"
@@ -101,7 +107,7 @@ def _name(label: int) -> str:
 
 
 def subscripts_of(network: Network) -> Subscripts:
-    """A network's subscripts, whose terms leave out the axes that broadcast."""
+    """A network's subscripts, in its own labels. The terms leave out the axes that broadcast."""
     sizes = network.sizes
     windows = {
         w.axis: WindowIndex(w.terms, w.offset, sizes[w.axis], w.clamps) for w in network.windows
@@ -111,4 +117,4 @@ def subscripts_of(network: Network) -> Subscripts:
         return tuple(windows.get(n, n) for n, length in zip(labels, shape) if length == sizes[n])
 
     terms = tuple(term(operand.axes, operand.shape) for operand in network.operands)
-    return Subscripts(terms, term(network.output, network.shape), sizes).renumbered()
+    return Subscripts(terms, term(network.output, network.shape), sizes)

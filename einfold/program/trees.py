@@ -81,9 +81,8 @@ class Dissection(NamedTuple):
         path = path_from_tree(depth_first(pairs, numbers[root], len(leaves)))
         terms, sizes = [self.terms[leaf] for leaf in leaves], self.einsum.subscripts.sizes
         subscripts = Subscripts(tuple(terms), output, sizes)
-        piece = replace(
-            self.einsum,
-            subscripts=(_left_unread(subscripts) if is_inner else subscripts).renumbered(),
+        piece = self.einsum.renumbered(
+            _left_unread(subscripts) if is_inner else subscripts,
             path=path if len(leaves) > 2 else None,
         )
         return piece(*(made[leaf] for leaf in leaves))

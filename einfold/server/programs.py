@@ -8,7 +8,6 @@ from einfold.cache import MIB, cached
 from einfold.errors import DeviceError, LimitError, ShapeError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device, current, move
-from einfold.executor.interruption import look
 from einfold.options import ByLabel
 from einfold.planner.form import Form
 from einfold.program.costs import tally
@@ -124,5 +123,5 @@ def run_program(
     device = device_for(backend)
     with current(device):
         placed = [move(operand, device) for operand in operands]
-        outputs = loader(graph, device).run(placed, after_step=lambda _: look())
+        outputs = loader(graph, device).run(placed)
         return [on_host(outputs.pop(0)) for _ in graph.outputs]

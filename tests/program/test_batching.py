@@ -3,7 +3,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einfold
-from benchmarks.programs import multiply_adds
 from einfold import Program, einsum, vmap
 
 RNG = np.random.default_rng(0)
@@ -14,14 +13,14 @@ def test_the_order_is_planned_again_with_the_batch():
         return einsum("i,ij,jk->k", x, a, b)
 
     xs, a = RNG.normal(size=(1000, 10)), RNG.normal(size=(10, 10))
-    assert multiply_adds(Program.trace(through, xs[0], a, a)) == 2 * 10**2
+    assert Program.trace(through, xs[0], a, a).multiply_adds == 2 * 10**2
     batched = Program.trace(vmap(through, (0, None, None)), xs, a, a)
-    assert multiply_adds(batched) == 10**3 + 1000 * 10**2
+    assert batched.multiply_adds == 10**3 + 1000 * 10**2
     assert_allclose(batched(xs, a, a), xs @ a @ a)
 
     slope = einfold.grad(lambda *given: (through(*given) ** 2).sum())
     batched = Program.trace(vmap(slope, (0, None, None)), xs, a, a)
-    assert multiply_adds(batched) == 10**3 + 2 * 1000 * 10**2
+    assert batched.multiply_adds == 10**3 + 2 * 1000 * 10**2
     assert_allclose(batched(xs, a, a), 2 * xs @ a @ a @ a.T @ a.T)
 
 

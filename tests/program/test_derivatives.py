@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einfold
-from benchmarks.programs import multiply_adds
 from einfold import Program, einsum, grad, jvp, vjp, vmap
 from einfold.program.costs import tally
 from tests import loops
@@ -53,7 +52,7 @@ def test_random_equations_with_windows_agree_with_differences_of_loops(semiring,
 def test_all_the_gradients_cost_three_forward_passes(count):
     matrices = [np.full((6, 6), 1 / 6)] * count
     everything = Program.trace(lambda *x: vjp(ring, x, 1.0), *matrices)
-    assert multiply_adds(everything) <= 3 * multiply_adds(Program.trace(ring, *matrices)) + 72
+    assert everything.multiply_adds <= 3 * Program.trace(ring, *matrices).multiply_adds + 72
     assert_allclose(everything(*matrices)[1], matrices)
 
 
@@ -63,7 +62,7 @@ def test_a_stored_window_stays_whole_until_a_step_meets_its_labels():
 
     arrays = np.ones((16, 100)), np.ones((4, 16)), np.ones((4, 9))
     everything = Program.trace(lambda *x: vjp(separable, x, np.ones((4, 92))), *arrays)
-    assert multiply_adds(everything) == 3 * (16 * 100 * 4 + 4 * 92 * 9)
+    assert everything.multiply_adds == 3 * (16 * 100 * 4 + 4 * 92 * 9)
 
 
 def test_a_memory_limit_holds_for_each_gradient_too():

@@ -63,7 +63,8 @@ def batches(name, mapped):
 def test_a_stored_program_gives_what_the_function_does(name, on_device):
     function, arguments = draw(name)
     program = einfold.Program.from_json(einfold.Program.trace(function, *arguments).to_json())
-    assert_allclose(on_device(program, *arguments), function(*arguments), 1e-12, 1e-14, strict=True)
+    for got in on_device(program, *arguments), program(*arguments, backend="numpy"):
+        assert_allclose(got, function(*arguments), 1e-12, 1e-14, strict=True)
 
 
 @every_case
@@ -133,8 +134,8 @@ def test_the_cases_exercise_every_rule_that_the_manifest_claims(monkeypatch):
         case = draw(name)
         _, stacked = batches(name, [True] * len(case.arguments))
         gradient = einfold.Program.trace(slope(case), *case.arguments)
-        weights = gradient(*case.arguments)
-        einfold.Program.trace(case.function, *case.arguments)(*case.arguments)
+        weights = gradient(*case.arguments, backend="numpy")  # A CPU would fuse the steps.
+        einfold.Program.trace(case.function, *case.arguments)(*case.arguments, backend="numpy")
         einfold.Program.trace(einfold.vmap(case.function, -1), *stacked)
         einfold.Program.trace(einfold.vmap(gradient, -1), *stacked)
         einfold.Program.trace(lambda *x: einfold.vjp(gradient, x, weights), *case.arguments)  # noqa: B023

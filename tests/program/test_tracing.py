@@ -10,7 +10,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einfold
-from benchmarks.programs import multiply_adds
 from einfold import Program, einsum
 from tests.oracle import BFLOAT16
 
@@ -43,7 +42,7 @@ def test_a_step_that_einsums_share_is_computed_once(dtype, on_device):
     rng = np.random.default_rng(0)
     arrays = [rng.integers(-1, 2, s).astype(dtype) for s in ((2, 30), (30, 3), (3, 40), (3, 50))]
     program = Program.trace(function, *arrays)
-    assert multiply_adds(program) == 2 * 3 * (30 + 40 + 50)
+    assert program.multiply_adds == 2 * 3 * (30 + 40 + 50)
     for got, expected in zip(on_device(program, *arrays), function(*arrays)):
         assert_array_equal(got, expected, strict=True)
 
@@ -62,20 +61,20 @@ def test_einsums_are_ordered_so_that_they_share_steps(equations, products):
 
     named = dict(zip("abcde", np.random.default_rng(0).normal(size=(5, 10, 10))))
     program = Program.trace(function, named)
-    assert multiply_adds(program) == products * 10**3
+    assert program.multiply_adds == products * 10**3
     assert_allclose(program(named), function(named))
 
 
 def test_a_step_is_not_shared_where_that_would_cost_more():
     a, b, x = np.ones((50, 50)), np.ones((50, 50)), np.ones(50)
     program = Program.trace(lambda a, b, *xs: [einsum("ij,jk,k", a, b, x) for x in xs], a, b, x, x)
-    assert multiply_adds(program) == 4 * 50**2
+    assert program.multiply_adds == 4 * 50**2
 
 
 def test_a_step_that_repeats_within_one_einsum_is_computed_once():
     a, path = np.arange(9.0).reshape(3, 3), [(0, 1), (0, 1), (0, 1)]
     program = Program.trace(lambda a: einsum("ij,jk,kl,lm->im", a, a, a, a, optimize=path), a)
-    assert multiply_adds(program) == 2 * 27
+    assert program.multiply_adds == 2 * 27
     assert_array_equal(program(a), np.linalg.matrix_power(a, 4))
 
 
@@ -93,7 +92,7 @@ def test_a_value_is_freed_or_overwritten_after_its_last_use():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3.2 * x.nbytes
-    assert_array_equal(result, chain(x))
+    assert_allclose(result, chain(x), 1e-14)
 
 
 def test_nothing_is_overwritten_while_a_view_of_it_is_in_use(on_device):

@@ -60,23 +60,7 @@ class CpuBackend:
             unrunnable = reference.lower(problem)
             steps = tuple(step._replace(kernel="none: too large") for step in unrunnable.steps)
             return unrunnable._replace(steps=steps, code=None)
-        working = working_dtype(problem.dtype)
-        family = Family(instruction_set(), working, problem.semiring)
-        operands = [
-            CpuOperand(
-                each.number, each.strides, storage_of(each.dtype, working, each.is_conjugated)
-            )
-            for each in problem.operands
-        ]
-        own = CpuProblem(
-            machine_of(*family, cache_bytes(), worker_count()),
-            problem.sizes,
-            operands,
-            problem.pairings,
-            problem.result,
-            storage_of(problem.dtype, working),
-            problem.is_scaled,
-        )
+        own, family = cpu_problem(problem, worker_count())
         summaries, workspace_bytes = summary_of(own)
         pairings, described = {pairing.result: pairing for pairing in problem.pairings}, []
         for number, kernel, items, offset in summaries:
@@ -94,6 +78,26 @@ class CpuBackend:
             from einfold.executor.cpu.runner import CpuRunner
 
         return CpuRunner(*schedule.code)
+
+
+def cpu_problem(problem: Problem, workers: int) -> tuple[CpuProblem, Family]:
+    """The problem as the planner takes it, and the family of kernels that will run it."""
+    working = working_dtype(problem.dtype)
+    family = Family(instruction_set(), working, problem.semiring)
+    operands = [
+        CpuOperand(each.number, each.strides, storage_of(each.dtype, working, each.is_conjugated))
+        for each in problem.operands
+    ]
+    own = CpuProblem(
+        machine_of(*family, cache_bytes(), workers),
+        problem.sizes,
+        operands,
+        problem.pairings,
+        problem.result,
+        storage_of(problem.dtype, working),
+        problem.is_scaled,
+    )
+    return own, family
 
 
 def _kind(dtype: DType) -> str:

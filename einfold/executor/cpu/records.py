@@ -222,6 +222,26 @@ class Header(NamedTuple):
     used_end: Field
 
 
+class Job(NamedTuple):
+    """One run of a program. The slots follow it."""
+
+    program: Field
+    run_task: Field
+    """The address of the function that runs one of the program's tasks."""
+    factors: Field
+    """The address of the call's `Factors`, if its program is scaled."""
+    thread_state: Field
+    """The caller's, if it has let go of the GIL."""
+    taken: Field
+    """The address of a word for each task."""
+    tasks_done: Field
+    interrupted: Field
+    """Whether a signal handler or `interruption.look` has raised."""
+    next_look: Field
+    float_mode: Field
+    """The address of the caller's `fenv_t`, which says whether subnormals are flushed."""
+
+
 # The slots that follow the operands'.
 RESULT_SLOT, WORKSPACE_SLOT, PROGRAM_SLOT, EXTRA_SLOTS = range(4)
 
@@ -250,6 +270,11 @@ class Span(NamedTuple):
 def bytes_of(record: Any) -> int:
     """The bytes that one record of this class takes."""
     return WORD * len(record._fields)
+
+
+def job_bytes(head: Header) -> Field:
+    """A `Job` with its slots, and a word for each task."""
+    return (head.operands + EXTRA_SLOTS + head.task_count) * WORD + bytes_of(Job)
 
 
 NEST_BYTES = bytes_of(EncodedNest) + 3 * bytes_of(Address)

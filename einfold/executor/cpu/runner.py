@@ -26,17 +26,14 @@ class CpuRunner:
     """Runs a whole schedule in one compiled call."""
 
     def __init__(self, problem: CpuProblem, family: Family) -> None:
-        kernels = kernel_table(family)
-        self._program = program_of(problem, kernels.address)
-        storages = [problem.result_storage, *(operand.storage for operand in problem.operands)]
-        kernels.load_for(self._program, [storage.conversion for storage in storages])
+        self._program = loaded_program(problem, family)
         self.nbytes = 2 * len(self._program)  # A fast path has a copy.
         self._is_scaled, self._factor_parts = problem.is_scaled, factor_parts(problem.machine)
         self._run = runtime().built_in("run", self._program)
 
     def run(self, operands: Sequence[Array], result: Array, factors: Array | None = None) -> None:
         look()  # The kernels do so only in a long run, and this may be one of many short ones.
-        self._run(tuple(operands), result, b"" if factors is None else _record_of(factors))
+        self._run(tuple(operands), result, b"" if factors is None else factors_record(factors))
 
     def fast_path(
         self,
@@ -55,7 +52,16 @@ class CpuRunner:
         return runtime().built_in("run_if_same", *closure)
 
 
-def _record_of(factors: Array) -> bytes:
+def loaded_program(problem: CpuProblem, family: Family) -> bytes:
+    """The problem's program, with the kernels that it calls made ready."""
+    kernels = kernel_table(family)
+    program: bytes = program_of(problem, kernels.address)
+    storages = [problem.result_storage, *(operand.storage for operand in problem.operands)]
+    kernels.load_for(program, [storage.conversion for storage in storages])
+    return program
+
+
+def factors_record(factors: Array) -> bytes:
     """`Factors`, from an array of alpha and beta."""
     alpha, beta = factors.tolist()
     head = to_bytes([alpha != 1, STORE if beta == 0 else ADD if beta == 1 else SCALE_AND_ADD])

@@ -1,7 +1,7 @@
 """What the primitives that contract have in common."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from einfold.errors import OptionError
@@ -15,7 +15,7 @@ from einfold.planner.parse import parse
 from einfold.program.checks import same_dtype
 from einfold.program.einsums import compile_einsum
 from einfold.program.primitive import Machine, Primitive
-from einfold.program.subscripts import Subscripts, Term
+from einfold.program.subscripts import Subscripts, Term, labels_of
 from einfold.program.tracer import Tracer
 
 LIMITS = ("memory_limit", "max_size")
@@ -32,13 +32,18 @@ class Contracting(Primitive, is_abstract=True):
     options: ByLabel
     path: Path | None
     """The order that planning chose. It comes before `optimize`."""
+    names: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
+    """What the user called each label, or "". They are only for printing."""
 
     arity = None
 
     @property
     def call(self) -> tuple[str, dict[str, Any]]:
         """The equation and the options of the einsum that it runs."""
-        equation, options = self.subscripts.spelled()
+        return self.spelled(())
+
+    def spelled(self, names: Sequence[str]) -> tuple[str, dict[str, Any]]:
+        equation, options = self.subscripts.spelled(names)
         planned = {} if self.path is None else {"optimize": self.path}
         return equation, {**self.options, **options, **planned, "semiring": self.semiring}
 
@@ -66,7 +71,7 @@ class Contracting(Primitive, is_abstract=True):
 
     def batch(self, operands: Sequence[Tracer], is_mapped: Sequence[bool]) -> Tracer:
         subscripts = self.subscripts.batched(len(operands[is_mapped.index(True)]), is_mapped)
-        return replace(self, subscripts=subscripts, path=None)(*operands)
+        return self.renumbered(subscripts, path=None)(*operands)
 
     def transpose(self, cotangent: Tracer, operands: Sequence[Tracer], position: int) -> Tracer:
         """An operand and the output change places."""
@@ -82,7 +87,13 @@ class Contracting(Primitive, is_abstract=True):
     def rewritten(self, subscripts: Subscripts) -> Self:
         """Another equation with the same options, but for a path, which would not fit it."""
         options = ByLabel((k, v) for k, v in self.options.items() if not isinstance(v, tuple))
-        return replace(self, subscripts=subscripts.renumbered(), options=options, path=None)
+        return self.renumbered(subscripts, options=options, path=None)
+
+    def renumbered(self, subscripts: Subscripts, **changes: Any) -> Self:
+        """The primitive with other subscripts, which are given in this one's labels."""
+        known = dict(enumerate(self.names))
+        names = tuple(known.get(label, "") for label in labels_of(subscripts.axes))
+        return replace(self, subscripts=subscripts.renumbered(), names=names, **changes)
 
     def _contraction(self, machine: Machine, operands: Sequence[Form]) -> Callable[..., Array]:
         contract = compile_einsum(

@@ -25,7 +25,11 @@ from einfold.program.tracer import Tracer, provides
 class Power(Ufunc):
     def apply(self, x: Any, y: Any) -> Tracer:
         base, exponent = promoted((x, y), self.ufunc)
-        return base * base if type(y) in (int, float) and y == 2 else self(base, exponent)
+        # Multiplying is many times as quick, and in float32 or wider about as accurate.
+        if type(y) in (int, float) and (y == 2 or (y in (3, 4) and base.dtype.char in "fd")):
+            square = base * base
+            return square if y == 2 else square * (base if y == 3 else square)
+        return self(base, exponent)
 
     def evaluate(self, machine: Machine, *operands: Form) -> Callable[..., Array]:
         def power(base: Array, exponent: Array, **out: Array) -> Array:

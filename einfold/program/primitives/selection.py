@@ -132,7 +132,7 @@ class Select(Primitive):
         for at in [0] * self.is_transposed + [self.values] * (not any(mapped[self.values :])):
             if not mapped[at]:
                 given[at], mapped[at] = broadcast_to(given[at], (size, *given[at].shape)), True
-        return replace(self, subscripts=self.subscripts.batched(size, mapped))(*given)
+        return replace(self, subscripts=self.subscripts.batched(size, mapped).renumbered())(*given)
 
     def linearise(self, result: Tracer, operands: Any, tangents: Any) -> Tangent:
         """Which term is best does not change with a small change of the einsum's operands."""

@@ -1,12 +1,11 @@
 """One run of a program, and how Ctrl-C or another thread stops it."""
 
 import time
-from typing import NamedTuple
 
 from llvmlite import ir
 
 from einfold.executor.cpu.emit import Function, Word
-from einfold.executor.cpu.records import Field
+from einfold.executor.cpu.records import Job
 from einfold.executor.cpu.runtime.objects import known_object
 from einfold.native.words import WORD
 
@@ -14,26 +13,18 @@ from einfold.native.words import WORD
 _NANOSECONDS_BETWEEN_LOOKS = 50_000_000
 
 
-class Job(NamedTuple):
-    """The slots follow it."""
-
-    program: Field
-    factors: Field
-    """The address of the call's `Factors`, if its program is scaled."""
-    thread_state: Field
-    """The caller's, if it has let go of the GIL."""
-    taken: Field
-    """The address of a word for each task."""
-    tasks_done: Field
-    interrupted: Field
-    """Whether a signal handler or `interruption.look` has raised."""
-    next_look: Field
-    float_mode: Field
-    """The address of the caller's `fenv_t`, which says whether subnormals are flushed."""
-
-
 def is_interrupted(f: Function, job: Word, worker: Word | int) -> Word:
     return f.call("is_interrupted", job, worker)
+
+
+def must_stop(f: Function) -> Word:
+    """Whether a signal handler or `interruption.look` raises. The caller holds the GIL."""
+    goes_on = f.variable(0)
+    with f.when(f.call_int("PyErr_CheckSignals").equals(0)):
+        goes_on.value = f.call("PyObject_CallNoArgs", known_object(f, "look"))
+        f.call("Py_DecRef", goes_on.value)
+    stops: Word = goes_on.value.equals(0)
+    return stops
 
 
 def emit_is_interrupted(module: ir.Module) -> None:
@@ -53,11 +44,7 @@ def emit_is_interrupted(module: ir.Module) -> None:
             with f.when(due):
                 f.call("PyEval_RestoreThread", f.load(job.thread_state))
                 process = f.call_int("getpid")
-                goes_on = f.variable(0)
-                with f.when(f.call_int("PyErr_CheckSignals").equals(0)):
-                    goes_on.value = f.call("PyObject_CallNoArgs", known_object(f, "look"))
-                    f.call("Py_DecRef", goes_on.value)
-                f.atomic("xchg", job.interrupted, goes_on.value.equals(0))
+                f.atomic("xchg", job.interrupted, must_stop(f))
                 # If a handler forked, the child has lost the workers and the tasks that they held.
                 with f.when(
                     f.call_int("getpid").differs(process) & f.load(job.interrupted).equals(0)

@@ -13,13 +13,14 @@ from einfold.executor.cpu.records import (
     EncodedNest,
     Factors,
     Header,
+    Job,
     Loop,
     Task,
     TileCall,
     bytes_of,
 )
 from einfold.executor.cpu.runtime.fetch import FETCHER_BYTES, fetch_a_share, start_fetching
-from einfold.executor.cpu.runtime.job import Job, is_interrupted
+from einfold.executor.cpu.runtime.job import is_interrupted
 from einfold.native.words import WORD
 from einfold.planner.cpu.nest import LEFT, RESULT, RIGHT, TENSORS
 

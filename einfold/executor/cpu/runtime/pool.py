@@ -11,8 +11,8 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from einfold.executor.cpu.emit import I32, Function, Word
-from einfold.executor.cpu.records import Field, Header, Task, bytes_of
-from einfold.executor.cpu.runtime.job import Job, is_interrupted
+from einfold.executor.cpu.records import Field, Header, Job, Task, bytes_of
+from einfold.executor.cpu.runtime.job import is_interrupted
 from einfold.executor.cpu.runtime.team import FENV_BYTES, emit_team, forget_team, has_team
 from einfold.native.words import WORD
 from einfold.planner.cpu.machine import MOST_WORKERS
@@ -45,6 +45,7 @@ def emit_pool(module: ir.Module) -> None:
     _emit_work(module)
     emit_team(module)
     _emit_worker_main(module)
+    _emit_run_alone(module)
     _emit_run_job(module)
 
     f = Function(module, "forget_workers", 0)  # For a forked child, which has none of them.
@@ -80,7 +81,7 @@ def _emit_work(module: ir.Module) -> None:
                 with f.when(is_interrupted(f, at_job, worker)):
                     f.leave()
                 with f.when(f.atomic("xchg", taken, 1).equals(0)):
-                    f.call("run_task", at_job, tasks + number * bytes_of(Task), worker)
+                    f.call(f.load(job.run_task), at_job, tasks + number * bytes_of(Task), worker)
                     f.atomic("add", job.tasks_done, 1)
         first.value += count
     f.leave()
@@ -122,19 +123,32 @@ def _emit_worker_main(module: ir.Module) -> None:
     f.leave()
 
 
+def _emit_run_alone(module: ir.Module) -> None:
+    """`run_alone(job)` runs a contraction's tasks in order, and leaves the GIL as it is."""
+    f = Function(module, "run_alone", 1)
+    (at_job,) = f.arguments
+    program = f.read(Job, at_job).program
+    head = f.read(Header, program)
+    _clear(f, f.fields(Job, at_job))
+    for number in f.range(0, head.task_count):
+        f.call("run_task", at_job, program + head.tasks + number * bytes_of(Task), 0)
+    f.leave()
+
+
+def _clear(f: Function, job: Job) -> None:
+    for field in (job.thread_state, job.tasks_done, job.interrupted, job.next_look):
+        f.store(field, 0)
+
+
 def _emit_run_job(module: ir.Module) -> None:
     f = Function(module, "run_job", 1)
     (at_job,) = f.arguments
     job, pool = f.fields(Job, at_job), f.fields(_Pool, _pool(f))
-    program = f.load(job.program)
-    head = f.read(Header, program)
-    for field in (job.thread_state, job.tasks_done, job.interrupted, job.next_look):
-        f.store(field, 0)
+    head = f.read(Header, f.load(job.program))
     with f.when(head.releases_gil.equals(0)):
-        for number in f.range(0, head.task_count):
-            f.call("run_task", at_job, program + head.tasks + number * bytes_of(Task), 0)
-        f.leave(0)
+        f.leave(f.call("run_alone", at_job))
 
+    _clear(f, job)
     for number in f.range(0, head.task_count):
         f.store(f.load(job.taken) + number * WORD, 0)
     has_workers = f.variable(0)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from einfold.executor.cpu.emit import Function, Word
-from einfold.executor.cpu.records import Field, Header, bytes_of
-from einfold.executor.cpu.runtime.job import Job
+from einfold.executor.cpu.records import Field, Header, Job, bytes_of
 
 FENV_BYTES = 64  # At least any system's `fenv_t`.
 

@@ -1,0 +1,5 @@
+"""Planning a list of contractions and elementwise operations as a whole.
+
+`grouping` decides which operations run together, piece by piece, so that what passes between them
+stays in a core's cache. `cuts` chooses the pieces, and `storage` gives every buffer its place.
+"""

@@ -1,0 +1,155 @@
+"""Which operations run together. Neighbours join while that saves time."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from heapq import heapify, heappop, heappush
+
+from einfold.planner.bind import Labels
+from einfold.planner.graphs.cuts import Choice, best_cuts
+from einfold.planner.graphs.operations import Buffer, Group, Home, Operation, Target
+from einfold.planner.semiring import SUM_PRODUCT
+
+_LEAST_BYTES = 2**15  # What is smaller stays in the first cache anyway.
+_MOST_OPERATIONS = 48  # Each join estimates the whole group again.
+_STORED_SHARE = 16  # Under a limit, a buffer of more than this share of it is worth any time.
+
+_Axis = dict[int, int]
+"""A label in each operation of a group, by the operation's number."""
+
+
+class _Node:
+    """A group, and the groups that must run before and after it."""
+
+    def __init__(self, members: list[int], axes: list[_Axis], choice: Choice) -> None:
+        self.members, self.axes, self.choice = members, axes, choice
+        self.before: set[_Node] = set()
+        self.after: set[_Node] = set()
+
+
+def group(
+    operations: Sequence[Operation], buffers: Sequence[Buffer], target: Target
+) -> list[Group]:
+    """The groups, in an order in which they can run."""
+    grouping = _Grouping(operations, buffers, target)
+    for number in range(len(operations)):
+        grouping.add(number)
+    return [node.choice.group for node in _in_order(set(grouping.nodes))]
+
+
+def alone(operation: Operation, target: Target) -> Group:
+    return best_cuts((operation,), [(label,) for label in _cuttable(operation)], (), target).group
+
+
+class _Grouping:
+    def __init__(
+        self, operations: Sequence[Operation], buffers: Sequence[Buffer], target: Target
+    ) -> None:
+        self._operations, self._buffers, self._target = operations, buffers, target
+        self._least_bytes = min(_LEAST_BYTES, (target.most_bytes or 2**63) // _STORED_SHARE)
+        self.nodes: list[_Node] = []
+        """By operation."""
+        self._last_writers: dict[int, int] = {}
+        self._users: defaultdict[int, set[int]] = defaultdict(set)
+        for number, operation in enumerate(operations):
+            for access in operation.accesses:
+                self._users[access.buffer].add(number)
+
+    def add(self, number: int) -> None:
+        operation = self._operations[number]
+        if max([x.nbytes(operation.sizes) for x in operation.accesses]) < self._least_bytes:
+            node = _Node([number], [], Choice(Group((operation,)), 0, 0))
+        else:
+            node = self._node([number], [{number: label} for label in _cuttable(operation)])
+        self.nodes.append(node)
+        written = {x.buffer for x in operation.accesses}.intersection(self._last_writers)
+        edges = sorted((self._buffers[n].nbytes, self._last_writers[n]) for n in written)
+        self._last_writers[operation.result.buffer] = number
+        for _, writer in edges:
+            node.before.add(self.nodes[writer])
+            self.nodes[writer].after.add(node)
+        for nbytes, writer in reversed(edges):
+            if nbytes >= self._least_bytes:
+                self._try_to_join(self.nodes[writer], self.nodes[number], nbytes)
+
+    def _try_to_join(self, first: _Node, second: _Node, nbytes: int) -> None:
+        members = sorted(first.members + second.members)
+        if first is second or len(members) > _MOST_OPERATIONS:
+            return
+        if not (axes := self._common_axes(first, second)) or _has_detour(first, second):
+            return
+        joined, most = self._node(members, axes), self._target.most_bytes
+        is_needed = most is not None and nbytes > most // _STORED_SHARE
+        saves = joined.choice.cycles <= first.choice.cycles + second.choice.cycles
+        if not (joined.choice.group.cuts and (saves or is_needed)):
+            return
+        pair = {first, second}
+        joined.before = (first.before | second.before) - pair
+        joined.after = (first.after | second.after) - pair
+        for neighbours in (*(x.after for x in joined.before), *(x.before for x in joined.after)):
+            neighbours -= pair
+            neighbours.add(joined)
+        for number in members:
+            self.nodes[number] = joined
+
+    def _node(self, members: list[int], axes: list[_Axis]) -> _Node:
+        operations = tuple(self._operations[n] for n in members)
+        private = {
+            n
+            for n in (operation.result.buffer for operation in operations)
+            if self._buffers[n].home is Home.SHARED and self._users[n].issubset(members)
+        }
+        labels: list[Labels] = [tuple(axis[n] for n in members) for axis in axes]
+        return _Node(members, axes, best_cuts(operations, labels, private, self._target))
+
+    def _common_axes(self, first: _Node, second: _Node) -> list[_Axis]:
+        """Those along which each piece touches only its own part of what passes between the two."""
+        operations, members = self._operations, first.members + second.members
+        links = [
+            [(n, x) for n in members for x in operations[n].accesses if x.buffer == buffer]
+            for buffer in {operations[n].result.buffer for n in first.members}
+            if not self._users[buffer].isdisjoint(second.members)
+        ]
+        for link in links:
+            footprints = [access.footprint(operations[n].sizes) for n, access in link]
+            if footprints.count(footprints[0]) < len(link):
+                return []
+
+        def is_common(axis: _Axis) -> bool:
+            strides = ({access.strides[axis[n]] for n, access in link} for link in links)
+            return all(len(each) == 1 and each != {0} for each in strides)
+
+        return list(filter(is_common, (a | b for a in first.axes for b in second.axes)))
+
+
+def _cuttable(operation: Operation) -> list[int]:
+    """The result's labels, and those that a contraction adds up, which can have partial sums."""
+    has_partial_sums = (
+        operation.is_contraction
+        and operation.function.semiring == SUM_PRODUCT
+        and operation.result.dtype.char in "fdFD"
+    )
+    return [n for n, stride in enumerate(operation.result.strides) if stride or has_partial_sums]
+
+
+def _has_detour(first: _Node, second: _Node) -> bool:
+    """Whether some other group must run between the two."""
+    pending = [node for node in first.after if node is not second]
+    seen = set(pending)
+    for node in pending:  # It grows as it is read.
+        pending += node.after - seen
+        seen |= node.after
+    return second in seen
+
+
+def _in_order(nodes: Iterable[_Node]) -> Iterable[_Node]:
+    """As near to the order of their last operations as they can be."""
+    waits = {node: len(node.before) for node in nodes}
+    ready = [(node.members[-1], node) for node, count in waits.items() if not count]
+    heapify(ready)
+    while ready:
+        _, node = heappop(ready)
+        yield node
+        for later in node.after:
+            waits[later] -= 1
+            if not waits[later]:
+                heappush(ready, (later.members[-1], later))

@@ -1,0 +1,127 @@
+"""Operations on buffers. A transpose, slice or broadcast is only an offset and strides here."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from math import prod
+from typing import Any, NamedTuple
+
+from einfold.planner.bind import Labels
+from einfold.planner.dtypes import DType
+from einfold.planner.pairing import Pairing
+from einfold.planner.semiring import SUM_PRODUCT, Semiring
+
+SHORTEST_LOOP = 8
+"""A shorter elementwise loop costs more in calls than a long strided one does in loads."""
+
+
+class Home(Enum):
+    """Where a buffer's memory is."""
+
+    INPUT = auto()
+    OUTPUT = auto()
+    LITERAL = auto()
+    """A number that is stored with the code."""
+    SHARED = auto()
+    """In the workspace."""
+    PRIVATE = auto()
+    """In the workspace, where each worker has one piece of it."""
+
+
+class Buffer(NamedTuple):
+    home: Home
+    nbytes: int
+    position: int = 0
+    """Its number among the inputs or the outputs, or else its offset in bytes."""
+
+
+class Access(NamedTuple):
+    """The elements of a buffer that an operation reads or writes."""
+
+    buffer: int
+    offset: int
+    strides: tuple[int, ...]
+    """In bytes, for each of the operation's labels."""
+    dtype: DType
+
+    def nbytes(self, sizes: Sequence[int]) -> int:
+        return self.dtype.itemsize * prod([n for n, stride in zip(sizes, self.strides) if stride])
+
+    def footprint(self, sizes: Sequence[int]) -> Any:
+        """It is equal for two accesses to the same elements, whatever their labels' order."""
+        axes = sorted(pair for pair in zip(self.strides, sizes) if pair[0])
+        return self.offset, self.dtype.itemsize, axes
+
+
+class Contraction(NamedTuple):
+    terms: tuple[Labels, ...]
+    pairings: tuple[Pairing, ...]
+    semiring: Semiring = SUM_PRODUCT
+    alpha: complex = 1
+    adds: bool = False
+    """Whether it adds to what the result holds."""
+
+
+class Operation(NamedTuple):
+    """A buffer may have several writers, which all come before any other reader."""
+
+    function: Any
+    """A `Contraction`, or an elementwise function: a ufunc, `"copy"`, `"cast"` or `"where"`. A
+    ufunc reduces along the labels that its result lacks, and has that as its first operand too."""
+    sizes: tuple[int, ...]
+    """Of each label. None is 0 or 1."""
+    operands: tuple[Access, ...]
+    result: Access
+    origin: int = 0
+    """What its author knows it by."""
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return (*self.operands, self.result)
+
+    @property
+    def is_contraction(self) -> bool:
+        return type(self.function) is Contraction
+
+
+class Cut(NamedTuple):
+    """An axis along which a group of operations is cut into pieces."""
+
+    labels: Labels
+    """Its label in each operation."""
+    size: int
+    extent: int
+    """How much of it a piece covers. The last may cover less."""
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return -(-self.size // self.extent)
+
+
+class Group(NamedTuple):
+    """Operations that all run on one piece before any goes on to the next."""
+
+    operations: tuple[Operation, ...]
+    cuts: tuple[Cut, ...] = ()
+    """Only the last has an extent above 1. With none, each operation runs whole."""
+    workers: int = 1
+    tasks: int = 1
+    """The pieces are dealt into this many runs. Each has its own sums along the cuts."""
+
+    def piece_sizes(self, position: int, is_last: bool = False) -> tuple[int, ...]:
+        """The sizes of one operation's labels in a piece."""
+        sizes = list(self.operations[position].sizes)
+        for labels, size, extent in self.cuts:
+            sizes[labels[position]] = (size % extent or extent) if is_last else extent
+        return tuple(sizes)
+
+    def sums_along_cuts(self, position: int) -> bool:
+        strides = self.operations[position].result.strides
+        return not all(strides[cut.labels[position]] for cut in self.cuts)
+
+
+class Target(NamedTuple):
+    cache_bytes: int
+    """The largest cache that a core has to itself."""
+    workers: int
+    most_bytes: int | None = None
+    """If it is given, the plan tries to stay within this workspace, whatever time that takes."""

@@ -1,0 +1,120 @@
+"""Which steps the compiled call can perform, and the layouts that spare it copies."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from einfold.executor.backends import get_backend
+from einfold.executor.cpu.graphs.loops import has_loop
+from einfold.planner.dtypes import is_half, is_numpy_only
+from einfold.planner.form import Form
+from einfold.planner.semiring import SEMIRINGS
+from einfold.program.fusion.arrays import Order
+from einfold.program.graph import Graph
+from einfold.program.primitive import Machine, Primitive
+from einfold.program.primitives.einsum import Einsum
+from einfold.program.primitives.elementwise import Real, StopGradient, Ufunc, Where
+from einfold.program.primitives.functions import Erf, Power
+from einfold.program.primitives.joining import Concatenate
+from einfold.program.primitives.reductions import Reduction
+from einfold.program.primitives.shapes import Reshape, Transpose, ViewOf
+from einfold.program.primitives.slices import AddSlices, Embed, SetSlice
+from einfold.program.promotion import Cast
+from einfold.program.subscripts import has_window, labels_of
+
+_REDUCING = {
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+    "any": np.logical_or,
+    "all": np.logical_and,
+}
+_MOST_ELEMENTS = 2**40  # What is larger is left to the engine, which says why it cannot run.
+
+
+def function_of(primitive: Primitive) -> Any:
+    """The elementwise function that performs it."""
+    if isinstance(primitive, Ufunc):
+        return primitive.ufunc
+    if isinstance(primitive, Erf):
+        return primitive.evaluate(Machine(np), Form((), np.dtype(float)))
+    return "where" if isinstance(primitive, Where) else _REDUCING[primitive.name]
+
+
+def is_storable(form: Form) -> bool:
+    is_number = form.dtype.kind in "biufc" or is_half(form.dtype)
+    return is_number and not is_numpy_only(form.dtype) and 0 < prod(form.shape) < _MOST_ELEMENTS
+
+
+def is_fusible(primitive: Primitive, result: Form, *operands: Form) -> bool:
+    if not all(map(is_storable, (result, *operands))):
+        return False
+    dtypes = tuple(form.dtype for form in (*operands, result))
+    are_numpys = all(dtype.kind != "V" for dtype in dtypes)  # Other loops may need the GIL.
+    match primitive:
+        case ViewOf() | Real() | StopGradient() | Concatenate() | Embed() | SetSlice() | Where():
+            return True
+        case Einsum():
+            return _is_plain(primitive) and (
+                primitive.may_be_view or _has_kernels(primitive, dtypes)
+            )
+        case Cast():
+            is_checked = primitive.is_checked and result.dtype.kind in "iu"
+            parts = tuple(np.finfo(x).dtype if x.kind == "c" else x for x in dtypes)
+            is_truth = result.dtype == bool and dtypes[0].kind == "c"
+            return dtypes[0] == dtypes[1] or (
+                has_loop("cast", parts) and not is_checked and not is_truth
+            )
+        case Power() if result.dtype.kind in "iu":  # Its exponents have to be checked.
+            return False
+        case Ufunc() | Erf():
+            return are_numpys and has_loop(function_of(primitive), dtypes)
+        case Reduction() if result.dtype.kind != "c":
+            return are_numpys and has_loop(function_of(primitive), (result.dtype,) * 3)
+        case AddSlices():
+            return are_numpys and has_loop(np.add, (result.dtype,) * 3)
+    return False
+
+
+def _is_plain(einsum: Einsum) -> bool:
+    terms, output, _ = einsum.subscripts
+    held = labels_of(axis for term in terms for axis in term)
+    is_dense = len(set(output)) == len(output) and set(output) <= set(held)
+    return is_dense and not has_window(einsum.subscripts.axes)
+
+
+def _has_kernels(einsum: Einsum, dtypes: Sequence[Any]) -> bool:
+    backend, (*given, dtype) = get_backend("cpu"), dtypes
+    return (
+        einsum.options.get("backend", "auto") in ("auto", "cpu")
+        and not einsum.is_limited
+        and not SEMIRINGS[einsum.semiring].takes_no_negatives
+        and (einsum.path is not None or len(given) <= 2)
+        and dtype.kind != "b"
+        and backend.storage_dtype(dtype) == dtype
+        and all(each == dtype or backend.converts(each, dtype) for each in given)
+        and (len(given) > 2 or prod(einsum.subscripts.sizes) < _MOST_ELEMENTS**1.5)
+    )
+
+
+def wanted_orders(graph: Graph) -> dict[int, Order]:
+    """The layouts in which values reach an output, or a reshape that merges axes, with no copy."""
+    forms = graph.forms
+    wanted: dict[int, Order] = {n: range(len(forms[n].shape)) for n in graph.outputs}
+    for number, step in reversed(list(enumerate(graph.steps, len(graph.inputs)))):
+        primitive, (first, *_), form = step
+        order = wanted.get(number)
+        if isinstance(primitive, Reshape):
+            if primitive.merges(forms[first]) or (
+                order is not None and list(order) == sorted(order)
+            ):
+                wanted.setdefault(first, range(len(forms[first].shape)))
+        elif order is not None and isinstance(primitive, Transpose):
+            wanted.setdefault(first, [primitive.axes[axis] for axis in order])
+        elif order is not None and not isinstance(primitive, Einsum):
+            for operand in step.operands:
+                if forms[operand].shape == form.shape:
+                    wanted.setdefault(operand, order)
+    return wanted
