@@ -56,7 +56,8 @@ class JitCache:
             (graph, captured), results = traced(
                 function, pytree, leaves, list(map(form_of, arrays))
             )
-            if Kind.TRACED in map(kind_of, captured):  # They belong to this call alone.
+            # Such values mean more than their elements, and may belong to this call alone.
+            if {Kind.TRACED, Kind.DISPATCHING}.intersection(map(kind_of, captured)):
                 outputs = run_with_captured(CompiledGraph(graph), arrays, captured)
                 return results.filled(iter(outputs))
             compiled = CompiledGraph(graph, [as_constant(x, "a captured array") for x in captured])
