@@ -87,7 +87,7 @@ def _fused(kernel: Fused, unaligned: Container[int]) -> list[str]:
         "BLOCKS": kernel.blocks,
         "RESIDENT_BLOCKS": kernel.resident_blocks,
         "STEP_COUNT": len(kernel.steps),
-        "INCOMING_SIZE": kernel.steps[0].size(LEFT),
+        "INCOMING_SIZE": kernel.incoming_size,
         "WORKING_SIZE": kernel.working_size,
         "LEFT_WIDTH": 1 if LEFT in unaligned else kernel.width(LEFT),
         "RESULT_WIDTH": 1 if RESULT in unaligned else kernel.width(RESULT),
@@ -96,7 +96,7 @@ def _fused(kernel: Fused, unaligned: Container[int]) -> list[str]:
         constants, {name: getattr(kernel, name) for name in ("tiles", "loads", "stores")}
     )
     names = [f"Step{at}" for at in range(len(kernel.steps))]
-    starts = accumulate((step.size(RIGHT) for step in kernel.steps), initial=0)
+    starts = accumulate((step.matrix_size for step in kernel.steps), initial=0)
     for name, step, start in zip(names, kernel.steps, starts):
         lines += [f"struct {name} {{", *_fused_step(step, start), "};"]
     return [*lines, f"#define STEPS {', '.join(names)}"]

@@ -46,14 +46,12 @@ class Chain(NamedTuple):
     """Those of the first step's large input."""
     steps: tuple[ChainStep, ...]
     result: Strides
-
-    @property
-    def types(self) -> Types:
-        return self.steps[-1].types._replace(left=self.steps[0].types.left)
+    types: Types
 
 
 def chain_of(nests: Sequence[LoopNest]) -> Chain:
-    """Each nest's left input is the dense result of the one before, so a stride names a label."""
+    """Each nest's left input is the dense result of the one before, so a stride names a label. A
+    copy is a chain of no steps."""
     sizes: dict[int, int] = {}
     left: dict[int, int] = {}
     steps: list[ChainStep] = []
@@ -73,7 +71,9 @@ def chain_of(nests: Sequence[LoopNest]) -> Chain:
                 made[label] = loop.right
         steps.append(ChainStep(nest.types, summed, made))
         labels = kept
-    return Chain(sizes, left, tuple(steps), {label: stride for stride, label in labels.items()})
+    result = {label: stride for stride, label in labels.items()}
+    types = nests[-1].types._replace(left=nests[0].types.left)
+    return Chain(sizes, left, tuple(steps) if types.right else (), result, types)
 
 
 def tilings(chain: Chain, most_elements: int) -> list[tuple[Chain, Loops]]:

@@ -33,7 +33,7 @@ class Gpu(NamedTuple):
 
 H100 = Gpu((9, 0), 132, 227 * 1024, 50 * 2**20)
 
-_REGISTERS = 65536  # Per multiprocessor, as are the next two.
+REGISTERS = 65536  # Per multiprocessor, as are the next two.
 _MOST_THREADS = 2048
 _MOST_BLOCKS = 32
 
@@ -147,7 +147,7 @@ def microseconds(work: Work, rates: Rates, gpu: Gpu) -> float:
     queued = divide_up(work.blocks, gpu.multiprocessors)
     resident = min(
         gpu.shared_bytes // (work.shared_bytes + 1024),
-        _REGISTERS // (work.registers * work.threads),
+        REGISTERS // (work.registers * work.threads),
         _MOST_THREADS // work.threads,
         _MOST_BLOCKS,
     )

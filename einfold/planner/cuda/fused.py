@@ -1,16 +1,17 @@
 """The fused kernel, which takes each tile of a chain through all its steps in shared memory.
 
-One by one, the steps would read and write the whole of the large tensor each time.
+One by one, the steps would read and write the whole of the large tensor each time. With no steps it
+is a copy that transposes through shared memory.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import fsum, gcd, prod
 from typing import NamedTuple
 
 from einfold.planner.arithmetic import divide_up, round_up
 from einfold.planner.cuda.chain import Chain, chain_of, moved_bytes, stages, tilings
-from einfold.planner.cuda.cost import Gpu, Work, beyond_cache
+from einfold.planner.cuda.cost import REGISTERS, Gpu, Work, beyond_cache
 from einfold.planner.cuda.loops import (
     LEFT,
     LINE_BYTES,
@@ -31,14 +32,14 @@ from einfold.planner.cuda.loops import (
 from einfold.planner.cuda.nest import LoopNest
 from einfold.planner.cuda.tiles import TERMS_PER_STEP, padded_pitch, warp_units
 from einfold.planner.cuda.types import Types
-from einfold.planner.lowering import dense_strides
+from einfold.planner.lowering import Strides, dense_strides
 
 # The threads of a block, and the most bytes of a tile, whose sums must fit their registers.
 _SIZES = ((128, 2**14), (128, 2**15), (256, 2**15), (512, 2**16))
 _LEAST_BYTES = 2**20  # A smaller tensor has too few tiles to fill a GPU.
 _MOST_MATRIX_BYTES = 2**16
 _MOST_HELD_WORDS = 64
-_REGISTERS_PER_THREAD, _REGISTERS = 128, 65536
+_REGISTERS_PER_THREAD = 128
 _MOST_UNROLLED_PRODUCTS = 512
 
 
@@ -60,8 +61,9 @@ class FusedStep(NamedTuple):
         length = self.tile[side - LEFT]
         return padded_pitch(length, True, self.types.register_bytes, self.tensor_cores)
 
-    def size(self, side: int) -> int:
-        return self.pitch(side) * self.tile[2]
+    @property
+    def matrix_size(self) -> int:
+        return self.pitch(RIGHT) * self.tile[2]
 
     @property
     def held(self) -> int:
@@ -89,31 +91,27 @@ class Fused(NamedTuple):
     steps: tuple[FusedStep, ...]
     stores: Loops
     """They lead from shared memory to the result."""
+    threads: int
+    incoming_size: int
     working_size: int
-    """The elements that a tile takes at most, after the first step."""
+    """The most elements that a tile takes in shared memory, before the first step and after it."""
     moved_bytes: float
     """What a tile costs in global memory."""
-    multiprocessors: int
-    most_shared_bytes: int
-
-    @property
-    def threads(self) -> int:
-        return WARP * prod(self.steps[0].warps)
+    gpu: Gpu
 
     @property
     def shared_bytes(self) -> int:
-        matrices = sum(step.size(RIGHT) for step in self.steps)
-        elements = self.steps[0].size(LEFT) + self.working_size + matrices
-        return elements * self.types.register_bytes
+        matrices = sum(step.matrix_size for step in self.steps)
+        return (self.incoming_size + self.working_size + matrices) * self.types.register_bytes
 
     @property
     def resident_blocks(self) -> int:
-        by_registers = _REGISTERS // (_REGISTERS_PER_THREAD * self.threads)
-        return min(self.most_shared_bytes // (self.shared_bytes + 1024), by_registers)
+        by_registers = REGISTERS // (_REGISTERS_PER_THREAD * self.threads)
+        return min(self.gpu.shared_bytes // (self.shared_bytes + 1024), by_registers)
 
     @property
     def blocks(self) -> int:
-        return min(count(self.tiles), self.multiprocessors * self.resident_blocks)
+        return min(count(self.tiles), self.gpu.multiprocessors * self.resident_blocks)
 
     def width(self, side: int) -> int:
         """Elements per access to the input or the result."""
@@ -135,57 +133,100 @@ def takes(nest: LoopNest) -> bool:
     )
 
 
+def is_transpose(nest: LoopNest) -> bool:
+    """Whether a step copies a large tensor into another order."""
+    return (
+        nest.types.right is None
+        and all(loop.left and loop.result for loop in nest.loops)
+        and nest.fastest[LEFT] != nest.fastest[RESULT]
+        and nest.nbytes[LEFT] >= _LEAST_BYTES
+    )
+
+
 def candidates(nests: Sequence[LoopNest], gpu: Gpu) -> Iterator[Fused]:
     """A kernel for each size of tile that can hold the labels of a chain of steps."""
     chain = chain_of(nests)
     sum_bytes = chain.types.sum_bytes
     for threads, most_bytes in _SIZES:
-        for tiling in tilings(chain, most_bytes // sum_bytes):
-            kernel = _kernel(*tiling, threads, gpu)
-            held_words = max(step.held for step in kernel.steps) * sum_bytes // 4
-            if kernel.resident_blocks and held_words <= _MOST_HELD_WORDS:
+        for tile, tiles in tilings(chain, most_bytes // sum_bytes):
+            steps, layouts = _steps(tile, threads, gpu) if tile.steps else ([], [_padded(tile)])
+            kernel = _kernel(tile, tiles, steps, layouts, threads, gpu)
+            is_held = all(step.held * sum_bytes <= 4 * _MOST_HELD_WORDS for step in steps)
+            if kernel.resident_blocks and is_held:
                 yield kernel
 
 
-def _kernel(tile: Chain, tiles: Loops, threads: int, gpu: Gpu) -> Fused:
-    sizes, types, steps = tile.sizes, tile.types, []
-    layouts: list[tuple[list[int], list[int]]] = []  # The labels along a line, and of the lines.
+class _Layout(NamedTuple):
+    """A tile in shared memory."""
+
+    strides: Strides
+    size: int
+
+
+def _kernel(
+    tile: Chain,
+    tiles: Loops,
+    steps: list[FusedStep],
+    layouts: list[_Layout],
+    threads: int,
+    gpu: Gpu,
+) -> Fused:
+    sizes, first, last = tile.sizes, layouts[0].strides, layouts[-1].strides
+    loads = (Loop(sizes[n], stride, 0, first[n]) for n, stride in tile.left.items())
+    stores = (Loop(sizes[n], last[n], 0, stride) for n, stride in tile.result.items())
+    return Fused(
+        tile.types,
+        tiles,
+        merged(by_stride(loads, LEFT)),
+        tuple(steps),
+        merged(by_stride(stores, RESULT)),
+        threads,
+        layouts[0].size,
+        max((layout.size for layout in layouts[1:]), default=0),
+        moved_bytes(tile),
+        gpu,
+    )
+
+
+def _steps(tile: Chain, threads: int, gpu: Gpu) -> tuple[list[FusedStep], list[_Layout]]:
+    """The steps, with the tile's layout before each and after the last. It has a line per term."""
+    sizes, steps, groups, layouts = tile.sizes, [], [], []
     for labels, step in zip(stages(tile), tile.steps):
         rows = [label for label in labels if label not in step.summed]
-        layouts.append((rows, [label for label in labels if label in step.summed]))
-        sides = [prod(sizes[label] for label in group) for group in (rows, step.made, step.summed)]
-        steps.append(_covered(step.types, sides, threads // WARP, gpu))
-    last = tile.steps[-1].made
-    layouts.append((rows, sorted(last, key=lambda label: abs(tile.result[label]))))
-    last_pitch = padded_pitch(steps[-1].tile[0], True, types.register_bytes, False)
-    pitches = [*(step.pitch(LEFT) for step in steps), last_pitch]
-    places = [
-        dense_strides(along[::-1], sizes)
-        | {label: n * pitch for label, n in dense_strides(lines[::-1], sizes).items()}
-        for (along, lines), pitch in zip(layouts, pitches)
-    ]
+        terms = [label for label in labels if label in step.summed]
+        sides = [prod(sizes[label] for label in group) for group in (rows, step.made, terms)]
+        steps.append(covered := _covered(step.types, sides, threads // WARP, gpu))
+        groups.append((rows, terms))
+        layouts.append(_in_lines(rows, terms, covered.pitch(LEFT), covered.tile[2], sizes))
+    made = sorted(step.made, key=lambda label: abs(tile.result[label]))
+    pitch = padded_pitch(sides[0], True, tile.types.register_bytes, False)
+    layouts.append(_in_lines(rows, made, pitch, sides[1], sizes))
 
-    for at, (step, (rows, terms), target) in enumerate(zip(tile.steps, layouts, places[1:])):
+    for at, (step, (rows, terms), (target, _)) in enumerate(zip(tile.steps, groups, layouts[1:])):
         columns = (Loop(sizes[n], 0, stride, target[n]) for n, stride in step.made.items())
         steps[at] = steps[at]._replace(
             rows=merged(Loop(sizes[n], 0, 0, target[n]) for n in rows),
             columns=merged(by_stride(columns, RESULT)),
             terms=merged(Loop(sizes[n], 0, step.summed[n], 0) for n in terms),
         )
-    loads = (Loop(sizes[n], stride, 0, places[0][n]) for n, stride in tile.left.items())
-    stores = (Loop(sizes[n], places[-1][n], 0, stride) for n, stride in tile.result.items())
-    working = [last_pitch * count(steps[-1].columns), *(step.size(LEFT) for step in steps[1:])]
-    return Fused(
-        types,
-        tiles,
-        merged(by_stride(loads, LEFT)),
-        tuple(steps),
-        merged(by_stride(stores, RESULT)),
-        max(working),
-        moved_bytes(tile),
-        gpu.multiprocessors,
-        gpu.shared_bytes,
-    )
+    return steps, layouts
+
+
+def _padded(tile: Chain) -> _Layout:
+    """A copy's tile in its input's order, with a new line at each step of the result's fastest."""
+    (labels,) = stages(tile)
+    at = max(labels.index(min(labels, key=lambda label: abs(tile.result[label]))), 1)
+    length, lines = (prod(tile.sizes[n] for n in part) for part in (labels[:at], labels[at:]))
+    pitch = padded_pitch(length, True, tile.types.register_bytes, False)
+    return _in_lines(labels[:at], labels[at:], pitch, lines, tile.sizes)
+
+
+def _in_lines(
+    along: list[int], across: list[int], pitch: int, lines: int, sizes: Mapping[int, int]
+) -> _Layout:
+    """Both lists of labels start with the fastest."""
+    between = {label: n * pitch for label, n in dense_strides(across[::-1], sizes).items()}
+    return _Layout(dense_strides(along[::-1], sizes) | between, pitch * lines)
 
 
 def _covered(types: Types, sides: Sequence[int], warps: int, gpu: Gpu) -> FusedStep:
@@ -234,7 +275,7 @@ def _bank_conflicts(loops: Loops, side: int, width: int, words: int) -> float:
 def work(kernel: Fused, gpu: Gpu) -> Work:
     """A tile counts as a block."""
     types, threads, tiles = kernel.types, kernel.threads, count(kernel.tiles)
-    instructions, cycles, products = map(fsum, zip(*map(_issued, kernel.steps)))
+    instructions, cycles, products = map(fsum, zip((0, 0, 0), *map(_issued, kernel.steps)))
     words, sectors, wavefronts = types.register_bytes // 4, [], 0.0
     for side, in_shared, loops in ((LEFT, RESULT, kernel.loads), (RESULT, LEFT, kernel.stores)):
         width, itemsize = kernel.width(side), types.itemsize(side)

@@ -41,15 +41,13 @@ def priced(
     nest: LoopNest, splits: int, gpu: Gpu, slack: float = 1.0
 ) -> Iterator[tuple[float, Specialised]]:
     """Kernels with their microseconds, but for some that take `slack` times the best or more."""
-    products: list[Specialised] = []
-    if is_product(nest):
-        products += tiled.candidates(nest, splits, gpu)
-        if splits == 1 and fused.takes(nest):  # A chain of one step still loads its matrix once.
-            products += fused.candidates([nest], gpu)
+    on_tiles: list[Specialised] = [*tiled.candidates(nest, splits, gpu)] if is_product(nest) else []
+    if splits == 1 and (fused.takes(nest) if on_tiles else fused.is_transpose(nest)):
+        on_tiles += fused.candidates([nest], gpu)  # It loads its matrix once for many tiles.
     best = float("inf")
-    for product in products:
-        best = min(best, microseconds := price(product, gpu))
-        yield microseconds, product
+    for each in on_tiles:
+        best = min(best, microseconds := price(each, gpu))
+        yield microseconds, each
     for kernel in direct.candidates(nest, splits, gpu):
         if direct.least_microseconds(kernel, gpu) < slack * best:
             best = min(best, microseconds := price(kernel, gpu))

@@ -10,7 +10,7 @@ from math import gcd
 from typing import NamedTuple
 
 from einfold.planner.arithmetic import divide_up, round_up
-from einfold.planner.cuda.cost import Gpu, Work, beyond_cache
+from einfold.planner.cuda.cost import REGISTERS, Gpu, Work, beyond_cache
 from einfold.planner.cuda.loops import (
     LEFT,
     LINE_BYTES,
@@ -49,6 +49,7 @@ from einfold.planner.cuda.types import Types
 _MOST_UNROLLED_INSTRUCTIONS = 5  # Per term. Longer code would outgrow the instruction cache.
 _SPLIT_RUNS = 1.3  # The factor lost on stores if neighbouring tiles share runs of the result.
 _WARPS_WANTED = 16  # Per multiprocessor, which leaves each thread 128 registers.
+_FEWEST_WARPS = 12  # With fewer, one more block is worth its having fewer registers.
 
 
 class Transfer(NamedTuple):
@@ -122,7 +123,15 @@ class Tiled(NamedTuple):
     @property
     def resident_blocks(self) -> int:
         """How many blocks should fit a multiprocessor, which bounds the compiler's registers."""
-        return max(_WARPS_WANTED * WARP // self.threads // (1 + (self.held_words > 64)), 1)
+        blocks = _WARPS_WANTED * WARP // self.threads // (1 + (self.held_words > 64))
+        is_sparse = blocks * self.threads < _FEWEST_WARPS * WARP
+        has_room = (blocks + 1) * self.threads * self.registers <= REGISTERS
+        return max(blocks + (is_sparse and has_room), 1)
+
+    @property
+    def registers(self) -> int:
+        """About how many a thread needs."""
+        return min(int(40 + 1.5 * self.held_words), 255 if self.held_words > 64 else 128)
 
     @property
     def unroll(self) -> int:
@@ -325,7 +334,7 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
         blocks=kernel.blocks,
         threads=threads,
         shared_bytes=kernel.shared_bytes,
-        registers=min(int(40 + 1.5 * kernel.held_words), 255 if kernel.held_words > 64 else 128),
+        registers=kernel.registers,
         sectors_read=read,
         sectors_written=written,
         wavefronts=wavefronts,

@@ -12,6 +12,7 @@ from einfold.executor.cuda import launches, runner
 from einfold.planner.cuda import gemm
 from einfold.planner.cuda import general as rule
 from einfold.planner.cuda.direct import Direct
+from einfold.planner.cuda.fused import Fused
 from einfold.planner.cuda.general import is_product
 from einfold.planner.cuda.specialise import priced
 from einfold.planner.cuda.tiled import Tiled
@@ -52,8 +53,9 @@ def force(emulated, monkeypatch):
 
         def specialise(kernel, gpu, pause):
             found = [n for _, n in priced(kernel.nest, kernel.choice.splits, gpu, np.inf)]
-            kind = {"direct.cu": Direct, "tiled.cu": Tiled}.get(template, ())
-            wanted = [n for n in found if isinstance(n, kind) and n.types.right and is_wanted(n)]
+            kind = {"direct.cu": Direct, "tiled.cu": Tiled, "fused.cu": Fused}.get(template, ())
+            is_meant = kernel.nest.types.right or kind is Fused
+            wanted = [n for n in found if isinstance(n, kind) and is_meant and is_wanted(n)]
             return rng.choice(wanted or [kernel])
 
         monkeypatch.setattr(rule, "_LEAST_TILED_TERMS", 0)

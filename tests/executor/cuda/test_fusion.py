@@ -39,6 +39,18 @@ def test_a_chain_of_gates_gives_numpys_answer(emulated, dtype):
     assert has_run(emulated, "fused.cu")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("f4", (68, 3, 72)), ("f2", (131, 5, 67)), ("c16", (9, 2, 301))]
+)
+def test_a_copy_transposes_through_shared_memory(emulated, force, dtype, shape):
+    force("fused.cu", 0)
+    a = random_array(np.random.default_rng(0), shape, dtype)
+    for _ in range(3):
+        assert_same(einfold.einsum("abc->cba", a, order="C", alpha=2), 2 * a.T)
+        emulated.finish_compiling()
+    assert has_run(emulated, "fused.cu")
+
+
 def test_a_chain_converts_conjugates_and_accumulates(emulated):
     rng = np.random.default_rng(0)
     equation, shapes = random_gates(rng, 3)

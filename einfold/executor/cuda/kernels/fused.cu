@@ -4,7 +4,8 @@
 
 #include "products.cuh"
 
-struct Arguments { Address left, rights[STEP_COUNT], result; Factors<Value> factors; };
+// The tensors are the input, each step's matrix and the result.
+struct Arguments { Address tensors[STEP_COUNT + 2]; Factors<Value> factors; };
 
 // A line for each term.
 template <int PITCH>
@@ -78,15 +79,31 @@ DEVICE void apply(const Value* source, const Value* matrices, Value* target, OnR
     }
 }
 
+template <class First, class... Later, class OnRead>
+DEVICE void apply_all(Value* incoming, const Value* matrices, Value* working, OnRead on_read) {
+    apply<First>(incoming, matrices, working, on_read);
+    ((clear_spare_terms<Later>(working), __syncthreads(), apply<Later>(working, matrices, working, [] {})), ...);
+    __syncthreads();
+}
+
 template <class First, class... Later>
+DEVICE void set_up(Value* incoming, Value* matrices, const Address* addresses) {
+    clear_spare_terms<First>(incoming);
+    fetch_matrix<First>(matrices, *addresses);
+    (fetch_matrix<Later>(matrices, *++addresses), ...);
+}
+
+template <class... Steps>
 DEVICE void run_chain(const Arguments& arguments) {
+    constexpr bool IS_COPY = sizeof...(Steps) == 0;
     DYNAMIC_SHARED(shared);
     Value* const incoming = (Value*)shared;
-    Value* const working = incoming + INCOMING_SIZE;
+    Value* const working = IS_COPY ? incoming : incoming + INCOMING_SIZE;
     Value* const matrices = working + WORKING_SIZE;
-    const Left* const left = resolve<const Left>(arguments.left);
-    Result* const result = resolve<Result>(arguments.result);
+    const Left* const left = resolve<const Left>(arguments.tensors[0]);
+    Result* const result = resolve<Result>(arguments.tensors[STEP_COUNT + 1]);
     const auto fetch_tile = [&](Count tile) {
+        if (tile >= TILES) return;
         const Left* const start = left + tiles_at(tile).left;
         for_each_vector<LOADS, LEFT_WIDTH>([&](int index) {
             const auto at = loads_at(index);
@@ -94,11 +111,8 @@ DEVICE void run_chain(const Arguments& arguments) {
         });
         end_group_of_copies();
     };
-    clear_spare_terms<First>(incoming);
     await_predecessors();
-    int step = 0;
-    fetch_matrix<First>(matrices, arguments.rights[step++]);
-    (fetch_matrix<Later>(matrices, arguments.rights[step++]), ...);
+    if constexpr (!IS_COPY) set_up<Steps...>(incoming, matrices, arguments.tensors + 1);
     fetch_tile(blockIdx.x);
 
     // A block takes many tiles, to load its matrices once. The next tile comes during the later steps.
@@ -106,17 +120,14 @@ DEVICE void run_chain(const Arguments& arguments) {
     for (Count tile = blockIdx.x; tile < TILES; tile += BLOCKS) {
         await_groups_of_copies<0>();
         __syncthreads();
-        apply<First>(incoming, matrices, working, [&] {
-            if (tile + BLOCKS < TILES) fetch_tile(tile + BLOCKS);
-        });
-        ((clear_spare_terms<Later>(working), __syncthreads(), apply<Later>(working, matrices, working, [] {})), ...);
-        __syncthreads();
+        if constexpr (!IS_COPY) apply_all<Steps...>(incoming, matrices, working, [&] { fetch_tile(tile + BLOCKS); });
         Result* const start = result + tiles_at(tile).result;
         for_each_vector<STORES, RESULT_WIDTH>([&](int index) {
             const auto at = stores_at(index);
             const auto sums = *(const Vector<Value, RESULT_WIDTH>*)(working + at.left);
             store<RESULT_WIDTH>(start + at.result, sums.at, IS_SCALED, arguments.factors);
         });
+        if constexpr (IS_COPY) __syncthreads(), fetch_tile(tile + BLOCKS);
     }
 }
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import einfold
+from einfold.executor.cuda import runner
 from tests.executor.cuda.emulator import finish_compiling
 from tests.executor.cuda.networks import in_turn, random_gates
 from tests.executor.test_semirings import SEMIRINGS, whole_product_reduced
@@ -199,3 +200,15 @@ def test_large_products_convert_conjugate_and_accumulate(cupy, left, right, colu
         einfold.einsum("ij,jk", *held, out=out, alpha=2, beta=int(times > 1), conjugate=[1])
         finish_compiling()
     assert_same(out.get(), 2 * times * product)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2", "c16", "i1"])
+@pytest.mark.parametrize("equation", ["abc->cba", "abc->acb", "abc->bca"])
+def test_large_transposes_agree_with_numpy(cupy, monkeypatch, dtype, equation):
+    monkeypatch.setattr(runner, "_RECURRING_MICROSECONDS", 0)
+    for shape in ((256, 96, 160), (211, 101, 157)):
+        a = random_array(np.random.default_rng(0), shape, dtype)
+        for _ in range(3):
+            got = einfold.einsum(equation, cupy.asarray(a), order="C", alpha=2)
+            assert_same(got.get(), 2 * np.einsum(equation, a))
+            finish_compiling()
