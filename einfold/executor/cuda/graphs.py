@@ -80,37 +80,56 @@ class Replay:
         self.last_run = monotonic()
 
     def _record(self) -> Any:
-        with self._context.outside_capture():
-            stream = new_stream()
-            try:
-                call_driver("cuStreamBeginCapture", stream, relaxed_capture())
-                self._enqueue_with_dependencies(stream)
-            finally:
-                status, template = driver().cuStreamEndCapture(stream)
-                driver().cuStreamDestroy(stream)
-            if status:
-                raise driver_error("cuStreamEndCapture", status)
-            try:
-                graph = call_driver("cuGraphInstantiate", template, 0)
-            finally:
-                driver().cuGraphDestroy(template)
-        self._context.destroy_with(self, "cuGraphExecDestroy", graph)
-        self._graph = graph
-        return graph
-
-    def _enqueue_with_dependencies(self, stream: Any) -> None:
         graphed = self._launch_list.launches[: self._launch_list.graphed]
         slots = [~(self._table + 8 * slot) for slot in range(self._launch_list.slots - 1)]
         slots += self._last_slots
-        ends: list[list[Any]] = []  # The last nodes of each launch. cuBLAS may add several.
-        for launch, enqueue in zip(graphed, self._launches):
-            _continue_from(stream, [node for earlier in launch.after for node in ends[earlier]])
-            enqueue(int(stream), slots, NO_FACTORS)
-            ends.append(call_driver("cuStreamGetCaptureInfo", stream)[3])
-        awaited = {earlier for launch in graphed for earlier in launch.after}
-        _continue_from(
-            stream, [node for at, nodes in enumerate(ends) if at not in awaited for node in nodes]
+        self._graph = record(
+            self,
+            self._context,
+            [launch.after for launch in graphed],
+            lambda at, stream: self._launches[at](stream, slots, NO_FACTORS),
         )
+        return self._graph
+
+
+def record(
+    owner: object,
+    context: Context,
+    after: Sequence[Sequence[int]],
+    enqueue: Callable[[int, int], None],
+) -> Any:
+    """An executable graph that lasts as long as its owner. `enqueue(number, stream)` queues a
+    launch, which waits only for the earlier ones that `after` lists for it."""
+    with context.outside_capture():
+        stream = new_stream()
+        try:
+            call_driver("cuStreamBeginCapture", stream, relaxed_capture())
+            _enqueue_with_dependencies(stream, after, enqueue)
+        finally:
+            status, template = driver().cuStreamEndCapture(stream)
+            driver().cuStreamDestroy(stream)
+        if status:
+            raise driver_error("cuStreamEndCapture", status)
+        try:
+            graph = call_driver("cuGraphInstantiate", template, 0)
+        finally:
+            driver().cuGraphDestroy(template)
+    context.destroy_with(owner, "cuGraphExecDestroy", graph)
+    return graph
+
+
+def _enqueue_with_dependencies(
+    stream: Any, after: Sequence[Sequence[int]], enqueue: Callable[[int, int], None]
+) -> None:
+    ends: list[list[Any]] = []  # The last nodes of each launch. cuBLAS may add several.
+    for at, awaits in enumerate(after):
+        _continue_from(stream, [node for earlier in awaits for node in ends[earlier]])
+        enqueue(at, int(stream))
+        ends.append(call_driver("cuStreamGetCaptureInfo", stream)[3])
+    awaited = {earlier for awaits in after for earlier in awaits}
+    _continue_from(
+        stream, [node for at, nodes in enumerate(ends) if at not in awaited for node in nodes]
+    )
 
 
 def _continue_from(stream: Any, nodes: list[Any]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from math import inf
 from threading import main_thread
 from time import perf_counter, sleep
 from typing import Any
@@ -60,7 +61,7 @@ class CudaRunner:
         with self._device.current() as stream:
             packed = NO_FACTORS if factors is None else pack_factors(factors)
             slots = self._unaligned if unaligned else _ALIGNED
-            self._start(stream, addresses, arrays, packed, slots)
+            self.start(stream, addresses, arrays, packed, slots)
 
     def specialise(self) -> None:
         """Compile the launch list's own kernels now, on all cores."""
@@ -76,7 +77,7 @@ class CudaRunner:
         is_out: bool,
     ) -> FastPath | None:
         specialised = self._specialised.get(_ALIGNED)
-        start: Start = specialised.start if specialised else self._start
+        start: Start = specialised.start if specialised else self.start
         if is_out:
             path = out_fast_path(operands, constants, result, start, self._device)
         elif len(operands) == 2 and not constants:
@@ -88,7 +89,7 @@ class CudaRunner:
         path.by_address = by_address(constants, result, start)  # type: ignore[attr-defined]
         return path
 
-    def _start(
+    def start(
         self,
         stream: Any,
         addresses: list[int],
@@ -96,6 +97,7 @@ class CudaRunner:
         factors: bytes,
         unaligned: Unaligned = _ALIGNED,
     ) -> None:
+        """As `LoadedLaunches.start`, on the best kernels that there are yet."""
         if loaded := self._specialised.get(unaligned):
             loaded.start(stream, addresses, arrays, factors)
             return
@@ -104,9 +106,20 @@ class CudaRunner:
             loaded = self._general = LoadedLaunches(self._launch_list, unaligned, self._device)
         loaded.start(stream, addresses, arrays, factors)
         calls_left = self._calls_left.get(unaligned) or _calls_until_recurring(self._launch_list)
-        self._calls_left[unaligned] = calls_left - 1 or float("inf")
+        self._calls_left[unaligned] = calls_left - 1 or inf
         if calls_left == 1:
             self._device.planning.submit(partial(_specialise_in_background, ref(self), unaligned))
+
+    def specialise_later(self, unaligned: Unaligned) -> None:
+        """For a caller that replays its launches, so that `start` cannot count them."""
+        if self._calls_left.get(unaligned, inf) < inf:
+            self._calls_left[unaligned] = inf
+            self._device.planning.submit(partial(_specialise_in_background, ref(self), unaligned))
+
+    @property
+    def generation(self) -> int:
+        """It grows whenever `start` gets better kernels."""
+        return len(self._specialised) + self._device.functions.general_count
 
     def _adopt(self, launch_list: LaunchList, unaligned: Unaligned, _functions: object) -> None:
         """Switch to a specialised list. The last argument keeps its kernels loaded till then."""
@@ -121,7 +134,7 @@ def _calls_until_recurring(launch_list: LaunchList) -> float:
         for launch in launch_list.launches
         if isinstance(launch.kernel, General)
     ]
-    return max(_RECURRING_MICROSECONDS * len(times) // sum(times), 2) if times else float("inf")
+    return max(_RECURRING_MICROSECONDS * len(times) // sum(times), 2) if times else inf
 
 
 def _specialised(launch_list: LaunchList, device: Device, pause: Callable[[], None]) -> LaunchList:

@@ -61,6 +61,12 @@ REAL maximum(Real a, Real b) { return a >= b || a != a ? a : b; }
 REAL minimum(Real a, Real b) { return a <= b || a != a ? a : b; }
 REAL exponential(Real x) { return __builtin_exp(x); }
 REAL log1p(Real x) { return __builtin_log1p(x); }
+REAL exp(Real x) { return __builtin_exp(x); }
+REAL log(Real x) { return __builtin_log(x); }
+REAL sqrt(Real x) { return __builtin_sqrt(x); }
+REAL tanh(Real x) { return __builtin_tanh(x); }
+REAL sin(Real x) { return __builtin_sin(x); }
+REAL cos(Real x) { return __builtin_cos(x); }
 REAL fabs(Real x) { return __builtin_fabs(x); }
 REAL fmin(Real a, Real b) { return __builtin_fmin(a, b); }
 
