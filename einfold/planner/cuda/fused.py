@@ -133,14 +133,20 @@ def takes(nest: LoopNest) -> bool:
     )
 
 
-def is_transpose(nest: LoopNest) -> bool:
-    """Whether a step copies a large tensor into another order."""
-    return (
-        nest.types.right is None
-        and all(loop.left and loop.result for loop in nest.loops)
-        and nest.fastest[LEFT] != nest.fastest[RESULT]
-        and nest.nbytes[LEFT] >= _LEAST_BYTES
-    )
+def transposing(nest: LoopNest, gpu: Gpu) -> Fused | None:
+    """The kernel for a step that copies a tensor into another order, if that is too large for the
+    cache. Long runs are then all that counts, so it has the largest size of tile."""
+    is_copy = nest.types.right is None and all(loop.left and loop.result for loop in nest.loops)
+    if (
+        not is_copy
+        or nest.fastest[LEFT] == nest.fastest[RESULT]
+        or nest.nbytes[0] < gpu.cache_bytes
+    ):
+        return None
+    if nest.types.left.is_converted_to(nest.types.value):
+        return None  # It could not be copied to shared memory in the background.
+    kernels = candidates([nest], gpu)
+    return min(kernels, key=lambda n: (-n.threads, count(n.tiles) * n.moved_bytes), default=None)
 
 
 def candidates(nests: Sequence[LoopNest], gpu: Gpu) -> Iterator[Fused]:

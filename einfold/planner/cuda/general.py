@@ -165,8 +165,9 @@ def choose(nest: LoopNest, gpu: Gpu) -> Choice:
         return best
     batch, rows, columns, _ = nest.sizes
     for side in (LEFT, RIGHT, RESULT):
-        if nest.fastest[side] in nest.groups[0]:
-            memory += nest.nbytes[side] * _BATCH_FASTEST_BYTE
+        if nest.lies_along_batch(side):
+            elements = nest.nbytes[side] / nest.types.itemsize(side)
+            memory += elements * max(nest.types.itemsize(side), 4) * _BATCH_FASTEST_BYTE
     for tile in tile_shapes(nest.types, gpu):
         if tile.columns >= 2 * columns > 32 or tile.rows > 32 >= rows:
             continue

@@ -104,7 +104,8 @@ def route_for(task: Task, gpu: Gpu) -> Route:
     if choice.tile is not None:
         # A specialised tile also has no columns to spare.
         microseconds *= max(nest.sizes[2] / round_up(nest.sizes[2], choice.tile.columns), 0.8)
-        if held_bytes(types, choice.tile.tensor_cores) == 2:
+        is_gathered = any(nest.lies_along_batch(side) for side in (LEFT, RIGHT, RESULT))
+        if held_bytes(types, choice.tile.tensor_cores) == 2 and not is_gathered:
             microseconds *= _HALF_TILES_SHARE
         if nest.groups[0] and not task.fixed:
             nest = nest_of(_following_inputs(task.loops, True), types)

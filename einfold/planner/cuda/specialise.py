@@ -41,8 +41,11 @@ def priced(
     nest: LoopNest, splits: int, gpu: Gpu, slack: float = 1.0
 ) -> Iterator[tuple[float, Specialised]]:
     """Kernels with their microseconds, but for some that take `slack` times the best or more."""
+    if copy := fused.transposing(nest, gpu):
+        yield price(copy, gpu), copy
+        return
     on_tiles: list[Specialised] = [*tiled.candidates(nest, splits, gpu)] if is_product(nest) else []
-    if splits == 1 and (fused.takes(nest) if on_tiles else fused.is_transpose(nest)):
+    if on_tiles and splits == 1 and fused.takes(nest):
         on_tiles += fused.candidates([nest], gpu)  # It loads its matrix once for many tiles.
     best = float("inf")
     for each in on_tiles:

@@ -15,7 +15,8 @@ _HALVES_PER_STEP = 16  # That depth in half precision.
 _ROW_LIMITS = (16, 32, 64, 128, 256)
 _COLUMN_LIMITS = (8, 16, 32, 64, 128)
 _MOST_WARPS = 9
-_LONGEST_RUN = 512  # A longer run of the result is seldom split, and would not fit a tile.
+_LONGEST_SHORT_LOOP = 64  # Splitting a longer one of the result's wastes little.
+_LONGEST_RUN = 512  # A longer run would not fit a tile.
 
 # Pricing a kernel in full is slow, so only this many are, after a rough price that is within a
 # factor of two: microseconds per byte loaded, per multiply-add and per block, and the blocks' worth
@@ -52,9 +53,10 @@ def padded_pitch(length: int, along_first: bool, itemsize: int, by_tensor_cores:
 
 def result_run(group: Loops) -> int:
     """How many indices of a group it takes to go once along the result's fastest loop. It is 1 if
-    that loop is not among the group's early ones, where a tile's edge could split it."""
+    that loop is long, or is not an early one of this group, which a tile's edge could split."""
     for at, loop in enumerate(group[:-1]):
-        if loop.result == 1 and (run := count(group[: at + 1])) <= _LONGEST_RUN:
+        run = count(group[: at + 1])
+        if loop.result == 1 and loop.size <= _LONGEST_SHORT_LOOP and run <= _LONGEST_RUN:
             return run
     return 1
 

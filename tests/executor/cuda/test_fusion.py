@@ -40,10 +40,11 @@ def test_a_chain_of_gates_gives_numpys_answer(emulated, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape"), [("f4", (68, 3, 72)), ("f2", (131, 5, 67)), ("c16", (9, 2, 301))]
+    ("dtype", "shape"), [("f4", (68, 3, 72)), ("i8", (131, 5, 67)), ("c16", (9, 2, 301))]
 )
 def test_a_copy_transposes_through_shared_memory(emulated, force, dtype, shape):
     force("fused.cu", 0)
+    emulated._device.gpu = H100._replace(multiprocessors=1, cache_bytes=1000)
     a = random_array(np.random.default_rng(0), shape, dtype)
     for _ in range(3):
         assert_same(einfold.einsum("abc->cba", a, order="C", alpha=2), 2 * a.T)

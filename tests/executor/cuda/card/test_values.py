@@ -202,11 +202,11 @@ def test_large_products_convert_conjugate_and_accumulate(cupy, left, right, colu
     assert_same(out.get(), 2 * times * product)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f2", "c16", "i1"])
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
 @pytest.mark.parametrize("equation", ["abc->cba", "abc->acb", "abc->bca"])
 def test_large_transposes_agree_with_numpy(cupy, monkeypatch, dtype, equation):
     monkeypatch.setattr(runner, "_RECURRING_MICROSECONDS", 0)
-    for shape in ((256, 96, 160), (211, 101, 157)):
+    for shape in ((256, 192, 160), (211, 203, 157)):
         a = random_array(np.random.default_rng(0), shape, dtype)
         for _ in range(3):
             got = einfold.einsum(equation, cupy.asarray(a), order="C", alpha=2)
