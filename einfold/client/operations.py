@@ -24,6 +24,7 @@ from einfold.schemas.results import decode_results
 # A job is polled at a tenth of the time that it has been waited for, within these bounds.
 _SHORTEST_POLL_SECONDS = 0.01
 _LONGEST_POLL_SECONDS = 1
+_JOBS_PER_PAGE = 1000  # The most that the server gives.
 
 
 @dataclass(frozen=True)
@@ -192,7 +193,7 @@ def jobs(session: Session, state: str | None = None) -> Operation[list[JobAddres
     """Your jobs that have not expired, or those in one state, newest first."""
     found, before = [], None
     while True:
-        path = f"/v1/jobs{_query(state=state, before=before)}"
+        path = f"/v1/jobs{_query(state=state, limit=_JOBS_PER_PAGE, before=before)}"
         page = (yield from send(session, Request("GET", path))).json()
         found += [_found(session, info) for info in page["jobs"]]
         if (before := page["next"]) is None:

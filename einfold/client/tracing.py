@@ -69,6 +69,12 @@ class Capturable:
     __or__, __ror__ = _both_ways(operator.or_)
     __xor__, __rxor__ = _both_ways(operator.xor)
 
+    def __len__(self) -> int:
+        return len(self._tracer())
+
+    def __bool__(self) -> bool:
+        return bool(self._tracer()) if is_tracing.get() else True
+
     def __iter__(self) -> Iterator[Tracer]:
         return iter(self._tracer())
 

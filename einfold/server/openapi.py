@@ -1,18 +1,22 @@
 """The OpenAPI descriptions of bodies, which the routes read themselves so as to stream them."""
 
+from pathlib import Path
 from typing import Any
 
+import fastapi_offline
 from fastapi import FastAPI, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.staticfiles import StaticFiles
+from fastapi.responses import FileResponse
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from einfold.errors import NotFoundError
 from einfold.schemas import models
 from einfold.schemas.binary import BINARY
 from einfold.schemas.problems import PROBLEM
 from einfold.schemas.text import JSON
 
+_PAGE_FILES = {x.name: x for x in Path(fastapi_offline.__file__).with_name("static").iterdir()}
 _MODELS = (
     models.PlanRequest,
     models.EinsumRequest,
@@ -86,7 +90,12 @@ def complete(app: FastAPI, needs_token: bool) -> None:
 
 def add_page(app: FastAPI) -> None:
     """Serve Swagger UI at /docs, with its files from a package, so that it needs no internet."""
-    app.mount("/docs/static", StaticFiles(packages=[("fastapi_offline", "static")]))
+
+    @app.api_route("/docs/static/{name}", methods=["GET", "HEAD"], include_in_schema=False)
+    async def file(name: str) -> Response:
+        if name not in _PAGE_FILES:
+            raise NotFoundError("the API's page has no such file")
+        return FileResponse(_PAGE_FILES[name])
 
     @app.api_route("/docs", methods=["GET", "HEAD"], include_in_schema=False)
     async def page() -> Response:

@@ -55,6 +55,7 @@ class ServerLimits(BaseSettings):
     max_queued_jobs: PositiveInt = 1_000
     max_running_jobs: PositiveInt = 1
     max_job_attempts: PositiveInt = 3
+    checkpoint_seconds: Positive = 8
     job_expiry_seconds: Positive = 7 * 24 * 3600
 
     def require(self, limit: str, amount: int, subject: str, advice: str = "") -> None:
@@ -84,7 +85,6 @@ class Settings(ServerLimits):
     allowed_hosts: Annotated[list[str], NoDecode] = []
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     shutdown_seconds: NonNegativeInt = 30
-    checkpoint_seconds: Positive = 8
     tls_certificate: Path | None = None
     tls_key: Path | None = None
     """None if the certificate's file has the key too."""

@@ -104,7 +104,7 @@ def test_a_job_keeps_its_slices_through_kills_and_stops_unless_they_are_damaged(
     until(lambda: job.progress().slices_done < before.slices_done)
     assert any("checkpoint is lost" in line["message"] for line in server.log())
     now = job.progress()
-    assert (now.state, now.attempts) == ("running", 3), "attempts that got further do not count"
+    assert (now.state, now.attempts) == ("running", 3), "a stop, or getting further, does not count"
     assert server.client.jobs()[0].name == "long"
     job.cancel()
     until(lambda: not list(folder.iterdir()))

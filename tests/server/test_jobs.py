@@ -66,31 +66,40 @@ def test_progress_shows_inside_one_step_and_cancelling_ends_the_process(start_se
 
 
 def test_jobs_survive_a_kill_and_their_workers_do_not(start_server):
-    server = start_server()
-    client = server.client
-    finished = client.submit("i->", [1, 2], backend="numpy")
+    def powers(a):
+        for _ in range(4):
+            a = a @ a % 2
+        return {"power": a, "total": a.sum()}
+
+    def submit_once():
+        headers = {"idempotency-key": "once"}
+        return server.http.post("/v1/jobs", json=PRODUCT, headers=headers).json()["id"]
+
+    server = start_server(backend="numpy")
+    client, matrix = server.client, slow_product(500)[0][1]
+    finished = client.job(submit_once())
     finished.result()
-    interrupted = submit_slow(client, 1000)
-    queued = client.submit("i->", client.put("a", [3, 4]), backend="numpy")
+    client.put("power", 0, shared=True)
+    interrupted = client.submit(powers, matrix, into={"power": "power", "total": None})
+    queued = client.submit("i->", client.put("a", [3, 4]))
     client.delete("a")
-    wait_until_running(interrupted)
+    assert until(lambda: interrupted.progress().fraction) < 1
     (worker,) = server.workers()
     server.kill()
     until(lambda: is_gone(worker))
     server.start()
-    matrix = slow_product(1000)[0][1].astype("f4")
-    assert_same(interrupted.result(), (matrix @ matrix).astype(int).astype(np.int8))
+    result, expected = client.job(interrupted.id).result(), powers(matrix.astype("f4"))
+    assert result == {"power": client.tensor("power"), "total": expected["total"]}
+    assert client.tensors(shared=True) == [client.tensor("power")]
+    assert_same(client.get("power"), expected["power"].astype(np.int8))
     assert interrupted.progress().attempts == 2
-    assert (finished.result(), queued.result()) == (3, 7)
+    assert (finished.result().tolist(), queued.result()) == ([[17], [39]], 7)
+    assert submit_once() == finished.id
 
 
-def test_a_job_that_keeps_being_killed_is_given_up_but_a_clean_stop_does_not_count(start_server):
+def test_a_job_that_keeps_being_killed_is_given_up(start_server):
     server = start_server(max_job_attempts=2)
     job = submit_slow(server.client, 2500)
-    wait_until_running(job)
-    server.process.terminate()
-    server.process.wait()
-    server.start()
     wait_until_running(job, attempt=1)
     until(server.workers)[0].kill()
     wait_until_running(job, attempt=2)

@@ -76,8 +76,7 @@ def test_the_manual_has_every_setting():
     assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-def test_a_stop_lets_open_requests_finish_and_leaves_no_process(start_server, stop):
+def test_a_stop_lets_open_requests_finish_and_leaves_no_process(start_server):
     server = start_server()
     server.client.plan("i,i,i", (2,), (2,), (2,), optimize="greedy")
     (worker,) = server.workers()
@@ -92,7 +91,7 @@ def test_a_stop_lets_open_requests_finish_and_leaves_no_process(start_server, st
     body = binary_request({"a": np.ones(1000)}, equation="i->", backend="numpy")
     with server.partial_request("POST", "/v1/einsum", body, 1000) as connection:
         until(lambda: server.metric("memory_bytes"))
-        server.process.send_signal(stop)
+        server.process.send_signal(signal.SIGTERM)  # The next test sends SIGINT.
         until(refuses_connections)
         connection.sendall(body[1000:])
         assert safetensors.numpy.load(read_reply(connection)[1])["result"] == 1000

@@ -9,7 +9,7 @@ from safetensors.numpy import load
 import einfold
 from einfold.program.primitive import manifest
 from tests.oracle import BFLOAT16
-from tests.serving import BINARY, binary_request, problem, slow_product, until
+from tests.serving import BINARY, binary_request, problem, until
 
 RNG = np.random.default_rng(0)
 A, X = RNG.normal(size=(3, 4)), RNG.normal(size=4)
@@ -134,24 +134,6 @@ def test_the_limits_apply_to_the_whole_graph(start_server):
     cube = einfold.Program.trace(lambda x: einfold.einsum("i,i,i", x, x, x), X)
     assert refused_by(cube, X, optimize="optimal") == "max_exhaustive_operands"
     assert server.metric("memory_bytes") == 0
-
-
-def test_a_program_job_reports_progress_and_survives_a_restart(start_server):
-    server = start_server()
-    (_, matrix, _), options = slow_product(500)
-
-    def repeated(a, weights, x):
-        for _ in range(6):
-            a = a @ a % 3
-        return a.sum(), layer(weights, x)
-
-    job = server.client.submit(repeated, matrix, server.client.put("a", A), X, **options)
-    assert 0 < until(lambda: job.progress().fraction) < 1
-    server.kill()
-    server.start()
-    total, result = server.client.job(job.id).result()
-    assert total == einfold.Program.trace(repeated, matrix, A, X)(matrix, A, X)[0]
-    assert_is_the_layer(result)
 
 
 def test_the_capabilities_hold_the_manifest(client):

@@ -133,7 +133,9 @@ class Jobs:
                 job.task = asyncio.create_task(self._expire(job))
 
     def _start(self, job: JobRecord) -> None:
-        self._jobs[job.id] = self._by_key[job.owner, job.status.key] = job
+        self._jobs[job.id] = job
+        if job.status.key:
+            self._by_key[job.owner, job.status.key] = job
         is_unfinished = job.status.finished_at is None
         self._unfinished[job.owner] += is_unfinished
         if is_unfinished:

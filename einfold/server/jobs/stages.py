@@ -66,7 +66,8 @@ def cut_into_stages(cost: ProgramCost, spare_bytes: int, has_cluster: bool) -> S
             stages.append(Stage(first + stop, pending, stop - start == 1 and start in watched))
             start, pending = stop, 0
     for_cuts = 2 * max((crossing[stage.stop - first] for stage in stages[:-1]), default=0)
-    headroom = min(held, spare_bytes - for_cuts) if watched else 0
+    is_useful = any(work[at] >= _MOST_WORK for at in watched)
+    headroom = min(held, (spare_bytes - for_cuts) // 2) * is_useful  # Other work needs some too.
     return Staged(stages, headroom, for_cuts + headroom)
 
 
