@@ -4,15 +4,14 @@ A binary body's data is read last, so a request is refused on its header alone.
 """
 
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from einfold.errors import OverloadError
+from einfold.errors import OutOfMemoryError, OverloadError
 from einfold.executor.backend import Array
-from einfold.executor.interruption import look
 from einfold.planner.form import Form
 from einfold.schemas.footprint import footprint
 from einfold.schemas.names import Reference
@@ -22,9 +21,11 @@ from einfold.server.budget import Reservation
 from einfold.server.programs import ProgramSpec
 from einfold.server.scheduler import Scheduler
 from einfold.server.settings import Settings
-from einfold.server.spec import is_long, with_headroom
+from einfold.server.spec import for_request
 from einfold.server.tensor_cache import TensorCache
 from einfold.server.tensors import ResidentTensor, ResidentTensors
+
+_WORK_FOR_SHARING = 1.5  # How many times the work slices may do, to leave memory to others.
 
 
 @dataclass
@@ -90,40 +91,52 @@ class Admission:
         self._settings.require("max_memory_bytes", nbytes, "the tensors in the JSON take {}")
         await keep_only(memory, nbytes, spec)
 
-    async def fit_request(
-        self, spec: Any, cost: Any, operand_bytes: int, body: RequestBody
-    ) -> tuple[Any, Any, int]:
-        """The spec and the cost with which a request can run, and the memory that it then needs.
-        Only what an idle server could not do is refused."""
-        require, subject = self._settings.require, "the plan has {} multiply-adds"
-        require("max_multiply_adds", cost.multiply_adds, subject, "; submit it as a job")
-        spec, fitted = await self._scheduler.fit(spec, cost, operand_bytes, body)
-        if fitted is not cost:
-            subject = f"sliced to fit the server's memory, {subject}"
-            require("max_multiply_adds", fitted.multiply_adds, subject, "; submit it as a job")
-        needed = self._scheduler.memory_needed(operand_bytes, fitted.peak_bytes, *fitted.outputs)
-        if isinstance(spec, ProgramSpec):
-            return spec, fitted, needed
-        # The CPU's kernels can be stopped at any moment, and the other backends at a report.
-        reports = spec.options.backend != "cpu" and (
-            fitted.slice_count > 1 or is_long(spec, fitted)
-        )
-        if reports or spec.is_scaled:
-            spec, headroom = with_headroom(spec, fitted, self._scheduler.memory.capacity - needed)
-            needed += headroom
-        if reports:
-            spec = spec._replace(options=spec.options._replace(progress=lambda *_: look()))
-        return spec, fitted, needed
+    def require_work(self, cost: Any, limit: str, circumstance: str = "") -> None:
+        advice = "; submit it as a job" * (limit == "max_multiply_adds")
+        subject = circumstance + "the plan has {} multiply-adds"
+        self._settings.require(limit, cost.multiply_adds, subject, advice)
+
+    async def fit(
+        self, planned: Planned, operand_bytes: int, body: RequestBody, limit: str
+    ) -> Planned:
+        """Slice the steps if they do not fit beside the operands and the results, and hold the work
+        to the setting `limit`.
+
+        Slices get half of the memory that is left, so that other work can go on beside them, unless
+        all of it saves much work. If nothing fits, the plan stays as it is.
+        """
+        spec, cost = planned.spec, planned.cost
+        self.require_work(cost, limit)
+        room = self._scheduler.memory.capacity - operand_bytes - bytes_in(cost.outputs)
+        if not cost.peak_bytes > room > 1:
+            return planned
+        fitting = []
+        for limited in (spec.limited_to(room // 2), spec.limited_to(room)):
+            with suppress(OutOfMemoryError):
+                if (sliced := await self._scheduler.cost(limited, body)).peak_bytes <= room:
+                    fitting.append(planned._replace(spec=limited, cost=sliced))
+                    if sliced.multiply_adds <= _WORK_FOR_SHARING * cost.multiply_adds:
+                        break
+        planned = min(fitting, key=lambda each: each.cost.multiply_adds, default=planned)
+        self.require_work(planned.cost, limit, "sliced to fit the server's memory, ")
+        return planned
 
     async def admit(
         self, context: RequestContext, body: RequestBody, model: type[BaseModel]
     ) -> tuple[Planned, int]:
-        """A request as it can run, and the memory that it needs apart from resident operands."""
-        call, spec, cost, resident, _ = planned = await self.plan(context, body, model)
-        overflow = self._cache.overflow(resident.values())
-        operand_bytes = bytes_in(call.tensors.forms) + overflow
-        spec, cost, needed = await self.fit_request(spec, cost, operand_bytes, body)
-        return planned._replace(spec=spec, cost=cost), needed - overflow
+        """A request as it can run, and the memory that it needs apart from resident operands. Only
+        what an idle server could not do is refused."""
+        planned = await self.plan(context, body, model)
+        overflow = self._cache.overflow(planned.resident.values())
+        operand_bytes = bytes_in(planned.call.tensors.forms) + overflow
+        _, spec, cost, _, _ = planned = await self.fit(
+            planned, operand_bytes, body, "max_multiply_adds"
+        )
+        needed = self._scheduler.memory_needed(operand_bytes, cost.peak_bytes, *cost.outputs)
+        if not isinstance(spec, ProgramSpec):
+            spec, headroom = for_request(spec, cost, self._scheduler.memory.capacity - needed)
+            planned, needed = planned._replace(spec=spec), needed + headroom
+        return planned, needed - overflow
 
     def drafts(self, context: RequestContext, planned: Planned) -> dict[int, ResidentTensor]:
         """The outputs that are to be stored, by their positions, with room on disk for them."""

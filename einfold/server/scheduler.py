@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -71,7 +70,6 @@ _TINY_BYTES = 2**15
 # programs need.
 _CACHE_SHARE = 32
 _MOST_CACHE_BYTES = 256 * MIB
-_WORK_FOR_SHARING = 1.5  # How many times the work slices may do, to leave memory to others.
 _COMPILED_BYTES = 32 * 2**10  # What the plan and the tables of a contraction's step take.
 
 
@@ -155,27 +153,6 @@ class Scheduler:
             cost = await self.search(planner, spec, body)
             self._keep(self._costs, spec, cost, footprint(spec, cost))
         return cost
-
-    async def fit(
-        self, spec: Any, cost: Any, operand_bytes: int, body: RequestBody
-    ) -> tuple[Any, Any]:
-        """The spec and its cost, sliced if its steps do not fit beside its operands and results.
-
-        Slices get half of the memory that is left, so that other work can go on beside them, unless
-        all of it saves much work. If nothing fits, the spec is returned as it is.
-        """
-        room = self.memory.capacity - operand_bytes - sum(form.nbytes for form in cost.outputs)
-        if not cost.peak_bytes > room > 1:
-            return spec, cost
-        fitting = []
-        for limit in (room // 2, room):
-            limited = spec.limited_to(limit)
-            with suppress(OutOfMemoryError):
-                if (sliced := await self.cost(limited, body)).peak_bytes <= room:
-                    fitting.append((limited, sliced))
-                    if sliced.multiply_adds <= _WORK_FOR_SHARING * cost.multiply_adds:
-                        break
-        return min(fitting, key=lambda each: each[1].multiply_adds, default=(spec, cost))
 
     def memory_needed(self, operand_bytes: int, working_bytes: int, *results: Form) -> int:
         """The sum of the three. Raises if the budget could never hold it."""

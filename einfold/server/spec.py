@@ -19,6 +19,7 @@ from einfold.errors import LimitError, OutOfMemoryError, RequestError
 from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device, is_cupy, move
+from einfold.executor.interruption import look
 from einfold.options import Options
 from einfold.planner.dtypes import DType, result_dtype, working_dtype
 from einfold.planner.form import Form
@@ -153,6 +154,17 @@ def with_headroom(
         max(min(stored + 2 * cost.outputs[0].nbytes, spare_bytes, most - cost.peak_bytes), 0)
     )
     return spec.limited_to(int(min(cost.peak_bytes + headroom + _SLACK_BYTES, most))), headroom
+
+
+def for_request(
+    spec: ContractionSpec, cost: ContractionCost, spare_bytes: int
+) -> tuple[ContractionSpec, int]:
+    """The spec with which a request runs, and its headroom. The CPU's kernels can be stopped at any
+    moment, but the other backends only when they report their progress."""
+    reports = spec.options.backend != "cpu" and (cost.slice_count > 1 or is_long(spec, cost))
+    if reports:
+        spec = spec._replace(options=spec.options._replace(progress=lambda *_: look()))
+    return with_headroom(spec, cost, spare_bytes) if reports or spec.is_scaled else (spec, 0)
 
 
 def device_for(backend: str) -> Device:

@@ -24,6 +24,7 @@ from einfold.server.settings import Settings
 from einfold.server.spec import is_long, with_headroom
 
 _KEY = re.compile(r"[ -~]{1,255}")
+_LIMIT = "max_job_multiply_adds"
 
 
 class Submissions:
@@ -101,24 +102,22 @@ class Submissions:
 
     async def _admit(self, planned: Planned, body: RequestBody) -> tuple[Planned, int, int]:
         """The job as it fits, the memory that it needs here, and that which a cluster provides."""
-        call, spec, cost, resident, _ = planned
-        resident_forms = {tensor.file: tensor.form for tensor in resident.values()}
-        operand_bytes = bytes_in([*call.tensors.forms, *resident_forms.values()])
-        subject = "the plan has {} multiply-adds"
-        self._settings.require("max_job_multiply_adds", cost.multiply_adds, subject)
-
-        def is_remote() -> bool:
-            is_sliced = not isinstance(spec, ProgramSpec) and cost.slice_count > 1
-            return is_sliced and self._settings.cluster is not None
-
-        if not is_remote():
-            spec, cost = await self._scheduler.fit(spec, cost, operand_bytes, body)
-            subject = f"sliced to fit the server's memory, {subject}"
-            self._settings.require("max_job_multiply_adds", cost.multiply_adds, subject)
-        remote_bytes = cost.peak_bytes * is_remote()
+        resident = {tensor.file: tensor.form for tensor in planned.resident.values()}
+        operand_bytes = bytes_in([*planned.call.tensors.forms, *resident.values()])
+        if self._is_remote(planned):
+            self._admission.require_work(planned.cost, _LIMIT)
+        else:
+            planned = await self._admission.fit(planned, operand_bytes, body, _LIMIT)
+        cost = planned.cost
+        remote_bytes = cost.peak_bytes * self._is_remote(planned)
         working_bytes = cost.peak_bytes - remote_bytes
         needed = self._scheduler.memory_needed(operand_bytes, working_bytes, *cost.outputs)
-        return planned._replace(spec=spec, cost=cost), needed, remote_bytes
+        return planned, needed, remote_bytes
+
+    def _is_remote(self, planned: Planned) -> bool:
+        """Whether all its steps run on the cluster."""
+        is_sliced = not isinstance(planned.spec, ProgramSpec) and planned.cost.slice_count > 1
+        return is_sliced and self._settings.cluster is not None
 
     async def _store_operands(
         self, context: RequestContext, body: RequestBody, planned: Planned
