@@ -13,6 +13,7 @@ from einfold.adapters.transforms import run_with_captured
 from einfold.cache import MIB, Cache
 from einfold.engine.operands import Kind, kind_of
 from einfold.errors import ArgumentError, DTypeError
+from einfold.executor.devices import Device, device_of, is_cupy
 from einfold.options import ByLabel
 from einfold.program.compiled import CompiledGraph
 from einfold.program.pytree import LEAF, PyTree, flatten, row
@@ -38,7 +39,7 @@ class JitCache:
         self._static_names = set(_names_at(fn, static))
         self._graphs: Cache[Hashable, tuple[CompiledGraph, PyTree]] = Cache(_GRAPHS_BYTES)
         self.fast_paths: tuple[tuple[Callable[..., Any], Callable[..., Any]], ...] = ()
-        """For the latest calls whose arguments were all NumPy arrays: a function from those to the
+        """For the latest calls whose arguments were all plain arrays: a function from those to the
         outputs or None, and one from the outputs to the results."""
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -60,15 +61,19 @@ class JitCache:
             if {Kind.TRACED, Kind.DISPATCHING}.intersection(map(kind_of, captured)):
                 outputs = run_with_captured(CompiledGraph(graph), arrays, captured)
                 return results.filled(iter(outputs))
-            compiled = CompiledGraph(graph, [as_constant(x, "a captured array") for x in captured])
+            constants = [as_constant(x, "a captured array") for x in captured]
+            compiled = CompiledGraph(graph, constants, is_reused=True)
             entry = self._graphs.put(key, (compiled, results), compiled.nbytes)
         compiled, results = entry
         movable = [at for at, x in enumerate(arrays) if x is not leaves[at]]  # Such as numbers.
         outputs = run_graph(compiled, arrays, movable, self.options)
-        is_flat = not (statics or keywords) and {type(x) for x in arguments} == {np.ndarray}
-        if is_flat and (path := compiled.fast_path(self.options)):
+        is_flat = arguments and not (statics or keywords) and all(map(_is_plain, arguments))
+        device = device_of(outputs[0]) if outputs and is_cupy(outputs[0]) else None
+        if is_flat and (path := compiled.fast_path(device, self.options)):
             others = tuple(each for each in self.fast_paths if each[0] is not path)
-            self.fast_paths = ((path, _finisher(compiled, results)), *others)[:_FAST_PATHS_KEPT]
+            self.fast_paths = ((path, _finisher(compiled, results, device)), *others)[
+                :_FAST_PATHS_KEPT
+            ]
         return results.filled(iter(outputs))
 
     def split(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> SplitCall:
@@ -103,6 +108,10 @@ def _names_at(fn: Callable[..., Any], positions: Sequence[int]) -> Iterator[str]
             yield each.name
 
 
+def _is_plain(argument: Any) -> bool:
+    return type(argument) is np.ndarray or is_cupy(argument)
+
+
 def _as_argument(leaf: Any) -> Any:
     try:
         return as_numbers(leaf)
@@ -111,8 +120,10 @@ def _as_argument(leaf: Any) -> Any:
         raise error if is_array else DTypeError(f"{error}; name it in static_argnums") from None
 
 
-def _finisher(compiled: CompiledGraph, results: PyTree) -> Callable[[tuple[Any, ...]], Any]:
-    if not all(form.shape for form in compiled.graph.results):
+def _finisher(
+    compiled: CompiledGraph, results: PyTree, device: Device
+) -> Callable[[tuple[Any, ...]], Any]:
+    if device is None and not all(form.shape for form in compiled.graph.results):
         return lambda outputs: results.filled(x if x.ndim else x[()] for x in outputs)
     if results == row(len(compiled.graph.outputs)):
         return tuple

@@ -23,7 +23,7 @@ class Program:
 
     def __init__(self, recording: Recording, options: ByLabel = NO_OPTIONS) -> None:
         self._recording, self._options = recording, options
-        self._compiled = CompiledGraph(recording.graph, recording.constants)
+        self._compiled = CompiledGraph(recording.graph, recording.constants, is_reused=True)
 
     @classmethod
     def trace(cls, fn: Callable[..., Any], *arrays: Any, **options: Any) -> Self:

@@ -12,6 +12,7 @@ from einfold.planner.dtypes import DType, is_numpy_only
 if TYPE_CHECKING:
     from einfold.executor.cuda.device import Device as Gpu
     from einfold.executor.cuda.first_calls import FirstCalls
+    from einfold.executor.graphs import Fuser
 
 
 def choose_backend(name: str, device: Device, *dtypes: DType) -> Backend:
@@ -43,6 +44,19 @@ def get_backend(name: str, device: Device = None) -> Backend:
         from einfold.executor.reference import ReferenceBackend
 
         return ReferenceBackend()
+
+
+@cache
+def get_fuser(device: Device) -> "Fuser":
+    """What runs several operations as one on a GPU, or on the host."""
+    with loading():
+        if device is None:
+            from einfold.executor.cpu.graphs.runner import CpuFuser
+
+            return CpuFuser(get_backend("cpu"))
+        from einfold.executor.cuda.programs.runner import GpuFuser
+
+    return GpuFuser(get_backend("cuda", device), open_gpu(device))
 
 
 def open_gpu(number: int) -> "Gpu":

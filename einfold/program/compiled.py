@@ -9,10 +9,11 @@ import numpy as np
 from einfold.cache import MIB, Cache, cached
 from einfold.errors import TraceError
 from einfold.executor.backend import Array
-from einfold.executor.backends import making_constants
+from einfold.executor.backends import get_fuser, making_constants
 from einfold.executor.devices import Device, common_device, current, is_cupy, move
 from einfold.options import NO_OPTIONS, ByLabel
 from einfold.program.execution import Interpreter, as_own_error
+from einfold.program.fusion.support import is_literal
 from einfold.program.graph import Closure, Graph, open_levels, replay
 from einfold.program.prepared import Prepared, prepare
 from einfold.program.primitive import Machine
@@ -30,8 +31,11 @@ _Variant = tuple[Prepared, Callable[..., Sequence[Array]]]
 class CompiledGraph:
     """A graph that is planned and compiled on its first run, for each device and set of options."""
 
-    def __init__(self, graph: Graph, constants: Sequence[Array] = ()) -> None:
-        self.graph, self.constants = graph, tuple(constants)
+    def __init__(
+        self, graph: Graph, constants: Sequence[Array] = (), is_reused: bool = False
+    ) -> None:
+        """A GPU fuses its steps only if it `is_reused`, since that takes a compiler."""
+        self.graph, self.constants, self._is_reused = graph, tuple(constants), is_reused
         self._variants: Cache[tuple[Device, ByLabel], _Variant] = Cache(_VARIANTS_BYTES)
 
     @property
@@ -65,9 +69,11 @@ class CompiledGraph:
         """How it would run there."""
         return (self._variants.get((None, options)) or self._load(None, options))[0]
 
-    def fast_path(self, options: ByLabel) -> Callable[[tuple[Any, ...]], Any] | None:
-        """The `FusedRun`'s, if it has run on a CPU as one."""
-        variant = self._variants.get((None, options))
+    def fast_path(
+        self, device: Device, options: ByLabel
+    ) -> Callable[[tuple[Any, ...]], Any] | None:
+        """The `FusedRun`'s, if it has run on that device as one."""
+        variant = self._variants.get((device, options))
         return variant[0].fast_path if variant else None
 
     def replay(self, inputs: Sequence[Any]) -> list[Tracer]:
@@ -78,9 +84,10 @@ class CompiledGraph:
         return [x.apart() for x in replay(self.graph, [*inputs, *self.constants])]
 
     def _load(self, device: Device, options: ByLabel) -> _Variant:
-        with making_constants(device if self.constants else None):
-            constants = [move(array, device) for array in self.constants]
-        prepared = prepare(self.graph, constants if device is None else None, options)
+        with making_constants(None if all(map(is_literal, self.constants)) else device):
+            constants = [x if is_literal(x) else move(x, device) for x in self.constants]
+        fuser = get_fuser(device) if device is None or self._is_reused else None
+        prepared = prepare(self.graph, constants, fuser, options)
         variant = prepared, prepared.load(_machine(device), constants)
         # On the host all the variants share the constants.
         nbytes = _bytes_of(self.graph) if device is None else self.nbytes

@@ -6,11 +6,15 @@ from typing import Any
 
 from einfold.errors import OutOfMemoryError
 from einfold.executor.backend import Array
-from einfold.lazy import lazy, loading
+from einfold.executor.backends import making_constants
+from einfold.executor.devices import move
+from einfold.executor.graphs import Fuser
+from einfold.lazy import lazy
 from einfold.options import ByLabel
 from einfold.planner.render import format_bytes
 from einfold.program.costs import plans_of, tally
 from einfold.program.execution import Interpreter
+from einfold.program.fusion.runs import Fused, FusedRun, Setting, fused
 from einfold.program.graph import Graph
 from einfold.program.planning import planned, with_defaults
 from einfold.program.primitive import Machine
@@ -19,56 +23,51 @@ _EINSUMS_SHARES = (1, 2, 4, 16)  # The limit is divided by each in turn, until t
 
 
 class Prepared:
-    """On a CPU its steps are fused, unless the options ask for another backend."""
-
-    def __init__(
-        self, graph: Graph, constants: Sequence[Array] | None, most_bytes: int | None = None
-    ) -> None:
-        """The graph has been planned. It is fused if its constants are given."""
-        self.planned = self._graph = graph
-        self.runs: list[Any] = []
-        """The `FusedRun`s."""
-        self._is_one_run = False
-        if constants is not None:
-            with loading():
-                from einfold.program.fusion.runs import Fused, fused
-
-            found = fused(graph, constants, most_bytes)
-            if isinstance(found, Graph):
-                self._graph = found
-                self.runs = [x.primitive.run for x in found.steps if type(x.primitive) is Fused]
-            else:
-                self.runs, self._is_one_run = [found], True
+    def __init__(self, graph: Graph, setting: Setting | None) -> None:
+        """The graph has been planned. Without a setting, its steps run one by one."""
+        found = graph if setting is None else fused(graph, setting)
+        self.planned, self._steps = graph, found if isinstance(found, Graph) else None
+        self.runs: list[FusedRun] = (
+            [step.primitive.run for step in found.steps if type(step.primitive) is Fused]
+            if isinstance(found, Graph)
+            else [found]
+        )
 
     @lazy
     def peak_bytes(self) -> int:
         """Working memory beyond row-major inputs and the outputs."""
         workspace = max((run.row_major.workspace_bytes for run in self.runs), default=0)
-        return workspace + (0 if self._is_one_run else tally(self._graph, False)[1])
+        return workspace + (tally(self._steps, False)[1] if self._steps else 0)
 
     @property
     def fast_path(self) -> Callable[[tuple[Any, ...]], Any] | None:
-        """That of its `FusedRun`, if one does everything."""
-        return self.runs[0].fast_path if self._is_one_run else None
+        """That of its run, if one does everything."""
+        return None if self._steps else self.runs[0].fast_path
 
     def load(self, machine: Machine, constants: Sequence[Array]) -> Callable[..., Sequence[Array]]:
         """The function from the other inputs to the outputs."""
-        if self._is_one_run:
-            return self.runs[0]  # type: ignore[no-any-return]
-        run = Interpreter(self._graph, machine).run
+        if self._steps is None:
+            return self.runs[0]
+        run = Interpreter(self._steps, machine).run
+        with making_constants(machine.device if constants else None):
+            constants = [move(array, machine.device) for array in constants]
         return lambda *inputs: run([*inputs, *constants])
 
 
-def prepare(graph: Graph, constants: Sequence[Array] | None, options: ByLabel) -> Prepared:
-    """The constants are given for a CPU, and are None for a GPU."""
+def prepare(
+    graph: Graph, constants: Sequence[Array], fuser: Fuser | None, options: ByLabel
+) -> Prepared:
+    """Its steps are fused, unless the options ask for another backend than the fuser's."""
     defaults = dict(options)
-    limit = defaults.pop("memory_limit", None)
-    constants = constants if defaults.get("backend", "auto") in ("auto", "cpu") else None
+    limit, backend = defaults.pop("memory_limit", None), defaults.get("backend", "auto")
+    setting = (
+        Setting(fuser, constants) if fuser and backend in ("auto", fuser.backend.name) else None
+    )
     unlimited = planned(graph, defaults)
     if limit is None:
-        return Prepared(unlimited, constants)
+        return Prepared(unlimited, setting)
     least = None
-    for each in _ever_smaller(with_defaults(graph, defaults), unlimited, constants, limit):
+    for each in _ever_smaller(with_defaults(graph, defaults), unlimited, setting, limit):
         if each.peak_bytes <= limit:
             return each
         least = min(each.peak_bytes, least or each.peak_bytes)
@@ -79,12 +78,13 @@ def prepare(graph: Graph, constants: Sequence[Array] | None, options: ByLabel) -
 
 
 def _ever_smaller(
-    graph: Graph, unlimited: Graph, constants: Sequence[Array] | None, limit: int
+    graph: Graph, unlimited: Graph, setting: Setting | None, limit: int
 ) -> Iterator[Prepared]:
     """The fastest plan, then more fusion, then no shared steps and slices for large einsums."""
-    yield Prepared(unlimited, constants)
-    if constants is not None:
-        yield Prepared(unlimited, constants, limit)
+    yield Prepared(unlimited, setting)
+    if setting is not None:
+        setting = setting._replace(most_bytes=limit)
+        yield Prepared(unlimited, setting)
     plans = plans_of(graph)
     for share in (max(limit // n, 1) for n in _EINSUMS_SHARES):
         steps = list(graph.steps)
@@ -95,7 +95,7 @@ def _ever_smaller(
                 steps[at] = steps[at]._replace(primitive=replace(einsum, options=options))
         try:
             limited = planned(graph._replace(steps=tuple(steps)), {}, rewrites=False)
-            smaller = Prepared(limited, constants, limit)
+            smaller = Prepared(limited, setting)
             _ = smaller.peak_bytes
         except OutOfMemoryError:  # No slices make some einsum that small.
             return

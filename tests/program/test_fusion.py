@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -58,9 +59,9 @@ def random_function(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_programs_in_small_pieces(seed, monkeypatch):
+def test_random_programs_in_small_pieces(seed, monkeypatch, on_device):
     monkeypatch.setattr("einfold.executor.cpu.graphs.runner.cache_bytes", lambda: 4096)
-    monkeypatch.setattr("einfold.planner.graphs.grouping._LEAST_BYTES", 64)
+    monkeypatch.setattr("einfold.planner.graphs.cuts._FIRST_CACHE_BYTES", 64)
     for cost in ("_LAUNCH_CYCLES", "_CONTRACTION_CYCLES", "_SHARING_CYCLES"):
         monkeypatch.setattr(f"einfold.planner.graphs.cuts.{cost}", 0)
     monkeypatch.setattr("einfold.planner.graphs.cuts.CYCLES_WORTH_WAKING", 1)
@@ -68,7 +69,7 @@ def test_random_programs_in_small_pieces(seed, monkeypatch):
     shape = rng.choice([3, 11, 11, 18, 37], 3)
     arrays = [rng.normal(size=shape), np.asfortranarray(rng.normal(size=shape))[::-1]]
     function = random_function(seed)
-    for got, want in zip(jit(function)(*arrays), function(*arrays)):
+    for got, want in zip(on_device(jit(function), *arrays), function(*arrays)):
         assert got.flags.c_contiguous
         assert_allclose(got, want, 1e-8, 1e-9 * abs(want).max(), strict=True)
 
@@ -89,7 +90,7 @@ def test_exponentials_and_logarithms_are_accurate_over_the_whole_range(dtype):
             assert_array_equal(jit(function)(x[::7]), got[::7])
 
 
-def test_casts_and_choices_between_dtypes():
+def test_casts_and_choices_between_dtypes(on_device):
     x = np.arange(-40, 40) * 3
     dtypes = ["?", "i1", "u2", "i8", "f4", "f8", "c8", "c16"]
 
@@ -98,7 +99,7 @@ def test_casts_and_choices_between_dtypes():
         casts = [y.astype(dtype) for y in reals[::2] for dtype in dtypes[1::2] if dtype != "u2"]
         return [*reals, *casts, *(np.where(x > 5, y, y[::-1]) for y in casts[:3])]
 
-    for got, want in zip(jit(function)(x), function(x)):
+    for got, want in zip(on_device(jit(function), x), function(x)):
         assert_array_equal(got, want, strict=True)
 
 
@@ -159,3 +160,34 @@ def test_a_short_axis_leaves_both_arrays_strided(dtype):
     assert_array_equal(jit(np.negative)(x), 0 - x)
     assert jit(np.isfinite)(x).all()
     assert jit(np.isnan)((x * np.nan).repeat(2, 1)[:, :3]).all()
+
+
+@pytest.mark.gpu
+def test_a_gpu_replays_calls_on_any_stream_and_inside_a_callers_graph():
+    import cupy
+
+    function, rng = random_function(3), np.random.default_rng(0)
+    compiled = jit(lambda x, y: [*function(x, y), np.tanh(x[0] @ y[0].T)])
+    x, y = (cupy.zeros((40, 70, 70)) for _ in range(2))
+
+    def check(run):
+        given = rng.normal(size=(2, *x.shape))
+        x.set(given[0]), y.set(given[1])
+        for got, want in zip(run(), function(*given)):
+            assert_allclose(got.get(), want, 1e-8, 1e-9 * abs(want).max())
+
+    for _ in range(40):
+        check(lambda: compiled(x, y))
+    with ThreadPoolExecutor(1) as pool:
+        check(lambda: pool.submit(compiled, x, y).result())
+    with cupy.cuda.Stream() as stream:
+        for _ in range(3):
+            check(lambda: compiled(x, y))
+        smooth = jit(lambda x, y: np.exp(-x * x)[0] @ y[0] + 1)
+        smooth(x, y)
+        stream.begin_capture()
+        result = smooth(x, y)
+        graph = stream.end_capture()
+        x += 1
+        graph.launch()
+        assert cupy.allclose(result, cupy.exp(-x * x)[0] @ y[0] + 1)

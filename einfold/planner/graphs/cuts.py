@@ -1,4 +1,4 @@
-"""How to cut a group of operations into pieces, by an estimate of its time in cycles."""
+"""A CPU's groups: how to cut one into pieces, by an estimate of its time in cycles."""
 
 from collections.abc import Collection, Iterator, Sequence
 from math import prod
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
 from einfold.planner.cpu.machine import CACHE_LINE, CYCLES_WORTH_WAKING
-from einfold.planner.graphs.operations import Access, Cut, Group, Operation, Target
+from einfold.planner.graphs.operations import STORED_SHARE, Access, Choice, Cut, Group, Operation
 
 MOST_CUTS = 3
 _FIRST_CACHE_BYTES = 2**15
@@ -22,30 +22,32 @@ _TASKS_PER_WORKER = 8  # So that one who is held up leaves its last ones to the 
 _WHOLE_TILES = (48, 16, 8, 4)  # An extent is a multiple of the first of these that it reaches.
 
 
-class Choice(NamedTuple):
-    group: Group
-    cycles: float
-    nbytes: int
-    """For its pieces and its partial sums."""
+class CachePolicy(NamedTuple):
+    cache_bytes: int
+    """The largest cache that a core has to itself."""
+    workers: int
+    most_bytes: int | None = None
+    alignment: int = CACHE_LINE
+
+    @property
+    def least_bytes(self) -> int:
+        """What is smaller stays in the first cache anyway."""
+        return min(_FIRST_CACHE_BYTES, (self.most_bytes or 2**63) // STORED_SHARE)
+
+    def choose(
+        self, operations: tuple[Operation, ...], axes: Sequence[Labels], private: Collection[int]
+    ) -> Choice:
+        whole, most = Group(operations), self.most_bytes
+        if len(operations) == 1 and operations[0].is_contraction:
+            return _estimate(whole, (), self)  # It has blocks and workers of its own.
+        cuts = [*[()] * (len(operations) == 1), *dict.fromkeys(_candidates(whole, axes, self))]
+        choices = [_estimate(whole._replace(cuts=each), private, self) for each in cuts]
+        return min(choices, key=lambda x: (max(x.nbytes, most // 4) if most else 0, x.cycles))
 
 
-def best_cuts(
-    operations: tuple[Operation, ...],
-    axes: Sequence[Labels],
-    private: Collection[int],
-    target: Target,
-) -> Choice:
-    """An axis has a label in each operation. No other group touches the `private` buffers."""
-    whole = Group(operations)
-    if len(operations) == 1 and operations[0].is_contraction:
-        return _estimate(whole, (), target)  # It has blocks and workers of its own.
-    cuts = dict.fromkeys(_candidates(whole, axes, target))
-    choices = [_estimate(whole._replace(cuts=each), private, target) for each in ((), *cuts)]
-    most = target.most_bytes
-    return min(choices, key=lambda x: (max(x.nbytes, most // 4) if most else 0, x.cycles))
-
-
-def _candidates(whole: Group, axes: Sequence[Labels], target: Target) -> Iterator[tuple[Cut, ...]]:
+def _candidates(
+    whole: Group, axes: Sequence[Labels], policy: CachePolicy
+) -> Iterator[tuple[Cut, ...]]:
     """Pieces for each level of cache, cut first along each axis in turn and then outermost."""
     operations = whole.operations
     nbytes, at, largest = max(
@@ -55,10 +57,10 @@ def _candidates(whole: Group, axes: Sequence[Labels], target: Target) -> Iterato
     )
     ordered = sorted(axes, key=lambda labels: -abs(largest[labels[at]]))
     # A piece has about three arrays of the largest size in use at a time.
-    wanted = [_FIRST_CACHE_BYTES // 4, *(target.cache_bytes * n // 16 for n in (1, 4, 32))]
-    if target.most_bytes:
-        wanted += [max(target.most_bytes // target.workers // n, 1) for n in (16, 128)]
-    counts = {max(divide_up(nbytes, each), 2 * target.workers) for each in wanted}
+    wanted = [_FIRST_CACHE_BYTES // 4, *(policy.cache_bytes * n // 16 for n in (1, 4, 32))]
+    if policy.most_bytes:
+        wanted += [max(policy.most_bytes // policy.workers // n, 1) for n in (16, 128)]
+    counts = {max(divide_up(nbytes, each), 2 * policy.workers) for each in wanted}
     for first in ordered[:MOST_CUTS]:
         order = [first, *(labels for labels in ordered if labels is not first)][:MOST_CUTS]
         for count in sorted(counts):
@@ -73,11 +75,11 @@ def _candidates(whole: Group, axes: Sequence[Labels], target: Target) -> Iterato
             yield tuple(cuts)
 
 
-def _estimate(group: Group, private: Collection[int], target: Target) -> Choice:
+def _estimate(group: Group, private: Collection[int], policy: CachePolicy) -> Choice:
     operations, pieces = group.operations, prod([cut.count for cut in group.cuts])
     sizes = list(map(group.piece_sizes, range(len(operations))))
     held, private_bytes = _most_held(operations, sizes, private)
-    recent, seen = _cycles_per_byte(held, target), set()
+    recent, seen = _cycles_per_byte(held, policy), set()
     cycles, partial_bytes = 0.0, 0
     for at, (operation, own) in enumerate(zip(operations, sizes)):
         cycles += _arithmetic(operation, own)
@@ -86,20 +88,20 @@ def _estimate(group: Group, private: Collection[int], target: Target) -> Choice:
             if access.buffer in private or access.buffer in seen:
                 cycles += nbytes * recent
             else:
-                cycles += nbytes * _cycles_per_byte(whole, target) * _waste(access, own)
+                cycles += nbytes * _cycles_per_byte(whole, policy) * _waste(access, own)
             if operation.is_contraction:
                 cycles += nbytes * _PACKING_CYCLES
             seen.add(access.buffer)
         if group.sums_along_cuts(at):
             partial_bytes += operation.result.nbytes(operation.sizes)
     cycles *= prod([cut.size / cut.extent for cut in group.cuts])
-    may_share = pieces if group.cuts else target.workers * all(x.is_contraction for x in operations)
-    workers = max(int(min(target.workers, may_share, 1 + cycles / CYCLES_WORTH_WAKING)), 1)
-    is_cheap = partial_bytes * _TASKS_PER_WORKER < target.cache_bytes and not target.most_bytes
+    may_share = pieces if group.cuts else policy.workers * all(x.is_contraction for x in operations)
+    workers = max(int(min(policy.workers, may_share, 1 + cycles / CYCLES_WORTH_WAKING)), 1)
+    is_cheap = partial_bytes * _TASKS_PER_WORKER < policy.cache_bytes and not policy.most_bytes
     tasks = min(pieces, workers * (_TASKS_PER_WORKER if is_cheap or not partial_bytes else 1))
     if group.cuts:  # The workers wait for the one with the most pieces.
         cycles *= divide_up(pieces, workers) * workers / pieces
-    cycles += 3 * tasks * partial_bytes * _cycles_per_byte(tasks * partial_bytes, target)
+    cycles += 3 * tasks * partial_bytes * _cycles_per_byte(tasks * partial_bytes, policy)
     return Choice(
         group._replace(workers=workers, tasks=tasks),
         cycles / workers + _SHARING_CYCLES * (workers > 1),
@@ -130,8 +132,8 @@ def _arithmetic(operation: Operation, sizes: Sequence[int]) -> float:
     return _CONTRACTION_CYCLES + terms * itemsize / _TERM_BYTES_PER_CYCLE
 
 
-def _cycles_per_byte(nbytes: int, target: Target) -> float:
-    own = target.cache_bytes
+def _cycles_per_byte(nbytes: int, policy: CachePolicy) -> float:
+    own = policy.cache_bytes
     level = (nbytes > _FIRST_CACHE_BYTES) + (nbytes > own) + (nbytes > _SHARED_CACHES * own)
     return _CYCLES_PER_BYTE[level]
 

@@ -5,13 +5,18 @@ from collections.abc import Iterable, Sequence
 from heapq import heapify, heappop, heappush
 
 from einfold.planner.bind import Labels
-from einfold.planner.graphs.cuts import Choice, best_cuts
-from einfold.planner.graphs.operations import Buffer, Group, Home, Operation, Target
+from einfold.planner.graphs.operations import (
+    STORED_SHARE,
+    Buffer,
+    Choice,
+    Group,
+    Home,
+    Operation,
+    Policy,
+)
 from einfold.planner.semiring import SUM_PRODUCT
 
-_LEAST_BYTES = 2**15  # What is smaller stays in the first cache anyway.
 _MOST_OPERATIONS = 48  # Each join estimates the whole group again.
-_STORED_SHARE = 16  # Under a limit, a buffer of more than this share of it is worth any time.
 
 _Axis = dict[int, int]
 """A label in each operation of a group, by the operation's number."""
@@ -27,25 +32,25 @@ class _Node:
 
 
 def group(
-    operations: Sequence[Operation], buffers: Sequence[Buffer], target: Target
+    operations: Sequence[Operation], buffers: Sequence[Buffer], policy: Policy
 ) -> list[Group]:
     """The groups, in an order in which they can run."""
-    grouping = _Grouping(operations, buffers, target)
+    grouping = _Grouping(operations, buffers, policy)
     for number in range(len(operations)):
         grouping.add(number)
     return [node.choice.group for node in _in_order(set(grouping.nodes))]
 
 
-def alone(operation: Operation, target: Target) -> Group:
-    return best_cuts((operation,), [(label,) for label in _cuttable(operation)], (), target).group
+def alone(operation: Operation, policy: Policy) -> Group:
+    return policy.choose((operation,), [(label,) for label in _cuttable(operation)], ()).group
 
 
 class _Grouping:
     def __init__(
-        self, operations: Sequence[Operation], buffers: Sequence[Buffer], target: Target
+        self, operations: Sequence[Operation], buffers: Sequence[Buffer], policy: Policy
     ) -> None:
-        self._operations, self._buffers, self._target = operations, buffers, target
-        self._least_bytes = min(_LEAST_BYTES, (target.most_bytes or 2**63) // _STORED_SHARE)
+        self._operations, self._buffers, self._policy = operations, buffers, policy
+        self._least_bytes = policy.least_bytes
         self.nodes: list[_Node] = []
         """By operation."""
         self._last_writers: dict[int, int] = {}
@@ -77,8 +82,8 @@ class _Grouping:
             return
         if not (axes := self._common_axes(first, second)) or _has_detour(first, second):
             return
-        joined, most = self._node(members, axes), self._target.most_bytes
-        is_needed = most is not None and nbytes > most // _STORED_SHARE
+        joined, most = self._node(members, axes), self._policy.most_bytes
+        is_needed = most is not None and nbytes > most // STORED_SHARE
         saves = joined.choice.cycles <= first.choice.cycles + second.choice.cycles
         if not (joined.choice.group.cuts and (saves or is_needed)):
             return
@@ -99,7 +104,7 @@ class _Grouping:
             if self._buffers[n].home is Home.SHARED and self._users[n].issubset(members)
         }
         labels: list[Labels] = [tuple(axis[n] for n in members) for axis in axes]
-        return _Node(members, axes, best_cuts(operations, labels, private, self._target))
+        return _Node(members, axes, self._policy.choose(operations, labels, private))
 
     def _common_axes(self, first: _Node, second: _Node) -> list[_Axis]:
         """Those along which each piece touches only its own part of what passes between the two."""

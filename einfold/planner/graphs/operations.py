@@ -1,9 +1,9 @@
 """Operations on buffers. A transpose, slice or broadcast is only an offset and strides here."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType
@@ -12,6 +12,8 @@ from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 SHORTEST_LOOP = 8
 """A shorter elementwise loop costs more in calls than a long strided one does in loads."""
+STORED_SHARE = 16
+"""Under a limit, avoiding a buffer of more than this share of it is worth any time."""
 
 
 class Home(Enum):
@@ -59,6 +61,11 @@ class Contraction(NamedTuple):
     alpha: complex = 1
     adds: bool = False
     """Whether it adds to what the result holds."""
+    precision: str = "highest"
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.alpha != 1 or self.adds
 
 
 class Operation(NamedTuple):
@@ -81,6 +88,15 @@ class Operation(NamedTuple):
     @property
     def is_contraction(self) -> bool:
         return type(self.function) is Contraction
+
+    @property
+    def anonymous(self) -> "Operation":
+        """It is equal for operations that one kernel can do, given addresses and factors."""
+        function = self.function
+        if self.is_contraction:
+            function = function._replace(alpha=1, adds=function.is_scaled)
+        *operands, result = (x._replace(buffer=0, offset=0) for x in self.accesses)
+        return Operation(function, self.sizes, tuple(operands), result)
 
 
 class Cut(NamedTuple):
@@ -119,9 +135,44 @@ class Group(NamedTuple):
         return not all(strides[cut.labels[position]] for cut in self.cuts)
 
 
-class Target(NamedTuple):
-    cache_bytes: int
-    """The largest cache that a core has to itself."""
-    workers: int
-    most_bytes: int | None = None
-    """If it is given, the plan tries to stay within this workspace, whatever time that takes."""
+class Choice(NamedTuple):
+    group: Group
+    cycles: float
+    nbytes: int
+    """For its pieces and its partial sums."""
+
+
+class Policy(Protocol):
+    """How a device runs groups."""
+
+    @property
+    def alignment(self) -> int: ...
+
+    @property
+    def least_bytes(self) -> int:
+        """A smaller buffer is no reason to join two operations."""
+
+    @property
+    def most_bytes(self) -> int | None:
+        """If it is given, the plan tries to stay within this workspace, whatever time it takes."""
+
+    def choose(
+        self, operations: tuple[Operation, ...], axes: Sequence[Labels], private: Collection[int]
+    ) -> Choice:
+        """An axis has a label in each operation. No other group touches the `private` buffers.
+        Several operations with no cuts mean that they cannot be one group."""
+
+
+LoopAxis = tuple[int, tuple[int, ...]]
+"""A length, and a stride for each array."""
+
+
+def merged_axes(axes: Sequence[LoopAxis]) -> list[LoopAxis]:
+    """The fastest comes first. Neighbours that lie as one axis in every array become one."""
+    merged: list[LoopAxis] = []
+    for size, strides in axes:
+        if merged and strides == tuple(merged[-1][0] * n for n in merged[-1][1]):
+            merged[-1] = merged[-1][0] * size, merged[-1][1]
+        else:
+            merged.append((size, strides))
+    return merged

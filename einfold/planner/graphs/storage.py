@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from einfold.planner.cpu.machine import CACHE_LINE
 from einfold.planner.graphs.grouping import alone
 from einfold.planner.graphs.operations import (
     Access,
@@ -13,7 +12,7 @@ from einfold.planner.graphs.operations import (
     Group,
     Home,
     Operation,
-    Target,
+    Policy,
 )
 from einfold.planner.pairing import pair_terms
 from einfold.planner.workspace import Workspace
@@ -30,7 +29,7 @@ class Placed(NamedTuple):
     """For each worker."""
 
 
-def place(groups: Sequence[Group], given: Sequence[Buffer], target: Target) -> Placed:
+def place(groups: Sequence[Group], given: Sequence[Buffer], policy: Policy) -> Placed:
     buffers = list(given)
     users: defaultdict[int, set[int]] = defaultdict(set)
     for number, group in enumerate(groups):
@@ -39,10 +38,12 @@ def place(groups: Sequence[Group], given: Sequence[Buffer], target: Target) -> P
                 users[access.buffer].add(number)
     local = {n for n, own in users.items() if len(own) == 1 and buffers[n].home is Home.SHARED}
     groups = [_with_private_buffers(group, local, buffers) for group in groups]
-    groups = [each for group in groups for each in _with_partial_sums(group, buffers, target)]
+    groups = [each for group in groups for each in _with_partial_sums(group, buffers, policy)]
     groups = _in_place(groups, buffers)
-    shared = _reserve(Home.SHARED, [group.operations for group in groups], buffers)
-    private = (_reserve(Home.PRIVATE, [[x] for x in each.operations], buffers) for each in groups)
+    shared = _reserve(Home.SHARED, [group.operations for group in groups], buffers, policy)
+    private = (
+        _reserve(Home.PRIVATE, [[x] for x in each.operations], buffers, policy) for each in groups
+    )
     return Placed(groups, buffers, shared, max(private, default=0))
 
 
@@ -72,7 +73,7 @@ def _with_private_buffers(group: Group, local: set[int], buffers: list[Buffer]) 
     return group._replace(operations=tuple(operations))
 
 
-def _with_partial_sums(group: Group, buffers: list[Buffer], target: Target) -> Iterator[Group]:
+def _with_partial_sums(group: Group, buffers: list[Buffer], policy: Policy) -> Iterator[Group]:
     """A contraction that sums along a cut adds to its task's own copy of the result. The copies
     are cleared before the group, and added up after it."""
     operations, totals = list(group.operations), []
@@ -94,7 +95,7 @@ def _with_partial_sums(group: Group, buffers: list[Buffer], target: Target) -> I
         copies = partial._replace(strides=(*(strides[n] for n in kept), nbytes)[: len(labels)])
         result = result._replace(strides=(*(result.strides[n] for n in kept), 0)[: len(labels)])
         zero = Access(len(buffers) - 1, 0, (0,) * len(labels), result.dtype)
-        yield alone(Operation("copy", lengths, (zero,), copies), target)
+        yield alone(Operation("copy", lengths, (zero,), copies), policy)
         pairings = tuple(pair_terms([labels], labels[: len(kept)], len(labels), ()))
         total = Contraction((labels,), pairings, adds=function.adds)
         totals.append(Group((Operation(total, lengths, (copies,), result),)))
@@ -171,14 +172,16 @@ def _without_idle_copies(group: Group, operations: Sequence[Operation]) -> Group
     return group._replace(operations=tuple(operations[at] for at in kept), cuts=tuple(cuts))
 
 
-def _reserve(home: Home, stages: Sequence[Sequence[Operation]], buffers: list[Buffer]) -> int:
+def _reserve(
+    home: Home, stages: Sequence[Sequence[Operation]], buffers: list[Buffer], policy: Policy
+) -> int:
     """Give offsets to the buffers of one home, and return the bytes that they need."""
     touched = [
         {x.buffer for each in stage for x in each.accesses if buffers[x.buffer].home is home}
         for stage in stages
     ]
     ends = {buffer: at for at, own in enumerate(touched) for buffer in own}
-    workspace = Workspace(CACHE_LINE)
+    workspace = Workspace(policy.alignment)
     offsets: dict[int, int] = {}
     for at, own in enumerate(touched):
         for buffer in sorted(n for n in own if n not in offsets):

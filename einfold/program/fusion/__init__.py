@@ -1,1 +1,1 @@
-"""On a CPU, runs of a graph's steps become lists of operations that one compiled call performs."""
+"""Runs of a graph's steps become lists of operations, for one compiled call or one CUDA graph."""

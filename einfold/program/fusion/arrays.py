@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einfold.executor.backend import ArrayForm
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
@@ -95,6 +96,11 @@ class Listing:
     def buffer(self, home: Home, nbytes: int, position: int = 0) -> int:
         self.buffers.append(Buffer(home, nbytes, position))
         return len(self.buffers) - 1
+
+    def given(self, position: int, form: ArrayForm) -> Strided:
+        shape, strides, dtype = form
+        buffer = self.buffer(Home.INPUT, prod(shape) * dtype.itemsize, position)
+        return Strided(buffer, 0, shape, (), dtype).viewed(shape, strides)
 
     def new(self, form: Form, order: Order | None = None) -> Strided:
         """By default it is row-major."""

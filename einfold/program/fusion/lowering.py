@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einfold.engine.call import form_of
 from einfold.executor.backend import Array, ArrayForm
-from einfold.executor.cpu.graphs.contractions import best_layout
-from einfold.executor.cpu.graphs.runner import OperationList
+from einfold.executor.graphs import Fuser, OperationList
 from einfold.planner.form import Form
 from einfold.planner.graphs.operations import SHORTEST_LOOP, Access, Contraction, Home, Operation
 from einfold.planner.lowering import label_strides
@@ -22,7 +22,7 @@ from einfold.planner.order.paths import tree_from_path
 from einfold.planner.pairing import pair_terms
 from einfold.planner.semiring import SEMIRINGS, SUM_PRODUCT
 from einfold.program.fusion.arrays import Listing, Order, Strided
-from einfold.program.fusion.support import function_of, wanted_orders
+from einfold.program.fusion.support import as_einsum, function_of, is_literal, wanted_orders
 from einfold.program.graph import Graph, GraphStep
 from einfold.program.primitives.einsum import Einsum
 from einfold.program.primitives.elementwise import Imag, Real, StopGradient
@@ -55,27 +55,32 @@ class _Product(NamedTuple):
 _Value = Strided | _Product
 
 
-def lower(graph: Graph, inputs: Sequence[ArrayForm], constants: Sequence[Array]) -> OperationList:
-    """The constants are the last of the inputs."""
-    lowering = _Lowering(graph)
+def lower(
+    graph: Graph, inputs: Sequence[ArrayForm], constants: Sequence[Array], fuser: Fuser
+) -> OperationList:
+    """The constants follow the inputs. A single number on the host becomes a literal."""
+    lowering, arrays = _Lowering(graph, fuser), []
     listing = lowering.listing
-    for at, (shape, strides, dtype) in enumerate(inputs):
-        buffer = listing.buffer(Home.INPUT, prod(shape) * dtype.itemsize, at)
-        lowering.values.append(Strided(buffer, 0, shape, (), dtype).viewed(shape, strides))
-    for at, array in enumerate(constants, len(inputs) - len(constants)):
-        if array.size == 1:
-            listing.numbers[at] = array.flat[0]
+    lowering.values += [listing.given(at, form) for at, form in enumerate(inputs)]
+    for form, array in zip(graph.inputs[len(inputs) :], constants):
+        if is_literal(array):
+            lowering.values.append(listing.literal(array.flat[0], form))
+        else:
+            arrays.append(array := fuser.readable(array))
+            lowering.values.append(listing.given(len(inputs) + len(arrays) - 1, form_of(array)))
     for step in graph.steps:
         lowering.add(step)
     for at, number in enumerate(graph.outputs):
         lowering.deliver(at, number)
     literals = bytes(listing.literals)
-    return OperationList(listing.operations, listing.buffers, literals, inputs, graph.results)
+    return OperationList(
+        listing.operations, listing.buffers, literals, inputs, arrays, graph.results
+    )
 
 
 class _Lowering:
-    def __init__(self, graph: Graph) -> None:
-        self.listing = Listing()
+    def __init__(self, graph: Graph, fuser: Fuser) -> None:
+        self.listing, self._fuser = Listing(), fuser
         self.values: list[_Value] = []
         self._wanted = wanted_orders(graph)
         self._uses = Counter([*graph.outputs, *(n for step in graph.steps for n in step.operands)])
@@ -147,6 +152,8 @@ class _Lowering:
     def _performed(self, step: GraphStep) -> _Value:
         primitive, numbers, form = step
         listing, wanted = self.listing, self._wanted.get(self.listing.origin)
+        if isinstance(primitive, Reduction) and not self._fuser.reduces_by_ufunc:
+            return self._product(as_einsum(primitive, self.values[numbers[0]].form), numbers, form)
         if isinstance(primitive, Einsum) and not primitive.may_be_view:
             return self._product(primitive, numbers, form)
         if wanted is None and not primitive.may_be_view:
@@ -249,7 +256,9 @@ class _Lowering:
         x, listing = self.values[number], self.listing
         order = self._wanted.get(number, order)
         if isinstance(x, _Product):
-            x = self._contract(x, listing.new(x.form, _best_order(x) if order is None else order))
+            x = self._contract(
+                x, listing.new(x.form, _best_order(x, self._fuser) if order is None else order)
+            )
         elif x.factor != 1 and (known := listing.number_in(x)) is not None:
             x = listing.literal(known, x.form)
         elif x.factor != 1:
@@ -283,8 +292,9 @@ class _Lowering:
         )
         tree = tree_from_path(einsum.path, len(own)) if einsum.path else ((0, 1),) * (len(own) - 1)
         pairings = tuple(pair_terms(own, kept, len(labels), tree))
+        precision = einsum.options.get("precision", "auto")
         operation = Operation(
-            Contraction(tuple(own), pairings, semiring, alpha),
+            Contraction(tuple(own), pairings, semiring, alpha, False, precision),
             tuple(all_sizes[n] for n in labels),
             tuple(operands),
             Access(0, 0, (), form.dtype),
@@ -293,7 +303,7 @@ class _Lowering:
         product = _Product(operation, tuple(map(labels.get, output)))  # type: ignore[arg-type]
         if is_scalable:
             return product
-        order = self._wanted.get(self.listing.origin) or _best_order(product)
+        order = self._wanted.get(self.listing.origin) or _best_order(product, self._fuser)
         return self._contract(product, self.listing.new(form, order))
 
     def _contract(self, product: _Product, result: Strided, adds: bool = False) -> Strided:
@@ -316,11 +326,11 @@ def _scaled(x: _Value, factor: float) -> _Value | None:
     return x._replace(operation=x.operation._replace(function=function._replace(alpha=alpha)))
 
 
-def _best_order(product: _Product) -> Order:
+def _best_order(product: _Product, fuser: Fuser) -> Order:
     axes = range(len(product.labels))
     if prod(product.form.shape) <= _SMALL_RESULT or len(set(product.labels) - {None}) < 2:
         return axes
-    layout = [None, *best_layout(product.operation)]
+    layout = [None, *fuser.best_layout(product.operation)]
     return sorted(axes, key=lambda axis: layout.index(product.labels[axis]))
 
 

@@ -1,16 +1,17 @@
-"""Cutting a graph into runs of steps that are fused, and the steps between them that NumPy does."""
+"""Cutting a graph into runs of steps that are fused, and the steps that stay between them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from einfold.cache import MIB, Cache
+from einfold.engine.call import form_of
 from einfold.executor.backend import Array, ArrayForm, dense_form
-from einfold.executor.cpu.graphs.runner import GraphRunner
+from einfold.executor.graphs import Fuser, GraphRunner
 from einfold.lazy import lazy
 from einfold.planner.form import Form
 from einfold.program.execution import without_casts_for_einsums
@@ -23,19 +24,23 @@ _LAYOUTS_BYTES = 16 * MIB
 _NO_ARRAY = Form((0,), np.dtype(bool))
 
 
+class Setting(NamedTuple):
+    """What a graph is fused for."""
+
+    fuser: Fuser
+    constants: Sequence[Array]
+    """The graph's last inputs, on the device. A single number may have stayed on the host."""
+    most_bytes: int | None = None
+
+
 class FusedRun:
     """A graph that runs in one compiled call. Each set of strides gets its own plan."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        constants: Sequence[Array],
-        numbers: Sequence[int],
-        most_bytes: int | None,
-    ) -> None:
-        """The constants are its last inputs. `numbers` are its values' in the whole graph."""
-        self._graph, self._most_bytes, self.numbers = graph, most_bytes, numbers
-        self._constants = list(map(_readable, constants))
+    def __init__(self, graph: Graph, setting: Setting, numbers: Sequence[int]) -> None:
+        """`numbers` are its values' in the whole graph."""
+        self._graph, self._setting, self.numbers = graph, setting, numbers
+        given = graph.inputs[: len(graph.inputs) - len(setting.constants)]
+        self._dense_forms = tuple(dense_form(*form) for form in given)
         self._paths: Cache[tuple[ArrayForm, ...], Callable[..., Any]] = Cache(_LAYOUTS_BYTES)
         self.fast_path: Callable[[tuple[Any, ...]], Any] = lambda _: None
         """From a tuple of the inputs to a tuple of the outputs, or to None unless they lie in
@@ -43,11 +48,11 @@ class FusedRun:
 
     def __call__(self, *inputs: Array) -> tuple[Array, ...]:
         if (outputs := self.fast_path(inputs)) is None:
-            inputs = tuple(map(_readable, inputs))
-            forms = tuple([ArrayForm(x.shape, x.strides, x.dtype) for x in inputs])
+            inputs = tuple(map(self._setting.fuser.readable, inputs))
+            forms = tuple(map(form_of, inputs))
             if (path := self._paths.get(forms)) is None:
                 runner = self.row_major if forms == self._dense_forms else self._planned(forms)
-                path = self._paths.put(forms, runner.bound(self._constants), 2 * runner.nbytes)
+                path = self._paths.put(forms, runner.fast_path(), 2 * runner.nbytes)
             self.fast_path, outputs = path, path(inputs)
         return outputs  # type: ignore[no-any-return]
 
@@ -56,23 +61,9 @@ class FusedRun:
         """The plan for row-major inputs."""
         return self._planned(self._dense_forms)
 
-    @lazy
-    def _dense_forms(self) -> tuple[ArrayForm, ...]:
-        given = self._graph.inputs[: len(self._graph.inputs) - len(self._constants)]
-        return tuple(dense_form(*form) for form in given)
-
     def _planned(self, forms: Sequence[ArrayForm]) -> GraphRunner:
-        forms = [*forms, *(ArrayForm(x.shape, x.strides, x.dtype) for x in self._constants)]
-        return GraphRunner(lower(self._graph, forms, self._constants), self._most_bytes)
-
-
-def _readable(given: Array) -> Array:
-    """The array itself, unless the kernels cannot step through it."""
-    array = np.asarray(given)
-    is_whole = array.flags.aligned and not any(n % array.itemsize for n in array.strides)
-    return (
-        array if is_whole and array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    )
+        fuser, constants, most_bytes = self._setting
+        return fuser.plan(lower(self._graph, forms, constants, fuser), most_bytes)
 
 
 @dataclass(frozen=True)
@@ -98,17 +89,21 @@ class Pick(Primitive, is_abstract=True):
         return itemgetter(self.position)
 
 
-def fused(graph: Graph, constants: Sequence[Array], most_bytes: int | None) -> Graph | FusedRun:
+def fused(graph: Graph, setting: Setting) -> Graph | FusedRun:
     """One run if that can do everything, or else a graph with the same inputs and `Fused` steps."""
     graph = without_casts_for_einsums(graph)
-    forms, count, fusible = graph.forms, len(graph.inputs), cache(is_fusible)
+    forms, count, fusible = (
+        graph.forms,
+        len(graph.inputs),
+        cache(partial(is_fusible, setting.fuser)),
+    )
     steps = {n: graph.steps[n - count] for n in _ancestry(graph, graph.outputs, lambda _: True)}
     inside = {
         n for n, x in steps.items() if fusible(x.primitive, x.form, *(forms[k] for k in x.operands))
     }
-    known = dict(enumerate(constants, count - len(constants)))
+    known = dict(enumerate(setting.constants, count - len(setting.constants)))
     if len(inside) == len(steps) and all(map(is_storable, graph.inputs)):
-        return _run_of(graph, range(count), list(steps), graph.outputs, known, most_bytes)
+        return _run_of(graph, range(count), list(steps), graph.outputs, known, setting)
 
     # A view is free, so each run and each other step takes its own of what it reads.
     views = {n for n in inside if steps[n].primitive.may_be_view}
@@ -143,9 +138,7 @@ def fused(graph: Graph, constants: Sequence[Array], most_bytes: int | None) -> G
         read = {k for n in own for k in steps[n].operands}.difference(own)
         outputs = [n for n in stage if n in passed_on]
         given = sorted(read - known.keys())
-        run = _run_of(
-            graph, [*given, *sorted(read & known.keys())], own, outputs, known, most_bytes
-        )
+        run = _run_of(graph, [*given, *sorted(read & known.keys())], own, outputs, known, setting)
         nbytes = sum(forms[n].nbytes for n in outputs if n not in final)
         places[-1] = append(Fused(run, nbytes), given, _NO_ARRAY)
         places |= {n: append(Pick(at), [-1], forms[n]) for at, n in enumerate(outputs)}
@@ -190,7 +183,7 @@ def _run_of(
     own: Sequence[int],
     outputs: Sequence[int],
     known: Mapping[int, Array],
-    most_bytes: int | None,
+    setting: Setting,
 ) -> FusedRun:
     count, numbers = len(graph.inputs), [*inputs, *own]
     places = {number: at for at, number in enumerate(numbers)}
@@ -200,4 +193,6 @@ def _run_of(
         tuple(x._replace(operands=tuple([places[n] for n in x.operands])) for x in steps),
         tuple(places[n] for n in outputs),
     )
-    return FusedRun(part, [known[n] for n in inputs if n in known], numbers, most_bytes)
+    return FusedRun(
+        part, setting._replace(constants=[known[n] for n in inputs if n in known]), numbers
+    )

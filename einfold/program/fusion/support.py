@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from einfold.executor.backends import get_backend
-from einfold.executor.cpu.graphs.loops import has_loop
+from einfold.executor.backend import Array, Backend
+from einfold.executor.graphs import Fuser
+from einfold.options import NO_OPTIONS
 from einfold.planner.dtypes import is_half, is_numpy_only
 from einfold.planner.form import Form
 from einfold.planner.semiring import SEMIRINGS
@@ -22,7 +23,7 @@ from einfold.program.primitives.reductions import Reduction
 from einfold.program.primitives.shapes import Reshape, Transpose, ViewOf
 from einfold.program.primitives.slices import AddSlices, Embed, SetSlice
 from einfold.program.promotion import Cast
-from einfold.program.subscripts import has_window, labels_of
+from einfold.program.subscripts import Subscripts, has_window, labels_of
 
 _REDUCING = {
     "max": np.maximum,
@@ -43,38 +44,49 @@ def function_of(primitive: Primitive) -> Any:
     return "where" if isinstance(primitive, Where) else _REDUCING[primitive.name]
 
 
+def as_einsum(reduction: Reduction, x: Form) -> Einsum:
+    """The largest or the smallest, as a sum in a semiring. New labels keep the axes' places."""
+    labels = tuple(range(len(x.shape)))
+    output = tuple(n + len(labels) * (n in reduction.axes) for n in labels)
+    subscripts = Subscripts((labels,), output, x.shape + (1,) * len(labels))
+    return Einsum(subscripts, f"{reduction.name}-plus", NO_OPTIONS, None)
+
+
+def is_literal(constant: Array) -> bool:
+    return isinstance(constant, np.ndarray) and constant.size == 1
+
+
 def is_storable(form: Form) -> bool:
     is_number = form.dtype.kind in "biufc" or is_half(form.dtype)
     return is_number and not is_numpy_only(form.dtype) and 0 < prod(form.shape) < _MOST_ELEMENTS
 
 
-def is_fusible(primitive: Primitive, result: Form, *operands: Form) -> bool:
+def is_fusible(fuser: Fuser, primitive: Primitive, result: Form, *operands: Form) -> bool:
     if not all(map(is_storable, (result, *operands))):
         return False
     dtypes = tuple(form.dtype for form in (*operands, result))
-    are_numpys = all(dtype.kind != "V" for dtype in dtypes)  # Other loops may need the GIL.
     match primitive:
         case ViewOf() | Real() | StopGradient() | Concatenate() | Embed() | SetSlice() | Where():
             return True
-        case Einsum():
-            return _is_plain(primitive) and (
-                primitive.may_be_view or _has_kernels(primitive, dtypes)
-            )
+        case Einsum() if _is_plain(primitive):
+            return primitive.may_be_view or _has_kernels(fuser.backend, primitive, dtypes)
+        case Cast() if dtypes[0] == dtypes[1]:
+            return True
         case Cast():
             is_checked = primitive.is_checked and result.dtype.kind in "iu"
-            parts = tuple(np.finfo(x).dtype if x.kind == "c" else x for x in dtypes)
             is_truth = result.dtype == bool and dtypes[0].kind == "c"
-            return dtypes[0] == dtypes[1] or (
-                has_loop("cast", parts) and not is_checked and not is_truth
-            )
+            parts = tuple(np.finfo(x).dtype if x.kind == "c" else x for x in dtypes)
+            return fuser.has_loop("cast", parts) and not is_checked and not is_truth
         case Power() if result.dtype.kind in "iu":  # Its exponents have to be checked.
             return False
         case Ufunc() | Erf():
-            return are_numpys and has_loop(function_of(primitive), dtypes)
+            return fuser.has_loop(function_of(primitive), dtypes)
+        case Reduction() if not fuser.reduces_by_ufunc:
+            return primitive.name in ("max", "min") and result.dtype.char in "fd"
         case Reduction() if result.dtype.kind != "c":
-            return are_numpys and has_loop(function_of(primitive), (result.dtype,) * 3)
+            return fuser.has_loop(function_of(primitive), (result.dtype,) * 3)
         case AddSlices():
-            return are_numpys and has_loop(np.add, (result.dtype,) * 3)
+            return fuser.has_loop(np.add, (result.dtype,) * 3)
     return False
 
 
@@ -85,10 +97,10 @@ def _is_plain(einsum: Einsum) -> bool:
     return is_dense and not has_window(einsum.subscripts.axes)
 
 
-def _has_kernels(einsum: Einsum, dtypes: Sequence[Any]) -> bool:
-    backend, (*given, dtype) = get_backend("cpu"), dtypes
+def _has_kernels(backend: Backend, einsum: Einsum, dtypes: Sequence[Any]) -> bool:
+    *given, dtype = dtypes
     return (
-        einsum.options.get("backend", "auto") in ("auto", "cpu")
+        einsum.options.get("backend", "auto") in ("auto", backend.name)
         and not einsum.is_limited
         and not SEMIRINGS[einsum.semiring].takes_no_negatives
         and (einsum.path is not None or len(given) <= 2)

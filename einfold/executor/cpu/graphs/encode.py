@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from einfold.executor.cpu.graphs.contractions import problem_of
+from einfold.executor.cpu.backend import cpu_problem
 from einfold.executor.cpu.graphs.loops import loop_of
 from einfold.executor.cpu.graphs.records import (
     CONTRACT,
@@ -30,17 +30,23 @@ from einfold.executor.cpu.records import (
     job_bytes,
 )
 from einfold.executor.cpu.runner import factors_record, loaded_program
+from einfold.executor.graphs import problem_of
 from einfold.native.words import WORD, from_bytes, to_bytes
 from einfold.planner.arithmetic import round_up
 from einfold.planner.cpu.machine import BYTES_WORTH_RECYCLING, CACHE_LINE
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.form import Form
 from einfold.planner.graphs.cuts import MOST_CUTS
-from einfold.planner.graphs.operations import SHORTEST_LOOP, Access, Group, Home, Operation
+from einfold.planner.graphs.operations import (
+    SHORTEST_LOOP,
+    Access,
+    Group,
+    Home,
+    LoopAxis,
+    Operation,
+    merged_axes,
+)
 from einfold.planner.graphs.storage import Placed
-
-_Axis = tuple[int, tuple[int, ...]]
-"""A length, and a stride for each array."""
 
 
 class Encoder:
@@ -135,19 +141,14 @@ class Encoder:
 
     def _code_of(self, operation: Operation, workers: int) -> tuple[int, int]:
         """Its place, and the bytes of scratch memory that it needs. Equal operations share it."""
-        *operands, result = (x._replace(buffer=0, offset=0) for x in operation.accesses)
-        if operation.is_contraction:  # A program reads its factors when it runs.
-            function = operation.function
-            is_scaled = function.alpha != 1 or function.adds
-            operation = operation._replace(function=function._replace(alpha=1, adds=is_scaled))
-        key = Operation(operation.function, operation.sizes, tuple(operands), result), workers
+        key = operation.anonymous, workers
         if key not in self._programs:
             is_map = not operation.is_contraction
             self._programs[key] = (self._map(operation), 0) if is_map else self._contraction(*key)
         return self._programs[key]
 
     def _contraction(self, operation: Operation, workers: int) -> tuple[int, int]:
-        program = loaded_program(*problem_of(operation, workers))
+        program = loaded_program(*cpu_problem(problem_of(operation), workers))
         head = Header(*from_bytes(program[:HEADER_BYTES]))
         scratch = job_bytes(head) + CACHE_LINE + head.workspace_bytes
         return self._add_bytes(program), round_up(scratch, CACHE_LINE)
@@ -187,19 +188,14 @@ class Encoder:
         return start
 
 
-def _nested(axes: list[_Axis], count: int) -> list[_Axis]:
+def _nested(axes: list[LoopAxis], count: int) -> list[LoopAxis]:
     """At least two loops, the innermost first. Axes that lie as one in every array are one."""
 
-    def distance(axis: _Axis) -> int:
+    def distance(axis: LoopAxis) -> int:
         """In the result, or in a reduction's operand."""
         return abs(axis[1][-1 if all(strides[-1] for _, strides in axes) else -2])
 
-    merged: list[_Axis] = []
-    for size, strides in sorted(axes, key=distance):
-        if merged and strides == tuple(merged[-1][0] * n for n in merged[-1][1]):
-            merged[-1] = merged[-1][0] * size, merged[-1][1]
-        else:
-            merged.append((size, strides))
+    merged = merged_axes(sorted(axes, key=distance))
     if merged and merged[0][0] < SHORTEST_LOOP:
         inner = next((axis for axis in merged if axis[0] >= SHORTEST_LOOP), merged[0])
         merged.insert(0, merged.pop(merged.index(inner)))

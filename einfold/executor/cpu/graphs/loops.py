@@ -44,7 +44,8 @@ def has_loop(function: Any, dtypes: tuple[DType, ...]) -> bool:
     if function == "cast":
         source, target = (dtype.kind if dtype.char != "e" else "e" for dtype in dtypes)
         return {source, target} <= set("biuf") and not (source == "f" and target in "iu")
-    return isinstance(function, str) or _numpys(function, dtypes) is not None
+    are_numpys = all(dtype.kind != "V" for dtype in dtypes)  # Other loops may need the GIL.
+    return isinstance(function, str) or (are_numpys and _numpys(function, dtypes) is not None)
 
 
 @cache

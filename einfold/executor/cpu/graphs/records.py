@@ -59,8 +59,8 @@ class Place(NamedTuple):
 
 
 class Map(NamedTuple):
-    """An elementwise loop, in the form of NumPy's inner loops. An `Axis` for the loop itself
-    follows, and then at least one for those around it."""
+    """An elementwise loop, in the form of NumPy's inner loops. Axes follow it, each a length and
+    `MOST_ARRAYS` strides: that of the loop itself, and then at least one around it."""
 
     loop: Field
     context: Field
@@ -68,12 +68,6 @@ class Map(NamedTuple):
     axes_end: Field
     repeats: Field
     """The product of the lengths after the first two."""
-
-
-class Axis(NamedTuple):
-    """`MOST_ARRAYS` strides follow it."""
-
-    length: Field
 
 
 class Pieces(NamedTuple):

@@ -1,46 +1,62 @@
 """A list of operations, planned for this CPU and bound to machine code."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from einfold.executor.backend import Array, ArrayForm
+import numpy as np
+
+from einfold.executor.backend import Array, Backend
+from einfold.executor.cpu.backend import cpu_problem
 from einfold.executor.cpu.graphs.encode import Encoder
+from einfold.executor.cpu.graphs.loops import has_loop
 from einfold.executor.cpu.internals import dtype_code
 from einfold.executor.cpu.loader import runtime
+from einfold.executor.cpu.planner import summary_of
 from einfold.executor.cpu.plans import Layout, Signature, write_signature
+from einfold.executor.graphs import OperationList, problem_of
 from einfold.executor.host import cache_bytes, worker_count
 from einfold.native.words import to_bytes
-from einfold.planner.form import Form
+from einfold.planner.bind import Labels
+from einfold.planner.graphs.cuts import CachePolicy
 from einfold.planner.graphs.grouping import group
-from einfold.planner.graphs.operations import Buffer, Group, Operation, Target
+from einfold.planner.graphs.operations import Group, Operation
 from einfold.planner.graphs.storage import place
+from einfold.planner.lowering import layout_of
 
 
-class OperationList(NamedTuple):
-    operations: Sequence[Operation]
-    buffers: Sequence[Buffer]
-    literals: bytes
-    inputs: Sequence[ArrayForm]
-    outputs: Sequence[Form]
-    """They are row-major."""
+class CpuFuser:
+    reduces_by_ufunc = True
+    has_loop = staticmethod(has_loop)
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def best_layout(self, operation: Operation) -> Labels:
+        steps, _ = summary_of(cpu_problem(problem_of(operation), worker_count())[0])
+        return layout_of(dict(steps[-1][2]))
+
+    def readable(self, array: Array) -> Array:
+        array = np.asarray(array)
+        is_whole = array.flags.aligned and not any(n % array.itemsize for n in array.strides)
+        is_readable = is_whole and array.dtype.isnative
+        return array if is_readable else array.astype(array.dtype.newbyteorder("="))
+
+    def plan(self, listed: OperationList, most_bytes: int | None) -> "CpuGraphRunner":
+        return CpuGraphRunner(listed, CachePolicy(cache_bytes(), worker_count(), most_bytes))
 
 
-class GraphRunner:
-    def __init__(self, listed: OperationList, most_bytes: int | None = None) -> None:
-        target = Target(cache_bytes(), worker_count(), most_bytes)
-        groups = group(listed.operations, listed.buffers, target)
-        placed = place(groups, listed.buffers, target)
-        encoder = Encoder(placed, len(listed.inputs), listed.outputs, target.workers)
+class CpuGraphRunner:
+    def __init__(self, listed: OperationList, policy: CachePolicy) -> None:
+        self.groups: Sequence[Group] = group(listed.operations, listed.buffers, policy)
+        placed = place(self.groups, listed.buffers, policy)
+        inputs = len(listed.inputs) + len(listed.constants)
+        encoder = Encoder(placed, inputs, listed.outputs, policy.workers)
         self._listed, self._code = listed, encoder.graph(listed.literals)
-        self.groups: Sequence[Group] = groups
         self.workspace_bytes, self.nbytes = encoder.workspace_bytes, len(self._code)
 
-    def bound(self, constants: Sequence[Array]) -> Callable[[tuple[Any, ...]], Any]:
-        """The function from a tuple of the other inputs to a tuple of new outputs. It gives None
-        unless they are plain, aligned arrays of the forms that were planned for."""
-        _, _, _, inputs, outputs = self._listed
-        given = inputs[: len(inputs) - len(constants)]
-        layouts = [Layout(dtype_code(dtype), shape, strides) for shape, strides, dtype in given]
+    def fast_path(self) -> Callable[[tuple[Any, ...]], Any]:
+        *_, inputs, constants, outputs = self._listed
+        layouts = [Layout(dtype_code(dtype), shape, strides) for shape, strides, dtype in inputs]
         signature = to_bytes(write_signature(Signature(layouts, None, False)))
         dtypes = tuple(form.dtype for form in outputs)
         closure = runtime().allocator, signature, self._code, dtypes, tuple(constants)

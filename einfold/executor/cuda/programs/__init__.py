@@ -1,0 +1,1 @@
+"""Running a list of contractions and elementwise operations as one CUDA graph."""
