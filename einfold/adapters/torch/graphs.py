@@ -6,19 +6,21 @@ record what it does with them: PyTorch's own operations, and those of `library`.
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from einfold.adapters.registry import functions
 from einfold.adapters.torch import library  # noqa: F401  It registers the operations.
 
-_LITERALS = (torch.Tensor, torch.dtype, str, bytes, int, float, complex, type(None), type(...))
+_CONSTANTS = (torch.dtype, str, bytes, int, float, complex, type(None), type(...))
+_IN_A_GRAPH = (torch.Tensor, np.ndarray, *_CONSTANTS)  # Dynamo makes a tensor of an array.
 
 
 def call(name: str, arguments: Any, keywords: Any) -> Any:
     """A call with no tensor, or with an object that a graph cannot hold, breaks the graph."""
     members = _members((arguments, keywords))
     has_tensor = any(isinstance(x, torch.Tensor) for x in members)
-    if has_tensor and all(isinstance(x, _LITERALS) for x in members):
+    if has_tensor and all(isinstance(x, _IN_A_GRAPH) for x in members):
         return _in_graph(name, *arguments, **keywords)
     return torch.compiler.disable(_by_name)(name, *arguments, **keywords)
 

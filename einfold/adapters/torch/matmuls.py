@@ -18,7 +18,7 @@ from einfold.planner.backward import Einsum, plan_backward
 from einfold.planner.bind import Labels
 from einfold.planner.lowering import dense_strides
 
-_LEAST_GPU_SIDE, _LEAST_CPU_SIDE = 16, 48
+_LEAST_GPU_SIDE, _LEAST_CPU_SIDE = 16, 128
 _MOST_TINY_TERMS = 2**20
 HAS_BFLOAT16_UNITS = torch.cpu._is_avx512_bf16_supported()
 _MOST_OPERANDS = 5  # For more, one list of launches beats PyTorch's time on the host.

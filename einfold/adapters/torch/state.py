@@ -92,9 +92,11 @@ def has_memory(tensor: Any) -> bool:
 
 
 def _is_opaque(tensor: Any) -> bool:
-    """Whether its class dispatches for itself, or autograd has batched it or knows it for zero."""
-    is_batched = torch._C._functorch.is_legacy_batchedtensor(tensor)
-    return bool(_keys_of(tensor).has(_Key.Python) or is_batched or tensor._is_zerotensor())
+    """Whether its class dispatches for itself, or it is a wrapper that no node can see through:
+    those of `vectorize=True`, of `functionalize` and of a tangent that is known to be zero."""
+    functorch = torch._C._functorch
+    is_wrapper = functorch.is_legacy_batchedtensor(tensor) or functorch.is_functionaltensor(tensor)
+    return bool(_keys_of(tensor).has(_Key.Python) or is_wrapper or tensor._is_zerotensor())
 
 
 def has_dead_wrapper(tensors: Sequence[Any]) -> bool:
