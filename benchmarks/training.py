@@ -152,8 +152,9 @@ def _hooked(is_hooked: bool) -> Iterator[None]:
 
 
 def model_row(name: str, theirs: Training, ours: Training, device: str) -> list[str]:
-    """The first epoch meets each length for the first time. Of the later ones the best counts."""
-    first, *later = (
+    """The best of three epochs counts. Before those, each side meets every length for the first
+    time, and PyTorch goes first, so that einfold's first epoch shows its planning alone."""
+    (_, first), *later = (
         [seconds_of(each.epoch, device) for each in (theirs, ours)] for _ in range(1 + _ROUNDS)
     )
     best = [min(times) for times in zip(*later)]
@@ -161,8 +162,8 @@ def model_row(name: str, theirs: Training, ours: Training, device: str) -> list[
     want, got = (torch.stack(each.losses).float() for each in (theirs, ours))
     assert want[-1] < want[0], f"{name} does not learn"
     error = float((got - want).abs().max() / want[0])
-    speeds = [f"{each[0] / each[1]:.2f}" for each in (best, first)]
-    return [name, *map(duration, best), *speeds, f"{memory:.2f}", f"{error:.2%}"]
+    speed = f"{best[0] / best[1]:.2f}"
+    return [name, speed, *map(duration, (*best, first)), f"{memory:.2f}", f"{error:.2%}"]
 
 
 def main() -> None:
@@ -199,7 +200,7 @@ def main() -> None:
             if arguments.only in f"{name}, {mode}"
             and (name != "XLNet" or (mode == "eager" and find_spec("transformers")))
         ]
-        head = ["Model", "torch", "einfold", "Speed", "In the first epoch", "Peak memory", "Loss"]
+        head = ["Model", "Speed", "torch", "einfold", "Its first epoch", "Peak memory", "Loss"]
         print(table(head, rows))
 
 

@@ -17,7 +17,7 @@ from einfold.engine.template import Template
 
 def evaluate(template: Template, tensors: Sequence[Any]) -> Any:
     """The result, which shares no memory with the operands."""
-    return _evaluators.get(template, tensors)(tensors)
+    return evaluator_for(template, tensors)(tensors)
 
 
 def evaluator(template: Template, tensors: Sequence[Any], bound: Bound | None = None) -> Evaluator:
@@ -42,4 +42,4 @@ def operation_for(name: str, template: Template, bound: Bound) -> Callable[..., 
     return call
 
 
-_evaluators = Prepared(evaluator)
+evaluator_for = Prepared(evaluator).get

@@ -4,144 +4,182 @@ PyTorch then differentiates them in C++, and its compiler fuses them with their 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
-from math import prod
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
 
 from einfold.adapters.torch.prepared import Evaluator
 from einfold.adapters.torch.shapes import Bound, product_of
-from einfold.adapters.torch.state import Runs, Size, example, is_one, who_runs
+from einfold.adapters.torch.state import Runs, Size, example, gpu_matmul_precision, is_one, who_runs
 from einfold.planner.arithmetic import size_of
-from einfold.planner.backward import Einsum, plan_backward
+from einfold.planner.backward import Einsum, Product, plan_backward
 from einfold.planner.bind import Labels
-from einfold.planner.lowering import dense_strides
+from einfold.planner.lowering import Strides, dense_strides, layout_of
 
-_LEAST_GPU_SIDE, _LEAST_CPU_SIDE = 16, 128
-_MOST_TINY_TERMS = 2**20
-HAS_BFLOAT16_UNITS = torch.cpu._is_avx512_bf16_supported()
 _MOST_OPERANDS = 5  # For more, one list of launches beats PyTorch's time on the host.
+# einfold's kernels are the quicker ones on matrices that are thinner than this.
+_LEAST_TENSOR_CORE_SIDE, _LEAST_CPU_SIDE = 16, 128
+_MOST_TINY_ELEMENTS = 2**15  # Up to here the time goes to autograd, which is quicker in C++.
+_TERMS_PER_ELEMENT = 128  # Tensor cores do about this many in the time that an element is moved.
+_MOST_COPIED_SHARE = 0.5
+_HAS_BFLOAT16_UNITS = torch.cpu._is_avx512_bf16_supported()
+
+Axes = tuple[Labels, ...]
+"""The labels of each axis of a tensor, slowest first. Those of size 1 are left out."""
 
 
 class Matmul(NamedTuple):
     """A step as `left[batch, rows, summed] @ right[batch, summed, columns]`."""
 
-    step: Einsum
+    left: int
+    right: int
+    result: int
     batch: Labels
     rows: Labels
     summed: Labels
     columns: Labels
+
+    def axes(self, down: Labels, across: Labels) -> Axes:
+        return (self.batch, down, across) if self.batch else (down, across)
+
+
+class Work(NamedTuple):
+    """What a call asks of PyTorch."""
+
+    steps: int
+    terms: int
+    least_side: int
+    elements: int
+    """Those that its steps read and write."""
     copied: int
-    """How many elements have to be moved, before and after, for the tensors to be matrices."""
+    """The elements that have to be moved besides, for the tensors to be matrices."""
     is_interleaved: bool
-    """Whether a batch label is the fastest in memory, so that each such move is a transpose."""
+    """Whether a batch label is some tensor's fastest, so that moving it is a transpose."""
 
 
 def matmuls_for(bound: Bound, tensors: Sequence[Any]) -> Evaluator | None:
-    """The call by PyTorch's matrix products, if they are the quickest way for every step."""
+    """The call by PyTorch's matrix products, or None if einfold's kernels are quicker."""
     if not 1 < len(tensors) <= _MOST_OPERANDS or bound.options.precision != "auto":
         return None
     if (product := product_of(bound, tensors)) is None:
         return None
-    is_compiled = who_runs(tensors) is Runs.OPERATION
     sizes = [*bound.sizes, *product.sizes[len(bound.sizes) :]]
     strides = {
-        at: dict(zip(term, map(example, tensor.stride())))
-        for at, (term, tensor) in enumerate(zip(product.terms, tensors))
+        at: {n: example(stride) for n, stride in zip(term, x.stride()) if not is_one(sizes[n])}
+        for at, (term, x) in enumerate(zip(product.terms, tensors))
     }
     matmuls = []
     for step in plan_backward(product, (), None).forward:
-        strides[step.result] = dense_strides(step.output, product.sizes)
-        matmul = _as_matmul(step, strides, sizes)
-        if matmul is None or not suits_pytorch(matmul, product.sizes, tensors[0], is_compiled):
+        if (matmul := _as_matmul(step, strides)) is None:
             return None
         matmuls.append(matmul)
-    steps = [(each.step.inputs, each.step.result, _multiplier(each, sizes)) for each in matmuls]
-
-    def multiply_all(given: Sequence[Any]) -> Any:
-        values = dict(enumerate(given))
-        for (left, right), result, multiply in steps:
-            values[result] = multiply(values.pop(left), values.pop(right))
-        return values[result]
-
-    return multiply_all
-
-
-def suits_pytorch(matmul: Matmul, sizes: Sequence[int], like: Any, is_compiled: bool) -> bool:
-    """Whether PyTorch is at least as quick at this step of tensors that are `like` this one."""
-    sides = [size_of(group, sizes) for group in (matmul.rows, matmul.summed, matmul.columns)]
-    # The compiler makes a copy part of the operation before it, unless that needs a transpose.
-    is_in_place = not matmul.copied or (is_compiled and not matmul.is_interleaved)
-    if not like.is_cpu:
-        return is_in_place and min(sides) >= _LEAST_GPU_SIDE
-    if like.dtype in (torch.float16, torch.bfloat16):
-        # einfold multiplies them as float32. PyTorch is far quicker, or else far slower.
-        return like.dtype is torch.bfloat16 and HAS_BFLOAT16_UNITS and min(sides) >= _LEAST_GPU_SIDE
-    is_tiny = prod(sides) * size_of(matmul.batch, sizes) <= _MOST_TINY_TERMS
-    return is_in_place and (is_tiny or min(sides) >= _LEAST_CPU_SIDE)
-
-
-def _as_matmul(
-    step: Einsum, strides: Mapping[int, Mapping[int, int]], sizes: Sequence[Size]
-) -> Matmul | None:
-    """None if the step sums a label that only one input has. Labels of size 1 are left out."""
-    left, right, output = (
-        [n for n in term if not is_one(sizes[n])] for term in (*step.terms, step.output)
-    )
-    if not set(left).symmetric_difference(right) <= set(output):
+        made = (*matmul.batch, *matmul.rows, *matmul.columns)
+        strides[step.result] = dense_strides(made, product.sizes)
+    work = _work_of(matmuls, strides, product)
+    if not suits_pytorch(work, tensors[0], who_runs(tensors) is Runs.OPERATION):
         return None
-    batch = tuple(n for n in output if n in left and n in right)
-    if next((n not in left for n in output if n not in batch), False):  # The rows come first.
-        left, right = right, left
-        step = step._replace(inputs=step.inputs[::-1], terms=step.terms[::-1])
-    rows = tuple(n for n in output if n not in right)
-    columns = tuple(n for n in output if n not in left)
-    first, second, last = (strides[number] for number in (*step.inputs, step.result))
-    summed = tuple(sorted((n for n in left if n not in output), key=lambda n: -first[n]))
-
-    lengths, copied = list(map(example, sizes)), 0
-    for own, down, across in ((first, rows, summed), (second, summed, columns)):
-        has_unit_stride = 1 in [own[group[-1]] if group else 1 for group in (down, across)]
-        if not (has_unit_stride and all(_merges(n, own, lengths) for n in (batch, down, across))):
-            copied += size_of(own, lengths)
-    if tuple(output) != batch + rows + columns:
-        copied += size_of(output, lengths)
-    is_interleaved = any(own[n] == 1 for own in (first, second, last) for n in batch)
-    return Matmul(step, batch, rows, summed, columns, copied, is_interleaved)
+    return _multiplier(matmuls, product, sizes)
 
 
-def _merges(group: Labels, strides: Mapping[int, int], sizes: Sequence[int]) -> bool:
+def suits_pytorch(work: Work, like: Any, is_compiled: bool) -> bool:
+    """Whether PyTorch is at least as quick, on tensors that are `like` this one."""
+    is_half = like.dtype in (torch.float16, torch.bfloat16)
+    if like.is_cpu and is_half:
+        # einfold multiplies them as float32. PyTorch is far quicker with hardware for them, and far
+        # slower without.
+        has_units = like.dtype is torch.bfloat16 and _HAS_BFLOAT16_UNITS
+        return has_units and work.least_side >= _LEAST_TENSOR_CORE_SIDE
+    if like.is_cpu:
+        is_tiny = work.elements <= _MOST_TINY_ELEMENTS and work.least_side > 1
+        return not work.copied and (is_tiny or work.least_side >= _LEAST_CPU_SIDE)
+    if work.least_side < _LEAST_TENSOR_CORE_SIDE:
+        return False
+    # Inductor makes the copies of one product part of the operations around it.
+    if not work.copied or (is_compiled and work.steps == 1 and not work.is_interleaved):
+        return True
+    # On tensor cores cuBLAS is so far ahead of einfold's general kernels that a few copies pay.
+    has_cores = is_half or (like.dtype is torch.float32 and gpu_matmul_precision() == "tf32")
+    time = work.elements + work.terms / _TERMS_PER_ELEMENT
+    return has_cores and work.copied <= _MOST_COPIED_SHARE * time
+
+
+def _as_matmul(step: Einsum, strides: Mapping[int, Strides]) -> Matmul | None:
+    """None if the step sums a label that only one input has."""
+    left, right = step.inputs
+    first, second = strides[left], strides[right]
+    output = [n for n in step.output if n in first or n in second]
+    if not (first.keys() ^ second.keys()).issubset(output):
+        return None
+    batch = tuple(n for n in output if n in first and n in second)
+    if next((n in second for n in output if n not in batch), False):  # The rows come first.
+        left, right, first, second = right, left, second, first
+    rows = tuple(n for n in output if n not in second)
+    columns = tuple(n for n in output if n not in first)
+    summed = tuple(n for n in layout_of(first) if n not in output)
+    return Matmul(left, right, step.result, batch, rows, summed, columns)
+
+
+def _work_of(matmuls: Sequence[Matmul], strides: Mapping[int, Strides], product: Product) -> Work:
+    sizes, last = product.sizes, strides[matmuls[-1].result]
+    output = tuple(n for n in product.output if n in last)
+    copied = 0 if layout_of(last) == output else size_of(output, sizes)
+    terms, sides, elements = 0, [], 0
+    is_interleaved = bool(output) and output[-1] in matmuls[-1].batch
+    for left, right, result, batch, rows, summed, columns in matmuls:
+        terms += size_of(batch + rows + summed + columns, sizes)
+        sides += [size_of(group, sizes) for group in (rows, summed, columns)]
+        elements += sum(size_of(strides[number], sizes) for number in (left, right, result))
+        for own, down, across in ((strides[left], rows, summed), (strides[right], summed, columns)):
+            has_unit_stride = 1 in [own[group[-1]] if group else 1 for group in (down, across)]
+            if not (has_unit_stride and all(_merges(n, own, sizes) for n in (batch, down, across))):
+                copied += size_of(own, sizes)
+            is_interleaved |= any(own[label] == 1 for label in batch)
+    return Work(len(matmuls), terms, min(sides), elements, copied, is_interleaved)
+
+
+def _merges(group: Labels, strides: Strides, sizes: Sequence[int]) -> bool:
     """Whether the labels follow each other in memory, as those of one axis do."""
     return all(strides[a] == strides[b] * sizes[b] for a, b in pairwise(group))
 
 
-def _multiplier(matmul: Matmul, sizes: Sequence[Size]) -> Callable[[Any, Any], Any]:
-    step, batch, rows, summed, columns, *_ = matmul
-    head = (batch,) if batch else ()
-    left = _as_matrices(step.terms[0], (*head, rows, summed), sizes)
-    right = _as_matrices(step.terms[1], (*head, summed, columns), sizes)
-    multiply = torch.bmm if batch else torch.mm
-    made = [*batch, *rows, *columns]
-    if made == [n for n in step.output if n in made]:
-        if [(n,) for n in step.output] == [*head, rows, columns]:
-            return lambda a, b: multiply(left(a), right(b))
-        shape = [sizes[n] for n in step.output] or [()]
-        return lambda a, b: multiply(left(a), right(b)).view(*shape)
-    made += [n for n in step.output if n not in made]
-    shape, order = [sizes[n] for n in made], [made.index(n) for n in step.output]
-    return lambda a, b: multiply(left(a), right(b)).view(*shape).permute(*order).contiguous()
+def _multiplier(matmuls: Sequence[Matmul], product: Product, sizes: Sequence[Size]) -> Evaluator:
+    def axes_of(term: Labels) -> Axes:
+        return tuple(() if is_one(sizes[label]) else (label,) for label in term)
+
+    axes, steps = dict(enumerate(map(axes_of, product.terms))), []
+    for each in matmuls:
+        left = _regrouper(axes[each.left], each.axes(each.rows, each.summed), sizes)
+        right = _regrouper(axes[each.right], each.axes(each.summed, each.columns), sizes)
+        steps.append((each, left, right, torch.bmm if each.batch else torch.mm))
+        axes[each.result] = each.axes(each.rows, each.columns)
+    last = matmuls[-1].result
+    finish = _regrouper(axes[last], axes_of(product.output), sizes)
+
+    def multiply_all(tensors: Sequence[Any]) -> Any:
+        values = dict(enumerate(tensors))
+        for step, left, right, multiply in steps:
+            values[step.result] = multiply(
+                left(values.pop(step.left)), right(values.pop(step.right))
+            )
+        return finish(values[last]).contiguous()
+
+    return multiply_all
 
 
-def _as_matrices(term: Labels, axes: Sequence[Labels], sizes: Sequence[Size]) -> Any:
-    """A function that gives the tensor these axes. Each view that it can spare saves two
-    microseconds, and a node in the backward pass."""
-    labels = [label for axis in axes for label in axis]
-    shape = [prod(sizes[label] for label in axis) for axis in axes]
-    if labels == [label for label in term if label in labels]:
-        return (lambda x: x) if [(n,) for n in term] == list(axes) else lambda x: x.reshape(*shape)
-    order = [term.index(label) for label in labels]
-    order += [axis for axis in range(len(term)) if axis not in order]
-    if len(term) == len(axes) and all(len(axis) == 1 for axis in axes):
+def _regrouper(given: Axes, wanted: Axes, sizes: Sequence[Size]) -> Callable[[Any], Any]:
+    """A function from a tensor with the `given` axes to one with those `wanted`. Each view that it
+    can spare saves a few microseconds, and a node in the backward pass."""
+    if given == wanted:
+        return lambda x: x
+    if sorted(given) == sorted(wanted) and given.count(()) < 2:
+        order = list(map(given.index, wanted))
         return lambda x: x.permute(*order)
-    return lambda x: x.permute(*order).reshape(*shape)
+    before, after = (list(chain(*each)) for each in (given, wanted))
+    shape = [size_of(axis, sizes) for axis in wanted]
+    if before == after:
+        return lambda x: x.reshape(shape)
+    order, split = list(map(before.index, after)), [sizes[label] for label in before]
+    if all(len(axis) == 1 for axis in given):
+        return lambda x: x.permute(*order).reshape(shape)
+    return lambda x: x.view(split).permute(*order).reshape(shape)

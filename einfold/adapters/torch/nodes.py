@@ -11,6 +11,7 @@ import torch
 
 from einfold.adapters.torch.autograd import Operation
 from einfold.adapters.torch.evaluation import evaluate, operation_for
+from einfold.adapters.torch.memory import raise_if_out_of_memory
 from einfold.adapters.torch.shapes import bind_tensors
 from einfold.adapters.torch.state import Runs, is_tracked, who_runs
 from einfold.adapters.torch.steps import Contract, Steps, steps_of
@@ -54,12 +55,17 @@ class PlannedNode(torch.autograd.Function):  # type: ignore[misc]
             return torch.compiler.disable(PlannedNode.backward)(context, cotangent)  # type: ignore[no-any-return]
         call, saved = context.call, list(context.saved_tensors)
         operands = len(call.template.equation.terms)
-        if call.steps is None:
-            return _placed(gradients(call, saved, cotangent), call.wanted, operands)
-        context.maybe_clear_saved_tensors()
-        if torch.is_grad_enabled():  # Autograd does not know what the intermediates came from.
-            del saved[operands:]
-        return _placed(call.steps.backward(call.contract, saved, cotangent), call.wanted, operands)
+        try:
+            if call.steps is None:
+                return _placed(gradients(call, saved, cotangent), call.wanted, operands)
+            context.maybe_clear_saved_tensors()
+            if torch.is_grad_enabled():  # Autograd does not know where the intermediates came from.
+                del saved[operands:]
+            found = call.steps.backward(call.contract, saved, cotangent)
+        except (MemoryError, RuntimeError) as error:
+            raise_if_out_of_memory(error, [cotangent])
+            raise
+        return _placed(found, call.wanted, operands)
 
 
 class TransformedNode(torch.autograd.Function):  # type: ignore[misc]

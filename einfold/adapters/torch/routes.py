@@ -43,7 +43,11 @@ def node_for(template: Template, tensors: Sequence[Any], wanted: tuple[int, ...]
         apply = partial(TransformedNode.apply, Call(template, contract))
     else:
         steps = steps_of(template, tensors, wanted)
-        apply = partial(PlannedNode.apply, Call(template, contract, wanted, steps))
+        # This goes past the checks in `Function.apply`, which the route has made already.
+        apply = partial(
+            super(torch.autograd.Function, PlannedNode).apply,
+            Call(template, contract, wanted, steps),
+        )
     return lambda given: apply(*given)
 
 

@@ -92,8 +92,8 @@ def test_a_costly_intermediate_is_kept_and_a_cheap_large_one_is_not():
     costly = tensors([(600, 600), (4, 600), (600, 4)], grad=True)
     given = sum(x.numel() for x in costly)
     assert saved_elements(einfold.einsum, "bi,ri,or->bo", costly) == given + 600 * 4
-    cheap = tensors([(300, 1), (300,), (300, 300, 2)], grad=True)
-    assert saved_elements(einfold.einsum, "ab,c,acd->acd", cheap) <= sum(x.numel() for x in cheap)
+    cheap = tensors([(300,), (300,), (300, 300, 2)], grad=True)
+    assert saved_elements(einfold.einsum, "a,c,acd->acd", cheap) <= sum(x.numel() for x in cheap)
 
 
 def test_an_operand_is_not_saved_for_its_own_gradient(device):
@@ -166,14 +166,14 @@ def test_running_out_of_memory_is_both_libraries_error(device):
 
 def test_operands_and_results_stay_resizable(device):
     a, b, out = tensors([(3, 4), (4, 5), (3, 5)], device)
-    result = einfold.einsum("ij,jk", a, b)
+    result = einfold.einsum("ij,jk->k", a, b)
     einfold.einsum("ij,jk", a, b, out=out)
     einfold.compile("ij,jk", a, constants={1: b})(a)
     einfold.Program.trace(lambda x, y: x @ y, a, b)(a, b)
     for tensor in (result, out, a):
         tensor.untyped_storage().resize_(0)  # As FSDP does between uses of a weight.
     with pytest.raises(einfold.ArgumentError, match="freed"):
-        einfold.einsum("ij,jk", a, b)
+        einfold.einsum("ij,jk->k", a, b)
     assert b.resize_(100).shape == (100,)
 
 
