@@ -18,6 +18,7 @@ from einfold.planner.cuda.arguments import FEW_LOOPS
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.general import TileShape
 from einfold.planner.cuda.lower import MOST_ADDRESSES
+from einfold.planner.cuda.tiles import held_bytes
 from einfold.planner.cuda.types import Number, Types
 from einfold.planner.semiring import Semiring
 
@@ -57,6 +58,8 @@ class Family(NamedTuple):
     is_large: bool = False
     """Whether indices take 64 bits, with room for the most loops."""
     tf32: bool = False
+    in_halves: bool = False
+    """Whether both inputs are stored as `converted`, in half precision."""
 
 
 def loop_capacity(is_large: bool) -> int:
@@ -64,7 +67,8 @@ def loop_capacity(is_large: bool) -> int:
 
 
 def family_of(types: Types, is_large: bool) -> Family:
-    return Family(types.value, types.converted, types.semiring, is_large, types.tf32)
+    in_halves = held_bytes(types, types.tf32) == 2
+    return Family(types.value, types.converted, types.semiring, is_large, types.tf32, in_halves)
 
 
 def family_sources(family: Family, gpu: Gpu) -> list[Source]:
@@ -86,8 +90,8 @@ def general_source(family: Family, member: int, gpu: Gpu) -> Source:
 
 
 def _tiles(family: Family, gpu: Gpu) -> tuple[TileShape, ...]:
-    value = family.value
-    return general.tile_shapes(Types(value, value, value, value, family.semiring, family.tf32), gpu)
+    value, read = family.value, family.converted if family.in_halves else family.value
+    return general.tile_shapes(Types(value, read, read, value, family.semiring, family.tf32), gpu)
 
 
 def _general_direct_source(family: Family, is_short: bool) -> Source:
@@ -115,7 +119,9 @@ def _general_tiled_source(family: Family, tile: TileShape) -> Source:
         "RESIDENT_BLOCKS": tile.resident_blocks,
         "UNROLLS": tile.unrolls,
     }
-    definitions = _family_definitions(family, {**constants, "UNIT": unit(tile.tensor_cores)})
+    kind = unit(tile.tensor_cores, tile.in_halves)
+    definitions = _family_definitions(family, {**constants, "UNIT": kind})
+    definitions += f"\nusing Held = {'Other' if tile.in_halves else 'Value'};"
     return Source("general_tiled.cu", definitions, tile.shared_bytes, threads=tile.threads)
 
 

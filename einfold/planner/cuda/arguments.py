@@ -5,6 +5,7 @@ from typing import NamedTuple
 from einfold.planner.arithmetic import divide_up
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.general import (
+    HALF_VECTOR,
     OUTPUTS_HELD,
     SHORT_SUMS,
     SIMPLEST,
@@ -13,7 +14,7 @@ from einfold.planner.cuda.general import (
     TileShape,
     sharing,
 )
-from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loops, count, fits_32_bits
+from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loops, count, fits_32_bits, vector_width
 from einfold.planner.cuda.nest import (
     are_rows_fastest,
     is_batch_fastest,
@@ -79,19 +80,29 @@ def _tiled_launch(kernel: General, tile: TileShape) -> GeneralLaunch:
     batch, rows, columns, terms = tile_orders(nest)
     written, row_period = rows_as_written(rows, tile.rows)
     along_rows = lies_along_first(written, columns, RESULT)
-    switches = (
+    switches = [
         not lies_along_first(rows, terms, LEFT),
         not lies_along_first(columns, terms, RIGHT),
         not along_rows,
         is_batch_fastest(batch, nest.types),
         are_rows_fastest(along_rows, nest.sizes[2], nest.sizes[3]),
-    )
+    ]
+    if tile.in_halves:
+        switches.append(_in_vectors(rows, terms, batch, LEFT))
+        switches.append(_in_vectors(columns, terms, batch, RIGHT))
+        switches.append(row_period == 1 and _in_vectors(rows, columns, batch, RESULT))
     flags = sum(_FIRST_OWN_FLAG << at for at, is_on in enumerate(switches) if is_on)
     sizes = [count(batch), count(rows), count(columns), count(terms)]
     steps = divide_up(sizes[3], splits * tile.terms)
     header = [*sizes, splits, steps, nest.outputs, row_period, flags + tensor_flags(nest.types)]
     blocks = sizes[0] * divide_up(sizes[1], tile.rows) * divide_up(sizes[2], tile.columns) * splits
     return _with_loops(kernel, tile.member, blocks, header, [batch, rows, columns, terms])
+
+
+def _in_vectors(first: Loops, second: Loops, batch: Loops, side: int) -> bool:
+    """Whether a tensor's tile is made of whole, aligned vectors of halves."""
+    along, other = (first, second) if lies_along_first(first, second, side) else (second, first)
+    return vector_width(along, other + batch, side, 2) == HALF_VECTOR
 
 
 def _with_loops(

@@ -23,6 +23,7 @@ from einfold.planner.cuda.nest import (
     least_splits,
     output_lanes,
 )
+from einfold.planner.cuda.tiles import held_bytes
 from einfold.planner.cuda.types import Types
 
 THREADS = 256
@@ -31,6 +32,7 @@ OUTPUTS_HELD = 4
 """Each thread of the direct kernel for short sums has this many outputs."""
 SIMPLEST, SHORT_SUMS, FIRST_TILE = range(3)
 """The numbers of a family's members."""
+HALF_VECTOR = VECTOR_BYTES // 2
 STAGES = 3
 """Pairs of tiles in shared memory: one that is multiplied, and two on their way."""
 
@@ -45,6 +47,7 @@ _WIDE_TILES = (
     (128, 16, 16, 4, 1),
     (32, 32, 32, 2, 2),
 )
+_HALF_TERMS = 32
 _TILES = {
     4: _WIDE_TILES,
     8: _WIDE_TILES,
@@ -70,6 +73,8 @@ class TileShape(NamedTuple):
     row_warps: int
     column_warps: int
     tensor_cores: bool
+    in_halves: bool
+    """Whether the inputs stay in half precision in shared memory."""
     padding: int
     """Elements between the lines of an input's tile, which spread them over the banks."""
     shared_bytes: int
@@ -117,16 +122,21 @@ class General(NamedTuple):
 def tile_shapes(types: Types, gpu: Gpu) -> tuple[TileShape, ...]:
     """The family's tiles that fit a GPU."""
     cores, itemsize = gpu.multiplies_on_tensor_cores(types), types.register_bytes
+    held = held_bytes(types, cores)
+    in_halves = held == 2
     padding = (2 if cores else 1) * VECTOR_BYTES // itemsize
     multiply_add = types.instructions * (_TENSOR_CORE_MULTIPLY_ADD if cores else _MULTIPLY_ADD)
+    multiply_add /= 1 + in_halves
     shapes: list[TileShape] = []
     for rows, columns, terms, row_warps, column_warps in _TILES[types.sum_bytes]:
-        elements = max(STAGES * terms * (rows + columns + 2 * padding), (rows + 1) * columns)
-        if elements * itemsize + _TABLE_BYTES > gpu.shared_bytes:
+        terms = _HALF_TERMS if in_halves else terms
+        stage = (terms + padding * in_halves) * (rows + columns + 2 * padding)
+        shared_bytes = max(STAGES * stage * held, (rows + 1) * columns * itemsize)
+        if shared_bytes + _TABLE_BYTES > gpu.shared_bytes:
             continue
         threads = WARP * row_warps * column_warps
         held_words = rows * columns // threads * types.sum_bytes // 4
-        per_term = (rows + columns) * itemsize * _LOADED_BYTE + rows * columns * multiply_add
+        per_term = (rows + columns) * held * _LOADED_BYTE + rows * columns * multiply_add
         shape = TileShape(
             FIRST_TILE + len(shapes),
             rows,
@@ -135,8 +145,9 @@ def tile_shapes(types: Types, gpu: Gpu) -> tuple[TileShape, ...]:
             row_warps,
             column_warps,
             tensor_cores=cores,
+            in_halves=in_halves,
             padding=padding,
-            shared_bytes=elements * itemsize,
+            shared_bytes=shared_bytes,
             resident_blocks=(768 if held_words <= 16 and itemsize <= 8 else 512) // threads,
             unrolls=types.instructions <= 5 and (cores or held_words <= 32),
             step_microseconds=terms * per_term,
@@ -165,7 +176,7 @@ def choose(nest: LoopNest, gpu: Gpu) -> Choice:
         return best
     batch, rows, columns, _ = nest.sizes
     for side in (LEFT, RIGHT, RESULT):
-        if nest.lies_along_batch(side):
+        if nest.fastest[side] in nest.groups[0]:
             elements = nest.nbytes[side] / nest.types.itemsize(side)
             memory += elements * max(nest.types.itemsize(side), 4) * _BATCH_FASTEST_BYTE
     for tile in tile_shapes(nest.types, gpu):
@@ -197,6 +208,8 @@ def _tiled_microseconds(
     steps = divide_up(nest.sizes[3], splits * tile.terms)
     queued = divide_up(blocks * splits, gpu.multiprocessors)
     busy = queued * (steps * tile.step_microseconds + tile.block_microseconds)
+    if tile.in_halves and any(nest.fastest[side].size % HALF_VECTOR for side in (LEFT, RIGHT)):
+        busy *= 2  # They are then loaded one by one.
     waiting = divide_up(queued, tile.resident_blocks) * steps * _ROUND_TRIP
     microseconds = _LAUNCH + sqrt(busy * busy + waiting * waiting + memory * memory)
     if splits == 1:

@@ -52,10 +52,6 @@ class LoopNest(NamedTuple):
     def kept(self) -> Loops:
         return self.groups[0] + self.groups[1] + self.groups[2]
 
-    def lies_along_batch(self, side: int) -> bool:
-        """Whether a tile of this tensor has no two neighbouring elements."""
-        return self.fastest[side] in self.groups[0]
-
 
 _NO_LOOP = Loop(1, 2**62, 2**62, 2**62)
 

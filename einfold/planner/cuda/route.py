@@ -24,15 +24,12 @@ from einfold.planner.cuda.loops import (
     with_dense,
 )
 from einfold.planner.cuda.nest import LoopNest, nest_of
-from einfold.planner.cuda.tiles import held_bytes
 from einfold.planner.cuda.types import Number, Types
 
 Kernel = General | Gemm
 
 _LIBRARY_HOST_MICROSECONDS = 18.0  # What cuBLAS takes to choose a kernel, unless in a graph.
 _SPECIALISED_SHARE = 0.9  # Of a general kernel's time, that one compiled for the step takes.
-# Specialised tiles of halves take a third of that again, but first calls count for something too.
-_HALF_TILES_SHARE = 0.55
 _LEAST_REPACKED_BYTES = 2**16  # A smaller input stays in the first-level cache in any order.
 _REPACKING_GAIN = 0.1  # The share of a step's time that its inputs' agreeing on an order saves.
 _MOST_ELEMENTS = 2**60  # No index is this large, so such a step is only described.
@@ -104,9 +101,6 @@ def route_for(task: Task, gpu: Gpu) -> Route:
     if choice.tile is not None:
         # A specialised tile also has no columns to spare.
         microseconds *= max(nest.sizes[2] / round_up(nest.sizes[2], choice.tile.columns), 0.8)
-        is_gathered = any(nest.lies_along_batch(side) for side in (LEFT, RIGHT, RESULT))
-        if held_bytes(types, choice.tile.tensor_cores) == 2 and not is_gathered:
-            microseconds *= _HALF_TILES_SHARE
         if nest.groups[0] and not task.fixed:
             nest = nest_of(_following_inputs(task.loops, True), types)
     host = _LIBRARY_HOST_MICROSECONDS * (task.moving is None)

@@ -1,5 +1,7 @@
 """The generated kernels, run on a CPU. Each takes a fifth of a second to compile, so few are."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -77,6 +79,18 @@ def test_any_kernel_transposes_a_result_whose_sizes_are_prime(emulated, force, t
         order="C",
     )
     assert has_run(emulated, template)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_general_tiles_move_halves_in_vectors_whichever_way_they_lie(emulated, force, seed):
+    force("general_tiled.cu", seed)
+    rng, sizes = np.random.default_rng(seed), {"b": 2, "i": 40, "j": 24, "k": 72}
+    for terms in product(("bik", "bki"), ("bjk", "kbj"), ("bij", "jbi")):
+        a, b = (random_array(rng, [sizes[n] for n in term], "f2") for term in terms[:2])
+        if rng.random() < 0.2:  # Off a vector's boundary.
+            a = np.append(a.flat[0], a)[1:].reshape(a.shape)
+        check("{},{}->{}".format(*terms), [a, b])
+    assert has_run(emulated, "general_tiled.cu")
 
 
 def test_a_tile_may_hold_whole_runs_of_a_transposed_result(emulated, force):

@@ -1,4 +1,4 @@
-// Any matrix product, on tiles that are gathered element by element through tables of offsets.
+// Any matrix product, on tiles that are gathered through tables of offsets.
 // planner/cuda/general.py describes the constants and the arguments.
 
 #include "general.cuh"
@@ -9,6 +9,10 @@ enum : unsigned {
     RESULT_ALONG_COLUMNS = FIRST_OWN_FLAG << 2,
     BATCH_FIRST = FIRST_OWN_FLAG << 3,
     ROWS_FIRST = FIRST_OWN_FLAG << 4,
+    // Whether a tensor's strides let halves move in vectors. Anything wider moves element by element.
+    LEFT_IN_VECTORS = FIRST_OWN_FLAG << 5,
+    RIGHT_IN_VECTORS = FIRST_OWN_FLAG << 6,
+    RESULT_IN_VECTORS = FIRST_OWN_FLAG << 7,
 };
 struct Arguments {
     Addresses addresses;
@@ -20,14 +24,18 @@ struct Arguments {
 
 constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS;
 
-// An input's tile has one layout in shared memory, whichever way its tensor lies. Tensor cores read
-// single elements, so there each four terms are shifted, which spreads a row over more banks.
-template <int LENGTH_>
+constexpr bool IN_HALVES = UNIT == HALF_TENSOR_CORES;
+constexpr int INPUT_VECTOR = IN_HALVES ? 8 : 1, RESULT_VECTOR = IN_HALVES ? 4 : 1;
+
+// A tile of halves lies as its tensor does. Any other has one layout. Tensor cores read single
+// elements of that, so there each four terms are shifted, which spreads a row over more banks.
+template <int LENGTH_, bool ALONG_TERMS = false>
 struct Tile {
-    static constexpr bool ALONG_FIRST = true;
-    static constexpr int LENGTH = LENGTH_, PITCH = LENGTH + PADDING, SIZE = TILE_TERMS * PITCH;
+    static constexpr bool ALONG_FIRST = !(IN_HALVES && ALONG_TERMS);
+    static constexpr int LENGTH = LENGTH_, SIZE = (TILE_TERMS + IN_HALVES * PADDING) * (LENGTH + PADDING);
     static DEVICE int at(int first, int term) {
-        return term * PITCH + first + (UNIT == TENSOR_CORES ? unsigned(term) / 4 % PADDING : 0);
+        if (!ALONG_FIRST) return first * (TILE_TERMS + PADDING) + term;
+        return term * (LENGTH + PADDING) + first + (UNIT == TENSOR_CORES ? unsigned(term) / 4 % PADDING : 0);
     }
 };
 using LeftTile = Tile<TILE_ROWS>;
@@ -36,12 +44,13 @@ using RightTile = Tile<TILE_COLUMNS>;
 #include "tiles.cuh"
 
 // Starts to copy one tile, with neighbouring threads along the terms or across them.
-template <class Target, bool ALONG_TERMS, class Stored>
-DEVICE void fetch_tile(Value* tile, const Stored* tensor, const Offset* first_offsets, const Offset* term_offsets, int terms) {
-    constexpr int LANES = ALONG_TERMS ? TILE_TERMS : Target::LENGTH;
-    constexpr int EACH = Target::LENGTH * TILE_TERMS / THREADS;
-    const int lane = threadIdx.x % LANES, first_line = threadIdx.x / LANES;
-    const Offset start = (ALONG_TERMS ? term_offsets : first_offsets)[lane];
+template <int LENGTH, bool ALONG_TERMS, int WIDTH, class Stored>
+DEVICE void fetch_lines(Held* tile, const Stored* tensor, const Offset* first_offsets, const Offset* term_offsets, int terms) {
+    constexpr int LANES = (ALONG_TERMS ? TILE_TERMS : LENGTH) / WIDTH, VECTORS = LENGTH * TILE_TERMS / WIDTH;
+    constexpr int EACH = (VECTORS + THREADS - 1) / THREADS;
+    if (VECTORS < THREADS && threadIdx.x >= VECTORS) return;
+    const int along = threadIdx.x % LANES * WIDTH, first_line = threadIdx.x / LANES;
+    const Offset start = (ALONG_TERMS ? term_offsets : first_offsets)[along];
     Offset offsets[EACH];
 #pragma unroll
     for (int n = 0; n < EACH; ++n) {
@@ -49,20 +58,59 @@ DEVICE void fetch_tile(Value* tile, const Stored* tensor, const Offset* first_of
     }
 #pragma unroll
     for (int n = 0; n < EACH; ++n) {
-        const int line = first_line + n * (THREADS / LANES), term = ALONG_TERMS ? lane : line;
-        fetch<1>(tile + Target::at(ALONG_TERMS ? line : lane, term), tensor + offsets[n], term < terms);
+        const int line = first_line + n * (THREADS / LANES), term = ALONG_TERMS ? along : line;
+        fetch<WIDTH>(tile + Tile<LENGTH, ALONG_TERMS>::at(ALONG_TERMS ? line : along, term), tensor + offsets[n], term < terms);
     }
 }
 
-// Writes the totals of one row or column, `own`, whose neighbours are with neighbouring threads.
-template <int LANES, int LINES, int OWN_STRIDE, int LINE_STRIDE, class Stored>
+DEVICE bool in_vectors(const void* tensor, bool strides_allow) {
+    return IN_HALVES && strides_allow && (unsigned long long)tensor % 16 == 0;
+}
+
+// `flags` are those of the left input, or the right one's shifted into their place.
+template <int LENGTH>
+DEVICE void fetch_tile(Held* tile, void* address, unsigned flags, const Offset* first_offsets, const Offset* term_offsets, int terms) {
+    const auto from = [&](const auto* tensor) {
+        if (in_vectors(tensor, flags & LEFT_IN_VECTORS)) {
+            if (flags & LEFT_ALONG_TERMS) fetch_lines<LENGTH, true, INPUT_VECTOR>(tile, tensor, first_offsets, term_offsets, terms);
+            else fetch_lines<LENGTH, false, INPUT_VECTOR>(tile, tensor, first_offsets, term_offsets, terms);
+        } else if (flags & LEFT_ALONG_TERMS) fetch_lines<LENGTH, true, 1>(tile, tensor, first_offsets, term_offsets, terms);
+        else fetch_lines<LENGTH, false, 1>(tile, tensor, first_offsets, term_offsets, terms);
+    };
+    if constexpr (IN_HALVES) from((const Held*)address);
+    else as_stored(address, flags & LEFT_IS_OTHER, from);
+}
+
+// Adds one stage's `terms` to a warp's sums.
+template <bool LEFT_TURNED, bool RIGHT_TURNED>
+DEVICE void multiply_stage(Product& product, const Held* stage, int terms, int warp_row, int warp_column, int lane) {
+    using Left = Tile<TILE_ROWS, LEFT_TURNED>;
+    using Right = Tile<TILE_COLUMNS, RIGHT_TURNED>;
+    const auto multiply = [&](int term) {
+        product.add<Left, Right>(stage + Left::at(warp_row, term), stage + Left::SIZE + Right::at(warp_column, term), lane);
+    };
+    if (UNROLLS && terms == TILE_TERMS) {
+#pragma unroll
+        for (int term = 0; term < TILE_TERMS; term += Product::TERMS) multiply(term);
+    } else {
+#pragma unroll 1
+        for (int term = 0; term < terms; term += Product::TERMS) multiply(term);
+    }
+}
+
+// Writes the totals of `WIDTH` rows or columns from `own`, whose neighbours are with neighbouring threads.
+template <int LENGTH, int LINES, int OWN_STRIDE, int LINE_STRIDE, int WIDTH, class Stored>
 DEVICE void write_totals(Stored* tensor, const Value* totals, int own, const Offset* own_offsets, const Offset* line_offsets,
                          int lines, const Arguments& step) {
+    constexpr int LANES = LENGTH / WIDTH;
     const Offset start = own_offsets[own];
     const auto write = [&](int done, bool is_scaled) {
         const int line = done + threadIdx.x / LANES;
-        const Value* const sum = totals + own * OWN_STRIDE + line * LINE_STRIDE;
-        if (line < lines) store<1>(tensor + (start + line_offsets[line]), sum, is_scaled, step.factors);
+        if (line >= lines) return;
+        Value sums[WIDTH];
+#pragma unroll
+        for (int n = 0; n < WIDTH; ++n) sums[n] = totals[(own + n) * OWN_STRIDE + line * LINE_STRIDE];
+        store<WIDTH>(tensor + (start + line_offsets[line]), sums, is_scaled, step.factors);
     };
     if (step.flags & IS_SCALED) {
 #pragma unroll 2
@@ -70,6 +118,21 @@ DEVICE void write_totals(Stored* tensor, const Value* totals, int own, const Off
     } else {
 #pragma unroll 8
         for (int done = 0; done < LINES; done += THREADS / LANES) write(done, false);
+    }
+}
+
+// The sums pass through shared memory, to be written in the order of the result's memory.
+constexpr int RESULT_PITCH = TILE_ROWS + 1;
+
+template <int WIDTH, class Stored>
+DEVICE void write_tile(Stored* tensor, const Value* totals, const Offset* row_offsets, const Offset* column_offsets,
+                       int rows, int columns, const Arguments& step) {
+    if (step.flags & RESULT_ALONG_COLUMNS) {
+        if (const int column = threadIdx.x * WIDTH % TILE_COLUMNS; column < columns) {
+            write_totals<TILE_COLUMNS, TILE_ROWS, RESULT_PITCH, 1, WIDTH>(tensor, totals, column, column_offsets, row_offsets, rows, step);
+        }
+    } else if (const int row = row_in_result_order(threadIdx.x * WIDTH % TILE_ROWS, step.row_period); row < rows) {
+        write_totals<TILE_ROWS, TILE_COLUMNS, 1, RESULT_PITCH, WIDTH>(tensor, totals, row, row_offsets, column_offsets, columns, step);
     }
 }
 
@@ -118,7 +181,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int warp_row = warp % ROW_WARPS * WARP_ROWS, warp_column = warp / ROW_WARPS * WARP_COLUMNS;
     DYNAMIC_SHARED(shared);
-    Value* const tiles = (Value*)shared;
+    Held* const tiles = (Held*)shared;
     constexpr int STAGE_SIZE = LeftTile::SIZE + RightTile::SIZE, AHEAD = STAGES - 1;
     static_assert(AHEAD < STEPS_PER_HALF);
     const auto terms_in = [&](unsigned n) {
@@ -137,53 +200,36 @@ KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments step) {
             __syncthreads();  // That step's tiles have arrived, and its predecessor's are free.
         }
         if (const int terms = terms_in(iteration)) {
-            Value* const stage = tiles + iteration % STAGES * STAGE_SIZE;
+            Held* const stage = tiles + iteration % STAGES * STAGE_SIZE;
             const unsigned in_ring = iteration % (2 * STEPS_PER_HALF) * TILE_TERMS;
-            as_stored(left, flags & LEFT_IS_OTHER, [&](const auto* tensor) {
-                if (flags & LEFT_ALONG_TERMS) fetch_tile<LeftTile, true>(stage, tensor, left_rows, left_terms + in_ring, terms);
-                else fetch_tile<LeftTile, false>(stage, tensor, left_rows, left_terms + in_ring, terms);
-            });
-            as_stored(right, flags & RIGHT_IS_OTHER, [&](const auto* tensor) {
-                Value* const tile = stage + LeftTile::SIZE;
-                if (flags & RIGHT_ALONG_TERMS) fetch_tile<RightTile, true>(tile, tensor, right_columns, right_terms + in_ring, terms);
-                else fetch_tile<RightTile, false>(tile, tensor, right_columns, right_terms + in_ring, terms);
-            });
+            fetch_tile<TILE_ROWS>(stage, left, flags, left_rows, left_terms + in_ring, terms);
+            fetch_tile<TILE_COLUMNS>(stage + LeftTile::SIZE, right, flags >> 1, right_columns, right_terms + in_ring, terms);
             if ((iteration + 1) % STEPS_PER_HALF == 0) locate_terms(iteration + 1);
         }
         end_group_of_copies();
         if (iteration < AHEAD) continue;
-        const Value* const stage = tiles + (iteration - AHEAD) % STAGES * STAGE_SIZE;
-        const auto multiply = [&](int term) {
-            product.add(stage + LeftTile::at(warp_row, term), stage + LeftTile::SIZE + RightTile::at(warp_column, term), lane);
-        };
-        if (const int terms = terms_in(iteration - AHEAD); UNROLLS && terms == TILE_TERMS) {
-#pragma unroll
-            for (int term = 0; term < TILE_TERMS; term += Product::TERMS) multiply(term);
-        } else {
-#pragma unroll 1
-            for (int term = 0; term < terms; term += Product::TERMS) multiply(term);
-        }
+        const Held* const stage = tiles + (iteration - AHEAD) % STAGES * STAGE_SIZE;
+        const int terms = terms_in(iteration - AHEAD);
+        const bool left_turned = IN_HALVES && flags & LEFT_ALONG_TERMS, right_turned = IN_HALVES && flags & RIGHT_ALONG_TERMS;
+        if (left_turned && right_turned) multiply_stage<IN_HALVES, IN_HALVES>(product, stage, terms, warp_row, warp_column, lane);
+        else if (left_turned) multiply_stage<IN_HALVES, false>(product, stage, terms, warp_row, warp_column, lane);
+        else if (right_turned) multiply_stage<false, IN_HALVES>(product, stage, terms, warp_row, warp_column, lane);
+        else multiply_stage<false, false>(product, stage, terms, warp_row, warp_column, lane);
     }
 
-    // The sums pass through shared memory, to be written in the order of the result's memory.
-    constexpr int PITCH = TILE_ROWS + 1;
+    Value* const totals = (Value*)shared;
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < Product::HELD_ROWS; ++i) {
 #pragma unroll
         for (int j = 0; j < Product::HELD_COLUMNS; ++j) {
-            tiles[(warp_column + Product::column(j, lane)) * PITCH + warp_row + Product::row(i, lane)] = total(product.sums[i][j]);
+            totals[(warp_column + Product::column(j, lane)) * RESULT_PITCH + warp_row + Product::row(i, lane)] = total(product.sums[i][j]);
         }
     }
     __syncthreads();
     const int rows = at_most(step.rows - first_row, TILE_ROWS), columns = at_most(step.columns - first_column, TILE_COLUMNS);
     as_stored<OtherResult>(result, flags & RESULT_IS_OTHER, [&](auto* tensor) {
-        if (flags & RESULT_ALONG_COLUMNS) {
-            if (const int column = threadIdx.x % TILE_COLUMNS; column < columns) {
-                write_totals<TILE_COLUMNS, TILE_ROWS, PITCH, 1>(tensor, tiles, column, result_columns, result_rows, rows, step);
-            }
-        } else if (const int row = row_in_result_order(threadIdx.x % TILE_ROWS, step.row_period); row < rows) {
-            write_totals<TILE_ROWS, TILE_COLUMNS, 1, PITCH>(tensor, tiles, row, result_rows, result_columns, columns, step);
-        }
+        if (in_vectors(tensor, flags & RESULT_IN_VECTORS)) write_tile<RESULT_VECTOR>(tensor, totals, result_rows, result_columns, rows, columns, step);
+        else write_tile<1>(tensor, totals, result_rows, result_columns, rows, columns, step);
     });
 }

@@ -1,7 +1,8 @@
 // A warp's part of the product of two tiles in shared memory. A tile's `at` gives the place of a row
 // or a column at a term, and `ALONG_FIRST` says whether rows or columns are neighbours there.
 
-// Each `add` takes `TERMS` terms, from pointers to the warp's corner of the two tiles.
+// Each `add` takes `TERMS` terms, from pointers to the warp's corner of the two tiles. A kernel
+// that learns only as it runs how its tiles lie names their types again there.
 template <Unit UNIT, class LeftTile, class RightTile, int ROWS, int COLUMNS>
 struct WarpProduct;
 
@@ -48,10 +49,11 @@ struct WarpProduct<PLAIN_CORES, LeftTile, RightTile, ROWS, COLUMNS> : WarpSums<R
         }
     }
 
+    template <class Left = LeftTile, class Right = RightTile>
     DEVICE void add(const Value* left, const Value* right, int lane) {
         Value x[ROWS / 8][TERMS], y[COLUMNS / 4][TERMS];
-        read<LeftTile, ROWS / 8, 8>(x, left, lane % 8);
-        read<RightTile, COLUMNS / 4, 4>(y, right, lane / 8);
+        read<Left, ROWS / 8, 8>(x, left, lane % 8);
+        read<Right, COLUMNS / 4, 4>(y, right, lane / 8);
 #pragma unroll
         for (int k = 0; k < TERMS; ++k) {
 #pragma unroll
@@ -83,14 +85,15 @@ template <class LeftTile, class RightTile, int ROWS, int COLUMNS>
 struct WarpProduct<TENSOR_CORES, LeftTile, RightTile, ROWS, COLUMNS> : TensorCoreSums<ROWS, COLUMNS> {
     static constexpr int TERMS = 4;
 
+    template <class Left = LeftTile, class Right = RightTile>
     DEVICE void add(const Value* left, const Value* right, int lane) {
         auto& sums = this->sums;
         Value x[ROWS / 8];
 #pragma unroll
-        for (int i = 0; i < ROWS / 8; ++i) x[i] = left[LeftTile::at(this->row(i, lane), lane % 4)];
+        for (int i = 0; i < ROWS / 8; ++i) x[i] = left[Left::at(this->row(i, lane), lane % 4)];
 #pragma unroll
         for (int j = 0; j < COLUMNS / 4; j += 2) {
-            const Value y = right[RightTile::at(j * 4 + lane / 4, lane % 4)];
+            const Value y = right[Right::at(j * 4 + lane / 4, lane % 4)];
 #pragma unroll
             for (int i = 0; i < ROWS / 8; i += 2) {
                 warp_multiply_add(sums[i][j], sums[i][j + 1], sums[i + 1][j], sums[i + 1][j + 1], x[i], x[i + 1], y);
@@ -111,15 +114,15 @@ struct WarpProduct<HALF_TENSOR_CORES, LeftTile, RightTile, ROWS, COLUMNS> : Tens
         warp_load_matrices<Tile::ALONG_FIRST>(pairs, tile + at);
     }
 
-    template <class Half>
+    template <class Left = LeftTile, class Right = RightTile, class Half>
     DEVICE void add(const Half* left, const Half* right, int lane) {
         auto& sums = this->sums;
         unsigned x[ROWS / 16][4], y[2];
 #pragma unroll
-        for (int i = 0; i < ROWS / 16; ++i) read<LeftTile>(x[i], left, i * 16 + lane / 8 % 2 * 8, lane / 16 * 8, lane);
+        for (int i = 0; i < ROWS / 16; ++i) read<Left>(x[i], left, i * 16 + lane / 8 % 2 * 8, lane / 16 * 8, lane);
 #pragma unroll
         for (int j = 0; j < COLUMNS / 4; j += 2) {
-            read<RightTile>(y, right, j * 4, lane / 8 % 2 * 8, lane);
+            read<Right>(y, right, j * 4, lane / 8 % 2 * 8, lane);
 #pragma unroll
             for (int i = 0; i < ROWS / 8; i += 2) {
                 warp_multiply_add_halves<IS_SAME<Half, BFloat16>>(sums[i][j], sums[i][j + 1], sums[i + 1][j],

@@ -184,7 +184,10 @@ def test_thin_products_in_half_precision_agree_with_numpy(cupy, dtype, equation)
         terms = equation.split("->")[0].split(",")
         operands = [random_array(rng, [sizes["bijk".index(n)] for n in t], dtype) for t in terms]
         held = list(map(cupy.asarray, operands))
-        assert_same(einfold.compile(equation, *held)(*held).get(), expected(equation, *operands))
+        want = expected(equation, *operands)
+        for call in (partial(einfold.einsum, equation), einfold.compile(equation, *held)) * 2:
+            assert_same(call(*held).get(), want)
+            finish_compiling()
 
 
 @pytest.mark.parametrize("columns", [20, 1024])
