@@ -11,7 +11,7 @@ from benchmarks.report import duration, table
 from benchmarks.slicing import lattice
 from examples.circuit_amplitude import as_network, random_circuit
 
-_ROUNDS = 7
+_ROUNDS = 5
 
 
 def ising(side: int, beta: float, dtype: str = "f8") -> list:
@@ -26,25 +26,28 @@ def cases(on_gpu: bool) -> dict[str, tuple[list, dict]]:
     rng = np.random.default_rng(0)
     equation, shapes = lattice(6, 12)
     square = [equation, *map(rng.random, shapes)]
-    circuit = as_network(list(random_circuit(6, 6 + on_gpu, 16, rng)), [0] * 6 * (6 + on_gpu))
+    gates = list(random_circuit(5, 6, 14 if on_gpu else 12, rng))
+    circuit = [
+        x.astype("c8") if isinstance(x, np.ndarray) else x for x in as_network(gates, [0] * 30)
+    ]
     matrices = [rng.random((100, 100)) for _ in range(300)]
     chain = [each for at, matrix in enumerate(matrices) for each in (matrix, [at, at + 1])]
+    small = lattice(16, 2)
     side = 26 if on_gpu else 20
     return {
         "16×16 Ising model": (ising(16, 2), {}),
-        f"{side}×{side} Ising model, float32": (ising(side, 0.44, "f4"), {}),
+        "16×16 lattice of bond 2": ([small[0], *map(rng.random, small[1])], {}),
+        f"{side}×{side} Ising model": (ising(side, 2), {}),
+        "The same in float32": (ising(side, 0.44, "f4"), {}),
         "6×6 lattice": (square, {}),
         "6×6 lattice, sliced": (square, {"memory_limit": "32MiB"}),
-        "Circuit, complex64": (circuit, {"dtype": "c8", "casting": "unsafe"}),
+        "Circuit, complex64": (circuit, {}),
         "Product of two matrices": (["ij,jk->ik", *rng.random((2, 1000, 1000))], {}),
         "Chain of 300 small matrices": ([*chain, [0, 300]], {}),
     }
 
 
 def measure(arguments: list, options: dict, backend: str) -> list[str]:
-    if dtype := options.get("dtype"):
-        arguments = [x.astype(dtype) if isinstance(x, np.ndarray) else x for x in arguments]
-        options = {}
     if backend == "cuda":
         import cupy
 

@@ -38,3 +38,11 @@ def test_a_circuits_amplitude_is_found_in_a_tenth_of_the_memory(capsys):
     whole, sliced = example("circuit_amplitude").main(4, 4, 12, "128KiB")
     assert sliced.peak_bytes <= 2**17 < whole.peak_bytes / 10
     assert f"{sliced.slice_count:,}/{sliced.slice_count:,}" in capsys.readouterr().err
+
+
+def test_a_small_sycamore_circuit_has_the_amplitude_of_its_state_vector(tmp_path):
+    script = example("sycamore")
+    gates, bits = script.circuit(rows=4, columns=5, depth=8)
+    want = example("circuit_amplitude").by_state_vector(gates, bits)
+    got = script.main(rows=4, columns=5, depth=8, max_size=64, search_seconds=0.2, saved=tmp_path)
+    assert_allclose(got, [want, want], rtol=1e-3)

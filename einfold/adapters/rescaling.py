@@ -17,8 +17,12 @@ from einfold.lazy import loading
 
 def contract_rescaled(template: Template, operands: tuple[Any, ...]) -> tuple[Any, int]:
     """The mantissa, as an array of the operands' library, and the exponent."""
+    template = rescaled(template)
+    for fast_path in template.fast_paths:
+        if found := fast_path(operands, None):
+            return found  # type: ignore[no-any-return]
     operands = unlisted(operands)
-    kind, contract = leading_kind(operands), rescaled(template).contract
+    kind, contract = leading_kind(operands), template.contract
     if kind is Kind.TRACED:
         raise TraceError("scaled_einsum cannot be traced, since its exponent is a Python integer")
     if kind is Kind.TORCH:

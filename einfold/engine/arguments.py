@@ -9,6 +9,7 @@ from einfold.engine.template import TEMPLATE_BYTES, Template, templates
 from einfold.log import is_logged, log
 from einfold.options import DEFAULTS, Options
 from einfold.planner.dtypes import DType, read_dtype
+from einfold.planner.order.foreign import is_cotengra_tree
 from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation, parse, parse_interleaved
 
@@ -75,7 +76,9 @@ def read_template(
     if key is not equation:
         checked = read_options_and_strategy({**options, "order": order, "casting": casting})
     requested = None if dtype is None else read_dtype(dtype)
-    if key is None or (checked is not DEFAULTS and checked.is_watched):
+    # A tree of cotengra's hashes by identity, but can be sliced in place.
+    may_change = is_cotengra_tree(options.get("optimize")) if options else False
+    if key is None or may_change or (checked is not DEFAULTS and checked.is_watched):
         return template_of(parsed, requested, checked)
     template = Template(parsed, requested, checked)
     if is_logged():

@@ -17,7 +17,7 @@ from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Step, Tensor
 from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import Tree
-from einfold.planner.order.paths import path_from_tree
+from einfold.planner.order.paths import as_saved, path_from_tree
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing, pair_up
 from einfold.planner.passes.slices.split import Limits
@@ -28,6 +28,7 @@ from einfold.progress import reporting
 _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
 # Lower limits share one tree, so that the least limit, which depends on the tree, is one number.
 _LEAST_SEARCHED_BYTES = 2**14
+_MOST_REVIEWED = 1000  # Operands. Past this, each lowering takes as long as the search did.
 _SEARCH_TICKS = 100
 _STEP_BYTES, _LABEL_BYTES = 1024, 128  # With the strides that lowering gives them.
 
@@ -116,17 +117,17 @@ def order_network(
         time_limit=options.time_limit,
         seed=options.seed,
     )
-    may_retry = options.memory_limit and options.optimize in ("auto", "anneal")
-    if may_retry and goal.time_limit and _could_outgrow(network, options.memory_limit or 1):
-        goal = goal._replace(time_limit=goal.time_limit / 2)  # The retries have the other half.
-    if found is None:
-        order, pairings = find_order(network, options, goal)
-    else:
+    if found is not None:
         order, pairings = _searched(network, path_from_tree(found.tree), Goal(constants=constants))
         order = order._replace(sliced=found.sliced)
-    if may_retry and order.sliced and found is None:
+    elif _has_rivals(network, options):
         limits, target = Limits(options.memory_limit, options.max_size), target_of(backend)
-        order, pairings = _reviewed(network, options.optimize, goal, order, limits, target)
+        if _shows_search(options):
+            order, pairings = _review(network, options, goal, limits, target)
+        else:
+            order, pairings = _reviewed(network, Options(options.optimize), goal, limits, target)
+    else:
+        order, pairings = find_order(network, options, goal)
     if is_saved:
         order = order._replace(sliced=tuple(label for label, _ in options.optimize.slices))
     variables = tuple(at for at in range(len(network.operands)) if at not in constants)
@@ -141,6 +142,21 @@ def order_network(
         sliced=order.sliced,
         max_size=max_size,
         fits_device=fits_device,
+    )
+
+
+def _has_rivals(network: Network, options: Options) -> bool:
+    """Whether the order is einfold's to choose, and a memory limit could make another better."""
+    limit, count = options.memory_limit or 0, len(network.operands)
+    return (
+        options.optimize in ("auto", "anneal")
+        and options.minimize != "size"
+        and network.commutes
+        and network.is_plain
+        and not network.is_empty
+        and 2 < count <= _MOST_REVIEWED
+        and limit >= _LEAST_SEARCHED_BYTES
+        and _could_outgrow(network, limit)
     )
 
 
@@ -160,7 +176,7 @@ def _size_bound(network: Network, options: Options, nbytes: int | None) -> int |
 
 def find_order(network: Network, options: Options, goal: Goal) -> _Found:
     """The order that `options.optimize` gives, and its steps."""
-    if options.progress is False or options.optimize != "anneal":
+    if not _shows_search(options):
         return _searched(network, options.optimize, goal)
     with reporting(options.progress, "Search", _SEARCH_TICKS) as report:
         found = _search(
@@ -168,6 +184,11 @@ def find_order(network: Network, options: Options, goal: Goal) -> _Found:
         )
         report(_SEARCH_TICKS)
     return found
+
+
+def _shows_search(options: Options) -> bool:
+    """A search that reports its progress is not cached."""
+    return options.progress is not False and options.optimize == "anneal"
 
 
 def _bytes(network: Network, pairings: tuple[Pairing, ...]) -> int:
@@ -180,13 +201,14 @@ _cached_order = cached(32 * MIB, lambda found, network, *_: _bytes(network, foun
 
 def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None) -> _Found:
     if network.is_plain:
-        order = _as_saved(choose_order(network, strategy, goal, worker_count(), report))
+        order = choose_order(network, strategy, goal, worker_count(), report)
     else:
         with loading():
             from einfold.planner.order.windowed import choose_windowed_order
             from einfold.planner.passes.windows.pairing import Pairer
 
-        order = _as_saved(choose_windowed_order(network, strategy, goal))
+        order = choose_windowed_order(network, strategy, goal)
+    order = order._replace(tree=as_saved(order.tree))
     if not network.commutes:
         if (tree := _as_written(order.tree)) is None:
             return _search(network, False, goal)
@@ -199,24 +221,21 @@ def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None
 _searched = _cached_order(_search)
 
 
-@_cached_order
-def _reviewed(
-    network: Network, strategy: str, goal: Goal, first: Order, limits: Limits, target: Target
+def _review(
+    network: Network, options: Options, goal: Goal, limits: Limits, target: Target
 ) -> _Found:
     with loading():
-        from einfold.planner.order.review import RETRIES, reviewed
+        from einfold.planner.order.review import reviewed
 
-    def search(max_size: int) -> Order:
-        seconds = goal.time_limit and goal.time_limit / RETRIES
-        return _searched(network, strategy, goal._replace(max_size=max_size, time_limit=seconds))[0]
+    def search(own: Goal) -> Order:
+        is_first = own.max_size == goal.max_size
+        return find_order(network, options if is_first else Options(options.optimize), own)[0]
 
-    order = reviewed(network, first, search, limits, target)
+    order = reviewed(network, search, goal, limits, target)
     return order, pair_up(network, order.tree)
 
 
-def _as_saved(order: Order) -> Order:
-    """A path does not say which tensor is on the left, and a saved plan should lower the same."""
-    return order._replace(tree=tuple((min(pair), max(pair)) for pair in order.tree))
+_reviewed = _cached_order(_review)
 
 
 def _as_written(tree: Tree) -> Tree | None:

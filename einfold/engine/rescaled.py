@@ -2,7 +2,11 @@
 
 from collections.abc import Sequence
 from math import inf
+from operator import attrgetter
 from typing import Any
+from weakref import ref
+
+import numpy as np
 
 from einfold.engine.call import Call
 from einfold.engine.conversion import convert, require_domain
@@ -12,8 +16,9 @@ from einfold.engine.sliced import Sliced
 from einfold.engine.split import split_form
 from einfold.engine.template import Template, templates
 from einfold.errors import DTypeError, OptionError
-from einfold.executor.backend import Array
+from einfold.executor.backend import Array, FastPath
 from einfold.executor.devices import current, move
+from einfold.lazy import lazy
 from einfold.options import Options
 from einfold.planner.dtypes import DType, read_dtype, result_dtype, working_dtype
 
@@ -57,15 +62,34 @@ class _RescaledTemplate(Template):
 
 
 class _RescaledExecutable(Executable):
-    fast_path = None
-
     def __init__(self, ordered: Ordered, call: Call, dtype: DType) -> None:
         """A mantissa of half precision is rounded to its `dtype` only once it is in range."""
+        self._given = call
         if ordered.network.equation.groups:
             forms = (split_form(ordered.network, *each) for each in enumerate(call.forms))
             call = call._replace(forms=tuple(forms))
         super().__init__(ordered, call)
         self._dtype = dtype
+
+    @lazy
+    def fast_path(self) -> FastPath | None:
+        """For hundreds of tiny operands, making a `Call` takes longer than contracting them."""
+        call, body, owner = self._given, self._body, ref(self)
+        if not isinstance(body, Sliced) or not all(call.aligned):
+            return None
+        kind = np.ndarray if call.home is None else self._ordered.backend.arrays.ndarray
+        in_place = body.read_in_place if call.home is None else []
+        placed = () if call.home is None else (call.home,)
+        read = attrgetter("shape", "strides", "dtype", *["data.device_id"] * len(placed))
+        expected = [(*form, *placed) for form in call.forms]
+
+        def run_if_same(arrays: Sequence[Array], out: None) -> Any:
+            is_same = set(map(type, arrays)) == {kind} and list(map(read, arrays)) == expected
+            if is_same and all(arrays[at].flags.aligned for at in in_place) and (own := owner()):
+                return own.run(arrays)
+            return None
+
+        return run_if_same
 
     def run(self, arrays: Sequence[Array], out: Any = None, factors: Any = None) -> Any:
         ordered, body, home = self._ordered, self._body, self._call.home
@@ -74,7 +98,7 @@ class _RescaledExecutable(Executable):
             arrays = [array.reshape(form.shape) for array, form in zip(arrays, self._call.forms)]
         with current(ordered.backend.device):
             require_domain(ordered, dict(enumerate(arrays)))
-            if body.device is not None:
+            if body.device is not None and (home is None or not all(x.ndim for x in arrays)):
                 arrays = [move(array, body.device) for array in arrays]
             if isinstance(body, Sliced):
                 result, exponent = body.run_rescaled(arrays)

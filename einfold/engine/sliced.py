@@ -82,8 +82,9 @@ class Sliced(Body):
         delivery: Delivery,
         out: Out | None,
     ) -> None:
-        """`views` give the buffered operands an axis for each label."""
-        self._ordered, self._slices, self._views = ordered, slices, views
+        """`views` give the buffered operands an axis for each label, if they lack that."""
+        self._ordered, self._slices = ordered, slices
+        self._views = [(at, view) for at, view in enumerate(views) if view]
         self._result_backend = (
             get_backend("numpy") if delivery is Delivery.FROM_HOST else ordered.backend
         )
@@ -94,6 +95,13 @@ class Sliced(Body):
             and delivery is not Delivery.NEW
         )
         self.nbytes = STEP_BYTES * len(slices.steps)
+
+    @property
+    def read_in_place(self) -> list[int]:
+        """The positions among a call's operands of those that the kernels read where they are."""
+        source = self._slices.source
+        filled = source.buffered | source.copied
+        return [at for at, number in enumerate(self._ordered.variables) if number not in filled]
 
     def describe(self) -> Plan:
         ordered, slices = self._ordered, self._slices
@@ -119,8 +127,9 @@ class Sliced(Body):
         """The result, and the power of two that it lacks if the problem `is_rescaled`."""
         ordered, slices, contract = self._ordered, self._slices, self._contract
         network = ordered.network
-        operands = [view(array) if view else array for view, array in zip(self._views, arrays)]
-        operands += [array for _, array in ordered.constants]
+        operands = [*arrays, *(array for _, array in ordered.constants)]
+        for at, view in self._views:
+            operands[at] = view(operands[at])
         result = self._new_result() if out is None else out
         plain = np.asarray(result) if isinstance(result, np.ndarray) else result  # Not a subclass.
         title = "Multiply-adds" if slices.reported_terms else "Slices"
@@ -184,7 +193,8 @@ def _sliceable(
         is_streamed=streams,
         is_rescaled=ordered.is_rescaled,
     )
-    return source, [each.select for each in inputs]
+    is_view = (axes_of(x.tensor.strides) != network.operands[x.tensor.number].axes for x in inputs)
+    return source, [each.select if is_needed else None for each, is_needed in zip(inputs, is_view)]
 
 
 def _grains(whole: Whole) -> dict[int, dict[int, int]]:

@@ -83,11 +83,7 @@ class CommandRunner:
         rescale: Callable[[Array, Rescale], None] | None = None,
     ) -> None:
         buffers = [*operands, result, allocate(self._backend, self._workspace)]
-        places = self._places
-
-        def address(view: View) -> Array:
-            is_given = view.buffer <= len(operands) and not view.offset
-            return buffers[view.buffer] if is_given else array(view)
+        places, count = self._places, len(operands)
 
         def array(view: View) -> Array:
             at, offset, form = places.get(view) or places.setdefault(view, self._place(view))
@@ -98,7 +94,11 @@ class CommandRunner:
                 match command:
                     case Contract(schedule, inputs, target) if loaded:
                         own = factors if schedule.problem.is_scaled else None
-                        loaded.run(list(map(address, inputs)), address(target), own)
+                        given = [
+                            buffers[x.buffer] if x.buffer < count and not x.offset else array(x)
+                            for x in inputs
+                        ]
+                        loaded.run(given, array(target), own)
                     case Rescale(target) if rescale:
                         rescale(array(target), command)
                     case Combine(product, target, spare):

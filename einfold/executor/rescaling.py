@@ -65,9 +65,11 @@ def normalize_each(flat: Array, lengths: Array) -> Exponent:
     """`normalize` for many tensors that lie end to end on the host. Returns the powers' sum."""
     parts = flat.view(flat.real.dtype)
     lengths = lengths * (parts.size // flat.size)
-    sizes = np.nan_to_num(np.abs(parts), copy=False, posinf=0)
+    sizes = np.abs(parts)
+    sizes[~np.isfinite(sizes)] = 0
     _, exponents = np.frexp(np.maximum.reduceat(sizes, np.cumsum(lengths) - lengths))
-    np.ldexp(parts, np.repeat(-exponents, lengths), out=parts)
+    for half in (exponents // 2, exponents - exponents // 2):  # The whole may be out of range.
+        parts *= np.repeat(np.ldexp(parts.dtype.type(1), -half), lengths)
     return int(exponents.sum())
 
 
@@ -84,12 +86,10 @@ def shift(array: Array, bits: int) -> None:
 
 def _measure(array: Array) -> Exponent | None:
     """The exponent of the largest real or imaginary part, or None if one is not finite."""
-    parts = _parts(array)
-    if isinstance(array, np.ndarray):
-        largest = np.max([np.maximum(each.max(), -each.min()) for each in parts])
-    else:  # One wait for the device is enough.
-        ends = [end.reshape(1) for each in parts for end in (each.max(), each.min())]
-        largest = np.abs(move(np.concatenate(ends), None)).max()
+    ends = [end for each in _parts(array) for end in (each.max(), each.min())]
+    if not isinstance(array, np.ndarray):  # One wait for the device is enough.
+        ends = move(np.concatenate([end.reshape(1) for end in ends]), None)
+    largest = np.abs(ends).max()
     return None if not largest < inf else int(np.frexp(largest)[1]) if largest else -inf
 
 

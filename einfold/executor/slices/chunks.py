@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from einfold.executor.backend import Array, Backend
 from einfold.executor.commands import CommandRunner, wait_for
-from einfold.executor.devices import move
-from einfold.executor.rescaling import Exponent, RescalingRunner, normalize_each
+from einfold.executor.rescaling import Exponent, RescalingRunner
 from einfold.executor.schedules import load
+from einfold.executor.slices.copies import Copies
 from einfold.executor.slices.gathering import Gatherer
 from einfold.executor.slices.position import Position
 from einfold.executor.slices.streaming import Streaming
@@ -70,8 +69,8 @@ class SlicedRunner:
         operands = source.problem.operands
         self._numbers = [tensor.number for tensor in operands]
         self._conjugated = {tensor.number for tensor in operands if tensor.is_conjugated}
-        self._copied = sorted(source.copied)
-        self._lengths = np.array([slices.buffers[number].elements for number in self._copied])
+        self._copies = Copies(slices, backend)
+        self.nbytes += self._copies.nbytes
         self._doubled = doubled_operands(source, slices.widths)
         self._fetched = [
             (position.level_of(axes_of(tensor.strides)), tensor)
@@ -105,8 +104,12 @@ class SlicedRunner:
             Position(source.problem, slices.widths),
             dict(zip(self._numbers, operands)),
         )
-        with np.errstate(all="ignore"), closing(transfers):  # As in NumPy, overflow is silent.
-            exponents = {-1: self._copy_whole(tensors, transfers)}
+        with (
+            np.errstate(all="ignore"),  # As in `numpy.einsum`, overflow is silent.
+            closing(transfers),
+            self._copies.made(tensors, transfers) as of_copies,
+        ):
+            exponents = {-1: of_copies}
             fetches = self._fetches(tensors, position, transfers)
             tensors |= {
                 each.result: empty(*slices.buffers[each.result]) for each in self._stages[:-1]
@@ -133,11 +136,11 @@ class SlicedRunner:
                         resumable.save(gatherer.state(level))
                 for each in inner:
                     if each.stage.level >= level:
-                        inputs = [tensors[number] for number in each.inputs]
+                        inputs = list(map(tensors.__getitem__, each.inputs))
                         exponents[each.result] = each.runner(position).run(
                             inputs, tensors[each.result]
                         )
-                inputs = [tensors[number] for number in last.inputs]
+                inputs = list(map(tensors.__getitem__, last.inputs))
                 target = in_place.here() if in_place else gatherer.target(level)
                 exponents[last.result] = last.runner(position).run(inputs, target, *extra)
                 exponent = sum(exponents.values()) if source.is_rescaled else 0
@@ -149,30 +152,6 @@ class SlicedRunner:
             wait_for(self._backend)
             report(slices.total)
         return gatherer.exponent if sums else exponent
-
-    def _copy_whole(self, tensors: dict[int, Array], transfers: Transfers) -> Exponent:
-        """Put the copied operands end to end in one buffer, since there may be thousands of tiny
-        ones. Returns the power of two that rescaling took out of them."""
-        if not self._copied:
-            return 0
-        backend, source, lengths = self._backend, self._slices.source, self._lengths
-        dtype, exponent = self._slices.buffers[self._copied[0]].dtype, 0.0
-        chunks = [tensors[number] for number in self._copied]
-        if dtype != source.promoted:
-            chunks = [transfers.rounded(chunk, dtype) for chunk in chunks]
-        if source.is_streamed or backend.device is None:
-            flat = np.empty(lengths.sum(), dtype)
-            np.concatenate(chunks, None, flat, casting="unsafe")
-        else:
-            flat = np.concatenate([chunk.astype(dtype, copy=False).ravel() for chunk in chunks])
-        if source.is_rescaled:
-            exponent = normalize_each(flat := move(flat, None), lengths)
-        flat, ends = move(flat, backend.device), list(accumulate(lengths.tolist()))
-        for number, start, stop in zip(self._copied, [0, *ends], ends):
-            tensors[number] = flat[start:stop]
-        for number in self._conjugated & source.copied:
-            backend.arrays.conjugate(tensors[number], out=tensors[number])
-        return exponent
 
     def _fetches(
         self, tensors: dict[int, Array], position: Position, transfers: Transfers

@@ -4,6 +4,7 @@ network gets the same order unless a `time_limit` cuts the search short.
 It is counted in nominal seconds, which are about those of machine code on one core.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from math import inf, log2, prod
 from random import Random
@@ -20,6 +21,8 @@ from einfold.planner.order.graph import Tree
 from einfold.planner.order.log_graph import (
     ROUNDING,
     LogGraph,
+    bits_of,
+    in_loops,
     log_graph_of,
     log_graph_of_network,
     power,
@@ -137,6 +140,24 @@ def _improved_in_slices(fitter: "Fitter", order: Order, goal: Goal) -> Order:
     time = log2(fitter.running_time(order))
     tree = _improved(graph, Scored(order.tree, inf, inf, time), goal, Random(goal.seed)).tree
     return min(order, fitter.slice(Order(tree, order.sliced)), key=fitter.rank)
+
+
+def improved_in_loops(
+    network: Network,
+    tree: Tree,
+    widths: Mapping[int, int],
+    log_cost: float,
+    goal: Goal,
+    most_fixed: int,
+) -> Tree:
+    """Search for a tree that suits nested loops, with no chunk of a tensor past `goal.max_size`,
+    and no tensor outside the loops past `most_fixed` elements."""
+    graph = in_loops(log_graph_of_network(network, goal), network.sizes, widths)
+    objective = graph.objective._replace(
+        max_bits=bits_of(goal.max_size or 1), fine_bits=log_cost, max_fixed_bits=bits_of(most_fixed)
+    )
+    start = Scored(tree, inf, inf, log_cost)
+    return _improved(graph._replace(objective=objective), start, goal, Random(goal.seed)).tree
 
 
 def _reshaped(network: Network, goal: Goal, found: Scored) -> Order:

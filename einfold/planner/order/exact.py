@@ -11,7 +11,9 @@ from einfold.planner.order.log_graph import (
     VARIABLE,
     LogGraph,
     default_graph,
+    is_fined,
     power,
+    repeats_of,
 )
 
 MOST_ALWAYS_EXACT = 10
@@ -53,8 +55,9 @@ class ExactSearch:
 
     def __init__(self, graph: LogGraph, most_terms: int) -> None:
         self._bits, self._objective = graph.bits, graph.objective
-        self._count = self._variables = self._sliced = 0
+        self._count = self._variables = 0
         self._labels: list[int] = []
+        self._sliced_kinds: list[tuple[int, int]] = []  # Each with its term's bit.
         self._holders = [0] * len(graph.bits)
         # For each subset, the size of the labels that no other term has, and of those it sums.
         self._within = [0.0] * (1 << most_terms)
@@ -67,11 +70,13 @@ class ExactSearch:
     def clear(self) -> None:
         for subset in range(1 << self._count):
             self._within[subset] = self._summed[subset] = 0.0
-        self._count = self._variables = self._sliced = 0
+        self._count = self._variables = 0
+        self._sliced_kinds.clear()
 
     def add_term(self, kind: int) -> None:
         self._variables |= 1 << self._count if kind & VARIABLE else 0
-        self._sliced |= 1 << self._count if kind & SLICED else 0
+        if kind & SLICED:
+            self._sliced_kinds.append((1 << self._count, kind))
         self._count += 1
 
     def add_label(self, label: int) -> None:
@@ -144,12 +149,15 @@ class ExactSearch:
         for subset in range(1, everything + 1):
             touched = self._touched(subset)
             size = touched - summed[subset]
-            shift = (objective.slice_bits if subset & self._sliced else 0.0) - scale
+            kind = 0
+            for bit, own in self._sliced_kinds:
+                kind |= own if subset & bit else 0
+            shift = repeats_of(kind, objective.slice_bits) - scale
             moving = writing = objective.traffic * power(size + shift)
             part = rest = subset & (subset - 1)  # Without its lowest, so each split is met once.
             if subset < everything and size > widest + ROUNDING:
                 writing = inf
-            elif subset < everything and size > objective.max_bits + ROUNDING:
+            elif subset < everything and is_fined(size, kind, objective):
                 writing += power(size + objective.fine_bits - scale)
             discount = 1 if subset & self._variables else CONSTANT_DISCOUNT
             costs = self._discounted if discount == 1 else self._in_full

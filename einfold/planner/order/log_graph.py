@@ -1,16 +1,20 @@
 """A graph as the compiled searches take it. Sizes and costs are in bits, that is as base-2
 logarithms, so none is too large for a float."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import exp2, inf, log2
 from typing import NamedTuple
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Network
 from einfold.planner.order.goal import Goal
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT, Graph
 
-VARIABLE, SLICED = 1, 2
-"""A tensor's kind says whether it depends on an operand that is not constant, and on the slice."""
+_REPEAT_BITS = 60
+VARIABLE, SLICED = 1, (1 << _REPEAT_BITS + 1) - 2
+"""A tensor's kind says whether it depends on an operand that is not constant, and on the slice. One
+in an outer loop has only the lower bits of `SLICED`, so a step's kind is still the union of its
+inputs'. `repeats_of` reads them."""
 ROUNDING = 1e-9
 """Sizes and costs that differ by less than this share are equal."""
 FLOAT_BITS = 900.0
@@ -27,6 +31,8 @@ class Objective(NamedTuple):
     slice_bits: float = 0.0
     max_bits: float = inf
     fine_bits: float = 0.0
+    max_fixed_bits: float = inf
+    """A further bound on the tensors that no slice changes, since those are held throughout."""
 
 
 class LogGraph(NamedTuple):
@@ -65,6 +71,33 @@ def log_graph_of_network(network: Network, goal: Goal) -> LogGraph:
     terms = [operand.labels for operand in network.operands]
     kinds = [0 if at in goal.constants else VARIABLE for at in range(len(terms))]
     return empty._replace(terms=terms, kinds=kinds)
+
+
+def in_loops(graph: LogGraph, sizes: Sequence[int], widths: Mapping[int, int]) -> LogGraph:
+    """The graph of one chunk in nested loops over these labels, outermost first."""
+    bits, repeats, total = list(graph.bits), {}, 0.0
+    for label, width in widths.items():
+        count = bits_of(divide_up(sizes[label], width))
+        bits[label], total = bits[label] - count, total + count
+        repeats[label] = total
+    kinds = []
+    for term, kind in zip(graph.terms, graph.kinds):
+        share = max((repeats.get(label, 0) for label in term), default=0) / (total or 1)
+        kinds.append(kind | (2 << round(share * _REPEAT_BITS)) - 2)
+    objective = graph.objective._replace(slice_bits=total)
+    return graph._replace(bits=bits, kinds=kinds, objective=objective)
+
+
+def is_fined(size: float, kind: int, objective: Objective) -> bool:
+    most = (
+        objective.max_bits if kind & SLICED else min(objective.max_bits, objective.max_fixed_bits)
+    )
+    return size > most + ROUNDING
+
+
+def repeats_of(kind: int, slice_bits: float) -> float:
+    """How often a tensor of this kind is made, in bits."""
+    return slice_bits * ((kind >> 1).bit_length() / _REPEAT_BITS) if kind & SLICED else 0.0
 
 
 def default_graph(

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from einfold.planner.order.graph import CONSTANT_DISCOUNT, MULTIPLY_ADDS_PER_ELEMENT, Tree
 from einfold.planner.order.log_graph import (
     FLOAT_BITS,
-    ROUNDING,
-    SLICED,
     VARIABLE,
     LogGraph,
     holder_counts,
+    is_fined,
     power,
+    repeats_of,
     size_of,
 )
 from einfold.planner.order.paths import depth_first
@@ -130,7 +130,7 @@ class MutableTree:
     def fine(self, step: Node) -> float:
         """What a step's result costs for being too large. The last may be any size."""
         objective = self.graph.objective
-        if step.size > objective.max_bits + ROUNDING and step is not self.nodes[-1]:
+        if is_fined(step.size, step.kind, objective) and step is not self.nodes[-1]:
             return power(step.size + objective.fine_bits - self.scale)
         return 0.0
 
@@ -139,5 +139,4 @@ class MutableTree:
         return cost if kind & VARIABLE else cost / CONSTANT_DISCOUNT
 
     def _in_all_slices(self, bits: float, kind: int) -> float:
-        repeats = self.graph.objective.slice_bits if kind & SLICED else 0.0
-        return power(bits + repeats - self.scale)
+        return power(bits + repeats_of(kind, self.graph.objective.slice_bits) - self.scale)

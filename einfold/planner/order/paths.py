@@ -57,6 +57,17 @@ def path_from_tree(tree: Tree) -> Path:
     return tuple(path) or ((0,),)
 
 
+def one_by_one(operands: Sequence[int]) -> Tree:
+    """The tree that takes all the operands in this order."""
+    count = len(operands)
+    return tuple([(count + n - 2 if n > 1 else operands[0], operands[n]) for n in range(1, count)])
+
+
+def as_saved(tree: Tree) -> Tree:
+    """A path does not say which tensor is on the left, and a saved plan should lower the same."""
+    return tuple((min(pair), max(pair)) for pair in tree)
+
+
 def depth_first(children: Mapping[int, Sequence[int]], root: int, count: int) -> Tree:
     """Number the steps so that each subtree is finished before the next is begun."""
     backwards: list[int] = []

@@ -11,7 +11,7 @@ from einfold.errors import ArgumentError
 from einfold.lazy import loading
 from einfold.options import Options, read_options
 from einfold.planner.bind import Network
-from einfold.planner.order.foreign import ask_opt_einsum
+from einfold.planner.order.foreign import ask_opt_einsum, is_cotengra_tree, read_cotengra_tree
 from einfold.planner.order.goal import Goal, Order, SearchReport
 from einfold.planner.order.paths import read_path, tree_from_path
 from einfold.planner.plan import Plan, SavedOrder, saved_order
@@ -32,6 +32,8 @@ def read_strategy(optimize: Any) -> Hashable:
     """`optimize` in a form that can key a cache: a name, False, a path, an order or a callable."""
     if optimize is None or isinstance(optimize, bool | np.bool_):
         return "auto" if optimize else False
+    if is_cotengra_tree(optimize):
+        return read_cotengra_tree(optimize)
     if isinstance(optimize, str) or (callable(optimize) and isinstance(optimize, Hashable)):
         return optimize
     if isinstance(optimize, SavedOrder):
@@ -42,7 +44,7 @@ def read_strategy(optimize: Any) -> Hashable:
         return saved_order(optimize)
     if not isinstance(optimize, list | tuple):
         raise ArgumentError(
-            "optimize must be a bool, a strategy's name, a path, a plan or an optimiser, "
+            "optimize must be a bool, a strategy's name, a path, a plan, a tree or an optimiser, "
             f"not {type(optimize).__name__}"
         )
     is_numpy_path = bool(optimize) and isinstance(optimize[0], str) and optimize[0] == "einsum_path"

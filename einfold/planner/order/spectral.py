@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.log_graph import LogGraph, log_sum, size_of
+from einfold.planner.order.paths import one_by_one
 from einfold.planner.order.random_stream import RandomStream
 
 _PASSES_PER_SIDE = 6  # With momentum, smoothing crosses a square lattice in a few times its side.
@@ -112,8 +113,7 @@ def sweep_tree(graph: LogGraph, random: RandomStream) -> Tree:
         if cost < least:
             length = _distance(values, 0.0)
             best, least = [value / length for value in values], cost
-    line = _line_along(best)
-    return tuple([(count + at - 2 if at > 1 else line[0], line[at]) for at in range(1, count)])
+    return one_by_one(_line_along(best))
 
 
 def dissection_tree(graph: LogGraph, random: RandomStream) -> Tree:

@@ -9,6 +9,7 @@ import pytest
 
 import einfold
 from einfold.executor.backends import get_backend
+from einfold.planner.plan import effort_of
 from tests.oracle import assert_same, random_array, random_equation
 
 CLIQUE = "ab,ac,ad,bc,bd,cd->"
@@ -63,10 +64,11 @@ def test_a_clique_of_large_matrices_is_sliced_without_repeating_work(limit):
     assert plan.multiply_adds < 1.2 * einfold.plan(CLIQUE, *shapes).multiply_adds
 
 
-def test_an_order_that_just_misses_its_limit_is_searched_again():
+def test_a_lattice_in_a_sixth_of_its_memory_repeats_little_work():
     equation, shapes = lattice(6, 12)
-    tight, loose = (einfold.plan(equation, *shapes, memory_limit=n) for n in ("4MiB", "12MiB"))
-    assert loose.peak_bytes <= 12 * 2**20 and loose.multiply_adds < 1.5 * tight.multiply_adds
+    whole, sliced = (einfold.plan(equation, *shapes, memory_limit=n) for n in (None, "18MiB"))
+    assert sliced.peak_bytes <= 18 * 2**20
+    assert sliced.executed_multiply_adds < 2.5 * whole.multiply_adds < sliced.multiply_adds
 
 
 def test_what_no_slice_changes_runs_once():
@@ -177,6 +179,39 @@ def test_a_saved_plan_is_sliced_further_under_a_lower_limit():
     first = einfold.plan(CLIQUE, *shapes, max_size=3600)
     second = einfold.plan(CLIQUE, *shapes, optimize=first, max_size=100)
     assert second.path == first.path and set(second.sliced_labels) > set(first.sliced_labels)
+
+
+def test_a_tree_of_cotengras_brings_its_path_and_its_slices():
+    cotengra = pytest.importorskip("cotengra")
+    equation, shapes = "zy,yx,xw,wz,yw->xz", [(3, 4), (4, 5), (5, 6), (6, 3), (4, 6)]
+    operands = [random_array(np.random.default_rng(n), shape) for n, shape in enumerate(shapes)]
+    tree = cotengra.einsum_tree(equation, *shapes, optimize="greedy", canonicalize=False)
+    for sliced in ([], ["w"], ["w", "x"]):  # The same tree, changed in place.
+        for label in sliced[-1:]:
+            tree.remove_ind_(label)
+        plan = einfold.plan(equation, *operands, optimize=tree)
+        assert sorted(plan.sliced_labels) == sliced and plan.path == list(tree.get_path())
+        got = einfold.einsum(equation, *operands, optimize=tree)
+        assert_same(got, np.einsum(equation, *operands))
+    with pytest.raises(einfold.PathError, match="another network"):
+        einfold.einsum(equation.replace("xz", "x"), *operands, optimize=tree)
+    with pytest.raises(einfold.PathError, match="fixes 'y'"):
+        einfold.einsum(equation, *operands, optimize=tree.remove_ind("y", project=0))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_under_a_limit_auto_is_never_much_worse_than_left_to_right(seed):
+    sides = np.random.default_rng(seed).integers(24, 201, 61).tolist()
+    chain = [x for at in range(60) for x in (tuple(sides[at : at + 2]), [at, at + 1])]
+    efforts = []
+    for limit in ("150KiB", "300KiB"):
+        auto, simple = (
+            effort_of(einfold.plan(*chain, [0, 60], optimize=each, memory_limit=limit))
+            for each in ("auto", False)
+        )
+        assert auto < 1.5 * simple
+        efforts.append(auto)
+    assert efforts[1] < 1.5 * efforts[0]
 
 
 def test_a_plan_saved_by_the_first_release_still_runs():

@@ -234,7 +234,9 @@ def _peak_bytes(source: Sliceable, held: list[int], stages: Sequence[Stage], tar
         held += [n.peak_bytes + _ADDRESS_BYTES * (len(n.problem.operands) + 2) for n in schedules]
         return sum(round_up(nbytes, _GPU_GRANULE_BYTES) for nbytes in held)
     workspaces = [schedule.peak_bytes for schedule in schedules]
-    if source.is_rescaled or target.needs_commands(source.problem):
+    if source.is_rescaled:  # As below, for the tensors at the cuts alone.
+        held += [each.code.quick.code.workspace_bytes for each in schedules if len(schedules) > 1]
+    elif target.needs_commands(source.problem):
         return sum(held + workspaces)  # Each one's memory is kept for its next run.
     return sum(held) + max(workspaces)  # They use one workspace, one after another.
 

@@ -1,0 +1,161 @@
+"""One amplitude of a 53-qubit circuit in the style of Google's Sycamore, beside cotengra.
+
+    python -m examples.sycamore --backend cuda
+    python -m examples.sycamore --workers 2 --max-size 16777216 --share 0.03
+
+Both libraries get the same network, the same time to search and the same bound on intermediates,
+and each then contracts its own order. cotengra searches best with kahypar and optuna installed.
+"""
+
+import argparse
+import itertools
+import math
+import pickle
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import cotengra
+import numpy as np
+
+import einfold
+from examples.circuit_amplitude import as_network
+
+_PAULIS = np.array([[0, 1], [1, 0]]), np.array([[0, -1j], [1j, 0]])
+ROOTS = [(np.eye(2) - 1j * p) / 2**0.5 for p in (*_PAULIS, sum(_PAULIS) / 2**0.5)]
+"""The square roots of X, Y and W, up to a phase."""
+FSIM = np.array([[1, 0, 0, 0], [0, 0, -1j, 0], [0, -1j, 0, 0], [0, 0, 0, np.exp(-1j * np.pi / 6)]])
+
+
+def circuit(rows=9, columns=12, depth=12):
+    """Its two-qubit gates, each with the one-qubit gates before it multiplied in, and a bit string.
+    The qubits lie on a diagonal grid that lacks one corner, coupled in the pattern ABCDCDAB."""
+    rng = np.random.default_rng(0)
+    sites = [(y, x) for y in range(rows) for x in range(columns) if (y + x) % 2 == 0][1:]
+    qubits = {site: number for number, site in enumerate(sites)}
+    waiting, gates = [np.eye(2)] * len(sites), []
+    for layer in itertools.islice(itertools.cycle("ABCDCDAB"), depth):
+        waiting = [ROOTS[rng.integers(3)] @ earlier for earlier in waiting]
+        for (y, x), a in qubits.items():
+            b = qubits.get((y + 1, x + (1 if layer in "AB" else -1)))
+            if b is not None and y % 2 == (layer in "BD"):
+                gate = FSIM @ np.kron(waiting[a], waiting[b])
+                gates.append(((a, b), gate.reshape(2, 2, 2, 2)))
+                waiting[a] = waiting[b] = np.eye(2)
+    return gates, rng.integers(2, size=len(sites))
+
+
+def search(network, max_size, seconds):
+    """einfold's plan, as a dict, and cotengra's tree."""
+    plan = einfold.plan(*network, optimize="anneal", max_size=max_size, time_limit=seconds)
+    inputs = [tuple(map(cotengra.get_symbol, labels)) for labels in network[1::2]]
+    optimizer = cotengra.HyperOptimizer(
+        minimize="combo",
+        max_time=seconds,
+        max_repeats=10**6,
+        simulated_annealing_opts={"target_size": max_size},
+        slicing_reconf_opts={"target_size": max_size},
+        parallel=seconds > 1,
+    )
+    tree = optimizer.search(inputs, (), dict.fromkeys(itertools.chain(*inputs), 2))
+    return plan.to_dict(), tree
+
+
+class Enough(Exception):
+    """It stops a run, with the share of its slices that are done."""
+
+
+def by_einfold(network, share, options):
+    def stop_early(done, total):
+        if share * total <= done < total:
+            raise Enough(done / total)
+
+    try:
+        return complex(einfold.einsum(*network, **options, progress=stop_early)), 1
+    except Enough as stop:
+        return None, stop.args[0]
+
+
+def by_cotengra(tree, arrays, share, cluster, workers):
+    numbers = range(math.ceil(share * tree.nslices))
+    if cluster is None:
+        amplitude = sum_of_slices(tree, arrays, numbers)
+    else:
+        shares = [numbers[at::workers] for at in range(workers)]
+        tasks = [cluster.submit(sum_of_slices, tree, arrays, each, pure=False) for each in shares]
+        amplitude = sum(cluster.gather(tasks))
+    return amplitude if len(numbers) == tree.nslices else None, len(numbers) / tree.nslices
+
+
+def sum_of_slices(tree, arrays, numbers):
+    return complex(sum(tree.contract_slice(arrays, number) for number in numbers))
+
+
+def timed(contract, *arguments):
+    """The seconds that all the slices take, and the amplitude if they all ran."""
+    start = time.perf_counter()
+    amplitude, share = contract(*arguments)
+    return (time.perf_counter() - start) / share, amplitude
+
+
+def main(
+    rows=9,
+    columns=12,
+    depth=12,
+    max_size=2**28,
+    search_seconds=60,
+    backend="cpu",
+    workers=0,
+    share=1.0,
+    saved=None,
+):
+    gates, bits = circuit(rows, columns, depth)
+    network = as_network(gates, bits)
+    network[:-1:2] = [array.astype(np.complex64) for array in network[:-1:2]]
+    file = Path(saved or ".") / f"sycamore-{len(bits)}-{depth}-{max_size}.pickle"
+    if saved and file.exists():
+        plan, tree = pickle.loads(file.read_bytes())
+    else:
+        plan, tree = search(network, max_size, search_seconds)
+        if saved:
+            file.write_bytes(pickle.dumps((plan, tree)))
+    print(f"{len(bits)} qubits, depth {depth}, {len(gates)} two-qubit gates")
+
+    with ExitStack() as stack:
+        cluster = None
+        if workers:
+            from distributed import Client
+
+            cluster = stack.enter_context(Client(n_workers=workers, threads_per_worker=1))
+        elif backend == "cuda":
+            import cupy
+
+            network[:-1:2] = map(cupy.asarray, network[:-1:2])
+        options = {"optimize": plan, "backend": backend, "executor": cluster}
+        ours = timed(by_einfold, network, share, options)
+        report("einfold", plan["executed_multiply_adds"], plan["slice_count"], *ours)
+        theirs = timed(by_cotengra, tree, network[:-1:2], share, cluster, workers)
+        report("cotengra", tree.contraction_cost(), tree.nslices, *theirs)
+    return ours[1], theirs[1]
+
+
+def report(name, multiply_adds, slices, seconds, amplitude):
+    outcome = "estimated from a sample" if amplitude is None else f"amplitude {amplitude:.5e}"
+    cost = f"2^{math.log2(multiply_adds):.1f} multiply-adds in {slices:,} slices"
+    print(f"{name:>8}: {cost}, {seconds:.2f} s, {outcome}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        argument_default=argparse.SUPPRESS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    for name in ("--rows", "--columns", "--depth", "--max-size"):
+        parser.add_argument(name, type=int)
+    parser.add_argument("--search-seconds", type=float, help="for each library")
+    parser.add_argument("--backend", choices=["cpu", "cuda"])
+    parser.add_argument("--workers", type=int, help="start this many Dask workers")
+    parser.add_argument("--share", type=float, help="time only this share of the slices")
+    parser.add_argument("--saved", help="a folder that keeps the orders for the next run")
+    main(**vars(parser.parse_args()))
