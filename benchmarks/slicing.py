@@ -30,7 +30,6 @@ class Case(NamedTuple):
     limit: int
     dtypes: tuple[str, ...] = ("float64",)
     """Repeated along the operands."""
-    is_streamed: bool = False
 
 
 def lattice(side: int, bond: int) -> tuple[str, list[tuple[int, ...]]]:
@@ -48,15 +47,13 @@ def cases(on_gpu: bool) -> list[Case]:
     n, limit = (2, 64 * _MIB) if on_gpu else (1, 16 * _MIB)
     orbitals, square = 96 if on_gpu else 64, (3001 * n,) * 2
     transform = [(orbitals,) * rank for rank in (2, 2, 4, 2, 2)]
-    found = [
+    return [
         Case("Clique of matrices", _CLIQUE, [(300 * n,) * 2] * 6, limit if on_gpu else limit // 8),
         Case("Matrix chain", "ij,jk,kl->il", [square] * 3, limit),
         Case("Four-index transform", "pi,qj,ijkl,rk,sl->pqrs", transform, 2 * limit),
         Case("6×6 lattice", *lattice(6, 12), 16 * _MIB * n),
         Case("Product of mixed dtypes", "ij,jk->ik", [square] * 2, limit, ("float32", "float64")),
     ]
-    streamed = Case("Product of host matrices", "ij,jk->ik", [square] * 2, limit, is_streamed=True)
-    return found + [streamed] * on_gpu
 
 
 def measure(case: Case, backend: str) -> list[str]:
@@ -65,7 +62,7 @@ def measure(case: Case, backend: str) -> list[str]:
         rng.random(shape, case.dtypes[at % len(case.dtypes)])
         for at, shape in enumerate(case.shapes)
     ]
-    if backend == "cuda" and not case.is_streamed:
+    if backend == "cuda":
         import cupy
 
         operands = list(map(cupy.asarray, operands))
@@ -80,7 +77,7 @@ def measure(case: Case, backend: str) -> list[str]:
         format_bytes(case.limit),
         f"{used / case.limit:.0%}",
         f"{count_chunks(sliced.plan.to_dict()):,}",
-        f"{sliced.plan.multiply_adds / whole.plan.multiply_adds:.2f}",
+        f"{sliced.plan.executed_multiply_adds / whole.plan.multiply_adds:.2f}",
         f"{seconds / whole_seconds:.2f}",
     ]
 
@@ -102,7 +99,7 @@ def _pool_growth(contraction: einfold.Contraction, operands: list) -> int:
     pool = cupy.cuda.MemoryPool()
     with cupy.cuda.using_allocator(pool.malloc):
         result = contraction(*operands)
-    return pool.total_bytes() - result.nbytes * isinstance(result, cupy.ndarray)
+    return pool.total_bytes() - result.nbytes
 
 
 def _seconds(contraction: einfold.Contraction, operands: list) -> float:

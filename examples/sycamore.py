@@ -3,8 +3,9 @@
     python -m examples.sycamore --backend cuda
     python -m examples.sycamore --workers 2 --max-size 16777216 --share 0.03
 
-Both libraries get the same network, the same time to search and the same bound on intermediates,
-and each then contracts its own order. cotengra searches best with kahypar and optuna installed.
+Both libraries get the same network and the same bound on intermediates, and each contracts its own
+order. cotengra gets four times as long to search, since it uses one core, and then slices and
+reconfigures its tree. It searches best with kahypar, optuna and cotengrust installed.
 """
 
 import argparse
@@ -50,14 +51,10 @@ def search(network, max_size, seconds):
     plan = einfold.plan(*network, optimize="anneal", max_size=max_size, time_limit=seconds)
     inputs = [tuple(map(cotengra.get_symbol, labels)) for labels in network[1::2]]
     optimizer = cotengra.HyperOptimizer(
-        minimize="combo",
-        max_time=seconds,
-        max_repeats=10**6,
-        simulated_annealing_opts={"target_size": max_size},
-        slicing_reconf_opts={"target_size": max_size},
-        parallel=seconds > 1,
+        minimize="combo", max_time=4 * seconds, max_repeats=10**6, reconf_opts={}, parallel=False
     )
     tree = optimizer.search(inputs, (), dict.fromkeys(itertools.chain(*inputs), 2))
+    tree.slice_and_reconfigure_(max_size, minimize="combo")
     return plan.to_dict(), tree
 
 
@@ -103,7 +100,7 @@ def main(
     columns=12,
     depth=12,
     max_size=2**28,
-    search_seconds=60,
+    search_seconds=15,
     backend="cpu",
     workers=0,
     share=1.0,
@@ -153,7 +150,7 @@ if __name__ == "__main__":
     )
     for name in ("--rows", "--columns", "--depth", "--max-size"):
         parser.add_argument(name, type=int)
-    parser.add_argument("--search-seconds", type=float, help="for each library")
+    parser.add_argument("--search-seconds", type=float, help="for einfold")
     parser.add_argument("--backend", choices=["cpu", "cuda"])
     parser.add_argument("--workers", type=int, help="start this many Dask workers")
     parser.add_argument("--share", type=float, help="time only this share of the slices")

@@ -61,8 +61,7 @@ class Optimizer(PathOptimizer):  # type: ignore[misc]
             time_limit=options.time_limit,
             seed=options.seed,
         )
-        order, _ = find_order(network, options, goal)
-        return list(path_from_tree(order.tree))
+        return list(path_from_tree(find_order(network, options, goal).tree))
 
     def __repr__(self) -> str:
         return f"einfold.Optimizer({', '.join(f'{k}={v!r}' for k, v in self._given.items())})"

@@ -21,6 +21,7 @@ from einfold.planner.plan import SavedOrder
 UNOPTIMIZED_BYTES = 16 * MIB
 """NumPy's `optimize=False` takes no working memory. einfold's is sliced to take this much, or as
 much as the operands and the result if that is more. Smaller slices would cost speed."""
+_VAST_BYTES = 2**50
 _DISK_BYTES = (
     256 * MIB
 )  # Without a limit, about this much of the arrays on disk is in memory at once.
@@ -55,11 +56,10 @@ def fit_to_memory(ordered: Ordered, call: Call, delivery: Delivery) -> Body:
     present -= sum(_stored_bytes(x) for x, at in zip(call.forms, call.blocks) if at and present)
     from_disk = sum(each.copied_bytes for each, at in zip(whole.inputs, call.blocks) if at)
     from_disk += result_bytes * bool(call.out and call.out.blocks and delivery is not Delivery.NEW)
-    if not ordered.fits_device:
-        return _within(limit, whole, needed, delivery)
-    wished = [budget(ordered.backend, needed, present, coming)]
-    usual = unoptimized_limit(options, whole.peak_bytes, operand_bytes + result_bytes)
-    if usual and len(ordered.pairings) > 1:
+    wished = [budget(ordered.backend, needed, present, coming) if ordered.fits_device else None]
+    usual = _unoptimized_limit(options, whole.peak_bytes, operand_bytes + result_bytes)
+    # A plan that is only to be read is not worth slicing if no machine could get through it.
+    if usual and len(ordered.pairings) > 1 and (ordered.fits_device or needed < _VAST_BYTES):
         wished.append(usual + needed - whole.peak_bytes)
     if from_disk > _DISK_BYTES and limit is None:
         wished.append(needed - from_disk + _DISK_BYTES)
@@ -70,7 +70,7 @@ def fit_to_memory(ordered: Ordered, call: Call, delivery: Delivery) -> Body:
     return _within(limit, whole, needed, delivery)
 
 
-def unoptimized_limit(options: Options, peak_bytes: int, array_bytes: int) -> int | None:
+def _unoptimized_limit(options: Options, peak_bytes: int, array_bytes: int) -> int | None:
     """The working memory to which `optimize=False` slices a call that takes `peak_bytes` whole, or
     None if it stays whole. `array_bytes` are those of its operands and its result."""
     limit = max(UNOPTIMIZED_BYTES, array_bytes)

@@ -9,19 +9,21 @@ from einfold.cache import MIB, Cache
 from einfold.engine.call import Call, form_of, holds_numbers
 from einfold.engine.constants import fold
 from einfold.engine.factors import scaled_dtype
-from einfold.engine.ordering import Ordered, order_network
+from einfold.engine.ordering import Ordered, order_network, paired
 from einfold.engine.template import AnyExecutable, Template
 from einfold.errors import DTypeError, ShapeError
 from einfold.executor.backend import Array
 from einfold.lazy import lazy
 from einfold.options import Options
-from einfold.planner.bind import bind, conjugated_operands
+from einfold.planner.bind import Network, bind, conjugated_operands
 from einfold.planner.dtypes import DType, promote
 from einfold.planner.order.goal import Order
+from einfold.planner.order.graph import graph_of
 from einfold.planner.parse import Equation
-from einfold.planner.plan import Plan
+from einfold.planner.plan import DeferredPlan, Plan
 
 _OWN_CACHE_BYTES = 16 * MIB
+_MOST_DESCRIBED = 100  # Operands. Describing more can take longer than a short search does.
 
 
 class Compiled(Template):
@@ -52,8 +54,11 @@ class Compiled(Template):
         network = bind(equation, shapes, dtypes, dtype, options)
         if not first.commutes or not all(map(holds_numbers, constants.values())):
             network = network._replace(commutes=False)
+        is_paired = (
+            fits_device or bool(constants or first.blocks) or not _is_deferred(network, options)
+        )
         ordered = order_network(
-            network, options, first.home, frozenset(constants), fits_device, found
+            network, options, first.home, frozenset(constants), fits_device, found, is_paired
         )
         if not is_placed and (not fits_device or _could_hold(ordered)):
             ordered = ordered._replace(home=ordered.backend.device)
@@ -68,6 +73,14 @@ class Compiled(Template):
     @lazy
     def plan(self) -> Plan:
         """The plan for the call that it expects."""
+        ordered = self.ordered
+        if not ordered.pairings:
+            work = graph_of(ordered.network, "flops").multiply_adds(ordered.tree)
+            return DeferredPlan(ordered.tree, work, self._paired_plan)
+        return self._first_executable.describe()
+
+    def _paired_plan(self) -> Plan:
+        self.ordered = paired(self.ordered)
         return self._first_executable.describe()
 
     def prepare(self) -> None:
@@ -130,6 +143,13 @@ class Compiled(Template):
     @lazy
     def _first_executable(self) -> AnyExecutable:
         return self._build(self.first)
+
+
+def _is_deferred(network: Network, options: Options) -> bool:
+    """Whether a plan that is only to be read has many steps, and is sure to have no slices."""
+    is_limited = options.memory_limit or options.max_size or options.executor
+    is_searched = isinstance(options.optimize, str) and network.is_plain and not network.is_empty
+    return len(network.operands) > _MOST_DESCRIBED and is_searched and not is_limited
 
 
 def _could_hold(ordered: Ordered) -> bool:

@@ -37,6 +37,7 @@ class Kind(IntEnum):
 
 _CLASSES = (
     ("einfold.program.tracer", "Tracer", Kind.TRACED),
+    ("einfold.client.handles", "Handle", Kind.TRACED),
     ("torch", "Tensor", Kind.TORCH),
     ("cupy", "ndarray", Kind.PLAIN),
     ("numpy", "generic", Kind.PLAIN),

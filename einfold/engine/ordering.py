@@ -29,10 +29,9 @@ _ALIVE = 3  # Intermediates at once: a step's two inputs and its result.
 # Lower limits share one tree, so that the least limit, which depends on the tree, is one number.
 _LEAST_SEARCHED_BYTES = 2**14
 _MOST_REVIEWED = 1000  # Operands. Past this, each lowering takes as long as the search did.
+_PAIR_BYTES = 128
 _SEARCH_TICKS = 100
 _STEP_BYTES, _LABEL_BYTES = 1024, 128  # With the strides that lowering gives them.
-
-_Found = tuple[Order, tuple[Pairing, ...]]
 
 
 class Ordered(NamedTuple):
@@ -97,9 +96,11 @@ def order_network(
     constants: frozenset[int] = frozenset(),
     fits_device: bool = True,
     found: Order | None = None,
+    is_paired: bool = True,
 ) -> Ordered:
     """Order a network for operands on `device`. `options.optimize` is from `read_strategy`.
-    `found` is what an earlier search gave for the same arguments."""
+    `found` is what an earlier search gave for the same arguments. Unless it `is_paired`, it
+    comes without `pairings`, which `paired` adds."""
     dtypes = {operand.dtype for operand in network.operands}
     # A cluster's workers lower for their own devices, and this machine need not have a GPU.
     name = options.backend if options.executor is None or options.backend == "numpy" else "cpu"
@@ -118,31 +119,50 @@ def order_network(
         seed=options.seed,
     )
     if found is not None:
-        order, pairings = _searched(network, path_from_tree(found.tree), Goal(constants=constants))
+        order = _searched(network, path_from_tree(found.tree), Goal(constants=constants))
         order = order._replace(sliced=found.sliced)
     elif _has_rivals(network, options):
         limits, target = Limits(options.memory_limit, options.max_size), target_of(backend)
         if _shows_search(options):
-            order, pairings = _review(network, options, goal, limits, target)
+            order = _review(network, options, goal, limits, target)
         else:
-            order, pairings = _reviewed(network, Options(options.optimize), goal, limits, target)
+            order = _reviewed(network, Options(options.optimize), goal, limits, target)
     else:
-        order, pairings = find_order(network, options, goal)
+        order = find_order(network, options, goal)
     if is_saved:
         order = order._replace(sliced=tuple(label for label, _ in options.optimize.slices))
     variables = tuple(at for at in range(len(network.operands)) if at not in constants)
-    return Ordered(
+    ordered = Ordered(
         network,
         options,
         backend,
         order.tree,
-        pairings,
+        (),
         variables,
         device,
         sliced=order.sliced,
         max_size=max_size,
         fits_device=fits_device,
     )
+    return paired(ordered) if is_paired else ordered
+
+
+def paired(ordered: Ordered) -> Ordered:
+    """With the steps of its tree. Windows may need further labels for those."""
+    network, pairings = _steps(ordered.network, ordered.tree)
+    return ordered._replace(network=network, pairings=pairings)
+
+
+@cached(16 * MIB, lambda found, *_: _bytes(*found))
+def _steps(network: Network, tree: Tree) -> tuple[Network, tuple[Pairing, ...]]:
+    if network.is_plain:
+        return network, pair_up(network, tree)
+    with loading():
+        from einfold.planner.passes.windows.pairing import Pairer
+
+    pairer = Pairer(network)
+    pairings = pairer.pairings(tree)
+    return pairer.network, pairings
 
 
 def _has_rivals(network: Network, options: Options) -> bool:
@@ -174,8 +194,8 @@ def _size_bound(network: Network, options: Options, nbytes: int | None) -> int |
     return min(bound, options.max_size or bound)
 
 
-def find_order(network: Network, options: Options, goal: Goal) -> _Found:
-    """The order that `options.optimize` gives, and its steps."""
+def find_order(network: Network, options: Options, goal: Goal) -> Order:
+    """The order that `options.optimize` gives."""
     if not _shows_search(options):
         return _searched(network, options.optimize, goal)
     with reporting(options.progress, "Search", _SEARCH_TICKS) as report:
@@ -196,16 +216,17 @@ def _bytes(network: Network, pairings: tuple[Pairing, ...]) -> int:
     return network.nbytes + _STEP_BYTES * len(pairings) + _LABEL_BYTES * labels
 
 
-_cached_order = cached(32 * MIB, lambda found, network, *_: _bytes(network, found[1]))
+_cached_order = cached(
+    16 * MIB, lambda order, network, *_: network.nbytes + _PAIR_BYTES * len(order.tree)
+)
 
 
-def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None) -> _Found:
+def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None) -> Order:
     if network.is_plain:
         order = choose_order(network, strategy, goal, worker_count(), report)
     else:
         with loading():
             from einfold.planner.order.windowed import choose_windowed_order
-            from einfold.planner.passes.windows.pairing import Pairer
 
         order = choose_windowed_order(network, strategy, goal)
     order = order._replace(tree=as_saved(order.tree))
@@ -213,9 +234,7 @@ def _search(network: Network, strategy: Hashable, goal: Goal, report: Any = None
         if (tree := _as_written(order.tree)) is None:
             return _search(network, False, goal)
         order = order._replace(tree=tree)
-    if network.is_plain:
-        return order, pair_up(network, order.tree)
-    return order, Pairer(network).pairings(order.tree)
+    return order
 
 
 _searched = _cached_order(_search)
@@ -223,16 +242,15 @@ _searched = _cached_order(_search)
 
 def _review(
     network: Network, options: Options, goal: Goal, limits: Limits, target: Target
-) -> _Found:
+) -> Order:
     with loading():
         from einfold.planner.order.review import reviewed
 
     def search(own: Goal) -> Order:
         is_first = own.max_size == goal.max_size
-        return find_order(network, options if is_first else Options(options.optimize), own)[0]
+        return find_order(network, options if is_first else Options(options.optimize), own)
 
-    order = reviewed(network, search, goal, limits, target)
-    return order, pair_up(network, order.tree)
+    return reviewed(network, search, goal, limits, target)
 
 
 _reviewed = _cached_order(_review)

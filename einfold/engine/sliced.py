@@ -25,7 +25,6 @@ from einfold.planner.passes.rescaling import worth_copying
 from einfold.planner.passes.slices.boxes import followers, interiors_of, unsliceable
 from einfold.planner.passes.slices.fit import fit
 from einfold.planner.passes.slices.lower import Slices
-from einfold.planner.passes.slices.overheads import overheads_of
 from einfold.planner.passes.slices.sharing import shortened, widths_to_share
 from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of
 from einfold.planner.plan import Plan, SavedOrder, describe
@@ -54,8 +53,8 @@ def slice_to_fit(
     limits, target = Limits(nbytes, options.max_size), target_of(ordered.backend)
     slices = fit(source, start, limits, target, is_pinned, unsliced_bytes or inf)
     if isinstance(options.progress, Resumable):
-        is_gpu = target.is_gpu if options.executor is None else ordered.remote_backend == "cuda"
-        if (widths := shortened(source, slices.widths, overheads_of(is_gpu))) != slices.widths:
+        backend = ordered.backend.name if options.executor is None else ordered.remote_backend
+        if (widths := shortened(source, slices.widths, backend)) != slices.widths:
             slices = fit(source, widths, limits, target, True, unsliced_bytes or inf)
     if options.progress is not False and options.executor is None:
         slices = _reporting(ordered, slices, nbytes)

@@ -9,6 +9,7 @@ import numpy as np
 
 from einfold.executor.backend import Array, ArrayForm
 from einfold.executor.host import memory_bytes
+from einfold.executor.interruption import look
 from einfold.executor.sums import add_up
 from einfold.executor.views import view_by_strides
 from einfold.planner import reference
@@ -17,6 +18,8 @@ from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.lowering import Problem, Schedule
 from einfold.planner.pairing import Pairing
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
+
+_TERMS_PER_CALL, _TERMS_PER_CALL_WITHOUT_BLAS = 2**32, 2**26  # A tenth of a second or so.
 
 
 class ReferenceRunner:
@@ -108,9 +111,24 @@ def _matmul(left: Array, right: Array) -> Array:
     terms = left.shape[-1]
     # Halving a sum costs a pass over its result, so a large result takes longer pieces.
     if terms <= max(reference.TERMS_PER_PIECE, left.shape[-2] * right.shape[-1]):
-        return left @ right
+        return _matmul_in_bands(left, right)
     half = terms // 2
     return _matmul(left[..., :half], right[:, :half]) + _matmul(left[..., half:], right[:, half:])
+
+
+def _matmul_in_bands(left: Array, right: Array, out: Array | None = None) -> Array:
+    """Nothing interrupts a call of `matmul`, so a long one is halved along its result."""
+    sides = len(left), left.shape[1], right.shape[2]
+    most = _TERMS_PER_CALL if left.dtype.char in "fdFD" else _TERMS_PER_CALL_WITHOUT_BLAS
+    if prod(sides) * left.shape[2] <= most or max(sides) == 1:
+        look()
+        return np.matmul(left, right, out=out)
+    out = np.empty(sides, left.dtype) if out is None else out
+    axis = 0 if sides[0] > 1 else 1 if sides[1] >= sides[2] else 2
+    for half in slice(sides[axis] // 2), slice(sides[axis] // 2, None):
+        batch, rows, columns = (half if at == axis else slice(None) for at in range(3))
+        _matmul_in_bands(left[batch, rows], right[batch, :, columns], out[batch, rows, columns])
+    return out
 
 
 def _matmul_in_blocks(semiring: Semiring, left: Array, right: Array, out: Array) -> None:

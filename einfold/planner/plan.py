@@ -1,7 +1,7 @@
 """The public view of a plan: its figures, its saved form and its printed form."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from math import prod
@@ -9,6 +9,7 @@ from operator import index
 from typing import Any, NamedTuple
 
 from einfold.errors import PathError
+from einfold.lazy import lazy
 from einfold.planner.arithmetic import divide_up, size_of
 from einfold.planner.bind import Labels, Network, Shape
 from einfold.planner.dtypes import working_dtype
@@ -75,6 +76,35 @@ class Plan:
         return (
             f"<einfold.Plan: {len(self.steps)} steps{slices}, {self.multiply_adds} multiply-adds>"
         )
+
+
+class DeferredPlan(Plan):
+    """The plan of a large network without slices. Its steps can have millions of labels in all, so
+    they are lowered and described only when something is read that depends on them."""
+
+    def __init__(self, tree: Tree, multiply_adds: int, complete: Callable[[], Plan]) -> None:
+        known = {"path": list(path_from_tree(tree)), "multiply_adds": multiply_adds}
+        vars(self).update(known, sliced_labels=[], slice_count=1, _complete=complete)
+
+    @property
+    def executed_multiply_adds(self) -> int:
+        return self.multiply_adds
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("steps", "peak_bytes", "_context"):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self._whole == getattr(other, "_whole", other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return plan_from_dict, (self._as_data(),)
+
+    @lazy
+    def _whole(self) -> Plan:
+        whole: Plan = self._complete()
+        return whole
 
 
 def effort_of(plan: Plan) -> int:
@@ -195,10 +225,14 @@ def describe(
     in_chunk = sizes_within(sizes, widths, windows)
     in_slice = sizes_within(sizes, dict.fromkeys(widths, 1), windows)
     slice_count, runs = size_of(widths, sizes), runs_by_level(sizes, widths)
-    spelled = [str(name) for name in network.names]
+    texts = [str(name) for name in network.names]
+    spellings = [spell([text]) for text in texts]
 
     def names(labels: Sequence[int]) -> list[str]:
-        return [spelled[label] for label in labels]
+        return list(map(texts.__getitem__, labels))
+
+    def spelled(labels: Sequence[int]) -> str:
+        return "".join(map(spellings.__getitem__, labels))
 
     operands = [
         {
@@ -216,14 +250,12 @@ def describe(
         }
         for operand in network.operands
     ]
-    terms = {
-        number: spell(names(operand.labels)) for number, operand in enumerate(network.operands)
-    }
+    terms = {number: spelled(operand.labels) for number, operand in enumerate(network.operands)}
     described: list[dict[str, Any]] = []
     for step in steps:
         pairing = step.pairing
-        terms[pairing.result] = spell(names(step.layout))
-        inputs = ",".join(terms[tensor] for tensor in pairing.inputs)
+        terms[pairing.result] = spelled(step.layout)
+        inputs = ",".join(map(terms.pop, pairing.inputs))
         dtype = network.dtype if step is steps[-1] else working_dtype(network.dtype)
         level = levels.get(pairing.result, 0)
         work = pairing.terms(in_slice) * slice_count if level else pairing.terms(sizes)

@@ -1,7 +1,6 @@
 """A contraction without its data, and the calls into the library that it stands for."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import chain
 from math import inf
 from typing import Any, NamedTuple, TypeVar
@@ -12,10 +11,9 @@ from einfold.api.compile import compile, plan
 from einfold.api.contraction import Contraction
 from einfold.api.einsum import einsum
 from einfold.api.scaled import scaled_einsum
-from einfold.engine.budget import unoptimized_limit
 from einfold.engine.factors import dtype_for
 from einfold.engine.rescaled import mantissa_dtype
-from einfold.errors import LimitError, OutOfMemoryError, RequestError
+from einfold.errors import LimitError, RequestError
 from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device, is_cupy, move
@@ -117,11 +115,6 @@ def contraction_cost(spec: ContractionSpec) -> ContractionCost:
         return cost._replace(peak_bytes=peak_bytes, outputs=(Form(summed.shape, dtype), EXPONENT))
     made = _from_forms(plan, spec, order="C")
     result = read_form(made.to_dict()["output"])
-    array_bytes = sum(form.nbytes for form in (*spec.forms, result))
-    if limit := unoptimized_limit(spec.options, made.peak_bytes, array_bytes):
-        # A local call slices this by itself, but here the order is saved before the call.
-        with suppress(OutOfMemoryError):
-            made = _from_forms(plan, spec, order="C", memory_limit=limit)
     alive: dict[int, int] = {}
     held = most = 0
     for step in made.steps[:-1]:

@@ -5,7 +5,6 @@ import tracemalloc
 import h5py
 import numpy as np
 import pytest
-import zarr
 
 import einfold
 from einfold.adapters import arrays
@@ -76,6 +75,7 @@ def test_windows_split_axes_diagonals_and_scaling_take_datasets(store):
 
 @pytest.mark.parametrize("library", ["hdf5", "zarr"])
 def test_large_arrays_pass_through_a_small_limit(tmp_path, library):
+    zarr = pytest.importorskip("zarr")
     data, weights = random_array(np.random.default_rng(3), (2000, 500)), np.eye(500)[::-1]
     with h5py.File(tmp_path / "data.h5", "w") as file:
         group = file if library == "hdf5" else zarr.open_group(tmp_path / "data.zarr")
@@ -104,6 +104,7 @@ def test_each_block_is_read_once_and_planning_reads_none(chunks):
 
 
 def test_an_out_that_is_also_an_operand_is_written_last(tmp_path):
+    zarr = pytest.importorskip("zarr")
     a = random_array(np.random.default_rng(4), (200, 200))
     zarr.create_array(tmp_path / "a.zarr", data=a, chunks=(20, 20))
     with h5py.File(tmp_path / "a.h5", "w") as file:

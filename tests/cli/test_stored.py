@@ -3,7 +3,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-import zarr
+
+zarr = pytest.importorskip("zarr")
 
 A, B = np.arange(12_000.0).reshape(300, 40), np.arange(4000).reshape(40, 100)
 

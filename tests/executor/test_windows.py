@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import einfold
 from einfold.planner import reference
 from einfold.planner.passes import builder
 from einfold.planner.passes.windows import split
+from tests import loops
 from tests.loops import OPERATIONS, Case, Index, by_loops, random_case, spoiled_case
 from tests.oracle import LAYOUTS, random_array
 
@@ -250,3 +253,40 @@ def test_cupy_operands_give_what_numpy_operands_do(boundary):
     for _ in range(3):
         got = einfold.einsum(equation, *operands, boundary=boundary, **options)
         np.testing.assert_allclose(got.get(), want)
+
+
+@pytest.mark.parametrize("count", [2, 24, 66])
+def test_filters_in_a_row_cost_what_applying_them_in_turn_does(count):
+    rng = np.random.default_rng(count)
+    signal, filters = rng.random(200), rng.random((count, 3))
+    taps = [f"k{n}" for n in range(count)]
+    equation = f"{','.join(f'[{k}]' for k in taps)},[x+{'+'.join(taps)}]->x"
+    contraction = einfold.compile(equation, *filters, signal)
+    want = functools.reduce(lambda x, each: np.correlate(x, each), filters, signal)
+    np.testing.assert_allclose(contraction(*filters, signal), want)
+    assert contraction.plan.multiply_adds <= count * 3 * 200
+
+
+@pytest.mark.parametrize("boundary", ["zero", "clamp"])
+def test_filters_in_a_row_in_any_order_with_padding_and_slices(backend, boundary):
+    rng, chained = np.random.default_rng(0), 0
+    for _ in range(6 if backend == "cuda" else 25):
+        sizes = dict(zip("xijk", (int(rng.integers(4, 9)), 3, 2, 3)))
+        times = {label: int(rng.choice([1, 1, 1, 2, -1])) for label in sizes}
+        window = loops.Index(times, int(rng.integers(-6, 4)), int(rng.integers(2, 20)))
+        x, *taps = (loops.Index({label: 1}, None, size) for label, size in sizes.items())
+        terms = [[window], *([each] for each in taps), *[[window]] * (rng.random() < 0.3)]
+        case = loops.Case(terms, [x], sizes, set(sizes) if boundary == "clamp" else set())
+        operands = [random_array(rng, shape) for shape in case.shapes]
+        operands[rng.integers(1, 4)][0] = rng.choice([1, np.inf])
+        operands = [abs(each) + 1 for each in operands]
+        path = [tuple(rng.choice(n, 2, replace=False)) for n in range(len(terms), 1, -1)]
+        plan = einfold.plan(case.equation, *operands, optimize=path, **case.options)
+        width = int(rng.integers(1, 9))
+        saved = plan.to_dict() | {"sliced_labels": ["x"], "slice_widths": [width]}
+        got = einfold.einsum(
+            case.equation, *operands, optimize=saved, backend=backend, **case.options
+        )
+        np.testing.assert_allclose(got, loops.by_loops(case, operands), err_msg=str(case))
+        chained += any("'" in label for label in saved["labels"])
+    assert chained

@@ -1,9 +1,11 @@
 import json
+import pickle
 
 import pytest
 
 import einfold
 from einfold.planner.plan import plan_from_dict
+from tests.planner.order.networks import lattice
 
 CHAIN = "ab,bc,cd->ad", (9, 2), (2, 9), (9, 3)
 VERSION_1 = {
@@ -68,3 +70,19 @@ def test_the_printed_plan_shows_diagonals_broadcasts_and_each_step():
     assert "operand 2 broadcasts j" in text
     assert "60,000" in text
     assert len(text.splitlines()) == 7
+
+
+def test_a_large_networks_plan_is_whole_although_its_steps_come_late():
+    equation, shapes = lattice(11, 11)
+    plan = einfold.plan(equation, *shapes, optimize="greedy")
+    multiply_adds, again = plan.multiply_adds, einfold.plan(equation, *shapes, optimize=plan.path)
+    assert multiply_adds == again.multiply_adds == sum(s["multiply_adds"] for s in plan.steps)
+    assert plan == again == pickle.loads(pickle.dumps(plan)) and again == plan
+    assert str(plan) == str(again) and repr(plan) == repr(again)
+
+
+def test_the_plan_of_optimize_false_has_the_slices_that_a_call_takes():
+    arguments = "ab,ac,ad,bc,bd,cd->", *[(300, 300)] * 6
+    plan = einfold.plan(*arguments, optimize=False, backend="numpy")
+    assert plan == einfold.compile(*arguments, optimize=False, backend="numpy").plan
+    assert plan.peak_bytes <= 2**24

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from einfold.executor.backend import Array, Backend
 from einfold.executor.commands import CommandRunner, wait_for
+from einfold.executor.interruption import look
 from einfold.executor.rescaling import Exponent, RescalingRunner
 from einfold.executor.schedules import load
 from einfold.executor.slices.copies import Copies
@@ -19,7 +21,7 @@ from einfold.executor.slices.transfers import Transfers
 from einfold.executor.views import view_by_strides
 from einfold.planner.lowering import Strides
 from einfold.planner.passes.slices.lower import Slices, Stage, doubled_operands
-from einfold.planner.passes.slices.overheads import overheads_of
+from einfold.planner.passes.slices.overheads import longest_chunk
 from einfold.planner.passes.slices.split import axes_of
 from einfold.progress import Report, Resumable
 
@@ -50,7 +52,8 @@ class SlicedRunner:
 
     def __init__(self, slices: Slices, backend: Backend) -> None:
         self._slices, self._backend = slices, backend
-        source, position = slices.source, Position(slices.source.problem, slices.widths)
+        source = slices.source
+        self._start = position = Position(source.problem, slices.widths)
         load_one: Callable[..., Any] = CommandRunner if slices.reported_terms else load
         load_one = RescalingRunner if source.is_rescaled else load_one
         self._stages = [
@@ -77,7 +80,7 @@ class SlicedRunner:
             for tensor in operands
             if tensor.number in source.buffered or position.moving(axes_of(tensor.strides))
         ]
-        longest = overheads_of(backend.device is not None).longest_chunk
+        longest = longest_chunk(source.problem, backend.name)
         by_work = longest * position.count // _REPORTS_PER_LONGEST_CHUNK // slices.terms
         self._chunks_per_report = max(
             min(position.count // _LEAST_REPORTS, by_work, _MOST_CHUNKS_PER_REPORT), 1
@@ -101,7 +104,7 @@ class SlicedRunner:
             others = {number: empty(*slices.buffers[number]) for number in self._doubled}
             transfers = Streaming(source.promoted, self._backend, others)
         position, tensors = (
-            Position(source.problem, slices.widths),
+            copy(self._start),
             dict(zip(self._numbers, operands)),
         )
         with (
@@ -129,6 +132,7 @@ class SlicedRunner:
                     tensors[number] = fetch()
                 if not countdown:  # After the copies, which a GPU's last chunk can overlap.
                     countdown = self._chunks_per_report
+                    look()
                     if report:
                         wait_for(self._backend)
                         report(position.slices_before())

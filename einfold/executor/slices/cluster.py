@@ -23,7 +23,7 @@ from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import Problem, Tensor, dense_strides
 from einfold.planner.passes.slices.boxes import sizes_within
 from einfold.planner.passes.slices.lower import Slices, sum_buffers
-from einfold.planner.passes.slices.overheads import overheads_of
+from einfold.planner.passes.slices.overheads import longest_chunk, overheads_of
 from einfold.planner.passes.slices.split import Limits, Widths, axes_of, runs_by_level, subproblem
 from einfold.progress import Report, Resumable
 
@@ -39,7 +39,7 @@ class ClusterRunner:
 
     def __init__(self, slices: Slices, limits: Limits, backend: str, executor: Any) -> None:
         self._slices, self._executor = slices, executor
-        self._overheads = overheads_of(backend == "cuda")
+        self._backend = backend
         source, problem = slices.source, slices.source.problem
         working = working_dtype(problem.dtype)
 
@@ -103,12 +103,13 @@ class ClusterRunner:
     def _task_widths(self, threads: int, are_short: bool) -> Widths:
         """The outer loops are cut first, so that a task keeps what its inner ones do not change.
         Tasks that cannot be stopped, or whose results are to be saved, must be short."""
-        slices, sizes, overheads = self._slices, self._slices.source.problem.sizes, self._overheads
+        slices, problem = self._slices, self._slices.source.problem
+        sizes = problem.sizes
         chunks = runs_by_level(sizes, slices.widths)[-1]
         wanted = max(_MOST_TASKS_PER_THREAD * threads, _TASKS_FOR_PROGRESS)
         if are_short:
-            effort = slices.terms + chunks * overheads.per_chunk
-            wanted = max(wanted, divide_up(effort, overheads.longest_chunk))
+            effort = slices.terms + chunks * overheads_of(self._backend == "cuda").per_chunk
+            wanted = max(wanted, divide_up(effort, longest_chunk(problem, self._backend)))
         wanted = max(min(chunks, wanted), _LEAST_TASKS_PER_THREAD * threads)
         # Whole chunks are shared out if there are enough of them, and otherwise single slices.
         grains = slices.widths if chunks >= wanted else slices.source.narrowest(slices.widths)

@@ -39,10 +39,10 @@ class Position:
     def walk(self, first: int = 0) -> Iterator[int]:
         """Go to each chunk from this number on. It yields the level of the outermost loop that has
         advanced, or 0 at the start. The loops inside that one have started again."""
-        box, sizes, rest = self.box, self.sizes, first
+        self.spans = self.box = box = dict.fromkeys(self.widths, range(0))
+        sizes, rest = self.sizes, first
         loops = [(at, n, width, sizes[n]) for at, (n, width) in enumerate(self.widths.items(), 1)]
         loops.reverse()
-        box.update(dict.fromkeys(self.widths, range(0)))
         for _, label, width, size in loops:
             rest, index = divmod(rest, self._counts[label])
             box[label] = range(index * width, min((index + 1) * width, size))

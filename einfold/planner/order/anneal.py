@@ -10,6 +10,7 @@ from einfold.planner.order.budget import Budget
 from einfold.planner.order.core import tensors_after, whole_tree
 from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import Graph, LabelSet, Tree
+from einfold.planner.order.kernels import LARGEST_EXPONENT
 from einfold.planner.order.log_graph import log_graph_of
 from einfold.planner.order.paths import depth_first
 from einfold.planner.order.rounds import SWEEP
@@ -27,11 +28,15 @@ def anneal(graph: Graph, start: Order, goal: Goal, budget: Budget) -> Order:
     """Search the graph's core, then let the whole graph settle. `start` is any fair order."""
     random, in_bits = Random(goal.seed), log_graph_of(graph)
     budget.log_cost = log_cost = entries.log_multiply_adds(in_bits, start.tree)
+    if not budget.left():
+        return start
     steps = entries.absorb(in_bits, log_cost, log2(goal.max_size) if goal.max_size else inf)
     left = tensors_after(steps, len(graph.terms))
     core = _part(graph, left, graph.labels_along(steps), graph.constant_along(steps))
     if len(core.terms) > _MOST_TENSORS:
-        return Order(_by_pieces(graph, start.tree, budget, random)) if budget.left() else start
+        # A tree of this cost has thousands of labels a step, and listing them takes seconds.
+        is_worthwhile = log_cost < LARGEST_EXPONENT and budget.left()
+        return Order(_by_pieces(graph, start.tree, budget, random)) if is_worthwhile else start
 
     seconds = min(budget.left(), _SECONDS_PER_CUBED_TENSOR * len(core.terms) ** 3)
     tournament = Tournament(Arena(core, goal, log_cost, budget.stop), budget, random)

@@ -45,6 +45,14 @@ class Cooling(NamedTuple):
     """For this share of the run, moves ignore memory traffic, which would trap a hot tree."""
 
 
+def build(*_: str) -> bytes:
+    """Have numba compile the kernel into its cache. `ObjectFile` keeps the answer, as a marker."""
+    graph = Graph([frozenset({0})] * 3, frozenset(), [2], "time")
+    arena = Arena(graph, Goal(), 1, np.zeros(1, np.uint8))
+    arena.score(arena.enter(Order(((0, 1), (2, 3)))))
+    return b"compiled"
+
+
 def _group_words(graph: Graph) -> list[list[int]]:
     """The labels of each word of a row."""
     by_size = defaultdict(list)

@@ -46,9 +46,11 @@ _ROUND_GROWTH = 4  # A better order earns less search, so the first rounds are s
 _MOST_ROUND_SECONDS = 0.1
 _MOST_ROUNDS_SECONDS = 0.4  # About what importing numba takes.
 
-_LEAST_TO_ANNEAL = _MULTIPLY_ADDS_PER_SECOND  # A second. Importing numba takes about half of it.
-_VAST_BITS = log2(_LEAST_TO_ANNEAL) + 20  # No round would bring this below that.
+LEAST_TO_ANNEAL = _MULTIPLY_ADDS_PER_SECOND  # A second. Importing numba takes about half of it.
+_VAST_BITS = log2(LEAST_TO_ANNEAL) + 20  # No round would bring this below that.
 _MOST_AUTO_SECONDS = 5.0
+_HOPELESS_BITS = 128  # No search brings a contraction of this cost within reach of a machine.
+_LEAST_ANNEAL_SECONDS = 0.1
 _ANNEAL_SECONDS = 10.0
 
 # The stages after the search take this long, which a time limit leaves room for.
@@ -62,10 +64,12 @@ def auto_order(network: Network, goal: Goal, workers: int, report: SearchReport 
     count = len(network.operands)
     if count <= MOST_ALWAYS_EXACT:
         return _reshaped(network, goal, entries.cheapest_tree(log_graph_of_network(network, goal)))
-    earned = partial(_earned, _SEARCH_PER_RUN, inf if goal.time_limit else _MOST_AUTO_SECONDS)
+    earned = partial(_earned, _SEARCH_PER_RUN, inf) if goal.time_limit else _earned_unasked
     budget = Budget(earned, _time_to_search(goal, count), workers, report)
-    found, is_final = short_search(log_graph_of_network(network, goal), goal)
+    found, is_final = short_search(graph := log_graph_of_network(network, goal), goal)
     if found.widest == inf:
+        if earned(entries.log_multiply_adds(graph, found.tree)) < _LEAST_ANNEAL_SECONDS:
+            return _fitter(network, goal).slice(Order(found.tree))
         return _annealed(_fitter(network, goal), Order(found.tree), goal, budget)
     order = _reshaped(network, goal, found)
     if is_final and order == Order(found.tree):
@@ -73,7 +77,7 @@ def auto_order(network: Network, goal: Goal, workers: int, report: SearchReport 
     fitter = _fitter(network, goal)
     if order.sliced and goal.minimize != "size":
         order = _improved_in_slices(fitter, order, goal)
-    if fitter.running_time(order) < _LEAST_TO_ANNEAL:
+    if fitter.running_time(order) < LEAST_TO_ANNEAL:
         return order
     return min(order, _annealed(fitter, order, goal, budget), key=fitter.rank)
 
@@ -88,7 +92,7 @@ def short_search(graph: LogGraph, goal: Goal) -> tuple[Scored, bool]:
     if count <= _MOST_EXACT and exact_seconds(count) <= _worth(found, goal, _SEARCH_PER_RUN):
         return entries.cheapest_tree(graph), True
     found = _improved(graph, found, goal, random)
-    return found, power(found.time) < _LEAST_TO_ANNEAL
+    return found, power(found.time) < LEAST_TO_ANNEAL
 
 
 def annealed_order(
@@ -101,6 +105,8 @@ def annealed_order(
     seconds = inf if goal.time_limit else _ANNEAL_SECONDS
     budget = Budget(lambda _: seconds, _time_to_search(goal, count), workers, report)
     start = entries.first_round(graph, -inf, Random(goal.seed))
+    if not budget.has_kernel():
+        start, _ = short_search(graph, goal)
     return _annealed(_fitter(network, goal), Order(start.tree), goal, budget)
 
 
@@ -111,6 +117,12 @@ def quick_tree(network: Network, goal: Goal) -> Tree:
 
 def _earned(per_run: float, most: float, log_cost: float) -> float:
     return min(per_run * power(log_cost) / _MULTIPLY_ADDS_PER_SECOND, most)
+
+
+def _earned_unasked(log_cost: float) -> float:
+    """Without a time limit. It dwindles once the order could only ever be of academic interest."""
+    most = _MOST_AUTO_SECONDS * min(_HOPELESS_BITS / max(log_cost, 1), 1) ** 4
+    return _earned(_SEARCH_PER_RUN, most, log_cost)
 
 
 def _worth(found: Scored, goal: Goal, per_run: float) -> float:
@@ -177,6 +189,8 @@ def _fitter(network: Network, goal: Goal) -> "Fitter":
 
 
 def _annealed(fitter: "Fitter", start: Order, goal: Goal, budget: Budget) -> Order:
+    if not budget.has_kernel():
+        return fitter.slice(start)
     with loading():
         from einfold.planner.order.anneal import anneal
 

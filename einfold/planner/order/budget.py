@@ -1,19 +1,25 @@
 """How much searching is left, and the threads that do it."""
 
+import os
+import sys
 from collections.abc import Callable, Sequence
 from math import inf
+from threading import Thread
 from time import perf_counter
 from typing import TypeVar
+from zlib import crc32
 
 import numpy as np
 
 from einfold.lazy import loading
+from einfold.native.store import ObjectFile
 from einfold.planner.order.goal import SearchReport
 
 _Result = TypeVar("_Result")
 
 _COUNTED_LANES = 4  # The same on every machine, so that the result is.
 _SECONDS_PER_REPORT = 0.1
+_SECONDS_TO_LOAD = 0.8  # To import numba, and read the kernel from its cache.
 
 
 class Budget:
@@ -42,6 +48,21 @@ class Budget:
         """How many runs should go side by side."""
         return self._workers if self._on_the_clock() < self._counted() else _COUNTED_LANES
 
+    def has_kernel(self) -> bool:
+        """Wait for the annealer's kernel, for as long as there is time. On a new machine another
+        process compiles it, since a compiler in this one heeds neither the clock nor Ctrl-C."""
+        if "einfold.planner.order.arena" in sys.modules:
+            return True
+        place = f"{crc32(os.fsencode(os.environ.get('NUMBA_CACHE_DIR', ''))):x}"
+        marker = ObjectFile("einfold.planner.order.arena", (place,))
+        if not marker.stored() and marker.build_in_background():
+            waiter = Thread(target=marker.wait_for_builder, name="einfold-numba", daemon=True)
+            waiter.start()
+            while waiter.is_alive() and self._seconds_left() > _SECONDS_TO_LOAD:
+                waiter.join(_SECONDS_PER_REPORT)
+                self._tell()
+        return self._seconds_left() > _SECONDS_TO_LOAD
+
     def left(self) -> float:
         """Nominal seconds, over all cores."""
         return max(min(self._counted(), self._on_the_clock()), 0.0)
@@ -67,7 +88,7 @@ class Budget:
             try:
                 waiting = futures = [pool.submit(job) for job in jobs]
                 while waiting:
-                    seconds = self._began + self._time_limit - perf_counter()
+                    seconds = self._seconds_left()
                     self.stop[0] = seconds <= 0
                     pause = min(seconds, _SECONDS_PER_REPORT) if seconds > 0 else None
                     waiting = list(wait(waiting, pause).not_done)
@@ -82,15 +103,17 @@ class Budget:
         return self._earned(self.log_cost) - self._spent
 
     def _on_the_clock(self) -> float:
-        seconds = self._began + self._time_limit - perf_counter()
-        return seconds * self._rate()
+        return self._seconds_left() * self._rate()
+
+    def _seconds_left(self) -> float:
+        return self._began + self._time_limit - perf_counter()
 
     def _rate(self) -> float:
         return self._workers * self._timed[0] / self._timed[1]
 
     def _tell(self) -> None:
         by_clock = (perf_counter() - self._began) / self._time_limit
-        by_count = self._spent / self._earned(self.log_cost)
+        by_count = self._spent and self._spent / self._earned(self.log_cost)
         self._reported = min(max(self._reported, by_clock, by_count), 1.0)
         if self._report is not None:
             self._report(self._reported, self.log_cost)

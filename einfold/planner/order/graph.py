@@ -88,6 +88,21 @@ class Graph(NamedTuple):
             labels.append((labels[left] | labels[right]).difference(summed))
         return labels
 
+    def multiply_adds(self, tree: Tree) -> int:
+        """Those of a tree without slices. Each step changes the larger input's set of labels, so
+        this takes little time and memory however many the tensors have."""
+        holders, total = Counter(chain(self.output, *self.terms)), 0
+        alive = {at: (set(term), self.size(term)) for at, term in enumerate(self.terms)}
+        for result, pair in enumerate(tree, len(self.terms)):
+            (few, _), (labels, size) = sorted(map(alive.pop, pair), key=lambda each: len(each[0]))
+            shared, work = few & labels, size * self.size(few - labels)
+            holders.subtract(shared)
+            summed = {label for label in shared if holders[label] == 1}
+            labels |= few
+            labels -= summed
+            alive[result], total = (labels, work // self.size(summed)), total + work
+        return total
+
     def constant_along(self, tree: Tree) -> list[bool]:
         """Which tensors of a tree are made of constants alone."""
         constant = [term in self.constants for term in range(len(self.terms))]

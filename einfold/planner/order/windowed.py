@@ -8,8 +8,11 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from einfold.planner.bind import Network
+from einfold.planner.order.auto import LEAST_TO_ANNEAL, short_search
 from einfold.planner.order.goal import Goal, Order
 from einfold.planner.order.graph import CONSTANT_DISCOUNT, MULTIPLY_ADDS_PER_ELEMENT, Tree
+from einfold.planner.order.log_graph import log_graph_of_network
+from einfold.planner.order.paths import depth_first, one_by_one
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import Pairing
 from einfold.planner.passes.windows.pairing import Node, Pairer
@@ -33,20 +36,27 @@ def choose_windowed_order(network: Network, strategy: Any, goal: Goal) -> Order:
     unbounded, count = goal._replace(max_size=None), len(network.operands)
     if isinstance(strategy, SavedOrder):
         return choose_order(network, strategy, unbounded)
-    if not isinstance(strategy, str) or not 2 < count <= _MOST_FOR_GREEDY:
+    if not isinstance(strategy, str) or count < 3:
         return choose_order(_unfolded(network), strategy, unbounded)
     search = _Search(network, goal)
-    own = search.exact() if count <= _MOST_FOR_EXACT else search.greedy()
+    own = search.exact() if count <= _MOST_FOR_EXACT else search.follow(_windows_first(network))
+    if _MOST_FOR_EXACT < count <= _MOST_FOR_GREEDY:
+        own = min(search.greedy(), own, key=attrgetter("cost"))
     if count <= _MOST_FOR_EXACT and strategy in ("auto", "anneal"):
         return Order(search.tree_of(own))
     # Any other search takes a separable filter for one that is not, so it gets a rival.
-    general = search.follow(choose_order(_unfolded(network), strategy, unbounded).tree)
+    if strategy == "auto" and own.cost[1] < LEAST_TO_ANNEAL:  # Unfolded, it may seem far longer.
+        tree = short_search(log_graph_of_network(_unfolded(network), unbounded), unbounded)[0].tree
+    else:
+        tree = choose_order(_unfolded(network), strategy, unbounded).tree
+    general = search.follow(tree)
     return Order(search.tree_of(min(general, own, key=attrgetter("cost"))))
 
 
 class _Search:
     def __init__(self, network: Network, goal: Goal) -> None:
-        self._pairer, self._sizes, self._minimize = Pairer(network), network.sizes, goal.minimize
+        self._pairer, self._minimize = Pairer(network), goal.minimize
+        self._sizes = self._pairer.sizes
         self._constants = sum(1 << position for position in goal.constants)
         self._leaves = []
         for tensor in self._pairer.operands:
@@ -86,17 +96,16 @@ class _Search:
         return nodes[-1]
 
     def tree_of(self, root: _Subtree) -> Tree:
-        pairs: list[tuple[int, int]] = []
+        count, children, pending = len(self._leaves), {}, [root]
 
-        def number(subtree: _Subtree) -> int:
-            if not subtree.children:
-                return subtree.tensor.number
-            left, right = map(number, subtree.children)
-            pairs.append((left, right))
-            return len(self._leaves) + len(pairs) - 1
+        def key(subtree: _Subtree) -> int:
+            return count + subtree.tensor.members if subtree.children else subtree.tensor.number
 
-        number(root)
-        return tuple(pairs)
+        for subtree in pending:
+            if subtree.children:
+                children[key(subtree)] = list(map(key, subtree.children))
+                pending += subtree.children
+        return depth_first(children, key(root), count)
 
     def _join(self, left: _Subtree, right: _Subtree) -> _Subtree:
         (pairing, tensor), sizes = self._pairer.pair(left.tensor, right.tensor), self._sizes
@@ -116,6 +125,14 @@ def _time(pairing: Pairing, sizes: Sequence[int]) -> int:
     moved = (*(pairing.batch + side + pairing.summed for side in sides), pairing.kept)
     elements = sum(prod(sizes[label] for label in labels) for labels in moved)
     return pairing.terms(sizes) + MULTIPLY_ADDS_PER_ELEMENT * elements
+
+
+def _windows_first(network: Network) -> Tree:
+    """The operands that have windows, and then the others in turn, as filters are applied."""
+    axes, operands = {window.axis for window in network.windows}, network.operands
+    return one_by_one(
+        sorted(range(len(operands)), key=lambda at: axes.isdisjoint(operands[at].axes))
+    )
 
 
 def _unfolded(network: Network) -> Network:

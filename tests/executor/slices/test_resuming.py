@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import einfold
-from einfold.planner.passes.slices import overheads
+from einfold.planner.passes.slices import sharing
 from einfold.progress import State
 from tests.executor.slices.test_chunks import CLIQUE
 from tests.oracle import assert_same, random_array
@@ -84,7 +84,7 @@ def test_a_state_of_other_loops_or_another_version_is_ignored():
 
 
 def test_a_long_run_that_needs_no_slices_is_cut_so_that_it_can_be_saved(monkeypatch):
-    monkeypatch.setattr(overheads, "CPU", overheads.CPU._replace(longest_chunk=10**8))
+    monkeypatch.setattr(sharing, "longest_chunk", lambda *_: 10**8)
     a = random_array(np.random.default_rng(0), (800, 800))
     state = state_after(3, einfold.einsum, "ij,jk->ik", a, a)
     assert_same(einfold.einsum("ij,jk->ik", a, a, progress=Saver(state)), a @ a)

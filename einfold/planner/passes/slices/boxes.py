@@ -5,6 +5,7 @@ With 3 taps, the indices 4 to 7 of `x` read the elements 3 to 8, which neighbour
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from graphlib import TopologicalSorter
 
 from einfold.planner.bind import Labels, Network
 from einfold.planner.lowering import Problem, Strides
@@ -14,8 +15,12 @@ from einfold.planner.windows import Condition, Window
 
 
 def read_windows(pairings: Sequence[Pairing]) -> list[Window]:
-    """The last step's come first, since a window's label may be the axis of a later one."""
-    return [w for step in reversed(pairings) if step.windowing for w in step.windowing.read]
+    """Each comes after the windows whose axes are its labels, as between filters in a row."""
+    windows = {w.axis: w for step in pairings if step.windowing for w in step.windowing.read}
+    if not windows:
+        return []
+    graph = {axis: [n for n in window.labels if n in windows] for axis, window in windows.items()}
+    return [windows[axis] for axis in TopologicalSorter(graph).static_order()]
 
 
 def followers(pairings: Sequence[Pairing]) -> dict[int, set[int]]:

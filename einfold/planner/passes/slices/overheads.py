@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from einfold.planner.lowering import Problem
+from einfold.planner.semiring import SUM_PRODUCT
+
 
 class Overheads(NamedTuple):
     """Times, in the multiply-adds that could be done meanwhile."""
@@ -10,16 +13,23 @@ class Overheads(NamedTuple):
     per_step: int
     per_buffered_element: int
     per_chunk_on_disk: int
-    longest_chunk: int
-    """Between two chances to save a run, or to stop it."""
 
 
 # At 1e11 multiply-adds a second: 3 microseconds of Python, 0.1 to start a nest, a nanosecond,
-# 5 milliseconds for the calls of a storage library, and a second.
-CPU = Overheads(300_000, 10_000, 100, 5 * 10**8, 10**11)
+# and 5 milliseconds for the calls of a storage library.
+CPU = Overheads(300_000, 10_000, 100, 5 * 10**8)
 # At 1e13 a second: 20 microseconds of Python, 2 for a launch, 0.2 nanoseconds, and the same again.
-GPU = Overheads(200_000_000, 20_000_000, 2_000, 5 * 10**10, 10**13)
+GPU = Overheads(200_000_000, 20_000_000, 2_000, 5 * 10**10)
 
 
 def overheads_of(is_gpu: bool) -> Overheads:
     return GPU if is_gpu else CPU
+
+
+def longest_chunk(problem: Problem, backend: str) -> int:
+    """The terms that take a second or two: the most between two chances to save or stop a run."""
+    dtype, terms = problem.dtype, 10**13 if backend == "cuda" else 10**11
+    has_blas = problem.semiring == SUM_PRODUCT and dtype.char in "fdFDe"
+    if problem.semiring.add == "logaddexp" or (backend == "numpy" and not has_blas):
+        return terms // 50
+    return terms // 4 if dtype.kind == "c" or dtype.char in "lLqQ" else terms

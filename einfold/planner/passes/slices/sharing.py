@@ -4,7 +4,7 @@ from math import log2, prod
 
 from einfold.planner.arithmetic import divide_up
 from einfold.planner.passes.slices.estimate import Estimator
-from einfold.planner.passes.slices.overheads import Overheads
+from einfold.planner.passes.slices.overheads import longest_chunk, overheads_of
 from einfold.planner.passes.slices.split import Sliceable, Widths
 
 _LEAST_MULTIPLY_ADDS = 10**9  # Less is done before a scheduler could hand it out.
@@ -36,12 +36,12 @@ def widths_to_share(source: Sliceable) -> Widths:
     return {label: sizes[label] for label in chosen.widths}
 
 
-def shortened(source: Sliceable, widths: Widths, overheads: Overheads) -> Widths:
+def shortened(source: Sliceable, widths: Widths, backend: str) -> Widths:
     """Widths whose chunks take a second or two at most, as far as that adds little time."""
     estimator, sizes = Estimator(source), source.problem.sizes
-    chosen = estimator.of(widths)
+    chosen, overheads = estimator.of(widths), overheads_of(backend == "cuda")
     most = estimator.time(chosen, overheads) + _MOST_REPEATED
-    while estimator.longest_chunk(chosen) > log2(overheads.longest_chunk):
+    while estimator.longest_chunk(chosen) > log2(longest_chunk(source.problem, backend)):
         now = [chosen.widths.get(label, size) for label, size in enumerate(sizes)]
         step = max(source.problem.pairings, key=lambda each: each.terms(now))
         free = {*step.batch, *step.rows, *step.columns, *step.summed} - source.whole

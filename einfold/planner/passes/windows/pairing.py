@@ -3,25 +3,32 @@
 A window that is read stays one stored axis, like any other label, until a step meets or sums one of
 its labels. That step opens it, so `[y+i][x+j],i,j->yx` costs the sum of the tap counts. A window of
 the output is closed, and becomes a stored axis, once no operand is left that has one of its labels.
+
+A step that meets only some of a window's labels opens it only that far. In `[x+j+k],j,k->x` the
+first step sums `j` over `[y+j]`, for a new label `y` that is as long as `x+k` reaches. That is the
+axis of the window `[x+k]`, which the next step opens. So filters in a row add their costs.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from einfold.planner.bind import Labels, Network
+from einfold.planner.brackets import Affine
 from einfold.planner.order.graph import Tree
 from einfold.planner.pairing import Pairing, Windowing
 from einfold.planner.passes.windows.support import (
     Support,
+    extremes,
     in_bounds,
     labels_in,
     on_its_axis,
     project,
+    substituted,
 )
-from einfold.planner.windows import Window
+from einfold.planner.windows import Condition, Window
 
 # Summing one window at a time takes a sweep over memory for each, so it must save this much.
 _WORTH_SEPARATING = 2
@@ -38,11 +45,24 @@ class Node(NamedTuple):
     support: Support = ()
 
 
+class _NewAxis(NamedTuple):
+    """The name of a new label. The mark sets it apart from an axis under the same window."""
+
+    affine: Affine
+
+    def __str__(self) -> str:
+        return f"{self.affine}'"
+
+
 class Pairer:
     """It works out the steps of a network that is not plain."""
 
     def __init__(self, network: Network) -> None:
-        self._network, sizes = network, network.sizes
+        self._network = network
+        self.sizes = sizes = list(network.sizes)
+        """Those of the network's labels, and then of the new ones."""
+        self._names = list(network.names)
+        self._axes: dict[Condition, int] = {}  # The new labels, by the windows that read them.
         self._read = {w.axis: w for w in network.windows if w.axis not in network.output}
         self._written = [w for w in network.windows if w.axis in network.output]
         self._spread = tuple(label for label in network.spread if sizes[label] != 1)
@@ -60,6 +80,11 @@ class Pairer:
         # A search for the order asks these the same few things thousands of times.
         self._in_bounds = cache(partial(in_bounds, sizes=sizes))
         self._project = cache(partial(project, sizes=sizes))
+
+    @property
+    def network(self) -> Network:
+        """The network with the new labels of the steps so far."""
+        return self._network._replace(sizes=tuple(self.sizes), names=tuple(self._names))
 
     def pairings(self, tree: Tree) -> tuple[Pairing, ...]:
         """All the steps of a tree."""
@@ -86,7 +111,7 @@ class Pairer:
 
     def sum_alone(self, node: Node) -> tuple[Pairing, Node] | None:
         """The next step that sums labels of one operand alone, if it has any, and its result."""
-        sizes, unopened = self._network.sizes, self._unopened(node)
+        sizes, unopened = self.sizes, self._unopened(node)
         pooled = [
             w for w in unopened if not all(self._is_needed(n, node.members) for n in w.labels)
         ]
@@ -127,11 +152,18 @@ class Pairer:
         spread: Labels = (),
     ) -> tuple[Pairing, Node]:
         network, members = self._network, sum(node.members for node in inputs)
+        read = (
+            [self._partly(window, inputs) for window in read]
+            if members != self._everything
+            else read
+        )
         left, right = (*(_opened(node.labels, read) for node in inputs), ())[:2]
         every = tuple(dict.fromkeys((*left, *right, *spread)))
         summed = tuple(n for n in every if n not in self._read and not self._is_needed(n, members))
         written = [window for window in written if window.axis not in every]
         conditions = tuple(dict.fromkeys(each for node in inputs for each in node.support))
+        for window in (each for each in read if each.axis >= len(network.sizes)):
+            conditions = substituted(conditions, window)
         support: Support = ()
         if members != self._everything and not self._zero_absorbs_all:
             bounds = (each for window in read for each in self._in_bounds(window))
@@ -148,7 +180,7 @@ class Pairer:
         )
         if read or written or spread or conditions:
             gone = tuple(n for window in written for n in window.labels if n not in network.output)
-            made = tuple(window.axis for window in written if network.sizes[window.axis] != 1)
+            made = tuple(window.axis for window in written if self.sizes[window.axis] != 1)
             pairing = pairing._replace(
                 windowing=Windowing(
                     tuple(dict.fromkeys(read)), tuple(written), gone, made, conditions
@@ -156,13 +188,40 @@ class Pairer:
             )
         return pairing, Node(-1, members, pairing.kept, support)
 
+    def _partly(self, window: Window, inputs: Sequence[Node]) -> Window:
+        """The window with one new label for those that the step neither meets nor sums, if that is
+        shorter than they are together."""
+        sizes, members = self.sizes, sum(node.members for node in inputs)
+        others = [w for node in inputs for w in self._unopened(node) if w != window]
+        met = {*(n for node in inputs for n in node.labels), *(n for w in others for n in w.labels)}
+        rest = tuple(
+            (label, times)
+            for label, times in window.terms
+            if times and label not in met and self._is_needed(label, members)
+        )
+        if not 1 < len(rest) < len(window.terms) or self._network.is_empty:
+            return window
+        step = gcd(*(times for _, times in rest))
+        terms = tuple((label, times // step) for label, times in rest)
+        low, high = extremes(Condition(terms, 0), sizes)
+        if high - low + 1 >= prod(sizes[label] for label, _ in rest):
+            return window
+        if (axis := self._axes.get(later := Condition(terms, -low))) is None:
+            axis = self._axes[later] = len(sizes)
+            self._read[axis] = Window(axis, *later, False)
+            sizes.append(high - low + 1)
+            named = Affine(tuple((str(self._names[n]), times) for n, times in terms), -low)
+            self._names.append(_NewAxis(named))
+        now = (*(term for term in window.terms if term not in rest), (axis, step))
+        return window._replace(terms=now, offset=window.offset + step * low)
+
     def _support(
         self, conditions: Support, summed: Labels, closable: Sequence[Window]
     ) -> tuple[Support, list[Window]]:
         """The support of a step's result, and the windows that it can close with that known."""
         support, closed = self._project(conditions, summed), []
         for window in closable:
-            landing = on_its_axis(window, self._network.sizes)
+            landing = on_its_axis(window, self.sizes)
             after = self._project((*support, *landing), summed + window.labels)
             # Writes that are clamped only add to the support, so a full one is still exact.
             if labels_in(after).isdisjoint(window.labels) and not (window.clamps and after):
@@ -178,7 +237,7 @@ class Pairer:
 
     def _is_thin(self, window: Window) -> bool:
         """Whether its labels take up no more room than its axis, or there is no such axis."""
-        sizes = self._network.sizes
+        sizes = self.sizes
         length = sizes[window.axis]
         return length == 1 or prod(sizes[label] for label in window.labels) <= length
 

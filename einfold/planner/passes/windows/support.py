@@ -46,6 +46,13 @@ def project(support: Support, summed: Labels, sizes: Sequence[int]) -> Support:
     return support
 
 
+def substituted(support: Support, window: Window) -> Support:
+    """The conditions with the position of a window in place of that along its axis."""
+    position = Condition((*window.terms, (window.axis, -1)), window.offset)
+    sums = (_combined(each, 1, position, dict(each.terms).get(window.axis, 0)) for each in support)
+    return tuple(Condition(tuple(t for t in terms if t[1]), offset) for terms, offset in sums)
+
+
 def labels_in(support: Support) -> set[int]:
     return {label for condition in support for label, _ in condition.terms}
 

@@ -1,0 +1,52 @@
+"""Host operands that pass through a GPU in chunks: `python -m benchmarks.streaming`.
+
+"Transfer" is the time that CuPy takes to upload the operands and download the result, once each.
+"Pinned" is the same from pinned memory, which no NumPy array is in. "Arithmetic" is the time of the
+contraction whole, with its operands on the GPU.
+"""
+
+import time
+
+import cupy
+import cupyx
+
+import einfold
+from benchmarks.report import duration, table
+from einfold.planner.render import count_chunks
+
+CASES = [
+    ("Two 275 MiB matrices", "ij,jk->ik", [(6002, 6002)] * 2, "64MiB"),
+    ("Two 1.1 GiB matrices", "ij,jk->ik", [(12000, 12000)] * 2, "1GiB"),
+    ("A 1.1 GiB matrix and a thin one", "ij,jk->ik", [(24000, 6000), (6000, 64)], "64MiB"),
+]
+
+
+def seconds(function, *arguments) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        function(*arguments)
+        cupy.cuda.Device().synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def measure(name: str, equation: str, shapes: list, limit: str) -> list[str]:
+    placed = [cupy.random.random(shape) for shape in shapes]
+    operands = [each.get() for each in placed]
+    streamed = einfold.compile(equation, *operands, backend="cuda", memory_limit=limit)
+    result = einfold.einsum(equation, *placed)
+    assert cupy.allclose(cupy.asarray(streamed(*operands)), result)
+    transfer = seconds(lambda: ([to.set(x) for to, x in zip(placed, operands)], result.get()))
+    block = cupyx.empty_pinned((2**23,))
+    rate = block.nbytes / seconds(cupy.empty(block.shape).set, block)
+    pinned = sum(each.nbytes for each in placed) / rate
+    arithmetic = seconds(einfold.einsum, equation, *placed)
+    total, chunks = seconds(streamed, *operands), count_chunks(streamed.plan.to_dict())
+    times = map(duration, (transfer, pinned, arithmetic, total))
+    return [name, limit, f"{chunks:,}", *times, f"{total / max(transfer, arithmetic):.2f}"]
+
+
+if __name__ == "__main__":
+    heads = ["Case", "Limit", "Chunks", "Transfer", "Pinned", "Arithmetic", "Streamed", "Ratio"]
+    print(table(heads, [measure(*case) for case in CASES]))
