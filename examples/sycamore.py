@@ -4,8 +4,8 @@
     python -m examples.sycamore --workers 2 --max-size 16777216 --share 0.03
 
 Both libraries get the same network and the same bound on intermediates, and each contracts its own
-order. cotengra gets four times as long to search, since it uses one core, and then slices and
-reconfigures its tree. It searches best with kahypar, optuna and cotengrust installed.
+order. einfold searches for about 15 seconds of one core. cotengra searches for 60, and then slices
+and reconfigures its tree. It does best with kahypar, optuna and cotengrust installed.
 """
 
 import argparse
@@ -46,14 +46,27 @@ def circuit(rows=9, columns=12, depth=12):
     return gates, rng.integers(2, size=len(sites))
 
 
+def without_vectors(network):
+    """The same amplitude, with the first and the last state multiplied into their gates."""
+    tensors = list(zip(network[:-1:2], network[1::2]))
+    vectors = {labels[0]: array for array, labels in tensors if array.ndim == 1}
+    arguments = []
+    for gate, labels in (each for each in tensors if each[0].ndim > 1):
+        ends = [each for label in labels if label in vectors for each in (vectors[label], [label])]
+        kept = [label for label in labels if label not in vectors]
+        arguments += [einfold.einsum(gate, labels, *ends, kept).astype(np.complex64), kept]
+    return [*arguments, []]
+
+
 def search(network, max_size, seconds):
     """einfold's plan, as a dict, and cotengra's tree."""
-    plan = einfold.plan(*network, optimize="anneal", max_size=max_size, time_limit=seconds)
+    plan = einfold.plan(*network, optimize="anneal", max_size=max_size)
     inputs = [tuple(map(cotengra.get_symbol, labels)) for labels in network[1::2]]
     optimizer = cotengra.HyperOptimizer(
-        minimize="combo", max_time=4 * seconds, max_repeats=10**6, reconf_opts={}, parallel=False
+        minimize="combo", max_time=seconds, max_repeats=10**6, parallel=False
     )
     tree = optimizer.search(inputs, (), dict.fromkeys(itertools.chain(*inputs), 2))
+    tree.subtree_reconfigure_(minimize="combo")
     tree.slice_and_reconfigure_(max_size, minimize="combo")
     return plan.to_dict(), tree
 
@@ -100,15 +113,14 @@ def main(
     columns=12,
     depth=12,
     max_size=2**28,
-    search_seconds=15,
+    search_seconds=60,
     backend="cpu",
     workers=0,
     share=1.0,
     saved=None,
 ):
     gates, bits = circuit(rows, columns, depth)
-    network = as_network(gates, bits)
-    network[:-1:2] = [array.astype(np.complex64) for array in network[:-1:2]]
+    network = without_vectors(as_network(gates, bits))
     file = Path(saved or ".") / f"sycamore-{len(bits)}-{depth}-{max_size}.pickle"
     if saved and file.exists():
         plan, tree = pickle.loads(file.read_bytes())
@@ -150,7 +162,7 @@ if __name__ == "__main__":
     )
     for name in ("--rows", "--columns", "--depth", "--max-size"):
         parser.add_argument(name, type=int)
-    parser.add_argument("--search-seconds", type=float, help="for einfold")
+    parser.add_argument("--search-seconds", type=float, help="for cotengra")
     parser.add_argument("--backend", choices=["cpu", "cuda"])
     parser.add_argument("--workers", type=int, help="start this many Dask workers")
     parser.add_argument("--share", type=float, help="time only this share of the slices")

@@ -148,13 +148,14 @@ def order_network(
 
 
 def paired(ordered: Ordered) -> Ordered:
-    """With the steps of its tree. Windows may need further labels for those."""
-    network, pairings = _steps(ordered.network, ordered.tree)
+    """With the steps of its tree."""
+    network, pairings = steps_of(ordered.network, ordered.tree)
     return ordered._replace(network=network, pairings=pairings)
 
 
 @cached(16 * MIB, lambda found, *_: _bytes(*found))
-def _steps(network: Network, tree: Tree) -> tuple[Network, tuple[Pairing, ...]]:
+def steps_of(network: Network, tree: Tree) -> tuple[Network, tuple[Pairing, ...]]:
+    """The network with any further labels that its windows need, and the steps of the tree."""
     if network.is_plain:
         return network, pair_up(network, tree)
     with loading():

@@ -12,7 +12,7 @@ import torch
 
 from einfold.adapters.torch.dtypes import numpy_dtype
 from einfold.adapters.torch.state import Size, example, is_one
-from einfold.engine.ordering import find_order
+from einfold.engine.ordering import find_order, steps_of
 from einfold.engine.template import Template
 from einfold.errors import DeviceError
 from einfold.executor.devices import slowest_first
@@ -67,8 +67,8 @@ class Bound(NamedTuple):
     def order(self) -> tuple[Tree, Sequence[Pairing]]:
         options = self.options
         goal = Goal(options.minimize, time_limit=options.time_limit, seed=options.seed)
-        order, pairings = find_order(self.network, options, goal)
-        return order.tree, pairings
+        tree = find_order(self.network, options, goal).tree
+        return tree, steps_of(self.network, tree)[1]
 
 
 def bind_tensors(template: Template, tensors: Sequence[Any]) -> Bound:

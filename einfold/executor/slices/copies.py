@@ -1,6 +1,7 @@
 """The operands that a sliced run copies whole. There may be thousands of tiny ones, so they go end
 to end into one buffer, in a few calls of the array library."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
@@ -29,7 +30,7 @@ class Copies:
         nbytes = int(self._lengths.sum()) * self._dtype.itemsize
         self.nbytes = nbytes if nbytes <= _MOST_KEPT_BYTES and backend.device is None else 0
         """What it keeps between runs."""
-        self._kept: dict[None, tuple[Array, dict[int, Array]]] = {}
+        self._kept = deque[tuple[Array, dict[int, Array]]](maxlen=int(bool(self.nbytes)))
 
     @contextmanager
     def made(self, tensors: dict[int, Array], transfers: Transfers) -> Iterator[Exponent]:
@@ -38,14 +39,16 @@ class Copies:
         if not self._numbers:
             yield 0
             return
-        flat, views = self._kept.pop(None, None) or self._new_buffer()
+        try:
+            flat, views = self._kept.pop()
+        except IndexError:  # It is the first run, or another thread has the buffer.
+            flat, views = self._new_buffer()
         exponent = self._fill(flat, list(map(tensors.__getitem__, self._numbers)), transfers)
         for number in self._conjugated:
             np.conjugate(views[number], out=views[number])
         tensors |= views
         yield exponent
-        if self.nbytes:
-            self._kept[None] = flat, views
+        self._kept.append((flat, views))
 
     def _new_buffer(self) -> tuple[Array, dict[int, Array]]:
         edges = [0, *accumulate(self._lengths.tolist())]
