@@ -12,7 +12,7 @@ from einfold.executor.backend import Array
 from einfold.executor.backends import get_fuser, making_constants
 from einfold.executor.devices import Device, common_device, current, is_cupy, move
 from einfold.options import NO_OPTIONS, ByLabel
-from einfold.program.execution import Interpreter, as_own_error
+from einfold.program.execution import as_own_error
 from einfold.program.fusion.support import is_literal
 from einfold.program.graph import Closure, Graph, open_levels, replay
 from einfold.program.prepared import Prepared, prepare
@@ -88,7 +88,7 @@ class CompiledGraph:
             constants = [x if is_literal(x) else move(x, device) for x in self.constants]
         fuser = get_fuser(device) if device is None or self._is_reused else None
         prepared = prepare(self.graph, constants, fuser, options)
-        variant = prepared, prepared.load(_machine(device), constants)
+        variant = prepared, prepared.load(machine_of(device), constants)
         # On the host all the variants share the constants.
         nbytes = _bytes_of(self.graph) if device is None else self.nbytes
         return self._variants.put((device, options), variant, nbytes)
@@ -100,12 +100,7 @@ def transformed(transform: Callable[..., Closure], *arguments: Any) -> CompiledG
     return CompiledGraph(*transform(*arguments))
 
 
-def load(graph: Graph, device: Device) -> Interpreter:
-    """Make a planned graph ready to run. `device` must be the current one."""
-    return Interpreter(graph, _machine(device))
-
-
-def _machine(device: Device) -> Machine:
+def machine_of(device: Device) -> Machine:
     return Machine(np if device is None else sys.modules["cupy"], device)
 
 

@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from einfold.cache import MIB, cached
 from einfold.errors import DeviceError, LimitError, ShapeError
 from einfold.executor.backend import Array
+from einfold.executor.backends import get_fuser
 from einfold.executor.devices import Device, current, move
 from einfold.options import ByLabel
 from einfold.planner.form import Form
+from einfold.program.compiled import machine_of
 from einfold.program.costs import tally
-from einfold.program.execution import Interpreter
+from einfold.program.fusion.runs import Setting
 from einfold.program.graph import Graph
-from einfold.program.planning import planned
+from einfold.program.prepared import Prepared, prepare
 from einfold.program.primitives.contracting import Contracting
 from einfold.program.pytree import PyTree
 from einfold.program.recording import read_defaults, require_form
@@ -27,6 +29,11 @@ from einfold.server.spec import device_for, on_host
 _EXHAUSTIVE = ("optimal", "branch-all")  # opt_einsum's searches that take factorial time.
 _LONG_STEPS = 256
 _MOST_TEXT_KEPT = 2**17  # Characters: what a short program takes, unless it has large constants.
+# Fusing takes a third of a millisecond a step, for which a request holds the interpreter's lock.
+_MOST_FUSED_STEPS = 1000
+
+Loaded: TypeAlias = Callable[..., Sequence[Array]]
+"""From a graph's inputs to its outputs."""
 
 
 class ProgramSpec(NamedTuple):
@@ -43,10 +50,26 @@ class ProgramSpec(NamedTuple):
         return self._replace(options=ByLabel({**self.options, "memory_limit": nbytes}))
 
 
+class Fusion(NamedTuple):
+    """How a planned graph's steps are joined. A job saves it, so it has only JSON's types."""
+
+    is_fused: bool = False
+    most_bytes: int | None = None
+
+    def prepared(self, graph: Graph) -> Prepared:
+        setting = Setting(get_fuser(None), (), self.most_bytes) if self.is_fused else None
+        return Prepared(graph, setting)
+
+    def load(self, graph: Graph, device: Device) -> Loaded:
+        """`device` must be the current one."""
+        return self.prepared(graph).load(machine_of(device), ())
+
+
 class ProgramCost(NamedTuple):
     """What admission needs of a planned program."""
 
     graph: Graph
+    fusion: Fusion
     work: tuple[int, ...]
     """Each step's multiply-adds."""
     multiply_adds: int
@@ -108,20 +131,24 @@ def require_allowed(options: Mapping[str, Any], count: int, settings: Settings) 
 def program_cost(spec: ProgramSpec) -> ProgramCost:
     for position, (given, form) in enumerate(zip(spec.forms, spec.graph.inputs)):
         require_form(form_of(given), form, position)
-    graph = planned(spec.graph, spec.options)
-    work, peak_bytes = tally(graph)
-    return ProgramCost(graph, tuple(work), sum(work), peak_bytes, tuple(graph.results))
+    is_fused = spec.options["backend"] == "cpu" and len(spec.graph.steps) <= _MOST_FUSED_STEPS
+    prepared = prepare(spec.graph, (), get_fuser(None) if is_fused else None, spec.options)
+    graph, fusion = prepared.planned, Fusion(is_fused, spec.options.get("memory_limit"))
+    if fusion.most_bytes:  # It may have met the limit without being told of it.
+        prepared = fusion.prepared(graph)
+    work, _ = tally(graph)
+    outputs = tuple(graph.results)
+    return ProgramCost(graph, fusion, tuple(work), sum(work), prepared.peak_bytes, outputs)
 
 
 def run_program(
-    loader: Callable[[Graph, Device], Interpreter],
-    graph: Graph,
+    loader: Callable[[ProgramCost, Device], Loaded],
+    cost: ProgramCost,
     backend: str,
     operands: Sequence[Array],
 ) -> list[HostArray]:
-    """Run the graph of `program_cost`. The operands may be on the host or the device."""
+    """The operands may be on the host or the device."""
     device = device_for(backend)
     with current(device):
-        placed = [move(operand, device) for operand in operands]
-        outputs = loader(graph, device).run(placed)
-        return [on_host(outputs.pop(0)) for _ in graph.outputs]
+        outputs = list(loader(cost, device)(*(move(operand, device) for operand in operands)))
+        return [on_host(outputs.pop(0)) for _ in cost.outputs]

@@ -16,8 +16,6 @@ from einfold.executor.devices import Device
 from einfold.executor.interruption import run_until
 from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
-from einfold.program.compiled import load
-from einfold.program.execution import Interpreter
 from einfold.program.graph import Graph
 from einfold.program.primitives.contracting import Contracting
 from einfold.schemas.footprint import footprint
@@ -26,6 +24,8 @@ from einfold.schemas.text import Text
 from einfold.server.body import RequestBody
 from einfold.server.budget import Budget, Reservation, Slots
 from einfold.server.programs import (
+    Fusion,
+    Loaded,
     ProgramCost,
     ProgramSpec,
     program_cost,
@@ -96,7 +96,7 @@ class Scheduler:
             self._cache_bytes
         )
         self._tiny: Cache[ContractionSpec, Contraction] = Cache(self._cache_bytes)
-        self._programs: Cache[tuple[Graph, Device], Interpreter] = Cache(self._cache_bytes)
+        self._programs: Cache[tuple[Graph, Fusion, Device], Loaded] = Cache(self._cache_bytes)
 
     def close(self) -> None:
         self._workers.close()
@@ -205,7 +205,7 @@ class Scheduler:
         """Run a program whose memory is reserved, for as long as its client stays."""
         nbytes = cost.peak_bytes + sum(each.nbytes for each in (*cost.outputs, *operands))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
-        arguments = self._load, cost.graph, spec.options["backend"], operands
+        arguments = self._load, cost, spec.options["backend"], operands
         return await self.run(is_light and _is_quick(spec), body, run_program, *arguments)
 
     async def run(
@@ -259,16 +259,17 @@ class Scheduler:
     async def _run_light(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
         return await asyncio.get_running_loop().run_in_executor(self._light, function, *arguments)
 
-    def _load(self, graph: Graph, device: Device) -> Interpreter:
-        if (executable := self._programs.get((graph, device))) is None:
-            executable, forms = load(graph, device), graph.forms
+    def _load(self, cost: ProgramCost, device: Device) -> Loaded:
+        graph, key = cost.graph, (cost.graph, cost.fusion, device)
+        if (executable := self._programs.get(key)) is None:
+            executable, forms = cost.fusion.load(graph, device), graph.forms
             compiled = {  # Equal contractions share what is compiled.
                 (primitive, *(forms[n] for n in operands)): max(len(operands) - 1, 1)
                 for primitive, operands, _ in graph.steps
                 if isinstance(primitive, Contracting)
             }
             nbytes = 2 * footprint(graph) + _COMPILED_BYTES * sum(compiled.values())
-            self._keep(self._programs, (graph, device), executable, nbytes)
+            self._keep(self._programs, key, executable, nbytes)
         return executable
 
     def _keep(self, cache: Cache[Any, _Value], key: Hashable, value: _Value, nbytes: int) -> None:

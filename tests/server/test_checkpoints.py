@@ -8,12 +8,11 @@ import pytest
 
 import einfold
 from einfold.options import ByLabel, read_options
-from einfold.program.stored import open_document
 from einfold.schemas.forms import form_of
 from einfold.server.jobs import checkpoints, stages
 from einfold.server.jobs.checkpoints import Checkpoint, Journal, JournalSetup
 from einfold.server.jobs.einsums import EinsumProgress, contract_in_job
-from einfold.server.jobs.programs import StagedRun
+from einfold.server.jobs.programs import StagedRun, describe_program
 from einfold.server.programs import ProgramSpec, program_cost
 from einfold.server.spec import ContractionSpec, contraction_cost
 from tests.server.test_data import flip_last_byte
@@ -50,7 +49,8 @@ def test_every_checkpoint_of_an_einsum_leads_to_its_answer(tmp_path, monkeypatch
         np.testing.assert_allclose(result * 2.0 ** sum(exponent), np.einsum(CLIQUE, *MATRICES))
 
 
-def test_every_checkpoint_of_a_program_leads_to_its_answer(tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+def test_every_checkpoint_of_a_program_leads_to_its_answer(tmp_path, monkeypatch, backend):
     def function(a, b):
         wide = np.broadcast_to(a @ b, (10**12, 5, 5))  # It must never be stored.
         is_large = (a @ a > 1).T
@@ -60,17 +60,16 @@ def test_every_checkpoint_of_a_program_leads_to_its_answer(tmp_path, monkeypatch
 
     monkeypatch.setattr(stages, "_LEAST_WORK", 1)
     graph, constants, _, results = einfold.Program.trace(function, *MATRICES[:2])._recording
-    cost = program_cost(ProgramSpec(graph, results, graph.inputs, ByLabel(backend="cpu")))
-    staged = stages.cut_into_stages(cost, 2**20, False)
-    program = {"document": open_document(cost.graph, results), **staged._asdict()}
+    spec = ProgramSpec(graph, results, graph.inputs, ByLabel(backend=backend))
+    program, _ = describe_program(spec, program_cost(spec), 2**20, False)
 
     def run(journal):
-        return StagedRun(program, "cpu", None, journal).run([*MATRICES[:2], *constants])
+        return StagedRun(program, backend, None, journal).run([*MATRICES[:2], *constants])
 
     for outputs in each_resumed(run, tmp_path, monkeypatch):
         for output, expected in zip(outputs, function(*MATRICES[:2]), strict=True):
             np.testing.assert_allclose(output, expected, strict=True)
-    assert len(list(tmp_path.iterdir())) > len(staged.stages), "the sliced step saves some too"
+    assert len(list(tmp_path.iterdir())) > len(program["stages"]), "the sliced step saves some too"
 
 
 def test_a_job_keeps_its_slices_through_kills_and_stops_unless_they_are_damaged(start_server):

@@ -196,6 +196,19 @@ def test_steps_that_do_not_fit_are_sliced_until_they_do(tight):
     assert job.result() == total and job.progress().slice_count > 1
 
 
+def test_a_program_fits_if_its_large_values_can_be_fused_away(tight):
+    def smoothed(x):
+        for _ in range(2):
+            x = np.exp(-((x[:, None] - x) ** 2)) @ x / len(x)
+        return x
+
+    x = np.random.default_rng(0).random(2000)  # Its square takes 31 MiB.
+    np.testing.assert_allclose(tight.client.run(smoothed, x), smoothed(x))
+    np.testing.assert_allclose(tight.client.submit(smoothed, x).result(), smoothed(x))
+    with pytest.raises(einfold.OutOfMemoryError, match="max_memory_bytes"):
+        tight.client.run(smoothed, x, backend="numpy")
+
+
 def test_concurrent_requests_share_one_memory_budget(tight):
     array = np.ones(15 * MIB // 8)
     body = binary_request({"a": array}, equation="i->")

@@ -129,8 +129,12 @@ def test_the_limits_apply_to_the_whole_graph(start_server):
     assert refused_by(lambda x: np.broadcast_to(x, (10**9, 4)).max(), X) == "max_multiply_adds"
     assert refused_by(lambda x: np.broadcast_to(x, (10**9, 4)), X) == "max_memory_bytes"
     # Twenty values fit one after another, and not side by side.
-    assert server.client.run(lambda x: sum((x + n).sum() for n in range(20)), long) == 21e5
-    assert refused_by(lambda x: sum([x + n for n in range(20)]).sum(), long) == "max_memory_bytes"
+    unfused = {"backend": "numpy"}
+    assert (
+        server.client.run(lambda x: sum((x + n).sum() for n in range(20)), long, **unfused) == 21e5
+    )
+    limit = refused_by(lambda x: sum([x + n for n in range(20)]).sum(), long, **unfused)
+    assert limit == "max_memory_bytes"
     cube = einfold.Program.trace(lambda x: einfold.einsum("i,i,i", x, x, x), X)
     assert refused_by(cube, X, optimize="optimal") == "max_exhaustive_operands"
     assert server.metric("memory_bytes") == 0

@@ -155,25 +155,22 @@ def test_owners_take_turns_at_memory():
     assert asyncio.run(contend()) == "aabcabaa"
 
 
-def powers(a):
-    for _ in range(3000):
-        a = np.tanh(a)
-    return a
+def kernel_sum(x):
+    return np.tanh(x[:, None] - x).sum()
 
 
 @pytest.mark.parametrize("kind", ["one step", "slices", "numpy", "program"])
 def test_a_request_stops_when_its_client_leaves(server, kind):
-    matrix = np.ones((1000, 1000))
     path, body = "/v1/einsum", endless_request()
     if kind == "slices":
         request = {"equation": "ab,ac,ad,bc,bd,cd->", "operands": [{"tensor": "a"}] * 6}
-        body = binary_request({"a": matrix[:70, :70].copy()}, max_size=1, **request)
+        body = binary_request({"a": np.ones((70, 70))}, max_size=1, **request)
     elif kind == "numpy":
         request = {"equation": "ij,jk", "operands": [{"tensor": "a"}] * 2, "backend": "numpy"}
         body = binary_request({"a": np.ones((5000, 5000), "f4")}, **request)
     elif kind == "program":
-        program = json.loads(einfold.Program.trace(powers, matrix).to_json())
-        path, body = "/v1/programs", binary_request({"a": matrix}, program=program)
+        program = json.loads(einfold.Program.trace(kernel_sum, x := np.ones(10**5)).to_json())
+        path, body = "/v1/programs", binary_request({"x": x}, program=program)
     process, before = (
         psutil.Process(server.process.pid),
         server.metric("requests_total", status="499"),

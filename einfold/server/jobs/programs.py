@@ -9,13 +9,13 @@ import numpy as np
 from einfold.executor.backend import Array
 from einfold.executor.devices import current, move
 from einfold.planner.order.search import read_options_and_strategy, read_strategy
-from einfold.program.compiled import load
 from einfold.program.primitives.einsum import Einsum
-from einfold.program.stored import from_document
+from einfold.program.stored import from_document, open_document
 from einfold.schemas.forms import HostArray
 from einfold.server.jobs.checkpoints import Journal, Saved
 from einfold.server.jobs.einsums import EinsumProgress, contract_in_job
-from einfold.server.jobs.stages import Stage, is_view, last_uses, part_of
+from einfold.server.jobs.stages import Stage, cut_into_stages, kept, last_uses, part_of
+from einfold.server.programs import Fusion, ProgramCost, ProgramSpec
 from einfold.server.spec import (
     ContractionSpec,
     contraction_cost,
@@ -23,6 +23,20 @@ from einfold.server.spec import (
     on_host,
     with_headroom,
 )
+
+
+def describe_program(
+    spec: ProgramSpec, cost: ProgramCost, spare_bytes: int, has_cluster: bool
+) -> tuple[dict[str, Any], int]:
+    """What a job saves of its program, in JSON's types, and how much of `spare_bytes` it takes."""
+    stages, headroom, nbytes = cut_into_stages(cost, spare_bytes, has_cluster)
+    document = open_document(cost.graph, spec.results)
+    return {
+        "document": document,
+        "fusion": cost.fusion,
+        "stages": stages,
+        "headroom": headroom,
+    }, nbytes
 
 
 class StagedRun:
@@ -36,6 +50,7 @@ class StagedRun:
         self._first, self._end = len(self._graph.inputs), len(self._graph.forms)
         self._stages = [Stage(*each) for each in program.get("stages", [(self._end, 1)])]
         self._total = max(sum(stage.work for stage in self._stages), 1)
+        self._fusion = Fusion(*program.get("fusion", ()))
         self._headroom: int = program.get("headroom", 0)
         self._device, self._cluster, self._journal = device_for(backend), cluster, journal
         self._values: dict[int, Array] = {}
@@ -51,9 +66,8 @@ class StagedRun:
             if is_watched:
                 values[self._start] = self._run_einsum(done, work)
             elif stop < self._end:
-                made = range(self._start, stop)
-                kept = [n for n in made if uses[n] >= stop and not is_view(self._graph, n)]
-                values.update(zip(kept, self._compute(kept)))
+                wanted = kept(self._graph, uses, self._start, stop)
+                values.update(zip(wanted, self._compute(wanted)))
             else:
                 break
             self._start, self._restored, done = stop, Saved({}, {}), done + work
@@ -78,10 +92,12 @@ class StagedRun:
     def _compute(self, wanted: Sequence[int]) -> list[Array]:
         values, device = self._values, self._device
         new = [number for number in dict.fromkeys(wanted) if number not in values]
+        if not new:
+            return [values[number] for number in wanted]
         part, inputs = part_of(self._graph, self._start, new)
         with current(device):
             values.update({number: move(values[number], device) for number in inputs})
-            made = dict(zip(new, load(part, device).run([values[n] for n in inputs])))
+            made = dict(zip(new, self._fusion.load(part, device)(*map(values.get, inputs))))
             move(move(np.zeros(()), device), None)  # A launch returns before the work is done.
         return [made[number] if number in made else values[number] for number in wanted]
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from einfold.program.costs import tally
 from einfold.program.graph import Graph, GraphStep
 from einfold.program.primitives.einsum import Einsum
 from einfold.server.programs import ProgramCost
@@ -16,6 +17,7 @@ from einfold.server.programs import ProgramCost
 _STAGES = 100  # One for each per cent, within these bounds on a stage's multiply-adds.
 _LEAST_WORK = 2**26  # Milliseconds, which hide the cost of starting a stage.
 _MOST_WORK = 2**33  # Seconds, even for the slowest dtypes.
+_WORK_PER_BYTE = 100  # Multiply-adds that take twice as long as storing a byte and reading it back.
 
 
 class Stage(NamedTuple):
@@ -38,16 +40,25 @@ class Staged(NamedTuple):
 
 
 def cut_into_stages(cost: ProgramCost, spare_bytes: int, has_cluster: bool) -> Staged:
-    """Stages that add at most `spare_bytes`.
+    """Stages that add at most `spare_bytes`, or else the whole program as one."""
+    stages = _stages(cost, spare_bytes, has_cluster)
+    is_whole = len(stages) < 2 and not any(stage.is_watched for stage in stages)
+    for_cuts = 0 if is_whole else max(_peak_bytes(cost, stages) - cost.peak_bytes, 0)
+    if for_cuts > spare_bytes:
+        return Staged([Stage(len(cost.graph.forms), cost.multiply_adds)], 0, 0)
+    is_long = any(stage.is_watched and stage.work >= _MOST_WORK for stage in stages)
+    wanted = is_long * (cost.peak_bytes + for_cuts + sum(form.nbytes for form in cost.outputs))
+    headroom = min(wanted, (spare_bytes - for_cuts) // 2)  # Other work needs some too.
+    return Staged(stages, headroom, for_cuts + headroom)
 
-    A stage holds all its inputs to its end, and may copy its outputs. So a cut costs twice the
-    values that cross it. None is made where more would cross than the whole program ever holds,
-    since it must have fused those away.
-    """
-    graph, work = cost.graph, cost.work
-    first, crossing = len(graph.inputs), _bytes_crossing(graph)
+
+def _stages(cost: ProgramCost, spare_bytes: int, has_cluster: bool) -> list[Stage]:
+    """A cut stores the values that cross it, which fusion may have spared the whole program. So it
+    is made only where those are no more than that holds anyway, or are cheap beside the work."""
+    graph, work = cost.graph, [*cost.work, 0]
+    first, count, crossing = len(graph.inputs), len(graph.steps), _bytes_crossing(graph)
     held = cost.peak_bytes + sum(form.nbytes for form in cost.outputs)
-    share = min(max(sum(work) // _STAGES, _LEAST_WORK), _MOST_WORK)
+    share = min(max(cost.multiply_adds // _STAGES, _LEAST_WORK), _MOST_WORK)
 
     def is_watched(at: int) -> bool:
         primitive = graph.steps[at].primitive
@@ -57,18 +68,40 @@ def cut_into_stages(cost: ProgramCost, spare_bytes: int, has_cluster: bool) -> S
             return has_cluster or work[at] >= _LEAST_WORK
         return work[at] >= _MOST_WORK
 
-    watched = set(filter(is_watched, range(len(work))))
+    watched = set(filter(is_watched, range(count)))
     stages, start, pending = [], 0, 0
-    for stop, step_work in enumerate(work, 1):
-        pending += step_work
+    for stop in range(1, count + 1):
+        pending += work[stop - 1]
         is_wanted = pending >= share or stop in watched or stop - 1 in watched
-        if stop == len(work) or (is_wanted and crossing[stop] <= min(held, spare_bytes // 2)):
+        affordable = max(held, (pending + work[stop] * (stop in watched)) // _WORK_PER_BYTE)
+        if stop == count or (is_wanted and crossing[stop] <= min(affordable, spare_bytes // 2)):
             stages.append(Stage(first + stop, pending, stop - start == 1 and start in watched))
             start, pending = stop, 0
-    for_cuts = 2 * max((crossing[stage.stop - first] for stage in stages[:-1]), default=0)
-    is_useful = any(work[at] >= _MOST_WORK for at in watched)
-    headroom = min(held, (spare_bytes - for_cuts) // 2) * is_useful  # Other work needs some too.
-    return Staged(stages, headroom, for_cuts + headroom)
+    return stages
+
+
+def _peak_bytes(cost: ProgramCost, stages: Sequence[Stage]) -> int:
+    """The working memory of the program in stages. Each holds all its inputs to its end."""
+    graph, peak = cost.graph, 0
+    first, uses, crossing = len(graph.inputs), last_uses(graph), _bytes_crossing(graph)
+    start = first
+    for stop, _, is_watched in stages:
+        is_last = stop == len(uses) and not is_watched
+        part, _ = part_of(
+            graph, start, graph.outputs if is_last else kept(graph, uses, start, stop)
+        )
+        if is_watched:
+            own = tally(part)[1]
+        else:
+            own = cost.fusion.prepared(part).peak_bytes
+            own += 0 if is_last else sum(form.nbytes for form in part.results)
+        peak, start = max(peak, crossing[start - first] + own), stop
+    return peak
+
+
+def kept(graph: Graph, uses: Sequence[int], start: int, stop: int) -> list[int]:
+    """The values that a stage makes for later ones, given `last_uses`."""
+    return [n for n in range(start, stop) if uses[n] >= stop and not _is_view(graph, n)]
 
 
 def last_uses(graph: Graph) -> list[int]:
@@ -85,17 +118,12 @@ def last_uses(graph: Graph) -> list[int]:
     return uses
 
 
-def is_view(graph: Graph, number: int) -> bool:
-    at = number - len(graph.inputs)
-    return at >= 0 and graph.steps[at].primitive.may_be_view
-
-
 def part_of(graph: Graph, start: int, outputs: Sequence[int]) -> tuple[Graph, list[int]]:
     """The graph that makes `outputs` from values before `start`, and those values' numbers."""
     first, made, given = len(graph.inputs), set[int](), set[int]()
     pending = list(outputs)
     for number in pending:  # It grows as it is read.
-        if number < start and not is_view(graph, number):
+        if number < start and not _is_view(graph, number):
             given.add(number)
         elif number not in made:
             made.add(number)
@@ -108,6 +136,11 @@ def part_of(graph: Graph, start: int, outputs: Sequence[int]) -> tuple[Graph, li
     ]
     forms = [graph.inputs[n] if n < first else graph.steps[n - first].form for n in inputs]
     return Graph(tuple(forms), tuple(steps), tuple(map(new.__getitem__, outputs))), inputs
+
+
+def _is_view(graph: Graph, number: int) -> bool:
+    at = number - len(graph.inputs)
+    return at >= 0 and graph.steps[at].primitive.may_be_view
 
 
 def _bytes_crossing(graph: Graph) -> list[int]:

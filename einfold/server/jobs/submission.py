@@ -2,21 +2,20 @@
 
 import asyncio
 import re
-from typing import Any
+from functools import partial
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from einfold.errors import ArgumentError, RequestError
 from einfold.program.pytree import LEAF
-from einfold.program.stored import open_document
 from einfold.schemas.binary import write_header
 from einfold.schemas.models import JobRequest
 from einfold.server.admission import Admission, Planned, RequestContext, bytes_in
 from einfold.server.body import RequestBody
 from einfold.server.files import File, Files
+from einfold.server.jobs.programs import describe_program
 from einfold.server.jobs.queue import Jobs
 from einfold.server.jobs.records import JobRecord, JobStatus
-from einfold.server.jobs.stages import cut_into_stages
 from einfold.server.jobs.work import JobWork, describe_work, result_header
 from einfold.server.programs import ProgramSpec
 from einfold.server.scheduler import Scheduler
@@ -79,7 +78,7 @@ class Submissions:
         result = self._allocate(context, len(header) + bytes_in(returned))
         operands = await self._store_operands(context, body, planned)
         named = [(file.name, number) for file, number in operands]
-        work = await asyncio.to_thread(self._describe, spec, cost, named, needed, remote_bytes)
+        work = await self._describe(planned, body, named, needed, remote_bytes)
 
         status = JobStatus(
             result.name,
@@ -133,15 +132,23 @@ class Submissions:
             (own, n) if isinstance(n, int) else (planned.resident[n].file, 0) for n in call.operands
         ]
 
-    def _describe(
-        self, spec: Any, cost: Any, operands: list[tuple[str, int]], needed: int, remote_bytes: int
+    async def _describe(
+        self,
+        planned: Planned,
+        body: RequestBody,
+        operands: list[tuple[str, int]],
+        needed: int,
+        remote_bytes: int,
     ) -> JobWork:
         """The work. It takes more memory than is `needed`, if there is some for its checkpoints."""
-        spare = self._scheduler.memory.capacity - needed
+        spec, cost, spare = planned.spec, planned.cost, self._scheduler.memory.capacity - needed
         if isinstance(spec, ProgramSpec):
-            staged = cut_into_stages(cost, spare, self._settings.cluster is not None)
-            program = {"document": open_document(cost.graph, spec.results), **staged._asdict()}
-            return JobWork("", None, spec.options, operands, needed + staged.nbytes, False, program)
+            has_cluster = self._settings.cluster is not None
+            describe = partial(
+                describe_program, cost=cost, spare_bytes=spare, has_cluster=has_cluster
+            )
+            program, more = await self._scheduler.search(describe, spec, body)
+            return JobWork("", None, spec.options, operands, needed + more, False, program)
         is_watched = is_long(spec, cost)
         if (is_watched or spec.is_scaled) and not remote_bytes:
             spec, headroom = with_headroom(spec, cost, spare)
