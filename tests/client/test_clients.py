@@ -90,7 +90,7 @@ def test_a_handle_that_is_used_as_an_array_says_what_it_is(client):
         lambda: handle + 1,
         lambda: np.sum(handle),
     ):
-        with pytest.raises(TypeError, match=r"'a' is a handle|its type Handle"):
+        with pytest.raises(einfold.ArgumentError, match="'a' is a handle"):
             misuse()
 
 

@@ -38,6 +38,7 @@ def test_an_iteration_keeps_its_vector_on_the_server_and_returns_a_number(client
         lambda a, x: np.exp(-a).sum(0) * x / (1 + a).max(),
         lambda a, x: np.where((a > 0.5) & (a != a.T) | (x == a), x, a),
         lambda a, x: np.concatenate([a, a])[len(a) - a.ndim] + MATRIX @ a @ x,
+        lambda a, x: einfold.einsum("ij,jk->ik", a, a, semiring="max-plus") @ x,
         lambda a, x: einfold.grad(lambda y: ((a @ y) ** 2).sum())(x),
         lambda a, x: einfold.jit(lambda y: np.tanh(a @ y))(x) + einfold.jit(np.dot)(a, x),
         lambda a, x: einfold.vmap(lambda row: row @ x)(a),
