@@ -12,6 +12,7 @@ from benchmarks.slicing import lattice
 from examples.circuit_amplitude import as_network, random_circuit
 
 _ROUNDS = 5
+_WARM_UP_SECONDS = 1.5  # A GPU compiles a recurring call's kernels in the background.
 
 
 def ising(side: int, beta: float, dtype: str = "f8") -> list:
@@ -60,6 +61,9 @@ def measure(arguments: list, options: dict, backend: str) -> list[str]:
         result[(0,) * result.ndim].item()  # Waits for a GPU.
         return time.perf_counter() - start
 
+    deadline = time.perf_counter() + _WARM_UP_SECONDS * (backend == "cuda")
+    while time.perf_counter() < deadline:
+        seconds(einfold.einsum), seconds(einfold.scaled_einsum)
     rounds = [list(map(seconds, (einfold.einsum, einfold.scaled_einsum))) for _ in range(_ROUNDS)]
     plain, scaled = map(min, zip(*rounds))
     return [duration(plain), f"{scaled / plain:.2f}"]

@@ -21,6 +21,7 @@ from einfold.planner.render import count_chunks, format_bytes
 _CLIQUE = "ab,ac,ad,bc,bd,cd->"
 _MIB = 2**20
 _ROUNDS = 3
+_WARM_UP_SECONDS = 1  # A GPU compiles kernels for chunks at odd addresses in the background.
 
 
 class Case(NamedTuple):
@@ -69,6 +70,9 @@ def measure(case: Case, backend: str) -> list[str]:
     sliced = einfold.compile(case.equation, *operands, backend=backend, memory_limit=case.limit)
     used = (_pool_growth if backend == "cuda" else _resident_growth)(sliced, operands)
     whole = einfold.compile(case.equation, *operands, backend=backend)
+    deadline = time.perf_counter() + _WARM_UP_SECONDS * (backend == "cuda")
+    while time.perf_counter() < deadline:
+        _seconds(sliced, operands)
     rounds = [[_seconds(each, operands) for each in (sliced, whole)] for _ in range(_ROUNDS)]
     seconds, whole_seconds = map(min, zip(*rounds))
     return [

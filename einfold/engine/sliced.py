@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import inf, prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -29,6 +30,9 @@ from einfold.planner.passes.slices.sharing import shortened, widths_to_share
 from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of
 from einfold.planner.plan import Plan, SavedOrder, describe
 from einfold.progress import Resumable, reporting
+
+if TYPE_CHECKING:
+    from einfold.executor.slices.cluster import ClusterRunner
 
 
 def slice_to_fit(
@@ -115,7 +119,8 @@ class Sliced(Body):
         )
 
     def load(self) -> None:
-        self._contract  # noqa: B018
+        if isinstance(self._runner, SlicedRunner):
+            self._runner.prepare()
 
     def run(self, arrays: Sequence[Array], out: Array | None, factors: Array | None) -> Array:
         return self.run_rescaled(arrays, out, factors)[0]
@@ -124,7 +129,7 @@ class Sliced(Body):
         self, arrays: Sequence[Array], out: Array | None = None, factors: Array | None = None
     ) -> tuple[Array, Exponent]:
         """The result, and the power of two that it lacks if the problem `is_rescaled`."""
-        ordered, slices, contract = self._ordered, self._slices, self._contract
+        ordered, slices, runner = self._ordered, self._slices, self._runner
         network = ordered.network
         operands = [*arrays, *(array for _, array in ordered.constants)]
         for at, view in self._views:
@@ -136,8 +141,8 @@ class Sliced(Body):
         resumable = progress if callable(progress) and isinstance(progress, Resumable) else None
         with reporting(progress, title, slices.total) as report:
             target = viewer(network.output, axes_of(slices.result))(plain)
-            is_heard = progress is not False or slices.widths  # A report also lets Ctrl-C in.
-            exponent = contract(operands, target, report if is_heard else None, factors, resumable)
+            heard = None if progress is False else report
+            exponent = runner.run(operands, target, heard, factors, resumable)
         if ordered.is_rescaled and slices.widths:
             exponent += normalize(target)
         hand_back(ordered.backend, slices.peak_bytes)
@@ -151,17 +156,17 @@ class Sliced(Body):
         return allocate(self._result_backend, form)
 
     @lazy
-    def _contract(self) -> Callable[..., Exponent]:
+    def _runner(self) -> "SlicedRunner | ClusterRunner":
         ordered, slices = self._ordered, self._slices
         options, is_local = ordered.options, self._result_backend is ordered.backend
         require_room(self._result_backend, ordered.network, slices.peak_bytes * is_local)
         if options.executor is None:
-            return SlicedRunner(slices, ordered.backend).run
+            return SlicedRunner(slices, ordered.backend)
         with loading():
             from einfold.executor.slices.cluster import ClusterRunner
 
         limits = Limits(options.memory_limit, options.max_size)
-        return ClusterRunner(slices, limits, ordered.remote_backend, options.executor).run
+        return ClusterRunner(slices, limits, ordered.remote_backend, options.executor)
 
 
 def _sliceable(

@@ -61,16 +61,17 @@ def normalize(array: Array) -> Exponent:
     return _bring(array, _measure(array), 0)
 
 
-def normalize_each(flat: Array, lengths: Array) -> Exponent:
-    """`normalize` for many tensors that lie end to end on the host. Returns the powers' sum."""
-    parts = flat.view(flat.real.dtype)
-    lengths = lengths * (parts.size // flat.size)
-    sizes = np.abs(parts)
-    sizes[~np.isfinite(sizes)] = 0
-    _, exponents = np.frexp(np.maximum.reduceat(sizes, np.cumsum(lengths) - lengths))
-    for half in (exponents // 2, exponents - exponents // 2):  # The whole may be out of range.
-        parts *= np.repeat(np.ldexp(parts.dtype.type(1), -half), lengths)
-    return int(exponents.sum())
+def normalize_rows(matrices: Sequence[Array]) -> Exponent:
+    """`normalize` for each row of some contiguous matrices. Returns the sum of the powers."""
+    removed = []
+    for matrix in matrices:
+        parts = matrix.view(matrix.real.dtype)
+        sizes = np.abs(parts)
+        _, exponents = np.frexp(np.where(np.isfinite(sizes), sizes, 0).max(axis=1, keepdims=True))
+        for half in (exponents // 2, exponents - exponents // 2):  # The whole may be out of range.
+            parts *= np.ldexp(np.ones_like(half, parts.dtype), -half)
+        removed.append(exponents)
+    return int(np.concatenate(removed).sum())
 
 
 def shift(array: Array, bits: int) -> None:

@@ -1,12 +1,16 @@
 """The `cuda` backend's entry points, which load CuPy only once a GPU is asked for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from einfold.errors import DeviceError
 from einfold.executor.backend import Runner
+from einfold.executor.cuda.borrowed import SharedWorkspace
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.runner import CudaRunner
 from einfold.lazy import loading
@@ -45,6 +49,15 @@ class CudaBackend:
 
     def load(self, schedule: Schedule) -> Runner:
         return CudaRunner(schedule.code, self._device, schedule.problem.is_scaled)
+
+    @contextmanager
+    def sharing(self, nbytes: int) -> Iterator[Any]:
+        """A stream for `CudaRunner.run_on`, on which all calls have one workspace of this size."""
+        with self._device.current() as stream:
+            if stream.ptr and stream.is_capturing():  # The caller's graph has such a workspace.
+                yield stream
+            else:
+                yield SharedWorkspace(stream.ptr, self._device.allocate(nbytes))
 
 
 @cache

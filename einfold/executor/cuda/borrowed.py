@@ -17,6 +17,19 @@ class LendingStream(Protocol):
         """Memory at `ptr`. Once that is dropped, only later work on this stream may reuse it."""
 
 
+class SharedWorkspace(NamedTuple):
+    """A `LendingStream` that lends every call the same block, as the stages of a sliced run do."""
+
+    ptr: int
+    block: Any
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def lend(self, nbytes: int) -> Any:
+        return self.block
+
+
 class ByAddress(NamedTuple):
     """One call, for operands of the forms that it was planned for."""
 

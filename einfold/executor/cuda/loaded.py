@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from threading import get_ident
 from typing import Any
 
+from einfold.executor.cuda.borrowed import SharedWorkspace
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.graphs import MOST_HELD_BYTES, Replay, Replays, replay_bytes
 from einfold.executor.cuda.launches import bind_address_writer, bind_launches
@@ -55,7 +56,7 @@ class LoadedLaunches:
             self._only_launch(handle, addresses, factors)
             return
         elif launch_list.graphed > (_MOST_UNGRAPHED if lend else 0) and self._has_run:
-            self._replay(handle, addresses, factors, lend)
+            self._replay(handle, addresses, factors, lend, type(stream) is SharedWorkspace)
             return
         else:
             # The allocator hands this memory out again only to later work on the same stream.
@@ -70,12 +71,14 @@ class LoadedLaunches:
         for launch in self._launches:
             launch(handle, addresses, factors)
 
-    def _replay(self, stream: int, addresses: list[int], factors: bytes, lend: Any) -> None:
+    def _replay(
+        self, stream: int, addresses: list[int], factors: bytes, lend: Any, is_shared: bool
+    ) -> None:
         key: Hashable = (stream, get_ident() if stream == _PER_THREAD_STREAM else 0)
         if (replay := self._replays.get(key)) is None:
             launch_list, device = self._launch_list, self._device
             hold = device.allocate_unpooled if lend else device.allocate
-            is_borrowed = (nbytes := replay_bytes(launch_list)) > MOST_HELD_BYTES
+            is_borrowed = (nbytes := replay_bytes(launch_list)) > MOST_HELD_BYTES or is_shared
             workspace = (lend if lend and is_borrowed else hold)(nbytes)
             if is_borrowed:
                 # An allocator tends to give the same block again, so the graph is that block's.

@@ -53,15 +53,20 @@ class CudaRunner:
         self._calls_left: dict[Unaligned, float] = {}
 
     def run(self, operands: Sequence[Array], result: Array, factors: Array | None = None) -> None:
+        with self._device.current() as stream:
+            self.run_on(stream, operands, result, factors)
+
+    def run_on(
+        self, stream: Any, operands: Sequence[Array], result: Array, factors: Array | None = None
+    ) -> None:
+        """`run` on a stream of the current GPU, which may be a `LendingStream`."""
         arrays = (*operands, result)
         addresses = list(map(address_of, arrays))
         unaligned = [slot for slot, address in enumerate(addresses) if address % VECTOR_BYTES]
         if unaligned:  # Slices start at all kinds of offsets, which should share their kernels.
             self._unaligned = self._unaligned.union(unaligned)
-        with self._device.current() as stream:
-            packed = NO_FACTORS if factors is None else pack_factors(factors)
-            slots = self._unaligned if unaligned else _ALIGNED
-            self.start(stream, addresses, arrays, packed, slots)
+        packed = NO_FACTORS if factors is None else pack_factors(factors)
+        self.start(stream, addresses, arrays, packed, self._unaligned if unaligned else _ALIGNED)
 
     def specialise(self) -> None:
         """Compile the launch list's own kernels now, on all cores."""

@@ -1,10 +1,10 @@
 """The loops over a sliced problem's chunks, on any backend."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from copy import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from einfold.executor.backend import Array, Backend
 from einfold.executor.commands import CommandRunner, wait_for
 from einfold.executor.interruption import look
 from einfold.executor.rescaling import Exponent, RescalingRunner
-from einfold.executor.schedules import load
+from einfold.executor.schedules import load, prepare
 from einfold.executor.slices.copies import Copies
 from einfold.executor.slices.gathering import Gatherer
 from einfold.executor.slices.position import Position
@@ -39,12 +39,20 @@ class _LoadedStage(NamedTuple):
     result: int
     runners: dict[tuple[int, ...], Any]
 
-    def runner(self, position: Position) -> Any:
-        """The one for the chunk at this position."""
+    def bound(self, stream: Any, position: Position) -> Callable[..., Any]:
+        """A function that runs it for the chunk at the position, on a GPU's stream if given."""
+        runs = {
+            key: partial(runner.run_on, stream) if stream else runner.run
+            for key, runner in self.runners.items()
+        }
         if not self.stage.uneven:
-            return self.runners[()]
-        starts = ((position.box[n].start, each) for n, each in self.stage.uneven.items())
-        return self.runners[tuple([at if at in each else each[0] for at, each in starts])]
+            return runs[()]
+
+        def run(*arguments: Any) -> Any:
+            starts = ((position.box[n].start, each) for n, each in self.stage.uneven.items())
+            return runs[tuple([at if at in each else each[0] for at, each in starts])](*arguments)
+
+        return run
 
 
 class SlicedRunner:
@@ -82,9 +90,15 @@ class SlicedRunner:
         ]
         longest = longest_chunk(source.problem, backend.name)
         by_work = longest * position.count // _REPORTS_PER_LONGEST_CHUNK // slices.terms
+        self._chunks_per_wait = max(min(by_work, _MOST_CHUNKS_PER_REPORT), 1)
         self._chunks_per_report = max(
-            min(position.count // _LEAST_REPORTS, by_work, _MOST_CHUNKS_PER_REPORT), 1
+            min(position.count // _LEAST_REPORTS, self._chunks_per_wait), 1
         )
+
+    def prepare(self) -> None:
+        """Wait now for the kernels that it would get only once it has run for a while."""
+        for stage in self._stages:
+            prepare(next(iter(stage.runners.values())))
 
     def run(
         self,
@@ -111,8 +125,9 @@ class SlicedRunner:
             np.errstate(all="ignore"),  # As in `numpy.einsum`, overflow is silent.
             closing(transfers),
             self._copies.made(tensors, transfers) as of_copies,
+            self._sharing() as stream,
         ):
-            exponents = {-1: of_copies}
+            exponents, read = {-1: of_copies}, tensors.__getitem__
             fetches = self._fetches(tensors, position, transfers)
             tensors |= {
                 each.result: empty(*slices.buffers[each.result]) for each in self._stages[:-1]
@@ -122,31 +137,31 @@ class SlicedRunner:
             first = gatherer.restore(resumable.restore()) if resumable else 0
             in_place = None if sums else _Cursor(result, slices.result, position, self._backend)
             extra = [None if sums else factors, *[report] * bool(slices.reported_terms)]
-            *inner, last = self._stages
+            *inner, (_, last_inputs, last, run_last) = (
+                (each.stage.level, each.inputs, each.result, each.bound(stream, position))
+                for each in self._stages
+            )
 
-            countdown = 0 if first else self._chunks_per_report
+            interval = self._chunks_per_report if report else self._chunks_per_wait
+            countdown = 0 if first else interval
             for level in position.walk(first):
                 for deepest, number, fetch in fetches:
                     if deepest < level:
                         break
                     tensors[number] = fetch()
                 if not countdown:  # After the copies, which a GPU's last chunk can overlap.
-                    countdown = self._chunks_per_report
+                    countdown = interval
                     look()
+                    wait_for(self._backend)
                     if report:
-                        wait_for(self._backend)
                         report(position.slices_before())
                     if resumable and level and resumable.is_due():
                         resumable.save(gatherer.state(level))
-                for each in inner:
-                    if each.stage.level >= level:
-                        inputs = list(map(tensors.__getitem__, each.inputs))
-                        exponents[each.result] = each.runner(position).run(
-                            inputs, tensors[each.result]
-                        )
-                inputs = list(map(tensors.__getitem__, last.inputs))
+                for deepest, inputs, number, run in inner:
+                    if deepest >= level:
+                        exponents[number] = run(list(map(read, inputs)), tensors[number])
                 target = in_place.here() if in_place else gatherer.target(level)
-                exponents[last.result] = last.runner(position).run(inputs, target, *extra)
+                exponents[last] = run_last(list(map(read, last_inputs)), target, *extra)
                 exponent = sum(exponents.values()) if source.is_rescaled else 0
                 if sums:
                     gatherer.take(exponent)
@@ -156,6 +171,10 @@ class SlicedRunner:
             wait_for(self._backend)
             report(slices.total)
         return gatherer.exponent if sums else exponent
+
+    def _sharing(self) -> AbstractContextManager[Any]:
+        nbytes = self._slices.shared_bytes
+        return cast(Any, self._backend).sharing(nbytes) if nbytes else nullcontext()
 
     def _fetches(
         self, tensors: dict[int, Array], position: Position, transfers: Transfers

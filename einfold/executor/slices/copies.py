@@ -1,17 +1,16 @@
 """The operands that a sliced run copies whole. There may be thousands of tiny ones, so they go end
 to end into one buffer, in a few calls of the array library."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from einfold.cache import MIB
 from einfold.executor.backend import Array, Backend
-from einfold.executor.devices import move
-from einfold.executor.rescaling import Exponent, normalize_each
+from einfold.executor.rescaling import Exponent, normalize_rows
 from einfold.executor.slices.transfers import Transfers
 from einfold.planner.passes.slices.lower import Slices
 
@@ -19,18 +18,26 @@ from einfold.planner.passes.slices.lower import Slices
 _MOST_KEPT_BYTES = MIB
 
 
+class _Buffer(NamedTuple):
+    flat: Array
+    matrices: list[Array]
+    views: dict[int, Array]
+    """By operand."""
+
+
 class Copies:
     def __init__(self, slices: Slices, backend: Backend) -> None:
         self._source = source = slices.source
-        self._backend, self._numbers = backend, sorted(source.copied)
-        self._dtype = backend.storage_dtype(source.promoted)
-        self._lengths = np.array([slices.buffers[number].elements for number in self._numbers], int)
+        self._backend, self._dtype = backend, backend.storage_dtype(source.promoted)
+        # Those of one length lie together, as the rows of a matrix.
+        self._numbers = sorted(source.copied, key=lambda n: (slices.buffers[n].elements, n))
+        self._lengths = [slices.buffers[number].elements for number in self._numbers]
         conjugated = (tensor.number for tensor in source.problem.operands if tensor.is_conjugated)
         self._conjugated = source.copied.intersection(conjugated)
-        nbytes = int(self._lengths.sum()) * self._dtype.itemsize
+        nbytes = sum(self._lengths) * self._dtype.itemsize
         self.nbytes = nbytes if nbytes <= _MOST_KEPT_BYTES and backend.device is None else 0
         """What it keeps between runs."""
-        self._kept = deque[tuple[Array, dict[int, Array]]](maxlen=int(bool(self.nbytes)))
+        self._kept = deque[_Buffer](maxlen=int(bool(self.nbytes)))
 
     @contextmanager
     def made(self, tensors: dict[int, Array], transfers: Transfers) -> Iterator[Exponent]:
@@ -40,37 +47,32 @@ class Copies:
             yield 0
             return
         try:
-            flat, views = self._kept.pop()
+            buffer = self._kept.pop()
         except IndexError:  # It is the first run, or another thread has the buffer.
-            flat, views = self._new_buffer()
-        exponent = self._fill(flat, list(map(tensors.__getitem__, self._numbers)), transfers)
+            buffer = self._new_buffer()
+        self._fill(buffer.flat, list(map(tensors.__getitem__, self._numbers)), transfers)
         for number in self._conjugated:
-            np.conjugate(views[number], out=views[number])
-        tensors |= views
-        yield exponent
-        self._kept.append((flat, views))
+            np.conjugate(buffer.views[number], out=buffer.views[number])
+        tensors |= buffer.views
+        yield normalize_rows(buffer.matrices) if self._source.is_rescaled else 0
+        self._kept.append(buffer)
 
-    def _new_buffer(self) -> tuple[Array, dict[int, Array]]:
-        edges = [0, *accumulate(self._lengths.tolist())]
-        flat = self._backend.arrays.empty(edges[-1], self._dtype)
-        return flat, {
-            n: flat[start:stop] for n, (start, stop) in zip(self._numbers, pairwise(edges))
-        }
+    def _new_buffer(self) -> _Buffer:
+        flat = self._backend.arrays.empty(sum(self._lengths), self._dtype)
+        matrices, start = [], 0
+        for length, count in Counter(self._lengths).items():
+            matrices.append(flat[start : start + count * length].reshape(count, length))
+            start += count * length
+        rows = (matrix[at] for matrix in matrices for at in range(len(matrix)))
+        return _Buffer(flat, matrices, dict(zip(self._numbers, rows)))
 
-    def _fill(self, flat: Array, operands: list[Array], transfers: Transfers) -> Exponent:
-        source, is_on_host = self._source, self._backend.device is None
-        if self._dtype != source.promoted:
+    def _fill(self, flat: Array, operands: list[Array], transfers: Transfers) -> None:
+        if self._dtype != self._source.promoted:
             operands = [transfers.rounded(operand, self._dtype) for operand in operands]
-        if is_on_host or source.is_streamed:
-            joined = flat if is_on_host else np.empty(flat.shape, flat.dtype)
-            np.concatenate(operands, None, joined, casting="unsafe")
+        if self._backend.device is None:
+            np.concatenate(operands, None, flat, casting="unsafe")
+        elif self._source.is_streamed:
+            flat.set(np.concatenate(operands, None, dtype=flat.dtype, casting="unsafe"))
         else:
             converted = [operand.astype(flat.dtype, copy=False).ravel() for operand in operands]
             self._backend.arrays.concatenate(converted, out=flat)
-            if not source.is_rescaled:
-                return 0
-            joined = move(flat, None)
-        exponent = normalize_each(joined, self._lengths) if source.is_rescaled else 0
-        if joined is not flat:
-            flat.set(joined)
-        return exponent

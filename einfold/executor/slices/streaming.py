@@ -26,7 +26,7 @@ from einfold.planner.passes.commands import View, copy_problem
 
 _BLOCK_BYTES = 16 * MIB  # It crosses the bus in a third of a millisecond, which hides its start.
 _BLOCKS = 4  # In each direction.
-_BYTES_WORTH_ALL_CORES = MIB
+_BYTES_WORTH_ALL_CORES = MIB // 4
 
 
 class Streaming(Transfers):
@@ -130,9 +130,8 @@ def _put(staged: Array, block: Array, factors: Array | None) -> None:
 def _copy_on_all_cores(source: Array, target: Array) -> bool:
     """One core copies at a fifth of the bus's speed. Returns whether the CPU's kernels took it."""
     dtype = target.dtype
-    if target.nbytes < _BYTES_WORTH_ALL_CORES or not all(
-        isinstance(x, np.ndarray) and x.dtype == dtype and x.flags.aligned for x in (source, target)
-    ):
+    is_readable = (x.dtype == dtype and x.flags.aligned for x in (source, target))
+    if target.size * dtype.itemsize < _BYTES_WORTH_ALL_CORES or not all(is_readable):
         return False
     runner = _copier(*(ArrayForm(x.shape, x.strides, dtype) for x in (source, target)))
     if runner:

@@ -10,6 +10,8 @@ import pytest
 
 import einfold
 from einfold.executor.cuda import graphs, launches, loaded, runner, source
+from einfold.executor.cuda.backend import CudaBackend
+from tests.executor.cuda.emulator import DeviceArray
 from tests.executor.cuda.networks import chain
 from tests.oracle import assert_same, random_array
 
@@ -166,3 +168,16 @@ def test_split_axes_and_a_pickle_run_on_it(emulated, general, order):
     for call in (compiled, compiled, pickle.loads(pickle.dumps(compiled))):
         assert_same(call(p), want)
         assert call(p).flags[order]
+
+
+def test_graphs_can_take_turns_in_one_workspace(emulated, general):
+    chain, ones = "ab,bc,cd,de,ef,fg,gh->ah", np.ones((70, 70))
+    operand, results = DeviceArray.of(ones), [np.empty((70, 70)) for _ in range(2)]
+    schedule = einfold.compile(chain, *[ones] * 7)._compiled._first_executable._body.schedule
+    runners = [CudaBackend.load(emulated, schedule) for _ in results]
+    with emulated.sharing(nbytes := schedule.peak_bytes + 512) as stream:
+        before = emulated.driver.used_bytes
+        for each, result in list(zip(runners, results)) * 3:
+            each.run_on(stream, [operand] * 7, DeviceArray.of(result))
+    assert emulated.driver.graph_launches and emulated.driver.used_bytes - before < nbytes / 10
+    assert (np.array(results) == 70.0**6).all()

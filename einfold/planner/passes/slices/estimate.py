@@ -209,7 +209,8 @@ class Estimator:
 
     def memory(self, slicing: Slicing) -> Memory:
         first, steps, levels = self._first, len(self._costs), slicing.levels
-        copies = self._is_buffered * (1.0 + (levels > 0) * self._source.is_streamed)
+        is_doubled = (levels == (len(slicing.widths) or -1)) & self._source.is_streamed
+        copies = self._is_buffered * (1.0 + is_doubled)
         copies[first:] = 1
         copies[-1] = sum_buffers(self._source, slicing.addends)
         nbytes = np.exp2(np.minimum(slicing.elements, _LARGEST_LOG)) * self._itemsize * copies
@@ -242,7 +243,7 @@ class Estimator:
         first, runs, levels = self._first, self._runs(slicing), slicing.levels
         chunk = self.unsliced.elements - slicing.shares
         moved = chunk + log2(MULTIPLY_ADDS_PER_ELEMENT)
-        is_started = self._is_buffered.copy()
+        is_started = np.zeros(len(levels), bool)
         is_started[first:] = levels[first:] < levels[self._reader[first:]]
         is_started[-1] = True
         costs = [
@@ -253,6 +254,8 @@ class Estimator:
             (chunk + runs + slicing.waste)[self._is_buffered]
             + log2(overheads.per_buffered_element),
             runs[first:] + log2(overheads.per_step),
+            runs[self._is_buffered] + log2(overheads.per_buffered_chunk),
+            slicing.shares[-1:][: self._source.is_streamed] + log2(overheads.per_buffered_chunk),
             runs[is_started] + log2(overheads.per_chunk),
             (runs + slicing.waste)[list(self._grains)] + log2(overheads.per_chunk_on_disk),
         ]

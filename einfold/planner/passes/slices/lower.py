@@ -79,6 +79,8 @@ class Slices(NamedTuple):
     sums: tuple[Buffer, ...]
     """A chunk's result, then the running sums. With none, a chunk writes the result in place."""
     peak_bytes: int
+    shared_bytes: int = 0
+    """If its stages take turns in one workspace on a GPU, the size of that."""
     reported_terms: int = 0
     """If its one chunk has checkpoints, these count up to this number."""
 
@@ -165,16 +167,20 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
 
     held = [*buffers.values(), *sums, *(buffers[n] for n in doubled_operands(source, widths))]
     held.append(_in_transit(source, widest))
-    peak = _peak_bytes(
-        source, [each.elements * each.dtype.itemsize for each in held], stages, target
-    )
-    return Slices(source, widths, tuple(stages), result, buffers, sums, peak)
+    schedules = [schedule for stage in stages for schedule in stage.schedules.values()]
+    workspaces = _workspaces(source, schedules, target)
+    granule = _GPU_GRANULE_BYTES if target.is_gpu else 1
+    nbytes = (*(each.elements * each.dtype.itemsize for each in held), *workspaces)
+    peak = sum(round_up(each, granule) for each in nbytes)
+    shared = workspaces[0] if target.is_gpu and widths and _takes_turns(source, target) else 0
+    return Slices(source, widths, tuple(stages), result, buffers, sums, peak, shared)
 
 
 def doubled_operands(source: Sliceable, widths: Widths) -> list[int]:
-    """The operands that have a second buffer, to upload a chunk while the last one is in use."""
+    """The operands that have a second buffer, to upload a chunk while the last one is in use.
+    They are those of the innermost loop. The others change too seldom to be worth the memory."""
     levels = levels_of(source.problem, widths) if source.is_streamed else {}
-    return [number for number in source.buffered if levels.get(number)]
+    return [number for number in source.buffered if levels.get(number) == (len(widths) or -1)]
 
 
 def _in_transit(source: Sliceable, widest: Sequence[int]) -> Buffer:
@@ -228,17 +234,21 @@ def _laid_out_as(chunk: Schedule, problem: Problem) -> Strides:
     return dense_strides((*fixed, *layout_of(chunk.result)), problem.sizes)
 
 
-def _peak_bytes(source: Sliceable, held: list[int], stages: Sequence[Stage], target: Target) -> int:
-    schedules = [schedule for stage in stages for schedule in stage.schedules.values()]
-    if target.is_gpu:  # Each schedule's graph keeps a workspace, and a table of addresses after it.
-        held += [n.peak_bytes + _ADDRESS_BYTES * (len(n.problem.operands) + 2) for n in schedules]
-        return sum(round_up(nbytes, _GPU_GRANULE_BYTES) for nbytes in held)
-    workspaces = [schedule.peak_bytes for schedule in schedules]
-    if source.is_rescaled:  # As below, for the tensors at the cuts alone.
-        held += [each.code.quick.code.workspace_bytes for each in schedules if len(schedules) > 1]
-    elif target.needs_commands(source.problem):
-        return sum(held + workspaces)  # Each one's memory is kept for its next run.
-    return sum(held) + max(workspaces)  # They use one workspace, one after another.
+def _workspaces(source: Sliceable, schedules: Sequence[Schedule], target: Target) -> list[int]:
+    """The sizes of those that are alive at once."""
+    # On a GPU a table of addresses follows each.
+    per_array = _ADDRESS_BYTES * target.is_gpu
+    sizes = [each.peak_bytes + per_array * (len(each.problem.operands) + 2) for each in schedules]
+    if _takes_turns(source, target):
+        return [max(sizes)]
+    if source.is_rescaled and not target.is_gpu and len(schedules) > 1:
+        return [max(sizes), *(each.code.quick.code.workspace_bytes for each in schedules)]
+    return sizes
+
+
+def _takes_turns(source: Sliceable, target: Target) -> bool:
+    """Whether all schedules use one workspace. A list of commands keeps one of its own."""
+    return not source.is_rescaled and not target.needs_commands(source.problem)
 
 
 def terms_per_sum(problem: Problem) -> int:

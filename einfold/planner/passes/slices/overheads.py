@@ -11,15 +11,17 @@ class Overheads(NamedTuple):
 
     per_chunk: int
     per_step: int
+    per_buffered_chunk: int
     per_buffered_element: int
     per_chunk_on_disk: int
 
 
-# At 1e11 multiply-adds a second: 3 microseconds of Python, 0.1 to start a nest, a nanosecond,
-# and 5 milliseconds for the calls of a storage library.
-CPU = Overheads(300_000, 10_000, 100, 5 * 10**8)
-# At 1e13 a second: 20 microseconds of Python, 2 for a launch, 0.2 nanoseconds, and the same again.
-GPU = Overheads(200_000_000, 20_000_000, 2_000, 5 * 10**10)
+# At 1e11 multiply-adds a second: 5 microseconds of Python, 0.1 to start a nest, 3 and a nanosecond
+# an element for a copy, and 5 milliseconds for the calls of a storage library.
+CPU = Overheads(500_000, 10_000, 300_000, 100, 5 * 10**8)
+# At 2e13 a second: 20 microseconds, 3 for a launch, 100 and 0.2 nanoseconds an element for an
+# upload, and the same for storage.
+GPU = Overheads(4 * 10**8, 6 * 10**7, 2 * 10**9, 4_000, 10**11)
 
 
 def overheads_of(is_gpu: bool) -> Overheads:

@@ -52,7 +52,7 @@ class Sliceable(NamedTuple):
     grains: Mapping[int, Mapping[int, int]] = {}
     """By tensor on disk, how many indices of each label are stored in one block."""
     is_streamed: bool = False
-    """Whether the buffered operands are uploaded, each to two buffers in turn."""
+    """Whether the buffered operands and the result are on the host, and the kernels are not."""
     is_rescaled: bool = False
     """Whether tensors are kept in range by powers of two, which the run adds up."""
 
