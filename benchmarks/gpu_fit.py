@@ -203,7 +203,6 @@ def fit(gpu, rows):
         for timed in by_step.values()
     ]
     print(f"{len(regrets)} steps: the choice takes {geometric_mean(regrets):.3f} times the best")
-    return by_step
 
 
 def main():

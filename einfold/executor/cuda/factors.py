@@ -20,6 +20,10 @@ def pack_factors(factors: Array) -> bytes:
     return both[:length].ljust(FACTOR_BYTES, b"\0") + both[length:].ljust(FACTOR_BYTES, b"\0")
 
 
+def is_alpha_zero(packed: bytes, dtype: str) -> bool:
+    return not np.frombuffer(packed, dtype, 1)[0]
+
+
 def scaled_fast_path(path: FastPath, dtype: DType) -> FastPath | None:
     """`path` takes packed factors, and the new one Python's numbers. It declines those that would
     change the result's dtype."""

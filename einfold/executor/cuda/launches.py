@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from einfold.executor.cuda import source as sources
 from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.factors import is_alpha_zero
 from einfold.executor.cuda.functions import Function
 from einfold.executor.cuda.libraries import driver, driver_error
 from einfold.executor.cuda.source import FEW_ADDRESSES, Family, Source
@@ -218,7 +219,12 @@ def _bind_gemm(
     used = [places[number] for number in (*launch.reads, *launch.writes, launch.scratch)]
 
     def enqueue(stream: int, slots: Sequence[int], factors: bytes) -> None:
-        multiply(stream, factors, *[slots[slot] + at for slot, at in used])
+        if kernel.types.is_scaled and is_alpha_zero(factors, kernel.types.value.name):
+            # cuBLAS would skip the product, and so hide a NaN in it.
+            general, _ = _bind_general(kernel.as_general(device.gpu), used[:3], device)
+            general(stream, slots, factors)
+        else:
+            multiply(stream, factors, *[slots[slot] + at for slot, at in used])
 
     return enqueue
 

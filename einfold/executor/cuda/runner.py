@@ -62,11 +62,11 @@ class CudaRunner:
         """`run` on a stream of the current GPU, which may be a `LendingStream`."""
         arrays = (*operands, result)
         addresses = list(map(address_of, arrays))
-        unaligned = [slot for slot, address in enumerate(addresses) if address % VECTOR_BYTES]
+        unaligned = frozenset(slot for slot, at in enumerate(addresses) if at % VECTOR_BYTES)
         if unaligned:  # Slices start at all kinds of offsets, which should share their kernels.
-            self._unaligned = self._unaligned.union(unaligned)
+            unaligned = self._unaligned = self._unaligned | unaligned
         packed = NO_FACTORS if factors is None else pack_factors(factors)
-        self.start(stream, addresses, arrays, packed, self._unaligned if unaligned else _ALIGNED)
+        self.start(stream, addresses, arrays, packed, unaligned)
 
     def specialise(self) -> None:
         """Compile the launch list's own kernels now, on all cores."""

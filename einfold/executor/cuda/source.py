@@ -18,7 +18,7 @@ from einfold.planner.cuda.arguments import FEW_LOOPS
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.general import TileShape
 from einfold.planner.cuda.lower import MOST_ADDRESSES
-from einfold.planner.cuda.tiles import held_bytes
+from einfold.planner.cuda.tiles import holds_halves
 from einfold.planner.cuda.types import Number, Types
 from einfold.planner.semiring import Semiring
 
@@ -59,7 +59,7 @@ class Family(NamedTuple):
     """Whether indices take 64 bits, with room for the most loops."""
     tf32: bool = False
     in_halves: bool = False
-    """Whether both inputs are stored as `converted`, in half precision."""
+    """Whether both inputs are stored as `converted`, in half precision, and summed in float32."""
 
 
 def loop_capacity(is_large: bool) -> int:
@@ -67,7 +67,7 @@ def loop_capacity(is_large: bool) -> int:
 
 
 def family_of(types: Types, is_large: bool) -> Family:
-    in_halves = held_bytes(types, types.tf32) == 2
+    in_halves = holds_halves(types, types.tf32)
     return Family(types.value, types.converted, types.semiring, is_large, types.tf32, in_halves)
 
 

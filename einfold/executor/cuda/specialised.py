@@ -13,11 +13,12 @@ from einfold.executor.cuda.definitions import (
 )
 from einfold.executor.cuda.source import Source
 from einfold.planner.cuda.direct import Direct
-from einfold.planner.cuda.fused import Fused, FusedStep
+from einfold.planner.cuda.fused import Fused
+from einfold.planner.cuda.fused_steps import FusedStep
 from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loop, Loops, count, fits_32_bits, reach
 from einfold.planner.cuda.specialise import Specialised
 from einfold.planner.cuda.tiled import Tiled
-from einfold.planner.cuda.tiles import held_bytes
+from einfold.planner.cuda.tiles import holds_halves
 
 _SIDES = {"LEFT": LEFT, "RIGHT": RIGHT, "RESULT": RESULT}
 _TILE = ("TILE_ROWS", "TILE_COLUMNS", "TILE_TERMS")
@@ -56,7 +57,7 @@ def _direct(kernel: Direct, unaligned: Container[int]) -> list[str]:
 
 
 def _tiled(kernel: Tiled, unaligned: Container[int]) -> list[str]:
-    in_halves = held_bytes(kernel.types, kernel.tensor_cores) == 2
+    in_halves = holds_halves(kernel.types, kernel.tensor_cores)
     constants: dict[str, int | str] = {
         "SPLITS": kernel.splits,
         "SPLIT_STRIDE": kernel.split_stride,

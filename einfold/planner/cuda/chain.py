@@ -72,7 +72,9 @@ def chain_of(nests: Sequence[LoopNest]) -> Chain:
         steps.append(ChainStep(nest.types, summed, made))
         labels = kept
     result = {label: stride for stride, label in labels.items()}
-    types = nests[-1].types._replace(left=nests[0].types.left)
+    # A step that sums nothing may have a simpler semiring, which would not serve the others.
+    semiring = max(nests, key=lambda nest: nest.sizes[3]).types.semiring
+    types = nests[-1].types._replace(left=nests[0].types.left, semiring=semiring)
     return Chain(sizes, left, tuple(steps) if types.right else (), result, types)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from einfold.planner.arithmetic import divide_up, round_up
 from einfold.planner.cuda.cost import Gpu, beyond_cache, copy_microseconds
+from einfold.planner.cuda.general import General, choose
 from einfold.planner.cuda.loops import (
     LEFT,
     RESULT,
@@ -22,7 +23,7 @@ from einfold.planner.cuda.loops import (
     reach,
     with_dense,
 )
-from einfold.planner.cuda.nest import LoopNest
+from einfold.planner.cuda.nest import LoopNest, nest_of
 from einfold.planner.cuda.types import Types
 
 SCRATCH_BYTES = 8 * 2**20
@@ -53,6 +54,11 @@ class Gemm(NamedTuple):
     def loops(self) -> Loops:
         return (self.batch, self.rows, self.columns, self.terms)
 
+    def as_general(self, gpu: Gpu) -> General:
+        """The same launch on a general kernel."""
+        nest = nest_of(merged(self.loops), self.types)
+        return General(nest, choose(nest, gpu)._replace(splits=1))
+
     def describe(self) -> str:
         words = f"cuBLAS {self.rows.size}x{self.columns.size}x{self.terms.size}"
         words += " in TF32" * (rate_class(self.types) == "tf32")
@@ -82,8 +88,7 @@ def packing_for(
     is_thin = min(rows, columns, terms) * (2 if types.value.kind == "c" else 1) < least_side
     if not is_large or is_thin or not types.value.is_inexact or not types.is_sum_product:
         return None
-    is_half = types.left.is_half and types.value.name == "float32"
-    if types.left != types.stored(RIGHT) or not is_half:
+    if not types.multiplies_halves:
         types = types._replace(left=types.value, right=types.value)
     if types.left == types.value:
         types = types._replace(result=types.value)

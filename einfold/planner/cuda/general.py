@@ -18,12 +18,8 @@ from einfold.planner.cuda.loops import (
     WARP,
     power_of_two_above,
 )
-from einfold.planner.cuda.nest import (
-    LoopNest,
-    least_splits,
-    output_lanes,
-)
-from einfold.planner.cuda.tiles import held_bytes
+from einfold.planner.cuda.nest import LoopNest, least_splits, output_lanes
+from einfold.planner.cuda.tiles import held_bytes, holds_halves
 from einfold.planner.cuda.types import Types
 
 THREADS = 256
@@ -122,8 +118,7 @@ class General(NamedTuple):
 def tile_shapes(types: Types, gpu: Gpu) -> tuple[TileShape, ...]:
     """The family's tiles that fit a GPU."""
     cores, itemsize = gpu.multiplies_on_tensor_cores(types), types.register_bytes
-    held = held_bytes(types, cores)
-    in_halves = held == 2
+    held, in_halves = held_bytes(types, cores), holds_halves(types, cores)
     padding = (2 if cores else 1) * VECTOR_BYTES // itemsize
     multiply_add = types.instructions * (_TENSOR_CORE_MULTIPLY_ADD if cores else _MULTIPLY_ADD)
     multiply_add /= 1 + in_halves

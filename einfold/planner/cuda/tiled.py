@@ -39,6 +39,7 @@ from einfold.planner.cuda.nest import (
 )
 from einfold.planner.cuda.tiles import (
     held_bytes,
+    holds_halves,
     padded_pitch,
     promising_shapes,
     result_run,
@@ -313,7 +314,7 @@ def work(kernel: Tiled, gpu: Gpu) -> Work:
     warp_terms = terms * steps / kernel.warps[2]
     held = warp_rows * warp_columns / WARP
     products = held * warp_terms * types.instructions
-    if held_bytes(types, kernel.tensor_cores) == 2:
+    if holds_halves(types, kernel.tensor_cores):
         cycles = (warp_rows + warp_columns) * warp_terms / WARP / 2
         loads, issued = cycles / 3, products / 16
         products /= 4  # They take a quarter of the time of TF32's.

@@ -28,13 +28,18 @@ Shape = tuple[int, int, int, int]
 """The rows and columns of a block's tile, and of its grid of warps."""
 
 
+def holds_halves(types: Types, cores: bool) -> bool:
+    """Whether the inputs stay in half precision in shared memory."""
+    return cores and types.multiplies_halves
+
+
 def held_bytes(types: Types, cores: bool) -> int:
-    """The size of an input's elements in shared memory. Tensor cores take halves as they are."""
-    return 2 if cores and types.left.is_half and types.left == types.right else types.register_bytes
+    """The size of an input's elements in shared memory."""
+    return 2 if holds_halves(types, cores) else types.register_bytes
 
 
 def terms_per_step(types: Types, cores: bool) -> int:
-    return _HALVES_PER_STEP if held_bytes(types, cores) == 2 else TERMS_PER_STEP
+    return _HALVES_PER_STEP if holds_halves(types, cores) else TERMS_PER_STEP
 
 
 def warp_units(cores: bool) -> tuple[int, int]:
@@ -85,10 +90,9 @@ def _rough_time(shape: Shape, blocks: int, depth: float, types: Types, gpu: Gpu)
     rows, columns, row_warps, column_warps = shape
     loads = (rows + columns) + (rows * column_warps + columns * row_warps) / 8
     products = rows * columns * types.instructions
-    itemsize = held_bytes(types, gpu.multiplies_on_tensor_cores(types))
-    per_term = loads * itemsize * _ROUGH_BYTE + products * _ROUGH_PRODUCT / (
-        1 + 3 * (itemsize == 2)
-    )
+    cores = gpu.multiplies_on_tensor_cores(types)
+    arithmetic = products * _ROUGH_PRODUCT / (4 if holds_halves(types, cores) else 1)
+    per_term = loads * held_bytes(types, cores) * _ROUGH_BYTE + arithmetic
     queued = divide_up(blocks, gpu.multiprocessors)
     return (queued + _ROUGH_IDLE) * (depth * per_term + _ROUGH_BLOCK)
 

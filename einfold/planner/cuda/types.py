@@ -125,6 +125,11 @@ class Types(NamedTuple):
         return self.stored(2)
 
     @property
+    def multiplies_halves(self) -> bool:
+        """Whether tensor cores can take both inputs in half precision, as they are stored."""
+        return self.left.is_half and self.left == self.right and self.value == self.left.working
+
+    @property
     def is_sum_product(self) -> bool:
         return self.semiring.add == "add"
 

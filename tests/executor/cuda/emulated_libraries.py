@@ -227,7 +227,8 @@ class Cublas(Library):
         def multiply():
             result = matrices(*c, m, n)
             old = beta * result.astype(wide) if beta else 0
-            result[...] = alpha * (left.astype(wide) @ right.astype(wide)) + old
+            new = alpha * (left.astype(wide) @ right.astype(wide)) if alpha else 0
+            result[...] = new + old
 
         self._driver.submit(self._stream, multiply)
         return 0

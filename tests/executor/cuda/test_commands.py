@@ -49,7 +49,7 @@ def test_a_term_stays_left_out_through_later_steps(emulated):
     assert len(emulated.launch_lists) == 1
 
 
-def test_factors_and_conjugates_go_around_kernels_that_lack_them(emulated, general):
+def test_windows_are_scaled_and_conjugated(emulated, general):
     rng = np.random.default_rng(1)
     for _ in range(15):
         case = random_case(rng, most_terms=100)

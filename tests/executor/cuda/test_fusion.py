@@ -10,7 +10,7 @@ from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.general import Choice
 from tests.executor.cuda.networks import in_turn, random_gates
 from tests.executor.cuda.test_kernels import has_run
-from tests.executor.test_semirings import random_operand
+from tests.executor.test_semirings import random_operand, whole_product_reduced
 from tests.oracle import BFLOAT16, LAYOUTS, assert_same, random_array
 
 SLOW = Choice(1e9, None, 1)
@@ -72,4 +72,12 @@ def test_a_chain_follows_the_semiring_and_keeps_a_nan_to_its_own_rows(emulated):
     want = ((a[:, :, None] + b).max(1)[:, :, None] + c).max(1)
     options = {"optimize": in_turn(2), "semiring": "max-plus"}
     np.testing.assert_array_equal(einfold.compile("ij,jk,kl", a, b, c, **options)(a, b, c), want)
+    assert has_run(emulated, "fused.cu")
+
+
+def test_a_chain_of_log_sums_may_end_in_a_step_that_sums_nothing(emulated):
+    rng = np.random.default_rng(0)
+    operands = [rng.random(shape) for shape in ((201, 5), (5, 7), (3,))]
+    got = einfold.compile("ij,jk,l->ikl", *operands, optimize=in_turn(2), semiring="log")(*operands)
+    np.testing.assert_allclose(got, whole_product_reduced("ij,jk,l->ikl", operands, "log"))
     assert has_run(emulated, "fused.cu")

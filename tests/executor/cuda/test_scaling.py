@@ -77,3 +77,23 @@ def test_an_operand_is_converted_as_it_is_loaded(emulated, force, template, left
     contraction = einfold.compile("ij,jk->ik", a, b)
     assert_same(contraction(a, b), a @ b)
     assert template == "cuBLAS" or contraction.plan.peak_bytes < a.nbytes / 2
+
+
+@pytest.mark.parametrize(("template", "dtype"), [("general_tiled.cu", "f8"), ("tiled.cu", "c16")])
+def test_two_halves_are_multiplied_in_double_precision_on_request(emulated, force, template, dtype):
+    force(template, 0, 1)
+    rng = np.random.default_rng(0)
+    a, b = random_array(rng, (40, 70), "f2"), random_array(rng, (70, 9), "f2")
+    assert_same(einfold.compile("ij,jk->ik", a, b, dtype=dtype)(a, b), a.astype(dtype) @ b)
+    assert has_run(emulated, template)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "c8"])
+def test_an_alpha_of_zero_hides_no_nan_in_a_large_product(emulated, force, dtype):
+    force("cuBLAS", 0)
+    a, b, out = np.ones((2, 20, 12), dtype), np.ones((2, 12, 9), dtype), np.ones((2, 20, 9), dtype)
+    a[1, 3, 5] = np.nan
+    want = 0 * (a @ b) + 3 * out
+    assert "cuBLAS" in str(einfold.plan("bij,bjk->bik", a, b))
+    einfold.einsum("bij,bjk->bik", a, b, out=out, alpha=0, beta=3)
+    np.testing.assert_array_equal(out, want)

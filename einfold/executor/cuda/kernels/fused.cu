@@ -1,6 +1,6 @@
 // A chain of steps, each of which multiplies the last one's result by a small matrix. A block takes
 // a tile through them all in shared memory, so only the first input and the last result are in
-// global memory. planner/cuda/fused.py describes the constants and the functions to offsets.
+// global memory. planner/cuda/fused.py and fused_steps.py describe the constants and the offsets.
 
 #include "products.cuh"
 

@@ -1,5 +1,5 @@
 // Works out a step's NaN outputs again without the terms that read padding, if those may be why.
-// planner/cuda/repair.py describes it, and tables.py writes its table.
+// planner/cuda/repair.py describes it, and launches.py writes its table.
 
 #include "general.cuh"
 
