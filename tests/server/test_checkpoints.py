@@ -16,7 +16,7 @@ from einfold.server.jobs.programs import StagedRun, describe_program
 from einfold.server.programs import ProgramSpec, program_cost
 from einfold.server.spec import ContractionSpec, contraction_cost
 from tests.server.test_data import flip_last_byte
-from tests.serving import until
+from tests.serving import Server, is_gone, slow_product, until
 
 CLIQUE = "ab,ac,ad,bc,bd,cd->a"
 MATRICES = np.random.default_rng(0).random((6, 5, 5))
@@ -72,10 +72,31 @@ def test_every_checkpoint_of_a_program_leads_to_its_answer(tmp_path, monkeypatch
     assert len(list(tmp_path.iterdir())) > len(program["stages"]), "the sliced step saves some too"
 
 
-def test_a_job_keeps_its_slices_through_kills_and_stops_unless_they_are_damaged(start_server):
-    server = start_server(checkpoint_seconds=0.01, max_job_attempts=2)
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    settings = {"checkpoint_seconds": 0.01, "max_job_attempts": 2}
+    with Server(tmp_path_factory.mktemp("saving"), **settings) as running:
+        yield running
+
+
+def test_a_job_that_is_killed_before_it_gets_anywhere_is_given_up(server):
+    arguments, options = slow_product(2500)
+    job = server.client.submit(*arguments, **options)
+    for attempt in (1, 2):
+        until(lambda attempt=attempt: job.progress().attempts == attempt)
+        worker = until(lambda: [each for each in server.workers() if not is_gone(each)])[0]
+        worker.kill()
+        until(lambda worker=worker: is_gone(worker))
+    with pytest.raises(einfold.JobError, match="max_job_attempts=2"):
+        job.result()
+    assert job.progress().state == "failed"
+    until(lambda: not server.files())
+
+
+def test_a_job_keeps_its_slices_through_kills_and_stops_unless_they_are_damaged(server):
     folder, endless = server.data / "checkpoints", [np.ones((150, 150))] * 6
-    job = server.client.submit(CLIQUE, *endless, max_size=150, backend="numpy", name="long")
+    plan = einfold.plan(CLIQUE, *endless, max_size=1)
+    job = server.client.submit(CLIQUE, *endless, optimize=plan, name="long")
 
     def saved_so_far():
         """Progress that a recorded checkpoint is past, which is so once two more have gone."""

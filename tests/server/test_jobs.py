@@ -14,10 +14,6 @@ def submit_slow(client, length):
     return client.submit(*arguments, **options)
 
 
-def wait_until_running(job, attempt=1):
-    until(lambda: (now := job.progress()).state == "running" and now.attempts == attempt)
-
-
 def test_a_job_in_json_is_followed_to_its_result(server):
     reply = server.http.post("/v1/jobs", json=PRODUCT)
     assert reply.status_code == 202
@@ -95,20 +91,6 @@ def test_jobs_survive_a_kill_and_their_workers_do_not(start_server):
     assert interrupted.progress().attempts == 2
     assert (finished.result().tolist(), queued.result()) == ([[17], [39]], 7)
     assert submit_once() == finished.id
-
-
-def test_a_job_that_keeps_being_killed_is_given_up(start_server):
-    server = start_server(max_job_attempts=2)
-    job = submit_slow(server.client, 2500)
-    wait_until_running(job, attempt=1)
-    until(server.workers)[0].kill()
-    wait_until_running(job, attempt=2)
-    server.kill()
-    server.start()
-    with pytest.raises(einfold.JobError, match="max_job_attempts=2"):
-        job.result()
-    assert job.progress().state == "failed"
-    until(lambda: not server.files())
 
 
 def test_finished_jobs_expire_with_their_files(start_server):
