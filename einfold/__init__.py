@@ -62,6 +62,7 @@ __all__ = [
     "Plan",
     "Program",
     "ProgramError",
+    "Quantized",
     "RequestError",
     "ServiceError",
     "ShapeError",
@@ -76,6 +77,7 @@ __all__ = [
     "jvp",
     "plan",
     "put_along_axis",
+    "quantize",
     "release_memory",
     "scaled_einsum",
     "scatter_add",
@@ -99,6 +101,7 @@ _LAZY = {
     "api.jit": "jit",
     "api.optimizer": "Optimizer",
     "api.program": "Program",
+    "api.quantize": "Quantized quantize",
     "api.scaled": "scaled_einsum",
     "api.transforms": "custom_rules grad jvp stop_gradient value_and_grad vjp vmap",
     "client.clients": "AsyncClient Client",
@@ -119,6 +122,7 @@ if TYPE_CHECKING:
     from einfold.api.jit import jit
     from einfold.api.optimizer import Optimizer
     from einfold.api.program import Program
+    from einfold.api.quantize import Quantized, quantize
     from einfold.api.scaled import scaled_einsum
     from einfold.api.transforms import (
         custom_rules,

@@ -20,7 +20,7 @@ def fit(tensor, rank, steps=400, seed=0):
     rng = np.random.default_rng(seed)
     factors = [rng.normal(scale=0.3, size=(length, rank)) for length in tensor.shape]
     velocities = [np.zeros_like(factor) for factor in factors]
-    step = einfold.Program.trace(descend, factors, velocities, tensor)  # Traced and planned once.
+    step = einfold.jit(descend)  # Traced and planned once.
     for _ in range(steps):
         factors, velocities = step(factors, velocities, tensor)
     return factors

@@ -3,6 +3,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from tests.serving import client, server, until
@@ -46,3 +47,9 @@ def test_a_small_sycamore_circuit_has_the_amplitude_of_its_state_vector(tmp_path
     want = example("circuit_amplitude").by_state_vector(gates, bits)
     got = script.main(rows=4, columns=5, depth=8, max_size=64, search_seconds=0.2, saved=tmp_path)
     assert_allclose(got, [want, want], rtol=1e-3)
+
+
+def test_coupled_cluster_gives_pyscfs_energy():
+    pytest.importorskip("pyscf")
+    energies = example("coupled_cluster").main("sto-3g")
+    assert_allclose(list(energies.values()), energies["PySCF"], atol=1e-8, rtol=0)

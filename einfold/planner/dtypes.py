@@ -9,13 +9,14 @@ from einfold.errors import DTypeError
 from einfold.lazy import loading
 
 DType: TypeAlias = np.dtype[Any]
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
 
 def read_dtype(spec: Any) -> DType:
-    """`numpy.dtype(spec)`, which also knows the name `"bfloat16"`, and PyTorch's dtypes."""
+    """`numpy.dtype(spec)`, which also knows the names from `ml_dtypes`, and PyTorch's dtypes."""
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")
-    if isinstance(spec, str) and spec == "bfloat16":
+    if isinstance(spec, str) and spec in ("bfloat16", *FLOAT8):
         with loading():  # It registers the name. It is slow to load, so only on request.
             import ml_dtypes  # noqa: F401
     try:
@@ -30,6 +31,15 @@ def is_half(dtype: DType) -> bool:
     return dtype.char == "e" or dtype.type.__name__ == "bfloat16"
 
 
+def is_float8(dtype: DType) -> bool:
+    return dtype.type.__name__ in FLOAT8
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    """Whether this is a float that is computed with as a float32."""
+    return dtype.itemsize < 4 and (is_half(dtype) or is_float8(dtype))
+
+
 def is_numpy_only(dtype: DType) -> bool:
     """Whether this is object or a long double, which no compiled kernel handles."""
     return dtype.char in "OgG"
@@ -37,7 +47,7 @@ def is_numpy_only(dtype: DType) -> bool:
 
 def working_dtype(dtype: DType) -> DType:
     """The dtype in which sums and intermediates of a `dtype` result are kept."""
-    return np.dtype(np.float32) if is_half(dtype) else dtype
+    return np.dtype(np.float32) if is_narrow_float(dtype) else dtype
 
 
 def is_rounded_first(given: DType, promoted: DType, stored: DType) -> bool:
@@ -88,5 +98,5 @@ def require_cast(source: DType, target: DType, casting: Any, owner: str) -> None
 
 
 def _require_numeric(dtype: DType, owner: str) -> None:
-    if dtype.char not in "?bBhHiIlLqQefdgFDGO" and not is_half(dtype):
+    if dtype.char not in "?bBhHiIlLqQefdgFDGO" and not is_narrow_float(dtype):
         raise DTypeError(f"{owner} has dtype {dtype}, which einfold cannot multiply and add")

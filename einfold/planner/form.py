@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from einfold.planner.bind import Shape
-from einfold.planner.dtypes import DType, is_half
+from einfold.planner.dtypes import DType, is_narrow_float
 
 
 class Form(NamedTuple):
@@ -18,7 +18,7 @@ class Form(NamedTuple):
     @property
     def is_inexact(self) -> bool:
         """Whether it can have a derivative."""
-        return self.dtype.kind in "fc" or is_half(self.dtype)
+        return self.dtype.kind in "fc" or is_narrow_float(self.dtype)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

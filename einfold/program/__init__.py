@@ -1,7 +1,17 @@
 """Several operations as one graph, and the rules that batch and differentiate it."""
 
 # Importing a primitive registers it, and the NumPy functions that it stands behind.
-from einfold.program.primitives import bits, functions, scatters, sorting
+from einfold.program.primitives import bits, dequantize, functions, scatters, sorting
 from einfold.program.spellings import arrays, keys, products, writes
 
-__all__ = ["arrays", "bits", "functions", "keys", "products", "scatters", "sorting", "writes"]
+__all__ = [
+    "arrays",
+    "bits",
+    "dequantize",
+    "functions",
+    "keys",
+    "products",
+    "scatters",
+    "sorting",
+    "writes",
+]

@@ -93,13 +93,17 @@ def _bound(
     return GraphStep(primitive, (), checked_form(primitive, *wanted)), wanted, network.merged_shape
 
 
+def matmul_equation(a: Shape, b: Shape) -> str:
+    if not (a and b) or a[-1] != b[-2:][0]:
+        raise ShapeError(f"shapes {a} and {b} do not fit a matrix product")
+    rows, columns = "i" * (len(a) > 1), "k" * (len(b) > 1)
+    return f"...{rows}j,...j{columns}->...{rows}{columns}"
+
+
 @provides(np.matmul)
 def _matmul(left: Any, right: Any) -> Tracer:
     a, b = as_tracer(left), as_tracer(right)
-    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
-        raise ShapeError(f"shapes {a.shape} and {b.shape} do not fit a matrix product")
-    rows, columns = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
-    return einsum(parse(f"...{rows}j,...j{columns}->...{rows}{columns}"), (a, b))
+    return einsum(parse(matmul_equation(a.shape, b.shape)), (a, b))
 
 
 def accumulated_dtype(dtype: DType) -> DType:

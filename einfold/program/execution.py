@@ -10,7 +10,7 @@ import numpy as np
 from einfold.errors import EinfoldError, OutOfMemoryError
 from einfold.executor.backend import Array
 from einfold.executor.interruption import look
-from einfold.planner.dtypes import is_half
+from einfold.planner.dtypes import is_narrow_float
 from einfold.planner.form import Form
 from einfold.program.graph import Graph
 from einfold.program.primitive import Machine, Primitive
@@ -182,7 +182,7 @@ def _function(
     machine: Machine, order: str, primitive: Primitive, result: Form, *operands: Form
 ) -> Callable[..., Array]:
     function = primitive.evaluate(machine._replace(order=order, dtype=result.dtype), *operands)
-    if machine.arrays is np or not is_half(result.dtype):
+    if machine.arrays is np or not is_narrow_float(result.dtype):
         return function
     # Some of CuPy's functions, such as `where`, widen bfloat16.
     return lambda *arrays: function(*arrays).astype(result.dtype, copy=False)

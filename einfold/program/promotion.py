@@ -11,7 +11,7 @@ from einfold.cache import on_release
 from einfold.errors import DTypeError
 from einfold.executor.backend import Array
 from einfold.options import shown
-from einfold.planner.dtypes import DType, is_half, read_dtype
+from einfold.planner.dtypes import DType, is_narrow_float, read_dtype
 from einfold.planner.form import Form
 from einfold.program.primitive import Linear, Machine
 from einfold.program.tracer import PYTHON_NUMBERS, Tracer, as_tracer, is_weak, provides
@@ -89,7 +89,7 @@ on_release(loop_dtypes.cache_clear)  # Its entries are all of one small size.
 
 def _settled(kinds: Sequence[Any]) -> list[Any]:
     """A real Python number yields to bfloat16 too, which NumPy widens in some versions."""
-    halves = [kind for kind in kinds if isinstance(kind, np.dtype) and is_half(kind)]
+    halves = [kind for kind in kinds if isinstance(kind, np.dtype) and is_narrow_float(kind)]
     return [halves[0] if halves and (kind is int or kind is float) else kind for kind in kinds]
 
 

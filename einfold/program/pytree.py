@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einfold.errors import ArgumentError
-from einfold.program.tracer import PYTHON_NUMBERS
+from einfold.program.tracer import PYTHON_NUMBERS, Packed
 
 
 class PyTree(NamedTuple):
@@ -23,6 +23,8 @@ class PyTree(NamedTuple):
         members = [child.filled(leaves) if child.kind else next(leaves) for child in self.children]
         if self.kind is dict:
             return dict(zip(self.keys, members))
+        if issubclass(self.kind, Packed):
+            return self.kind(*self.keys, members)
         return getattr(self.kind, "_make", self.kind)(members)
 
     def leaves_of(self, value: Any, owner: str, spreads: bool = False) -> list[Any]:
@@ -34,6 +36,10 @@ class PyTree(NamedTuple):
             members = [value[key] for key in self.keys]
         elif self.kind is not dict and isinstance(value, (tuple, list)):
             members = list(value)
+        elif isinstance(value, Packed) and self.keys == (value.packing,):
+            members = list(value.arrays)
+        elif isinstance(value, Packed):
+            raise ArgumentError(f"{owner} must be quantized as they were when they were traced")
         elif value is None or (spreads and not isinstance(value, (dict, tuple, list))):
             members = [value] * len(self.children)
         else:
@@ -66,6 +72,9 @@ def flatten(value: Any, leaves: list[Any], is_result: bool = False) -> PyTree:
         isinstance(value, list) and (is_result or not _holds_numbers(value))
     ):
         return PyTree(type(value), (), tuple([flatten(each, leaves, is_result) for each in value]))
+    if isinstance(value, Packed):
+        leaves += value.arrays
+        return PyTree(type(value), (value.packing,), (LEAF,) * len(value.arrays))
     leaves.append(value)
     return LEAF
 

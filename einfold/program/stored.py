@@ -13,16 +13,18 @@ import numpy as np
 from einfold.errors import DTypeError, EinfoldError, ProgramError
 from einfold.executor.backend import Array
 from einfold.options import ByLabel
-from einfold.planner.dtypes import DType, read_dtype
+from einfold.planner.dtypes import FLOAT8, DType, read_dtype
 from einfold.planner.form import Form
 from einfold.program.custom import without_custom_rules
 from einfold.program.graph import Graph, GraphStep
 from einfold.program.primitive import PRIMITIVES, Primitive, checked_form, require_possible
 from einfold.program.pytree import LEAF, NOTHING, PyTree, row
+from einfold.program.tracer import Packed
 
 FORMAT_VERSION = 1
 _DTYPES = (
     *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *FLOAT8,
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 )
 _DEEPEST_PYTREE = 32  # Far within Python's limit on recursion.
@@ -212,6 +214,8 @@ def _read_option(data: Any, place: str) -> Any:
 def write_pytree(pytree: PyTree, depth: int = 0) -> Any:
     if pytree in (LEAF, NOTHING):
         return "array" if pytree == LEAF else None
+    if issubclass(pytree.kind, Packed):
+        raise ProgramError("JSON holds quantized weights only as constants, not as arguments")
     if depth >= _DEEPEST_PYTREE:
         raise ProgramError(f"JSON holds arrays that are nested at most {_DEEPEST_PYTREE} deep")
     children = [write_pytree(child, depth + 1) for child in pytree.children]

@@ -3,7 +3,7 @@
 import math
 import reprlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from inspect import signature
 from itertools import count
 from typing import Any, NoReturn, TypeVar
@@ -14,7 +14,7 @@ from einfold.engine.operands import as_plain, is_foreign, read_form
 from einfold.errors import DTypeError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
-from einfold.planner.dtypes import DType, is_half
+from einfold.planner.dtypes import DType, is_narrow_float
 from einfold.planner.form import Form
 from einfold.program.snapshots import snapshot
 
@@ -69,7 +69,8 @@ def _method(function: Any) -> Callable[..., "Tracer"]:
 
 def _operator(ufunc: Any, is_reflected: bool = False) -> Callable[..., "Tracer"]:
     def operate(*operands: Any) -> Any:
-        if getattr(operands[-1], "__array_ufunc__", True) is None:
+        other = operands[-1]
+        if getattr(other, "__array_ufunc__", True) is None and not isinstance(other, Packed):
             return NotImplemented
         result = call(ufunc, *(operands[::-1] if is_reflected else operands))
         if all(map(is_weak, operands)):
@@ -307,6 +308,13 @@ class Tracer:
         return f"<traced {self.form}{origin}>"
 
 
+class Packed:
+    """An array that is stored as several others. A trace sees those, and how they are unpacked."""
+
+    def __init__(self, packing: Any, arrays: Iterable[Any]) -> None:
+        self.packing, self.arrays = packing, tuple(arrays)
+
+
 def is_weak(value: Any) -> bool:
     return value.is_weak if type(value) is Tracer else type(value) in (int, float, complex)
 
@@ -322,7 +330,7 @@ def as_numbers(value: Any) -> Any:
     """`as_array`, for a value that is to be computed with."""
     array = as_array(value)
     dtype = array.dtype if type(array) is np.ndarray else form_of(array).dtype
-    if dtype.kind not in "biufc" and not is_half(dtype):
+    if dtype.kind not in "biufc" and not is_narrow_float(dtype):
         raise DTypeError(f"a program holds arrays of numbers, not {reprlib.repr(value)}")
     return array
 
@@ -331,6 +339,8 @@ def as_tracer(value: Any) -> Tracer:
     """Anything that is not traced becomes a constant."""
     if type(value) is Tracer:
         return _as_it_is_now(value) if value.memory.is_overwritten else value
+    if isinstance(value, Packed):
+        return value.packing.unpacked(value.arrays)  # type: ignore[no-any-return]
     array = as_numbers(value)
     return Tracer(form_of(array), 0, array=snapshot(array))
 

@@ -109,7 +109,14 @@ def ranks(x, v):
     )
 
 
+def dequantized(x, scales, offsets):
+    weights = einfold.Quantized(_WEIGHTS.packing, (_WEIGHTS.arrays[0], scales, offsets))
+    return np.sin(weights @ x)
+
+
+_WEIGHTS = einfold.quantize(np.sin(np.arange(24.0)).reshape(3, 8), 4, 4)
 CASES = {
+    "quantized weights": (dequantized, real(8), real(3, 2), real(3, 2)),
     "more functions": (
         lambda x, z: (
             np.expm1(x) * np.log1p(x)

@@ -14,7 +14,7 @@ from einfold.executor.host import cache_bytes, instruction_set, memory_bytes, wo
 from einfold.lazy import loading
 from einfold.planner.cpu.machine import GENERIC, KINDS, PACK_METHODS, machine_of
 from einfold.planner.cpu.problem import CpuOperand, CpuProblem
-from einfold.planner.dtypes import DType, is_numpy_only, is_rounded_first, working_dtype
+from einfold.planner.dtypes import DType, is_float8, is_numpy_only, is_rounded_first, working_dtype
 from einfold.planner.lowering import Problem, Schedule, Step, layout_of
 
 if TYPE_CHECKING:
@@ -35,15 +35,10 @@ class CpuBackend:
     scales_and_conjugates = True
 
     def storage_dtype(self, dtype: DType) -> DType:
-        # Without AVX2 an x86 has no instruction to convert float16.
-        return (
-            working_dtype(dtype) if dtype == np.float16 and instruction_set() == GENERIC else dtype
-        )
+        return working_dtype(dtype) if is_float8(dtype) or not _is_read(dtype) else dtype
 
     def converts(self, given: DType, dtype: DType) -> bool:
-        has_kernel = (
-            given.isnative and not is_numpy_only(given) and self.storage_dtype(given) == given
-        )
+        has_kernel = given.isnative and not is_numpy_only(given) and _is_read(given)
         is_rounded = is_rounded_first(given, dtype, working_dtype(dtype))
         return (
             has_kernel
@@ -98,6 +93,11 @@ def cpu_problem(problem: Problem, workers: int) -> tuple[CpuProblem, Family]:
         problem.is_scaled,
     )
     return own, family
+
+
+def _is_read(dtype: DType) -> bool:
+    """Without AVX2 an x86 has no instruction to convert float16, which float8 is read by too."""
+    return instruction_set() != GENERIC or not (dtype == np.float16 or is_float8(dtype))
 
 
 def _kind(dtype: DType) -> str:

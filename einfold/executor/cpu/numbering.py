@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from einfold.planner.cpu.machine import KINDS, MOST_COLUMNS, MOST_ROWS, PACK_METHODS, Isa
 from einfold.planner.cpu.nest import Storage
-from einfold.planner.dtypes import DType
+from einfold.planner.dtypes import FLOAT8, DType
 from einfold.planner.semiring import Semiring
 
 CONVERTED = (
     *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *FLOAT8,
 )
 """The dtypes that packing can convert. A `Storage`'s conversion counts them from 1."""
 _TILES, _PACKS = len(KINDS) * MOST_ROWS * MOST_COLUMNS, 2 * len(PACK_METHODS)

@@ -16,7 +16,7 @@ from einfold.executor.cuda.runner import CudaRunner
 from einfold.lazy import loading
 from einfold.planner.cuda.commands import join
 from einfold.planner.cuda.lower import lower
-from einfold.planner.dtypes import DType, is_numpy_only, working_dtype
+from einfold.planner.dtypes import DType, is_float8, is_numpy_only, working_dtype
 from einfold.planner.lowering import Problem, Schedule
 
 
@@ -33,12 +33,13 @@ class CudaBackend:
         self.capacity = self._device.capacity
 
     def storage_dtype(self, dtype: DType) -> DType:
-        return dtype  # The kernels widen half precision as they read it.
+        # The kernels widen half precision as they read it.
+        return working_dtype(dtype) if is_float8(dtype) else dtype
 
     def converts(self, given: DType, dtype: DType) -> bool:
         if dtype.itemsize < 4:
             return False  # A general kernel converts one dtype, and here that is the result's.
-        has_kernel = given.isnative and not is_numpy_only(given)
+        has_kernel = given.isnative and not is_numpy_only(given) and not is_float8(given)
         return has_kernel and np.can_cast(working_dtype(given), dtype, "same_kind")
 
     def lower(self, problem: Problem) -> Schedule:

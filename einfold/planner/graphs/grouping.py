@@ -121,7 +121,8 @@ class _Grouping:
 
         def is_common(axis: _Axis) -> bool:
             strides = ({access.strides[axis[n]] for n, access in link} for link in links)
-            return all(len(each) == 1 and each != {0} for each in strides)
+            has_one_size = len({operations[n].sizes[label] for n, label in axis.items()}) == 1
+            return has_one_size and all(len(each) == 1 and each != {0} for each in strides)
 
         return list(filter(is_common, (a | b for a in first.axes for b in second.axes)))
 

@@ -49,9 +49,9 @@ class Access(NamedTuple):
         return self.dtype.itemsize * prod([n for n, stride in zip(sizes, self.strides) if stride])
 
     def footprint(self, sizes: Sequence[int]) -> Any:
-        """It is equal for two accesses to the same elements, whatever their labels' order."""
-        axes = sorted(pair for pair in zip(self.strides, sizes) if pair[0])
-        return self.offset, self.dtype.itemsize, axes
+        """It is equal for two accesses to the same elements, however their labels divide those."""
+        axes = [(size, (stride,)) for stride, size in sorted(zip(self.strides, sizes)) if stride]
+        return self.offset, self.dtype.itemsize, merged_axes(axes)
 
 
 class Contraction(NamedTuple):
@@ -72,8 +72,9 @@ class Operation(NamedTuple):
     """A buffer may have several writers, which all come before any other reader."""
 
     function: Any
-    """A `Contraction`, or an elementwise function: a ufunc, `"copy"`, `"cast"` or `"where"`. A
-    ufunc reduces along the labels that its result lacks, and has that as its first operand too."""
+    """A `Contraction`, or an elementwise function: a ufunc, `"copy"`, `"cast"`, `"where"`,
+    `"dequantize8"` or `"dequantize4"`. A ufunc reduces along the labels that its result lacks, and
+    has that as its first operand too."""
     sizes: tuple[int, ...]
     """Of each label. None is 0 or 1."""
     operands: tuple[Access, ...]

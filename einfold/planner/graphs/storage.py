@@ -9,6 +9,7 @@ from einfold.planner.graphs.operations import (
     Access,
     Buffer,
     Contraction,
+    Cut,
     Group,
     Home,
     Operation,
@@ -51,20 +52,17 @@ def _with_private_buffers(group: Group, local: set[int], buffers: list[Buffer]) 
     """A buffer that only this group touches shrinks to one piece, without gaps."""
     if not group.cuts:
         return group
-    narrowed: dict[int, dict[int, int]] = {}
+    cut_axes: dict[int, list[tuple[int, Cut]]] = {}
     for at, result in enumerate(operation.result for operation in group.operations):
         if result.buffer in local:
-            strides = narrowed[result.buffer] = {0: 0}
-            nbytes = result.dtype.itemsize
-            for stride, size in sorted(zip(result.strides, group.piece_sizes(at))):
-                if stride:
-                    strides[stride], nbytes = nbytes, nbytes * size
-            buffers[result.buffer] = Buffer(Home.PRIVATE, nbytes)
+            cut_axes[result.buffer] = [(result.strides[cut.labels[at]], cut) for cut in group.cuts]
+            buffers[result.buffer] = Buffer(Home.PRIVATE, result.nbytes(group.piece_sizes(at)))
 
     def narrow(access: Access) -> Access:
-        if (strides := narrowed.get(access.buffer)) is None:
-            return access
-        return access._replace(offset=0, strides=tuple([strides[n] for n in access.strides]))
+        strides = access.strides
+        for own, (_, size, extent) in sorted(cut_axes.get(access.buffer, ()), reverse=True):
+            strides = tuple([n // size * extent if n > own else n for n in strides])
+        return access._replace(strides=strides)
 
     operations = (
         x._replace(operands=tuple(map(narrow, x.operands)), result=narrow(x.result))

@@ -9,12 +9,13 @@ import numpy as np
 from einfold.executor.backend import Array, Backend
 from einfold.executor.graphs import Fuser
 from einfold.options import NO_OPTIONS
-from einfold.planner.dtypes import is_half, is_numpy_only
+from einfold.planner.dtypes import is_narrow_float, is_numpy_only
 from einfold.planner.form import Form
 from einfold.planner.semiring import SEMIRINGS
 from einfold.program.fusion.arrays import Order
 from einfold.program.graph import Graph
 from einfold.program.primitive import Machine, Primitive
+from einfold.program.primitives.dequantize import Dequantize
 from einfold.program.primitives.einsum import Einsum
 from einfold.program.primitives.elementwise import Real, StopGradient, Ufunc, Where
 from einfold.program.primitives.functions import Erf, Power
@@ -39,6 +40,8 @@ def function_of(primitive: Primitive) -> Any:
     """The elementwise function that performs it."""
     if isinstance(primitive, Ufunc):
         return primitive.ufunc
+    if isinstance(primitive, Dequantize):
+        return f"dequantize{primitive.bits}"
     if isinstance(primitive, Erf):
         return primitive.evaluate(Machine(np), Form((), np.dtype(float)))
     return "where" if isinstance(primitive, Where) else _REDUCING[primitive.name]
@@ -57,7 +60,7 @@ def is_literal(constant: Array) -> bool:
 
 
 def is_storable(form: Form) -> bool:
-    is_number = form.dtype.kind in "biufc" or is_half(form.dtype)
+    is_number = form.dtype.kind in "biufc" or is_narrow_float(form.dtype)
     return is_number and not is_numpy_only(form.dtype) and 0 < prod(form.shape) < _MOST_ELEMENTS
 
 
@@ -79,7 +82,7 @@ def is_fusible(fuser: Fuser, primitive: Primitive, result: Form, *operands: Form
             return fuser.has_loop("cast", parts) and not is_checked and not is_truth
         case Power() if result.dtype.kind in "iu":  # Its exponents have to be checked.
             return False
-        case Ufunc() | Erf():
+        case Ufunc() | Erf() | Dequantize():
             return fuser.has_loop(function_of(primitive), dtypes)
         case Reduction() if not fuser.reduces_by_ufunc:
             return primitive.name in ("max", "min") and result.dtype.char in "fd"

@@ -8,7 +8,7 @@ import numpy as np
 
 from einfold.errors import DTypeError, ShapeError
 from einfold.executor.backend import Array
-from einfold.planner.dtypes import DType, is_half, read_dtype
+from einfold.planner.dtypes import DType, is_narrow_float, read_dtype
 from einfold.planner.form import Form
 from einfold.program.primitive import Machine, Primitive, Tangent
 from einfold.program.tracer import Tracer, provides
@@ -24,7 +24,7 @@ class View(Primitive):
 
     def infer(self, x: Form) -> Form:
         # Kernels take a true element to be 1, which other bytes need not be.
-        if self.dtype.kind not in "iufc" and not is_half(self.dtype):
+        if self.dtype.kind not in "iufc" and not is_narrow_float(self.dtype):
             raise DTypeError(f"{x.dtype} cannot be viewed as {self.dtype} in a program")
         if x.dtype.itemsize == self.dtype.itemsize:
             return Form(x.shape, self.dtype)

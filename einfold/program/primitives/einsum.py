@@ -12,7 +12,7 @@ import numpy as np
 
 from einfold.errors import DTypeError, OptionError, TraceError
 from einfold.executor.backend import Array
-from einfold.planner.dtypes import is_half, working_dtype
+from einfold.planner.dtypes import is_narrow_float, working_dtype
 from einfold.planner.form import Form
 from einfold.program.einsums import tree_of
 from einfold.program.primitive import ZERO, Machine, Tangent
@@ -58,7 +58,7 @@ class Einsum(Contracting):
                 return along_tree(self, tree, varies)
             if self.semiring in SELECTING:
                 return partial(apart_from_infinity, self, along_tree(self, tree, varies))
-        if self.semiring != "sum-product" and is_half(dtype := operands[0].dtype):
+        if self.semiring != "sum-product" and is_narrow_float(dtype := operands[0].dtype):
             wide = partial(astype, dtype=working_dtype(dtype))
             return lambda *given: astype(self(*map(wide, given)), dtype)
         if self.semiring not in SELECTING:
@@ -120,7 +120,7 @@ class WeightedSum(Contracting):
     def infer(self, *operands: Form) -> Form:
         if self.semiring != "log" or not 0 < self.factors < len(operands):
             raise OptionError(f"{self.name} needs the log semiring, a factor and a logarithm")
-        if is_half(operands[0].dtype):
+        if is_narrow_float(operands[0].dtype):
             raise DTypeError(f"{self.name} does not take {operands[0].dtype}")
         return super().infer(*operands)
 

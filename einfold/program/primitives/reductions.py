@@ -10,7 +10,7 @@ import numpy as np
 
 from einfold.errors import DTypeError, ShapeError
 from einfold.executor.backend import Array
-from einfold.planner.dtypes import is_half, require_cast, working_dtype
+from einfold.planner.dtypes import is_narrow_float, require_cast, working_dtype
 from einfold.planner.form import Form
 from einfold.program.checks import read_axes, require_axis
 from einfold.program.contracting import accumulated_dtype
@@ -127,7 +127,7 @@ provides(np.min, np.amin)(Min.apply)
 
 def require_accumulated(name: str, x: Form) -> None:
     """Raise unless NumPy's running sums and products keep this dtype, and lose no digits in it."""
-    if is_half(x.dtype) or accumulated_dtype(x.dtype) != x.dtype:
+    if is_narrow_float(x.dtype) or accumulated_dtype(x.dtype) != x.dtype:
         raise DTypeError(f"{name} does not take {x.dtype}")
 
 

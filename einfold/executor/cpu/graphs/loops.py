@@ -18,6 +18,7 @@ from einfold.planner.dtypes import DType
 # the others are wrong at some strides of the result.
 _OWN: dict[Any, str] = dict.fromkeys((np.exp, np.log, np.tanh, np.isnan, np.isfinite), "fd")
 _OWN[np.negative] = "bBhHiIlLqQfd"
+_ADDED_DTYPE = 2  # What `isbuiltin` is for another library's dtype.
 _CALL_INFO = b"numpy_1.24_ufunc_call_info"  # NumPy renames the capsule if its layout changes.
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", PYTHON)
@@ -30,21 +31,25 @@ class Loop(NamedTuple):
     address: int
     context: int = 0
     data: int = 0
+    takes_rows: bool = False
 
 
 class _CallInfo(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_size_t) for name in Loop._fields),
+        *((name, ctypes.c_size_t) for name in ("address", "context", "data")),
         ("needs_python", ctypes.c_bool),
     )
 
 
 def has_loop(function: Any, dtypes: tuple[DType, ...]) -> bool:
     """The dtypes are the operands' and then the result's. This compiles nothing."""
+    are_numpys = all(
+        dtype.isbuiltin != _ADDED_DTYPE for dtype in dtypes
+    )  # Others may need the GIL.
     if function == "cast":
         source, target = (dtype.kind if dtype.char != "e" else "e" for dtype in dtypes)
-        return {source, target} <= set("biuf") and not (source == "f" and target in "iu")
-    are_numpys = all(dtype.kind != "V" for dtype in dtypes)  # Other loops may need the GIL.
+        is_defined = {source, target} <= set("biuf") and not (source == "f" and target in "iu")
+        return are_numpys and is_defined
     return isinstance(function, str) or (are_numpys and _numpys(function, dtypes) is not None)
 
 
@@ -52,7 +57,7 @@ def has_loop(function: Any, dtypes: tuple[DType, ...]) -> bool:
 def loop_of(function: Any, dtypes: tuple[DType, ...]) -> Loop:
     if function in ("copy", "where"):  # Only the elements' sizes matter. These are at most 8.
         return _own(function, *(f"u{dtype.itemsize}" for dtype in dtypes))
-    if function == "cast":
+    if isinstance(function, str):
         return _own(function, *(dtype.name for dtype in dtypes))
     if dtypes[0].char in _OWN.get(function, ""):
         return _own(function.__name__, *(dtype.name for dtype in dtypes))
@@ -62,7 +67,7 @@ def loop_of(function: Any, dtypes: tuple[DType, ...]) -> Loop:
 @cache
 def _own(*names: str) -> Loop:
     file = ObjectFile("einfold.executor.cpu.graphs.build", (instruction_set().name, *names))
-    return Loop(LinkedCode(file.wait()).address("loop"))
+    return Loop(LinkedCode(file.wait()).address("loop"), takes_rows=True)
 
 
 @cache

@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 from einfold.executor.cpu.records import Field
+from einfold.native.words import WORD
 
 CONTRACT, MAP, PIECES = range(3)
 """The kinds of launch."""
-MOST_ARRAYS = 4
+MOST_ARRAYS = 5
 """Of an elementwise loop, with its result."""
 # The slots that follow those of the inputs and the outputs.
 WORKSPACE_SLOT, LITERALS_SLOT, EXTRA_SLOTS = range(3)
+AXIS_BYTES = (1 + MOST_ARRAYS) * WORD
 
 
 class GraphHeader(NamedTuple):
@@ -65,6 +67,8 @@ class Map(NamedTuple):
     loop: Field
     context: Field
     data: Field
+    takes_rows: Field
+    """Whether the loop runs along the second axis too, as einfold's own do."""
     axes_end: Field
     repeats: Field
     """The product of the lengths after the first two."""

@@ -18,7 +18,7 @@ from einfold.planner.cpu.machine import (
     machine_of,
     tallest_tile,
 )
-from einfold.planner.dtypes import read_dtype, working_dtype
+from einfold.planner.dtypes import is_float8, read_dtype, working_dtype
 from einfold.planner.semiring import SEMIRINGS
 
 
@@ -48,6 +48,6 @@ def _emit(module: ir.Module, family: Family, numbers: Collection[int]) -> None:
             if pack_number(method, inward, conversion) in numbers:
                 stored = read_dtype(name)
                 shuffles = inward and machine.can_shuffle and (machine.parts == 1 or not conversion)
-                is_written = working_dtype(stored) == family.dtype
+                is_written = working_dtype(stored) == family.dtype and not is_float8(stored)
                 if (method != "shuffle" or shuffles) and (inward or is_written):
                     Pack(module, family, stored, method, inward, conversion)

@@ -5,7 +5,7 @@ from llvmlite import ir
 
 from einfold.executor.cpu.emit import I32, Function, Value, Word
 from einfold.executor.cpu.kernels.vectors import Vectors
-from einfold.planner.dtypes import DType, is_half
+from einfold.planner.dtypes import FLOAT8, DType, is_narrow_float, working_dtype
 
 
 class ConvertedVectors(Vectors):
@@ -13,9 +13,10 @@ class ConvertedVectors(Vectors):
 
     def __init__(self, f: Function, stored: DType, working: DType, lanes: int) -> None:
         super().__init__(f, working, lanes)
-        self._stored_kind = "f" if is_half(stored) else stored.kind
-        self._is_half, self._is_bfloat = is_half(stored), stored.name == "bfloat16"
-        self._stored = Vectors(f, np.dtype(np.int16) if is_half(stored) else stored, lanes)
+        self._is_narrow, self._name = is_narrow_float(stored), stored.name
+        self._stored_kind, self._is_bfloat = working_dtype(stored).kind, stored.name == "bfloat16"
+        bits = np.dtype(f"i{stored.itemsize}") if self._is_narrow else stored
+        self._stored = Vectors(f, bits, lanes)
         self._halves, self._singles, self._words = (
             ir.VectorType(kind, lanes) for kind in (ir.HalfType(), ir.FloatType(), I32)
         )
@@ -25,7 +26,7 @@ class ConvertedVectors(Vectors):
         if gains_a_part and mask is not None:
             mask = self.shuffle(mask, mask, range(0, self._width, 2))
         numbers = self._stored.load(address, mask)
-        numbers = self._cast(self._widened(numbers) if self._is_half else numbers)
+        numbers = self._cast(self._widened(numbers) if self._is_narrow else numbers)
         if not gains_a_part:
             return numbers
         lanes = (self.lanes if n % 2 else n // 2 for n in range(self._width))
@@ -44,7 +45,26 @@ class ConvertedVectors(Vectors):
         if self._is_bfloat:  # The upper half of a float32.
             shifted = builder.shl(builder.zext(bits, self._words), self._word(16))
             return builder.bitcast(shifted, self._singles)
+        if self._name in FLOAT8:
+            return self._from_float8(bits)
         return builder.fpext(builder.bitcast(bits, self._halves), self._singles)
+
+    def _from_float8(self, codes: Value) -> Value:
+        """An e5m2 is the upper byte of a float16. An e4m3 becomes one that is 256 times too small
+        if its exponent gets a leading 0, but for its NaN, which has every bit set."""
+        builder, shorts = self._f.ir, ir.VectorType(ir.IntType(16), self.lanes)
+
+        def short(value: int) -> Value:
+            return ir.Constant(shorts, [value] * self.lanes)
+
+        if self._name == "float8_e5m2":
+            bits = builder.shl(builder.zext(codes, shorts), short(8))
+            return builder.fpext(builder.bitcast(bits, self._halves), self._singles)
+        bits = builder.and_(builder.shl(builder.sext(codes, shorts), short(7)), short(~0x4000))
+        is_nan = builder.icmp_unsigned("==", builder.and_(bits, short(0x3F80)), short(0x3F80))
+        halves = builder.bitcast(builder.select(is_nan, short(0x7E00), bits), self._halves)
+        scale = ir.Constant(self._singles, [256.0] * self.lanes)
+        return builder.fmul(builder.fpext(halves, self._singles), scale)
 
     def _cast(self, numbers: Value) -> Value:
         builder, kind = self._f.ir, self._stored_kind

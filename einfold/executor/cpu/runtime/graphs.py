@@ -4,6 +4,7 @@ from llvmlite import ir
 
 from einfold.executor.cpu.emit import Function, Word
 from einfold.executor.cpu.graphs.records import (
+    AXIS_BYTES,
     CONTRACT,
     EXTRA_SLOTS,
     LITERALS_SLOT,
@@ -28,7 +29,6 @@ from einfold.native.words import WORD
 from einfold.planner.cpu.machine import CACHE_LINE
 
 _PLACE_BYTES = bytes_of(Place) + bytes_of(Position)
-_AXIS_BYTES = (1 + MOST_ARRAYS) * WORD
 
 
 def emit_graphs(module: ir.Module) -> None:
@@ -60,17 +60,17 @@ def _emit_run_map(module: ir.Module) -> None:
     launch, starts, addresses = f.read(Launch, at_launch), *map(f.local, [MOST_ARRAYS * WORD] * 2)
     f.call("locate", graph + launch.places, graph + launch.places_end, slots, position, starts)
     head, inner = f.read(Map, graph + launch.code), graph + launch.code + bytes_of(Map)
-    rows = inner + _AXIS_BYTES
+    rows = inner + AXIS_BYTES
     for repeat in f.range(0, head.repeats):
         now, rest = (
             [f.variable(f.load(starts + n * WORD)) for n in range(MOST_ARRAYS)],
             f.variable(repeat),
         )
-        for axis in f.range(rows + _AXIS_BYTES, graph + head.axes_end, _AXIS_BYTES):
+        for axis in f.range(rows + AXIS_BYTES, graph + head.axes_end, AXIS_BYTES):
             for n, address in enumerate(now, 1):
                 address.value += rest.value % f.load(axis) * f.load(axis + n * WORD)
             rest.value //= f.load(axis)
-        for _ in f.range(0, f.load(rows)):
+        for _ in f.range(0, f.select(head.takes_rows, 1, f.load(rows))):
             f.write(addresses, [address.value for address in now])
             f.call(head.loop, head.context, addresses, inner, inner + WORD, head.data)
             for n, address in enumerate(now, 1):

@@ -80,6 +80,11 @@ _EXPRESSIONS = {
 }
 """By the kind of the operands, which are `a` and `b`."""
 _MOVES = {"copy": "a", "where": "a ? b : c"}
+_OF_MIXED_DTYPES = {
+    "cast": "a",
+    "dequantize8": "(a >> b % 8) * c + d",
+    "dequantize4": "(a >> b % 8 & 15) * c + d",
+}
 
 
 class ElementwiseKernel(NamedTuple):
@@ -164,16 +169,15 @@ def _step(
     """The statements that define a variable. Half precision is computed with in float32."""
     own, is_move = _TYPES[result.dtype.name], function in _MOVES
     lines = []
-    for letter, access in zip("abc", operands):
+    for letter, access in zip("abcd", operands):
         kind = _TYPES[(access.dtype if is_move else working_dtype(access.dtype)).name]
         if is_half(access.dtype) and not is_move:
             lines.append(f"{kind} {letter}; convert({letter}, {latest[access]});")
         else:
             lines.append(f"const {kind} {letter} = {latest[access]};")
-    if is_move or function == "cast":
-        value = _MOVES.get(function, "a")
-    else:
-        value = _EXPRESSIONS[working_dtype(operands[0].dtype).kind][function]
+    value = (_EXPRESSIONS[working_dtype(operands[0].dtype).kind] | _MOVES | _OF_MIXED_DTYPES)[
+        function
+    ]
     is_rounded = is_half(result.dtype) and not is_move
     lines.append(f"convert({name}, float({value}));" if is_rounded else f"{name} = {value};")
     return f"{own} {name}; {{ {' '.join(lines)} }}"
