@@ -59,7 +59,7 @@ class Packing(NamedTuple):
         outer, (row, of_scales) = codes.shape[:-1], self.axes
         weights = Dequantize(self.bits)(
             reshape(codes, (*outer, row[0], 1, *row[2:])),
-            np.arange(0, 8, self.bits, dtype=np.uint8).reshape(-1, 1, 1),
+            np.arange(row[1]).reshape(-1, 1, 1) > 0,
             *(reshape(x, (*outer, *of_scales)) for x in (scales, offsets)),
         )
         padded = reshape(weights, (*outer, self.groups * self.group_size))

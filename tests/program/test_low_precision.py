@@ -1,6 +1,7 @@
 """Weights in float8, and those from `quantize`."""
 
 import pickle
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -55,9 +56,9 @@ def test_a_product_never_holds_the_whole_weights(bits):
     w, x = RNG.normal(size=(1024, 1024)).astype("f4"), RNG.normal(size=1024).astype("f4")
     q = quantize(w, bits)
     assert q.nbytes == w.nbytes * bits / 32 + w.size / 8
-    for equation, weights in (("ij,j->i", q.dequantize()), ("ji,j->i", q.dequantize().T)):
-        got, allocated = allocated_by(lambda e=equation: einsum(e, q, x, memory_limit="1 MiB"))
-        assert_allclose(got, weights @ x, atol=1e-3)
+    for equation, other in (("ij,j->i", x), ("ji,j->i", x), ("ij,bj->bi", w[:5]), ("ij,ij", w)):
+        got, allocated = allocated_by(partial(einsum, equation, q, other, memory_limit="1 MiB"))
+        assert_allclose(got, np.einsum(equation, q.dequantize().astype(float), other), 1e-4, 1e-3)
         assert allocated < w.nbytes / 2
 
 

@@ -128,8 +128,8 @@ class _Grouping:
 
 
 def _cuttable(operation: Operation) -> list[int]:
-    """The result's labels, and those that a contraction adds up, which can have partial sums."""
-    has_partial_sums = (
+    """The result's labels, and those that it adds up, which can have partial sums."""
+    has_partial_sums = operation.adds or (
         operation.is_contraction
         and operation.function.semiring == SUM_PRODUCT
         and operation.result.dtype.char in "fdFD"

@@ -14,6 +14,8 @@ SHORTEST_LOOP = 8
 """A shorter elementwise loop costs more in calls than a long strided one does in loads."""
 STORED_SHARE = 16
 """Under a limit, avoiding a buffer of more than this share of it is worth any time."""
+UNPACKING = {"dequantize8": "accumulate8", "dequantize4": "accumulate4"}
+"""The second of each pair has one more operand, and adds its product with that to the result."""
 
 
 class Home(Enum):
@@ -72,9 +74,9 @@ class Operation(NamedTuple):
     """A buffer may have several writers, which all come before any other reader."""
 
     function: Any
-    """A `Contraction`, or an elementwise function: a ufunc, `"copy"`, `"cast"`, `"where"`,
-    `"dequantize8"` or `"dequantize4"`. A ufunc reduces along the labels that its result lacks, and
-    has that as its first operand too."""
+    """A `Contraction`, or an elementwise function: a ufunc, `"copy"`, `"cast"`, `"where"`, or one
+    in `UNPACKING`. A ufunc reduces along the labels that its result lacks, and has that as its
+    first operand too."""
     sizes: tuple[int, ...]
     """Of each label. None is 0 or 1."""
     operands: tuple[Access, ...]
@@ -89,6 +91,11 @@ class Operation(NamedTuple):
     @property
     def is_contraction(self) -> bool:
         return type(self.function) is Contraction
+
+    @property
+    def adds(self) -> bool:
+        """Whether it adds up its terms onto what the result holds."""
+        return self.function.adds if self.is_contraction else self.function in UNPACKING.values()
 
     @property
     def anonymous(self) -> "Operation":

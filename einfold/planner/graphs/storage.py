@@ -76,7 +76,8 @@ def _with_partial_sums(group: Group, buffers: list[Buffer], policy: Policy) -> I
     are cleared before the group, and added up after it."""
     operations, totals = list(group.operations), []
     for at in filter(group.sums_along_cuts, range(len(operations))):
-        function, sizes, _, result, _ = operations[at]
+        function, sizes, _, result, _ = operation = operations[at]
+        function = function._replace(adds=True) if operation.is_contraction else function
         kept = sorted(
             (n for n, x in enumerate(result.strides) if x), key=result.strides.__getitem__
         )
@@ -85,9 +86,7 @@ def _with_partial_sums(group: Group, buffers: list[Buffer], policy: Policy) -> I
             strides[label], nbytes = nbytes, nbytes * sizes[label]
         buffers += [Buffer(Home.SHARED, nbytes * group.tasks), Buffer(Home.LITERAL, ZERO_BYTES)]
         partial = Access(len(buffers) - 2, 0, tuple(strides), result.dtype)
-        operations[at] = operations[at]._replace(
-            function=function._replace(adds=True), result=partial
-        )
+        operations[at] = operation._replace(function=function, result=partial)
         lengths = (*(sizes[n] for n in kept), *[group.tasks] * (group.tasks > 1))
         labels = tuple(range(len(lengths)))
         copies = partial._replace(strides=(*(strides[n] for n in kept), nbytes)[: len(labels)])
@@ -95,7 +94,7 @@ def _with_partial_sums(group: Group, buffers: list[Buffer], policy: Policy) -> I
         zero = Access(len(buffers) - 1, 0, (0,) * len(labels), result.dtype)
         yield alone(Operation("copy", lengths, (zero,), copies), policy)
         pairings = tuple(pair_terms([labels], labels[: len(kept)], len(labels), ()))
-        total = Contraction((labels,), pairings, adds=function.adds)
+        total = Contraction((labels,), pairings, adds=operation.adds)
         totals.append(Group((Operation(total, lengths, (copies,), result),)))
     yield group._replace(operations=tuple(operations))
     yield from totals

@@ -95,6 +95,7 @@ def test_every_expression_compiles():
         names = {truth: "*(bool*)at", x: f"*({elementwise._TYPES[dtype.name]}*)at"}
         cases = [("where", x, [truth, x, x])]
         cases += [("cast", truth, [x]), ("cast", x, [truth])] * (dtype.kind != "c")
+        cases += [(f"dequantize{n}", x, [truth, truth, x, x]) for n in (8, 4) if dtype == "f4"]
         for ufunc in [*filter(None, ufuncs), SimpleNamespace(__name__="erf", nin=1)]:
             if elementwise.has_expression(ufunc, (dtype,) * (ufunc.nin + 1)):
                 cases.append((ufunc.__name__, x, [x] * ufunc.nin))

@@ -1,7 +1,7 @@
 """Groups of operations as one list of words, which `runtime.graphs` runs."""
 
 from collections.abc import Iterable, Sequence
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
@@ -191,16 +191,16 @@ class Encoder:
 def _nested(axes: list[LoopAxis], count: int) -> list[LoopAxis]:
     """At least two loops, the innermost first. Axes that lie as one in every array are one."""
 
-    def distance(axis: LoopAxis) -> int:
-        """In the result, or in a reduction's operand."""
-        return abs(axis[1][-1 if all(strides[-1] for _, strides in axes) else -2])
-
-    merged = merged_axes(sorted(axes, key=distance))
+    # The result leads, or else the array that varies along the most axes.
+    leader = max((-1, *range(count - 1)), key=lambda n: sum(x[n] != 0 for _, x in axes))
+    merged = merged_axes(sorted(axes, key=lambda axis: abs(axis[1][leader]) or inf))
     if merged and merged[0][0] < SHORTEST_LOOP:
         inner = next((axis for axis in merged if axis[0] >= SHORTEST_LOOP), merged[0])
         merged.insert(0, merged.pop(merged.index(inner)))
-    # The loop that is another array's innermost comes next, so that its lines are used up.
-    merged[1:] = sorted(
-        merged[1:], key=lambda axis: min(map(abs, filter(None, axis[1])), default=0)
-    )
+
+    def is_faster(axis: LoopAxis) -> bool:
+        """Such an axis comes next, so that an array which is read across its lines uses them up."""
+        return any(0 < abs(own) < abs(inner) for own, inner in zip(axis[1], merged[0][1]))
+
+    merged[1:] = sorted(merged[1:], key=is_faster, reverse=True)
     return merged + [(1, (0,) * count)] * (2 - len(merged))

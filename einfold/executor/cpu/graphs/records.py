@@ -7,7 +7,7 @@ from einfold.native.words import WORD
 
 CONTRACT, MAP, PIECES = range(3)
 """The kinds of launch."""
-MOST_ARRAYS = 5
+MOST_ARRAYS = 6
 """Of an elementwise loop, with its result."""
 # The slots that follow those of the inputs and the outputs.
 WORKSPACE_SLOT, LITERALS_SLOT, EXTRA_SLOTS = range(3)

@@ -21,6 +21,7 @@ from einfold.planner.graphs.cuts import CachePolicy
 from einfold.planner.graphs.grouping import group
 from einfold.planner.graphs.operations import Group, Operation
 from einfold.planner.graphs.storage import place
+from einfold.planner.graphs.unpacking import with_vector_products
 from einfold.planner.lowering import layout_of
 
 
@@ -47,8 +48,10 @@ class CpuFuser:
 
 class CpuGraphRunner:
     def __init__(self, listed: OperationList, policy: CachePolicy) -> None:
-        self.groups: Sequence[Group] = group(listed.operations, listed.buffers, policy)
-        placed = place(self.groups, listed.buffers, policy)
+        buffers = list(listed.buffers)
+        operations = list(with_vector_products(listed.operations, buffers))
+        self.groups: Sequence[Group] = group(operations, buffers, policy)
+        placed = place(self.groups, buffers, policy)
         inputs = len(listed.inputs) + len(listed.constants)
         encoder = Encoder(placed, inputs, listed.outputs, policy.workers)
         self._listed, self._code = listed, encoder.graph(listed.literals)

@@ -82,8 +82,8 @@ _EXPRESSIONS = {
 _MOVES = {"copy": "a", "where": "a ? b : c"}
 _OF_MIXED_DTYPES = {
     "cast": "a",
-    "dequantize8": "(a >> b % 8) * c + d",
-    "dequantize4": "(a >> b % 8 & 15) * c + d",
+    "dequantize8": "a * c + d",
+    "dequantize4": "(b ? a >> 4 : a & 15) * c + d",
 }
 
 
