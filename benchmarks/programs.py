@@ -1,22 +1,25 @@
-"""What `vmap` costs beside batching by hand, and a gradient beside its forward contraction."""
+"""Compiled functions beside JAX and eager arrays, and what batches, gradients and few bits cost."""
 
 import argparse
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 import einfold
+from benchmarks.functions import CASES
 from benchmarks.report import duration, table, write_sections
 from einfold import einsum, grad, vmap
 
 _PAGE = Path(__file__).parent.parent / "docs/programs.md"
 # A GPU gets more work, so that a call takes about as long as on a CPU.
 _GPU_BATCHES, _GPU_SIDES = 32, 8
-_ROUNDS, _SECONDS_PER_ROUND = 5, 0.04
+_ROUNDS, _SECONDS_PER_ROUND, _SECONDS_TO_SETTLE = 5, 0.04, 0.3
 
 
 def times(xp: Any, *calls: Callable[[], Any]) -> list[float]:
@@ -32,6 +35,55 @@ def times(xp: Any, *calls: Callable[[], Any]) -> list[float]:
                 wait()
                 seconds.append(time.perf_counter() - start)
     return list(map(median, found))
+
+
+def _first_and_later(
+    function: Any, arrays: Sequence[Any], wait: Callable[[Any], Any]
+) -> tuple[float, float, Any]:
+    """The first call's time, the median of later ones, and the result."""
+    seconds = []
+    while len(seconds) < 6 or sum(seconds[1:]) < _ROUNDS * _SECONDS_PER_ROUND:
+        time.sleep(_SECONDS_TO_SETTLE * (len(seconds) < 2))  # Other libraries' threads spin on.
+        start = time.perf_counter()
+        wait(result := function(*arrays))
+        seconds.append(time.perf_counter() - start)
+    return seconds[0], median(seconds[1:]), result[0] if isinstance(result, tuple) else result
+
+
+def compiled(xp: Any) -> str:
+    import jax
+    import opt_einsum
+
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_default_matmul_precision", "highest")
+    ours = SimpleNamespace(xp=np, einsum=einsum, grad=grad, vmap=vmap)
+    theirs = SimpleNamespace(xp=jax.numpy, einsum=jax.numpy.einsum, grad=jax.grad, vmap=jax.vmap)
+    plain = SimpleNamespace(xp=xp, einsum=opt_einsum.contract)
+    wait = id if xp is np else lambda _: xp.cuda.runtime.deviceSynchronize()
+    rows, rng = [], np.random.default_rng(0)
+    for case in CASES:
+        function, shapes, dtype = case(ours)
+        given = [(0.4 * rng.standard_normal(shape)).astype(dtype) for shape in shapes]
+        arrays, for_jax = list(map(xp.asarray, given)), list(map(jax.numpy.asarray, given))
+        first, later, got = _first_and_later(einfold.jit(function), arrays, wait)
+        *peer, want = _first_and_later(jax.jit(case(theirs)[0]), for_jax, jax.block_until_ready)
+        assert xp.allclose(got, xp.asarray(np.asarray(want)), 1e-3, 1e-3 * float(abs(want).max()))
+        is_eager = "gradient" not in case.__name__
+        eager = _first_and_later(case(plain)[0], arrays, wait)[1] if is_eager else 0
+        ratios = f"{peer[1] / later:.2f}", f"{eager / later:.2f}" if is_eager else ""
+        name = case.__name__.replace("_", " ").capitalize().replace(" cp ", " CP ")
+        rows.append([name, duration(later), *ratios, duration(first), duration(peer[0])])
+    return table(["Function", "einfold", "JAX", "Eager", "First call", "JAX's first"], rows)
+
+
+def weights(xp: Any) -> str:
+    rows, rng = [], xp.random.default_rng(0)
+    for side in (2048, 4096, 8192):
+        w, x = rng.standard_normal((side, side), np.float32), xp.ones(side, np.float32)
+        kinds = w, einfold.quantize(w, 8), einfold.quantize(w, 4)
+        full, *ours = times(xp, *(partial(einsum, "ij,j->i", each, x) for each in kinds))
+        rows.append([f"{side:,}×{side:,}", duration(full), *(f"{full / n:.1f}" for n in ours)])
+    return table(["Matrix", "float32", "8 bits", "4 bits"], rows)
 
 
 def _batches(xp: Any) -> Iterator[tuple[str, Any, Any, tuple[Any, ...]]]:
@@ -102,12 +154,12 @@ def _batches(xp: Any) -> Iterator[tuple[str, Any, Any, tuple[Any, ...]]]:
 def batching(xp: Any) -> str:
     rows = []
     for name, mapped, by_hand, arrays in _batches(xp):
-        program = einfold.Program.trace(mapped, *arrays)
+        program = einfold.jit(mapped)
         calls = [lambda f=f, arrays=arrays: f(*arrays) for f in (by_hand, mapped, program)]
         assert all(xp.allclose(call(), calls[0](), 1e-3, 1e-5) for call in calls), name
         hand, *ours = times(xp, *calls)
         rows.append([name, duration(hand), *(f"{seconds / hand:.2f}" for seconds in ours)])
-    return table(["Work", "By hand", "`vmap`", "As a `Program`"], rows)
+    return table(["Work", "By hand", "`vmap`", "Under `jit`"], rows)
 
 
 def _networks(xp: Any) -> Iterator[tuple[str, list[list[Any]], int, str]]:
@@ -144,12 +196,15 @@ def gradients(xp: Any) -> str:
                 *(x for pair in zip(operands, terms) for x in pair), [], semiring=semiring
             )
 
-        program = einfold.Program.trace(grad(forward), arrays)
-        work = program.multiply_adds / einfold.Program.trace(forward, arrays).multiply_adds
+        program = einfold.jit(grad(forward))
+        work = (
+            program.trace(arrays).multiply_adds
+            / einfold.Program.trace(forward, arrays).multiply_adds
+        )
         calls = [lambda f=f, arrays=arrays: f(arrays) for f in (forward, grad(forward), program)]
         once, *ours = times(xp, *calls)
         rows.append([name, duration(once), f"{work:.2f}", *(f"{t / once:.1f}" for t in ours)])
-    return table(["Network", "Forward", "Multiply-adds", "`grad`", "As a `Program`"], rows)
+    return table(["Network", "Forward", "Multiply-adds", "`grad`", "Under `jit`"], rows)
 
 
 def main() -> None:
@@ -159,7 +214,8 @@ def main() -> None:
     arguments = parser.parse_args()
     xp = np if arguments.device == "cpu" else __import__("cupy")
     sections = {
-        f"{each.__name__} on a {arguments.device}": each(xp) for each in (batching, gradients)
+        f"{each.__name__} on a {arguments.device}": each(xp)
+        for each in (batching, gradients, weights, compiled)
     }
     print("\n\n".join(f"## {name}\n\n{body}" for name, body in sections.items()))
     if arguments.write:

@@ -41,11 +41,11 @@ def contract(
     if operands and _tensor_classes.issuperset(map(type, operands)) and out is None:
         return _torch().contract(template, operands, out, factors)
     operands = unlisted(operands)
-    if "einfold.api.quantize" in modules and any(map(_is_quantized, operands)):
+    if "einfold.api.quantize" in modules and any(map(is_quantized, operands)):
         is_plain = template.options.order != "F" and not template.options.is_watched
         if is_plain and out is None and not factors and not isinstance(template, Compiled):
             return run_graph(*_quantized().as_program(template, operands))[0]
-        operands = tuple(x.dequantize() if _is_quantized(x) else x for x in operands)
+        operands = tuple(x.dequantize() if is_quantized(x) else x for x in operands)
     kind = leading_kind(operands if out is None else (*operands, out))
     if kind is Kind.TORCH:
         return _torch().contract(template, operands, out, factors)
@@ -148,8 +148,8 @@ def _torch() -> ModuleType:
     return calls
 
 
-def _is_quantized(operand: Any) -> bool:
-    return isinstance(operand, getattr(modules["einfold.api.quantize"], "Quantized", ()))
+def is_quantized(operand: Any) -> bool:
+    return isinstance(operand, getattr(modules.get("einfold.api.quantize"), "Quantized", ()))
 
 
 @cache

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from einfold.adapters.dispatch import is_quantized
 from einfold.adapters.registry import functions
 from einfold.adapters.traceable import DYNAMO, is_traced, record
 from einfold.api.einsum import einsum
@@ -19,8 +20,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
     if type(a) is np.ndarray and type(b) is np.ndarray:
         a_shape, b_shape = a.shape, b.shape
     else:
-        a = a if is_foreign(a) else as_plain(a, "operand 0")
-        b = b if is_foreign(b) else as_plain(b, "operand 1")
+        a = a if is_foreign(a) or is_quantized(a) else as_plain(a, "operand 0")
+        b = b if is_foreign(b) or is_quantized(b) else as_plain(b, "operand 1")
         # A Python number with units has no shape.
         a_shape, b_shape = getattr(a, "shape", ()), getattr(b, "shape", ())
     equation = pair_axes(len(a_shape), len(b_shape), axes).equation_for(a_shape, b_shape)
