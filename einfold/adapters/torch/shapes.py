@@ -6,6 +6,7 @@ causes no recompilation, and a plan is right for any sizes.
 
 from collections.abc import Sequence
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,8 @@ from einfold.planner.windows import sizes_by_name
 
 # An order serves a symbolic size if it is the best one from 2 up to this many times the example.
 _MOST_GROWTH = 1024
-_STEPWISE_OPTIONS = ("optimize", "minimize", "precision", "casting", "sizes", "time_limit", "seed")
+_FREE_OPTIONS = ("optimize", "minimize", "time_limit", "seed", "precision", "casting", "sizes")
+_fixed_options = attrgetter(*sorted({*Options._fields} - {*_FREE_OPTIONS, "order"}))
 
 
 class Bound(NamedTuple):
@@ -47,11 +49,10 @@ class Bound(NamedTuple):
     def is_stepwise(self) -> bool:
         """Whether it is a sum of products in one inexact dtype, which no option keeps from being
         run as separate einsums."""
-        network, options = self.network, self.options
-        free = {name: getattr(options, name) for name in _STEPWISE_OPTIONS}
+        network = self.network
         return (
-            options._replace(order="K" if options.order in ("C", "any") else options.order)
-            == DEFAULTS._replace(**free)
+            _fixed_options(self.options) == _fixed_options(DEFAULTS)
+            and self.options.order in ("K", "C", "any")
             and network.is_plain
             and not network.writes_diagonal
             and network.dtype.kind not in "biu"
