@@ -103,7 +103,7 @@ class Training:
     def __init__(self, name: str, library: str, device: str, dtype: Any, compiles: bool) -> None:
         scale = getattr(MODELS[name], device)
         self._device, self._dtype, self._batches = device, dtype, batches(scale, device)
-        self._is_hooked = name == "XLNet" and library == "einfold"
+        self._is_hooked, self._compiles = name == "XLNet" and library == "einfold", compiles
         torch.manual_seed(0)
         model = MODELS[name].build(_EINSUMS[library], scale.width, scale.depth).to(device)
         self._optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
@@ -113,8 +113,9 @@ class Training:
             torch._dynamo.maybe_mark_dynamic(batch, 1)
         self._run(self._batches[:1])
 
-    def epoch(self) -> None:
-        self._run(self._batches)
+    def epoch(self) -> float:
+        """Its seconds."""
+        return self._run(self._batches)
 
     def peak_bytes(self) -> int:
         """How far a step on the longest batch raises the memory in use."""
@@ -131,15 +132,20 @@ class Training:
         self._run(longest)
         return memory_field("VmHWM") - before
 
-    def _run(self, given: list[Any]) -> None:
-        with _hooked(self._is_hooked):
-            for tokens in given:
-                self._optimizer.zero_grad()
-                with torch.autocast(self._device, torch.bfloat16, self._dtype is torch.bfloat16):
-                    loss = self._model(tokens)
-                loss.backward()
-                self._optimizer.step()
-                self.losses.append(loss.detach())
+    def _run(self, given: list[Any]) -> float:
+        # With opt_einsum's search `torch.einsum` would be compiled again for each length. Without
+        # it the order is from left to right, which is the best for these models.
+        with _hooked(self._is_hooked), torch.backends.opt_einsum.flags(not self._compiles):
+            return seconds_of(partial(self._steps, given), self._device)
+
+    def _steps(self, given: list[Any]) -> None:
+        for tokens in given:
+            self._optimizer.zero_grad()
+            with torch.autocast(self._device, torch.bfloat16, self._dtype is torch.bfloat16):
+                loss = self._model(tokens)
+            loss.backward()
+            self._optimizer.step()
+            self.losses.append(loss.detach())
 
 
 @contextmanager
@@ -151,12 +157,10 @@ def _hooked(is_hooked: bool) -> Iterator[None]:
         einfold.integrations.torch.uninstall()
 
 
-def model_row(name: str, theirs: Training, ours: Training, device: str) -> list[str]:
+def model_row(name: str, theirs: Training, ours: Training) -> list[str]:
     """The best of three epochs counts. Before those, each side meets every length for the first
     time, and PyTorch goes first, so that einfold's first epoch shows its planning alone."""
-    (_, first), *later = (
-        [seconds_of(each.epoch, device) for each in (theirs, ours)] for _ in range(1 + _ROUNDS)
-    )
+    (_, first), *later = ([theirs.epoch(), ours.epoch()] for _ in range(1 + _ROUNDS))
     best = [min(times) for times in zip(*later)]
     memory = ours.peak_bytes() / theirs.peak_bytes()
     want, got = (torch.stack(each.losses).float() for each in (theirs, ours))
@@ -193,7 +197,6 @@ def main() -> None:
             model_row(
                 f"{name}, {mode}",
                 *(Training(name, each, device, dtype, mode == "compiled") for each in _EINSUMS),
-                device,
             )
             for name in MODELS
             for mode in modes

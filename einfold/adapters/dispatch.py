@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from functools import cache
-from sys import modules
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from einfold.adapters.arrays import as_array, as_arrays, contract_into, on_disk
 from einfold.adapters.templates import order_for, promoted_by, unfolded, with_constants
-from einfold.adapters.traceable import DYNAMO, is_traced, outside_graph
+from einfold.adapters.traceable import is_traced, outside_graph
 from einfold.engine.compiled import Compiled
 from einfold.engine.factors import Factors, is_widened, widest_type
 from einfold.engine.operands import Kind, is_foreign, kind_of, leading_kind
@@ -91,7 +90,7 @@ def run_graph(
     options: ByLabel = NO_OPTIONS,
 ) -> list[Any]:
     """The outputs for arrays of any library. The arguments are those of `CompiledGraph.run`."""
-    if DYNAMO in modules and is_traced():
+    if is_traced():
         return outside_graph(run_graph)(compiled, inputs, movable, options)  # type: ignore[no-any-return]
     if set(map(type, inputs)) == _NUMPY or (kind := leading_kind(inputs)) is Kind.PLAIN:
         return compiled.run(inputs, movable, options)

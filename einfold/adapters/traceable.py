@@ -1,28 +1,32 @@
 """How a public function lets `torch.compile` record it, without importing PyTorch.
 
-The function starts with `if DYNAMO in modules and is_traced(): return record(...)`. The first test
-spares a small call the time of the second.
+The function starts with `if is_traced(): return record(...)`. Only Dynamo ever runs the imports
+here, and it could not read `with loading()`.
 """
 
 from collections.abc import Callable
-from sys import modules
 from typing import Any
-
-DYNAMO = "torch._dynamo"
 
 
 def is_traced() -> bool:
-    """Whether Dynamo is reading this code, in place of the interpreter's running it."""
-    return modules["torch"].compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
+    """Whether Dynamo is reading the caller, in place of the interpreter's running it."""
+    return False
 
 
-def outside_graph(function: Callable[..., Any]) -> Any:
-    """The function as one that Dynamo does not read. A call of it breaks the graph."""
-    return modules["torch"].compiler.disable(function)
+# Dynamo reads this function in place of that one. Looking for PyTorch in `sys.modules` would be
+# slower, and would make Dynamo walk that dict while other threads may be importing.
+is_traced._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
 def record(name: str, *arguments: Any, **keywords: Any) -> Any:
     """Put a call of the function that has this name in the `registry` into the graph."""
-    from einfold.adapters.torch import graphs  # Dynamo could not read `with loading()`.
+    from einfold.adapters.torch import graphs
 
     return graphs.call(name, arguments, keywords)
+
+
+def outside_graph(function: Callable[..., Any]) -> Any:
+    """The function as one that Dynamo does not read. A call of it breaks the graph."""
+    import torch
+
+    return torch.compiler.disable(function)

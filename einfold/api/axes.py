@@ -1,13 +1,12 @@
 """`tensordot` and `transpose`: einsum for callers who count axes, as other libraries do."""
 
-from sys import modules
 from typing import Any
 
 import numpy as np
 
 from einfold.adapters.dispatch import is_quantized
 from einfold.adapters.registry import functions
-from einfold.adapters.traceable import DYNAMO, is_traced, record
+from einfold.adapters.traceable import is_traced, record
 from einfold.api.einsum import einsum
 from einfold.engine.axes import letters, pair_axes, read_order
 from einfold.engine.operands import as_plain, is_foreign, read_form
@@ -15,7 +14,7 @@ from einfold.engine.operands import as_plain, is_foreign, read_form
 
 def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
     """Sum products over paired axes, as `numpy.tensordot` does. It takes `einsum`'s options."""
-    if DYNAMO in modules and is_traced():
+    if is_traced():
         return record("tensordot", a, b, axes, **options)
     if type(a) is np.ndarray and type(b) is np.ndarray:
         a_shape, b_shape = a.shape, b.shape
@@ -31,7 +30,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
 
 def transpose(a: Any, axes: Any = None) -> Any:
     """A view with its axes permuted, as `numpy.transpose` gives."""
-    if DYNAMO in modules and is_traced():
+    if is_traced():
         return record("transpose", a, axes)
     if type(a) is np.ndarray:
         try:

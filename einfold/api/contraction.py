@@ -1,12 +1,11 @@
 """The callable that `compile` returns."""
 
 from itertools import count
-from sys import modules
 from typing import Any
 
 from einfold.adapters.dispatch import contract, contract_scaled
 from einfold.adapters.registry import functions
-from einfold.adapters.traceable import DYNAMO, is_traced, record
+from einfold.adapters.traceable import is_traced, record
 from einfold.engine.compiled import Compiled
 from einfold.engine.factors import read_factors
 from einfold.engine.pickled import read_state, write_state
@@ -28,7 +27,7 @@ class Contraction:
     def __call__(self, *operands: Any, out: Any = None, **scaling: Any) -> Any:
         """Contract the operands, leaving out those that were given as constants. With `alpha=1` and
         `beta=0` it gives `alpha * product + beta * out`."""
-        if DYNAMO in modules and is_traced():
+        if is_traced():
             return record(self._name, *operands, out=out, **scaling)
         if scaling:  # As parameters, the two would slow every call.
             factors = read_factors(out, scaling.pop("alpha", 1), scaling.pop("beta", 0))

@@ -1,14 +1,13 @@
 """The one-shot call, with NumPy's signature."""
 
 from collections.abc import Hashable
-from sys import modules
 from typing import Any
 
 from numpy import ndarray
 
 from einfold.adapters.dispatch import contract, contract_scaled
 from einfold.adapters.registry import functions
-from einfold.adapters.traceable import DYNAMO, is_traced, record
+from einfold.adapters.traceable import is_traced, record
 from einfold.engine.arguments import MISSING, look_up_frozen, read_template, split_interleaved
 from einfold.engine.factors import read_factors
 from einfold.engine.template import templates
@@ -35,7 +34,7 @@ def einsum(
     `alpha=1, beta=0, conjugate=()` it gives `alpha * product + beta * out`, with the operands at
     the positions in `conjugate` conjugated. The other options are in the manual, in docs/api.md.
     """
-    if DYNAMO in modules and is_traced():
+    if is_traced():
         options = {"out": out, "dtype": dtype, "order": order, "casting": casting, **options}
         return record("einsum", equation, *operands, **options)
     if not isinstance(equation, _TEXT):

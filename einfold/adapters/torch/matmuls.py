@@ -11,7 +11,7 @@ import torch
 
 from einfold.adapters.torch.prepared import Evaluator
 from einfold.adapters.torch.shapes import Bound, product_of
-from einfold.adapters.torch.state import Runs, Size, example, gpu_matmul_precision, is_one, who_runs
+from einfold.adapters.torch.state import Runs, Size, example, is_one, who_runs
 from einfold.planner.arithmetic import size_of
 from einfold.planner.backward import Einsum, Product, plan_backward
 from einfold.planner.bind import Labels
@@ -21,8 +21,6 @@ _MOST_OPERANDS = 5  # For more, one list of launches beats PyTorch's time on the
 # einfold's kernels are the quicker ones on matrices that are thinner than this.
 _LEAST_TENSOR_CORE_SIDE, _LEAST_CPU_SIDE = 16, 128
 _MOST_TINY_ELEMENTS = 2**15  # Up to here the time goes to autograd, which is quicker in C++.
-_TERMS_PER_ELEMENT = 128  # Tensor cores do about this many in the time that an element is moved.
-_MOST_COPIED_SHARE = 0.5
 _HAS_BFLOAT16_UNITS = torch.cpu._is_avx512_bf16_supported()
 
 Axes = tuple[Labels, ...]
@@ -48,14 +46,13 @@ class Work(NamedTuple):
     """What a call asks of PyTorch."""
 
     steps: int
-    terms: int
     least_side: int
     elements: int
     """Those that its steps read and write."""
-    copied: int
-    """The elements that have to be moved besides, for the tensors to be matrices."""
+    copies: bool
+    """Whether some tensor has to be copied, to be a batch of matrices or to be the result."""
     is_interleaved: bool
-    """Whether a batch label is some tensor's fastest, so that moving it is a transpose."""
+    """Whether a batch label is some tensor's fastest, so that copying it is a transpose."""
 
 
 def matmuls_for(bound: Bound, tensors: Sequence[Any]) -> Evaluator | None:
@@ -92,16 +89,10 @@ def suits_pytorch(work: Work, like: Any, is_compiled: bool) -> bool:
         return has_units and work.least_side >= _LEAST_TENSOR_CORE_SIDE
     if like.is_cpu:
         is_tiny = work.elements <= _MOST_TINY_ELEMENTS and work.least_side > 1
-        return not work.copied and (is_tiny or work.least_side >= _LEAST_CPU_SIDE)
-    if work.least_side < _LEAST_TENSOR_CORE_SIDE:
-        return False
+        return not work.copies and (is_tiny or work.least_side >= _LEAST_CPU_SIDE)
     # Inductor makes the copies of one product part of the operations around it.
-    if not work.copied or (is_compiled and work.steps == 1 and not work.is_interleaved):
-        return True
-    # On tensor cores cuBLAS is so far ahead of einfold's general kernels that a few copies pay.
-    has_cores = is_half or (like.dtype is torch.float32 and gpu_matmul_precision() == "tf32")
-    time = work.elements + work.terms / _TERMS_PER_ELEMENT
-    return has_cores and work.copied <= _MOST_COPIED_SHARE * time
+    is_fused = is_compiled and work.steps == 1 and not work.is_interleaved
+    return work.least_side >= _LEAST_TENSOR_CORE_SIDE and (not work.copies or is_fused)
 
 
 def _as_matmul(step: Einsum, strides: Mapping[int, Strides]) -> Matmul | None:
@@ -123,19 +114,17 @@ def _as_matmul(step: Einsum, strides: Mapping[int, Strides]) -> Matmul | None:
 def _work_of(matmuls: Sequence[Matmul], strides: Mapping[int, Strides], product: Product) -> Work:
     sizes, last = product.sizes, strides[matmuls[-1].result]
     output = tuple(n for n in product.output if n in last)
-    copied = 0 if layout_of(last) == output else size_of(output, sizes)
-    terms, sides, elements = 0, [], 0
+    copies, sides, elements = layout_of(last) != output, [], 0
     is_interleaved = bool(output) and output[-1] in matmuls[-1].batch
     for left, right, result, batch, rows, summed, columns in matmuls:
-        terms += size_of(batch + rows + summed + columns, sizes)
         sides += [size_of(group, sizes) for group in (rows, summed, columns)]
         elements += sum(size_of(strides[number], sizes) for number in (left, right, result))
         for own, down, across in ((strides[left], rows, summed), (strides[right], summed, columns)):
             has_unit_stride = 1 in [own[group[-1]] if group else 1 for group in (down, across)]
-            if not (has_unit_stride and all(_merges(n, own, sizes) for n in (batch, down, across))):
-                copied += size_of(own, sizes)
+            is_merged = all(_merges(group, own, sizes) for group in (batch, down, across))
+            copies |= not (has_unit_stride and is_merged)
             is_interleaved |= any(own[label] == 1 for label in batch)
-    return Work(len(matmuls), terms, min(sides), elements, copied, is_interleaved)
+    return Work(len(matmuls), min(sides), elements, copies, is_interleaved)
 
 
 def _merges(group: Labels, strides: Strides, sizes: Sequence[int]) -> bool:

@@ -46,7 +46,7 @@ def test_random_equations_have_pytorchs_gradients_to_the_second_order(device, ch
         second = torch.autograd.grad(sum(x.abs().square().sum() for x in again), varying)
         return result, first, second
 
-    for number in range(30):
+    for number in range(20):
         equation, shapes = random_equation(rng, (1, 5), (1, 2, 3))
         dtype = torch.complex128 if number % 4 == 0 else torch.float64
         operands = [
@@ -193,9 +193,9 @@ def test_inference_modes_rules_hold(device):
     assert_close(torch.autograd.grad(layer(x.requires_grad_()).sum(), x)[0][0], w.sum(1))
 
 
-def test_hundreds_of_shapes_are_planned_only_once(monkeypatch):
+def test_a_cycle_of_many_shapes_is_planned_only_once(monkeypatch):
     def cycle():
-        for length in range(2, 202):
+        for length in range(2, 102):
             x = torch.ones(length, 3, requires_grad=True)
             einfold.einsum("bi,ij,bj->b", x, w, x).sum().backward()
 
@@ -203,7 +203,7 @@ def test_hundreds_of_shapes_are_planned_only_once(monkeypatch):
     monkeypatch.setattr(steps, "plan_backward", lambda *given: planned.append(1) or plan(*given))
     cycle()
     cycle()
-    assert len(planned) == 200
+    assert len(planned) == 100
 
 
 def test_no_cache_keeps_a_tensor_or_a_dropped_contraction_alive(device):

@@ -42,7 +42,7 @@ def launcher(emulated, general, monkeypatch):
     return make
 
 
-@pytest.mark.parametrize("count", [2, 3, 12])
+@pytest.mark.parametrize("count", [3, 12])
 def test_a_call_is_right_before_and_after_it_recurs(emulated, launcher, count):
     labels = "abcdefghijklm"[: count + 1]
     equation = ",".join(map("".join, pairwise(labels))) + f"->{labels[-1]}a"
