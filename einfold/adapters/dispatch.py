@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import cache
+from sys import modules
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
