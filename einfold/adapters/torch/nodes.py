@@ -32,6 +32,15 @@ class Call:
     wanted: tuple[int, ...] = ()
     steps: Steps | None = None
 
+    def __call__(self, operands: Sequence[Any]) -> Any:
+        """The result, as a `PlannedNode`. This goes past the checks in `Function.apply`, which are
+        about `torch.func`."""
+        return super(torch.autograd.Function, PlannedNode).apply(self, *operands)
+
+    @property
+    def nbytes(self) -> int:
+        return self.steps.nbytes if self.steps else 0
+
 
 class PlannedNode(torch.autograd.Function):  # type: ignore[misc]
     """For reverse mode. It saves the intermediates that its plan keeps, and the operands that some

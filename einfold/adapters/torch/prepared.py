@@ -15,11 +15,12 @@ Evaluator = Callable[[Sequence[Any]], Any]
 """From the tensors of a call to its result."""
 
 _MOST_BYTES, _MOST_OWN_BYTES = 64 * MIB, 4 * MIB
-_OPERAND_BYTES = 2048  # So about ten thousand calls of three operands are kept.
+_OPERAND_BYTES = 2048
 
 
 class Prepared(Generic[_Value]):
-    """`prepare(template, tensors, *state)`, cached. Its value must not refer to the tensors.
+    """`prepare(template, tensors, *state)`, cached. Its value must not refer to the tensors, and
+    may have `nbytes` if it is large.
 
     Nothing is kept for tensors that are being traced, whose sizes may be symbols."""
 
@@ -44,4 +45,5 @@ class Prepared(Generic[_Value]):
                 return entry[0]
             key, template = (forms, state), proxy(template)  # type: ignore[assignment]
         value = self._prepare(template, tensors, *state)
-        return cache.put(key, (value,), _OPERAND_BYTES * len(tensors))[0]
+        nbytes = _OPERAND_BYTES * len(tensors) + getattr(value, "nbytes", 0)
+        return cache.put(key, (value,), nbytes)[0]

@@ -14,7 +14,7 @@ from einfold.adapters.torch.dtypes import autocast_dtypes, widened
 from einfold.adapters.torch.evaluation import evaluator
 from einfold.adapters.torch.matmuls import matmuls_for
 from einfold.adapters.torch.memory import raise_if_out_of_memory
-from einfold.adapters.torch.nodes import Call, PlannedNode, TransformedNode
+from einfold.adapters.torch.nodes import Call, TransformedNode
 from einfold.adapters.torch.prepared import Evaluator, Prepared
 from einfold.adapters.torch.shapes import Bound, bind_tensors
 from einfold.adapters.torch.state import Runs, autocast_dtype, is_transformed, wanted_of
@@ -40,15 +40,12 @@ def contract(template: Template, tensors: Sequence[Any]) -> Any:
 def node_for(template: Template, tensors: Sequence[Any], wanted: tuple[int, ...]) -> Evaluator:
     """The call as one node of autograd's graph."""
     if is_transformed():
-        apply = partial(TransformedNode.apply, Call(template, contract))
-    else:
-        steps = steps_of(template, tensors, wanted)
-        # This goes past the checks in `Function.apply`, which the route has made already.
-        apply = partial(
-            super(torch.autograd.Function, PlannedNode).apply,
-            Call(template, contract, wanted, steps),
-        )
-    return lambda given: apply(*given)
+        return partial(_transformed, Call(template, contract))
+    return Call(template, contract, wanted, steps_of(template, tensors, wanted))
+
+
+def _transformed(call: Call, tensors: Sequence[Any]) -> Any:
+    return TransformedNode.apply(call, *tensors)
 
 
 def cast(tensors: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:

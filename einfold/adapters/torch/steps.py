@@ -32,6 +32,7 @@ Contract = Callable[[Template, Sequence[Any]], Any]
 _CPU_COSTS = Costs(read=12, store=24, call=300_000)
 _GPU_COSTS = Costs(read=30, store=8, call=0)
 _MOST_COTANGENT_LAYOUTS = 8
+_STEP_BYTES = 5000  # With its evaluator.
 
 
 class _Step(NamedTuple):
@@ -66,6 +67,7 @@ class Steps:
             self._forward = [step]
         self._again = self._load(steps_for(plan.kept, plan.forward), plan.kept)
         self._backward = self._load(plan.backward, ())
+        self.nbytes = _STEP_BYTES * (len(plan.forward) + len(plan.backward))
         self._gradients = [
             (step.result, _as_operand(step.output, terms[at], operands[at].shape))
             for at, step in sorted(plan.gradients.items())
