@@ -69,12 +69,16 @@ class Variable:
 
     @property
     def value(self) -> Any:
-        loaded = self._f.ir.load(self._slot)
-        return Word(self._f, loaded) if self._is_word else loaded
+        if self._known_in is not self._f.ir.block:
+            self._known, self._known_in = self._f.ir.load(self._slot), self._f.ir.block
+        return Word(self._f, self._known) if self._is_word else self._known
 
     @value.setter
     def value(self, new: Any) -> None:
-        self._f.ir.store(raw(new) if self._is_word else new, self._slot)
+        # Within one block it is not loaded again, which shortens the text that LLVM must read.
+        self._known: Value = raw(new) if self._is_word else new
+        self._known_in: Value = self._f.ir.block
+        self._f.ir.store(self._known, self._slot)
 
 
 class Function:

@@ -1,5 +1,7 @@
 """Vectors that have another dtype in memory. Only half precision is ever written back."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from llvmlite import ir
 
@@ -21,24 +23,28 @@ class ConvertedVectors(Vectors):
             ir.VectorType(kind, lanes) for kind in (ir.HalfType(), ir.FloatType(), I32)
         )
 
-    def load(self, address: Word, mask: Value = None) -> Value:
-        gains_a_part = self.parts > self._stored.parts
-        if gains_a_part and mask is not None:
+    def load_all(self, addresses: Sequence[Word], mask: Value = None) -> list[Value]:
+        if self.parts > self._stored.parts and mask is not None:
             mask = self.shuffle(mask, mask, range(0, self._width, 2))
-        numbers = self._stored.load(address, mask)
+        return list(map(self._from_stored, self._stored.load_all(addresses, mask)))
+
+    def store_all(
+        self, addresses: Sequence[Word], vectors: Sequence[Value], mask: Value = None
+    ) -> None:
+        self._stored.store_all(addresses, list(map(self._narrowed, vectors)), mask)
+
+    def _from_stored(self, numbers: Value) -> Value:
         numbers = self._cast(self._widened(numbers) if self._is_narrow else numbers)
-        if not gains_a_part:
+        if self.parts <= self._stored.parts:
             return numbers
         lanes = (self.lanes if n % 2 else n // 2 for n in range(self._width))
         return self.shuffle(numbers, ir.Constant(numbers.type, None), lanes)
 
-    def store(self, address: Word, vector: Value, mask: Value = None) -> None:
+    def _narrowed(self, vector: Value) -> Value:
         builder, narrow = self._f.ir, self._stored.zero.type
         if self._is_bfloat:
-            bits = builder.trunc(builder.lshr(self._rounded(vector), self._word(16)), narrow)
-        else:
-            bits = builder.bitcast(builder.fptrunc(vector, self._halves), narrow)
-        self._stored.store(address, bits, mask)
+            return builder.trunc(builder.lshr(self._rounded(vector), self._word(16)), narrow)
+        return builder.bitcast(builder.fptrunc(vector, self._halves), narrow)
 
     def _widened(self, bits: Value) -> Value:
         builder = self._f.ir

@@ -86,19 +86,17 @@ class Pack:
             for at_run in self._rows(call.inner, call.inner_end, bytes_of(Run)):
                 run = f.read(Run, at_run)
                 dense = start + run.packed
+                strided = [at + run.tensor for at in lanes]
                 for (mask,) in vectors.masks([run.mask], self._isa.free_masks):
                     if self._inward:
-                        rows = vectors.transposed(
-                            [self._outside.load(at + run.tensor, mask) for at in lanes]
-                        )
+                        rows = vectors.transposed(self._outside.load_all(strided, mask))
                         for n, row in enumerate(rows):
                             with f.when(run.count > n):
                                 vectors.store(dense + call.inner_stride * n, row)
                     else:
                         kept = (f.minimum(run.count - 1, n) for n in range(vectors.lanes))
                         rows = [vectors.load(dense + call.inner_stride * n) for n in kept]
-                        for at, row in reversed(list(zip(lanes, vectors.transposed(rows)))):
-                            self._outside.store(at + run.tensor, row, mask)
+                        self._outside.store_all(strided[::-1], vectors.transposed(rows)[::-1], mask)
 
     def _gather(self, tensor: Word, packed: Word) -> None:
         """Any strides, one element at a time."""

@@ -4,29 +4,20 @@ Every address is a base plus offsets from tables, so one compiled tile serves an
 kinds differ only in which group of labels the vectors run along; see `planner.cpu.machine`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import chain
-from operator import or_
 
 from llvmlite import ir
 
 from einfold.executor.cpu.emit import Function, Value, Variable, Word
 from einfold.executor.cpu.kernels.semirings import vectors_of
 from einfold.executor.cpu.kernels.vectors import Factor
+from einfold.executor.cpu.kernels.writes import Writer
 from einfold.executor.cpu.numbering import Family, symbol, tile_number
-from einfold.executor.cpu.records import (
-    ADD,
-    SCALE_AND_ADD,
-    STREAM,
-    Entry,
-    Factors,
-    Term,
-    TileCall,
-    bytes_of,
-)
+from einfold.executor.cpu.records import Entry, Term, TileCall, bytes_of
 from einfold.executor.cpu.runtime.fetch import fetch_a_share
-from einfold.planner.cpu.machine import CACHE_LINE, DOT_WAYS
+from einfold.planner.cpu.machine import DOT_WAYS
 from einfold.planner.semiring import SUM_PRODUCT
 
 _ENTRY = bytes_of(Entry)
@@ -130,7 +121,7 @@ class Tile:
         for at_terms in f.rows(*self._summed, _ENTRY * count):
             for way, term in zip(ways, self._entries(at_terms, count)):
                 for (mask,) in vectors.masks([term.mask], free=False):
-                    loaded = [vectors.load(right + term.right, mask) for right in rights]
+                    loaded = vectors.load_all([right + term.right for right in rights], mask)
                     for left, sums in zip(lefts, way):
                         factor = vectors.factor(vectors.load(left + term.left, mask))
                         self._add_products(sums, [factor] * len(loaded), loaded)
@@ -163,58 +154,8 @@ class Tile:
             return f.variable(vectors.add_lanes(value) if self._kind == "dot" else value)
 
         sums = [list(map(finished, row)) for row in totals]
-
-        def cells() -> Iterator[tuple[Word, Variable, Value]]:
-            """Each sum with its address and its mask. Where masks are not free, a masked store can
-            take twenty cycles, so only the columns that need one get one."""
-            for at, column in enumerate(columns):
-                masks: Iterable[list[Value]] = [[None]]
-                if stored.lanes > 1:
-                    masks = vectors.masks([bits[at]], self._isa.free_masks)
-                for (mask,) in masks:
-                    for start, row in zip(starts, sums):
-                        yield start + column.result, row[at], mask
-
-        def store(adds: bool, address: Word, value: Value, mask: Value) -> None:
-            stored.store(
-                address, stored.add(value, stored.load(address, mask)) if adds else value, mask
-            )
-
-        if self._can_scale:
-            with f.when(self._factors_at):
-                factors = f.fields(Factors, self._factors_at)
-                with f.when(f.load(factors.has_alpha)):
-                    for total in chain(*sums):
-                        total.value = stored.scaled(total.value, factors.alpha)
-                with f.when(self._how.equals(SCALE_AND_ADD)):
-                    for address, _, mask in cells():
-                        held = stored.load(address, mask)
-                        stored.store(address, stored.scaled(held, factors.beta), mask)
-
-        is_done = f.variable(0)
-        if stored.lanes > 1:  # Whole vectors go row by row, which is how they lie in memory.
-            with f.when(vectors.is_full(bits)):
-                whole = [
-                    (start + column.result, total.value)
-                    for start, row in zip(starts, sums)
-                    for column, total in zip(columns, row)
-                ]
-                is_done.value = 1
-                streams = f.variable(0)
-                if vectors.lanes * vectors.itemsize == CACHE_LINE:
-                    offsets = reduce(or_, (*starts, *(column.result for column in columns)))
-                    streams.value = self._how.equals(STREAM) & (offsets % CACHE_LINE).equals(0)
-                    with f.when(streams.value):
-                        for address, value in whole:
-                            vectors.stream(address, value)
-                with f.when(streams.value.equals(0)):
-                    for adds in f.either(self._how >= ADD):
-                        for address, value in whole:
-                            store(adds, address, value, None)
-        with f.when(is_done.value.equals(0)):
-            for adds in f.either(self._how >= ADD):
-                for address, total, mask in cells():
-                    store(adds, address, total.value, mask)
+        writer = Writer(f, stored, sums, starts, [column.result for column in columns], bits)
+        writer.write(self._how, self._factors_at if self._can_scale else None)
 
     def _mask_bits(self, batch: Entry, columns: Sequence[Entry]) -> list[Word]:
         return [batch.mask if self._kind == "lanes" else column.mask for column in columns]

@@ -1,7 +1,7 @@
 """Vectors of one dtype: how they are loaded, stored, multiplied and added."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
+from functools import cache, reduce
 from operator import and_
 
 from llvmlite import ir
@@ -9,11 +9,18 @@ from llvmlite import ir
 from einfold.executor.cpu.emit import I1, I32, I64, Function, Value, Word
 from einfold.executor.cpu.records import CONJUGATES_LEFT, CONJUGATES_RIGHT, ONLY_SUMS
 from einfold.native.words import WORD
+from einfold.planner.cpu.machine import AVX2
 from einfold.planner.dtypes import DType
 
 Factor = tuple[Value, ...]
 """A left factor: a vector, or for complex numbers its real and imaginary parts, each doubled.
 A running sum has as many parts, so a complex product is two plain multiply-adds."""
+
+
+@cache
+def _lane_numbers(lanes: tuple[int, ...]) -> Value:
+    """A constant keeps its text, which for a wide vector takes long to write."""
+    return ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
 
 
 class Vectors:
@@ -31,7 +38,8 @@ class Vectors:
         self._type = ir.VectorType(self._number, self._width)
         self._suffix = f"v{self._width}{'f' if self._is_float else 'i'}{bits}"
         # Without an instruction LLVM tests each lane in turn, which takes seconds to compile.
-        self._loads_in_pieces = bits < 32 and self._width > 4 and not f.module.isa.free_masks
+        has_masked_load = f.module.isa.free_masks or (f.module.isa == AVX2 and bits >= 32)
+        self._loads_in_pieces = self._width > 2 and not has_masked_load
         self.zero = ir.Constant(self._type, None)
         self.empty_sum: Factor = (self.zero,) * self.parts
 
@@ -51,23 +59,39 @@ class Vectors:
         return reduce(and_, bits).equals((1 << self._width) - 1)
 
     def load(self, address: Word, mask: Value = None) -> Value:
-        """Lanes outside the mask are not read, and come out zero."""
-        if mask is None:
-            return self._f.load_as(self._type, address)
-        if self._loads_in_pieces:
-            return self._load_first(address, self._count(mask))
-        arguments = [self._f.pointer(address), I32(1), mask, self.zero]
-        return self._f.intrinsic(f"llvm.masked.load.{self._suffix}.p0", self._type, arguments)
+        return self.load_all([address], mask)[0]
 
     def store(self, address: Word, vector: Value, mask: Value = None) -> None:
-        """Unless masks are free, one must leave some lane out, as those from `masks` do."""
+        self.store_all([address], [vector], mask)
+
+    def load_all(self, addresses: Sequence[Word], mask: Value = None) -> list[Value]:
+        """Lanes outside the mask are not read, and come out zero. Vectors with one mask are best
+        taken together, since they then share any branches on it."""
+        f = self._f
         if mask is None:
-            self._f.store(address, vector)
-        elif not self._f.module.isa.free_masks:
-            self._store_first(address, vector, self._count(mask))
-        else:
-            arguments = [vector, self._f.pointer(address), I32(1), mask]
-            self._f.intrinsic(f"llvm.masked.store.{self._suffix}.p0", ir.VoidType(), arguments)
+            return [f.load_as(self._type, address) for address in addresses]
+        if self._loads_in_pieces:
+            return self._load_first(addresses, self._count(mask))
+        name = f"llvm.masked.load.{self._suffix}.p0"
+        return [
+            f.intrinsic(name, self._type, [f.pointer(address), I32(1), mask, self.zero])
+            for address in addresses
+        ]
+
+    def store_all(
+        self, addresses: Sequence[Word], vectors: Sequence[Value], mask: Value = None
+    ) -> None:
+        """Unless masks are free, one must leave some lane out, as those from `masks` do."""
+        f = self._f
+        if mask is not None and not f.module.isa.free_masks:
+            self._store_first(addresses, vectors, self._count(mask))
+            return
+        for address, vector in zip(addresses, vectors):
+            if mask is None:
+                f.store(address, vector)
+            else:
+                arguments = [vector, f.pointer(address), I32(1), mask]
+                f.intrinsic(f"llvm.masked.store.{self._suffix}.p0", ir.VoidType(), arguments)
 
     def _count(self, mask: Value) -> Word:
         """A mask other than a `Shuffle`'s has its first lanes set, and no others."""
@@ -75,35 +99,44 @@ class Vectors:
         bits = f.ir.zext(f.ir.bitcast(mask, ir.IntType(self._width)), I64)
         return Word(f, f.intrinsic("llvm.ctpop.i64", I64, [bits]))
 
-    def _load_first(self, address: Word, count: Word) -> Value:
-        """Load a vector's first numbers, in pieces as `_store_first` stores them."""
+    def _load_first(self, addresses: Sequence[Word], count: Word) -> list[Value]:
+        """Load the vectors' first numbers, in pieces as `_store_first` stores them."""
         f, width = self._f, self._width
-        loaded = f.variable(self.zero)
+        loaded = [f.variable(self.zero) for _ in addresses]
         for is_whole in f.either(count.equals(width)):
             if is_whole:
-                loaded.value = f.load_as(self._type, address)
+                for vector, address in zip(loaded, addresses):
+                    vector.value = f.load_as(self._type, address)
                 continue
             for length in (1 << bit for bit in range(width.bit_length() - 1)):  # The last first.
-                with f.when(count & length):
-                    start = address + (count & -2 * length) * (self._bits // 8)
-                    piece = f.load_as(ir.VectorType(self._number, length), start)
-                    piece = self.shuffle(piece, piece, (n % length for n in range(width)))
-                    lanes = (n if n < length else width + n - length for n in range(width))
-                    loaded.value = self.shuffle(piece, loaded.value, lanes)
-        return loaded.value
+                lanes = [n if n < length else width + n - length for n in range(width)]
+                for offset in self._piece(count, length):
+                    for vector, address in zip(loaded, addresses):
+                        piece = f.load_as(ir.VectorType(self._number, length), address + offset)
+                        piece = self.shuffle(piece, piece, (n % length for n in range(width)))
+                        vector.value = self.shuffle(piece, vector.value, lanes)
+        return [vector.value for vector in loaded]
 
-    def _store_first(self, address: Word, vector: Value, count: Word) -> None:
+    def _store_first(
+        self, addresses: Sequence[Word], vectors: Sequence[Value], count: Word
+    ) -> None:
         """Store fewer numbers than a vector has: a half, a quarter and so on, as the count's bits
         say. AVX2's masked store takes some twenty cycles on AMD's processors."""
-        f, width = self._f, self._width
-        at, rest = f.variable(address), f.variable(vector)
-        while width > self.parts:
-            width //= 2
-            with f.when(count & width):
-                f.store(at.value, self.shuffle(rest.value, rest.value, range(width)))
-                at.value += width * self._bits // 8
-                lanes = ((n + width) % self._width for n in range(self._width))
-                rest.value = self.shuffle(rest.value, rest.value, lanes)
+        f, length = self._f, self._width
+        rests = list(map(f.variable, vectors))
+        while length > self.parts:
+            length //= 2
+            lanes = [(n + length) % self._width for n in range(self._width)]
+            for offset in self._piece(count, length):
+                for rest, address in zip(rests, addresses):
+                    f.store(address + offset, self.shuffle(rest.value, rest.value, range(length)))
+                    if length > self.parts:
+                        rest.value = self.shuffle(rest.value, rest.value, lanes)
+
+    def _piece(self, count: Word, length: int) -> Iterator[Word]:
+        """A branch for the piece of this many numbers, if there is one, with its offset."""
+        with self._f.when(count & length):
+            yield (count & -2 * length) * (self._bits // 8)
 
     def stream(self, address: Word, vector: Value) -> None:
         """Store a whole, aligned cache line straight to memory."""
@@ -240,8 +273,7 @@ class Vectors:
         return result
 
     def shuffle(self, a: Value, b: Value, lanes: Iterable[int]) -> Value:
-        chosen = list(lanes)
-        return self._f.ir.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(chosen)), chosen))
+        return self._f.ir.shuffle_vector(a, b, _lane_numbers(tuple(lanes)))
 
     def _smaller(self, a: Value, b: Value) -> Value:
         return self._f.intrinsic(f"llvm.umin.{self._suffix}", self._type, [a, b])
