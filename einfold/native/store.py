@@ -20,8 +20,11 @@ from einfold.log import log
 _ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(rb"\nfrom (einfold[\w.]*) import (\([^)]*|.*)")
 _CHECKSUM_BYTES = 4
+_MOST_BYTES = 2**26  # Every kernel and planner of several versions.
+_BLOCK_BYTES = 2**12  # The least that a file counts for, so that empty locks are bounded too.
 _IN_BACKGROUND = """
-import os, sys
+import gc, os, sys
+gc.disable()
 os.nice(10)
 from einfold.native.store import ObjectFile
 ObjectFile(sys.argv[1], tuple(sys.argv[2:])).build()
@@ -34,14 +37,27 @@ def cache_folder() -> Path:
     return Path(os.environ.get("EINFOLD_CACHE_DIR") or Path(user_cache, "einfold"))
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Write a file that no reader sees in part. A failure, as on a full disk, leaves nothing."""
+def read_kept(path: Path) -> bytes:
+    """Read a file of a cache, and mark it as used if the folder can be written."""
+    with suppress(OSError):
+        os.utime(path)
+    return path.read_bytes()
+
+
+def keep(path: Path, data: bytes, most_bytes: int) -> None:
+    """Add a file to a folder of at most so many bytes, where those used longest ago make room.
+    No reader sees the file in part, and a failure, as on a full disk, leaves nothing of it."""
     unfinished = path.with_suffix(f".{os.urandom(8).hex()}")
     try:
         unfinished.write_bytes(data)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+    facts, total = {other: other.stat() for other in path.parent.iterdir()}, 0
+    for other in sorted(facts, key=lambda other: -facts[other].st_mtime_ns):
+        total += max(facts[other].st_size, _BLOCK_BYTES)
+        if total > most_bytes:
+            other.unlink(missing_ok=True)
 
 
 class ObjectFile(NamedTuple):
@@ -54,7 +70,7 @@ class ObjectFile(NamedTuple):
     def stored(self) -> bytes | None:
         """The code, if an earlier build has left it whole. LLVM aborts on a damaged file."""
         with suppress(OSError):
-            data = self._path().read_bytes()
+            data = read_kept(self._path())
             code = data[_CHECKSUM_BYTES:]
             return code if code and data[:_CHECKSUM_BYTES] == _checksum(code) else None
         return None
@@ -66,7 +82,7 @@ class ObjectFile(NamedTuple):
             code: bytes = import_module(self.builder).build(*self.arguments)
         log("compiled", perf_counter() - began, self)
         with suppress(OSError):
-            write_whole(self._path(), _checksum(code) + code)
+            keep(self._path(), _checksum(code) + code, _MOST_BYTES)
         return code
 
     def wait(self) -> bytes:

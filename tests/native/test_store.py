@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import einfold
+from einfold.native import store
 
 PATH = """
 from einfold.native.store import ObjectFile
@@ -58,3 +59,17 @@ print(ObjectFile("tests.native.builder", ("first",)).wait())
     command = [sys.executable, "-B", "-c", code]
     assert subprocess.check_output(command, env=environment, text=True).strip() == "b'first'"
     assert [path.suffix for path in (tmp_path / "cpu").iterdir()] == [".lock"]
+
+
+def test_the_files_that_were_used_longest_ago_make_room(tmp_path, monkeypatch):
+    monkeypatch.setenv("EINFOLD_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(store, "_MOST_BYTES", 4 * store._BLOCK_BYTES)
+    first, second, third = (store.ObjectFile("tests.native.builder", (name,)) for name in "abc")
+    for file in (first, second):
+        file.wait()
+    for path in (tmp_path / "cpu").iterdir():
+        os.utime(path, (1, 1) if path.suffix == ".lock" else (0, 0))
+    first.stored()
+    third.wait()
+    assert [file.stored() for file in (first, second, third)] == [b"a", None, b"c"]
+    assert len(list((tmp_path / "cpu").iterdir())) == 4
