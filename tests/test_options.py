@@ -49,3 +49,13 @@ def test_a_number_of_any_size_is_taken_or_refused_in_a_short_message(name):
     assert einfold.plan(*call, time_limit=0.01, **{name: 10**5000}).multiply_adds == 72
     with pytest.raises(einfold.OptionError, match=rf"{name}.* about -1e5000$"):
         einfold.plan(*call, **{name: -(10**5000)})
+
+
+@pytest.mark.parametrize("others", [{}, {"sizes": {}}])
+@pytest.mark.parametrize(
+    ("name", "good", "bad"), [("optimize", True, 1), ("seed", 1, 1.0), ("progress", False, 0)]
+)
+def test_a_bad_value_is_refused_after_a_good_one_that_it_equals(name, good, bad, others):
+    einfold.einsum("i,i", [1], [1], **{name: good}, **others)
+    with pytest.raises(einfold.ArgumentError, match=name):
+        einfold.einsum("i,i", [1], [1], **{name: bad}, **others)

@@ -44,7 +44,8 @@ def einsum(
     if options or dtype is not None or order != "K" or casting != "safe":
         if "alpha" in options or "beta" in options:  # As parameters, they would slow every call.
             factors = read_factors(out, options.pop("alpha", 1), options.pop("beta", 0))
-        key = (equation, dtype, order, casting, *options.items())
+        # It has the types too, since `optimize=1` is refused but equals `optimize=True`.
+        key = (equation, dtype, order, casting, *options.items(), *map(type, options.values()))
     try:
         template = _template_for(key)
     except TypeError:  # Something cannot be hashed, such as `sizes` or a path in a list.

@@ -59,7 +59,7 @@ def look_up_frozen(
         frozen["sizes"] = (*sizes.items(), *map(type, sizes.values()))
     if type(positions := options.get("conjugate")) is list:
         frozen["conjugate"] = (*positions, *map(type, positions))
-    key = (dict, equation, dtype, order, casting, *frozen.items())
+    key = (dict, equation, dtype, order, casting, *frozen.items(), *map(type, options.values()))
     try:
         return key, templates.get(key)
     except TypeError:
