@@ -11,11 +11,11 @@ from einfold.engine.budget import UNOPTIMIZED_BYTES
 from einfold.errors import PathError
 from einfold.executor.backend import Backend, FastPath
 from einfold.executor.backends import get_backend, open_first_calls
-from einfold.executor.cpu.numbering import CONVERTED
+from einfold.executor.cpu.numbering import promotion_word
 from einfold.executor.free_memory import least_budget
 from einfold.executor.patterns import pattern_head, write_pattern
 from einfold.lazy import loading
-from einfold.options import CHOICES, DEFAULTS, Options
+from einfold.options import DEFAULTS, Options
 from einfold.planner.dtypes import DType
 from einfold.planner.order.exact import MOST_ALWAYS_EXACT
 from einfold.planner.order.graph import Tree
@@ -78,11 +78,8 @@ def _head(count: int, dtype: DType | None, options: Options) -> tuple[int, ...] 
         return None
     if not all(0 <= position < count for position in options.conjugate):
         return None  # Binding reports it.
-    if dtype is not None and not (dtype.isnative and dtype.name in CONVERTED):
+    if (promotion := promotion_word(dtype, options.casting)) is None:
         return None
-    # `executor.cpu.targets` reads this word.
-    promotion = (0 if dtype is None else 1 + CONVERTED.index(dtype.name)) * len(CHOICES["casting"])
-    promotion += CHOICES["casting"].index(options.casting)
     return pattern_head(promotion, options.conjugate, options.order, most_bytes, count, tree)
 
 

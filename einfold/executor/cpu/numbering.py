@@ -1,11 +1,12 @@
-"""Each kernel's number, by which a program finds its address in a table."""
+"""Each kernel's number, by which a program finds its address in a table, and dtypes as numbers."""
 
 from functools import cache
 from typing import NamedTuple
 
+from einfold.options import CHOICES
 from einfold.planner.cpu.machine import KINDS, MOST_COLUMNS, MOST_ROWS, PACK_METHODS, Isa
 from einfold.planner.cpu.nest import Storage
-from einfold.planner.dtypes import FLOAT8, DType
+from einfold.planner.dtypes import FLOAT8, DType, read_dtype
 from einfold.planner.semiring import Semiring
 
 CONVERTED = (
@@ -47,6 +48,19 @@ def storage_of(stored: DType, working: DType, is_conjugated: bool = False) -> St
     keeps_bits = stored.itemsize == working.itemsize if are_integers else stored == working
     conversion = 0 if keeps_bits else 1 + CONVERTED.index(stored.name)
     return Storage(stored.itemsize, conversion, is_conjugated)
+
+
+def promotion_word(dtype: DType | None, casting: str) -> int | None:
+    """The options `dtype` and `casting` as a word of a pattern, if the kernels have that dtype."""
+    if dtype is not None and not (dtype.isnative and dtype.name in CONVERTED):
+        return None
+    number = 0 if dtype is None else 1 + CONVERTED.index(dtype.name)
+    return number * len(CHOICES["casting"]) + CHOICES["casting"].index(casting)
+
+
+def read_promotion(word: int) -> tuple[DType | None, str]:
+    number, rule = divmod(word, len(CHOICES["casting"]))
+    return read_dtype(CONVERTED[number - 1]) if number else None, CHOICES["casting"][rule]
 
 
 def symbol(number: int) -> str:

@@ -9,10 +9,9 @@ from einfold.errors import DTypeError
 from einfold.executor.cpu.backend import CpuBackend
 from einfold.executor.cpu.internals import dtype_code
 from einfold.executor.cpu.loader import KernelTable, kernel_table
-from einfold.executor.cpu.numbering import CONVERTED, Family, storage_of
+from einfold.executor.cpu.numbering import Family, read_promotion, storage_of
 from einfold.executor.cpu.plans import DirectTarget, Signature
 from einfold.executor.host import cache_bytes, instruction_set, worker_count
-from einfold.options import CHOICES
 from einfold.planner.cpu.machine import machine_of
 from einfold.planner.dtypes import DType, dtype_with_out, read_dtype, result_dtype, working_dtype
 from einfold.planner.semiring import SUM_PRODUCT
@@ -27,8 +26,7 @@ def target_of(promotion: int, call: Signature) -> tuple[DirectTarget, DType, Ker
     out = None if call.out is None else _dtype_of(call.out.dtype_code)
     if not dtypes or len(dtypes) < len(given) or (call.out is None) != (out is None):
         return None
-    number, rule = divmod(promotion, len(CHOICES["casting"]))
-    dtype, casting = read_dtype(CONVERTED[number - 1]) if number else None, CHOICES["casting"][rule]
+    dtype, casting = read_promotion(promotion)
     backend = CpuBackend()
     with suppress(DTypeError):  # The engine will raise it.
         if out is not None:
