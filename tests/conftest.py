@@ -4,6 +4,9 @@ import pytest
 
 import einfold
 from einfold.native.deferred import Deferred
+from tests.warm_up import pytest_collection, pytest_sessionstart
+
+__all__ = ["pytest_collection", "pytest_sessionstart"]
 
 
 def wait_for_machine_code(deferred):

@@ -1,11 +1,11 @@
 import copy
 import gc
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import einfold
+from tests.memory import allocations
 from tests.oracle import LAYOUTS, assert_same, expected, random_array, random_equation
 
 
@@ -119,12 +119,11 @@ def test_a_dropped_contraction_frees_its_constants_at_once(options):
 
     used()  # What it loads stays.
     gc.disable()
-    tracemalloc.start()
     try:
-        contraction = used()
-        held, _ = tracemalloc.get_traced_memory()
-        del contraction
-        assert held - tracemalloc.get_traced_memory()[0] >= matrix.nbytes
+        with allocations() as traced:
+            contraction = used()
+            before = traced.held
+            del contraction
+            assert before - traced.held >= matrix.nbytes
     finally:
-        tracemalloc.stop()
         gc.enable()

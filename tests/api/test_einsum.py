@@ -1,11 +1,11 @@
 import pickle
-import tracemalloc
 
 import numpy as np
 import opt_einsum
 import pytest
 
 import einfold
+from tests.memory import allocations
 from tests.oracle import assert_same
 
 A = np.arange(12.0).reshape(3, 4)
@@ -214,14 +214,10 @@ def test_an_unoptimized_call_keeps_its_order_in_little_memory(backend):
     rng = np.random.default_rng(0)
     x, w = rng.random((3000, 80)), rng.random(3000)  # The written order makes 3000 x 80 x 80.
     einfold.release_memory()
-    tracemalloc.start()
-    try:
+    with allocations() as traced:
         got = einfold.einsum("ni,n,nj,n->ij", x, w, x, w, optimize=False, backend=backend)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
     np.testing.assert_allclose(got, (x.T * w * w) @ x)
-    assert peak < 24 * 2**20
+    assert traced.peak < 24 * 2**20
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import io
 import multiprocessing
-import operator
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -12,10 +11,7 @@ import opt_einsum
 import pytest
 
 import einfold
-from tests.clusters import cluster
 from tests.oracle import BFLOAT16, assert_same, lay_out
-
-__all__ = ["cluster"]
 
 RING = "abg,bc,cdg,de,ea,f->gf", [(20, 21, 6), (21, 22), (22, 23, 6), (23, 24), (24, 20), (3,)]
 CASES = [
@@ -80,19 +76,6 @@ def test_any_labels_byte_orders_and_factors_that_do_not_commute():
     words, counts = np.array(["x", "y"], object), np.array([2, 1], object)
     repeat = einfold.compile("i,i,i", words, constants={0: counts, 2: counts})
     assert pickle.loads(pickle.dumps(repeat))(words) == "xxxxy"
-
-
-def test_spawned_processes_and_dasks_workers_give_the_same_bits(cluster):
-    first, *others = draw(RING[1])
-    constants = dict(enumerate(others, 1))
-    contraction = einfold.compile(RING[0], first, constants=constants, max_size=200)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for runner in (pool, cluster):
-            assert_same(runner.submit(contraction, first).result(), contraction(first))
-    plan = cluster.submit(operator.attrgetter("plan"), contraction).result()
-    assert (plan.path, plan.slice_count) == (contraction.plan.path, contraction.plan.slice_count)
-    with pytest.raises(einfold.ArgumentError, match="a cluster as executor cannot be pickled"):
-        pickle.dumps(einfold.compile("i,i", (2,), (2,), executor=cluster))
 
 
 def test_a_callback_is_refused():

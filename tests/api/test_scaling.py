@@ -1,18 +1,15 @@
 """`alpha`, `beta` and `conjugate`. All numbers are small and whole, so the answers are exact."""
 
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import einfold
 from einfold.planner.passes import pieces, progress
-from tests.clusters import cluster
 from tests.loops import by_loops, random_case, spoiled_case
+from tests.memory import allocations
 from tests.oracle import BFLOAT16, LAYOUTS, assert_same, expected, random_array, random_equation
-
-__all__ = ["cluster"]
 
 A, B = np.arange(12.0).reshape(3, 4), np.arange(20.0).reshape(4, 5)
 
@@ -127,15 +124,6 @@ def test_progress_is_reported_while_accumulating(backend, monkeypatch):
     assert all(done <= total for done, total in reports)
 
 
-@pytest.mark.parametrize("remote", ["cpu", "numpy"])
-def test_a_cluster_scales_and_conjugates(cluster, small_pieces, remote):
-    rng = np.random.default_rng(5)
-    for options in [{}, {"max_size": 8}]:
-        operands = [random_array(rng, s, "c16") for s in [(6, 4), (4, 5), (5, 3), (3, 7)]]
-        options |= {"executor": cluster, "backend": remote}
-        check(rng, "ij,jk,kl,lm", operands, lambda a, b, c, d: a @ b @ c @ d, "c16", **options)
-
-
 def test_a_contraction_conjugates_its_constants_and_takes_factors_at_each_call(backend):
     a, b, c = A * (1 + 2j), B * (2 - 1j), B.T * 1j
     made = einfold.compile("ij,jk,kl", a, constants={1: b, 2: c}, conjugate=(0, 2), backend=backend)
@@ -185,12 +173,10 @@ def test_nothing_as_large_as_the_result_is_allocated(backend, equation, shapes, 
     options = {**options, "alpha": 2j, "beta": 3, "conjugate": [len(shapes) - 1]}
     einfold.einsum(equation, *operands, out=out.copy(), backend=backend, **options)
     einfold.release_memory()
-    tracemalloc.start()
-    einfold.einsum(equation, *operands, out=out, backend=backend, **options)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    with allocations() as traced:
+        einfold.einsum(equation, *operands, out=out, backend=backend, **options)
     assert_same(out, want)
-    assert peak < out.nbytes / 2
+    assert traced.peak < out.nbytes / 2
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tracemalloc
 from functools import partial
 from math import prod
 
@@ -11,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import einfold
+from tests.memory import allocations
 from tests.oracle import LAYOUTS, assert_same, expected, random_array, random_equation
 
 
@@ -54,12 +54,9 @@ def random_split(rng, **how):
 
 def peak_bytes(call):
     call()
-    tracemalloc.start()
-    try:
+    with allocations() as traced:
         call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    return traced.peak
 
 
 def draw(*shapes, dtype="f8"):

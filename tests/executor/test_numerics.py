@@ -6,6 +6,14 @@ import einfold
 TERMS = 30_000_000
 
 
+@pytest.fixture(scope="module", params=[0, 1], ids=["equal terms", "random terms"])
+def terms(request):
+    """The terms, and the error that their sums may have."""
+    if not request.param:
+        return np.full(TERMS, 0.1, np.float32), 5e-6
+    return np.random.default_rng(0).random(TERMS, np.float32) + np.float32(0.1), 4e-7
+
+
 @pytest.mark.parametrize(
     ("equation", "shapes"),
     [
@@ -16,14 +24,13 @@ TERMS = 30_000_000
         ("ki,kj->ij", [(TERMS // 3, 3), (TERMS // 3, 3)]),
     ],
 )
-@pytest.mark.parametrize("spread", [0, 1], ids=["equal terms", "random terms"])
-def test_a_long_float32_sum_keeps_its_digits(backend, equation, shapes, spread):
-    values = np.random.default_rng(0).random(TERMS, np.float32) * spread + np.float32(0.1)
+def test_a_long_float32_sum_keeps_its_digits(backend, equation, shapes, terms):
+    values, tolerance = terms
     operands = [values[: np.prod(shape)].reshape(shape) for shape in shapes]
     exact = np.einsum(equation, *operands, dtype=np.float64)
     got = einfold.einsum(equation, *operands, backend=backend)
     # One running sum would be out by tens of per cent.
-    np.testing.assert_allclose(got, exact, rtol=4e-7 if spread else 5e-6)
+    np.testing.assert_allclose(got, exact, rtol=tolerance)
 
 
 @pytest.mark.parametrize("side", [3, 70])

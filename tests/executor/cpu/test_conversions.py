@@ -1,12 +1,11 @@
 """Operands of another dtype than the arithmetic's, which the kernels convert as they pack."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import einfold
 from tests.executor.cpu.test_kernels import LENGTHS, RUNNABLE, pretend
+from tests.memory import allocations
 from tests.oracle import BFLOAT16, LAYOUTS, assert_same, random_array, random_equation
 
 PAIRS = [
@@ -62,12 +61,10 @@ def test_extreme_values_convert_as_in_numpy(given):
 def test_a_large_operand_is_not_copied(options, two_cores):
     counts = np.ones((2000, 4000), np.uint8)
     einfold.einsum("ij->j", counts[:9], dtype="i8", **options)
-    tracemalloc.start()
-    total = einfold.einsum("ij->j", counts, dtype="i8", **options)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    with allocations() as traced:
+        total = einfold.einsum("ij->j", counts, dtype="i8", **options)
     assert (total == 2000).all()
-    assert peak < counts.nbytes / 4
+    assert traced.peak < counts.nbytes / 4
 
 
 @pytest.mark.parametrize("width", [1, 2, 4, 8])

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 
 import einfold
 from einfold.executor.host import instruction_set
+from einfold.native.store import ObjectFile
 from einfold.planner.cpu.machine import AVX2, AVX512
 
 PRELUDE = "import os, sys, numpy as np, einfold\na = np.ones((300, 300), np.int64)\n"
@@ -70,8 +72,20 @@ def test_a_new_machine_gives_the_same_bits_before_and_after_its_builds(tmp_path)
     start, cache = LOGGED + textwrap.dedent(calls), {"EINFOLD_CACHE_DIR": str(tmp_path)}
     compiles = "print('compiled' in events)\n"
     later = "events.clear(); assert results() == first; einfold.einsum('ij,ij->ij', x, y[::-1])\n"
-    assert run(start + compiles + AWAIT_BUILDS + later + compiles, **cache) == "True\nFalse"
-    assert len(list(tmp_path.rglob("*.o"))) == 3  # The runtime, the planner and the kernels.
+    # The planner takes long to build, so this plays a process that is at it, and then delivers.
+    planner = ObjectFile("einfold.native.compiler.build", ("einfold.executor.cpu.planning",))
+    planner.wait()
+    begin = f"""
+        import fcntl, shutil
+        from einfold.native.store import ObjectFile
+        planner = {planner!r}
+        fcntl.flock(lock := planner._lock(), fcntl.LOCK_EX)
+    """
+    deliver = f"shutil.copy({str(planner._path())!r}, planner._path()); lock.close()\n"
+    searches = "planner._replace(arguments=('einfold.planner.order.entries',)).wait_for_builder()\n"
+    script = textwrap.dedent(begin) + start + compiles + deliver + AWAIT_BUILDS + searches
+    assert run(script + later + compiles, **cache) == "True\nFalse"
+    assert len(list(tmp_path.rglob("*.o"))) == 4  # With the runtime and the kernels.
     assert run(start + compiles, **cache) == "False"
     (runtime,) = tmp_path.rglob("runtime-*.o")
     runtime.write_bytes(runtime.read_bytes()[:500])
@@ -94,7 +108,8 @@ def test_it_works_with_nowhere_to_write():
     ],
 )
 def test_numbas_cpu_settings_choose_the_build(settings, name):
-    script = PRODUCT + "print(einfold.executor.host.instruction_set().name)"
+    script = "a = a.astype('f4')\n"  # Other tests build these kernels anyway.
+    script += PRODUCT + "print(einfold.executor.host.instruction_set().name)"
     assert run(script, **settings) == name
 
 
@@ -115,7 +130,7 @@ def test_threads_follow_the_affinity_and_the_settings(setup, settings, limit):
         def native_threads():
             return len(os.listdir("/proc/self/task")) - threading.active_count()
         before = native_threads()
-        a = np.ones((1000, 1000), np.int64)
+        a = np.ones((1000, 1000), np.float32)
         einfold.einsum("ij,jk", a, a)
         print(native_threads() - before + 1)
     """
@@ -176,6 +191,7 @@ def test_every_import_inside_a_function_holds_off_forks():
 
     # Only `torch.compile` runs the import in traceable.py, and it cannot trace a lock.
     paths = [p for p in Path(einfold.__file__).parent.rglob("*.py") if p.name != "traceable.py"]
+    paths = [p for p in paths if re.search(r"(?m)^ +(from \S+ )?import ", p.read_text())]
     found = [(str(p), n) for p in paths for n in unguarded(ast.parse(p.read_text()), False)]
     assert paths
     assert not found
