@@ -279,3 +279,7 @@ def test_its_requests_need_a_token_and_timing_keeps_to_the_memory(guarded):
     headers = {"authorization": "Bearer secret"}
     reply = guarded.http.post("/inspect/api/time", json=large, headers=headers)
     assert problem(reply, 413)["limit"] == "max_memory_bytes"
+
+
+def test_the_page_of_the_api_shows_the_routes_with_files_from_the_server_alone(server, visit):
+    expect(visit(server, "docs").get_by_text("List Jobs")).to_be_visible()
