@@ -64,6 +64,11 @@ def prepare(
         Setting(fuser, constants) if fuser and backend in ("auto", fuser.backend.name) else None
     )
     unlimited = planned(graph, defaults)
+    bound = f"memory_limit={limit}"
+    if limit is None and setting is not None:
+        capacity = setting.fuser.backend.capacity
+        if sum(x.form.nbytes for x in unlimited.steps if not x.primitive.may_be_view) > capacity:
+            limit, bound = capacity, f"the {format_bytes(capacity)} that the device has"
     if limit is None:
         return Prepared(unlimited, setting)
     least = None
@@ -73,7 +78,7 @@ def prepare(
         least = min(each.peak_bytes, least or each.peak_bytes)
     raise OutOfMemoryError(
         f"the program needs {format_bytes(least or 0)} of working memory however it is cut, "
-        f"which is past memory_limit={limit}"
+        f"which is past {bound}"
     )
 
 

@@ -191,3 +191,22 @@ def test_a_gpu_replays_calls_on_any_stream_and_inside_a_callers_graph():
         x += 1
         graph.launch()
         assert cupy.allclose(result, cupy.exp(-x * x)[0] @ y[0] + 1)
+
+
+def test_a_loop_of_writes_and_its_gradient_keep_one_array():
+    def recurrence(x):
+        r = np.zeros_like(x)
+        for i in range(1, len(x)):
+            r[i] = r[i - 1] / 2 + x[i]
+        return (r * r).sum()
+
+    x = np.random.default_rng(0).normal(size=(24, 100))
+    program = Program.trace(einfold.value_and_grad(recurrence), x)
+    value, slope = program(x)
+    assert_allclose([value, np.vdot(slope, x) / 2], recurrence(x))
+    assert program.peak_bytes < 6 * x.nbytes
+
+
+def test_a_program_that_no_memory_could_hold_is_refused_at_once():
+    with pytest.raises(einfold.OutOfMemoryError, match="that the device has"):
+        jit(lambda x: np.sort(x[:, None] - x)[0])(np.ones(10**6))

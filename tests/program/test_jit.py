@@ -72,6 +72,12 @@ def test_results_are_new_and_arrays_may_lie_anyhow():
         assert (type(total), total) == (np.float64, np.sum(x))
 
 
+def test_equal_dtypes_of_two_names_are_one():
+    compiled = jit(np.square)
+    for dtype in (np.longlong, np.int64, np.dtype("i8").newbyteorder("<"), np.longlong):
+        assert compiled(np.arange(3, dtype=dtype)).tolist() == [0, 1, 4]
+
+
 def test_threads_share_a_function():
     compiled, x = jit(lambda x, y: np.tanh(x[:, None] * y) @ y), np.linspace(0, 1, 300)
     with ThreadPoolExecutor(4) as pool:

@@ -12,11 +12,13 @@ from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
 from einfold.planner.graphs.operations import Access, Buffer, Home, Operation
 from einfold.planner.graphs.storage import ZERO_BYTES
-from einfold.planner.lowering import dense_strides
+from einfold.planner.lowering import dense_strides, label_strides
 from einfold.program.primitives.slices import Span
 
 Order = Sequence[int]
 """Axes, from the slowest in memory to the fastest."""
+SMALL_ELEMENTS = 1024
+"""Up to this many, an array's layout makes no difference."""
 
 
 class Strided(NamedTuple):
@@ -50,6 +52,18 @@ class Strided(NamedTuple):
         return self._replace(
             offset=self.offset + offset, shape=shape, strides=strides, is_spare=is_spare
         )
+
+    def by_label(self, term: Any) -> dict[Any, int]:
+        """The strides of an einsum's labels. A diagonal adds those of its axes."""
+        return label_strides(term, self.shape, self.strides)
+
+    def transposed(self, axes: Sequence[int]) -> "Strided":
+        return self.viewed(tuple(self.shape[n] for n in axes), [self.strides[n] for n in axes])
+
+    def scaled(self, factor: float) -> "Strided | None":
+        """None if multiplying later would round otherwise."""
+        is_exact = abs(factor) == 1 or (abs(self.factor) == 1 and self.dtype.kind == "f")
+        return self._replace(factor=self.factor * factor) if is_exact else None
 
     def broadcast(self, shape: Shape) -> "Strided":
         return self.viewed(shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
@@ -135,5 +149,8 @@ class Listing:
         self.operations.append(Operation(function, sizes, tuple(read), written, self.origin))
         return result
 
+    def copy(self, x: Strided, order: Order | None = None) -> Strided:
+        return self.write(self.new(x.form, order), "copy", x)
+
     def filled(self, number: Any, form: Form, order: Order | None = None) -> Strided:
-        return self.write(self.new(form, order), "copy", self.literal(number, form))
+        return self.copy(self.literal(number, form), order)

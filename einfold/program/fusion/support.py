@@ -13,6 +13,7 @@ from einfold.planner.dtypes import is_narrow_float, is_numpy_only
 from einfold.planner.form import Form
 from einfold.planner.semiring import SEMIRINGS
 from einfold.program.fusion.arrays import Order
+from einfold.program.fusion.contractions import paired
 from einfold.program.graph import Graph
 from einfold.program.primitive import Machine, Primitive
 from einfold.program.primitives.dequantize import Dequantize
@@ -33,7 +34,9 @@ _REDUCING = {
     "any": np.logical_or,
     "all": np.logical_and,
 }
-_MOST_ELEMENTS = 2**40  # What is larger is left to the engine, which says why it cannot run.
+# What is larger is left to the engine, which slices it or says why it cannot run.
+_MOST_ELEMENTS, _MOST_TERMS = 2**40, 2**60
+_LARGEST_SHARE = 16  # Of the device's memory, for an intermediate inside an einsum.
 
 
 def function_of(primitive: Primitive) -> Any:
@@ -102,16 +105,22 @@ def _is_plain(einsum: Einsum) -> bool:
 
 def _has_kernels(backend: Backend, einsum: Einsum, dtypes: Sequence[Any]) -> bool:
     *given, dtype = dtypes
-    return (
+    is_usual = (
         einsum.options.get("backend", "auto") in ("auto", backend.name)
         and not einsum.is_limited
         and not SEMIRINGS[einsum.semiring].takes_no_negatives
-        and (einsum.path is not None or len(given) <= 2)
+        and (len(given) <= 2 or (einsum.path is not None and einsum.options.get("optimize", True)))
         and dtype.kind != "b"
         and backend.storage_dtype(dtype) == dtype
         and all(each == dtype or backend.converts(each, dtype) for each in given)
-        and (len(given) > 2 or prod(einsum.subscripts.sizes) < _MOST_ELEMENTS**1.5)
     )
+    if not is_usual:
+        return False
+    labels, _, steps = paired(einsum)
+    sizes = [einsum.subscripts.sizes[label] for label in labels]
+    largest = max((prod(sizes[n] for n in step.kept) for step in steps[:-1]), default=0)
+    is_countable = all(step.terms(sizes) < _MOST_TERMS for step in steps)
+    return is_countable and largest * dtype.itemsize * _LARGEST_SHARE <= backend.capacity
 
 
 def wanted_orders(graph: Graph) -> dict[int, Order]:

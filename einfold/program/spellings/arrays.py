@@ -31,6 +31,12 @@ def _copy(a: Tracer, order: Any = "K") -> Tracer:
     return astype(a, a.dtype)
 
 
+@provides(np.asarray, views=True)
+def _asarray(a: Tracer, dtype: Any = None) -> Tracer:
+    """Only CuPy's gets here. NumPy's asks for the elements."""
+    return a if dtype is None else astype(a, dtype)
+
+
 @provides(np.full)
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Tracer:
     value = as_tracer(fill_value) if dtype is None else astype(fill_value, dtype)

@@ -48,6 +48,8 @@ from einfold.planner.graphs.operations import (
 )
 from einfold.planner.graphs.storage import Placed
 
+_LONG_LOOP = 2**16  # Elements. Even uncut, it is a job of one piece, which lets go of the GIL.
+
 
 class Encoder:
     """The workspace holds the shared buffers, then a group's job, then each worker's own memory."""
@@ -73,18 +75,18 @@ class Encoder:
         return to_bytes(list(header)) + self._code[bytes_of(GraphHeader) :]
 
     def _group(self, group: Group) -> list[int]:
-        start = self._placed.shared_bytes
-        if not group.cuts:
-            (operation,) = group.operations
+        start, operation = self._placed.shared_bytes, group.operations[0]
+        if not group.cuts and (operation.is_contraction or prod(operation.sizes) < _LONG_LOOP):
             code, scratch = self._code_of(operation, self._workers)
             self.workspace_bytes = max(self.workspace_bytes, start + scratch)
             return self._launch(group, 0, code, start, 0)
+        has_edge = any(cut.size % cut.extent for cut in group.cuts)
         variants = [
             [
                 self._code_of(operation._replace(sizes=group.piece_sizes(at, is_last)), 1)
                 for at, operation in enumerate(group.operations)
             ]
-            for is_last in (False, True)[: 1 + bool(group.cuts[-1].size % group.cuts[-1].extent)]
+            for is_last in (False, True)[: 1 + has_edge]
         ]
         job = self._place(self._extra_slot(WORKSPACE_SLOT), start)
         start += round_up(bytes_of(Job) + (2 + group.tasks) * WORD, CACHE_LINE)

@@ -1,6 +1,7 @@
 """A list of operations, planned for this CPU and bound to machine code."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from einfold.executor.graphs import OperationList, problem_of
 from einfold.executor.host import cache_bytes, worker_count
 from einfold.native.words import to_bytes
 from einfold.planner.bind import Labels
+from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.graphs.cuts import CachePolicy
 from einfold.planner.graphs.grouping import group
 from einfold.planner.graphs.operations import Group, Operation
@@ -37,10 +39,10 @@ class CpuFuser:
         return layout_of(dict(steps[-1][2]))
 
     def readable(self, array: Array) -> Array:
-        array = np.asarray(array)
+        """It gets the usual one of equal dtypes, such as `long` and `long long`."""
+        array, usual = np.asarray(array), _usual(array.dtype)
         is_whole = array.flags.aligned and not any(n % array.itemsize for n in array.strides)
-        is_readable = is_whole and array.dtype.isnative
-        return array if is_readable else array.astype(array.dtype.newbyteorder("="))
+        return array.view(usual) if is_whole and array.dtype.isnative else array.astype(usual)
 
     def plan(self, listed: OperationList, most_bytes: int | None) -> "CpuGraphRunner":
         return CpuGraphRunner(listed, CachePolicy(cache_bytes(), worker_count(), most_bytes))
@@ -59,8 +61,13 @@ class CpuGraphRunner:
 
     def fast_path(self) -> Callable[[tuple[Any, ...]], Any]:
         *_, inputs, constants, outputs = self._listed
-        layouts = [Layout(dtype_code(dtype), shape, strides) for shape, strides, dtype in inputs]
+        layouts = [Layout(dtype_code(_usual(dtype)), *axes) for *axes, dtype in inputs]
         signature = to_bytes(write_signature(Signature(layouts, None, False)))
         dtypes = tuple(form.dtype for form in outputs)
         closure = runtime().allocator, signature, self._code, dtypes, tuple(constants)
         return runtime().built_in("run_graph", *closure)
+
+
+@cache
+def _usual(dtype: DType) -> DType:
+    return read_dtype(dtype.name)
