@@ -57,7 +57,7 @@ def in_pieces(array: Any) -> Iterable[Array]:
 
 def _left_on_disk(value: Any, owner: str) -> StoredArray | None:
     # A pandas object is in memory already, and does not take every slice by position.
-    if type(value) is np.ndarray or not is_stored(value) or hasattr(value, "iloc"):
+    if type(value) in (np.ndarray, tuple) or not is_stored(value) or hasattr(value, "iloc"):
         return None
     shape, dtype = value.shape or (), value.dtype
     if (

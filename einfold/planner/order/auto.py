@@ -17,7 +17,7 @@ from einfold.planner.order import entries
 from einfold.planner.order.budget import Budget
 from einfold.planner.order.exact import MOST_ALWAYS_EXACT, exact_seconds
 from einfold.planner.order.goal import Goal, Order, SearchReport
-from einfold.planner.order.graph import Tree
+from einfold.planner.order.graph import HOPELESS_BITS, Tree
 from einfold.planner.order.log_graph import (
     ROUNDING,
     LogGraph,
@@ -49,12 +49,13 @@ _MOST_ROUNDS_SECONDS = 0.4  # About what importing numba takes.
 LEAST_TO_ANNEAL = _MULTIPLY_ADDS_PER_SECOND  # A second. Importing numba takes about half of it.
 _VAST_BITS = log2(LEAST_TO_ANNEAL) + 20  # No round would bring this below that.
 _MOST_AUTO_SECONDS = 5.0
-_HOPELESS_BITS = 128  # No search brings a contraction of this cost within reach of a machine.
+_MOST_FOR_ROUNDS = 1000  # Operands. The labels of a larger tree's steps could fill the memory.
 _LEAST_ANNEAL_SECONDS = 0.1
 _ANNEAL_SECONDS = 10.0
 
 # The stages after the search take this long, which a time limit leaves room for.
 _LATER_SECONDS_PER_OPERAND = 3e-4
+_SLICING_FACTOR = 6
 _MOST_LATER_SHARE = 0.25
 _ROUNDS_SHARE = 0.25  # Of a time limit.
 
@@ -70,7 +71,7 @@ def auto_order(network: Network, goal: Goal, workers: int, report: SearchReport 
     if found.widest == inf:
         if earned(entries.log_multiply_adds(graph, found.tree)) < _LEAST_ANNEAL_SECONDS:
             return _fitter(network, goal).slice(Order(found.tree))
-        return _annealed(_fitter(network, goal), Order(found.tree), goal, budget)
+        return _annealed(_fitter(network, goal), _in_hand(graph, found, goal), goal, budget)
     order = _reshaped(network, goal, found)
     if is_final and order == Order(found.tree):
         return order
@@ -105,9 +106,7 @@ def annealed_order(
     seconds = inf if goal.time_limit else _ANNEAL_SECONDS
     budget = Budget(lambda _: seconds, _time_to_search(goal, count), workers, report)
     start = entries.first_round(graph, -inf, Random(goal.seed))
-    if not budget.has_kernel():
-        start, _ = short_search(graph, goal)
-    return _annealed(_fitter(network, goal), Order(start.tree), goal, budget)
+    return _annealed(_fitter(network, goal), _in_hand(graph, start, goal), goal, budget)
 
 
 def quick_tree(network: Network, goal: Goal) -> Tree:
@@ -121,7 +120,7 @@ def _earned(per_run: float, most: float, log_cost: float) -> float:
 
 def _earned_unasked(log_cost: float) -> float:
     """Without a time limit. It dwindles once the order could only ever be of academic interest."""
-    most = _MOST_AUTO_SECONDS * min(_HOPELESS_BITS / max(log_cost, 1), 1) ** 4
+    most = _MOST_AUTO_SECONDS * min(HOPELESS_BITS / max(log_cost, 1), 1) ** 4
     return _earned(_SEARCH_PER_RUN, most, log_cost)
 
 
@@ -144,6 +143,14 @@ def _improved(graph: LogGraph, found: Scored, goal: Goal, random: Random) -> Sco
         per_run = _SEARCH_PER_RUN_WHILE_GAINING if is_gaining else _SEARCH_PER_RUN_ONCE_STUCK
         number, spent = number + 1, spent + seconds
     return found
+
+
+def _in_hand(graph: LogGraph, first: Scored, goal: Goal) -> Order:
+    """The annealer's start, which a time limit may make the answer."""
+    if goal.time_limit and len(first.tree) < _MOST_FOR_ROUNDS:
+        first = first._replace(time=entries.log_multiply_adds(graph, first.tree))
+        first = _improved(graph, first, goal, Random(goal.seed))
+    return Order(first.tree)
 
 
 def _improved_in_slices(fitter: "Fitter", order: Order, goal: Goal) -> Order:
@@ -200,4 +207,5 @@ def _annealed(fitter: "Fitter", start: Order, goal: Goal, budget: Budget) -> Ord
 
 def _time_to_search(goal: Goal, count: int) -> float:
     limit = goal.time_limit or inf
-    return max(limit - _LATER_SECONDS_PER_OPERAND * count, (1 - _MOST_LATER_SHARE) * limit)
+    later = _LATER_SECONDS_PER_OPERAND * count * (_SLICING_FACTOR if goal.max_size else 1)
+    return max(limit - later, (1 - _MOST_LATER_SHARE) * limit)

@@ -19,7 +19,7 @@ _Result = TypeVar("_Result")
 
 _COUNTED_LANES = 4  # The same on every machine, so that the result is.
 _SECONDS_PER_REPORT = 0.1
-_SECONDS_TO_LOAD = 0.8  # To import numba, and read the kernel from its cache.
+_SECONDS_TO_LOAD = 0.6  # To import numba, and read the kernel from its cache.
 
 
 class Budget:

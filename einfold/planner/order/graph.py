@@ -18,6 +18,8 @@ each pair's result takes the next number."""
 MULTIPLY_ADDS_PER_ELEMENT = 12
 # A step on constants runs once. It keeps a little of its cost, so that it cannot be any size.
 CONSTANT_DISCOUNT = 1024
+# No search brings 2**128 multiply-adds within the reach of any machine.
+HOPELESS_BITS = 128
 # A sum of sizes to this power is all but their maximum, and still adds up step by step.
 _SIZE_POWER = 32
 

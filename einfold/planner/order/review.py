@@ -33,7 +33,8 @@ _HOPELESS = 80  # No machine gets through 2**80 multiply-adds, however they are 
 # Fitting a rival takes about ten times as long as this many multiply-adds for each operand. A run
 # that is shorter is worth one only if it could become many times as quick.
 _SHORT_PER_OPERAND, _TOLERATED_IF_SHORT = 3 * 10**7, log2(16)
-_FIRST_SHARE, _RIVAL_SHARE = 0.5, 0.1  # Of a time limit, for one search.
+_FIRST_SHARE, _RIVAL_SHARE = 0.75, 0.1  # Of a time limit, for one search.
+_REVIEW_SHARE = 0.7  # No rival starts after this, which leaves time to fit it and the winner.
 _FEW_LABELS = 4  # With more to slice, a tree that was searched without a bound has no chance.
 _FIXED_SHARES = (1, 4)  # Tensors outside the loops may be as large as a chunk, or else a quarter.
 
@@ -89,7 +90,7 @@ class _Review:
     def __init__(self, network: Network, goal: Goal, limits: Limits, target: Target) -> None:
         self._network, self._goal, self._limits, self._target = network, goal, limits, target
         self._graph = log_graph_of_network(network, goal)
-        self._deadline = perf_counter() + (goal.time_limit or inf)
+        self._deadline = perf_counter() + _REVIEW_SHARE * (goal.time_limit or inf)
         count = len(network.operands)
         self.short = log2(_SHORT_PER_OPERAND * count) if count > MOST_ALWAYS_EXACT else -inf
         self._entered: set[Order] = set()
@@ -142,7 +143,7 @@ class _Review:
         for share in _FIXED_SHARES:
             if self.is_open():
                 order, slices, cost, _ = self.best
-                seconds = self._goal.time_limit and (self._deadline - perf_counter())
+                seconds = self._goal.time_limit and max(self._deadline - perf_counter(), 1e-3)
                 goal = self._goal._replace(max_size=largest_chunk(slices), time_limit=seconds)
                 most_fixed = largest_chunk(slices) // share
                 yield improved_in_loops(

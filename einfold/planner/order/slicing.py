@@ -1,6 +1,7 @@
 """Orders under a bound on their intermediates: the slicer's labels, and a tree to suit them."""
 
 from collections.abc import Iterator
+from math import inf
 
 from einfold.planner.bind import Network
 from einfold.planner.dtypes import working_dtype
@@ -16,6 +17,7 @@ from einfold.planner.passes.slices.split import Limits, Sliceable
 
 _SECONDS_TO_RESHAPE = 0.03  # Nominal ones, over all the trees that are tried.
 _MOST_STEPS_SLICED = 6000  # Of all those trees. The slicer takes about half a second for them.
+_AMPLE_SECONDS = 4  # A shorter time limit allows fewer.
 _MOST_OPERANDS_TO_RESTART = 15
 _FIRST_LABELS_TRIED = 4
 _SUBTREE_LEAVES = (10, 8, 6, 4)  # Of the subtrees that are solved exactly, as time allows.
@@ -86,8 +88,9 @@ class Fitter:
             return Order(tree)
         plain = self.slice(Order(tree))
         restarts = _FIRST_LABELS_TRIED if count <= _MOST_OPERANDS_TO_RESTART else 1
+        most_steps = _MOST_STEPS_SLICED * min((goal.time_limit or inf) / _AMPLE_SECONDS, 1)
         trees = 2 * restarts * len(plain.sliced) + 1
-        if goal.minimize == "size" or trees * count > _MOST_STEPS_SLICED:
+        if goal.minimize == "size" or trees * count > most_steps:
             return plain
         seconds = _SECONDS_TO_RESHAPE / trees
         leaves = next(n for n in _SUBTREE_LEAVES if exact_seconds(n) * count <= seconds)
@@ -129,5 +132,5 @@ class Fitter:
             next(of_pairs) + 1 if len(step.inputs) == 2 else step.terms(graph.sizes)
             for step in source.problem.pairings
         ]
-        slicer = Slicer(source, Limits(max_size=goal.max_size), costs=costs)
+        slicer = Slicer(source, Limits(None, goal.max_size, goal.time_limit), costs=costs)
         return slicer, slicer.estimator.of(dict.fromkeys(order.sliced, 1))

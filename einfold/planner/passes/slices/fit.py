@@ -123,7 +123,7 @@ def _able_to_fit(
     source: Sliceable, limits: Limits, target: Target, unsliced_bytes: float
 ) -> Sliceable:
     """A source that meets the limits once all its free labels are sliced, or else an error."""
-    nbytes, max_size = limits
+    nbytes, max_size, _ = limits
     for_scalars = _SCALAR_BYTES + _BYTES_PER_SCALAR_STEP * len(source.problem.pairings)
     if not (source.whole or source.copied) and (nbytes is None or nbytes > for_scalars):
         return source
@@ -178,7 +178,8 @@ class _Fitting:
     def may_gain(self, slicing: Slicing) -> bool:
         """Whether other slices could be quicker by enough to be worth looking for."""
         whole = self.time(self._slicer.estimator.unsliced)
-        return len(slicing.widths) <= _MOST_HALVED and self.time(slicing) > whole + _LEAST_GAIN
+        is_open = len(slicing.widths) <= _MOST_HALVED and not self._slicer.is_late
+        return is_open and self.time(slicing) > whole + _LEAST_GAIN
 
     def narrowed(self, start: Collection[int]) -> Slicing:
         """Single slices of these labels, and of as many more as it takes to fit."""
@@ -213,7 +214,7 @@ class _Fitting:
         tries = iter(range(max(_STEPS_WORTH_TRYING // len(self._source.problem.pairings), 1)))
 
         def check(widths: Widths) -> bool:
-            return next(tries, None) is not None and self._fits(widths)
+            return next(tries, None) is not None and not self._slicer.is_late and self._fits(widths)
 
         # The estimates are mostly right, so at first only the end is checked.
         hopeful = self._slicer.widen(narrow, self._pinned, lambda _: True)

@@ -5,11 +5,13 @@ The search for an order asks it about each tree that it weighs, and `fit` about 
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf, log2, prod
+from time import perf_counter
 
 import numpy as np
 
 from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
+from einfold.planner.order.graph import HOPELESS_BITS
 from einfold.planner.passes.slices.estimate import Estimator, Floats, Slicing
 from einfold.planner.passes.slices.lower import unlike_starts
 from einfold.planner.passes.slices.overheads import CPU, Overheads
@@ -29,6 +31,7 @@ _MOST_EFFORT = 5 * 10**7
 _MULTIPLY_ADDS_PER_EFFORT, _MOST_EFFORT_TO_IMPROVE = 30_000, 10**7
 MOST_SCHEDULES = 27
 """For the unlike chunks of one stage. That is three padded axes, or four narrower last chunks."""
+_TIME_SHARE, _LEAST_SECONDS = 0.1, 0.1  # Of a time limit. With less, chunks would stay narrow.
 _MOST_BYTES = 2**1020  # Above every estimate, and still a float.
 
 Check = Callable[[Widths], bool]
@@ -51,7 +54,11 @@ class Slicer:
         self._grains: dict[int, int] = {}
         for grains in source.grains.values():
             self._grains |= {n: max(each, self._grains.get(n, 1)) for n, each in grains.items()}
-        self.estimator = Estimator(source, costs)
+        self.estimator = estimator = Estimator(source, costs)
+        self._deadline = perf_counter() + max(
+            _TIME_SHARE * (limits.time_limit or inf), _LEAST_SECONDS
+        )
+        self._is_hopeless = estimator.cost(estimator.unsliced) > HOPELESS_BITS
 
     def ranked(self, slicing: Slicing) -> list[int]:
         """The labels that would help to meet the limits, best first. None do once those are met."""
@@ -77,7 +84,7 @@ class Slicer:
                 for option in filter(self._has_few_schedules, self._halved(slicing, label)):
                     gain = max(excess - self._excess(option, limits), _LEAST_HARM)
                     merits[gain / (max(self.time(option) - time, 0) + _LEAST_HARM)] = option
-            if not merits or self._is_spent:
+            if not merits or self.is_late:
                 return None
             slicing = merits[max(merits)]
         return slicing
@@ -188,11 +195,16 @@ class Slicer:
         estimator, start = self.estimator, self.estimator.effort
         share = estimator.cost(slicing) - log2(_MULTIPLY_ADDS_PER_EFFORT)
         allowed: float = 2 ** min(share, log2(_MOST_EFFORT_TO_IMPROVE))
-        return lambda: estimator.effort < start + allowed
+        return lambda: estimator.effort < start + allowed and not self.is_late
 
     @property
     def _is_spent(self) -> bool:
-        return self.estimator.effort > _MOST_EFFORT
+        return self._is_hopeless or self.estimator.effort > _MOST_EFFORT
+
+    @property
+    def is_late(self) -> bool:
+        """Whether there is no time left to improve on slices that fit."""
+        return self._is_spent or perf_counter() > self._deadline
 
     def _least_width(self, label: int) -> int:
         return self._source.narrowest([label])[label]

@@ -28,6 +28,8 @@ class Limits(NamedTuple):
     """The most working memory."""
     max_size: int | None = None
     """The most elements in an intermediate."""
+    time_limit: float | None = None
+    """That of the whole planning. Slicing stops improving on its first choices after a share of it."""
 
 
 class Sliceable(NamedTuple):
