@@ -76,12 +76,16 @@ def _left_on_disk(value: Any, owner: str) -> StoredArray | None:
 
 def as_constant(value: Any, owner: str) -> Array:
     """`as_array`, for a value that is kept, and so can get no gradient."""
+    require_constant(value, owner)
+    return as_array(value, owner)
+
+
+def require_constant(value: Any, owner: str) -> None:
     if kind_of(value) is Kind.TORCH and value.requires_grad:
         raise ArgumentError(
             f"{owner} requires a gradient, which a constant cannot get; "
             "pass it at each call, or detach() it"
         )
-    return as_array(value, owner)
 
 
 def unread_forms(operands: Sequence[Any]) -> dict[int, Form]:

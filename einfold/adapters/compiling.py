@@ -3,21 +3,25 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from einfold.adapters.arrays import as_arrays, as_constant, on_disk, unread_forms
-from einfold.adapters.dispatch import unlisted
-from einfold.engine.arguments import read_call
+from einfold.adapters.dispatch import contract, unlisted
+from einfold.engine.arguments import read_call, template_of
 from einfold.engine.call import call_of
 from einfold.engine.compiled import Compiled
-from einfold.engine.operands import Kind, leading_kind
+from einfold.engine.operands import Kind, is_sparse, leading_kind
+from einfold.engine.pickled import read_state, write_state
 from einfold.errors import ArgumentError, OptionError, ShapeError
-from einfold.executor.backend import Array, ArrayForm, dense_form
+from einfold.executor.backend import ArrayForm, dense_form
 from einfold.executor.devices import common_device
 from einfold.lazy import loading
 from einfold.options import shown
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.order.search import read_options_and_strategy
+
+if TYPE_CHECKING:
+    from einfold.adapters.sparse.compiled import SparseCompiled
 
 
 def unprepared(
@@ -27,13 +31,13 @@ def unprepared(
     constants: Any,
     options: dict[str, Any],
     fits_device: bool = True,
-) -> Compiled:
+) -> "Compiled | SparseCompiled":
     """The ordered contraction. It is lowered on its first call, or when its plan is read."""
     parsed, given = read_call(equation, given)
     given = tuple(on_disk(unlisted(given)))
     dtype = options.pop("dtype", None)
     checked = read_options_and_strategy(options)
-    fixed = _read_constants(constants, len(parsed.terms))
+    fixed = _read_positions(constants, len(parsed.terms))
     if fixed and not isinstance(equation, str | bytes):
         raise ArgumentError("constants need the equation as a string, not in the interleaved form")
     if fixed and len(fixed) + len(given) != len(parsed.terms):
@@ -48,20 +52,36 @@ def unprepared(
 
         given, checked = read_examples(given, checked)
     shapes = {at: operand for at, operand in enumerate(given) if is_shape(operand)}
+    requested = None if dtype is None else read_dtype(dtype)
+    shaped = {
+        at: _read_shape(at, shape, shape_dtype)
+        for (at, shape), shape_dtype in zip(shapes.items(), read_dtypes(dtypes, len(shapes), dtype))
+    }
+    if any(map(is_sparse, (*given, *fixed.values()))):
+        examples = [shaped.get(at, x) for at, x in enumerate(given)]
+        return _sparse().of(template_of(parsed, requested, checked), examples, fixed, contract)
+    fixed = {at: as_constant(value, f"operand {at}") for at, value in fixed.items()}
     unread = unread_forms(given)
     arrays = as_arrays([0 if at in shapes or at in unread else x for at, x in enumerate(given)])
     first = call_of(arrays)
-    forms = list(first.forms)
-    for (at, shape), shape_dtype in zip(shapes.items(), read_dtypes(dtypes, len(shapes), dtype)):
-        forms[at] = _read_shape(at, shape, shape_dtype)
+    forms = [shaped.get(at, form) for at, form in enumerate(first.forms)]
     for at, form in unread.items():
         forms[at] = dense_form(*form)
     for position in sorted(fixed):
         arrays.insert(position, fixed[position])
     first = first._replace(forms=tuple(forms), home=common_device(arrays))
-    requested = None if dtype is None else read_dtype(dtype)
     is_placed = not shapes or len(shapes) < len(given)
     return Compiled(parsed, requested, checked, first, fixed, fits_device, is_placed)
+
+
+def state_of(compiled: "Compiled | SparseCompiled") -> dict[str, Any]:
+    """What a pickle holds."""
+    return write_state(compiled) if isinstance(compiled, Compiled) else compiled.state()
+
+
+def from_state(state: Mapping[str, Any]) -> "Compiled | SparseCompiled":
+    is_dense = "sparse_operands" not in state
+    return read_state(state) if is_dense else _sparse().from_state(state, contract)
 
 
 def where_constants_live(constants: Any) -> AbstractContextManager[Any]:
@@ -96,7 +116,7 @@ def read_dtypes(dtypes: Any, count: int, result: Any = None) -> list[DType]:
     return list(map(read_dtype, dtypes))
 
 
-def _read_constants(constants: Any, count: int) -> dict[int, Array]:
+def _read_positions(constants: Any, count: int) -> dict[int, Any]:
     if constants is None:
         return {}
     if not isinstance(constants, Mapping):
@@ -106,4 +126,11 @@ def _read_constants(constants: Any, count: int) -> dict[int, Array]:
             raise OptionError(
                 f"constants has position {shown(position)}, but the operands are 0 to {count - 1}"
             )
-    return {int(at): as_constant(value, f"operand {at}") for at, value in constants.items()}
+    return {int(at): value for at, value in constants.items()}
+
+
+def _sparse() -> "type[SparseCompiled]":
+    with loading():
+        from einfold.adapters.sparse.compiled import SparseCompiled
+
+    return SparseCompiled

@@ -13,7 +13,7 @@ from einfold.adapters.templates import order_for, promoted_by, unfolded, with_co
 from einfold.adapters.traceable import is_traced, outside_graph
 from einfold.engine.compiled import Compiled
 from einfold.engine.factors import Factors, is_widened, widest_type
-from einfold.engine.operands import Kind, is_foreign, kind_of, leading_kind
+from einfold.engine.operands import Kind, is_foreign, is_sparse, kind_of, leading_kind
 from einfold.engine.template import Template
 from einfold.errors import TraceError
 from einfold.lazy import loading
@@ -43,13 +43,18 @@ def contract(
     operands = unlisted(operands)
     if "einfold.api.quantize" in modules and any(map(is_quantized, operands)):
         is_plain = template.options.order != "F" and not template.options.is_watched
+        is_plain = is_plain and not any(map(is_sparse, operands))
         if is_plain and out is None and not factors and not isinstance(template, Compiled):
             return run_graph(*_quantized().as_program(template, operands))[0]
         operands = tuple(x.dequantize() if is_quantized(x) else x for x in operands)
     kind = leading_kind(operands if out is None else (*operands, out))
     if kind is Kind.TORCH:
         return _torch().contract(template, operands, out, factors)
-    if kind <= Kind.SPARSE or (out is not None and kind is not Kind.TRACED):
+    if kind is Kind.SPARSE:
+        return _sparse().contract(template, operands, out, factors)
+    if kind is Kind.TRACED and any(map(is_sparse, operands)):
+        return _sparse().contract_traced(template, operands, out, factors)
+    if kind is Kind.PLAIN or (out is not None and kind is not Kind.TRACED):
         return contract_into(out, template, as_arrays(on_disk(operands)), factors)
     given = _for_library(kind, operands)
     if isinstance(template, Compiled):
@@ -158,6 +163,14 @@ def _quantized() -> ModuleType:
         from einfold.adapters import quantized
 
     return quantized
+
+
+@cache
+def _sparse() -> ModuleType:
+    with loading():
+        from einfold.adapters.sparse import calls
+
+    return calls
 
 
 @cache

@@ -29,7 +29,7 @@ class TracedCall(NamedTuple):
         if not isinstance(primals, tuple | list):
             raise ArgumentError(f"primals must be a tuple, not a {type(primals).__name__}")
         leaves: list[Any] = []
-        arguments = flatten(tuple(primals), leaves)
+        arguments = flatten(tuple(primals), leaves, opens_sparse=True)
         arrays = list(map(as_numbers, leaves))
         closure, results = traced(fn, arguments, leaves, list(map(form_of, arrays)))
         return cls(arguments, arrays, *closure, results)

@@ -9,7 +9,7 @@ from einfold.adapters.registry import functions
 from einfold.adapters.traceable import is_traced, record
 from einfold.api.einsum import einsum
 from einfold.engine.axes import letters, pair_axes, read_order
-from einfold.engine.operands import as_plain, is_foreign, read_form
+from einfold.engine.operands import as_plain, is_foreign, is_sparse, read_form
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
@@ -19,8 +19,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **options: Any) -> Any:
     if type(a) is np.ndarray and type(b) is np.ndarray:
         a_shape, b_shape = a.shape, b.shape
     else:
-        a = a if is_foreign(a) or is_quantized(a) else as_plain(a, "operand 0")
-        b = b if is_foreign(b) or is_quantized(b) else as_plain(b, "operand 1")
+        a = a if is_foreign(a) or is_quantized(a) or is_sparse(a) else as_plain(a, "operand 0")
+        b = b if is_foreign(b) or is_quantized(b) or is_sparse(b) else as_plain(b, "operand 1")
         # A Python number with units has no shape.
         a_shape, b_shape = getattr(a, "shape", ()), getattr(b, "shape", ())
     equation = pair_axes(len(a_shape), len(b_shape), axes).equation_for(a_shape, b_shape)
@@ -37,7 +37,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
             return a.transpose(axes)
         except (TypeError, ValueError):
             pass  # What follows names the mistake.
-    if not isinstance(a, np.ndarray) and is_foreign(a):
+    if not isinstance(a, np.ndarray) and (is_foreign(a) or is_sparse(a)):
         rank = len(read_form(a).shape)
         return einsum(f"{letters(range(rank))}->{letters(read_order(axes, rank))}", a)
     array = a if isinstance(a, np.ndarray) else as_plain(a, "the operand")  # A subclass stays one.

@@ -1,16 +1,20 @@
 """The callable that `compile` returns."""
 
 from itertools import count
-from typing import Any
+from sys import modules
+from typing import TYPE_CHECKING, Any
 
+from einfold.adapters.compiling import from_state, state_of
 from einfold.adapters.dispatch import contract, contract_scaled
 from einfold.adapters.registry import functions
 from einfold.adapters.traceable import is_traced, record
 from einfold.engine.compiled import Compiled
 from einfold.engine.factors import read_factors
-from einfold.engine.pickled import read_state, write_state
 from einfold.errors import ArgumentError
 from einfold.planner.plan import Plan
+
+if TYPE_CHECKING:
+    from einfold.adapters.sparse.compiled import SparseCompiled
 
 _numbers = count()
 
@@ -20,7 +24,7 @@ class Contraction:
 
     __module__ = "einfold"  # A pickle then refers to the public name.
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: "Compiled | SparseCompiled") -> None:
         self._compiled, self._name = compiled, f"contraction {next(_numbers)}"
         functions[self._name] = self
 
@@ -55,8 +59,8 @@ class Contraction:
     __copy__ = __deepcopy__
 
     def __getstate__(self) -> dict[str, Any]:
-        return write_state(self._compiled)
+        return state_of(self._compiled)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Contraction.__init__(self, read_state(state))
+        Contraction.__init__(self, from_state(state))
         self._compiled.prepare()

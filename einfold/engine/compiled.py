@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -89,22 +90,7 @@ class Compiled(Template):
         self._keep(self.first, self._first_executable)
 
     def order(self, call: Call) -> Ordered:
-        expected = self.first.forms
-        if len(call.forms) != len(expected):
-            raise ShapeError(
-                f"the contraction takes {len(expected)} operand(s), not {len(call.forms)}"
-            )
-        for position, given, form in zip(self.ordered.variables, call.forms, expected):
-            if given.shape != form.shape:
-                raise ShapeError(
-                    f"operand {position} has shape {given.shape}, "
-                    f"but the contraction was compiled for {form.shape}"
-                )
-            if given.dtype != form.dtype and not np.can_cast(given.dtype, form.dtype, "equiv"):
-                raise DTypeError(
-                    f"operand {position} has dtype {given.dtype}, "
-                    f"but the contraction was compiled for {form.dtype}"
-                )
+        require_forms(call.forms, dict(zip(self.ordered.variables, self.first.forms)))
         is_kept = call.commutes or not self.ordered.network.commutes
         ordered = self.ordered if is_kept else self._written
         if call.factor_type is None:
@@ -150,6 +136,23 @@ def _is_deferred(network: Network, options: Options) -> bool:
     is_limited = options.memory_limit or options.max_size or options.executor
     is_searched = isinstance(options.optimize, str) and network.is_plain and not network.is_empty
     return len(network.operands) > _MOST_DESCRIBED and is_searched and not is_limited
+
+
+def require_forms(forms: Sequence[Any], expected: Mapping[int, Any]) -> None:
+    """Raise unless the shapes and dtypes are those compiled for, which are by position."""
+    if len(forms) != len(expected):
+        raise ShapeError(f"the contraction takes {len(expected)} operand(s), not {len(forms)}")
+    for given, (position, form) in zip(forms, expected.items()):
+        if given.shape != form.shape:
+            raise ShapeError(
+                f"operand {position} has shape {given.shape}, "
+                f"but the contraction was compiled for {form.shape}"
+            )
+        if given.dtype != form.dtype and not np.can_cast(given.dtype, form.dtype, "equiv"):
+            raise DTypeError(
+                f"operand {position} has dtype {given.dtype}, "
+                f"but the contraction was compiled for {form.dtype}"
+            )
 
 
 def _could_hold(ordered: Ordered) -> bool:

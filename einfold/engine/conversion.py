@@ -15,6 +15,7 @@ from einfold.planner.bind import Network
 from einfold.planner.dtypes import DType, is_rounded_first
 from einfold.planner.lowering import Tensor, dense_strides, label_strides
 from einfold.planner.passes.slices.split import axes_of
+from einfold.planner.semiring import Semiring
 
 
 class Input(NamedTuple):
@@ -111,11 +112,15 @@ def require_domain(ordered: Ordered, arrays: Mapping[int, Array]) -> None:
     if not network.semiring.takes_no_negatives or network.is_empty or ordered.rearranges:
         return
     for position, array in arrays.items():
-        stored = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
-        with np.errstate(all="ignore"):
-            least = stored.min()  # It allocates nothing, but a NaN hides the other values from it.
-            if not least >= 0 and (least < 0 or (stored < 0).any()):
-                raise OptionError(
-                    f"semiring {network.semiring.name!r} takes no negative values, "
-                    f"but operand {position} has one"
-                )
+        require_no_negatives(array, position, network.semiring)
+
+
+def require_no_negatives(array: Array, position: int, semiring: Semiring) -> None:
+    stored = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+    with np.errstate(all="ignore"):
+        least = stored.min()  # It allocates nothing, but a NaN hides the other values from it.
+        if not least >= 0 and (least < 0 or (stored < 0).any()):
+            raise OptionError(
+                f"semiring {semiring.name!r} takes no negative values, "
+                f"but operand {position} has one"
+            )

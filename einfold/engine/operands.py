@@ -47,6 +47,9 @@ _CLASSES = (
     ("scipy.sparse", "sparray", Kind.SPARSE),
     ("scipy.sparse", "spmatrix", Kind.SPARSE),
     ("sparse", "SparseArray", Kind.SPARSE),
+    ("cupyx.scipy.sparse", "spmatrix", Kind.SPARSE),
+    ("cupyx.scipy.sparse", "sparray", Kind.SPARSE),
+    ("einfold.engine.sparse.arrays", "SparseArray", Kind.SPARSE),
 )
 _NUMBERS = {bool, int, float, complex}
 _CLASS_BYTES = 2048
@@ -74,6 +77,11 @@ def leading_kind(values: Iterable[Any]) -> Kind:
 def is_foreign(value: Any) -> bool:
     """Whether an adapter, and not the engine alone, has to compute with this."""
     return _kind_of_class(type(value)) > Kind.SPARSE
+
+
+def is_sparse(value: Any) -> bool:
+    kind = _kind_of_class(type(value))
+    return kind is Kind.SPARSE or (kind is Kind.TORCH and "sparse" in str(value.layout))
 
 
 def is_stored(value: Any) -> bool:
@@ -121,7 +129,7 @@ def require_plain(value: Any, owner: str, depth: int = 0) -> None:
         return
     kind, name = kind_of(value), type(value).__name__
     if kind is Kind.SPARSE:
-        raise ArgumentError(f"{owner} is sparse ({name}), but einfold takes only dense arrays")
+        raise ArgumentError(f"{owner} is sparse ({name}), but here only a dense array will do")
     if kind is Kind.DISPATCHING:
         raise DTypeError(
             f"{owner} would lose what its type {name} means, such as units; pass its bare numbers"

@@ -29,9 +29,9 @@ def write_state(compiled: Compiled) -> dict[str, Any]:
     path = path_from_tree(ordered.tree)
     return {
         "version": FORMAT_VERSION,
-        "equation": _write_equation(compiled.equation),
+        "equation": write_equation(compiled.equation),
         "dtype": compiled.dtype,
-        "options": _write_options(compiled.options, path),
+        "options": write_options(compiled.options, path),
         "operands": list(map(_write_form, first.forms)),
         "aligned": first.aligned,
         "device": first.home,
@@ -45,12 +45,16 @@ def write_state(compiled: Compiled) -> dict[str, Any]:
     }
 
 
-def read_state(state: Mapping[str, Any]) -> Compiled:
+def require_version(state: Mapping[str, Any]) -> None:
     if state["version"] != FORMAT_VERSION:
         raise PathError(
             f"the pickled Contraction has format version {state['version']!r}, "
             f"and this einfold reads version {FORMAT_VERSION}"
         )
+
+
+def read_state(state: Mapping[str, Any]) -> Compiled:
+    require_version(state)
     equation, constants = read_equation(state["equation"]), state["constants"]
     forms = tuple(map(_read_form, state["operands"]))
     compiled = Compiled(
@@ -66,14 +70,14 @@ def read_state(state: Mapping[str, Any]) -> Compiled:
     return compiled
 
 
-def _write_equation(equation: Equation) -> Any:
+def write_equation(equation: Equation) -> Any:
     """As `read_equation` takes it. Only text has windows and groups, and only lists any label."""
     terms = (*equation.terms, equation.output)
     has_windows = any(isinstance(name, Affine) for term in terms for name in term)
     return str(equation) if has_windows or equation.groups else terms
 
 
-def _write_options(options: Options, path: Any) -> dict[str, Any]:
+def write_options(options: Options, path: Any) -> dict[str, Any]:
     """Those that are not the default, as a caller would give them."""
     if options.executor is not None or callable(options.progress):
         what = "a function as progress" if options.executor is None else "a cluster as executor"

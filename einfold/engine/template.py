@@ -123,6 +123,10 @@ class Template:
             variants[key] = variant
         return variant
 
+    def add_fast_path(self, path: FastPath) -> None:
+        """For a call that an adapter runs without `contract`."""
+        self.fast_paths = self._led_by(path, self.fast_paths)
+
     def forget_fast_paths(self) -> None:
         """They keep their executables alive."""
         self.fast_paths = self.scaled_paths = self._direct or ()

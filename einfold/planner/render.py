@@ -26,6 +26,9 @@ def render(plan: Mapping[str, Any]) -> str:
     if (executed := plan["executed_multiply_adds"]) != total:
         lines.append(f"{format_count(executed)} multiply-adds are executed, as chunks share work")
     for number, operand in enumerate(plan["operands"]):
+        if (entries := operand.get("entries")) is not None:
+            elements = format_count(prod(operand["shape"]))
+            lines.append(f"operand {number} is sparse, with {entries:,} entries of {elements}")
         lines += [
             f"operand {number} {wording} {spell(operand[key])}"
             for key, wording in (

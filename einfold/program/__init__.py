@@ -1,7 +1,7 @@
 """Several operations as one graph, and the rules that batch and differentiate it."""
 
 # Importing a primitive registers it, and the NumPy functions that it stands behind.
-from einfold.program.primitives import bits, dequantize, functions, scatters, sorting
+from einfold.program.primitives import bits, dequantize, functions, scatters, sorting, sparse
 from einfold.program.spellings import arrays, keys, products, writes
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "products",
     "scatters",
     "sorting",
+    "sparse",
     "writes",
 ]

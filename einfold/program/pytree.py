@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einfold.engine.operands import Kind, kind_of
 from einfold.errors import ArgumentError
+from einfold.program.sparse_node import SparseNode
 from einfold.program.tracer import PYTHON_NUMBERS, Packed
 
 
@@ -23,6 +25,8 @@ class PyTree(NamedTuple):
         members = [child.filled(leaves) if child.kind else next(leaves) for child in self.children]
         if self.kind is dict:
             return dict(zip(self.keys, members))
+        if isinstance(self.kind, SparseNode):
+            return self.kind.with_values(*members)
         if issubclass(self.kind, Packed):
             return self.kind(*self.keys, members)
         return getattr(self.kind, "_make", self.kind)(members)
@@ -32,6 +36,8 @@ class PyTree(NamedTuple):
         holds, and so can any other one value if it `spreads`."""
         if self.kind in (None, type(None)):
             return [] if self.kind else [value]
+        if isinstance(self.kind, SparseNode):
+            return [self.kind.values_of(value, owner)]
         if self.kind is dict and isinstance(value, dict) and set(value) == set(self.keys):
             members = [value[key] for key in self.keys]
         elif self.kind is not dict and isinstance(value, (tuple, list)):
@@ -60,21 +66,29 @@ def row(count: int) -> PyTree:
     return PyTree(tuple, (), (LEAF,) * count)
 
 
-def flatten(value: Any, leaves: list[Any], is_result: bool = False) -> PyTree:
+def flatten(
+    value: Any, leaves: list[Any], is_result: bool = False, opens_sparse: bool = False
+) -> PyTree:
     """Append the arrays to `leaves`. In an argument, a nested list that holds only numbers is one
-    array. In a result it is not, or the structure would depend on which members were traced."""
+    array. In a result it is not, or the structure would depend on which members were traced.
+    In a result, or if it `opens_sparse`, a sparse array is a container of its stored values."""
+    inner = leaves, is_result, opens_sparse
     if value is None:
         return NOTHING
     if isinstance(value, dict):
-        children = [flatten(each, leaves, is_result) for each in value.values()]
+        children = [flatten(each, *inner) for each in value.values()]
         return PyTree(dict, tuple(value), tuple(children))
     if isinstance(value, tuple) or (
         isinstance(value, list) and (is_result or not _holds_numbers(value))
     ):
-        return PyTree(type(value), (), tuple([flatten(each, leaves, is_result) for each in value]))
+        return PyTree(type(value), (), tuple([flatten(each, *inner) for each in value]))
     if isinstance(value, Packed):
         leaves += value.arrays
         return PyTree(type(value), (value.packing,), (LEAF,) * len(value.arrays))
+    if (is_result or opens_sparse) and kind_of(value) is Kind.SPARSE:
+        node = SparseNode(value)
+        leaves.append(node.array.data)
+        return PyTree(node, (), (LEAF,))
     leaves.append(value)
     return LEAF
 

@@ -214,6 +214,8 @@ def _read_option(data: Any, place: str) -> Any:
 def write_pytree(pytree: PyTree, depth: int = 0) -> Any:
     if pytree in (LEAF, NOTHING):
         return "array" if pytree == LEAF else None
+    if not isinstance(pytree.kind, type):
+        raise ProgramError("JSON holds no sparse result; return its data, or a dense array")
     if issubclass(pytree.kind, Packed):
         raise ProgramError("JSON holds quantized weights only as constants, not as arguments")
     if depth >= _DEEPEST_PYTREE:

@@ -17,6 +17,7 @@ from einfold.program.fusion.runs import Setting
 from einfold.program.graph import Graph
 from einfold.program.prepared import Prepared, prepare
 from einfold.program.primitives.contracting import Contracting
+from einfold.program.primitives.sparse import SparseEinsum
 from einfold.program.pytree import PyTree
 from einfold.program.recording import read_defaults, require_form
 from einfold.program.stored import Recording, from_document
@@ -98,7 +99,7 @@ def read_program(
     labels = 0
     for primitive, operands, _ in graph.steps:
         settings.require("max_operands", len(operands), "a step has {} operands")
-        if isinstance(primitive, Contracting):
+        if isinstance(primitive, Contracting | SparseEinsum):
             labels += len(primitive.subscripts.axes)
             require_allowed({**options, **primitive.options}, len(operands), settings)
     settings.require("max_equation_length", labels, "the equations' lengths add up to {}")

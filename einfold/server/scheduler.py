@@ -18,6 +18,7 @@ from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
 from einfold.program.graph import Graph
 from einfold.program.primitives.contracting import Contracting
+from einfold.program.primitives.sparse import SparseEinsum
 from einfold.schemas.footprint import footprint
 from einfold.schemas.forms import HostArray, checked_form
 from einfold.schemas.text import Text
@@ -315,7 +316,7 @@ def _is_quick(spec: ContractionSpec | ProgramSpec) -> bool:
                 step.subscripts.terms,
             )
             for step, _, _ in spec.graph.steps
-            if isinstance(step, Contracting)
+            if isinstance(step, Contracting | SparseEinsum)
         ]
     return is_short and all(
         (options["optimize"] == "auto" or not isinstance(options["optimize"], str))

@@ -57,11 +57,11 @@ def test_a_masked_element_is_refused_in_a_list_and_in_out():
     assert_array_equal(masked.data, A)
 
 
-@every_entry_point
+@pytest.mark.parametrize("name", ["take", "values", "stack", "vmap", "captured", "program"])
 @pytest.mark.parametrize("sparse", [scipy.sparse.csr_matrix, scipy.sparse.coo_array])
-def test_a_sparse_operand_is_refused(call, sparse):
+def test_a_sparse_operand_is_refused_outside_einsums(name, sparse):
     with pytest.raises(einfold.ArgumentError, match="sparse"):
-        call(sparse(A))
+        ENTRY_POINTS[name](sparse(A))
 
 
 @every_entry_point

@@ -5,7 +5,6 @@ import dask.array as da
 import numpy as np
 import pint
 import pytest
-import scipy.sparse
 import torch
 
 import einfold
@@ -28,8 +27,6 @@ def test_an_operand_that_means_more_than_its_elements_is_refused(client, use):
         (MASKED, r"\.filled\(0\)"),
         (da.from_array(MASKED, asarray=False), r"\.filled\(0\)"),
         (pint.Quantity(np.ones(3), "km"), "units"),
-        (scipy.sparse.coo_array(np.ones(3)), "sparse"),
-        (torch.ones(3).to_sparse(), "sparse"),
     ]:
         with pytest.raises(einfold.EinfoldError, match=cause):
             USES[use](client, operand)

@@ -4,9 +4,12 @@ from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import erf
 
 import einfold
+
+WEIGHTS = csr_array([[0, 2.0, -1], [3, 0, 0]])
 
 
 class Case(NamedTuple):
@@ -239,6 +242,11 @@ CASES = {
     ),
     "min-plus with a window": contraction(
         "[x+k-1],k->x", real(4), real(3), sizes={"x": 4}, semiring="min-plus"
+    ),
+    "sparse operand": (
+        lambda x, y: einfold.einsum("ij,jk,ik->i", WEIGHTS, x, y),
+        real(3, 2),
+        real(2, 2),
     ),
     "max-times into a window": contraction(
         "x,k->[x+k]", positive(4), positive(3), semiring="max-times"

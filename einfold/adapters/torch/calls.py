@@ -25,6 +25,7 @@ from einfold.engine.arguments import template_of
 from einfold.engine.compiled import Compiled
 from einfold.engine.executable import require_out_shape
 from einfold.engine.factors import Factors, dtype_for
+from einfold.engine.operands import is_sparse
 from einfold.engine.template import Template
 from einfold.errors import ArgumentError
 from einfold.options import ByLabel
@@ -78,6 +79,8 @@ def _program(compiled: CompiledGraph, movable: Any, options: ByLabel, *inputs: A
 def _contract(
     template: Template, operands: Sequence[Any], out: Any, factors: Factors | None
 ) -> Any:
+    if any(map(is_sparse, (*operands, out))):
+        return routes.contract_sparse(template, operands, out, factors)
     if out is not None:
         return _into(out, template, operands, factors)
     tensors = as_tensors(operands, template)

@@ -21,8 +21,11 @@ from einfold.adapters.torch.state import Runs, autocast_dtype, is_transformed, w
 from einfold.adapters.torch.steps import steps_of
 from einfold.adapters.torch.views import is_view, rearranged, viewer
 from einfold.engine.arguments import template_of
+from einfold.engine.factors import Factors
+from einfold.engine.operands import is_sparse
 from einfold.engine.template import Template
 from einfold.errors import ArgumentError
+from einfold.lazy import loading
 from einfold.options import DEFAULTS
 from einfold.planner.order.paths import path_from_tree
 
@@ -35,6 +38,15 @@ def contract(template: Template, tensors: Sequence[Any]) -> Any:
     except (MemoryError, RuntimeError) as error:
         raise_if_out_of_memory(error, tensors)
         raise
+
+
+def contract_sparse(
+    template: Template, operands: Sequence[Any], out: Any = None, factors: Factors | None = None
+) -> Any:
+    with loading():
+        from einfold.adapters.torch import sparse
+
+    return sparse.contract(template, operands, out, factors)
 
 
 def node_for(template: Template, tensors: Sequence[Any], wanted: tuple[int, ...]) -> Evaluator:
@@ -59,6 +71,8 @@ def _route(
     template: Template, tensors: Sequence[Any], wanted: tuple[int, ...], transformed: bool, low: Any
 ) -> Evaluator:
     """`low` is autocast's dtype, if that is on."""
+    if any(map(is_sparse, tensors)):
+        return partial(contract_sparse, template)
     runs = state.who_runs(tensors)
     if state.has_dead_wrapper(tensors):
         return _after(state.unwrap_if_dead, template)

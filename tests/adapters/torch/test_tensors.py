@@ -253,7 +253,6 @@ def test_torch_func_transforms_a_call():
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: torch.eye(2).to_sparse(), einfold.ArgumentError, "sparse"),
         (lambda: torch.eye(2, device="meta"), einfold.DeviceError, "one device"),
         (lambda: torch.eye(2).to(torch.float8_e4m3fn), einfold.DTypeError, "float8"),
         (lambda: torch.eye(3), einfold.ShapeError, "label 'j'"),

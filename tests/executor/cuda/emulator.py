@@ -123,6 +123,7 @@ class EmulatedBackend(backend.CudaBackend):
             runtime=SimpleNamespace(getDeviceProperties=lambda _: facts, getDevice=lambda: 0),
             Device=lambda number: nullcontext(),
             alloc=lambda nbytes: Memory(self.driver, nbytes),
+            alloc_pinned_memory=lambda nbytes: Memory(self.driver, nbytes),
             get_current_stream=lambda number=0: SimpleNamespace(
                 ptr=self.stream, is_capturing=lambda: self.stream in self.driver.captures
             ),

@@ -30,11 +30,14 @@ class ExtremeVectors(Vectors):
         super().__init__(f, dtype, lanes)
         self._beats = "<" if semiring.add == "minimum" else ">"
         self._multiply = f.ir.fadd if semiring.multiply == "add" else f.ir.fmul
-        self.zero = self._constant(semiring.zero)
+        self.zero, self.one = self._constant(semiring.zero), self._constant(semiring.one)
         self.empty_sum = (self.zero,)
 
     def add_product(self, left: Factor, right: Value, total: Factor) -> Factor:
         return (self._better(self._multiply(left[0], right), total[0]),)
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        return self._multiply(a, b)
 
     def add(self, a: Value, b: Value) -> Value:
         return self._better(a, b)

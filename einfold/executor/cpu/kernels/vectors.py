@@ -41,6 +41,7 @@ class Vectors:
         has_masked_load = f.module.isa.free_masks or (f.module.isa == AVX2 and bits >= 32)
         self._loads_in_pieces = self._width > 2 and not has_masked_load
         self.zero = ir.Constant(self._type, None)
+        self.one = ir.Constant(self._type, [1, 0][: self.parts] * lanes)
         self.empty_sum: Factor = (self.zero,) * self.parts
 
     def mask(self, bits: Word) -> Value:
@@ -159,6 +160,13 @@ class Vectors:
     def add_product(self, left: Factor, right: Value, total: Factor) -> Factor:
         """A running sum with one more term."""
         return tuple(self._multiply_add(part, right, running) for part, running in zip(left, total))
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        if self.parts == 1 and self._is_float:
+            return self._f.ir.fmul(a, b)
+        return self.finish(
+            self.add_product(self.factor(a), b, self.empty_sum), Word(self._f, I64(0))
+        )
 
     def join(self, a: Factor, b: Factor) -> Factor:
         """Two running sums as one."""

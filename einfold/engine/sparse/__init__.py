@@ -1,0 +1,1 @@
+"""Calls with sparse operands: their executables, and the plans that describe them."""

@@ -1,0 +1,1 @@
+"""Sparse tensors as lists of entries, and the steps that take them, on every backend."""

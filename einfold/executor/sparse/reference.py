@@ -1,0 +1,46 @@
+"""A gather in NumPy's own operations, for the `numpy` backend and the dtypes without kernels."""
+
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+
+from einfold.executor.backend import Array
+from einfold.executor.sparse.entries import Entries
+from einfold.executor.views import view_by_strides
+from einfold.planner.semiring import Semiring
+from einfold.planner.sparse.loops import Gather
+
+_TERMS_AT_ONCE = 2**16
+
+
+class ReferenceGather:
+    def __init__(self, gather: Gather, semiring: Semiring) -> None:
+        self._gather, self._semiring = gather, semiring
+
+    def run(self, entries: Entries, factors: Sequence[Array], result: Array) -> None:
+        gather, semiring = self._gather, self._semiring
+        add, multiply = getattr(np, semiring.add), getattr(np, semiring.multiply)
+        result.fill(semiring.zero)
+        loops = (*gather.outer, *gather.axes, gather.columns)
+        sizes, indices = [loop.size for loop in loops], entries.expanded().indices
+        *views, sums = (
+            view_by_strides(array, {n: loop.strides[at] for n, loop in enumerate(loops)}, sizes)
+            for at, array in enumerate((*factors, result))
+        )
+        count = max(_TERMS_AT_ONCE // gather.columns.size, 1)
+        positions = product(*(range(loop.size) for loop in gather.outer))
+        for position, first in product(positions, range(0, len(entries.values), count)):
+            chunk = slice(first, first + count)
+            key, terms = (*position, *(n[chunk] for n in indices)), entries.values[chunk, None]
+            with np.errstate(all="ignore"):
+                for view in views:
+                    terms = multiply(terms, view[key])
+                terms = np.broadcast_to(terms, (len(terms), gather.columns.size))
+                if gather.columns.is_summed:
+                    terms = add.reduce(terms, 1, terms.dtype, keepdims=True)
+                if gather.is_sampled:
+                    add(result[chunk], terms[:, 0], out=result[chunk])
+                else:
+                    rows = np.zeros(len(terms), int)  # There may be no index to give their number.
+                    add.at(sums[..., None, : terms.shape[1]], (*key, rows), terms)

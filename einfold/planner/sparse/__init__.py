@@ -1,0 +1,1 @@
+"""Planning for networks with sparse operands: `order` finds the steps, and `loops` lowers one."""

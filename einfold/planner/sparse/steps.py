@@ -1,0 +1,127 @@
+"""From a network with sparse operands to its steps."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from einfold.errors import ArgumentError
+from einfold.options import Options
+from einfold.planner.bind import Labels, Network
+from einfold.planner.dtypes import working_dtype
+from einfold.planner.order.goal import Goal
+from einfold.planner.order.graph import Tree
+from einfold.planner.order.search import choose_order
+from einfold.planner.sparse.costs import OPERAND, SAMPLE, Way, members
+from einfold.planner.sparse.order import MOST_EXACT, Search
+
+_MOST_GREEDY = 200  # Operands. Its time grows with the cube of their number.
+
+
+class SparseStep(NamedTuple):
+    kind: str
+    """`DENSE`, `GATHER`, `JOIN` or `SAMPLE`."""
+    inputs: tuple[int, ...]
+    """The operands are tensors 0 to n - 1, and the steps' results follow on."""
+    terms: tuple[Labels, ...]
+    """The label of each axis of each input."""
+    labels: Labels
+    """Those of the result."""
+    entries: int | None
+    """About how many the result stores, if it is sparse."""
+    term_count: int
+
+
+def _sampled_operand(network: Network, counts: Sequence[int | None]) -> int | None:
+    """The position of the first sparse operand that has exactly the output's labels."""
+    for at, operand in enumerate(network.operands):
+        if counts[at] is not None and set(operand.axes) == set(network.output):
+            return at
+    return None
+
+
+def is_result_sparse(network: Network, counts: Sequence[int | None]) -> bool:
+    has_pattern = None not in counts or _sampled_operand(network, counts) is not None
+    return has_pattern and bool(network.output)
+
+
+def require_plain_network(network: Network) -> None:
+    if not network.is_plain:
+        raise ArgumentError(
+            "an equation with a sparse operand can have no window, and no label in its output "
+            "that no operand has; do that in a call of its own"
+        )
+
+
+def plan_steps(
+    network: Network,
+    counts: Sequence[int | None],
+    options: Options,
+    is_sparse: bool,
+    keeps_gaps: bool,
+) -> list[SparseStep]:
+    """`counts` has each sparse operand's number of entries, and None for a dense one. The result
+    `is_sparse` or not. If the plan `keeps_gaps`, no absent entry is ever written as a zero and
+    then multiplied."""
+    require_plain_network(network)
+    sampled = _sampled_operand(network, counts)
+    stays_sparse = [sampled] if is_sparse and sampled is not None else []
+    if keeps_gaps or (is_sparse and None not in counts):
+        stays_sparse = [at for at, count in enumerate(counts) if count is not None]
+    limits = options.max_size, (options.memory_limit or 0) // working_dtype(network.dtype).itemsize
+    goal = Goal(options.minimize, time_limit=options.time_limit, seed=options.seed)
+    limited = goal._replace(max_size=min(filter(None, limits), default=None))
+    search = Search(network, counts, stays_sparse, is_sparse, limited)
+    is_free = options.optimize in ("auto", "anneal", "greedy", "optimal")
+    if is_free and len(counts) <= MOST_EXACT:
+        return _in_order(network, counts, search.exact())
+    ways = [search.along(choose_order(network, options.optimize, goal).tree)]
+    if is_free and len(counts) <= _MOST_GREEDY:
+        ways.append(search.greedy())
+    return _in_order(network, counts, min(ways, key=attrgetter("cost")))
+
+
+def multiplies_gaps(steps: Sequence[SparseStep], counts: Sequence[int | None]) -> bool:
+    """Whether a step takes a dense tensor in which zeros may stand for absent entries."""
+    has_gaps = [count is not None for count in counts]
+    for step in steps[:-1]:
+        has_gaps.append(any(has_gaps[tensor] for tensor in step.inputs))
+        if has_gaps[-1] and step.entries is None:
+            return True
+    return False
+
+
+def tree_of(steps: Sequence[SparseStep], count: int) -> Tree:
+    """The steps as pairs. A gather takes its factors in turn, and a sample its product first."""
+    nodes, pairs = list(range(count)), list[tuple[int, int]]()
+    for step in steps:
+        node, *others = (
+            nodes[tensor] for tensor in step.inputs[:: -1 if step.kind == SAMPLE else 1]
+        )
+        for other in others:
+            pairs.append((node, other))
+            node = count + len(pairs) - 1
+        nodes.append(node)
+    return tuple(pairs)
+
+
+def _in_order(network: Network, counts: Sequence[int | None], last: Way) -> list[SparseStep]:
+    """An intermediate has the labels of sparse operands first, so that each row that a gather
+    picks from it is contiguous."""
+    operands = network.operands
+    indexed = {n for each, count in zip(operands, counts) if count is not None for n in each.labels}
+    backwards, waiting = [], [last]
+    while waiting:
+        backwards.append(waiting.pop())
+        waiting += backwards[-1].inputs
+    steps: list[SparseStep] = []
+    tensors: dict[int, tuple[int, Labels]] = {}  # By a way's identity.
+    for way in reversed(backwards):
+        if way.kind == OPERAND:
+            tensors[id(way)] = way.operand, operands[way.operand].labels
+            continue
+        labels = tuple(sorted(members(way.labels), key=lambda label: label not in indexed))
+        labels = network.kept if way is last else labels
+        inputs, terms = zip(*(tensors[id(each)] for each in way.inputs))
+        tensors[id(way)] = len(operands) + len(steps), labels
+        steps.append(SparseStep(way.kind, inputs, terms, labels, way.entries, way.terms))
+    return steps

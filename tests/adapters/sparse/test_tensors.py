@@ -1,0 +1,87 @@
+"""PyTorch's sparse tensors, and autograd."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+import einfold
+from tests.adapters.sparse.oracle import DENSE, dense_and_present, random_call
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse .*(beta state|invariant checks)")
+LAYOUTS = {
+    "coo": lambda x: x.to_sparse(),
+    "csr": lambda x: x.to_sparse_csr(),
+    "csc": lambda x: x.to_sparse_csc(),
+    "bsr": lambda x: x.to_sparse_bsr((2, 3)),
+    "bsc": lambda x: x.to_sparse_bsc((2, 2)),
+    "hybrid": lambda x: x.to_sparse(1),
+}
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@devices
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_of_a_tensor_is_read(layout, device):
+    dense = torch.tensor(DENSE, device=device)
+    a = LAYOUTS[layout](dense)
+    torch.testing.assert_close(einfold.einsum("ij,kj->ik", a, dense), dense @ dense.T)
+    got = einfold.einsum("ij,ij,->ji", a, dense, 2)
+    assert got.layout == getattr(
+        torch, {"r": "sparse_csr", "c": "sparse_csc"}.get(layout[-1], "sparse_coo")
+    )
+    torch.testing.assert_close(got.to_dense(), 2 * (dense * dense).T)
+
+
+def test_a_batch_of_compressed_matrices_is_read():
+    dense = torch.tensor(np.stack([DENSE, DENSE[::-1]]))
+    got = einfold.einsum("bij,bkj->bik", dense.to_sparse_csr(), dense)
+    torch.testing.assert_close(got, dense @ dense.mT)
+
+
+@devices
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_tensors_indices_out_of_range_are_refused(requires_grad, device):
+    a = torch.sparse_coo_tensor([[0, 0], [1, 2]], [1.0, 1.0], (2, 2), device=device)
+    with pytest.raises(einfold.IndexingError, match="index 2 of axis 1"):
+        einfold.einsum("ij,j->i", a.requires_grad_(requires_grad), torch.ones(2, device=device))
+
+
+@devices
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+def test_gradients_reach_a_sparse_tensor_at_its_entries(layout, device):
+    dense = torch.tensor(DENSE, device=device, requires_grad=True)
+    a = LAYOUTS[layout](dense.detach()).requires_grad_()
+    x = torch.rand(6, 5, dtype=torch.float64, device=device, requires_grad=True)
+    got = torch.autograd.grad(einfold.einsum("ij,jk->ik", a, x).sin().sum(), (a, x))
+    want = torch.autograd.grad((dense @ x).sin().sum(), (dense, x))
+    torch.testing.assert_close(got[0].to_dense(), want[0] * (dense != 0))
+    torch.testing.assert_close(got[1], want[1])
+
+
+def test_scipys_weights_go_with_tensors():
+    x = torch.ones(6, dtype=torch.float64, requires_grad=True)
+    einfold.einsum("ij,j->i", sp.csr_array(DENSE), x).sum().backward()
+    assert_array_equal(x.grad, DENSE.sum(0))
+
+
+def test_gradients_of_random_equations_are_those_of_the_dense_ones():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        equation, operands = random_call(rng, rng.choice(["f8", "c16"]))
+        arrays, masks = zip(*map(dense_and_present, operands))
+        leaves = [torch.tensor(x.copy(), requires_grad=True) for x in arrays]
+        given = [
+            torch.sparse_coo_tensor(np.array(mask.nonzero()), leaf[mask], leaf.shape)
+            if sp.issparse(operand)
+            else leaf
+            for operand, leaf, mask in zip(operands, leaves, masks)
+        ]
+        got = einfold.einsum(equation, *given, backend="numpy").to_dense()
+        masked = [leaf * torch.tensor(mask) for leaf, mask in zip(leaves, masks)]
+        want = einfold.einsum(equation, *masked, backend="numpy")
+        seed = torch.tensor(rng.random(want.shape)).to(want.dtype)
+        assert_allclose(got.detach(), want.detach(), err_msg=equation)
+        for pair in zip(*(torch.autograd.grad(x, leaves, seed) for x in (got, want))):
+            assert_allclose(*(x.resolve_conj() for x in pair), atol=1e-12, err_msg=equation)
