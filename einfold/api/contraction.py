@@ -1,7 +1,6 @@
 """The callable that `compile` returns."""
 
 from itertools import count
-from sys import modules
 from typing import TYPE_CHECKING, Any
 
 from einfold.adapters.compiling import from_state, state_of

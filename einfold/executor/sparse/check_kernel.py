@@ -19,7 +19,7 @@ def build(isa: str, index_bytes: str) -> bytes:
     check, number = f.read(Check, at_check), ir.IntType(8 * width)
 
     def any_exceeds(count: Word, held: Word, bound: Word | None) -> None:
-        """Look at this task's share of the numbers. Without a bound, each has the next as its own."""
+        """Look at this task's share of the numbers. With no bound, the next is its bound."""
         first, end = (count * unit // check.units for unit in (task.iteration, task.iteration_end))
         for lanes in (CACHE_LINE // width, 1):
             kind, stop = ir.VectorType(number, lanes), first + ((end - first) & -lanes)

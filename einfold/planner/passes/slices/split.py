@@ -29,7 +29,7 @@ class Limits(NamedTuple):
     max_size: int | None = None
     """The most elements in an intermediate."""
     time_limit: float | None = None
-    """That of the whole planning. Slicing stops improving on its first choices after a share of it."""
+    """For all of planning. After a share of it, slicing stops improving its first choices."""
 
 
 class Sliceable(NamedTuple):
