@@ -34,8 +34,9 @@ def test_every_layout_of_a_tensor_is_read(layout, device):
     torch.testing.assert_close(got.to_dense(), 2 * (dense * dense).T)
 
 
-def test_a_batch_of_compressed_matrices_is_read():
-    dense = torch.tensor(np.stack([DENSE, DENSE[::-1]]))
+@devices
+def test_a_batch_of_compressed_matrices_is_read(device):
+    dense = torch.tensor(np.stack([DENSE, DENSE[::-1]]), device=device)
     got = einfold.einsum("bij,bkj->bik", dense.to_sparse_csr(), dense)
     torch.testing.assert_close(got, dense @ dense.mT)
 
@@ -66,9 +67,10 @@ def test_scipys_weights_go_with_tensors():
     assert_array_equal(x.grad, DENSE.sum(0))
 
 
-def test_gradients_of_random_equations_are_those_of_the_dense_ones():
-    rng = np.random.default_rng(0)
-    for _ in range(20):
+@devices
+def test_gradients_of_random_equations_are_those_of_the_dense_ones(device):
+    rng, backend = np.random.default_rng(0), "numpy" if device == "cpu" else "cuda"
+    for _ in range(20 if device == "cpu" else 5):
         equation, operands = random_call(rng, rng.choice(["f8", "c16"]))
         arrays, masks = zip(*map(dense_and_present, operands))
         leaves = [torch.tensor(x.copy(), requires_grad=True) for x in arrays]
@@ -78,7 +80,8 @@ def test_gradients_of_random_equations_are_those_of_the_dense_ones():
             else leaf
             for operand, leaf, mask in zip(operands, leaves, masks)
         ]
-        got = einfold.einsum(equation, *given, backend="numpy").to_dense()
+        given = [x.to(device) for x in given]
+        got = einfold.einsum(equation, *given, backend=backend).to_dense().cpu()
         masked = [leaf * torch.tensor(mask) for leaf, mask in zip(leaves, masks)]
         want = einfold.einsum(equation, *masked, backend="numpy")
         seed = torch.tensor(rng.random(want.shape)).to(want.dtype)
