@@ -44,6 +44,19 @@ def test_a_partition_function_past_the_range(backend, dtype, limit):
     assert got == pytest.approx(log_partition_function(side, beta), abs=1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "limit"), [("f8", None), ("c8", None), ("f4", 256)])
+def test_operands_on_a_gpu_may_change_their_size_from_call_to_call(dtype, limit):
+    import cupy
+
+    for beta in (10, 0.3, 20, 10):
+        network = [cupy.asarray(x) if hasattr(x, "dtype") else x for x in ising(7, beta, dtype)]
+        mantissa, exponent = einfold.scaled_einsum(*network, max_size=limit)
+        assert isinstance(mantissa, cupy.ndarray) and mantissa.dtype == dtype
+        got = math.log(abs(mantissa.item())) + exponent * math.log(2)
+        assert got == pytest.approx(log_partition_function(7, beta), abs=1e-3)
+
+
 def test_operands_of_any_size_with_any_slices(backend):
     rng = np.random.default_rng(0)
     for _ in range(12 if backend == "cuda" else 60):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import einfold
+from benchmarks.slicing import lattice
 from einfold.executor.backends import get_backend
 from tests.oracle import BFLOAT16, assert_same, expected, random_array
 
@@ -57,3 +58,37 @@ def test_operands_on_the_gpu_are_sliced_in_place():
         contraction = einfold.compile(equation, *placed, max_size=5000)
         assert contraction.plan.slice_count > 1
         assert_same(contraction(*placed).get(), expected(equation, *operands))
+
+
+def test_many_large_chunks_overlap_and_stay_right():
+    """Each chunk is several pinned blocks, and the rings go round many times."""
+    import cupy
+
+    a, b = (np.random.default_rng(n).random((5000, 5000)) for n in range(2))
+    want = (cupy.asarray(a) @ cupy.asarray(b)).get()
+    for limit in ("40MiB", "300MiB"):
+        contraction = einfold.compile("ij,jk->ik", a, b, backend="cuda", memory_limit=limit)
+        for _ in range(2):
+            np.testing.assert_allclose(contraction(a, b), want, rtol=1e-12)
+
+
+def test_a_dataset_on_disk_is_streamed_into_another(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    a, b = (random_array(np.random.default_rng(n), (600, 600)) for n in range(2))
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        stored = file.create_dataset("a", data=a, chunks=(50, 600))
+        out = file.create_dataset("out", a.shape, float)
+        einfold.einsum("ij,jk->ik", stored, b, out=out, backend="cuda", memory_limit=4 * LIMIT)
+        assert_same(out[...], a @ b)
+
+
+def test_nested_loops_replay_their_graphs_on_new_operands():
+    import cupy
+
+    equation, shapes = lattice(5, 6)
+    whole = einfold.plan(equation, *shapes, backend="cuda")
+    sliced = einfold.compile(equation, *shapes, backend="cuda", memory_limit=whole.peak_bytes // 5)
+    assert sliced.plan.slice_count > 1
+    for seed in range(4):
+        operands = list(map(np.random.default_rng(seed).random, shapes))
+        assert_same(sliced(*map(cupy.asarray, operands)).get(), einfold.einsum(equation, *operands))
