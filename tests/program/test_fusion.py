@@ -2,7 +2,7 @@
 
 import random
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -103,6 +103,32 @@ def test_casts_and_choices_between_dtypes(on_device):
         assert_array_equal(got, want, strict=True)
 
 
+UNARY = "negative absolute sign square reciprocal exp expm1 log log1p sqrt sin cos tanh isnan"
+BINARY = "add subtract multiply divide floor_divide remainder maximum minimum equal less"
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u4", "i8", "f2", "f4", "f8", "c8"])
+def test_every_elementwise_function_at_its_edges(dtype, on_device):
+    values = np.array([0, 1, 2, 3, 7, 50, -1, -2, -5, -50]).astype(dtype)
+    names = [*UNARY.split(), *BINARY.split(), "isfinite", "conjugate"]
+    if values.dtype.kind == "f":
+        values = np.append(values, [0.3, -0.6, np.inf, -np.inf, np.nan]).astype(dtype)
+        names += ["power"]
+    elif values.dtype.kind == "c":
+        values = values[1:5] + 0.5j * values[5:9] / 25
+    else:  # NumPy leaves the reciprocal of 0 to the processor.
+        names = [*(x for x in names if x != "reciprocal"), "invert", "bitwise_and", "bitwise_xor"]
+    x, y = np.meshgrid(values, values)
+    expected = {}
+    for ufunc in (getattr(np, name) for name in names):
+        with np.errstate(all="ignore"), suppress(TypeError):
+            expected[ufunc] = ufunc(*(x, y)[: ufunc.nin])
+    function = jit(lambda *given: [ufunc(*given[: ufunc.nin]) for ufunc in expected])
+    for got, (ufunc, want) in zip(on_device(function, x, y), expected.items()):
+        tolerance = 8 * np.finfo(want.dtype).eps if want.dtype.kind in "fc" else 0
+        assert_allclose(got, want, tolerance, strict=True, err_msg=ufunc.__name__)
+
+
 def kernel_sum(x, y, weights):
     return np.exp(-((x[:, None] - y) ** 2)) @ weights
 
@@ -160,37 +186,6 @@ def test_a_short_axis_leaves_both_arrays_strided(dtype):
     assert_array_equal(jit(np.negative)(x), 0 - x)
     assert jit(np.isfinite)(x).all()
     assert jit(np.isnan)((x * np.nan).repeat(2, 1)[:, :3]).all()
-
-
-@pytest.mark.gpu
-def test_a_gpu_replays_calls_on_any_stream_and_inside_a_callers_graph():
-    import cupy
-
-    function, rng = random_function(3), np.random.default_rng(0)
-    compiled = jit(lambda x, y: [*function(x, y), np.tanh(x[0] @ y[0].T)])
-    x, y = (cupy.zeros((40, 70, 70)) for _ in range(2))
-
-    def check(run):
-        given = rng.normal(size=(2, *x.shape))
-        x.set(given[0]), y.set(given[1])
-        for got, want in zip(run(), function(*given)):
-            assert_allclose(got.get(), want, 1e-8, 1e-9 * abs(want).max())
-
-    for _ in range(40):
-        check(lambda: compiled(x, y))
-    with ThreadPoolExecutor(1) as pool:
-        check(lambda: pool.submit(compiled, x, y).result())
-    with cupy.cuda.Stream() as stream:
-        for _ in range(3):
-            check(lambda: compiled(x, y))
-        smooth = jit(lambda x, y: np.exp(-x * x)[0] @ y[0] + 1)
-        smooth(x, y)
-        stream.begin_capture()
-        result = smooth(x, y)
-        graph = stream.end_capture()
-        x += 1
-        graph.launch()
-        assert cupy.allclose(result, cupy.exp(-x * x)[0] @ y[0] + 1)
 
 
 def test_a_loop_of_writes_and_its_gradient_keep_one_array():

@@ -1,5 +1,6 @@
 """A program's fused kernels and its graph, on the emulator and through NVIDIA's compiler."""
 
+from copy import copy
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -52,12 +53,8 @@ def on_the_emulator(emulated, function, *arrays):
     graph, constants, _, _ = einfold.Program.trace(function, *arrays)._recording
     device, pool = emulated._device, Pool(emulated.driver)
     device.allocate = pool.allocate
-    backend = SimpleNamespace(
-        **{
-            name: getattr(emulated, name) for name in ("name", "lower", "storage_dtype", "converts")
-        },
-        load=super(type(emulated), emulated).load,
-    )
+    backend = copy(emulated)
+    backend.load = super(type(emulated), emulated).load
     constants = [x if x.size == 1 else DeviceArray.of(x) for x in constants]
     run = fused(planned(graph, {}), Setting(GpuFuser(backend, device), constants))
 

@@ -1,7 +1,6 @@
 """A list of operations on a GPU. A call whose addresses recur is replayed as one graph."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
@@ -25,8 +24,7 @@ from einfold.planner.lowering import layout_of
 _LEAST_GRAPHED_LAUNCHES = 3
 _GRAPHS_KEPT, _CALLS_REMEMBERED = 16, 64
 _ENTRY_BYTES = 2**20  # Each cache counts its entries in these units.
-# Many small outputs share one block, since an allocator would shuffle their addresses.
-_SMALL_OUTPUT_BYTES, _FEW_OUTPUTS = 2**20, 2
+_SMALL_OUTPUT_BYTES = 2**20
 _REPLAYS_BETWEEN_LOOKS = 32  # For better kernels, which are compiled in the background.
 _LAUNCH_BYTES = 2**15
 
@@ -157,13 +155,17 @@ class GpuGraphRunner:
 
 
 def _blocks(outputs: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
-    """From the outputs' bytes: those of the blocks, and each output's block and offset."""
-    small = [at for at, nbytes in enumerate(outputs) if nbytes <= _SMALL_OUTPUT_BYTES]
-    small = small if len(small) > _FEW_OUTPUTS else []
-    *starts, end = accumulate((round_up(outputs[at], ALIGNMENT) for at in small), initial=0)
-    places, sizes = {at: (0, start) for at, start in zip(small, starts)}, [end] * bool(small)
-    for at, nbytes in enumerate(outputs):
-        if at not in places:
-            places[at] = len(sizes), 0
-            sizes.append(nbytes)
-    return sizes, [places[at] for at in range(len(outputs))]
+    """From the outputs' bytes: those of the blocks, and each output's block and offset.
+
+    An allocator would shuffle the addresses of equal blocks, so small outputs of one size share a
+    block. Those of other sizes stay apart, or a loss that is kept would hold on to its gradients.
+    """
+    sizes: list[int] = []
+    places, shared = [], {}
+    for nbytes in (round_up(each, ALIGNMENT) for each in outputs):
+        if nbytes > _SMALL_OUTPUT_BYTES or nbytes not in shared:
+            shared[nbytes] = len(sizes)
+            sizes.append(0)
+        places.append((shared[nbytes], sizes[shared[nbytes]]))
+        sizes[shared[nbytes]] += nbytes
+    return sizes, places
