@@ -164,7 +164,7 @@ def test_a_request_stops_when_its_client_leaves(server, kind):
     path, body = "/v1/einsum", endless_request()
     if kind == "slices":
         request = {"equation": "ab,ac,ad,bc,bd,cd->", "operands": [{"tensor": "a"}] * 6}
-        body = binary_request({"a": np.ones((70, 70))}, max_size=1, **request)
+        body = binary_request({"a": np.ones((55, 55))}, max_size=1, **request)
     elif kind == "numpy":
         request = {"equation": "ij,jk", "operands": [{"tensor": "a"}] * 2, "backend": "numpy"}
         body = binary_request({"a": np.ones((5000, 5000), "f4")}, **request)
