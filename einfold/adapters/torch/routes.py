@@ -132,9 +132,11 @@ def _by_pytorch(template: Template, bound: Bound, tensors: Sequence[Any]) -> Eva
         like = next(x for x in tensors if state.who_runs([x]) is Runs.PYTORCH)
         raise ArgumentError(
             f"a {type(like).__name__} on {like.device} has no memory that einfold can read, so the "
-            "call must be one that torch.einsum takes. For batched derivatives use torch.func, "
-            "not vectorize=True"
+            "call must be one that torch.einsum takes. For batched derivatives of other calls use "
+            "torch.func, not vectorize=True"
         )
     equation, (tree, _) = spell_for_numpy(network), bound.order()
     path = list(chain(*path_from_tree(tree))) if len(tree) > 1 else None
-    return lambda given: torch._VF.einsum(equation, given, path=path).contiguous()
+    # The wrappers of `vectorize=True` have no rule for einsum, but have one for each of its parts.
+    einsum = torch.ops.aten.einsum.default.decompose
+    return lambda given: einsum(equation, list(given), path=path).contiguous()

@@ -61,6 +61,17 @@ def test_random_equations_have_pytorchs_gradients_to_the_second_order(device, ch
         assert got[0].is_contiguous() or len(operands) == 1
 
 
+def test_derivatives_can_be_batched_in_pytorchs_older_way(device):
+    equation, shapes = TRAIN
+    operands = tuple(tensors(shapes, device))
+    for function in (torch.autograd.functional.jacobian, torch.autograd.functional.hessian):
+        got, want = (
+            function(lambda *x, f=f: f(equation, *x).square().sum(), operands, vectorize=True)
+            for f in (einfold.einsum, torch.einsum)
+        )
+        assert_close(got, want)
+
+
 def test_a_long_chain_has_gradients(device):
     labels = "abcdefghijklmnop"
     equation = ",".join(map("".join, zip(labels, labels[1:]))) + "->ap"  # noqa: RUF007
