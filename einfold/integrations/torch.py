@@ -6,6 +6,7 @@ Importing this module also registers einfold's operations, which `torch.export.l
 import sys
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from string import ascii_letters
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +18,7 @@ from einfold.api.einsum import einsum
 from einfold.errors import DTypeError, EquationError, ShapeError
 
 _theirs = torch.functional.einsum
+_CHARACTERS = ascii_letters + " ,.->"
 _HAS_CUPY = find_spec("cupy") is not None
 
 
@@ -43,12 +45,20 @@ def _hook(*arguments: Any) -> Any:
     operands: Sequence[Any] = arguments[1:]
     if len(operands) == 1 and type(operands[0]) in (list, tuple):
         operands = operands[0]
-    if len(operands) < 2 or type(arguments[0]) is not str or not _are_plain(operands):
+    if len(operands) < 2 or not _is_pytorchs(arguments[0]) or not _are_plain(operands):
         return _theirs(*arguments)
     try:
         return einsum(arguments[0], *operands)
     except (DTypeError, EquationError, ShapeError):
         return _theirs(*arguments)  # It raises the error that the model expects.
+
+
+def _is_pytorchs(equation: Any) -> bool:
+    """Whether it is text with none of the notation that einfold adds."""
+    if type(equation) is not str or equation.strip(_CHARACTERS):
+        return False
+    output = equation.partition("->")[2].replace(".", "").replace(" ", "")
+    return len(set(output)) == len(output)
 
 
 def _are_plain(operands: Sequence[Any]) -> bool:

@@ -42,7 +42,8 @@ def test_it_takes_products_of_inexact_tensors_and_leaves_the_rest(model):
 
 def test_mistakes_raise_pytorchs_errors(model):
     x = torch.randn(4, 5)
-    for arguments in (("ij,jk", x, x), ("ij,kj", x, x.double()), ("i$,kj", x, x), ("ij",)):
+    mistakes = [(equation, x, x) for equation in ("ij,jk", "i$,kj", "[i]j,kj", "ij,kj->ii")]
+    for arguments in (*mistakes, ("ij,kj", x, x.double()), ("ij",)):
         with pytest.raises((RuntimeError, ValueError)) as caught:
             torch.einsum(*arguments)
         assert not isinstance(caught.value, einfold.EinfoldError)
