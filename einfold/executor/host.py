@@ -51,6 +51,13 @@ def cache_bytes() -> int:
     return _USUAL_CACHE_BYTES
 
 
+@cache
+def is_amd() -> bool:
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        return "AuthenticAMD" in file.read(256)
+    return False
+
+
 def worker_count() -> int:
     """How many threads a call may use: the cores allowed, or fewer if a setting says so."""
     cores = (

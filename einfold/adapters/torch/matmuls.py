@@ -12,16 +12,21 @@ import torch
 from einfold.adapters.torch.prepared import Evaluator
 from einfold.adapters.torch.shapes import Bound, product_of
 from einfold.adapters.torch.state import Runs, Size, example, is_one, who_runs
+from einfold.executor.host import instruction_set, is_amd
 from einfold.planner.arithmetic import size_of
 from einfold.planner.backward import Einsum, Product, plan_backward
 from einfold.planner.bind import Labels
+from einfold.planner.cpu.machine import AVX512
 from einfold.planner.lowering import Strides, dense_strides, layout_of
 
 _MOST_OPERANDS = 5  # For more, one list of launches beats PyTorch's time on the host.
 # einfold's kernels are the quicker ones on matrices that are thinner than this.
 _LEAST_TENSOR_CORE_SIDE, _LEAST_CPU_SIDE = 16, 128
+_LEAST_BFLOAT16_SIDE = _LEAST_TENSOR_CORE_SIDE if torch.cpu._is_amx_tile_supported() else 64
 _MOST_TINY_ELEMENTS = 2**15  # Up to here the time goes to autograd, which is quicker in C++.
 _HAS_BFLOAT16_UNITS = torch.cpu._is_avx512_bf16_supported()
+# MKL does not use AVX-512 on AMD's processors, so it takes twice as long as einfold's kernels.
+_IS_BLAS_SLOW = torch.backends.mkl.is_available() and is_amd() and instruction_set() == AVX512
 
 Axes = tuple[Labels, ...]
 """The labels of each axis of a tensor, slowest first. Those of size 1 are left out."""
@@ -81,18 +86,21 @@ def matmuls_for(bound: Bound, tensors: Sequence[Any]) -> Evaluator | None:
 
 def suits_pytorch(work: Work, like: Any, is_compiled: bool) -> bool:
     """Whether PyTorch is at least as quick, on tensors that are `like` this one."""
-    is_half = like.dtype in (torch.float16, torch.bfloat16)
-    if like.is_cpu and is_half:
-        # einfold multiplies them as float32. PyTorch is far quicker with hardware for them, and far
-        # slower without.
-        has_units = like.dtype is torch.bfloat16 and _HAS_BFLOAT16_UNITS
-        return has_units and work.least_side >= _LEAST_TENSOR_CORE_SIDE
+    if like.is_cpu and like.dtype in (torch.float16, torch.bfloat16):
+        return has_cpu_units_for(like) and work.least_side >= _LEAST_BFLOAT16_SIDE
     if like.is_cpu:
         is_tiny = work.elements <= _MOST_TINY_ELEMENTS and work.least_side > 1
-        return not work.copies and (is_tiny or work.least_side >= _LEAST_CPU_SIDE)
+        is_wide = work.least_side >= _LEAST_CPU_SIDE and not _IS_BLAS_SLOW
+        return not work.copies and (is_tiny or is_wide)
     # Inductor makes the copies of one product part of the operations around it.
     is_fused = is_compiled and work.steps == 1 and not work.is_interleaved
     return work.least_side >= _LEAST_TENSOR_CORE_SIDE and (not work.copies or is_fused)
+
+
+def has_cpu_units_for(tensor: Any) -> bool:
+    """Whether the processor multiplies this half-precision dtype in hardware. einfold's kernels
+    widen it to float32, so PyTorch is far quicker with such hardware, and far slower without."""
+    return bool(tensor.is_cpu and tensor.dtype is torch.bfloat16 and _HAS_BFLOAT16_UNITS)
 
 
 def _as_matmul(step: Einsum, strides: Mapping[int, Strides]) -> Matmul | None:

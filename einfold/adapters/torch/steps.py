@@ -8,6 +8,7 @@ from torch import is_grad_enabled
 
 from einfold.adapters.templates import letter_for
 from einfold.adapters.torch.evaluation import evaluator_for
+from einfold.adapters.torch.matmuls import has_cpu_units_for
 from einfold.adapters.torch.prepared import Evaluator, Prepared
 from einfold.adapters.torch.shapes import bind_tensors, product_of
 from einfold.adapters.torch.state import (
@@ -160,10 +161,18 @@ def _as_operand(labels: Labels, term: Labels, shape: Sequence[Any]) -> Callable[
 def _steps_of(template: Template, operands: Sequence[Any], wanted: tuple[int, ...]) -> Steps | None:
     if (product := product_of(bind_tensors(template, operands), operands)) is None:
         return None
-    costs = _CPU_COSTS if operands[0].is_cpu else _GPU_COSTS
-    # The engine would reorder an einsum of several steps, so a given order is kept pair by pair.
-    plan = plan_backward(product, wanted, costs if template.options.optimize == "auto" else None)
+    plan = plan_backward(product, wanted, _costs_of(template, operands[0]))
     return Steps(template, plan, operands, product.terms)
+
+
+def _costs_of(template: Template, like: Any) -> Costs | None:
+    """None makes a step of each pair. The engine would reorder an einsum of several pairs, and
+    would not leave the wide ones to PyTorch."""
+    if template.options.optimize != "auto":
+        return None
+    if template.options.precision == "auto" and has_cpu_units_for(like):
+        return None
+    return _CPU_COSTS if like.is_cpu else _GPU_COSTS
 
 
 steps_of = Prepared(_steps_of).get
