@@ -153,6 +153,25 @@ def test_a_kernel_matrix_is_never_stored():
     assert "run together" in str(program)
 
 
+def sums_of_chains(x, y):
+    """Between them, a GPU shares these sums in every way that it has."""
+    gaps = x[:, None] - y[0]
+    return (
+        x - 3 * einsum("ij,j->i", np.exp(-gaps * gaps), y[1]) + np.tanh(x) @ np.tanh(x),
+        np.cos(y).sum(0),
+        np.cos(y.T + 1).max(0),
+        (y * y + 1).min(),
+    )
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(3, 70_001), (50_000, 2), (701, 333)])
+def test_sums_of_chains_of_any_shape(rows, columns, on_device):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=37), rng.normal(size=(rows, columns))
+    for got, want in zip(on_device(jit(sums_of_chains), x, y), sums_of_chains(x, y)):
+        assert_allclose(got, want, 1e-9, 1e-9)
+
+
 def test_memory_limit_bounds_the_whole_program():
     def function(x, y, weights):
         matrix = np.exp(-((x[:, None] - y) ** 2))

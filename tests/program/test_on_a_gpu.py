@@ -96,10 +96,10 @@ def test_memory_limit_bounds_what_a_call_allocates(cupy):
         return kernel_sum(x, y, weights) * 2
 
     given, pool = np.random.default_rng(0).normal(size=(3, 1500)), cupy.cuda.MemoryPool()
-    arrays, compiled = list(map(cupy.asarray, given)), jit(function, memory_limit="20 MiB")
+    arrays, compiled = list(map(cupy.asarray, given)), jit(function, memory_limit="1 MiB")
     with cupy.cuda.using_allocator(pool.malloc):
         assert_close(compiled(*arrays), function(*given))
-    assert pool.total_bytes() < 21 * 2**20
+    assert pool.total_bytes() < 2**20
 
 
 def test_calls_are_replayed_on_any_stream_and_inside_a_callers_graph(cupy):

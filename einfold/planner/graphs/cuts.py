@@ -28,6 +28,7 @@ class CachePolicy(NamedTuple):
     workers: int
     most_bytes: int | None = None
     alignment: int = CACHE_LINE
+    adds_in_memory: bool = True
 
     @property
     def least_bytes(self) -> int:

@@ -42,7 +42,8 @@ def group(
 
 
 def alone(operation: Operation, policy: Policy) -> Group:
-    return policy.choose((operation,), [(label,) for label in _cuttable(operation)], ()).group
+    axes: list[Labels] = [(label,) for label in _cuttable(operation, policy)]
+    return policy.choose((operation,), axes, ()).group
 
 
 class _Grouping:
@@ -64,7 +65,8 @@ class _Grouping:
         if max([x.nbytes(operation.sizes) for x in operation.accesses]) < self._least_bytes:
             node = _Node([number], [], Choice(Group((operation,)), 0, 0))
         else:
-            node = self._node([number], [{number: label} for label in _cuttable(operation)])
+            labels = _cuttable(operation, self._policy)
+            node = self._node([number], [{number: label} for label in labels])
         self.nodes.append(node)
         written = {x.buffer for x in operation.accesses}.intersection(self._last_writers)
         edges = sorted((self._buffers[n].nbytes, self._last_writers[n]) for n in written)
@@ -127,11 +129,11 @@ class _Grouping:
         return list(filter(is_common, (a | b for a in first.axes for b in second.axes)))
 
 
-def _cuttable(operation: Operation) -> list[int]:
+def _cuttable(operation: Operation, policy: Policy) -> list[int]:
     """The result's labels, and those that it adds up, which can have partial sums."""
     has_partial_sums = operation.adds or (
         operation.is_contraction
-        and operation.function.semiring == SUM_PRODUCT
+        and (operation.function.semiring == SUM_PRODUCT or not policy.adds_in_memory)
         and operation.result.dtype.char in "fdFD"
     )
     return [n for n, stride in enumerate(operation.result.strides) if stride or has_partial_sums]

@@ -164,6 +164,10 @@ class Policy(Protocol):
     def most_bytes(self) -> int | None:
         """If it is given, the plan tries to stay within this workspace, whatever time it takes."""
 
+    @property
+    def adds_in_memory(self) -> bool:
+        """Whether each piece of a sum adds to the result, and not to a total in registers."""
+
     def choose(
         self, operations: tuple[Operation, ...], axes: Sequence[Labels], private: Collection[int]
     ) -> Choice:

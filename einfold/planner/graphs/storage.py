@@ -16,6 +16,7 @@ from einfold.planner.graphs.operations import (
     Policy,
 )
 from einfold.planner.pairing import pair_terms
+from einfold.planner.semiring import SUM_PRODUCT
 from einfold.planner.workspace import Workspace
 
 ZERO_BYTES = 16
@@ -72,12 +73,17 @@ def _with_private_buffers(group: Group, local: set[int], buffers: list[Buffer]) 
 
 
 def _with_partial_sums(group: Group, buffers: list[Buffer], policy: Policy) -> Iterator[Group]:
-    """A contraction that sums along a cut adds to its task's own copy of the result. The copies
-    are cleared before the group, and added up after it."""
+    """A contraction that sums along a cut has a copy of its result for each task. The copies are
+    added up after the group, and cleared before it if its pieces add to them."""
+    if group.tasks == 1 and not policy.adds_in_memory:
+        yield group
+        return
     operations, totals = list(group.operations), []
     for at in filter(group.sums_along_cuts, range(len(operations))):
         function, sizes, _, result, _ = operation = operations[at]
-        function = function._replace(adds=True) if operation.is_contraction else function
+        semiring = function.semiring if operation.is_contraction else SUM_PRODUCT
+        if operation.is_contraction:
+            function = function._replace(adds=policy.adds_in_memory)
         kept = sorted(
             (n for n, x in enumerate(result.strides) if x), key=result.strides.__getitem__
         )
@@ -92,9 +98,10 @@ def _with_partial_sums(group: Group, buffers: list[Buffer], policy: Policy) -> I
         copies = partial._replace(strides=(*(strides[n] for n in kept), nbytes)[: len(labels)])
         result = result._replace(strides=(*(result.strides[n] for n in kept), 0)[: len(labels)])
         zero = Access(len(buffers) - 1, 0, (0,) * len(labels), result.dtype)
-        yield alone(Operation("copy", lengths, (zero,), copies), policy)
+        if policy.adds_in_memory:
+            yield alone(Operation("copy", lengths, (zero,), copies), policy)
         pairings = tuple(pair_terms([labels], labels[: len(kept)], len(labels), ()))
-        total = Contraction((labels,), pairings, adds=operation.adds)
+        total = Contraction((labels,), pairings, semiring, adds=operation.adds)
         totals.append(Group((Operation(total, lengths, (copies,), result),)))
     yield group._replace(operations=tuple(operations))
     yield from totals

@@ -78,8 +78,15 @@ def performed(
 def _mapped(
     listing: Listing, function: Any, operands: Sequence[Strided], form: Form, order: Order | None
 ) -> Strided:
-    """The loop runs along a long axis, and a small operand is first made dense along that."""
-    shape, count = form.shape, prod(form.shape)
+    """The loop runs along a long axis, and a small operand is first made dense along that. Along
+    an axis on which every operand repeats itself, the result is computed only once."""
+    spread = [x.broadcast(form.shape) for x in operands]
+    shape = tuple(n if any(x.strides[at] for x in spread) else 1 for at, n in enumerate(form.shape))
+    if shape != form.shape:
+        once = [x.viewed(shape, x.strides) for x in spread]
+        result = _mapped(listing, function, once, Form(shape, form.dtype), order)
+        return result.broadcast(form.shape)
+    count = prod(shape)
     long = [axis for axis, length in enumerate(shape) if length >= SHORTEST_LOOP]
     if order is None:
         order = sorted(range(len(shape)), key=lambda axis: axis in long[-1:])

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import einfold
 from einfold.executor.cuda.compiler import compile_source
-from einfold.executor.cuda.programs import elementwise
+from einfold.executor.cuda.programs import expressions
 from einfold.executor.cuda.programs.runner import GpuFuser
 from einfold.executor.cuda.source import Source
 from einfold.planner.dtypes import read_dtype
@@ -19,6 +19,7 @@ from einfold.program.fusion.runs import Setting, fused
 from einfold.program.planning import planned
 from einfold.program.primitive import PRIMITIVES
 from tests.executor.cuda.emulator import DeviceArray, Memory
+from tests.program.test_fusion import sums_of_chains
 
 
 class Pool:
@@ -83,20 +84,31 @@ def test_a_program_is_replayed_as_one_graph(emulated):
     assert emulated.driver.graph_launches == 3
 
 
+def test_a_sum_joins_the_chain_that_makes_its_terms(emulated):
+    rng = np.random.default_rng(0)
+    for shape in ((3, 9001), (301, 33)):
+        x, y = rng.normal(size=37), rng.normal(size=shape)
+        before = emulated.driver.used_bytes
+        call = on_the_emulator(emulated, sums_of_chains, x, y)
+        for got, want in zip(call(x, y), sums_of_chains(x, y), strict=True):
+            assert_allclose(got, want, 1e-9, 1e-9)
+        assert emulated.driver.used_bytes - before < y.nbytes
+
+
 @pytest.mark.skipif(not find_spec("nvidia"), reason="needs NVRTC")
 def test_every_expression_compiles():
     steps = []
     ufuncs = [getattr(kind, "ufunc", None) for kind in PRIMITIVES.values()]
     for dtype in map(read_dtype, ("?", "i1", "u8", "f2", "bfloat16", "f4", "f8", "c8")):
         x, truth = (Access(0, 0, (), each) for each in (dtype, np.dtype(bool)))
-        names = {truth: "*(bool*)at", x: f"*({elementwise._TYPES[dtype.name]}*)at"}
+        names = {truth: "*(bool*)at", x: f"*({expressions.TYPES[dtype.name]}*)at"}
         cases = [("where", x, [truth, x, x])]
         cases += [("cast", truth, [x]), ("cast", x, [truth])] * (dtype.kind != "c")
         cases += [(f"dequantize{n}", x, [truth, truth, x, x]) for n in (8, 4) if dtype == "f4"]
         for ufunc in [*filter(None, ufuncs), SimpleNamespace(__name__="erf", nin=1)]:
-            if elementwise.has_expression(ufunc, (dtype,) * (ufunc.nin + 1)):
+            if expressions.has_expression(ufunc, (dtype,) * (ufunc.nin + 1)):
                 cases.append((ufunc.__name__, x, [x] * ufunc.nin))
-        steps += [f"{{ {elementwise._step('y', *case, names)} }}" for case in cases]
+        steps += [f"{{ {expressions.definition('y', *case, names)} }}" for case in cases]
     text = f"DEVICE void unused(char* at) {{ {' '.join(steps)} }}"
     text += "constexpr int ADDRESSES = 1, THREADS = 1;"
     assert compile_source(Source("addresses.cu", text), (9, 0))

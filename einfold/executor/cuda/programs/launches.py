@@ -5,21 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from einfold.executor.backend import Backend
 from einfold.executor.cuda.device import Device
-from einfold.executor.cuda.factors import NO_FACTORS, pack_factors
 from einfold.executor.cuda.graphs import replay_bytes
 from einfold.executor.cuda.launches import launcher
-from einfold.executor.cuda.programs.elementwise import THREADS, elementwise_kernel
+from einfold.executor.cuda.programs.chains import chain_kernel, factors_of
 from einfold.executor.cuda.runner import CudaRunner, Unaligned
 from einfold.executor.graphs import problem_of
 from einfold.planner.arithmetic import round_up
 from einfold.planner.cuda.launch_list import ALIGNMENT, Place
 from einfold.planner.cuda.loops import VECTOR_BYTES
-from einfold.planner.dtypes import working_dtype
 from einfold.planner.graphs.operations import Access, Home, Operation
+from einfold.planner.graphs.registers import THREADS
 from einfold.planner.graphs.storage import Placed
 
 # Up to here nothing shares memory, so a graph can run whatever is independent at the same time.
@@ -62,8 +59,11 @@ class Launches:
     ) -> None:
         self._device, self._inputs, self._buffers = device, inputs, list(placed.buffers)
         self._placed, self._backend = placed, backend
-        operations = [group.operations[0] for group in placed.groups]
-        problems = {at: x.anonymous for at, x in enumerate(operations) if x.is_contraction}
+        problems = {
+            at: operations[0].anonymous
+            for at, (operations, cuts, *_) in enumerate(placed.groups)
+            if operations[0].is_contraction and not cuts
+        }
         schedules = {x: backend.lower(problem_of(x)) for x in set(problems.values())}
         self._schedules, self._problems = schedules, problems
         self._scratch = {
@@ -71,7 +71,7 @@ class Launches:
         }
         self.used: set[tuple[CudaRunner, Unaligned]] = set()
         """The contractions that have been started."""
-        self.after: list[Sequence[int]] = [range(at)[-1:] for at in range(len(operations))]
+        self.after: list[Sequence[int]] = [range(at)[-1:] for at in range(len(placed.groups))]
         """The launches that each must wait for."""
         self._scratch_at = dict.fromkeys(problems, placed.shared_bytes)
         self.workspace_bytes = placed.shared_bytes + max(self._scratch.values(), default=0)
@@ -106,39 +106,35 @@ class Launches:
                 readers[number].add(at)
 
     def load(self) -> list[Launch]:
-        """This compiles the elementwise kernels that have never been needed, on all cores."""
+        """This compiles the kernels of chains that have never been needed, on all cores."""
         groups, device = self._placed.groups, self._device
         runners: dict[Operation, Any] = {
             x: self._backend.load(s) for x, s in self._schedules.items()
         }
         kernels = {
-            at: elementwise_kernel(group, self._placed)
+            at: chain_kernel(group, self._placed)
             for at, group in enumerate(groups)
             if at not in self._problems
         }
         sources = list(dict.fromkeys(kernel.source for kernel in kernels.values()))
         functions = dict(zip(sources, device.functions.get_all(sources)))
 
-        def elementwise(at: int) -> Launch:
-            source, arrays, head, tail, blocks = kernels[at]
+        def chain(at: int) -> Launch:
+            source, arrays, rest, blocks = kernels[at]
             start = launcher(functions[source], blocks, THREADS, 0, device.gpu.starts_kernels_early)
             places, pack = list(map(self._place, arrays)), struct.Struct(f"{len(arrays)}q").pack
             return lambda queue, slots: start(
-                queue.ptr, head + pack(*[slots[n] + offset for n, offset in places]) + tail
+                queue.ptr, pack(*[slots[n] + offset for n, offset in places]) + rest
             )
 
         return [
-            elementwise(at) if at in kernels else self._contraction(at, runners[self._problems[at]])
+            chain(at) if at in kernels else self._contraction(at, runners[self._problems[at]])
             for at in range(len(groups))
         ]
 
     def _contraction(self, at: int, runner: CudaRunner) -> Launch:
         (operation,) = self._placed.groups[at].operations
-        places, function = list(map(self._place, operation.accesses)), operation.function
-        given = np.array(
-            (function.alpha, int(function.adds)), working_dtype(operation.result.dtype)
-        )
-        factors = pack_factors(given) if function.is_scaled else NO_FACTORS
+        places, factors = list(map(self._place, operation.accesses)), factors_of(operation)
         scratch_at, scratch_bytes, used = self._scratch_at[at], self._scratch[at], self.used
 
         def launch(queue: Queue, slots: Sequence[int]) -> None:

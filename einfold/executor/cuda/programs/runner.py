@@ -9,7 +9,7 @@ from einfold.executor.backend import Array, Backend, dense_form
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.graphs import record
 from einfold.executor.cuda.libraries import call_driver
-from einfold.executor.cuda.programs.elementwise import has_expression
+from einfold.executor.cuda.programs.expressions import has_expression
 from einfold.executor.cuda.programs.launches import Launch, Launches, Queue
 from einfold.executor.graphs import OperationList, problem_of
 from einfold.planner.arithmetic import round_up

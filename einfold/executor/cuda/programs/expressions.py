@@ -1,19 +1,12 @@
-"""A group of elementwise operations as one kernel, which takes sizes and strides as arguments."""
+"""Each elementwise function in CUDA."""
 
-import struct
 from collections.abc import Sequence
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
-from einfold.executor.cuda.source import Source
-from einfold.planner.arithmetic import divide_up
 from einfold.planner.dtypes import DType, is_half, working_dtype
-from einfold.planner.graphs.operations import Access, Group, Home, merged_axes
-from einfold.planner.graphs.storage import Placed
+from einfold.planner.graphs.operations import Access
 
-THREADS = 256
-_ELEMENTS_HELD, _MOST_ARRAYS_HELD = 4, 6  # By a thread. More pointers would not fit its registers.
-_TYPES = {
+TYPES = {
     "bool": "bool",
     **{f"int{8 * n}": f"signed {name}" for n, name in ((1, "char"), (2, "short"), (4, "int"))},
     **{f"uint{8 * n}": f"unsigned {name}" for n, name in ((1, "char"), (2, "short"), (4, "int"))},
@@ -87,15 +80,6 @@ _OF_MIXED_DTYPES = {
 }
 
 
-class ElementwiseKernel(NamedTuple):
-    source: Source
-    arrays: list[Access]
-    """Those whose addresses it takes. They go between the two parts of its argument."""
-    head: bytes
-    tail: bytes
-    blocks: int
-
-
 def has_expression(function: Any, dtypes: tuple[DType, ...]) -> bool:
     if function == "cast":  # NumPy and a GPU differ on floats that an integer cannot hold.
         return working_dtype(dtypes[0]).kind != "f" or dtypes[1].kind not in "iu"
@@ -105,72 +89,14 @@ def has_expression(function: Any, dtypes: tuple[DType, ...]) -> bool:
     return is_uniform and function.__name__ in _EXPRESSIONS[working_dtype(dtypes[0]).kind]
 
 
-def elementwise_kernel(group: Group, placed: Placed) -> ElementwiseKernel:
-    arrays: dict[Access, int] = {}
-    latest: dict[Any, str] = {}  # The variable that holds what is in each place.
-    members: list[str] = []
-    reads, steps, stores = [], [], {}
-
-    def pointer(access: Access) -> str:
-        return f"*({_TYPES[access.dtype.name]}*)at[{arrays.setdefault(access, len(arrays))}]"
-
-    for at, operation in enumerate(group.operations):
-        *operands, result = (
-            x._replace(strides=tuple(x.strides[cut.labels[at]] for cut in group.cuts))
-            for x in operation.accesses
-        )
-        for access in operands:
-            if access not in latest:
-                name = f"x{len(members)}"
-                members.append(f"{_TYPES[access.dtype.name]} {name};")
-                reads.append(f"in.{name} = {pointer(access)};")
-                latest[access] = f"in.{name}"
-        steps.append(
-            _step(
-                f"y{at}",
-                getattr(operation.function, "__name__", operation.function),
-                result,
-                operands,
-                latest,
-            )
-        )
-        latest[result] = f"y{at}"
-        if placed.buffers[result.buffer].home is not Home.PRIVATE:
-            stores[result.buffer] = result, f"y{at}"  # In place, only the last value counts.
-    steps += [f"{pointer(access)} = {name};" for access, name in stores.values()]
-
-    axes = [(cut.size, tuple(x.strides[n] for x in arrays)) for n, cut in enumerate(group.cuts)]
-    written = arrays[next(reversed(stores.values()))[0]]
-    axes = merged_axes(sorted(axes, key=lambda axis: abs(axis[1][written])))
-    axes = axes or [(1, (0,) * len(arrays))]
-    count = prod(size for size, _ in axes)
-    held = _ELEMENTS_HELD if len(arrays) <= _MOST_ARRAYS_HELD else 1
-    lines = [
-        f"constexpr int ARRAYS = {len(arrays)}, RANK = {len(axes)};",
-        f"constexpr int THREADS = {THREADS}, HELD = {held};",
-        f"using Index = {'unsigned' if count < 2**31 else 'unsigned long long'};",
-        f"struct Inputs {{ {' '.join(members)} }};",
-        *("DEVICE void read(Inputs& in, char* const* at) {", *reads, "}"),
-        *("DEVICE void compute(const Inputs& in, char* const* at) {", *steps, "}"),
-    ]
-    loops = [number for size, strides in axes for number in (size, *strides)]
-    return ElementwiseKernel(
-        Source("elementwise.cu", "\n".join(lines), is_general=False),
-        list(arrays),
-        struct.pack("q", count),
-        struct.pack(f"{len(loops)}q", *loops),
-        divide_up(count, held * THREADS),
-    )
-
-
-def _step(
+def definition(
     name: str, function: str, result: Access, operands: Sequence[Access], latest: dict[Any, str]
 ) -> str:
     """The statements that define a variable. Half precision is computed with in float32."""
-    own, is_move = _TYPES[result.dtype.name], function in _MOVES
+    own, is_move = TYPES[result.dtype.name], function in _MOVES
     lines = []
     for letter, access in zip("abcd", operands):
-        kind = _TYPES[(access.dtype if is_move else working_dtype(access.dtype)).name]
+        kind = TYPES[(access.dtype if is_move else working_dtype(access.dtype)).name]
         if is_half(access.dtype) and not is_move:
             lines.append(f"{kind} {letter}; convert({letter}, {latest[access]});")
         else:
