@@ -7,6 +7,7 @@ import numpy as np
 from einfold.cache import MIB, Cache
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, ArrayForm, Backend, Runner
+from einfold.executor.schedules import prepare
 from einfold.executor.sums import add_up, combine
 from einfold.executor.views import view_at
 from einfold.planner.dtypes import working_dtype
@@ -80,7 +81,7 @@ class CommandRunner:
         result: Array,
         factors: Array | None = None,
         report: Report | None = None,
-        rescale: Callable[[Array, Rescale], None] | None = None,
+        rescale: Callable[[Array, int], None] | None = None,
     ) -> None:
         buffers = [*operands, result, allocate(self._backend, self._workspace)]
         places, count = self._places, len(operands)
@@ -99,8 +100,8 @@ class CommandRunner:
                             for x in inputs
                         ]
                         loaded.run(given, array(target), own)
-                    case Rescale(target) if rescale:
-                        rescale(array(target), command)
+                    case Rescale(target, ceiling) if rescale:
+                        rescale(array(target), ceiling)
                     case Combine(product, target, spare):
                         combine(array(target), array(product), factors, spare and array(spare))
                     case Clear(target):
@@ -120,6 +121,10 @@ class CommandRunner:
                     case Checkpoint(terms) if report:
                         wait_for(self._backend)
                         report(terms)
+
+    def specialise(self) -> None:
+        for runner in filter(None, self._loaded):
+            prepare(runner)
 
     def fast_path(
         self,

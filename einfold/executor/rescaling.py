@@ -1,14 +1,17 @@
-"""Measuring NumPy's and CuPy's arrays, and scaling them by powers of two."""
+"""Keeping NumPy's and CuPy's arrays in range, by powers of two."""
 
 from collections.abc import Sequence
 from math import inf
+from typing import Protocol
 
 import numpy as np
 
 from einfold.executor.backend import Array, Backend
+from einfold.executor.backends import get_backend
 from einfold.executor.commands import CommandRunner
-from einfold.executor.devices import move
+from einfold.executor.devices import device_of
 from einfold.lazy import lazy
+from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Schedule
 from einfold.planner.passes.commands import Rescale
 from einfold.planner.passes.rescaling import Rescaled
@@ -17,8 +20,32 @@ Exponent = float
 """A whole power of two, or minus infinity for a tensor of zeros."""
 
 
-class _OutOfRange(Exception):
-    """A subtree's result does not prove that its steps stayed in range."""
+class Scaler(Protocol):
+    """It scales some contiguous arrays of one dtype, each by a power of two of its own. Real and
+    imaginary parts count as separate numbers. Infinities and NaN stay, and set no scale."""
+
+    def rescale(self, array: Array, ceiling: int) -> None:
+        """Bring the largest magnitude in a vector to just under `2**ceiling`, within one bit."""
+
+    def copy_rows(self, sources: Sequence[Array], matrix: Array) -> None:
+        """Copy an array to each row of a matrix, and rescale it to a ceiling of 0."""
+
+    def largest(self) -> Array:
+        """A NumPy array of the largest finite magnitude that each array had. Its sign is set if the
+        array also had an infinity or a NaN."""
+
+
+def new_scaler(backend: Backend, dtype: DType, count: int) -> Scaler:
+    """One for up to `count` arrays. A backend whose arrays are not NumPy's has its own."""
+    own = getattr(backend, "scaler", None)
+    return own(dtype, count) if own else _HostScaler(dtype)
+
+
+def total_exponent(largest: Array) -> Exponent:
+    """The sum of the powers of two that brought arrays to a ceiling of 0."""
+    if not largest.all() and not np.signbit(largest[largest == 0]).all():
+        return -inf
+    return int(np.frexp(largest)[1].sum())
 
 
 class RescalingRunner:
@@ -26,52 +53,48 @@ class RescalingRunner:
 
     def __init__(self, schedule: Schedule, backend: Backend) -> None:
         self._code: Rescaled = schedule.code
-        self._backend, self._quick = backend, CommandRunner(self._code.quick, backend)
-        self.nbytes = self._quick.nbytes
+        self._backend, self._quick = backend, _Commands(self._code.quick, backend)
+        self.nbytes = self._quick.runner.nbytes
+        self._floors = np.ldexp(np.finfo(schedule.problem.dtype).dtype.type(1), self._code.floors)
+
+    def specialise(self) -> None:
+        self._quick.runner.specialise()
 
     def run(self, operands: Sequence[Array], result: Array, factors: None = None) -> Exponent:
         """The true result is what it writes, times 2 to the power that it returns."""
-        try:
-            return _run(self._quick, operands, result)
-        except _OutOfRange:
-            pass  # The traceback holds the first workspace until here.
-        return _run(self._step_by_step, operands, result)
+        largest, exponent = self._quick.run(operands, result)
+        if (largest >= self._floors).all():
+            return exponent
+        return self._step_by_step.run(operands, result)[1]
 
     @lazy
-    def _step_by_step(self) -> CommandRunner:
-        return CommandRunner(self._code.step_by_step, self._backend)
+    def _step_by_step(self) -> "_Commands":
+        return _Commands(self._code.step_by_step, self._backend)
 
 
-def _run(runner: CommandRunner, operands: Sequence[Array], result: Array) -> Exponent:
-    removed: list[Exponent] = []
+class _Commands:
+    """A list of commands, some of which rescale."""
 
-    def rescale(array: Array, command: Rescale) -> None:
-        exponent = _measure(array)
-        if command.floor is not None and (exponent is None or exponent < command.floor):
-            raise _OutOfRange
-        removed.append(_bring(array, exponent, command.ceiling))
+    def __init__(self, schedule: Schedule, backend: Backend) -> None:
+        self.runner, self._backend = CommandRunner(schedule, backend), backend
+        self._ceilings = [x.ceiling for x in schedule.code.commands if isinstance(x, Rescale)]
+        self._dtype = schedule.problem.dtype
 
-    runner.run(operands, result, rescale=rescale)
-    return sum(removed)
+    def run(self, operands: Sequence[Array], result: Array) -> tuple[Array, Exponent]:
+        """Returns `Scaler.largest`, and the power of two that the result lacks."""
+        scaler = new_scaler(self._backend, self._dtype, len(self._ceilings))
+        self.runner.run(operands, result, rescale=lambda x, ceiling: _rescale(scaler, x, ceiling))
+        largest = scaler.largest()
+        return largest, total_exponent(largest) - sum(self._ceilings)
 
 
 def normalize(array: Array) -> Exponent:
     """Scale an array in place, so that its largest real or imaginary part is at least 0.5 and less
     than 1. Returns the power of two that was taken out."""
-    return _bring(array, _measure(array), 0)
-
-
-def normalize_rows(matrices: Sequence[Array]) -> Exponent:
-    """`normalize` for each row of some contiguous matrices. Returns the sum of the powers."""
-    removed = []
-    for matrix in matrices:
-        parts = matrix.view(matrix.real.dtype)
-        sizes = np.abs(parts)
-        _, exponents = np.frexp(np.where(np.isfinite(sizes), sizes, 0).max(axis=1, keepdims=True))
-        for half in (exponents // 2, exponents - exponents // 2):  # The whole may be out of range.
-            parts *= np.ldexp(np.ones_like(half, parts.dtype), -half)
-        removed.append(exponents)
-    return int(np.concatenate(removed).sum())
+    device = device_of(array)
+    scaler = new_scaler(get_backend("numpy" if device is None else "cuda", device), array.dtype, 1)
+    _rescale(scaler, array, 0)
+    return total_exponent(scaler.largest())
 
 
 def shift(array: Array, bits: int) -> None:
@@ -79,36 +102,49 @@ def shift(array: Array, bits: int) -> None:
     facts = np.finfo(array.dtype)
     most = -int(facts.minexp)
     bits = max(bits, -3 * most)  # That leaves nothing of any number.
+    # A complex product would make NaN of the other part of an infinity.
+    parts = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
     while bits:
         now = max(min(bits, most), -most)
-        array *= np.ldexp(facts.dtype.type(1), now)
+        for part in parts:
+            part *= np.ldexp(facts.dtype.type(1), now)
         bits -= now
 
 
-def _measure(array: Array) -> Exponent | None:
-    """The exponent of the largest real or imaginary part, or None if one is not finite."""
-    ends = [end for each in _parts(array) for end in (each.max(), each.min())]
-    if not isinstance(array, np.ndarray):  # One wait for the device is enough.
-        ends = move(np.concatenate([end.reshape(1) for end in ends]), None)
-    largest = np.abs(ends).max()
-    return None if not largest < inf else int(np.frexp(largest)[1]) if largest else -inf
+def _rescale(scaler: Scaler, array: Array, ceiling: int) -> None:
+    """The array has gaps only if it is the diagonal of a result."""
+    scaler.rescale(vector := array.ravel(), ceiling)
+    if not array.flags.c_contiguous:
+        array[...] = vector.reshape(array.shape)
 
 
-def _bring(array: Array, exponent: Exponent | None, ceiling: int) -> Exponent:
-    if exponent is None:  # Infinities and NaN stay, and the finite elements set the scale.
-        finite = [np.where(np.isfinite(each), each, 0) for each in _parts(array)]
-        exponent = max(_measure(each) or 0 for each in finite)
-        exponent = ceiling if exponent == -inf else exponent
-    if exponent > -inf:
-        for each in _parts(array):
-            shift(each, ceiling - int(exponent))
-    return exponent - ceiling
+class _HostScaler:
+    def __init__(self, dtype: DType) -> None:
+        self._real = np.finfo(dtype).dtype
+        self._found: list[Array] = []
+
+    def rescale(self, array: Array, ceiling: int) -> None:
+        numbers = array.view(self._real)
+        largest = max(numbers.max(), -numbers.min())
+        largest = abs(largest) if largest < inf else _largest_finite(numbers)
+        shift(numbers, ceiling - int(np.frexp(largest)[1]))
+        self._found.append([largest])
+
+    def copy_rows(self, sources: Sequence[Array], matrix: Array) -> None:
+        np.concatenate(sources, None, matrix.reshape(-1), casting="unsafe")
+        rows = matrix.view(self._real)
+        # NumPy reduces short rows several times as quickly this way as along an axis.
+        flat, starts = rows.reshape(-1), np.arange(0, rows.size, rows.shape[1])
+        largest = np.maximum.reduceat(np.abs(flat), starts)
+        for at in np.flatnonzero(~np.isfinite(largest)):
+            largest[at] = _largest_finite(rows[at])
+        np.ldexp(rows, -np.frexp(largest)[1][:, None], out=rows)
+        self._found.append(largest)
+
+    def largest(self) -> Array:
+        return np.concatenate(self._found)
 
 
-def _parts(array: Array) -> list[Array]:
-    """Real views that cover the array."""
-    if array.dtype.kind != "c":
-        return [array]
-    if array.flags.c_contiguous:
-        return [array.reshape(-1).view(array.real.dtype)]
-    return [array.real, array.imag]
+def _largest_finite(numbers: Array) -> Array:
+    """`Scaler.largest` of an array that has an infinity or a NaN."""
+    return -np.abs(numbers[np.isfinite(numbers)]).max(initial=0)

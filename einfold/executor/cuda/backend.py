@@ -13,6 +13,7 @@ from einfold.executor.backend import Runner
 from einfold.executor.cuda.borrowed import SharedWorkspace
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.runner import CudaRunner
+from einfold.executor.cuda.scaler import CudaScaler
 from einfold.lazy import loading
 from einfold.planner.cuda.commands import join
 from einfold.planner.cuda.lower import lower
@@ -50,6 +51,9 @@ class CudaBackend:
 
     def load(self, schedule: Schedule) -> Runner:
         return CudaRunner(schedule.code, self._device, schedule.problem.is_scaled)
+
+    def scaler(self, dtype: DType, count: int) -> CudaScaler:
+        return CudaScaler(self._device, dtype, count)
 
     @contextmanager
     def sharing(self, nbytes: int) -> Iterator[Any]:

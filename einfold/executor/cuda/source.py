@@ -25,6 +25,7 @@ from einfold.planner.semiring import Semiring
 FEW_ADDRESSES = 16
 """Arguments cost time by the byte, so most launches take a list of addresses this short."""
 ADDRESS_THREADS = 128
+RESCALE_THREADS = 256
 
 _MOST_LOOPS = 60  # They fill the 4 KiB that arguments may take. No step with more could finish.
 _CHUNK = 64  # Terms that a general kernel adds up apart from the running total.
@@ -141,6 +142,13 @@ def addresses_source(addresses: int) -> Source:
     return Source(
         "addresses.cu", constant_definitions({"THREADS": ADDRESS_THREADS, "ADDRESSES": addresses})
     )
+
+
+@cache
+def rescale_source(real_bytes: int) -> Source:
+    constants = {"THREADS": RESCALE_THREADS, "BATCH": 8, "ADDRESSES": MOST_ADDRESSES}
+    real = "float" if real_bytes == 4 else "double"
+    return Source("rescale.cu", f"using Real = {real};\n{constant_definitions(constants)}")
 
 
 def _family_definitions(family: Family, constants: Mapping[str, int | str]) -> str:

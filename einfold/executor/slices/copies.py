@@ -4,23 +4,26 @@ to end into one buffer, in a few calls of the array library."""
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from einfold.cache import MIB
 from einfold.executor.backend import Array, Backend
-from einfold.executor.rescaling import Exponent, normalize_rows
+from einfold.executor.rescaling import Exponent, new_scaler, total_exponent
 from einfold.executor.slices.transfers import Transfers
 from einfold.planner.passes.slices.lower import Slices
 
 # Making a view of each copy takes longer than filling it, so a small buffer is kept with its views.
 _MOST_KEPT_BYTES = MIB
+_is_contiguous, _dtype_of = attrgetter("flags.c_contiguous"), attrgetter("dtype")
 
 
 class _Buffer(NamedTuple):
     flat: Array
     matrices: list[Array]
+    """Copies of one length lie together, as the rows of a matrix."""
     views: dict[int, Array]
     """By operand."""
 
@@ -29,15 +32,16 @@ class Copies:
     def __init__(self, slices: Slices, backend: Backend) -> None:
         self._source = source = slices.source
         self._backend, self._dtype = backend, backend.storage_dtype(source.promoted)
-        # Those of one length lie together, as the rows of a matrix.
         self._numbers = sorted(source.copied, key=lambda n: (slices.buffers[n].elements, n))
         self._lengths = [slices.buffers[number].elements for number in self._numbers]
         conjugated = (tensor.number for tensor in source.problem.operands if tensor.is_conjugated)
         self._conjugated = source.copied.intersection(conjugated)
         nbytes = sum(self._lengths) * self._dtype.itemsize
-        self.nbytes = nbytes if nbytes <= _MOST_KEPT_BYTES and backend.device is None else 0
+        # Another stream may use a GPU's buffer next only if the run waits, as a rescaled one does.
+        is_kept = nbytes <= _MOST_KEPT_BYTES and (backend.device is None or source.is_rescaled)
+        self.nbytes = nbytes * is_kept
         """What it keeps between runs."""
-        self._kept = deque[_Buffer](maxlen=int(bool(self.nbytes)))
+        self._kept = deque[_Buffer](maxlen=int(is_kept))
 
     @contextmanager
     def made(self, tensors: dict[int, Array], transfers: Transfers) -> Iterator[Exponent]:
@@ -50,11 +54,11 @@ class Copies:
             buffer = self._kept.pop()
         except IndexError:  # It is the first run, or another thread has the buffer.
             buffer = self._new_buffer()
-        self._fill(buffer.flat, list(map(tensors.__getitem__, self._numbers)), transfers)
+        exponent = self._fill(buffer, list(map(tensors.__getitem__, self._numbers)), transfers)
         for number in self._conjugated:
             np.conjugate(buffer.views[number], out=buffer.views[number])
         tensors |= buffer.views
-        yield normalize_rows(buffer.matrices) if self._source.is_rescaled else 0
+        yield exponent
         self._kept.append(buffer)
 
     def _new_buffer(self) -> _Buffer:
@@ -66,13 +70,27 @@ class Copies:
         rows = (matrix[at] for matrix in matrices for at in range(len(matrix)))
         return _Buffer(flat, matrices, dict(zip(self._numbers, rows)))
 
-    def _fill(self, flat: Array, operands: list[Array], transfers: Transfers) -> None:
-        if self._dtype != self._source.promoted:
-            operands = [transfers.rounded(operand, self._dtype) for operand in operands]
-        if self._backend.device is None:
-            np.concatenate(operands, None, flat, casting="unsafe")
-        elif self._source.is_streamed:
-            flat.set(np.concatenate(operands, None, dtype=flat.dtype, casting="unsafe"))
-        else:
-            converted = [operand.astype(flat.dtype, copy=False).ravel() for operand in operands]
-            self._backend.arrays.concatenate(converted, out=flat)
+    def _fill(self, buffer: _Buffer, operands: list[Array], transfers: Transfers) -> Exponent:
+        source, dtype, is_host = self._source, self._dtype, self._backend.device is None
+        if dtype != source.promoted:
+            operands = [transfers.rounded(operand, dtype) for operand in operands]
+        if source.is_streamed:
+            buffer.flat.set(np.concatenate(operands, None, dtype=dtype, casting="unsafe"))
+            operands = list(buffer.views.values())
+        elif not is_host and not _are_dense(operands, dtype):
+            operands = [operand.astype(dtype, "C", copy=False) for operand in operands]
+        if source.is_rescaled:
+            scaler, first = new_scaler(self._backend, dtype, len(operands)), 0
+            for matrix in buffer.matrices:
+                scaler.copy_rows(operands[first : first + len(matrix)], matrix)
+                first += len(matrix)
+            return total_exponent(scaler.largest())
+        if is_host:
+            np.concatenate(operands, None, buffer.flat, casting="unsafe")
+        elif not source.is_streamed:
+            self._backend.arrays.concatenate([each.ravel() for each in operands], out=buffer.flat)
+        return 0
+
+
+def _are_dense(arrays: list[Array], dtype: object) -> bool:
+    return all(map(_is_contiguous, arrays)) and set(map(_dtype_of, arrays)) == {dtype}

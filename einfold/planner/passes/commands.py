@@ -100,8 +100,6 @@ class Rescale(NamedTuple):
 
     target: View
     ceiling: int
-    floor: int | None
-    """The run fails if that part was not finite, or was under `2**floor`."""
 
 
 Command = Contract | Clear | Copy | Add | Combine | TapByTap | Repair | Checkpoint | Rescale

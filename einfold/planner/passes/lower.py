@@ -5,7 +5,7 @@ is cut only around a step that has windows, where progress is to be reported or 
 and before a last step whose result the device cannot scale.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf, prod
 from typing import NamedTuple
 
@@ -21,8 +21,7 @@ from einfold.planner.passes.windows.lower import add_step
 class Rescaling(NamedTuple):
     """Where tensors are scaled by powers of two. The last step's result is brought to about 1."""
 
-    floors: Mapping[int, int | None]
-    """The results that are rescaled, each with the `floor` of its command."""
+    results: Collection[int]
     ceiling: int = 0
     copies_operands: bool = False
     """Whether each step reads rescaled copies of the problem's operands."""
@@ -48,8 +47,8 @@ def lower_to_commands(
     }
     if problem.is_scaled and not scales:
         alone.add(last.result)
-    floors, ceiling, copies_operands = rescaling or Rescaling({})
-    for subtree in _subtrees(problem, alone, floors, terms_per_report):
+    rescaled, ceiling, copies_operands = rescaling or Rescaling(())
+    for subtree in _subtrees(problem, alone, rescaled, terms_per_report):
         root, made = subtree[-1], {pairing.result for pairing in subtree}
         numbers = [n for pairing in subtree for n in pairing.inputs if n not in made]
         for number in numbers if copies_operands else ():
@@ -76,11 +75,9 @@ def lower_to_commands(
             builder.count(sum(pairing.terms(sizes) for pairing in subtree))
             steps |= {step.pairing.result: step._replace(offset=None) for step in schedule.steps}
             strides = schedule.result
-        if root.result in floors:
+        if root.result in rescaled:
             whole = _view(target, strides, sizes)
-            builder.commands.append(
-                Rescale(whole, ceiling * (root is not last), floors[root.result])
-            )
+            builder.commands.append(Rescale(whole, ceiling * (root is not last)))
         tensors[root.result] = target.buffer, Tensor(root.result, strides, target.dtype)
         builder.release(buffers)
     return Schedule(
@@ -100,7 +97,7 @@ def _rescaled_copy(
     source = _view(View(buffer, tensor.dtype), tensor.strides, sizes)
     copy = _view(View(builder.reserve(source.size, dtype), dtype), strides, sizes)
     builder.copy(source, copy)
-    builder.commands.append(Rescale(copy, ceiling, None))
+    builder.commands.append(Rescale(copy, ceiling))
     return copy.buffer, tensor._replace(strides=strides, dtype=dtype)
 
 

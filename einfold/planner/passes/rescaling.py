@@ -17,11 +17,13 @@ import numpy as np
 
 from einfold.planner.arithmetic import size_of
 from einfold.planner.lowering import Problem, Schedule
+from einfold.planner.pairing import Pairing
 from einfold.planner.passes.lower import Rescaling, lower_to_commands
 from einfold.planner.passes.target import Target
 
-_SHARE_FOR_GROWTH = 2 / 3  # Of the range below 1. The rest is for results that come out small.
-_MOST_GROWTH = 256  # A wider dtype keeps more for those, since so few cuts already cost nothing.
+# A subtree's result is expected to be under its bound by its growth, and a bit for each step. That
+# may take this share of the range below 1. The rest is for results that come out smaller still.
+_SHARE_OF_RANGE = 0.75
 _GUARD_BITS = 4
 _MOST_TERMS_BITS = 48  # In the sum of one step.
 _TINY, _MOST_COPIED = 2**11, 2**16  # Elements of an operand.
@@ -33,21 +35,25 @@ class Rescaled(NamedTuple):
 
     quick: Schedule
     step_by_step: Schedule
+    floors: list[int]
+    """For each tensor that the quick way rescales, in turn, the least power of two that its largest
+    part must have reached."""
 
 
 def lower_rescaled(problem: Problem, target: Target, unknown: Collection[int]) -> Schedule:
     """The `unknown` operands may have any size, and the others are at most 1."""
     facts = np.finfo(problem.dtype)
     smallest = int(facts.minexp) + int(facts.nmant) + _GUARD_BITS  # It still has all its digits.
-    growths = _cuts(problem, unknown, min(-smallest * _SHARE_FOR_GROWTH, _MOST_GROWTH))
-    floors = {number: smallest + ceil(growth) for number, growth in growths.items()}
-    quick = _lower(problem, target, Rescaling(floors))
+    every = dict.fromkeys(step.result for step in problem.pairings)
+    growths = _cuts(problem, unknown, -smallest * _SHARE_OF_RANGE)
+    quick = _lower(problem, target, Rescaling(growths))
+    # A subtree's commands come where its last step does.
+    floors = [smallest + ceil(growths[n]) for n in every if n in growths]
     # The larger the factors are kept, the smaller the elements whose products survive.
     ceiling = (int(facts.maxexp) - _MOST_TERMS_BITS) // 2 - 1
-    every = dict.fromkeys(step.result for step in problem.pairings)
     slow = _lower(problem._replace(result=quick.result), target, Rescaling(every, ceiling, True))
     peak_bytes = max(quick.peak_bytes, slow.peak_bytes)
-    return quick._replace(peak_bytes=peak_bytes, code=Rescaled(quick, slow))
+    return quick._replace(peak_bytes=peak_bytes, code=Rescaled(quick, slow, floors))
 
 
 def worth_copying(problem: Problem) -> set[int]:
@@ -68,20 +74,64 @@ def _lower(problem: Problem, target: Target, rescaling: Rescaling) -> Schedule:
 def _cuts(problem: Problem, unknown: Collection[int], most: float) -> dict[int, float]:
     """The results at which subtrees end, each with its subtree's growth. A step that reads an
     `unknown` operand is a subtree by itself, so that no hidden tensor depends on its size."""
-    sizes, cuts, growths = problem.sizes, dict[int, float](), dict[int, float]()
-    costs = {
-        step.result: size_of(step.kept, sizes) + _ELEMENTS_PER_CUT for step in problem.pairings
-    }
-    # Real and imaginary parts are measured apart, which hides half a bit of each operand.
-    hidden = 0.5 * (problem.dtype.kind == "c")
+    subtrees = _Subtrees(problem)
     for step in problem.pairings:
-        below = {number: growths.pop(number) for number in step.inputs if number in growths}
+        subtrees.add(step)
         if any(number in unknown for number in step.inputs):
-            cuts |= below | {step.result: 0.0}
+            for number in subtrees.inputs(step.result):
+                subtrees.cut(number)
+            subtrees.cut(step.result)
             continue
-        own = max(log2(step.terms(sizes)) - log2(size_of(step.kept, sizes)), 1) + hidden
-        while below and own + sum(below.values()) > most:
-            number = max(below, key=lambda n: log2(below[n]) - log2(costs[n]))
-            cuts[number] = below.pop(number)
-        growths[step.result] = own + sum(below.values())
-    return cuts | growths
+        while subtrees.shortfall(step.result) > most and (inner := subtrees.below(step.result)):
+            subtrees.cut(max(inner, key=subtrees.merit))
+    return subtrees.finish()
+
+
+class _Subtrees:
+    """The steps so far. A result is *open* until it, or one that is made from it, is cut."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._sizes, self._cuts = problem.sizes, dict[int, float]()
+        # Real and imaginary parts are measured apart, which hides half a bit of each operand.
+        self._hidden = 0.5 * (problem.dtype.kind == "c")
+        self._steps: dict[int, Pairing] = {}
+        self._readers: dict[int, int] = {}
+        self._open: dict[int, tuple[float, int]] = {}  # The growth and the steps under each.
+        self._costs: dict[int, float] = {}
+
+    def add(self, step: Pairing) -> None:
+        number, elements = step.result, size_of(step.kept, self._sizes)
+        self._steps[number], self._costs[number] = step, log2(elements + _ELEMENTS_PER_CUT)
+        self._readers |= dict.fromkeys(step.inputs, number)
+        own = max(log2(step.terms(self._sizes)) - log2(elements), 0) + self._hidden
+        growths, counts = zip((own, 1), *(self._open[n] for n in self.inputs(number)))
+        self._open[number] = sum(growths), sum(counts)
+
+    def inputs(self, number: int) -> list[int]:
+        return [n for n in self._steps[number].inputs if n in self._open]
+
+    def below(self, number: int) -> list[int]:
+        found = self.inputs(number)
+        for each in found:
+            found += self.inputs(each)
+        return found
+
+    def shortfall(self, number: int) -> float:
+        """The bits by which a result may be expected to fall short of its bound."""
+        return sum(self._open[number])
+
+    def merit(self, number: int) -> float:
+        """What a cut takes off the subtree above it, for what it costs. So a large tensor is cut
+        only when the small ones that went into it have been."""
+        return log2(self.shortfall(number)) - self._costs[number]
+
+    def cut(self, number: int) -> None:
+        for inner in self.below(number):
+            del self._open[inner]
+        growth, count = self._open.pop(number)
+        self._cuts[number] = growth
+        while (number := self._readers.get(number, -1)) in self._open:
+            self._open[number] = self._open[number][0] - growth, self._open[number][1] - count
+
+    def finish(self) -> dict[int, float]:
+        return self._cuts | {n: x[0] for n, x in self._open.items() if n not in self._readers}

@@ -67,6 +67,8 @@ REAL sqrt(Real x) { return __builtin_sqrt(x); }
 REAL tanh(Real x) { return __builtin_tanh(x); }
 REAL sin(Real x) { return __builtin_sin(x); }
 REAL cos(Real x) { return __builtin_cos(x); }
+REAL frexp(Real x, int* bits) { return __builtin_frexp(x, bits); }
+REAL ldexp(Real x, int bits) { return __builtin_ldexp(x, bits); }
 REAL fabs(Real x) { return __builtin_fabs(x); }
 REAL fmin(Real a, Real b) { return __builtin_fmin(a, b); }
 

@@ -123,6 +123,9 @@ class Driver:
     def cuMemcpyHtoDAsync(self, address, data, nbytes, stream):
         ctypes.memmove(address, data, nbytes)
 
+    def cuMemcpyDtoHAsync(self, target, address, nbytes, stream):
+        ctypes.memmove(target, address, nbytes)
+
     def cuStreamCreate(self, flags):
         return [self.new()]
 

@@ -82,6 +82,19 @@ class EmulatedBackend(backend.CudaBackend):
         self.launch_lists.append(schedule.code)
         return HostRunner(super().load(schedule))
 
+    def scaler(self, dtype, count):
+        own, placed = super().scaler(dtype, count), DeviceArray.of
+
+        def copy_rows(sources, matrix):
+            dense = [np.array(each, dtype, order="C") for each in sources]
+            own.copy_rows(list(map(placed, dense)), placed(matrix))
+
+        return SimpleNamespace(
+            rescale=lambda array, ceiling: own.rescale(placed(array), ceiling),
+            copy_rows=copy_rows,
+            largest=own.largest,
+        )
+
     def finish_compiling(self):
         self.nvrtc.in_background.set()
         finish_compiling()

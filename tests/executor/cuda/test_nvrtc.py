@@ -42,6 +42,7 @@ def test_the_kernels_compile(capability, shared_kib, dtype):
         sources = [
             *source.family_sources(source.family_of(types, False), gpu),
             source.repair_source(source.family_of(types, True)) if stored.is_inexact else None,
+            source.rescale_source(max(stored.real_bytes, 4)),
             *map(step_source, dict(priced(nest_of(PRODUCT, types), 1, gpu, 9)).values()),
         ]
         for each in {each.template: each for each in sources if each}.values():
