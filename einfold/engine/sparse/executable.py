@@ -1,6 +1,6 @@
 """A call whose operands are NumPy or CuPy arrays and `Entries`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import accumulate
 from time import perf_counter
 from typing import Any, NamedTuple, cast
@@ -15,7 +15,7 @@ from einfold.engine.factors import Factors, as_array, scaled_dtype, widest_type
 from einfold.engine.sparse.description import describe_sparse, working_bytes
 from einfold.engine.sparse.steps import GatherStep, runner_of
 from einfold.engine.template import Template
-from einfold.errors import ArgumentError, EinfoldError, OutOfMemoryError
+from einfold.errors import ArgumentError, EinfoldError, IndexingError, OutOfMemoryError
 from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device, common_device, current, move
@@ -139,16 +139,12 @@ class SparseExecutable:
 
     def run(self, operands: Sequence[Any], out: Any, factors: Factors | None) -> Any:
         with current(self._backend.device):
-            checked = {id(x): (at, x) for at, x in enumerate(operands) if type(x) is Entries}
-            for at, entries in checked.values():
-                require_in_range(entries, f"operand {at}")
-            if self._network.is_empty:
-                result = self._empty()
-            else:
-                tensors = [self._prepared(at, operand) for at, operand in enumerate(operands)]
-                result = self._evaluate(self._runners, tensors)
-                if self._may_spoil and self._has_nan(result):  # It may be a gap times infinity.
-                    result = self._evaluate(self._runners_with_gaps, tensors)
+            _check(operands, skipped=self._checked_by_kernels)
+            try:
+                result = self._empty() if self._network.is_empty else self._result(operands)
+            except IndexingError:
+                _check(operands)  # A kernel does not say which index is wrong.
+                raise
             if self._is_sparse:
                 return self._sparse_result(result, factors)
             return self._dense_result(move(result, self._home), out, factors)
@@ -181,6 +177,37 @@ class SparseExecutable:
             and not (network.conjugated or network.equation.groups)
         )
 
+    @lazy
+    def _checked_by_kernels(self) -> set[int]:
+        """The operands that nothing reads before a CPU's gather does, which checks the indices."""
+        network = self._network
+        if self._backend.name != "cpu" or network.is_empty or network.equation.groups:
+            return set()
+        gathered = {
+            step.inputs[0]
+            for step, _ in self._runners
+            if step.kind == GATHER and (step.entries is None or len(step.inputs) > 1)
+        }
+        return {
+            at
+            for at, operand in enumerate(network.operands)
+            if at in gathered and operand.axes == operand.labels and self._is_linear(at)
+        }
+
+    def _is_linear(self, at: int) -> bool:
+        """Whether duplicate entries can count as separate terms. They stand for their sum, as
+        ordinary numbers of the operand's own dtype."""
+        dtype = self._network.operands[at].dtype
+        adds_alike = dtype == self._dtype or (dtype.kind in "fc" and self._dtype.kind in "fc")
+        return adds_alike and self._network.semiring == SUM_PRODUCT
+
+    def _result(self, operands: Sequence[Any]) -> Any:
+        tensors = [self._prepared(at, operand) for at, operand in enumerate(operands)]
+        result = self._evaluate(self._runners, tensors)
+        if self._may_spoil and self._has_nan(result):  # It may be an absent entry times infinity.
+            return self._evaluate(self._runners_with_gaps, tensors)
+        return result
+
     def _planned(self, keeps_gaps: bool) -> _Runners:
         network, options = self._network, self._options
         steps = plan_steps(network, self._counts, options, self._is_sparse, keeps_gaps)
@@ -212,11 +239,7 @@ class SparseExecutable:
             array = move(given, device).reshape(operand.shape)
             return self._converted(at, viewer(operand.axes, operand.labels)(array))
         entries = given.moved(device)
-        # Entries with the same indices add up as numbers of the operand's own dtype.
-        is_linear = operand.dtype == self._dtype or {operand.dtype.kind, self._dtype.kind} <= {
-            *"fc"
-        }
-        if network.semiring != SUM_PRODUCT or not is_linear:
+        if not self._is_linear(at):
             entries = coalesced(entries)
         entries = on_labels(split(network, at, entries), operand.axes, operand.labels)
         return entries._replace(values=as_list(self._converted(at, entries.values), self._dtype))
@@ -276,6 +299,15 @@ class SparseExecutable:
             entries = entries._replace(shape=(*entries.shape, *[1] * len(missing)), indices=indices)
         entries = entries.on_axes([(*labels, *missing).index(n) for n in network.output])
         return merged(network, entries).moved(self._home)
+
+
+def _check(operands: Sequence[Any], skipped: Container[int] = ()) -> None:
+    """An operand that is given twice is checked once."""
+    sparse = {
+        id(x): at for at, x in enumerate(operands) if type(x) is Entries and at not in skipped
+    }
+    for at in sparse.values():
+        require_in_range(operands[at], f"operand {at}")
 
 
 def split(network: Network, at: int, entries: Entries) -> Entries:

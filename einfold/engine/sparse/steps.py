@@ -7,6 +7,7 @@ import numpy as np
 
 from einfold.engine.arguments import template_of
 from einfold.engine.template import Template
+from einfold.errors import IndexingError
 from einfold.executor.allocation import allocate
 from einfold.executor.backend import Array, Backend, dense_form
 from einfold.executor.backends import open_gpu
@@ -25,9 +26,8 @@ from einfold.planner.sparse.costs import DENSE, JOIN, SAMPLE
 from einfold.planner.sparse.loops import Gather, choose_layouts, lower_gather
 from einfold.planner.sparse.steps import SparseStep
 
-PAIR_BYTES = (
-    64  # What a term of a join counts for against `memory_limit`: it may have to be sorted.
-)
+PAIR_BYTES = 64
+"""What a term of a join counts for against `memory_limit`, since it may have to be sorted."""
 _FORMS_KEPT = 8  # Of one gather's inputs. Only their strides and counts can differ between calls.
 
 _Lowered = tuple[list[Labels | None], Any]
@@ -102,7 +102,8 @@ class GatherStep:
                 factors[at] = dense_template([term], layout, self._options).contract([factors[at]])
         shape = (count,) if self._is_sampled else tuple(self._sizes[n] for n in own or step.labels)
         result = allocate(self._backend, dense_form(shape, self._dtype))
-        kernel.run(entries, factors, result)
+        if not kernel.run(entries, factors, result):
+            raise IndexingError("a sparse operand's indices changed while the call ran")
         return viewer(own, step.labels)(result) if own else result
 
     def _kernel_for(self, entries: Entries, factors: Sequence[Array]) -> _Lowered:

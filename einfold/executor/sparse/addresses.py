@@ -20,4 +20,4 @@ class Memory(Protocol):
 
 AddressedGather = Callable[[Memory, Sequence[int], Sequence[int], Any], bool]
 """It takes the addresses of the values and the factors, those of the indices, and the result. It
-returns False, and writes nothing, if an index is out of range."""
+returns False if an index is out of range."""

@@ -8,7 +8,7 @@ import numpy as np
 from einfold.executor.backend import Array
 from einfold.executor.cpu.records import HEADER_BYTES, bytes_of
 from einfold.executor.host import cache_bytes, instruction_set
-from einfold.executor.sparse.addresses import AddressedGather, Memory
+from einfold.executor.sparse.addresses import AddressedGather
 from einfold.executor.sparse.entries import Entries
 from einfold.executor.sparse.jobs import SharedKernel, family_names, workers_and_tasks
 from einfold.executor.sparse.records import (
@@ -16,7 +16,6 @@ from einfold.executor.sparse.records import (
     ROWS,
     SCATTER,
     STRIDED_TILE,
-    Check,
     Sampling,
     Sweep,
     Variant,
@@ -56,35 +55,24 @@ class CpuGather:
         code = ObjectFile("einfold.executor.sparse.gather_kernel", variant.names())
         self._kernel = SharedKernel(code, [*self._sweep, *loops], units, *share)
 
-    def run(self, entries: Entries, factors: Sequence[Array], result: Array) -> None:
-        self._run(_addresses(entries.values, *factors), _addresses(*entries.indices), result)
+    def run(self, entries: Entries, factors: Sequence[Array], result: Array) -> bool:
+        """Returns False if it stopped at an index that is out of range."""
+        return self._run(_addresses(entries.values, *factors), _addresses(*entries.indices), result)
 
     def by_address(self, like: Entries) -> AddressedGather:
-        count, axis = len(like.values), -1 if like.compressed is None else like.compressed
-        workers, tasks = workers_and_tasks(sum(index.nbytes for index in like.indices) // WORD)
-        code = ObjectFile(
-            "einfold.executor.sparse.check_kernel", (instruction_set().name, str(like.index_bytes))
-        )
-        words = [*Check(count, tasks, len(like.shape), axis), *like.shape]
-        check = SharedKernel(code, words, tasks, workers, tasks)
+        return lambda _, inputs, indices, result: self._run(inputs, indices, result)
 
-        def run(_: Memory, inputs: Sequence[int], indices: Sequence[int], result: Array) -> bool:
-            if are_right := not check.run([0, *indices]):
-                self._run(inputs, indices, result)
-            return are_right
-
-        return run
-
-    def _run(self, inputs: Sequence[int], indices: Sequence[int], result: Array) -> None:
+    def _run(self, inputs: Sequence[int], indices: Sequence[int], result: Array) -> bool:
         sweep, sums = self._sweep, result
         if sweep.part_bytes:
             sums = np.empty((sweep.chunks, result.size), result.dtype)
         if sweep.adds:
             sums.fill(self._semiring.zero)
-        self._kernel.run([*inputs, sums.ctypes.data, *indices])
+        has_stopped = self._kernel.run([0, *inputs, sums.ctypes.data, *indices])
         if sweep.part_bytes:
             with np.errstate(all="ignore"):
                 getattr(np, self._semiring.add).reduce(sums, 0, sums.dtype, result.reshape(-1))
+        return not has_stopped
 
 
 def sampled_product(
@@ -124,10 +112,13 @@ def _variant_of(gather: Gather, like: Entries, dtype: DType, semiring: Semiring)
     method = ROWS if has_rows and (method == SCATTER or columns.size == 1) else method
     # Without masks, part of a vector of narrow integers takes a long time to compile.
     has_vectors = gather.is_contiguous and dtype.itemsize >= 4 and any(columns.strides)
+    kind = "contiguous" if has_vectors else "strided"
+    if columns.size == 1:
+        kind = "unit" if all(set(loop.strides) <= {0, 1} for loop in gather.axes) else "none"
     return Variant(
         *family_names(dtype, semiring),
         method,
-        "none" if columns.size == 1 else "contiguous" if has_vectors else "strided",
+        kind,
         like.index_bytes,
         len(gather.axes),
         -1 if like.compressed is None else like.compressed,

@@ -85,7 +85,8 @@ class CudaGather:
             rows, like = prod(like.shape[n] for n in self._kept), like if self._has_rows else listed
             self._rows = _Kernels(gather, like, rows, dtype, semiring, device)
 
-    def run(self, entries: Entries, factors: Sequence[Array], result: Array) -> None:
+    def run(self, entries: Entries, factors: Sequence[Array], result: Array) -> bool:
+        """The indices must be in range, so it returns True."""
         with self._device.current() as stream:
             if self._dots:
                 values = result if self._is_sampled else entries.arrays.empty_like(entries.values)
@@ -97,6 +98,7 @@ class CudaGather:
                 arrays = entries.values, *factors, result, *entries.indices, pointers
                 scratch = self._device.allocate(self._rows.scratch_bytes)
                 self._rows.run(stream.ptr, list(map(address_of, arrays)), scratch.ptr)
+        return True
 
     def by_address(self, like: Entries) -> AddressedGather | None:
         """None unless one template does all the work, on the entries as they are."""

@@ -95,8 +95,10 @@ def concatenated(pieces: Sequence[Entries]) -> Entries:
 def sort_keys(entries: Entries) -> Array:
     """An integer for each entry that orders the entries as their indices do."""
     xp = entries.arrays
-    keys, count = xp.zeros(len(entries.values), np.int64), 1
-    for axis, length in enumerate(entries.shape):
+    if not entries.shape:
+        return xp.zeros(len(entries.values), np.int64)
+    keys, count = entries.indices_on(0).astype(np.int64), entries.shape[0]
+    for axis, length in enumerate(entries.shape[1:], 1):
         index = entries.indices_on(axis)
         if count * length >= _MOST_KEYS:  # Ranks keep the order, and there are few of them.
             keys, index = (xp.unique(each, return_inverse=True)[1] for each in (keys, index))
@@ -112,12 +114,25 @@ def coalesced(entries: Entries, semiring: Semiring = SUM_PRODUCT) -> Entries:
     xp, keys = entries.arrays, sort_keys(entries)
     if (keys[1:] > keys[:-1]).all():
         return entries
+    if xp is np and entries.values.dtype != object and 0 < prod(entries.shape) <= len(keys):
+        return _added_in_place(entries, keys, semiring)
     order = xp.argsort(keys, kind="stable")
     keys, is_first = keys[order], xp.ones(len(keys), bool)
     is_first[1:] = keys[1:] != keys[:-1]
     starts = xp.flatnonzero(is_first)
     values = _add_runs(entries.values[order], starts, keys, semiring)
     return entries.take(order[starts])._replace(values=values)
+
+
+def _added_in_place(entries: Entries, keys: Array, semiring: Semiring) -> Entries:
+    """`coalesced` without sorting, for a shape with no more elements than there are entries."""
+    size = prod(entries.shape)
+    sums, is_present = np.full(size, semiring.zero, entries.values.dtype), np.zeros(size, bool)
+    with np.errstate(all="ignore"):
+        getattr(np, semiring.add).at(sums, keys, entries.values)
+    is_present[keys] = True
+    indices = is_present.reshape(entries.shape).nonzero() if entries.shape else ()
+    return Entries(entries.shape, sums[is_present], tuple(map(np.ascontiguousarray, indices)))
 
 
 def _add_runs(values: Array, starts: Array, keys: Array, semiring: Semiring) -> Array:

@@ -1,4 +1,8 @@
-"""The CPU's gather kernel. `records` describes what it reads."""
+"""The CPU's gather kernel. `records` describes what it reads.
+
+It checks each index and pointer as it loads it, since a pass of its own would take a third as long
+as a product with a vector does.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
@@ -41,14 +45,21 @@ class _Kernel:
         job, task = f.arguments[0], f.read(Task, f.arguments[1])
         program, count = f.read(Job, job).program, len(variant.loops)
         self.sweep = sweep = f.read(Sweep, program + HEADER_BYTES)
-        self.values, *slots = self._words(job + bytes_of(Job), 1 + count + variant.axes)
+        self.fault = job + bytes_of(Job)
+        self.values, *slots = self._words(self.fault + WORD, 1 + count + variant.axes)
         starts, self.indices = slots[:count], slots[count:]
         loops, loop_bytes = program + HEADER_BYTES + bytes_of(Sweep), (1 + count) * WORD
         (width, *self.column_strides), *self.axes = (
             self._words(loops + n * loop_bytes, 1 + count) for n in range(1 + variant.axes)
         )
+        if variant.columns == "unit":
+            itemsize = Word(f, raw(dtype.itemsize))
+            self.axes = [[length, *[itemsize] * count] for length, *_ in self.axes]
         outer = loops + (1 + variant.axes) * loop_bytes, program + sweep.outer_end, loop_bytes
 
+        if (axis := variant.compressed) >= 0:
+            last = self._index(axis, self.axes[axis][0])
+            self._stop_if(self._index(axis, Word(f, raw(0))) | last ^ sweep.entries)
         for unit in f.range(task.iteration, task.iteration_end):
             self.chunk, rest = unit % sweep.chunks, unit // sweep.chunks
             column = rest % sweep.blocks * sweep.block_columns
@@ -81,7 +92,7 @@ class _Kernel:
         )
         for _ in f.while_(lambda: low.value < high.value):
             middle = (low.value + high.value) >> 1
-            is_before = self._index(axis, middle) + middle < target
+            is_before = self._compare(self._index(axis, middle) + middle, "<", target)
             low.value = f.select(is_before, middle + 1, low.value)
             high.value = f.select(is_before, high.value, middle)
         row: Word = low.value
@@ -100,7 +111,10 @@ class _Kernel:
                 base + row * stride if self._moves(at, 1 + axis) else base
                 for at, (base, stride) in enumerate(zip(bases, self.axes[axis][1:]))
             ]
-            emit(self._index(axis, row), self._index(axis, row + 1), moved)
+            start, stop = self._index(axis, row), self._index(axis, row + 1)
+            self._stop_if(self._compare(stop, ">", self.sweep.entries))
+            self._stop_if(self._compare(start, ">", stop))
+            emit(start, stop, moved)
 
     def _emit_row(self, first: Word, end: Word, bases: list[Word]) -> None:
         """Each tile of the row's columns stays in registers while the entries go by."""
@@ -133,7 +147,7 @@ class _Kernel:
         """A loop over the block's tiles: the first column, the number of vectors, and the bits of
         the last one's mask. The body is emitted for each number."""
         f, v = self.f, self.vectors
-        if self.variant.columns == "none":
+        if not self.variant.has_columns:
             yield 0, 1, None
             return
         most = STRIDED_TILE if v.lanes == 1 else _SUM_REGISTERS // len(v.empty_sum)
@@ -157,7 +171,7 @@ class _Kernel:
         f, v, scalars = self.f, self.vectors, self.scalars
         for entry, addresses in self._entries(first, end, bases):
             term = self._weight(scalars, entry, addresses)
-            if self.variant.columns != "none":
+            if self.variant.has_columns:
                 running = list(map(f.variable, v.empty_sum))
                 for column, mask in self._columns():
                     factors = self._load(self._at_column(addresses, column), mask)
@@ -166,7 +180,7 @@ class _Kernel:
                         variable.value = part
                 total = v.finish(tuple(x.value for x in running), self.no_flags)
                 term = scalars.multiply(term, v.add_lanes(total))
-            for adds in f.either(self.sweep.adds):
+            for adds in f.either(self.sweep.adds) if self.variant.is_sampled else [True]:
                 address = addresses[-1]
                 scalars.store(address, scalars.add(scalars.load(address), term) if adds else term)
 
@@ -179,8 +193,11 @@ class _Kernel:
         fetched = f.minimum(self.width * self.vectors.itemsize, _MOST_FETCHED_BYTES)
         for entry in f.range(first, end):
             addresses = self._at_entry(bases, entry)
+            if not self.variant.has_columns:  # Then no chunk owns a part of the result.
+                yield entry, addresses
+                continue
             offset = addresses[-1] - self.owned_start
-            with f.when(f.word(f.ir.icmp_unsigned("<", offset.value, limit.value))):
+            with f.when(self._compare(offset, "<", limit)):
                 self._prefetch(bases, entry, fetched)
                 yield entry, addresses
 
@@ -198,7 +215,8 @@ class _Kernel:
         f = self.f
         if self.vectors.lanes == 1:
             return
-        later = self._at_entry(bases, f.minimum(entry + _ENTRIES_AHEAD, self.sweep.entries - 1))
+        ahead = f.minimum(entry + _ENTRIES_AHEAD, self.sweep.entries - 1)
+        later = self._at_entry(bases, ahead, is_checked=False)  # A prefetch cannot fault.
         rows = [a for at, a in enumerate(later) if a is not bases[at] and self._moves(at, 0)]
         loop = range if isinstance(nbytes, int) else f.range
         for offset in loop(0, nbytes, CACHE_LINE):  # type: ignore[arg-type]
@@ -222,12 +240,17 @@ class _Kernel:
         left = reduce(v.multiply, others) if others else v.one
         return v.add_product(v.factor(left), last, total)
 
-    def _at_entry(self, bases: list[Word], entry: Word) -> list[Word]:
+    def _at_entry(self, bases: list[Word], entry: Word, is_checked: bool = True) -> list[Word]:
         addresses = list(bases)
-        for axis, (_, *strides) in enumerate(self.axes):
+        for axis, (length, *strides) in enumerate(self.axes):
+            if axis == self.variant.compressed:
+                continue
+            index = self._index(axis, entry)
+            if is_checked:
+                self._stop_if(self._compare(index, ">=", length))
             for at, stride in enumerate(strides):
-                if axis != self.variant.compressed and self._moves(at, 1 + axis):
-                    addresses[at] += self._index(axis, entry) * stride
+                if self._moves(at, 1 + axis):
+                    addresses[at] += index * stride
         if self.variant.is_sampled:
             addresses[-1] += entry * self.vectors.itemsize
         return addresses
@@ -248,6 +271,15 @@ class _Kernel:
     def _index(self, axis: int, number: Word) -> Word:
         load = self.f.load if self.variant.index_bytes == WORD else self.f.load_int
         return load(self.indices[axis] + number * self.variant.index_bytes)
+
+    def _compare(self, left: Word, operator: str, right: Word) -> Word:
+        """As unsigned numbers, so that a negative one is too large for any bound."""
+        return self.f.word(self.f.ir.icmp_unsigned(operator, left.value, right.value))
+
+    def _stop_if(self, is_wrong: Word) -> None:
+        with self.f.ir.if_then(self.f.truth(is_wrong), likely=False):
+            self.f.store(self.fault, 1)
+            self.f.leave()
 
     def _bits(self, columns: Word) -> Word:
         """Those of the mask of a vector's first columns."""

@@ -1,6 +1,7 @@
 """Running a sparse kernel on the CPU's workers."""
 
 import ctypes
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -18,6 +19,7 @@ from einfold.planner.semiring import Semiring
 
 _MOST_TASK_CYCLES = 3_000_000  # Ctrl-C is seen between tasks.
 _TASKS_PER_WORKER, _MOST_TASKS = 8, 4096
+_TAKEN = Job._fields.index("taken")
 
 
 def workers_and_tasks(cycles: int) -> tuple[int, int]:
@@ -39,24 +41,24 @@ class SharedKernel:
     def __init__(
         self, code: ObjectFile, words: Sequence[int], units: int, workers: int, tasks: int
     ) -> None:
-        self._tasks = tasks = min(tasks, units)
+        tasks = min(tasks, units)
+        self._taken = array("q", [0] * tasks)
         start = HEADER_BYTES + len(words) * WORD
         program = [*Header(start, tasks, min(workers, tasks), True, *[0] * 7), *words]
         for n in range(tasks):
             program += Task(0, 0, 0, 0, units * n // tasks, units * (n + 1) // tasks, tasks)
         self._program = (ctypes.c_int64 * len(program))(*program)
-        self._job = Job(
-            ctypes.addressof(self._program), _linked(code), *[0] * (len(Job._fields) - 2)
-        )
+        job = Job(ctypes.addressof(self._program), _linked(code), *[0] * (len(Job._fields) - 2))
+        self._job = array("q", job)
 
     def run(self, slots: Sequence[int]) -> int:
         """Returns what the first slot holds afterwards."""
         look()
-        length = len(Job._fields) + len(slots)
-        job = (ctypes.c_int64 * (length + self._tasks))()
-        job[:length] = [*self._job._replace(taken=ctypes.addressof(job) + length * WORD), *slots]
-        _run_job()(job)
-        return int(job[len(Job._fields)])
+        job = self._job + array("q", slots) + self._taken
+        address, length = job.buffer_info()
+        job[_TAKEN] = address + (length - len(self._taken)) * WORD
+        _run_job()(address)
+        return job[len(self._job)]
 
 
 @cache

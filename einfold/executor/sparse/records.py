@@ -2,8 +2,8 @@
 
 A gather's program is a `Header`, a `Sweep`, the loops and the tasks. Each loop is its size and then
 a stride in bytes for each factor and for the result: first the columns, then the entries' axes,
-then the outer loops. The job's slots hold the addresses of the values, the factors, the result and
-the indices.
+then the outer loops. The job's first slot is 0, until the kernel finds an index out of range. The
+others hold the addresses of the values, the factors, the result and the indices.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,8 @@ class Variant(NamedTuple):
     """`ROWS` sums a compressed row in registers. `SCATTER` adds each entry's columns to the result.
     `DOT` sums each entry's columns first."""
     columns: str
-    """They are `"contiguous"` or `"strided"`, or there are `"none"`."""
+    """They are `"contiguous"` or `"strided"`, or there are `"none"`. `"unit"` is `"none"` where every
+    stride is 0 or 1, as in a product with a vector, which saves a multiplication for each entry."""
     index_bytes: int
     axes: int
     compressed: int
@@ -33,6 +34,10 @@ class Variant(NamedTuple):
     is_sampled: int
     loops: tuple[int, ...]
     """For each factor and the result, a bit for each loop that moves it, up to the last axis."""
+
+    @property
+    def has_columns(self) -> bool:
+        return self.columns in ("contiguous", "strided")
 
     def names(self) -> tuple[str, ...]:
         return tuple(map(str, (*self[:-1], *self.loops)))
@@ -79,14 +84,3 @@ class Sampling(NamedTuple):
     marks: Field
     """The address of a word for each worker and column, which starts out as -1."""
     columns: Field
-
-
-class Check(NamedTuple):
-    """It follows the header of a program that checks indices, and the axes' lengths follow it."""
-
-    entries: Field
-    units: Field
-    """Into how many shares each axis's indices are cut."""
-    axes: Field
-    compressed: Field
-    """The axis, or -1."""

@@ -18,7 +18,8 @@ class ReferenceGather:
     def __init__(self, gather: Gather, semiring: Semiring) -> None:
         self._gather, self._semiring = gather, semiring
 
-    def run(self, entries: Entries, factors: Sequence[Array], result: Array) -> None:
+    def run(self, entries: Entries, factors: Sequence[Array], result: Array) -> bool:
+        """The indices must be in range, so it returns True."""
         gather, semiring = self._gather, self._semiring
         add, multiply = getattr(np, semiring.add), getattr(np, semiring.multiply)
         result.fill(semiring.zero)
@@ -44,3 +45,4 @@ class ReferenceGather:
                 else:
                     rows = np.zeros(len(terms), int)  # There may be no index to give their number.
                     add.at(sums[..., None, : terms.shape[1]], (*key, rows), terms)
+        return True
