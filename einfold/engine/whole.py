@@ -8,8 +8,8 @@ from einfold.engine.conversion import convert, plan_input
 from einfold.engine.ordering import Ordered
 from einfold.engine.results import Body, new_form, require_room, zeros
 from einfold.executor.allocation import allocate
-from einfold.executor.backend import Array, ArrayForm, FastPath, Runner
-from einfold.executor.schedules import load, prepare, target_of
+from einfold.executor.backend import Array, ArrayForm, FastPath, Runner, prepare
+from einfold.executor.schedules import load, target_of
 from einfold.lazy import lazy
 from einfold.planner.lowering import Problem, Strides, contiguous_strides, label_strides
 from einfold.planner.plan import Plan, describe

@@ -83,3 +83,9 @@ class Backend(Protocol):
 
     def load(self, schedule: Schedule) -> Runner:
         """Get the schedule's kernels ready."""
+
+
+def prepare(runner: object) -> None:
+    """Wait now for whatever a runner would make only once its call recurs, if it has such work."""
+    if specialise := getattr(runner, "specialise", None):
+        specialise()

@@ -6,8 +6,7 @@ import numpy as np
 
 from einfold.cache import MIB, Cache
 from einfold.executor.allocation import allocate
-from einfold.executor.backend import Array, ArrayForm, Backend, Runner
-from einfold.executor.schedules import prepare
+from einfold.executor.backend import Array, ArrayForm, Backend, Runner, prepare
 from einfold.executor.sums import add_up, combine
 from einfold.executor.views import view_at
 from einfold.planner.dtypes import working_dtype

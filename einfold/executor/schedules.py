@@ -20,9 +20,3 @@ def load(schedule: Schedule, backend: Backend) -> Runner:
         from einfold.executor.commands import load_commands
 
     return load_commands(schedule, backend)
-
-
-def prepare(runner: Runner) -> None:
-    """Wait now for whatever a runner would make only once its call recurs, if it has such work."""
-    if specialise := getattr(runner, "specialise", None):
-        specialise()

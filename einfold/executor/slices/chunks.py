@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from einfold.executor.backend import Array, Backend
+from einfold.executor.backend import Array, Backend, prepare
 from einfold.executor.commands import CommandRunner, wait_for
 from einfold.executor.interruption import look
 from einfold.executor.rescaling import Exponent, RescalingRunner
-from einfold.executor.schedules import load, prepare
+from einfold.executor.schedules import load
 from einfold.executor.slices.copies import Copies
 from einfold.executor.slices.gathering import Gatherer
 from einfold.executor.slices.position import Position
