@@ -38,7 +38,7 @@ class _Tensors:
     def parts(self, operands: Sequence[Any]) -> tuple[Hashable, list[Any]]:
         if not ORDINARY.issuperset(map(type, operands)) or is_tracked(operands):
             return None, []
-        kinds, parts = [], []
+        kinds, parts = list[Any](), list[Any]()
         for x in operands:
             if (layout := x.layout) is torch.strided:
                 parts.append(x)

@@ -7,7 +7,7 @@ import numpy as np
 
 from einfold.executor.backend import Array
 from einfold.executor.cpu.records import HEADER_BYTES, bytes_of
-from einfold.executor.host import cache_bytes, instruction_set
+from einfold.executor.host import cache_bytes
 from einfold.executor.sparse.addresses import AddressedGather
 from einfold.executor.sparse.entries import Entries
 from einfold.executor.sparse.jobs import SharedKernel, family_names, workers_and_tasks

@@ -25,8 +25,8 @@ class Variant(NamedTuple):
     """`ROWS` sums a compressed row in registers. `SCATTER` adds each entry's columns to the result.
     `DOT` sums each entry's columns first."""
     columns: str
-    """They are `"contiguous"` or `"strided"`, or there are `"none"`. `"unit"` is `"none"` where every
-    stride is 0 or 1, as in a product with a vector, which saves a multiplication for each entry."""
+    """They are `"contiguous"` or `"strided"`, or there are `"none"`. `"unit"` is `"none"` with
+    every stride 0 or 1, as in a product with a vector. It saves each entry a multiplication."""
     index_bytes: int
     axes: int
     compressed: int

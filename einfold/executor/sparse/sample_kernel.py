@@ -27,7 +27,8 @@ def build(isa: str, dtype: str, semiring: str, index_bytes: str) -> bytes:
     marks = sampling.marks + worker * sampling.columns * WORD
 
     def index(array: Word, number: Word) -> Word:
-        return (f.load if width == WORD else f.load_int)(array + number * width)
+        address = array + number * width
+        return f.load(address) if width == WORD else f.load_int(address)
 
     def bounds(matrix: Rows, row: Word) -> tuple[Word, Word]:
         return index(matrix.pointers, row), index(matrix.pointers, row + 1)
