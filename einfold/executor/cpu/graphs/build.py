@@ -1,11 +1,12 @@
 """The elementwise loops that NumPy lacks as ufuncs, or in whose place einfold has its own."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from einfold.executor.cpu.emit import Function, Value, Word, assemble, new_module
+from einfold.executor.cpu.emit import Function, Value, assemble, new_module
 from einfold.executor.cpu.graphs.functions import Functions
 from einfold.executor.cpu.graphs.quantized import QuantizedLoop
 from einfold.executor.cpu.graphs.rows import Rows, repeated, vector_of
@@ -15,6 +16,7 @@ from einfold.planner.dtypes import DType
 from einfold.planner.graphs.operations import UNPACKING
 
 _VECTORS_AT_ONCE = 2  # Their chains of multiplications overlap, and still fit the registers.
+_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 
 
 def build(isa: str, function: str, *names: str) -> bytes:
@@ -33,9 +35,10 @@ def build(isa: str, function: str, *names: str) -> bytes:
 def _emit(f: Function, rows: Rows, function: str, dtypes: Sequence[DType], lanes: int) -> None:
     """Vectors serve if the result is dense and each operand is dense or one number in each row."""
     length, strides, done = rows.length, rows.strides, f.variable(0)
+    narrow = lanes // 4  # For short rows, and for the ends of long ones.
 
-    def cover(lanes: int, starts: Sequence[Word]) -> None:
-        *sources, target = places = list(map(f.variable, starts))
+    def cover(lanes: int, places: Sequence[Any]) -> None:
+        *sources, target = places
         for _ in f.while_(lambda: done.value + lanes <= length):
             values = [f.load_as(vector_of(d, lanes), x.value) for d, x in zip(dtypes, sources)]
             f.store(target.value, _apply(f, function, dtypes, lanes, values))
@@ -43,7 +46,7 @@ def _emit(f: Function, rows: Rows, function: str, dtypes: Sequence[DType], lanes
                 place.value += stride * lanes
             done.value += lanes
 
-    is_dense = strides[-1].equals(dtypes[-1].itemsize) & (length >= lanes)
+    is_dense = strides[-1].equals(dtypes[-1].itemsize) & (length >= narrow)
     for dtype, stride in zip(dtypes[:-1], strides):
         is_dense &= stride.equals(0) | stride.equals(dtype.itemsize)
     for starts in rows.starts():
@@ -54,8 +57,9 @@ def _emit(f: Function, rows: Rows, function: str, dtypes: Sequence[DType], lanes
                 with f.when(stride.equals(0)):
                     place.value = f.local(lanes * dtype.itemsize + WORD)
                     f.store(place.value, repeated(f, dtype, lanes, start))
-            cover(lanes, [place.value for place in places])
-        cover(1, [start + stride * done.value for start, stride in zip(starts, strides)])
+            cover(lanes, places)
+            cover(narrow, places)
+        cover(1, [f.variable(start + n * done.value) for start, n in zip(starts, strides)])
     f.leave()
 
 
@@ -66,6 +70,8 @@ def _apply(
         return values[0]
     if function == "where":
         return f.ir.select(_is_true(f, dtypes[0], values[0]), *values[1:])
+    if function in _INSTRUCTIONS:
+        return getattr(f.ir, _INSTRUCTIONS[function])(*values)
     if function == "negative":
         return (f.ir.fneg if dtypes[0].kind == "f" else f.ir.neg)(values[0])
     if function == "cast":

@@ -68,6 +68,9 @@ class Functions:
         at_most_0 = builder.select(self._is(x, "==", 0), constant(-inf), constant(nan))
         return builder.select(self._is(x, "<=", 0), at_most_0, result)
 
+    def sqrt(self, x: Value) -> Value:
+        return self._intrinsic("sqrt", x)
+
     def isnan(self, x: Value) -> Value:
         return self._as_bools(self._ir.fcmp_unordered("uno", x, x))
 

@@ -14,9 +14,9 @@ from einfold.native.library import PYTHON, LinkedCode, keep_for_ever
 from einfold.native.store import ObjectFile
 from einfold.planner.dtypes import DType
 
-# With the dtypes that they are for. NumPy's first three are several times as slow, and in NumPy 2.4
-# the others are wrong at some strides of the result.
-_OWN: dict[Any, str] = dict.fromkeys((np.exp, np.log, np.tanh, np.isnan, np.isfinite), "fd")
+_SLOW_IN_NUMPY = (np.exp, np.log, np.tanh, np.sqrt, np.add, np.subtract, np.multiply, np.divide)
+# With the dtypes that they are for. NumPy 2.4 gets the others wrong at some strides of the result.
+_OWN: dict[Any, str] = dict.fromkeys((*_SLOW_IN_NUMPY, np.isnan, np.isfinite), "fd")
 _OWN[np.negative] = "bBhHiIlLqQfd"
 _ADDED_DTYPE = 2  # What `isbuiltin` is for another library's dtype.
 _CALL_INFO = b"numpy_1.24_ufunc_call_info"  # NumPy renames the capsule if its layout changes.
