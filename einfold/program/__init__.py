@@ -2,11 +2,12 @@
 
 # Importing a primitive registers it, and the NumPy functions that it stands behind.
 from einfold.program.primitives import bits, dequantize, functions, scatters, sorting, sparse
-from einfold.program.spellings import arrays, keys, products, writes
+from einfold.program.spellings import arrays, composites, keys, products, writes
 
 __all__ = [
     "arrays",
     "bits",
+    "composites",
     "dequantize",
     "functions",
     "keys",

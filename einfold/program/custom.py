@@ -15,7 +15,7 @@ from einfold.program.primitive import ZERO, Machine, Primitive, Tangent, zeros
 from einfold.program.primitives.shapes import all_mapped, broadcast_to, move_axis
 from einfold.program.promotion import astype
 from einfold.program.pytree import PyTree
-from einfold.program.spellings.cupy import cupy_dispatching
+from einfold.program.spellings.wrappers import with_wrappers
 from einfold.program.tracer import Tracer, as_tracer
 
 _Rule = Callable[..., Any]
@@ -115,8 +115,7 @@ def without_custom_rules(graph: Graph) -> Graph:
 
 def _alone(rule: _Rule, given: Sequence[Tracer]) -> Tracer:
     """The one result of a rule, which runs after the trace that it was written in has ended."""
-    with cupy_dispatching():
-        graph, captured = trace(rule, [x.form for x in given])
+    graph, captured = with_wrappers(lambda: trace(rule, [x.form for x in given]))
     if Tracer in map(type, captured):
         raise TraceError("a custom rule uses a traced value from outside; make that an argument")
     return replay(graph, [*given, *captured])[0]

@@ -49,9 +49,13 @@ class Cast(Linear):
         return cotangent
 
 
-@provides(np.astype)
-def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
-    """Nothing changes a traced value, so `copy` makes no difference."""
+@provides(np.astype, views=True)
+def _astype(x: Tracer, dtype: Any, *, copy: bool = True) -> Tracer:
+    result = astype(x, dtype)
+    return result.apart() if copy or x.is_weak or result.dtype != x.dtype else x
+
+
+def astype(x: Any, dtype: Any) -> Tracer:
     dtype = dtype if isinstance(dtype, np.dtype) else read_dtype(dtype)
     if type(x) in PYTHON_NUMBERS:
         return as_tracer(number_as(x, dtype))

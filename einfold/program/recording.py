@@ -1,6 +1,7 @@
 """Tracing the function of a user, and checking the arguments of what was recorded."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from einfold.program.graph import Closure, close, open_levels, variables
 from einfold.program.primitives.contracting import require_stored
 from einfold.program.promotion import astype, common_dtype, number_as
 from einfold.program.pytree import PyTree, flatten
-from einfold.program.spellings.cupy import cupy_dispatching
+from einfold.program.spellings.wrappers import with_wrappers
 from einfold.program.stored import Recording
 from einfold.program.tracer import Tracer, as_array, as_numbers, form_of, is_weak
 
@@ -32,6 +33,12 @@ def traced(
 ) -> tuple[Closure, PyTree]:
     """Call `fn` with a variable of each form in the place of each leaf."""
     require_function(fn)
+    return with_wrappers(partial(_traced_once, fn, arguments, leaves, forms))
+
+
+def _traced_once(
+    fn: Callable[..., Any], arguments: PyTree, leaves: Sequence[Any], forms: Sequence[Form]
+) -> tuple[Closure, PyTree]:
     level, inputs = variables(forms)
     for variable, leaf in zip(inputs, leaves):
         variable.is_weak = is_weak(leaf)
@@ -40,8 +47,7 @@ def traced(
     if any(map(stands_for_tensor, leaves)):
         tensor_levels.add(level)
     try:
-        with cupy_dispatching():
-            results = flatten(fn(*arguments.filled(iter(inputs))), outputs, is_result=True)
+        results = flatten(fn(*arguments.filled(iter(inputs))), outputs, is_result=True)
     finally:
         open_levels.remove(level)
         tensor_levels.discard(level)

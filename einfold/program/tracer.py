@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from einfold.engine.operands import as_plain, is_foreign, read_form
-from einfold.errors import DTypeError, TraceError
+from einfold.errors import DTypeError, ShapeError, TraceError
 from einfold.executor.backend import Array
 from einfold.planner.bind import Shape
 from einfold.planner.dtypes import DType, is_narrow_float
@@ -46,6 +46,16 @@ def call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if implementation is None:
         module = getattr(function, "__module__", "numpy")
         refuse(f"{module}.{function.__name__}")
+    if type(out := keywords.pop("out", None)) is Tracer:
+        result = call(function, *arguments, **keywords)
+        if result.shape != out.shape:
+            raise ShapeError(
+                f"{function.__name__} cannot write shape {result.shape} to {out.shape}"
+            )
+        call(np.copyto, out, result)
+        return out
+    if out is not None:
+        raise TraceError(f"numpy.{function.__name__} cannot write to an untraced array")
     try:
         result = implementation(*arguments, **keywords)
     except TypeError:
@@ -179,6 +189,14 @@ class Tracer:
     def size(self) -> int:
         return math.prod(self.form.shape)
 
+    @property
+    def itemsize(self) -> int:
+        return self.form.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.form.nbytes
+
     real = property(_method(np.real))
     imag = property(_method(np.imag))
     T = property(_method(np.transpose))
@@ -190,6 +208,7 @@ class Tracer:
     argsort, searchsorted, take = map(_method, (np.argsort, np.searchsorted, np.take))
     dot, trace, diagonal = map(_method, (np.dot, np.trace, np.diagonal))
     ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
+    repeat = _method(np.repeat)
     copy = __copy__ = _method(np.copy)
 
     def flatten(self, order: str = "C") -> "Tracer":
@@ -280,8 +299,8 @@ class Tracer:
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
         if ufunc is getattr(sys.modules.get("scipy.special"), "erf", None):
             ufunc = math.erf  # It stands for SciPy's, which only a caller imports.
-        if method == "at":
-            return call(np.ufunc.at, ufunc, *operands)
+        if method in ("at", "outer", "reduce"):
+            return call(getattr(np.ufunc, method), ufunc, *operands, **keywords)
         if method != "__call__":
             refuse(f"numpy.{ufunc.__name__}.{method}")
         if keywords.keys() - {"out"}:
@@ -370,3 +389,12 @@ provides(np.shape)(lambda a: a.shape)
 provides(np.ndim)(lambda a: a.ndim)
 provides(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
 provides(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
+provides(np.isrealobj)(lambda x: x.dtype.kind != "c")
+
+
+@provides(np.result_type)
+def _result_type(*given: Any) -> DType:
+    def stand_in(x: Tracer) -> Any:
+        return x.dtype.type().item() if x.is_weak else x.dtype
+
+    return np.result_type(*(stand_in(x) if type(x) is Tracer else x for x in given))

@@ -1,6 +1,7 @@
 """Ordinary NumPy code gives the same when it is traced."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import numpy as np
@@ -32,6 +33,16 @@ SPELLINGS = [
     lambda xp, a: (xp.any(a, (0, 1)), xp.logical_and(a, a[0] * 0), xp.square(a), xp.triu(a)),
     lambda xp, a: (xp.sort(a.real, None), a.real.argmax(), xp.argmin(a.real, 1, keepdims=True)),
     lambda xp, a: xp.where(a.real > 0, xp.concatenate([a[1:], a[:1]]), xp.maximum(a.real, 1)),
+    lambda xp, a: (xp.hstack([a, a]), xp.hstack([a[0, 0], a[1, 1]]), xp.vstack([a[0], a[1, 0]])),
+    lambda xp, a: (xp.tile(a, (2, 1, 1, 3)), xp.tile(a, 2), a.repeat(2), xp.repeat(a, [2, 0], 0)),
+    lambda xp, a: (xp.kron(a, a[0]), xp.diff(a, 2), xp.diff(a, axis=0), xp.append(a, a[0])),
+    lambda xp, a: (xp.flipud(a), xp.fliplr(a), xp.atleast_2d(a[0, 0]), xp.logical_xor(a, a[0] * 0)),
+    lambda xp, a: (
+        np.subtract.outer(a[0], a[1, 0]),
+        np.add.reduce(a),
+        np.maximum.reduce(a.real, 1),
+    ),
+    lambda xp, a: (np.linalg.multi_dot([a[0, 0], a[0].T, a[1]]), np.vecdot(a, a[0])),
 ]
 
 
@@ -136,6 +147,40 @@ def test_writes_reach_the_names_and_slices_that_they_do_in_numpy():
 
     for got, want in zip(Program.trace(function, A)(A), function(A)):
         assert_allclose(got, want, strict=True)
+
+
+def assembled(a):
+    """None of these arrays is traced when it is made."""
+    blocks, sums = np.zeros((5, 5), np.result_type(a, 1.0)), np.empty(2)
+    rows, is_kept = blocks[3:], np.zeros(4, bool)
+    blocks[:3, 1:] = a[0]
+    rows[:, :4] -= np.asarray(a)[1, :2]
+    np.fill_diagonal(blocks, a.sum())
+    np.einsum("ijk->i", a, out=sums)
+    sums[0] = a[0, 0, 0]
+    sums.astype(float, copy=False)[1] *= 2
+    is_kept[::2] = True
+    return blocks, sums, np.array([[a[0, 1, 2], 1], a[1, 1, is_kept]]), np.ones(2, like=a)
+
+
+def test_numpys_new_arrays_take_traced_values():
+    own = np.zeros
+    for got, want in zip(einfold.jit(assembled)(A), assembled(A), strict=True):
+        assert_allclose(got, want, strict=True)
+    slopes = einfold.jit(einfold.vmap(einfold.grad(lambda a: assembled(a)[1].sum())))(A[None])
+    assert_array_equal(slopes[0, :, 0], [[1, 0, 0, 0], [2] * 4])
+    assert np.zeros is own
+
+
+def test_another_thread_makes_plain_arrays_meanwhile():
+    def function(a):
+        total = np.zeros(4)
+        total[1:] = a[0, 0, 1:]
+        with ThreadPoolExecutor(1) as pool:
+            assert type(pool.submit(lambda: np.zeros(4)).result()) is np.ndarray
+        return total
+
+    assert_array_equal(einfold.jit(function)(A), function(A))
 
 
 def test_a_write_leaves_what_a_transformed_function_returned_before():

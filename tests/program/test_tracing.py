@@ -255,7 +255,7 @@ def test_threads_can_trace_and_run_at_once():
 
 
 def assign_to_untraced(x):
-    np.zeros(x.shape)[0] = x[0]
+    X.copy()[0] = x[0]
 
 
 def write_to_a_reshaped(x):
@@ -265,19 +265,19 @@ def write_to_a_reshaped(x):
 
 
 def accumulate_under_two_names(x):
-    total = same = np.zeros(x.shape)
+    total = same = X.copy()
     total += x
     return 2 * same
 
 
 def accumulate_with_out(x):
-    total = np.zeros(x.shape)
+    total = X.copy()
     np.add(total, x, out=total)
     return total
 
 
 def accumulate_in_a_view(x):
-    total = np.zeros(x.shape)
+    total = X.copy()
     rows = total[:]
     rows += x
     return total
@@ -289,11 +289,11 @@ def accumulate_in_a_view(x):
         (lambda x: x if x.sum() > 0 else -x, r"branching .* <traced bool\[\] from greater>"),
         (lambda x: float(x.sum()), r"float\(\) needs the value"),
         (lambda x: [1, 2][x.astype(int).sum()], "an index"),
-        (lambda x: np.array([x, x]), "making an array"),
+        (lambda x: np.sum([x, x]), "making an array"),
         (lambda x: X[x.astype(int)], "indexing one"),
         (np.linalg.inv, r"numpy\.linalg\.inv is not supported"),
         (np.arctan, r"numpy\.arctan is not supported"),
-        (np.add.reduce, r"numpy\.add\.reduce is not supported"),
+        (np.add.accumulate, r"numpy\.add\.accumulate is not supported"),
         (lambda x: x.nonzero(), "'nonzero' is not supported"),
         (lambda x: x << 1, r"numpy\.left_shift is not supported"),
         (lambda x: x.sum(where=x > 0), r"numpy\.sum .* 'where'"),
@@ -304,7 +304,7 @@ def accumulate_in_a_view(x):
         (lambda x: x[x > 0], "indexing with a"),
         (lambda x: einsum("ij", x, out=X), "none of out"),
         (assign_to_untraced, "numpy.zeros_like"),
-        (lambda x: np.add.at(np.zeros(3), 0, x.sum()), "numpy.zeros_like"),
+        (lambda x: np.add.at(np.arange(3.0), 0, x.sum()), "numpy.zeros_like"),
         (accumulate_under_two_names, "another name or a view"),
         (accumulate_with_out, "another name or a view"),
         (accumulate_in_a_view, "another name or a view"),

@@ -11,11 +11,11 @@ from einfold.planner.form import Form
 from einfold.program.checks import integers, read_axes, read_axis
 from einfold.program.primitive import zeros
 from einfold.program.primitives.elementwise import where
-from einfold.program.primitives.joining import concatenate
+from einfold.program.primitives.joining import concatenate, stack
 from einfold.program.primitives.shapes import broadcast_to, reshape, transpose
 from einfold.program.primitives.slices import flipped, part
 from einfold.program.promotion import astype
-from einfold.program.tracer import Tracer, as_tracer, provides
+from einfold.program.tracer import Tracer, as_array, as_tracer, form_of, provides
 
 
 def distinct_axes(given: Any, rank: int) -> tuple[int, ...]:
@@ -25,16 +25,35 @@ def distinct_axes(given: Any, rank: int) -> tuple[int, ...]:
     return axes
 
 
-@provides(np.copy, np.ascontiguousarray)
+@provides(np.copy)
 def _copy(a: Tracer, order: Any = "K") -> Tracer:
     """A traced value has no layout yet, so the order makes no difference."""
     return astype(a, a.dtype)
 
 
-@provides(np.asarray, views=True)
-def _asarray(a: Tracer, dtype: Any = None) -> Tracer:
-    """Only CuPy's gets here. NumPy's asks for the elements."""
-    return a if dtype is None else astype(a, dtype)
+@provides(np.asarray, np.asanyarray, views=True)
+def _asarray(a: Any, dtype: Any = None, order: Any = None) -> Tracer:
+    if isinstance(a, list | tuple):
+        a = stack(list(map(_asarray, a)))
+    if type(a) is not Tracer or a.is_weak:
+        a = as_tracer(a).apart()
+        a.is_weak = False
+    if order in ("C", "F"):  # Whether NumPy would copy is not known, so writes must not pass.
+        now, a = as_tracer(a), as_tracer(a).apart()
+        a.memory = now.memory
+    array: Tracer = a
+    return array if dtype is None else array.astype(dtype, copy=False)
+
+
+@provides(np.ascontiguousarray, np.asfortranarray, views=True)
+def _contiguous(a: Any, dtype: Any = None) -> Tracer:
+    a = _asarray(a, dtype, "C")
+    return reshape(a, a.shape or 1)
+
+
+@provides(np.array)
+def _array(object: Any, dtype: Any = None, *, order: Any = "K") -> Tracer:
+    return as_tracer(_asarray(object, dtype)).apart()
 
 
 @provides(np.full)
@@ -47,8 +66,9 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> T
 def _full_like(
     a: Tracer, fill_value: Any, dtype: Any = None, order: Any = "K", *, shape: Any = None
 ) -> Tracer:
+    own_shape, own_dtype = form_of(as_array(a))
     return _full(
-        a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
+        own_shape if shape is None else shape, fill_value, own_dtype if dtype is None else dtype
     )
 
 

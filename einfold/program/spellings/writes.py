@@ -48,6 +48,14 @@ def _assign(target: Tracer, key: Any, value: Any) -> None:
         _overwrite(target, selection.written(now, _fitted(value, selection.shape, now)))
 
 
+@provides(np.copyto)
+def _copyto(dst: Any, src: Any) -> None:
+    if type(dst) is not Tracer:
+        raise TraceError(f"numpy.copyto cannot change an untraced array{_NOT_TRACED}")
+    require_cast(promoted((dst, src))[1].dtype, dst.dtype, "same_kind", "the values")
+    _assign(dst, ..., src)
+
+
 def _fitted(value: Any, shape: Shape, target: Tracer) -> Tracer:
     if as_tracer(value).dtype.kind == "c" and target.dtype.kind not in "bc":
         raise DTypeError(f"complex values cannot be written to an array of {target.dtype}")
