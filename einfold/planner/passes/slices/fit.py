@@ -25,6 +25,8 @@ from einfold.planner.render import format_bytes
 _STEPS_WORTH_TRYING = 4000  # Lowering these takes a second or two.
 _LEAST_GAIN = log2(1.1)
 _MOST_HALVED = 32  # Labels. So many are all narrow, and halving would only choose them again.
+_MOST_SPARED = 4
+_RESTART_BITS = 31  # Halving again takes some 20 ms, or about as long as 2**31 multiply-adds.
 _MOST_AIMS = 5  # Each is lower than the last by as much as lowering showed the estimate to be.
 _BY_MEMORY = attrgetter("peak_bytes")
 # Whole copies of operands may take a quarter of a limit, or without one about what a cache holds.
@@ -148,12 +150,22 @@ def _able_to_fit(
 def _sliced(
     source: Sliceable, start: Widths, limits: Limits, target: Target, pinned: Collection[int]
 ) -> Slices:
-    """The quicker of two ways: widening from single slices, and halving from no slices at all."""
+    """The quickest of several ways: widening from single slices, and halving from no slices at all.
+    A label that frees most at first can be a dead end, so halving also tries to do without each."""
     fitting = _Fitting(source, limits, target, pinned)
     best = fitting.widened(fitting.narrowed(start))
-    if not pinned and fitting.may_gain(best) and (halved := fitting.halved()):
-        other = fitting.widened(halved)
-        best = other if fitting.time(other) < fitting.time(best) - _LEAST_GAIN else best
+    untried: list[int | None] = [None] * (not pinned)
+    for spared in untried:
+        if not fitting.may_gain(best):
+            break
+        # Halving fails where most of the memory is the kernels' own, which estimates leave out.
+        if narrow := fitting.halved(spared) or (
+            spared is not None and fitting.narrowed((), spared)
+        ):
+            other = fitting.widened(narrow)
+            best = other if fitting.time(other) < fitting.time(best) - _LEAST_GAIN else best
+        if len(best.widths) <= _MOST_SPARED and fitting.is_worth_restarting(best):
+            untried += [label for label in best.widths if label not in untried]
     return fitting.lower(best.widths)
 
 
@@ -181,25 +193,31 @@ class _Fitting:
         is_open = len(slicing.widths) <= _MOST_HALVED and not self._slicer.is_late
         return is_open and self.time(slicing) > whole + _LEAST_GAIN
 
-    def narrowed(self, start: Collection[int]) -> Slicing:
+    def is_worth_restarting(self, slicing: Slicing) -> bool:
+        """Whether slicing has doubled the time of a run that is longer than another try."""
+        return self.time(slicing) > max(
+            self.time(self._slicer.estimator.unsliced) + 1, _RESTART_BITS
+        )
+
+    def narrowed(self, start: Collection[int], spared: int | None = None) -> Slicing:
         """Single slices of these labels, and of as many more as it takes to fit."""
         slicer = self._slicer
-        narrow = slicer.narrow(slicer.rearrange(slicer.start(start)))
+        narrow = slicer.narrow(slicer.rearrange(slicer.start(start)), spared)
         if len(narrow.widths) > len(start):
             narrow = slicer.rearrange(slicer.improve(narrow, self._pinned))
         while not is_within(self._limits, slices := self.lower(narrow.widths)):
-            if (further := slicer.narrow_further(narrow, slices.peak_bytes)) is None:
+            if (further := slicer.narrow_further(narrow, slices.peak_bytes, spared)) is None:
                 # Only the order of the loops can differ from that of the finest slices, which fit.
                 finest = min(finest_slices(self._source, self._target), key=_BY_MEMORY)
                 return slicer.estimator.of(finest.widths)
             narrow = further
         return narrow
 
-    def halved(self) -> Slicing | None:
+    def halved(self, spared: int | None) -> Slicing | None:
         slicer, aim = self._slicer, self._limits
         slicing: Slicing | None = slicer.estimator.unsliced
         for _ in range(_MOST_AIMS):
-            if slicing is None or (slicing := slicer.halve(slicing, aim)) is None:
+            if slicing is None or (slicing := slicer.halve(slicing, aim, spared)) is None:
                 break
             if is_within(self._limits, slices := self.lower(slicing.widths)):
                 rearranged = slicer.rearrange(slicing)

@@ -75,12 +75,13 @@ class Slicer:
         loops = sorted(labels, key=self.estimator.reach, reverse=True)
         return self.estimator.of(self._source.narrowest(loops))
 
-    def halve(self, slicing: Slicing, limits: Limits) -> Slicing | None:
+    def halve(self, slicing: Slicing, limits: Limits, spared: int | None) -> Slicing | None:
         """Halve one width after another until it meets these limits, always the one that frees most
         for the time that it adds. Where several labels must shrink, that keeps them in balance."""
         while excess := self._excess(slicing, limits):
             time, merits = self.time(slicing), {}
-            for label in self._culprits(slicing, limits, may_narrow=True):
+            labels = self._culprits(slicing, limits, may_narrow=True)
+            for label in (n for n in labels if n != spared):
                 for option in filter(self._has_few_schedules, self._halved(slicing, label)):
                     gain = max(excess - self._excess(option, limits), _LEAST_HARM)
                     merits[gain / (max(self.time(option) - time, 0) + _LEAST_HARM)] = option
@@ -115,7 +116,9 @@ class Slicer:
                     slicing, cost, untried = other, estimator.cost(other), list(other.widths)
         return slicing
 
-    def narrow_further(self, slicing: Slicing, peak_bytes: int) -> Slicing | None:
+    def narrow_further(
+        self, slicing: Slicing, peak_bytes: int, spared: int | None
+    ) -> Slicing | None:
         """Slice another label, if one is left, since lowering has found that `peak_bytes` are
         really needed."""
         # Gaps in the workspace make an estimate somewhat low. If it is far too low, the memory is
@@ -124,6 +127,7 @@ class Slicer:
         if 2 * estimate > peak_bytes:
             aim = aim._replace(nbytes=estimate // 2)
         labels = self._culprits(slicing, aim) or self._free_labels(slicing.elements + 1, slicing)
+        labels = tuple(n for n in labels if n != spared) or labels
         return self._with_best(labels, slicing, aim) if labels else None
 
     def restore(
