@@ -4,16 +4,17 @@
     python -m examples.sycamore --workers 2 --max-size 16777216 --share 0.03
 
 Both libraries get the same network and the same bound on intermediates, and each contracts its own
-order. einfold searches for about 15 seconds of one core. cotengra searches for 60, and then slices
-and reconfigures its tree. It does best with kahypar, optuna and cotengrust installed.
+order. einfold searches for about 15 seconds of one core. cotengra searches for 60, reconfiguring
+each tree, and then slices the best. It does best with kahypar, cmaes and cotengrust installed.
 """
 
 import argparse
 import itertools
+import json
 import math
-import pickle
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import cotengra
@@ -58,54 +59,87 @@ def without_vectors(network):
     return [*arguments, []]
 
 
-def search(network, max_size, seconds):
-    """einfold's plan, as a dict, and cotengra's tree."""
-    plan = einfold.plan(*network, optimize="anneal", max_size=max_size)
+def for_cotengra(network):
     inputs = [tuple(map(cotengra.get_symbol, labels)) for labels in network[1::2]]
+    return inputs, (), dict.fromkeys(itertools.chain(*inputs), 2)
+
+
+def search(network, max_size, seconds):
+    """Both libraries' orders, as JSON-ready data."""
+    plan = einfold.plan(*network, optimize="anneal", max_size=max_size)
     optimizer = cotengra.HyperOptimizer(
-        minimize="combo", max_time=seconds, max_repeats=10**6, parallel=False
+        minimize="combo", reconf_opts={}, max_time=seconds, max_repeats=10**6, parallel=False
     )
-    tree = optimizer.search(inputs, (), dict.fromkeys(itertools.chain(*inputs), 2))
-    tree.subtree_reconfigure_(minimize="combo")
-    tree.slice_and_reconfigure_(max_size, minimize="combo")
-    return plan.to_dict(), tree
+    tree = optimizer.search(*for_cotengra(network)).slice_and_reconfigure(
+        max_size, minimize="combo"
+    )
+    return {"plan": plan.to_dict(), "path": tree.get_path(), "sliced": list(tree.sliced_inds)}
+
+
+def tree_of(network, orders):
+    inputs, output, sizes = for_cotengra(network)
+    tree = cotengra.ContractionTree.from_path(inputs, output, sizes, path=orders["path"])
+    for label in orders["sliced"]:
+        tree.remove_ind_(label)
+    return tree
 
 
 class Enough(Exception):
     """It stops a run, with the share of its slices that are done."""
 
 
-def by_einfold(network, share, options):
+def by_einfold(network, share, **options):
+    """A function that gives the amplitude, or None, and the share of the slices that it ran."""
+
     def stop_early(done, total):
         if share * total <= done < total:
             raise Enough(done / total)
 
-    try:
-        return complex(einfold.einsum(*network, **options, progress=stop_early)), 1
-    except Enough as stop:
-        return None, stop.args[0]
+    contraction = einfold.compile(*network, **options, progress=stop_early)
+
+    def run():
+        try:
+            return complex(contraction(*network[:-1:2])), 1
+        except Enough as stop:
+            return None, stop.args[0]
+
+    return run
 
 
-def by_cotengra(tree, arrays, share, cluster, workers):
-    numbers = range(math.ceil(share * tree.nslices))
+def by_cotengra(network, share, tree, cluster):
+    arrays, numbers = network[:-1:2], range(math.ceil(share * tree.nslices))
     if cluster is None:
-        amplitude = sum_of_slices(tree, arrays, numbers)
-    else:
-        shares = [numbers[at::workers] for at in range(workers)]
-        tasks = [cluster.submit(sum_of_slices, tree, arrays, each, pure=False) for each in shares]
-        amplitude = sum(cluster.gather(tasks))
-    return amplitude if len(numbers) == tree.nslices else None, len(numbers) / tree.nslices
+        sum_of_slices(tree, arrays, [0])  # CuPy compiles its kernels as it first needs them.
+
+    def run():
+        if cluster is None:
+            total = sum_of_slices(tree, arrays, numbers)
+        else:
+            workers = len(cluster.nthreads())
+            shares = [numbers[at::workers] for at in range(workers)]
+            total = sum(
+                cluster.gather([cluster.submit(sum_of_slices, tree, arrays, x) for x in shares])
+            )
+        return total if len(numbers) == tree.nslices else None, len(numbers) / tree.nslices
+
+    return run
 
 
 def sum_of_slices(tree, arrays, numbers):
     return complex(sum(tree.contract_slice(arrays, number) for number in numbers))
 
 
-def timed(contract, *arguments):
-    """The seconds that all the slices take, and the amplitude if they all ran."""
+def timed(name, multiply_adds, slices, prepare):
+    """Print how long a library takes, and return its amplitude if all the slices ran."""
     start = time.perf_counter()
-    amplitude, share = contract(*arguments)
-    return (time.perf_counter() - start) / share, amplitude
+    run = prepare()
+    ready = time.perf_counter()
+    amplitude, share = run()
+    seconds = (time.perf_counter() - ready) / share
+    outcome = f"from {share:.1%} of them" if amplitude is None else f"amplitude {amplitude:.5e}"
+    cost = f"2^{math.log2(multiply_adds):.1f} multiply-adds in {slices:,} slices"
+    print(f"{name:>8}: {cost}, ready in {ready - start:.2f} s, {seconds:.2f} s, {outcome}")
+    return amplitude
 
 
 def main(
@@ -121,13 +155,14 @@ def main(
 ):
     gates, bits = circuit(rows, columns, depth)
     network = without_vectors(as_network(gates, bits))
-    file = Path(saved or ".") / f"sycamore-{len(bits)}-{depth}-{max_size}.pickle"
+    file = Path(saved or ".") / f"sycamore-{len(bits)}-{depth}-{max_size}.json"
     if saved and file.exists():
-        plan, tree = pickle.loads(file.read_bytes())
+        orders = json.loads(file.read_text())
     else:
-        plan, tree = search(network, max_size, search_seconds)
+        orders = search(network, max_size, search_seconds)
         if saved:
-            file.write_bytes(pickle.dumps((plan, tree)))
+            file.write_text(json.dumps(orders))
+    plan, tree = orders["plan"], tree_of(network, orders)
     print(f"{len(bits)} qubits, depth {depth}, {len(gates)} two-qubit gates")
 
     with ExitStack() as stack:
@@ -140,18 +175,12 @@ def main(
             import cupy
 
             network[:-1:2] = map(cupy.asarray, network[:-1:2])
-        options = {"optimize": plan, "backend": backend, "executor": cluster}
-        ours = timed(by_einfold, network, share, options)
-        report("einfold", plan["executed_multiply_adds"], plan["slice_count"], *ours)
-        theirs = timed(by_cotengra, tree, network[:-1:2], share, cluster, workers)
-        report("cotengra", tree.contraction_cost(), tree.nslices, *theirs)
-    return ours[1], theirs[1]
-
-
-def report(name, multiply_adds, slices, seconds, amplitude):
-    outcome = "estimated from a sample" if amplitude is None else f"amplitude {amplitude:.5e}"
-    cost = f"2^{math.log2(multiply_adds):.1f} multiply-adds in {slices:,} slices"
-    print(f"{name:>8}: {cost}, {seconds:.2f} s, {outcome}", flush=True)
+        ours = partial(by_einfold, network, share, optimize=plan, backend=backend, executor=cluster)
+        theirs = partial(by_cotengra, network, share, tree, cluster)
+        return (
+            timed("einfold", plan["executed_multiply_adds"], plan["slice_count"], ours),
+            timed("cotengra", tree.contraction_cost(), tree.nslices, theirs),
+        )
 
 
 if __name__ == "__main__":

@@ -41,11 +41,12 @@ def test_a_circuits_amplitude_is_found_in_a_tenth_of_the_memory(capsys):
     assert f"{sliced.slice_count:,}/{sliced.slice_count:,}" in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:cotengra")  # It would rather have kahypar.
 def test_a_small_sycamore_circuit_has_the_amplitude_of_its_state_vector(tmp_path):
     script = example("sycamore")
     gates, bits = script.circuit(rows=4, columns=5, depth=8)
     want = example("circuit_amplitude").by_state_vector(gates, bits)
-    got = script.main(rows=4, columns=5, depth=8, max_size=64, search_seconds=0.2, saved=tmp_path)
+    got = script.main(rows=4, columns=5, depth=8, max_size=16, search_seconds=0.2, saved=tmp_path)
     assert_allclose(got, [want, want], rtol=1e-3)
 
 

@@ -1,4 +1,8 @@
+import re
+from string import ascii_letters
+
 import numpy as np
+import opt_einsum
 import pytest
 
 import einfold
@@ -86,9 +90,14 @@ def test_nested_loops_replay_their_graphs_on_new_operands():
     import cupy
 
     equation, shapes = lattice(5, 6)
+    names = {}
+    letters = re.sub(
+        r"\[\w+]", lambda m: names.setdefault(m[0], ascii_letters[len(names)]), equation
+    )
     whole = einfold.plan(equation, *shapes, backend="cuda")
     sliced = einfold.compile(equation, *shapes, backend="cuda", memory_limit=whole.peak_bytes // 5)
     assert sliced.plan.slice_count > 1
     for seed in range(4):
         operands = list(map(np.random.default_rng(seed).random, shapes))
-        assert_same(sliced(*map(cupy.asarray, operands)).get(), einfold.einsum(equation, *operands))
+        got = sliced(*map(cupy.asarray, operands)).item()
+        assert got == pytest.approx(opt_einsum.contract(letters, *operands), rel=1e-12)
