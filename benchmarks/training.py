@@ -127,10 +127,10 @@ class Training:
             self._run(longest)
             return torch.cuda.max_memory_allocated() - before
         einfold.release_memory()
-        CDLL(None).malloc_trim(0)
-        before = reset_peak_memory()
-        self._run(longest)
-        return memory_field("VmHWM") - before
+        with _freeing_at_once():
+            before = reset_peak_memory()
+            self._run(longest)
+            return memory_field("VmHWM") - before
 
     def _run(self, given: list[Any]) -> float:
         # With opt_einsum's search `torch.einsum` would be compiled again for each length. Without
@@ -146,6 +146,18 @@ class Training:
             loss.backward()
             self._optimizer.step()
             self.losses.append(loss.detach())
+
+
+@contextmanager
+def _freeing_at_once() -> Iterator[None]:
+    """glibc keeps freed blocks, which moves a peak by a quarter from run to run. Afterwards its
+    thresholds are those that it reaches by itself in a program with large blocks."""
+    libc, trim_threshold, mmap_threshold = CDLL(None), -1, -3
+    libc.mallopt(mmap_threshold, 2**15)
+    libc.malloc_trim(0)
+    yield
+    libc.mallopt(mmap_threshold, 2**25)
+    libc.mallopt(trim_threshold, 2**26)
 
 
 @contextmanager
