@@ -85,6 +85,8 @@ def family_sources(family: Family, gpu: Gpu) -> list[Source]:
 
 @cache
 def general_source(family: Family, member: int, gpu: Gpu) -> Source:
+    if member == general.TRANSPOSE:
+        return _general_transpose_source(family)
     if member < general.FIRST_TILE:
         return _general_direct_source(family, member == general.SHORT_SUMS)
     return _general_tiled_source(family, _tiles(family, gpu)[member - general.FIRST_TILE])
@@ -106,6 +108,16 @@ def _general_direct_source(family: Family, is_short: bool) -> Source:
     return Source(
         "general_direct.cu", _family_definitions(family, constants), threads=general.THREADS
     )
+
+
+def _general_transpose_source(family: Family) -> Source:
+    constants = {
+        "THREADS": general.THREADS,
+        "RESIDENT_BLOCKS": 4,
+        "SIDE": general.transposed_side(family.value.itemsize),
+    }
+    definitions = _family_definitions(family, constants)
+    return Source("general_transpose.cu", definitions, threads=general.THREADS)
 
 
 def _general_tiled_source(family: Family, tile: TileShape) -> Source:

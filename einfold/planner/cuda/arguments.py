@@ -10,11 +10,23 @@ from einfold.planner.cuda.general import (
     SHORT_SUMS,
     SIMPLEST,
     THREADS,
+    TRANSPOSE,
     General,
     TileShape,
     sharing,
+    transposed_side,
 )
-from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, Loops, count, fits_32_bits, vector_width
+from einfold.planner.cuda.loops import (
+    LEFT,
+    RESULT,
+    RIGHT,
+    Loops,
+    by_stride,
+    count,
+    fits_32_bits,
+    merged,
+    vector_width,
+)
 from einfold.planner.cuda.nest import (
     are_rows_fastest,
     is_batch_fastest,
@@ -32,6 +44,7 @@ FEW_LOOPS = 32
 LOOP_FIELDS = 8
 
 _IS_SCALED, _FIRST_OWN_FLAG = 8, 16
+_LEAST_TRANSPOSED_RUN = 16  # With fewer neighbours in either tensor, a tile saves no sectors.
 
 
 class GeneralLaunch(NamedTuple):
@@ -48,7 +61,10 @@ class GeneralLaunch(NamedTuple):
 
 def general_launch(kernel: General, gpu: Gpu) -> GeneralLaunch:
     tile = kernel.choice.tile
-    return _direct_launch(kernel, gpu, True) if tile is None else _tiled_launch(kernel, tile)
+    if tile is not None:
+        return _tiled_launch(kernel, tile)
+    transposing = _transposing_launch(kernel, gpu)
+    return _direct_launch(kernel, gpu, True) if transposing is None else transposing
 
 
 def simplest_launch(kernel: General, gpu: Gpu) -> GeneralLaunch:
@@ -73,6 +89,34 @@ def _direct_launch(kernel: General, gpu: Gpu, may_hold_several: bool) -> General
     bits = [lanes.bit_length() - 1, sum_threads.bit_length() - 1]
     header = [outputs, nest.sizes[3], blocks, splits, nest.outputs, *bits, flags]
     return _with_loops(kernel, member, blocks * splits, header, [order, term_orders(nest)[-1]])
+
+
+def _transposing_launch(kernel: General, gpu: Gpu) -> GeneralLaunch | None:
+    """None unless the step is a copy that would fill the GPU with tiles."""
+    nest = kernel.nest
+    if nest.types.right is not None or nest.sizes[3] != 1:
+        return None
+    side, loops = transposed_side(nest.types.value.itemsize), merged(by_stride(nest.kept, RESULT))
+    if len(loops) < 2 or nest.outputs < gpu.multiprocessors * side * side:
+        return None
+    read, written = by_stride(loops, LEFT)[0], loops[0]
+    if read == written or min(read.size, written.size) < _LEAST_TRANSPOSED_RUN:
+        return None
+    rows, rest = _covering(by_stride(loops[1:], LEFT), side)
+    columns, batch = _covering(by_stride((written, *rest), RESULT), side)
+    if 4 * min(count(rows), count(columns)) < 3 * side:
+        return None
+    blocks = count(batch) * divide_up(count(rows), side) * divide_up(count(columns), side)
+    header = [count(rows), count(columns), tensor_flags(nest.types)]
+    return _with_loops(kernel, TRANSPOSE, blocks, header, [batch, rows, columns])
+
+
+def _covering(loops: Loops, indices: int) -> tuple[Loops, Loops]:
+    """The first whole loops that have this many indices, and the rest."""
+    taken = 1
+    while taken < len(loops) and count(loops[:taken]) < indices:
+        taken += 1
+    return loops[:taken], loops[taken:]
 
 
 def _tiled_launch(kernel: General, tile: TileShape) -> GeneralLaunch:

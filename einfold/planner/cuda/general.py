@@ -1,6 +1,7 @@
 """The general kernels, which take a step's loops as arguments, and the rule that picks one.
 
-They are a small family for each dtype: two that read straight from memory, and a few sizes of tile.
+They are a small family for each dtype: two that read straight from memory, one that transposes, and
+a few sizes of tile.
 """
 
 from functools import cache
@@ -26,7 +27,7 @@ THREADS = 256
 """A block of a direct kernel has this many threads."""
 OUTPUTS_HELD = 4
 """Each thread of the direct kernel for short sums has this many outputs."""
-SIMPLEST, SHORT_SUMS, FIRST_TILE = range(3)
+SIMPLEST, SHORT_SUMS, TRANSPOSE, FIRST_TILE = range(4)
 """The numbers of a family's members."""
 HALF_VECTOR = VECTOR_BYTES // 2
 STAGES = 3
@@ -150,6 +151,11 @@ def tile_shapes(types: Types, gpu: Gpu) -> tuple[TileShape, ...]:
         )
         shapes.append(shape)
     return tuple(shapes)
+
+
+def transposed_side(itemsize: int) -> int:
+    """The side of the transposing kernel's tile, which has to fit 48 KiB of shared memory."""
+    return 64 if itemsize <= 8 else 32
 
 
 def is_product(nest: LoopNest) -> bool:

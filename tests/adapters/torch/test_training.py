@@ -232,6 +232,21 @@ def test_no_cache_keeps_a_tensor_or_a_dropped_contraction_alive(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_triangle_update_of_uneven_sizes_has_pytorchs_gradients(dtype):
+    given = [x.round().clamp(-1, 1) for x in tensors([(2, 150, 131, 72)] * 2, "cuda", dtype)]
+    operands = [x.requires_grad_() for x in given]
+
+    def gradients(einsum):
+        result = einsum("bikc,bjkc->bijc", *operands)
+        return result, torch.autograd.grad(result, operands, result.detach().sign())
+
+    want = gradients(torch.einsum)
+    for _ in range(3):
+        assert_close(gradients(einfold.einsum), want)
+
+
+@pytest.mark.gpu
 def test_the_tf32_setting_holds():
     a, b = tensors([(8, 256, 256)] * 2, "cuda", torch.float32)
     errors = []

@@ -120,6 +120,22 @@ def test_many_short_sums_give_numpys_answer(emulated, general):
     assert any("HELD = 4" in text for text in emulated.driver.launched)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "c16", BFLOAT16], ids=str)
+def test_a_large_transposing_copy_gives_numpys_answer(emulated, general, dtype):
+    emulated._device.gpu = H100._replace(multiprocessors=1)
+    rng = np.random.default_rng(0)
+    copies = [("ab->ba", (131, 67)), ("abc->cab", (3, 50, 70)), ("abcd->dbca", (17, 4, 5, 19))]
+    for layout, (equation, shape) in product(LAYOUTS[:4], copies):
+        a = random_array(rng, shape, dtype, layout)
+        want = np.einsum(equation, a)
+        out = np.ones(want.shape, dtype)
+        for factors, total in (({}, want), ({"alpha": 3, "beta": -1}, 2 * want)):
+            einfold.einsum(equation, a, out=out, **factors)
+            assert_same(out, total, equation)
+        emulated.finish_compiling()
+    assert has_run(emulated, "general_transpose.cu")
+
+
 def check_semiring(equation, operands, semiring):
     got = einfold.compile(equation, *operands, semiring=semiring)(*operands)
     tolerance = 8 * np.finfo(got.dtype).eps * (semiring == "log")
