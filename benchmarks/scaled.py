@@ -11,7 +11,7 @@ from benchmarks.report import duration, table
 from benchmarks.slicing import lattice
 from examples.circuit_amplitude import as_network, random_circuit
 
-_ROUNDS = 5
+_ROUNDS = 10
 _WARM_UP_SECONDS = 1.5  # A GPU compiles a recurring call's kernels in the background.
 
 

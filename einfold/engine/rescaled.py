@@ -1,6 +1,7 @@
 """Templates and executables for `scaled_einsum`, whose results are a mantissa and an exponent."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from math import inf
 from operator import attrgetter
 from typing import Any
@@ -16,9 +17,9 @@ from einfold.engine.sliced import Sliced
 from einfold.engine.split import split_form
 from einfold.engine.template import Template, templates
 from einfold.errors import DTypeError, OptionError
-from einfold.executor.backend import Array, FastPath
+from einfold.executor.backend import Array, Backend, FastPath
 from einfold.executor.devices import current, move
-from einfold.lazy import lazy
+from einfold.lazy import lazy, loading
 from einfold.options import Options
 from einfold.planner.dtypes import DType, read_dtype, result_dtype, working_dtype
 
@@ -70,6 +71,8 @@ class _RescaledExecutable(Executable):
             call = call._replace(forms=tuple(forms))
         super().__init__(ordered, call)
         self._dtype = dtype
+        has_scalars = not all(form.shape for form in call.forms)  # Those may be on the host.
+        self._may_move = self._body.device is not None and (call.home is None or has_scalars)
 
     @lazy
     def fast_path(self) -> FastPath | None:
@@ -77,17 +80,10 @@ class _RescaledExecutable(Executable):
         call, body, owner = self._given, self._body, ref(self)
         if not isinstance(body, Sliced) or not all(call.aligned):
             return None
-        kind = np.ndarray if call.home is None else self._ordered.backend.arrays.ndarray
-        in_place = body.read_in_place if call.home is None else []
-        placed = () if call.home is None else (call.home,)
-        read = attrgetter("shape", "strides", "dtype", *["data.device_id"] * len(placed))
-        expected = [(*form, *placed) for form in call.forms]
+        is_same = _checker(call, self._ordered.backend)
 
         def run_if_same(arrays: Sequence[Array], out: None) -> Any:
-            is_same = set(map(type, arrays)) == {kind} and list(map(read, arrays)) == expected
-            if is_same and all(arrays[at].flags.aligned for at in in_place) and (own := owner()):
-                return own.run(arrays)
-            return None
+            return own.run(arrays) if is_same(arrays) and (own := owner()) else None
 
         return run_if_same
 
@@ -97,8 +93,9 @@ class _RescaledExecutable(Executable):
         if network.equation.groups:
             arrays = [array.reshape(form.shape) for array, form in zip(arrays, self._call.forms)]
         with current(ordered.backend.device):
-            require_domain(ordered, dict(enumerate(arrays)))
-            if body.device is not None and (home is None or not all(x.ndim for x in arrays)):
+            if network.semiring.takes_no_negatives:
+                require_domain(ordered, dict(enumerate(arrays)))
+            if self._may_move:
                 arrays = [move(array, body.device) for array in arrays]
             if isinstance(body, Sliced):
                 result, exponent = body.run_rescaled(arrays)
@@ -109,3 +106,19 @@ class _RescaledExecutable(Executable):
             result = result.reshape(network.merged_shape)
         mantissa = result[()] if home is None and not result.ndim else result
         return mantissa, int(exponent) if exponent > -inf else 0
+
+
+def _checker(call: Call, backend: Backend) -> Callable[[Sequence[Array]], bool]:
+    """A quick test of whether operands are aligned, and have the forms and device of a call."""
+    if call.home is None and backend.name == "cpu":
+        with loading():
+            from einfold.executor.cpu.runner import signature_test
+
+        return signature_test(call.forms)
+    if call.home is None:
+        kind, place, value = np.ndarray, "flags.aligned", 1
+    else:
+        kind, place, value = sys.modules["cupy"].ndarray, "data.device_id", call.home
+    read = attrgetter("shape", "strides", "dtype", place)
+    expected = [(*form, value) for form in call.forms]
+    return lambda arrays: set(map(type, arrays)) == {kind} and list(map(read, arrays)) == expected

@@ -24,7 +24,7 @@ from einfold.planner.lowering import label_strides
 from einfold.planner.passes.progress import with_checkpoints
 from einfold.planner.passes.rescaling import worth_copying
 from einfold.planner.passes.slices.boxes import followers, interiors_of, unsliceable
-from einfold.planner.passes.slices.fit import fit
+from einfold.planner.passes.slices.fit import copied_whole, fit
 from einfold.planner.passes.slices.lower import Slices
 from einfold.planner.passes.slices.sharing import shortened, widths_to_share
 from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of
@@ -42,7 +42,7 @@ def slice_to_fit(
     Then the labels of `pieces` are sliced nevertheless."""
     ordered = whole.ordered
     options, sizes = ordered.options, ordered.network.sizes
-    source, views = _sliceable(whole, delivery)
+    source, views = _sliceable(whole, delivery, nbytes)
     is_pinned = isinstance(options.optimize, SavedOrder) and bool(options.optimize.slices)
     start: Widths
     if unsliced_bytes is not None and (nbytes is None or unsliced_bytes <= nbytes):
@@ -101,13 +101,6 @@ class Sliced(Body):
             and delivery is not Delivery.NEW
         )
         self.nbytes = STEP_BYTES * len(slices.steps)
-
-    @property
-    def read_in_place(self) -> list[int]:
-        """The positions among a call's operands of those that the kernels read where they are."""
-        source = self._slices.source
-        filled = source.buffered | source.copied
-        return [at for at, number in enumerate(self._ordered.variables) if number not in filled]
 
     def describe(self) -> Plan:
         ordered, slices = self._ordered, self._slices
@@ -173,12 +166,12 @@ class Sliced(Body):
 
 
 def _sliceable(
-    whole: Whole, delivery: Delivery
+    whole: Whole, delivery: Delivery, nbytes: int | None
 ) -> tuple[Sliceable, list[Callable[[Array], Array] | None]]:
     ordered, schedule = whole.ordered, whole.schedule
     streams = delivery is Delivery.FROM_HOST
     network, problem = ordered.network, schedule.problem
-    small = worth_copying(problem) if ordered.is_rescaled else ()
+    small = copied_whole(problem, worth_copying(problem), nbytes) if ordered.is_rescaled else ()
     inputs = [
         plan_copy(network, position, form, problem.dtype)
         if streams or each.select or position in small

@@ -1,6 +1,7 @@
 """Run a list of commands on any backend: its own schedules, and copies by its array library."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,16 @@ _Place = tuple[int, int, ArrayForm]
 """Which of a run's arrays holds a view, at what offset and in what form, all in bytes."""
 
 
+class _Loaded(NamedTuple):
+    """A `Contract`. Most of its inputs, of which there may be hundreds, are whole operands."""
+
+    runner: Runner
+    buffers: list[int]
+    """Those of its inputs, apart from the `viewed` ones."""
+    viewed: list[int]
+    """The positions of the inputs that need a view made."""
+
+
 def load_commands(schedule: Schedule, backend: Backend) -> Runner:
     """The runner of a schedule that was lowered to commands, and may have been joined since."""
     match schedule.code:
@@ -69,10 +80,10 @@ class CommandRunner:
         self._workspace = ArrayForm((elements,), (dtype.itemsize,), dtype)
         self._places: dict[View, _Place] = {}  # Those of the commands' own views, once worked out.
         self._loaded = [
-            backend.load(command.schedule) if isinstance(command, Contract) else None
+            self._load(command) if isinstance(command, Contract) else None
             for command in self._code.commands
         ]
-        self.nbytes = sum(_COMMAND_BYTES + (each.nbytes if each else 0) for each in self._loaded)
+        self.nbytes = sum(_COMMAND_BYTES + (x.runner.nbytes if x else 0) for x in self._loaded)
 
     def run(
         self,
@@ -83,7 +94,7 @@ class CommandRunner:
         rescale: Callable[[Array, int], None] | None = None,
     ) -> None:
         buffers = [*operands, result, allocate(self._backend, self._workspace)]
-        places, count = self._places, len(operands)
+        places = self._places
 
         def array(view: View) -> Array:
             at, offset, form = places.get(view) or places.setdefault(view, self._place(view))
@@ -94,11 +105,10 @@ class CommandRunner:
                 match command:
                     case Contract(schedule, inputs, target) if loaded:
                         own = factors if schedule.problem.is_scaled else None
-                        given = [
-                            buffers[x.buffer] if x.buffer < count and not x.offset else array(x)
-                            for x in inputs
-                        ]
-                        loaded.run(given, array(target), own)
+                        given = list(map(buffers.__getitem__, loaded.buffers))
+                        for at in loaded.viewed:
+                            given[at] = array(inputs[at])
+                        loaded.runner.run(given, array(target), own)
                     case Rescale(target, ceiling) if rescale:
                         rescale(array(target), ceiling)
                     case Combine(product, target, spare):
@@ -122,8 +132,8 @@ class CommandRunner:
                         report(terms)
 
     def specialise(self) -> None:
-        for runner in filter(None, self._loaded):
-            prepare(runner)
+        for loaded in filter(None, self._loaded):
+            prepare(loaded.runner)
 
     def fast_path(
         self,
@@ -133,6 +143,12 @@ class CommandRunner:
         is_out: bool,
     ) -> None:
         return None
+
+    def _load(self, command: Contract) -> _Loaded:
+        count, inputs = len(self._problem.operands), command.operands
+        viewed = [at for at, view in enumerate(inputs) if view.buffer >= count or view.offset]
+        buffers = [min(view.buffer, count) for view in inputs]
+        return _Loaded(self._backend.load(command.schedule), buffers, viewed)
 
     def _place(self, view: View) -> _Place:
         buffer, dtype, offset, shape, strides = view

@@ -36,14 +36,14 @@ class Scaler(Protocol):
 
 
 def new_scaler(backend: Backend, dtype: DType, count: int) -> Scaler:
-    """One for up to `count` arrays. A backend whose arrays are not NumPy's has its own."""
+    """One for up to `count` arrays. A backend may have its own."""
     own = getattr(backend, "scaler", None)
-    return own(dtype, count) if own else _HostScaler(dtype)
+    return own(dtype, count) if own else _ReferenceScaler()
 
 
 def total_exponent(largest: Array) -> Exponent:
     """The sum of the powers of two that brought arrays to a ceiling of 0."""
-    if not largest.all() and not np.signbit(largest[largest == 0]).all():
+    if np.count_nonzero(largest) < len(largest) and not np.signbit(largest[largest == 0]).all():
         return -inf
     return int(np.frexp(largest)[1].sum())
 
@@ -118,33 +118,22 @@ def _rescale(scaler: Scaler, array: Array, ceiling: int) -> None:
         array[...] = vector.reshape(array.shape)
 
 
-class _HostScaler:
-    def __init__(self, dtype: DType) -> None:
-        self._real = np.finfo(dtype).dtype
+class _ReferenceScaler:
+    def __init__(self) -> None:
         self._found: list[Array] = []
 
     def rescale(self, array: Array, ceiling: int) -> None:
-        numbers = array.view(self._real)
-        largest = max(numbers.max(), -numbers.min())
-        largest = abs(largest) if largest < inf else _largest_finite(numbers)
+        numbers = array.view(array.real.dtype)
+        largest = abs(max(numbers.max(), -numbers.min()))
+        if not largest < inf:
+            largest = -np.abs(numbers[np.isfinite(numbers)]).max(initial=0)
         shift(numbers, ceiling - int(np.frexp(largest)[1]))
-        self._found.append([largest])
+        self._found.append(largest)
 
     def copy_rows(self, sources: Sequence[Array], matrix: Array) -> None:
         np.concatenate(sources, None, matrix.reshape(-1), casting="unsafe")
-        rows = matrix.view(self._real)
-        # NumPy reduces short rows several times as quickly this way as along an axis.
-        flat, starts = rows.reshape(-1), np.arange(0, rows.size, rows.shape[1])
-        largest = np.maximum.reduceat(np.abs(flat), starts)
-        for at in np.flatnonzero(~np.isfinite(largest)):
-            largest[at] = _largest_finite(rows[at])
-        np.ldexp(rows, -np.frexp(largest)[1][:, None], out=rows)
-        self._found.append(largest)
+        for row in matrix:
+            self.rescale(row, 0)
 
     def largest(self) -> Array:
-        return np.concatenate(self._found)
-
-
-def _largest_finite(numbers: Array) -> Array:
-    """`Scaler.largest` of an array that has an infinity or a NaN."""
-    return -np.abs(numbers[np.isfinite(numbers)]).max(initial=0)
+        return np.array(self._found)

@@ -11,7 +11,7 @@ from einfold.executor.backend import Runner
 from einfold.executor.cpu.numbering import Family, storage_of
 from einfold.executor.cpu.planner import summary_of
 from einfold.executor.host import cache_bytes, instruction_set, memory_bytes, worker_count
-from einfold.lazy import loading
+from einfold.lazy import lazy, loading
 from einfold.planner.cpu.machine import GENERIC, KINDS, PACK_METHODS, machine_of
 from einfold.planner.cpu.problem import CpuOperand, CpuProblem
 from einfold.planner.dtypes import DType, is_float8, is_numpy_only, is_rounded_first, working_dtype
@@ -19,6 +19,7 @@ from einfold.planner.lowering import Problem, Schedule, Step, layout_of
 
 if TYPE_CHECKING:
     from einfold.executor.cpu.planning import KernelSummary
+    from einfold.executor.cpu.scaler import CpuScaler
 
 _ADDRESSABLE_ELEMENTS, _COUNTABLE_TERMS = 2**48, 2**62
 _KINDS = "bifc"  # Packing converts from left to right.
@@ -73,6 +74,13 @@ class CpuBackend:
             from einfold.executor.cpu.runner import CpuRunner
 
         return CpuRunner(*schedule.code)
+
+    @lazy
+    def scaler(self) -> type["CpuScaler"]:
+        with loading():
+            from einfold.executor.cpu.scaler import CpuScaler
+
+        return CpuScaler
 
 
 def cpu_problem(problem: Problem, workers: int) -> tuple[CpuProblem, Family]:

@@ -18,7 +18,7 @@ TYPE, LENGTH = _HEAD - WORD, _HEAD
 TUPLE_ITEMS, BYTES_DATA = tuple.__basicsize__, bytes.__basicsize__ - 1
 DATA, RANK, SHAPE, STRIDES, _BASE, DTYPE, FLAGS = range(_HEAD, _HEAD + 7 * WORD, WORD)
 """Of an array. The rank and the flags are C `int`s."""
-IS_ALIGNED, IS_WRITEABLE = 0x100, 0x400
+IS_C_CONTIGUOUS, IS_ALIGNED, IS_WRITEABLE = 0x1, 0x100, 0x400
 DTYPE_CODE = _HEAD + WORD
 """The word of a dtype that has its kind, its character, its byte order and its number."""
 UINT8 = 2

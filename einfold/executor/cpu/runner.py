@@ -1,6 +1,7 @@
 """A schedule bound to machine code."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -59,6 +60,16 @@ def loaded_program(problem: CpuProblem, family: Family) -> bytes:
     storages = [problem.result_storage, *(operand.storage for operand in problem.operands)]
     kernels.load_for(program, [storage.conversion for storage in storages])
     return program
+
+
+def signature_test(forms: Sequence[ArrayForm]) -> Callable[[Sequence[Array]], bool]:
+    """A function that says whether operands are plain, aligned arrays of these forms."""
+    layouts = [Layout(dtype_code(dtype), *axes) for *axes, dtype in forms]
+    signature = to_bytes(write_signature(Signature(layouts, None, False)))
+    word, anything = ctypes.c_int64, ctypes.py_object
+    prototype = ctypes.PYFUNCTYPE(word, anything, anything, word, anything)
+    has_signature = prototype(runtime().address("has_signature"))
+    return lambda arrays: bool(has_signature(tuple(arrays), None, 0, signature))
 
 
 def factors_record(factors: Array) -> bytes:

@@ -78,7 +78,9 @@ class SlicedRunner:
         """About how much host memory it holds."""
 
         operands = source.problem.operands
-        self._numbers = [tensor.number for tensor in operands]
+        self._not_copied = [
+            (at, x.number) for at, x in enumerate(operands) if x.number not in source.copied
+        ]
         self._conjugated = {tensor.number for tensor in operands if tensor.is_conjugated}
         self._copies = Copies(slices, backend)
         self.nbytes += self._copies.nbytes
@@ -117,16 +119,14 @@ class SlicedRunner:
         if source.is_streamed:
             others = {number: empty(*slices.buffers[number]) for number in self._doubled}
             transfers = Streaming(source.promoted, self._backend, others)
-        position, tensors = (
-            copy(self._start),
-            dict(zip(self._numbers, operands)),
-        )
+        position = copy(self._start)
         with (
             np.errstate(all="ignore"),  # As in `numpy.einsum`, overflow is silent.
             closing(transfers),
-            self._copies.made(tensors, transfers) as of_copies,
+            self._copies.made(operands, transfers) as (tensors, of_copies),
             self._sharing() as stream,
         ):
+            tensors |= {number: operands[at] for at, number in self._not_copied}
             exponents, read = {-1: of_copies}, tensors.__getitem__
             fetches = self._fetches(tensors, position, transfers)
             tensors |= {

@@ -2,7 +2,7 @@
 to end into one buffer, in a few calls of the array library."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from einfold.cache import MIB
-from einfold.executor.backend import Array, Backend
+from einfold.executor.allocation import allocate
+from einfold.executor.backend import Array, Backend, dense_form
 from einfold.executor.rescaling import Exponent, new_scaler, total_exponent
 from einfold.executor.slices.transfers import Transfers
 from einfold.planner.passes.slices.lower import Slices
@@ -33,6 +34,8 @@ class Copies:
         self._source = source = slices.source
         self._backend, self._dtype = backend, backend.storage_dtype(source.promoted)
         self._numbers = sorted(source.copied, key=lambda n: (slices.buffers[n].elements, n))
+        positions = {tensor.number: at for at, tensor in enumerate(source.problem.operands)}
+        self._positions = [positions[number] for number in self._numbers]
         self._lengths = [slices.buffers[number].elements for number in self._numbers]
         conjugated = (tensor.number for tensor in source.problem.operands if tensor.is_conjugated)
         self._conjugated = source.copied.intersection(conjugated)
@@ -44,25 +47,26 @@ class Copies:
         self._kept = deque[_Buffer](maxlen=int(is_kept))
 
     @contextmanager
-    def made(self, tensors: dict[int, Array], transfers: Transfers) -> Iterator[Exponent]:
-        """Put the copies in their operands' places, for as long as a run lasts. It gives the power
-        of two that rescaling has taken out of them."""
+    def made(
+        self, operands: Sequence[Array], transfers: Transfers
+    ) -> Iterator[tuple[dict[int, Array], Exponent]]:
+        """The copies by number, which last as long as the context, and the power of two that
+        rescaling has taken out of them."""
         if not self._numbers:
-            yield 0
+            yield {}, 0
             return
         try:
             buffer = self._kept.pop()
         except IndexError:  # It is the first run, or another thread has the buffer.
             buffer = self._new_buffer()
-        exponent = self._fill(buffer, list(map(tensors.__getitem__, self._numbers)), transfers)
+        exponent = self._fill(buffer, list(map(operands.__getitem__, self._positions)), transfers)
         for number in self._conjugated:
             np.conjugate(buffer.views[number], out=buffer.views[number])
-        tensors |= buffer.views
-        yield exponent
+        yield buffer.views.copy(), exponent
         self._kept.append(buffer)
 
     def _new_buffer(self) -> _Buffer:
-        flat = self._backend.arrays.empty(sum(self._lengths), self._dtype)
+        flat = allocate(self._backend, dense_form((sum(self._lengths),), self._dtype))
         matrices, start = [], 0
         for length, count in Counter(self._lengths).items():
             matrices.append(flat[start : start + count * length].reshape(count, length))

@@ -22,7 +22,7 @@ from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import dense_strides
 from einfold.planner.passes.rescaling import worth_copying
 from einfold.planner.passes.slices.boxes import read_windows, restrict, with_axes
-from einfold.planner.passes.slices.fit import finest_slices, fit
+from einfold.planner.passes.slices.fit import copied_whole, finest_slices, fit
 from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of, packed
 
 Box = tuple[tuple[int, range], ...]
@@ -138,7 +138,9 @@ def _runner(
 ) -> SlicedRunner:
     backend = choose_backend(sent.backend, None)
     problem = restrict(sent.source.problem, _spans(sent, box))
-    small = worth_copying(problem) if sent.source.is_rescaled else ()
+    limits = sent.limits._replace(nbytes=_memory_limit(sent.limits.nbytes, backend, threads))
+    wanted = worth_copying(problem) if sent.source.is_rescaled else ()
+    small = copied_whole(problem, wanted, limits.nbytes)
     assert problem.result is not None
     tensors, buffered = [], set()
     for tensor, (form, is_aligned) in zip(problem.operands, forms):
@@ -170,7 +172,6 @@ def _runner(
         is_rescaled=sent.source.is_rescaled,
     )
     widths = {n: width for n, width in sent.widths.items() if width < problem.sizes[n]}
-    limits = sent.limits._replace(nbytes=_memory_limit(sent.limits.nbytes, backend, threads))
     try:
         slices = fit(source, widths, limits, target_of(backend), is_pinned=True)
     except OutOfMemoryError:  # The caller has met its limit, and a copy here may add a few bytes.

@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from einfold.errors import OutOfMemoryError
 from einfold.planner.arithmetic import size_of
+from einfold.planner.lowering import Problem
 from einfold.planner.passes.slices.boxes import followers, read_windows, sizes_within
 from einfold.planner.passes.slices.estimate import Slicing
 from einfold.planner.passes.slices.lower import Slices, lower_slices, stored_elements
@@ -70,16 +71,21 @@ def fit(
 
 def _with_whole_copies(source: Sliceable, limits: Limits) -> Sliceable:
     """Copying a small operand once is quicker than copying a chunk of it for every chunk."""
-    room = _UNLIMITED_COPIES_BYTES if limits.nbytes is None else limits.nbytes // _SHARE_FOR_COPIES
+    copied = copied_whole(source.problem, source.buffered, limits.nbytes)
+    return source._replace(buffered=source.buffered - copied, copied=copied)
+
+
+def copied_whole(problem: Problem, wanted: Collection[int], limit: int | None) -> frozenset[int]:
+    """The smallest of the `wanted` operands, as many as a limit in bytes leaves room to copy."""
+    room = _UNLIMITED_COPIES_BYTES if limit is None else limit // _SHARE_FOR_COPIES
     nbytes = {
-        tensor.number: stored_elements(tensor, source.problem.sizes) * tensor.dtype.itemsize
-        for tensor in source.problem.operands
-        if tensor.number in source.buffered
+        tensor.number: stored_elements(tensor, problem.sizes) * tensor.dtype.itemsize
+        for tensor in problem.operands
+        if tensor.number in wanted
     }
     smallest = sorted(nbytes, key=nbytes.__getitem__)
     totals = accumulate(nbytes[number] for number in smallest)
-    copied = frozenset(number for number, total in zip(smallest, totals) if total <= room)
-    return source._replace(buffered=source.buffered - copied, copied=copied)
+    return frozenset(number for number, total in zip(smallest, totals) if total <= room)
 
 
 def _fit(
