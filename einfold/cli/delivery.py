@@ -7,6 +7,7 @@ from typing import Any
 import typer
 
 from einfold.cli.outputs import check_output, output_dataset, write
+from einfold.engine.operands import is_sparse
 from einfold.planner.form import Form
 
 
@@ -22,7 +23,7 @@ def deliver(
         result = compute(dataset)
         if path is None:
             typer.echo(str(result))
-        elif dataset is None:
+        elif dataset is None or is_sparse(result):
             write(path, result)
         elif result is not dataset:
             dataset[...] = result

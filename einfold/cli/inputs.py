@@ -195,7 +195,10 @@ def _safetensors(path: str, file: IO[bytes], size: int) -> _Contents:
                 refusals[name] = f"{name!r} has dtype {code!r}, which einfold does not take"
     arrays: _Contents = {}
     for name, form in read_header(json.dumps(entries).encode()).forms.items():
-        arrays[name] = refusals.get(name) or _mapped(path, offset, form, "C")
+        if isinstance(form, Form):
+            arrays[name] = refusals.get(name) or _mapped(path, offset, form, "C")
+        else:
+            arrays[name] = f"{name!r} is sparse, and a command reads only dense arrays"
         offset += form.nbytes
     _require_size(offset, size)
     return arrays

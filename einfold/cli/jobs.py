@@ -12,8 +12,9 @@ from einfold.cli.delivery import deliver
 from einfold.cli.flags import AsJson, Output, Progress, Server, Token
 from einfold.cli.resident import connect, pass_flags_on, print_table
 from einfold.client.bars import format_clock
+from einfold.engine.operands import is_sparse
 from einfold.errors import ArgumentError, NotFoundError
-from einfold.schemas.forms import form_of
+from einfold.planner.form import Form
 
 if TYPE_CHECKING:
     from einfold.client.clients import Client, Job
@@ -71,8 +72,8 @@ def result(
     """Wait for a job, and print its result or write it to a file. Ctrl-C leaves it running."""
     with connect(server, token, progress) as client:
         value = _find(client, job).result()
-    if isinstance(value, np.ndarray | np.generic):
-        deliver(output, form_of(np.asarray(value)), lambda _: value)
+    if isinstance(value, np.ndarray | np.generic) or is_sparse(value):
+        deliver(output, Form(value.shape, value.dtype), lambda _: value)
     elif output:
         raise ArgumentError("the job's result is not one array; leave out -o to see what it is")
     else:

@@ -5,6 +5,7 @@ import posixpath
 import re
 import secrets
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from einfold.cli.inputs import HDF5_SUFFIXES, FileError, contents, file_errors, file_of, library
+from einfold.engine.operands import is_sparse
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
 from einfold.schemas.binary import Encoded, sole_header
@@ -82,9 +84,15 @@ def check_output(path: Path, dtype: DType, words: Sequence[str]) -> None:
             pass
 
 
-def write(path: Path, result: HostArray) -> None:
+def write(path: Path, result: Any) -> None:
+    """A sparse result, which comes from a server, is written as `scipy.sparse.save_npz` does."""
     with file_errors(path, "write"), _temporary_beside(path) as file:
-        _WRITERS[path.suffix.lower()](file, np.asarray(result))
+        if not is_sparse(result):
+            _WRITERS[path.suffix.lower()](file, np.asarray(result))
+        elif path.suffix.lower() == ".npz":
+            sys.modules["scipy.sparse"].save_npz(file, result)
+        else:
+            raise FileError("only an .npz file can hold a sparse result")
         file.flush()
         sync(file.fileno())
         if path.exists():

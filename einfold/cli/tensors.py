@@ -1,7 +1,7 @@
 """`einfold tensors`: a server's resident tensors."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -33,19 +33,30 @@ def list_tensors(
     with connect(server, token) as client:
         handles = client.tensors(shared)
     if as_json:
-        typer.echo(json.dumps([vars(each) | {"dtype": each.dtype.name} for each in handles]))
+        typer.echo(json.dumps(list(map(_as_json, handles))))
         return
     rows = [
         (
             each.name,
             "x".join(map(str, each.shape)) or "()",
             each.dtype.name,
-            format_bytes(Form(each.shape, each.dtype).nbytes),
+            _size_of(each),
             each.owner or "",
         )
         for each in handles
     ]
     print_table([("name", "shape", "dtype", "size", "shared by"), *rows])
+
+
+def _as_json(handle: Any) -> dict[str, Any]:
+    members = {name: x for name, x in vars(handle).items() if (name, x) != ("entries", None)}
+    return members | {"dtype": handle.dtype.name}
+
+
+def _size_of(handle: Any) -> str:
+    if handle.entries is not None:
+        return f"{handle.entries:,} entries"
+    return format_bytes(Form(handle.shape, handle.dtype).nbytes)
 
 
 @app.command()

@@ -24,7 +24,7 @@ from einfold.errors import (
 )
 from einfold.planner.render import format_bytes
 from einfold.schemas.binary import BINARY, CHECK_HEADER, LARGE_BYTES, Encoded, decode_sole
-from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray
+from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostTensor
 from einfold.schemas.names import KEY_HEADER
 from einfold.schemas.problems import PROBLEM, error_of
 from einfold.schemas.text import JSON, write_json
@@ -136,7 +136,7 @@ class Exchange:
         except ValueError:
             raise RequestError("the reply is not JSON: is this an einfold server?") from None
 
-    def array(self) -> HostArray:
+    def array(self) -> HostTensor:
         return decode_sole(self.body)
 
     def error(self) -> EinfoldError:

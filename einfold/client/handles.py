@@ -25,6 +25,8 @@ class Handle(Capturable):
     dtype: DType
     owner: str | None = None
     """Whose it is, if it is shared. Otherwise it stands for a name of the client that uses it."""
+    entries: int | None = None
+    """How many it stores, if it is sparse."""
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         """Refuse, since NumPy would otherwise take a handle for a scalar of dtype object."""
@@ -44,7 +46,8 @@ class Handle(Capturable):
 
     @classmethod
     def _read(cls, info: dict[str, Any]) -> Self:
-        return cls(info["name"], *read_form(info), info.get("owner"))
+        form = read_form(info)
+        return cls(info["name"], form.shape, form.dtype, info.get("owner"), info.get("entries"))
 
 
 def reference_to(tensor: Any) -> Reference:

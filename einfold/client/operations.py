@@ -6,14 +6,20 @@ from typing import Any
 from urllib.parse import quote, urlencode
 from uuid import uuid4
 
-from einfold.adapters.arrays import as_arrays
+import numpy as np
+
 from einfold.client.bars import format_clock
-from einfold.client.calls import ResultFormat, contraction_request, plan_request
+from einfold.client.calls import (
+    ResultFormat,
+    contraction_request,
+    on_host,
+    plan_request,
+    read_tensors,
+)
 from einfold.client.exchange import Operation, Pause, Request, Session, send
 from einfold.client.handles import Handle, Progress, reference_to
 from einfold.client.programs import program_request
 from einfold.errors import ArgumentError, DeadlineError, NotFoundError
-from einfold.executor.devices import move
 from einfold.options import shown
 from einfold.planner.plan import Plan, plan_from_dict
 from einfold.schemas.binary import BINARY, Encoded, sole_header
@@ -122,15 +128,16 @@ def put(
     one that is `shared`."""
     if not isinstance(shared, bool):
         raise ArgumentError(f"shared must be True or False, not {shown(shared)}")
-    path, array = _tensor_path(name, shared=shared), move(as_arrays([array])[0], None)
+    path, array = _tensor_path(name, shared=shared), on_host(*read_tensors([array]))
     body = Encoded(sole_header("tensor", form_of(array)), [array])
     return Handle._read((yield from send(session, Request("PUT", path, body), progress)).json())
 
 
 def get(session: Session, name: str | Handle, *, progress: bool | None = None) -> Operation[Any]:
-    """A stored tensor, as a NumPy array."""
+    """A stored tensor, as a NumPy array, or as SciPy's if it is sparse."""
     request = Request("GET", _tensor_path(name), accept=BINARY)
-    return (yield from send(session, request, progress)).array()
+    array = (yield from send(session, request, progress)).array()
+    return array if isinstance(array, np.ndarray) else ResultFormat()(array)
 
 
 def delete(session: Session, name: str | Handle) -> Operation[None]:

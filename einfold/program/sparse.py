@@ -104,7 +104,7 @@ def _indices_of(array: SparseArray, owner: str) -> Entries:
     """The entries with the value True. The primitive checks the indices that it gets, but these may
     be computed with before that."""
     like = array.entries.indices[0] if array.shape else np.empty(0)  # It gives the device.
-    entries = array.entries._replace(values=np.ones_like(like, bool, shape=len(array.data)))
+    entries = array.entries._replace(values=np.ones_like(like, bool, shape=(len(array.data),)))
     require_in_range(entries, owner)
     return entries
 

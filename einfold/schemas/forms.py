@@ -8,12 +8,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from einfold.engine.sparse.arrays import SparseArray
 from einfold.errors import DTypeError, ShapeError
 from einfold.planner.bind import MOST_AXES
 from einfold.planner.dtypes import DType, read_dtype
 from einfold.planner.form import Form
+from einfold.schemas.sparse import SparseForm, parts_of, sparse_form_of
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
+HostTensor: TypeAlias = HostArray | SparseArray
+TensorForm: TypeAlias = Form | SparseForm
 Chunk: TypeAlias = bytes | memoryview
 
 SAFETENSORS_CODES = {
@@ -36,8 +40,11 @@ SAFETENSORS_CODES = {
 CHUNK_BYTES = 2**20  # Long enough to hide the cost of a send, short enough to stay in cache.
 
 
-def write_form(form: Form) -> dict[str, Any]:
-    return {"shape": list(form.shape), "dtype": dtype_name(form.dtype)}
+def write_form(form: TensorForm) -> dict[str, Any]:
+    data: dict[str, Any] = {"shape": list(form.shape), "dtype": dtype_name(form.dtype)}
+    if isinstance(form, SparseForm):
+        data.update(entries=form.entries, format=form.format, index_dtype=form.index_dtype.name)
+    return data
 
 
 @lru_cache(maxsize=64)
@@ -60,13 +67,28 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def read_form(data: Mapping[str, Any]) -> Form:
+def read_form(data: Mapping[str, Any]) -> TensorForm:
     """The inverse of `write_form`."""
-    return Form(tuple(data["shape"]), read_dtype(data["dtype"]))
+    form = Form(tuple(data["shape"]), read_dtype(data["dtype"]))
+    if "entries" not in data:
+        return form
+    return SparseForm(*form, data["entries"], data["format"], read_dtype(data["index_dtype"]))
 
 
-def form_of(array: HostArray) -> Form:
+def form_of(array: HostTensor) -> TensorForm:
+    if isinstance(array, SparseArray):
+        return sparse_form_of(array)
     return Form(array.shape, array.dtype)
+
+
+def dense_forms(form: TensorForm) -> list[Form]:
+    """Those of the arrays whose bytes make up a tensor, in their order."""
+    return form.parts if isinstance(form, SparseForm) else [form]
+
+
+def tensor_of(form: TensorForm, arrays: Sequence[HostArray]) -> HostTensor:
+    """The tensor that arrays of its `dense_forms` make up."""
+    return form.array_of(arrays) if isinstance(form, SparseForm) else arrays[0]
 
 
 def checked_form(shape: Sequence[int], dtype: DType, owner: str) -> Form:
@@ -85,8 +107,12 @@ def bytes_of(array: HostArray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def chunks_of(array: HostArray) -> Iterator[memoryview]:
+def chunks_of(array: HostTensor) -> Iterator[memoryview]:
     """The elements in row-major order. An array with gaps is copied one chunk at a time."""
+    if isinstance(array, SparseArray):
+        for part in parts_of(array):
+            yield from chunks_of(part)
+        return
     if array.nbytes <= CHUNK_BYTES:
         yield bytes_of(np.ascontiguousarray(array, array.dtype.newbyteorder("=")))
         return

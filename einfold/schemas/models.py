@@ -30,6 +30,16 @@ class Dense(_Strict):
     data: list[Any]
 
 
+class Sparse(Dense):
+    """A sparse tensor, whose `data` are its stored values. Entries with the same indices add up."""
+
+    indices: list[list[Any]] = Field(
+        description="For each axis, each entry's index. The axis that `csr` or `csc` compresses "
+        "has its pointers instead."
+    )
+    format: Literal["coo", "csr", "csc"] = "coo"
+
+
 class Resident(_Strict):
     """A tensor that is stored on the server."""
 
@@ -50,7 +60,7 @@ class Interleaved(_Strict):
     output: list[int | str | None]
 
 
-Operand = SkipValidation[Dense | Resident | Attached | list[Any] | float]
+Operand = SkipValidation[Dense | Sparse | Resident | Attached | list[Any] | float]
 """Operands are checked one at a time, so that an error names the operand and its intended form."""
 
 
@@ -82,6 +92,9 @@ class PlanRequest(_Call):
     shapes: list[list[Length]]
     dtypes: str | list[str] | None = Field(
         None, description="One for all operands, or one each. By default `dtype`, or else float64."
+    )
+    entries: list[Annotated[Length, Field(ge=0, lt=2**56)] | None] | None = Field(
+        None, description="For each operand, how many entries it stores, or `null` if it is dense."
     )
 
 
@@ -124,6 +137,9 @@ class TensorInfo(BaseModel):
     shape: list[int]
     dtype: str
     nbytes: int
+    entries: int | None = Field(None, description="How many it stores, if it is sparse.")
+    format: str | None = Field(None, description="If it is sparse: `coo`, `csr` or `csc`.")
+    index_dtype: str | None = Field(None, description="If it is sparse: `int32` or `int64`.")
     owner: str | None = Field(None, description="Its owner. Only a shared tensor has this member.")
 
 
@@ -132,7 +148,7 @@ class ProgramReply(BaseModel):
 
 
 class EinsumReply(BaseModel):
-    result: Dense
+    result: Dense | Sparse
     exponent: int | None = Field(
         None, description="If `scaled`: the value is result * 2**exponent."
     )

@@ -64,6 +64,20 @@ def read_sizes(text: str) -> dict[str, int]:
     return _once_each((label, _size(label, value)) for label, value in _pairs(text))
 
 
+def read_entries(text: str, equation: Equation) -> list[int | None]:
+    """For each operand, how many entries it stores if it is sparse. The text names an operand by
+    its number, as in `#0=5000`, or all that have some labels, as in `ij=5000`."""
+    terms = [spell(term) for term in equation.terms]
+    counts = []
+    for key, value in _pairs(text):
+        names = key, f"[{key}]"  # `_pairs` takes the brackets off a lone long label.
+        found = [at for at, term in enumerate(terms) if term in names or key == f"#{at}"]
+        if not found:
+            raise ShapeError(f"there is no operand {shown(key)}; name one as in #0=5000")
+        counts += [(f"#{at}", _size(key, value)) for at in found]
+    return list(map(_once_each(counts).get, (f"#{at}" for at in range(len(terms)))))
+
+
 def joined_sizes(*sizes: Mapping[str, int]) -> dict[str, int]:
     """Sizes from several places, which must agree."""
     return _once_each(pair for each in sizes for pair in each.items())

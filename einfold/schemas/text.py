@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from einfold.engine.sparse.arrays import SparseArray
 from einfold.errors import DTypeError, LimitError, RequestError, ShapeError
 from einfold.planner.bind import MOST_AXES
 from einfold.planner.dtypes import DType
 from einfold.planner.form import Form
-from einfold.schemas.forms import HostArray, form_of, write_form
+from einfold.schemas.forms import HostArray, HostTensor, write_form
 
 Text: TypeAlias = bytes | bytearray
 
@@ -168,10 +169,23 @@ def _convert(values: HostArray, kinds: set[type], dtype: DType, owner: str) -> H
     return array
 
 
-def json_chunks(array: HostArray) -> Iterator[str]:
-    """`{"shape", "dtype", "data"}` for a C-contiguous array, a little at a time."""
-    yield write_json(write_form(form_of(array)))[:-1] + ',"data":['
-    flat = array.reshape(-1)
+def json_chunks(array: HostTensor) -> Iterator[str]:
+    """`{"shape", "dtype", "data"}` for a C-contiguous array, a little at a time. A sparse one has
+    its `"format"` and `"indices"` too."""
+    yield write_json(write_form(Form(array.shape, array.dtype)))[:-1]
+    if isinstance(array, SparseArray):
+        yield f',"format":"{array.format}","indices":['
+        for axis, indices in enumerate(array.entries.indices):
+            yield "," * bool(axis)
+            yield from _list_chunks(indices)
+        yield "]"
+    yield ',"data":'
+    yield from _list_chunks(array.data if isinstance(array, SparseArray) else array.reshape(-1))
+    yield "}"
+
+
+def _list_chunks(flat: HostArray) -> Iterator[str]:
+    yield "["
     for start in range(0, flat.size, _NUMBERS_PER_CHUNK):
         piece = flat[start : start + _NUMBERS_PER_CHUNK]
         if piece.dtype.kind == "c":
@@ -179,4 +193,4 @@ def json_chunks(array: HostArray) -> Iterator[str]:
         text = _write_numbers(piece.tolist())[1:-1]
         text = text.replace("NaN", '"nan"').replace("-Infinity", '"-inf"')
         yield "," * bool(start) + text.replace("Infinity", '"inf"')
-    yield "]}"
+    yield "]"

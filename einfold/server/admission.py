@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from einfold.errors import OutOfMemoryError, OverloadError
 from einfold.executor.backend import Array
-from einfold.planner.form import Form
 from einfold.schemas.footprint import footprint
+from einfold.schemas.forms import TensorForm
 from einfold.schemas.names import Reference
 from einfold.server import decode
 from einfold.server.body import RequestBody
@@ -162,7 +162,7 @@ class Admission:
             )
         await body.reserve(memory, needed)
 
-        arrays = [await body.read_array(form) for form in call.tensors.streamed]
+        arrays = [await body.read_tensor(form) for form in call.tensors.streamed]
         await body.finish()
         arrays += call.tensors.inline
         loaded = {file: await each.array() for file, each in copies.items()}
@@ -177,5 +177,5 @@ async def keep_only(memory: Reservation, array_bytes: int, spec: Any) -> None:
     await memory.resize(array_bytes + (min(footprint(spec), spare) if spec and spare > 0 else 0))
 
 
-def bytes_in(forms: Iterable[Form]) -> int:
+def bytes_in(forms: Iterable[TensorForm]) -> int:
     return sum(form.nbytes for form in forms)

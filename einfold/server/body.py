@@ -15,7 +15,18 @@ from starlette.types import Message
 from einfold.errors import DeadlineError, RequestError
 from einfold.planner.form import Form
 from einfold.schemas.binary import BINARY, CHECK_HEADER, LARGE_BYTES, PREFIX_BYTES, header_length
-from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray, bytes_of, chunks_of, clean_bools
+from einfold.schemas.forms import (
+    CHUNK_BYTES,
+    Chunk,
+    HostArray,
+    HostTensor,
+    TensorForm,
+    bytes_of,
+    chunks_of,
+    clean_bools,
+    dense_forms,
+    tensor_of,
+)
 from einfold.schemas.text import JSON, Text
 from einfold.server.budget import Reservation
 from einfold.server.files import File
@@ -81,7 +92,7 @@ class RequestBody:
             text += self._take(len(self._pending))
         return text
 
-    def expect(self, forms: list[Form]) -> None:
+    def expect(self, forms: list[TensorForm]) -> None:
         """Refuse a header whose tensors are too large, or are not what the body has."""
         if self.is_binary:
             total = self._header_bytes + sum(form.nbytes for form in forms)
@@ -92,7 +103,10 @@ class RequestBody:
                     f"but the Content-Length is {self._declared}"
                 )
 
-    async def read_array(self, form: Form) -> HostArray:
+    async def read_tensor(self, form: TensorForm) -> HostTensor:
+        return tensor_of(form, [await self._read_array(each) for each in dense_forms(form)])
+
+    async def _read_array(self, form: Form) -> HostArray:
         array = np.empty(form.shape, form.dtype)
         target, filled = bytes_of(array), 0
         while filled < len(target):
@@ -110,7 +124,7 @@ class RequestBody:
             yield piece
 
     async def write_to(
-        self, file: File, header: bytes, streamed: list[Form], arrays: list[HostArray]
+        self, file: File, header: bytes, streamed: list[TensorForm], arrays: list[HostTensor]
     ) -> None:
         """Write the header, the rest of the body, and then the arrays."""
 

@@ -15,8 +15,9 @@ from einfold.planner.order.search import read_options_and_strategy
 from einfold.planner.parse import Equation, parse, parse_interleaved
 from einfold.schemas import models
 from einfold.schemas.binary import read_header
-from einfold.schemas.forms import HostArray, checked_form, form_of, wire_dtype
+from einfold.schemas.forms import HostTensor, TensorForm, checked_form, form_of, wire_dtype
 from einfold.schemas.names import Reference, checked_name
+from einfold.schemas.sparse import SparseForm, checked_sparse_form
 from einfold.schemas.text import (
     NON_FINITE,
     Text,
@@ -34,13 +35,13 @@ from einfold.server.spec import ContractionSpec
 class BodyTensors(NamedTuple):
     """The tensors that a request brings. They are numbered in this order."""
 
-    streamed: list[Form]
+    streamed: list[TensorForm]
     """The tensors whose bytes are still to be read from the body."""
-    inline: list[HostArray]
+    inline: list[HostTensor]
     """The tensors that were written in JSON."""
 
     @property
-    def forms(self) -> list[Form]:
+    def forms(self) -> list[TensorForm]:
         return self.streamed + list(map(form_of, self.inline))
 
 
@@ -67,14 +68,23 @@ def decode_plan(text: Text, settings: Settings) -> ContractionSpec:
     for name in names or ():
         wire_dtype(name)  # NumPy knows more names than the wire does.
     dtypes = read_dtypes(request.dtypes, count, spec.dtype)
-    return spec._replace(forms=tuple(map(Form, map(tuple, request.shapes), dtypes)))
+    if request.entries is not None and len(request.entries) != count:
+        raise ShapeError(f"entries has {len(request.entries)} members, for {count} operand(s)")
+    forms = tuple(
+        Form(tuple(shape), dtype) if entries is None else SparseForm(tuple(shape), dtype, entries)
+        for shape, dtype, entries in zip(request.shapes, dtypes, request.entries or [None] * count)
+    )
+    for at, form in enumerate(forms):
+        if isinstance(form, SparseForm):
+            checked_sparse_form(form.shape, form.format, form.parts, f"operand {at}")
+    return spec._replace(forms=forms)
 
 
 def decode_call(
     text: Text, settings: Settings, is_binary: bool, model: type[BaseModel]
 ) -> DecodedRequest:
     """The request in `text`, which is a JSON body or the header of a binary one."""
-    attached: dict[str, Form] = {}
+    attached: dict[str, TensorForm] = {}
     if is_binary:
         attached, document = read_header(text, settings.max_nesting)
         if document is None:
@@ -92,7 +102,7 @@ def decode_call(
         spec, constants = _read_spec(request, count, settings), ()
     numbers = {key: number for number, key in enumerate(attached)}
     operands: list[int | Reference] = []
-    inline: list[HostArray] = []
+    inline: list[HostTensor] = []
     for position, operand in enumerate(request.operands):
         owner = f"operand {position}"
         if isinstance(operand, dict) and "ref" in operand:
@@ -150,12 +160,22 @@ def _read_into(given: Any, spec: ContractionSpec | ProgramSpec) -> list[Referenc
     return into
 
 
-def _read_array(operand: Any, owner: str, dtype_of_lists: DType | None = None) -> HostArray:
+def _read_array(operand: Any, owner: str, dtype_of_lists: DType | None = None) -> HostTensor:
     if not isinstance(operand, dict):
         return array_from_lists(operand, owner, dtype_of_lists)
+    if "indices" in operand:
+        return _read_sparse(models.validate(models.Sparse, operand, owner), owner)
     dense = models.validate(models.Dense, operand, owner)
     form = checked_form(dense.shape, wire_dtype(dense.dtype), owner)
     return array_from_flat(dense.data, form, owner)
+
+
+def _read_sparse(given: models.Sparse, owner: str) -> HostTensor:
+    dtypes = [*[wire_dtype("int64")] * len(given.indices), wire_dtype(given.dtype)]
+    lists = [*given.indices, given.data]
+    forms = [Form((len(numbers),), dtype) for numbers, dtype in zip(lists, dtypes)]
+    form = checked_sparse_form(tuple(given.shape), given.format, forms, owner)
+    return form.array_of([array_from_flat(*each, owner) for each in zip(lists, forms)])
 
 
 def _read_spec(

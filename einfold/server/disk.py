@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, NamedTuple
 from zlib import crc32
@@ -13,9 +14,17 @@ from zlib import crc32
 import numpy as np
 
 from einfold.errors import EinfoldError, StorageError
-from einfold.planner.form import Form
 from einfold.schemas.binary import LONGEST_HEADER, PREFIX_BYTES, header_length, read_header
-from einfold.schemas.forms import CHUNK_BYTES, Chunk, HostArray, bytes_of, clean_bools
+from einfold.schemas.forms import (
+    CHUNK_BYTES,
+    Chunk,
+    HostTensor,
+    TensorForm,
+    bytes_of,
+    clean_bools,
+    dense_forms,
+    tensor_of,
+)
 
 open_private = partial(os.open, mode=0o600)
 """An `opener` for `open`. Only the server's user can read a file that it creates."""
@@ -28,7 +37,7 @@ class FileRecord(NamedTuple):
     nbytes: int
     checksum: int
     """The CRC-32 of the whole file."""
-    form: Form | None
+    form: TensorForm | None
     """The form of a resident tensor. The database has none for a job's own files."""
 
 
@@ -100,17 +109,18 @@ def is_cut_short(path: Path) -> bool:
     return forms is None or size < len(header) + sum(form.nbytes for form in forms)
 
 
-def load(record: FileRecord) -> list[HostArray]:
+def load(record: FileRecord) -> list[HostTensor]:
     """Every tensor of a file, each read straight into its array."""
     with _reporting("read"), record.path.open("rb") as file:
         header, forms = _checked_header(file, record)
-        arrays, checksum = [np.empty(*form) for form in forms], crc32(header)
-        for memory in map(bytes_of, arrays):
+        parts = [[np.empty(*each) for each in dense_forms(form)] for form in forms]
+        checksum = crc32(header)
+        for memory in map(bytes_of, chain(*parts)):
             for start in range(0, len(memory), CHUNK_BYTES):  # Summed while it is in cache.
                 file.readinto(piece := memory[start : start + CHUNK_BYTES])
                 checksum = crc32(piece, checksum)
     _require_checksum(record, checksum)
-    return list(map(clean_bools, arrays))
+    return [tensor_of(form, list(map(clean_bools, own))) for form, own in zip(forms, parts)]
 
 
 def chunks(record: FileRecord) -> Iterator[bytes]:
@@ -132,7 +142,7 @@ def verify(record: FileRecord) -> None:
         pass
 
 
-def _read_header(file: IO[bytes], size: int) -> tuple[bytes, list[Form] | None]:
+def _read_header(file: IO[bytes], size: int) -> tuple[bytes, list[TensorForm] | None]:
     """The bytes before the data, and the forms that they give, if they can be read."""
     prefix = file.read(PREFIX_BYTES)
     length = header_length(prefix)
@@ -143,7 +153,7 @@ def _read_header(file: IO[bytes], size: int) -> tuple[bytes, list[Form] | None]:
         return prefix + text, None
 
 
-def _checked_header(file: IO[bytes], record: FileRecord) -> tuple[bytes, list[Form]]:
+def _checked_header(file: IO[bytes], record: FileRecord) -> tuple[bytes, list[TensorForm]]:
     size = os.fstat(file.fileno()).st_size
     if size != record.nbytes:
         raise _damaged(record, f"it has {size:,} bytes, not {record.nbytes:,}")

@@ -18,9 +18,8 @@ from typing import Self
 from uuid import uuid4
 
 from einfold.errors import StorageError
-from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
-from einfold.schemas.forms import CHUNK_BYTES, Chunk
+from einfold.schemas.forms import CHUNK_BYTES, Chunk, TensorForm
 from einfold.server import disk
 from einfold.server.database import RECORD_FILE, Database, Statement
 from einfold.server.quotas import Charge, Quotas, claim
@@ -41,7 +40,7 @@ class File:
     owner: str
     nbytes: int
     checksum: int = 0
-    form: Form | None = None
+    form: TensorForm | None = None
     """The form of the resident tensor that it holds, if it holds one."""
     is_new: bool = True
     """Whether the database has yet to record it."""
@@ -125,6 +124,14 @@ class Files:
         file = self._register(File((self._directory / name).with_suffix(UNFINISHED), owner, nbytes))
         self.quotas.charge(file, [claim(owner, nbytes, replacing.nbytes if replacing else None)])
         return file
+
+    def resize(self, file: File, nbytes: int) -> None:
+        """For a file that was allocated by an estimate, as that of a sparse result is."""
+        self.quotas.require(Charge(file.owner, max(nbytes - file.nbytes, 0)))
+        self.nbytes += nbytes - file.nbytes
+        file.nbytes = nbytes
+        if file.keepers:
+            self._charge(file)
 
     def keep(self, file: File, owner: str) -> File:
         """Hold a file for a tensor's name or a job of `owner`, until `let_go`."""

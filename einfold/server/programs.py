@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from einfold.cache import MIB, cached
-from einfold.errors import DeviceError, LimitError, ShapeError
+from einfold.errors import ArgumentError, DeviceError, LimitError, ShapeError
 from einfold.executor.backend import Array
 from einfold.executor.backends import get_fuser
 from einfold.executor.devices import Device, current, move
@@ -23,7 +23,8 @@ from einfold.program.recording import read_defaults, require_form
 from einfold.program.stored import Recording, from_document
 from einfold.program.tracer import form_of
 from einfold.schemas.footprint import footprint
-from einfold.schemas.forms import HostArray
+from einfold.schemas.forms import HostArray, HostTensor, TensorForm
+from einfold.schemas.sparse import SparseForm
 from einfold.server.settings import Settings
 from einfold.server.spec import device_for, on_host
 
@@ -42,7 +43,7 @@ class ProgramSpec(NamedTuple):
 
     graph: Graph
     results: PyTree
-    forms: tuple[Form, ...]
+    forms: tuple[TensorForm, ...]
     """The forms of the operands, and then of the constants."""
     options: ByLabel
     """The options for all its einsums, with a backend that is not `"auto"`."""
@@ -131,6 +132,8 @@ def require_allowed(options: Mapping[str, Any], count: int, settings: Settings) 
 
 def program_cost(spec: ProgramSpec) -> ProgramCost:
     for position, (given, form) in enumerate(zip(spec.forms, spec.graph.inputs)):
+        if isinstance(given, SparseForm):
+            raise ArgumentError(f"input {position} is sparse, but a program's must be dense")
         require_form(form_of(given), form, position)
     is_fused = spec.options["backend"] == "cpu" and len(spec.graph.steps) <= _MOST_FUSED_STEPS
     prepared = prepare(spec.graph, (), get_fuser(None) if is_fused else None, spec.options)
@@ -147,7 +150,7 @@ def run_program(
     cost: ProgramCost,
     backend: str,
     operands: Sequence[Array],
-) -> list[HostArray]:
+) -> list[HostTensor]:
     """The operands may be on the host or the device."""
     device = device_for(backend)
     with current(device):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
+from math import prod
 from typing import Any
 
 from starlette.requests import Request
@@ -12,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from einfold.errors import StorageError
 from einfold.program.pytree import PyTree
 from einfold.schemas.binary import BINARY, Encoded
-from einfold.schemas.forms import CHUNK_BYTES, HostArray, form_of
+from einfold.schemas.forms import CHUNK_BYTES, HostTensor, dense_forms, form_of
 from einfold.schemas.problems import PROBLEM
 from einfold.schemas.results import (
     Stored,
@@ -49,20 +50,20 @@ def problem_reply(problem: Mapping[str, Any], headers: Mapping[str, str] | None 
     return response
 
 
-def json_array_reply(array: HostArray) -> Response:
-    return _json_reply_of(json_chunks(array), array.size)
+def json_array_reply(array: HostTensor) -> Response:
+    return _json_reply_of(json_chunks(array), _numbers_in(array))
 
 
-def einsum_reply(arrays: list[HostArray], is_binary: bool) -> Response:
+def einsum_reply(arrays: list[HostTensor], is_binary: bool) -> Response:
     if is_binary:
         return _encoded_reply(Encoded(einsum_header(list(map(form_of, arrays))), arrays))
-    return _json_reply_of(einsum_as_json(arrays), arrays[0].size)
+    return _json_reply_of(einsum_as_json(arrays), _numbers_in(arrays[0]))
 
 
-def outputs_reply(outputs: Sequence[HostArray | Stored], results: PyTree | None) -> Response:
+def outputs_reply(outputs: Sequence[HostTensor | Stored], results: PyTree | None) -> Response:
     """A program's outputs: in safetensors, which says how they nest, or else in JSON."""
     if results is None:
-        numbers = sum(1 if isinstance(each, dict) else each.size + 1 for each in outputs)
+        numbers = sum(1 if isinstance(each, dict) else _numbers_in(each) + 1 for each in outputs)
         return _json_reply_of(outputs_as_json(outputs), numbers)
     return _encoded_reply(encode_outputs(outputs, results))
 
@@ -83,6 +84,10 @@ def _chunks_noting_damage(file: File) -> Iterator[bytes]:
     except StorageError:
         file.has_failed = True
         raise
+
+
+def _numbers_in(array: HostTensor) -> int:
+    return sum(prod(form.shape) for form in dense_forms(form_of(array)))
 
 
 def _json_reply_of(chunks: Iterable[str], numbers: int) -> Response:

@@ -93,7 +93,7 @@ async def list_tensors(
 @router.put(
     "/tensors/{name:path}",
     tags=["tensors"],
-    openapi_extra=takes(models.Dense),
+    openapi_extra=takes(models.Dense, other=models.Sparse),
     responses={200: content(models.TensorInfo)},
 )
 async def put_tensor(
@@ -107,7 +107,11 @@ async def put_tensor(
     return json_reply(tensor.info())
 
 
-@router.get("/tensors/{name:path}", tags=["tensors"], responses={200: content(models.Dense, True)})
+@router.get(
+    "/tensors/{name:path}",
+    tags=["tensors"],
+    responses={200: content(models.Dense, True, models.Sparse)},
+)
 async def get_tensor(name: str, request: Request, owner: _Owner = None) -> Response:
     """A safetensors file with the key `tensor`, or JSON if `Accept` asks for it."""
     service, context = _service_and_context(request)

@@ -14,13 +14,12 @@ from einfold.errors import LimitError, MemoryLimitError, OutOfMemoryError
 from einfold.executor.backend import Array
 from einfold.executor.devices import Device
 from einfold.executor.interruption import run_until
-from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
 from einfold.program.graph import Graph
 from einfold.program.primitives.contracting import Contracting
 from einfold.program.primitives.sparse import SparseEinsum
 from einfold.schemas.footprint import footprint
-from einfold.schemas.forms import HostArray, checked_form
+from einfold.schemas.forms import HostTensor, TensorForm, checked_form, dense_forms
 from einfold.schemas.text import Text
 from einfold.server.body import RequestBody
 from einfold.server.budget import Budget, Reservation, Slots
@@ -155,7 +154,7 @@ class Scheduler:
             self._keep(self._costs, spec, cost, footprint(spec, cost))
         return cost
 
-    def memory_needed(self, operand_bytes: int, working_bytes: int, *results: Form) -> int:
+    def memory_needed(self, operand_bytes: int, working_bytes: int, *results: TensorForm) -> int:
         """The sum of the three. Raises if the budget could never hold it."""
         result_bytes = sum(form.nbytes for form in results)
         total = operand_bytes + working_bytes + result_bytes
@@ -167,7 +166,8 @@ class Scheduler:
                 "max_memory_bytes",
             )
         for form in results:
-            checked_form(*form, "the result")
+            for each in dense_forms(form):
+                checked_form(*each, "the result")
         return total
 
     async def contract(
@@ -176,7 +176,7 @@ class Scheduler:
         cost: ContractionCost,
         operands: list[Array],
         body: RequestBody,
-    ) -> list[HostArray]:
+    ) -> list[HostTensor]:
         """Run a contraction whose memory is reserved, for as long as its client stays."""
         nbytes = cost.peak_bytes + sum(each.nbytes for each in (*cost.outputs, *operands))
         if (
@@ -184,7 +184,7 @@ class Scheduler:
             and nbytes <= _TINY_BYTES
             and len(operands) <= _QUICK_OPERANDS
             and spec.options.backend == self._settings.backend == "cpu"
-            and not spec.is_scaled
+            and not (spec.is_scaled or spec.sparse_counts)
         ):
             factors, spec = spec.factors, spec._replace(alpha=None)
             if (ready := self._tiny.get(spec)) is None:
@@ -194,6 +194,7 @@ class Scheduler:
                 )
             return [on_host(ready(*operands, **factors))]
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
+        is_light &= len(spec.sparse_counts) < 2  # Otherwise its cost is only an estimate.
         return await self.run(is_light, body, contract, spec, cost.order, operands)
 
     async def run_program(
@@ -202,7 +203,7 @@ class Scheduler:
         cost: ProgramCost,
         operands: list[Array],
         body: RequestBody,
-    ) -> list[HostArray]:
+    ) -> list[HostTensor]:
         """Run a program whose memory is reserved, for as long as its client stays."""
         nbytes = cost.peak_bytes + sum(each.nbytes for each in (*cost.outputs, *operands))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES

@@ -9,14 +9,17 @@ import numpy as np
 from pydantic import BaseModel
 
 from einfold.executor.backends import choose_backend
+from einfold.executor.sparse.checks import require_in_range
 from einfold.program.pytree import PyTree
 from einfold.schemas.binary import sole_header
-from einfold.schemas.forms import HostArray
+from einfold.schemas.forms import HostTensor, form_of
 from einfold.schemas.models import EinsumRequest, ProgramRequest
 from einfold.schemas.results import Stored
+from einfold.schemas.sparse import SparseForm
 from einfold.server import decode, disk
 from einfold.server.admission import Admission, RequestContext, keep_only
 from einfold.server.body import RequestBody
+from einfold.server.budget import Reservation
 from einfold.server.database import Database, explaining_start
 from einfold.server.files import File, Files
 from einfold.server.jobs.queue import Jobs
@@ -66,7 +69,7 @@ class Service:
 
     async def run_program(
         self, context: RequestContext, body: RequestBody
-    ) -> tuple[Sequence[HostArray | Stored], PyTree]:
+    ) -> tuple[Sequence[HostTensor | Stored], PyTree]:
         """The outputs, and how they nest."""
         outputs, spec = await self._run(context, body, ProgramRequest, self.scheduler.run_program)
         return outputs, spec.results
@@ -79,23 +82,36 @@ class Service:
         await self.admission.check_decoded(body, tensors, memory)
         draft = self.tensors.draft(context.owner, name, tensors.forms[0])
         context.held.enter_context(draft.file)
+        if isinstance(draft.form, SparseForm):
+            tensors = await self._read_and_check(body, tensors, memory)
         await body.write_to(draft.file, sole_header("tensor", draft.form), *tensors)
         context.may_have_committed = True
         return (await self.tensors.assign([draft], is_shared))[0]
 
-    async def load(self, context: RequestContext, file: File) -> list[HostArray]:
+    async def load(self, context: RequestContext, file: File) -> list[HostTensor]:
         """A resident tensor, or a job's results, for a reply in JSON."""
         self.settings.require("max_memory_bytes", file.nbytes, "the tensor takes {}")
         await self.admission.memory(context).resize(file.nbytes)
         return await asyncio.to_thread(disk.load, file.record)
+
+    async def _read_and_check(
+        self, body: RequestBody, tensors: decode.BodyTensors, memory: Reservation
+    ) -> decode.BodyTensors:
+        """An upload's sparse tensor, in memory. Whoever downloads it will trust its indices."""
+        (form,) = tensors.forms
+        self.settings.require("max_memory_bytes", form.nbytes, "the tensor takes {}")
+        await body.reserve(memory, form.nbytes)
+        array: Any = tensors.inline[0] if tensors.inline else await body.read_tensor(form)
+        await asyncio.to_thread(require_in_range, array.entries, "the tensor")
+        return decode.BodyTensors([], [array])
 
     async def _run(
         self,
         context: RequestContext,
         body: RequestBody,
         model: type[BaseModel],
-        run: Callable[..., Awaitable[list[HostArray]]],
-    ) -> tuple[Sequence[HostArray | Stored], Any]:
+        run: Callable[..., Awaitable[list[HostTensor]]],
+    ) -> tuple[Sequence[HostTensor | Stored], Any]:
         """The outputs, and the spec. Those with names are stored, all or none, and described."""
         planned, needed = await self.admission.admit(context, body, model)
         drafts = self.admission.drafts(context, planned)
@@ -103,6 +119,7 @@ class Service:
         arrays = await run(planned.spec, planned.cost, operands, body)
         if not drafts:
             return arrays, planned.spec
+        drafts = {at: self.tensors.refitted(x, form_of(arrays[at])) for at, x in drafts.items()}
         for at, draft in drafts.items():
             await body.write_to(draft.file, sole_header("tensor", draft.form), [], [arrays[at]])
         context.may_have_committed = True

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from math import inf
+from math import inf, prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,7 +13,9 @@ from einfold.api.einsum import einsum
 from einfold.api.scaled import scaled_einsum
 from einfold.engine.factors import dtype_for
 from einfold.engine.rescaled import mantissa_dtype
-from einfold.errors import LimitError, RequestError
+from einfold.engine.sparse.arrays import SparseArray
+from einfold.engine.sparse.steps import PAIR_BYTES
+from einfold.errors import ArgumentError, LimitError, RequestError
 from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device, is_cupy, move
@@ -24,13 +26,15 @@ from einfold.planner.form import Form
 from einfold.planner.parse import Equation
 from einfold.planner.passes.progress import most_bytes
 from einfold.planner.plan import SavedOrder, effort_of, saved_order
-from einfold.schemas.forms import HostArray, read_form
+from einfold.schemas.forms import HostTensor, TensorForm, read_form
 from einfold.schemas.results import EXPONENT
+from einfold.schemas.sparse import SparseForm, for_wire
 from einfold.schemas.text import write_json
 
 _Value = TypeVar("_Value")
 _LONG_MULTIPLY_ADDS, _GPU_SPEEDUP = 2**32, 256
 _SLACK_BYTES = 2**21  # So that a plan that needs next to nothing is not refused a few buffers.
+_SPARSE_GROWTH = 8  # Of an intermediate that is stored with its indices, as a NaN can require.
 
 
 class ContractionSpec(NamedTuple):
@@ -38,7 +42,7 @@ class ContractionSpec(NamedTuple):
 
     equation: str | Equation
     """Text, or the interleaved form."""
-    forms: tuple[Form, ...]
+    forms: tuple[TensorForm, ...]
     dtype: DType | None
     options: Options
     """The options, with `optimize` from `read_strategy` and a backend that is not `"auto"`."""
@@ -50,6 +54,11 @@ class ContractionSpec(NamedTuple):
     def factors(self) -> dict[str, Any]:
         """As keywords of a call."""
         return {} if self.alpha is None else {"alpha": self.alpha}
+
+    @property
+    def sparse_counts(self) -> list[int]:
+        """The number of entries of each sparse operand."""
+        return [form.entries for form in self.forms if isinstance(form, SparseForm)]
 
     def promoted(self) -> "ContractionSpec":
         """With the dtype that alpha gives, so that its plan is that of the spec without alpha."""
@@ -77,8 +86,8 @@ class ContractionCost(NamedTuple):
     peak_bytes: int
     intermediate_bytes: int
     """The most that the steps' results take up at once, the last apart."""
-    outputs: tuple[Form, ...]
-    """The result, or else a mantissa and its exponent."""
+    outputs: tuple[TensorForm, ...]
+    """The result, or else a mantissa and its exponent. A sparse one's size is an estimate."""
     slice_count: int
 
 
@@ -88,7 +97,8 @@ def prepare(spec: ContractionSpec, order: SavedOrder) -> Contraction:
 
 
 def _from_forms(function: Callable[..., _Value], spec: ContractionSpec, **changes: Any) -> _Value:
-    shapes, dtypes = [form.shape for form in spec.forms], [form.dtype for form in spec.forms]
+    shapes = [x.placeholder() if isinstance(x, SparseForm) else x.shape for x in spec.forms]
+    dtypes = [form.dtype for form in spec.forms if not isinstance(form, SparseForm)]
     options = spec.options._asdict() | changes
     return function(*spec.arguments(shapes), dtypes=dtypes, dtype=spec.dtype, **options)
 
@@ -107,6 +117,8 @@ def plan_as_json(spec: ContractionSpec) -> bytes:
 def contraction_cost(spec: ContractionSpec) -> ContractionCost:
     """The cost of `contract`, whose result is row-major, like everything on the wire."""
     if spec.is_scaled:
+        if spec.sparse_counts:
+            raise ArgumentError("a scaled einsum takes no sparse operand")
         dtype = mantissa_dtype([form.dtype for form in spec.forms], spec.dtype, spec.options)
         options = spec.options._replace(casting="unsafe")
         cost = contraction_cost(ContractionSpec(*spec[:2], working_dtype(dtype), options))
@@ -115,6 +127,10 @@ def contraction_cost(spec: ContractionSpec) -> ContractionCost:
         return cost._replace(peak_bytes=peak_bytes, outputs=(Form(summed.shape, dtype), EXPONENT))
     made = _from_forms(plan, spec, order="C")
     result = read_form(made.to_dict()["output"])
+    if spec.sparse_counts and (entries := made.steps[-1]["entries"]) is not None:
+        first = next(form for form in spec.forms if isinstance(form, SparseForm))
+        name = first.format if len(result.shape) == 2 else "coo"
+        result = SparseForm(result.shape, result.dtype, entries, name)
     alive: dict[int, int] = {}
     held = most = 0
     for step in made.steps[:-1]:
@@ -140,12 +156,17 @@ def with_headroom(
 
     A run that reports, saves checkpoints or rescales may store intermediates whole that its plan
     fuses, and may add partial sums. Under a limit the library does so only as far as that allows.
+    How many entries of two sparse operands meet is known only once they are read, so they get up
+    to half of what is spare.
     """
     most = spec.options.memory_limit or inf
-    stored = min(cost.intermediate_bytes, most_bytes(cost.peak_bytes))
-    headroom = int(
-        max(min(stored + 2 * cost.outputs[0].nbytes, spare_bytes, most - cost.peak_bytes), 0)
-    )
+    if counts := spec.sparse_counts:
+        joined = prod(filter(None, counts)) * PAIR_BYTES if len(counts) > 1 else 0
+        wanted = min(joined + cost.intermediate_bytes * _SPARSE_GROWTH, spare_bytes // 2)
+    else:
+        wanted = min(cost.intermediate_bytes, most_bytes(cost.peak_bytes))
+        wanted += 2 * cost.outputs[0].nbytes
+    headroom = int(max(min(wanted, spare_bytes, most - cost.peak_bytes), 0))
     return spec.limited_to(int(min(cost.peak_bytes + headroom + _SLACK_BYTES, most))), headroom
 
 
@@ -157,7 +178,8 @@ def for_request(
     reports = spec.options.backend != "cpu" and (cost.slice_count > 1 or is_long(spec, cost))
     if reports:
         spec = spec._replace(options=spec.options._replace(progress=lambda *_: look()))
-    return with_headroom(spec, cost, spare_bytes) if reports or spec.is_scaled else (spec, 0)
+    needs_headroom = reports or spec.is_scaled or spec.sparse_counts
+    return with_headroom(spec, cost, spare_bytes) if needs_headroom else (spec, 0)
 
 
 def device_for(backend: str) -> Device:
@@ -166,16 +188,22 @@ def device_for(backend: str) -> Device:
 
 def contract(
     spec: ContractionSpec, order: SavedOrder, operands: Sequence[Array]
-) -> list[HostArray]:
+) -> list[HostTensor]:
     """The cost's `outputs`, in the cost's order. The operands may be on the host or the device."""
     device = device_for(spec.options.backend) if spec.options.executor is None else None
     options = spec.options._replace(optimize=order, order="C")._asdict() | spec.factors
-    arguments = spec.arguments([move(operand, device) for operand in operands])
+    arguments = spec.arguments([on_device(operand, device) for operand in operands])
     if not spec.is_scaled:
         return [on_host(einsum(*arguments, dtype=spec.dtype, **options))]
     mantissa, exponent = scaled_einsum(*arguments, dtype=spec.dtype, **options)
     return [on_host(mantissa), np.array(exponent, EXPONENT.dtype)]
 
 
-def on_host(result: Any) -> HostArray:
+def on_device(tensor: Any, device: Device) -> Any:
+    return tensor.moved(device) if isinstance(tensor, SparseArray) else move(tensor, device)
+
+
+def on_host(result: Any) -> HostTensor:
+    if isinstance(result, SparseArray):
+        return for_wire(result)
     return np.asarray(move(result, None) if is_cupy(result) else result, order="C")

@@ -6,9 +6,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from einfold.executor.backend import Array
-from einfold.executor.devices import Device, move
+from einfold.executor.devices import Device
 from einfold.server import disk
 from einfold.server.files import File
+from einfold.server.spec import on_device
 from einfold.server.tensors import ResidentTensor
 
 
@@ -30,7 +31,7 @@ class LoadedTensor:
         return self._array
 
     def _load(self) -> Array:
-        return move(disk.load(self.tensor.file.record)[0], self.device)
+        return on_device(disk.load(self.tensor.file.record)[0], self.device)
 
 
 class TensorCache:

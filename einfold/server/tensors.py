@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einfold.errors import AccessError, NotFoundError, StorageError
-from einfold.planner.form import Form
 from einfold.schemas.binary import sole_header
-from einfold.schemas.forms import read_form, write_form
+from einfold.schemas.forms import TensorForm, read_form, write_form
 from einfold.schemas.names import Reference
-from einfold.schemas.results import Stored
+from einfold.schemas.results import Stored, describe_form
 from einfold.schemas.text import write_json
 from einfold.server.database import Database, Statement
 from einfold.server.files import File, Files
@@ -23,12 +22,12 @@ class ResidentTensor(NamedTuple):
 
     name: str
     file: File
-    form: Form
+    form: TensorForm
     is_shared: bool
     """Whether every owner may read it."""
 
     def info(self) -> Stored:
-        info = {"name": self.name, **write_form(self.form), "nbytes": self.form.nbytes}
+        info = {"name": self.name, **describe_form(self.form)}
         return info | ({"owner": self.file.owner} if self.is_shared else {})
 
 
@@ -72,14 +71,20 @@ class ResidentTensors:
             )
         return reference.name
 
-    def draft(self, owner: str, name: str, form: Form, file_name: str = "") -> ResidentTensor:
+    def draft(self, owner: str, name: str, form: TensorForm, file_name: str = "") -> ResidentTensor:
         """The next value of a name, whose file is held once and is still to be written. A job that
         is restored gives the name that its file was allocated under."""
         old = self.of(owner).get(name)
-        needs = owner, len(sole_header("tensor", form)) + form.nbytes, old.file if old else None
+        needs = owner, _file_bytes(form), old.file if old else None
         file = self._files.expect(file_name, *needs) if file_name else self._files.allocate(*needs)
         file.form = form
         return ResidentTensor(name, file, form, self._is_shared(owner, name))
+
+    def refitted(self, draft: ResidentTensor, form: TensorForm) -> ResidentTensor:
+        """The draft for the form that its value turned out to have."""
+        self._files.resize(draft.file, _file_bytes(form))
+        draft.file.form = form
+        return draft._replace(form=form)
 
     async def assign(
         self,
@@ -126,6 +131,10 @@ class ResidentTensors:
     def _forget(self, owner: str, name: str) -> None:
         if old := self.of(owner).pop(name, None):
             self._files.let_go(old.file, owner)
+
+
+def _file_bytes(form: TensorForm) -> int:
+    return len(sole_header("tensor", form)) + form.nbytes
 
 
 def _row(tensor: ResidentTensor) -> Statement:

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 from tests.serving import Server
 
@@ -34,6 +35,18 @@ def test_work_on_a_server_is_a_request_or_else_a_job(command, team, monkeypatch)
     assert (status, "job" in err, team.files()) == (0, True, files)
     assert np.array_equal(np.load("c.npy"), A @ B @ B.T)
     assert "504 multiply-adds" in command("plan", "ij,jk", "9x8", "b.npy", *flags[:2]).out
+
+
+def test_a_sparse_tensor_is_listed_contracted_and_fetched(remote, team):
+    client = team.connect("secret")
+    handle = client.put("s", sp.csr_array(A))
+    assert "71 entries" in remote("tensors").out
+    assert remote("run", "ij,jk", "@s", "b.npy", "-o", "c.npy") == (0, "", "")
+    assert np.array_equal(np.load("c.npy"), A @ B)
+    assert "only an .npz file" in remote("tensors", "get", "s", "-o", "s.npy").err
+    assert remote("tensors", "get", "s", "-o", "s.npz") == (0, "", "")
+    assert np.array_equal(sp.load_npz("s.npz").toarray(), A)
+    client.delete(handle)
 
 
 def test_tensors_are_stored_shared_contracted_fetched_and_deleted(remote):

@@ -48,6 +48,18 @@ def test_the_first_view_says_what_it_is_for_and_every_example_has_two_plans(serv
     expect(page.get_by_role("heading", name="How to read a plan")).to_be_visible()
 
 
+def test_it_shows_which_operands_and_steps_are_sparse(server, visit):
+    page = visit(server, equation="ij,jk,kl->il", shapes="i=900 j=900 k=64 l=4", entries="ij=5,000")
+    expect(page.locator("#reading .tensor").first).to_contain_text("5,000 entries")
+    assert texts(page, "#left .work") == [f"{900 * 64 * 4 + 5000 * 4:,}"]
+    assert texts(page, "#left svg .sparse .term") == ["#0 ij", "#4 il"]
+    assert texts(page, "#left .tag") == ["sparse", "#0 5,000 entries"]
+    page.get_by_role("button", name="Time both plans").click()
+    expect(page.locator("#right .measured")).to_contain_text(re.compile(TIME))
+    enter(page.get_by_label("Sparse entries"), "#3=7")
+    expect(page.locator("#reading .problem")).to_contain_text("There is no operand '#3'")
+
+
 def test_it_shows_the_librarys_plan_for_each_strategy(server, visit):
     page = visit(server, equation="ab,bc,cd->ad", shapes="100x2 2x100 100x3")
     for side, optimize in [("#left", "auto"), ("#right", False)]:

@@ -12,7 +12,7 @@ from einfold.engine.factors import Factors
 from einfold.engine.operands import read_form
 from einfold.engine.pickled import FORMAT_VERSION, require_version, write_equation, write_options
 from einfold.engine.sparse.arrays import SparseArray, unshared
-from einfold.engine.sparse.executable import SparseExecutable, SparseForm, home_of, sparse_form
+from einfold.engine.sparse.executable import CountedForm, SparseExecutable, counted_form, home_of
 from einfold.engine.template import Template
 from einfold.executor.backend import ArrayForm
 from einfold.executor.backends import get_backend
@@ -33,7 +33,7 @@ class SparseCompiled(Template):
     def __init__(
         self,
         template: Template,
-        forms: Sequence[SparseForm],
+        forms: Sequence[CountedForm],
         constants: Mapping[int, Any],
         home: Device,
         contract: Contract,
@@ -60,7 +60,7 @@ class SparseCompiled(Template):
         read = read_operands(every, semiring, _as_example)
         arrays, copies = bare(read), {at: _copied(read[at]) for at in constants}
         home = home_of([x for x in arrays if type(x) is not ArrayForm])
-        return cls(template, list(map(sparse_form, arrays)), copies, home, contract)
+        return cls(template, list(map(counted_form, arrays)), copies, home, contract)
 
     @property
     def fast_paths(self) -> tuple[Callable[..., Any], ...]:  # type: ignore[override]
@@ -95,7 +95,7 @@ class SparseCompiled(Template):
         options = read_options_and_strategy(state["options"])
         template = template_of(read_equation(state["equation"]), state["dtype"], options)
         constants = {at: _read_constant(x, home) for at, x in state["constants"].items()}
-        forms = [SparseForm(*form) for form in state["sparse_operands"]]
+        forms = [CountedForm(*form) for form in state["sparse_operands"]]
         return cls(template, forms, constants, home, contract)
 
     def _call(self, operands: tuple[Any, ...], out: Any, factors: Factors | None = None) -> Any:

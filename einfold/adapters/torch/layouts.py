@@ -61,7 +61,7 @@ def _compressed(tensor: Any, numbers: Any, axis: int, owner: str) -> Entries:
         return matrices[0]
     for matrix in matrices:
         require_in_range(matrix, owner)
-    none = Entries(shape, filler[:0], (np.empty_like(filler, np.int64, shape=0),) * 2)
+    none = Entries(shape, filler[:0], (np.empty_like(filler, np.int64, shape=(0,)),) * 2)
     every = concatenated([none, *(matrix.expanded() for matrix in matrices)])
     members = every.arrays.arange(len(every.values)) // max(count, 1)
     every = Entries((prod(batch), *shape), every.values, (members, *every.indices))
@@ -86,7 +86,7 @@ def _with_blocks(entries: Entries, tensor: Any, owner: str) -> Entries:
 
 def _filler(numbers: Any, count: int) -> Any:
     """So many values for entries of which only the indices matter."""
-    return np.empty_like(numbers, shape=count)  # CuPy answers NumPy's function with its own.
+    return np.empty_like(numbers, shape=(count,))  # For a CuPy array it gives one.
 
 
 def _block_of(tensor: Any) -> tuple[int, ...]:

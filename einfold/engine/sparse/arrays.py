@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from einfold.errors import ArgumentError, DTypeError, IndexingError
+from einfold.executor.devices import Device
 from einfold.executor.sparse.checks import entries_of
 from einfold.executor.sparse.entries import Entries, coalesced
 from einfold.lazy import loading
@@ -16,6 +17,8 @@ from einfold.planner.dtypes import DType, is_half
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 SCIPY, SCIPY_MATRIX, CUPY, PYDATA, TORCH = "scipy", "scipy matrix", "cupy", "pydata", "torch"
+BARE = "einfold"
+"""The library of an array that stays a `SparseArray`, as on a server, which may lack SciPy."""
 FORMATS = ("csr", "csc", "coo")
 """The first two compress the axis of their own number."""
 
@@ -41,6 +44,13 @@ class SparseArray:
     def data(self) -> Any:
         """The stored values, under SciPy's name for them. A traced function sees this class."""
         return self.entries.values
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.entries.values, *self.entries.indices))
+
+    def moved(self, device: Device) -> "SparseArray":
+        return replace(self, entries=self.entries.moved(device))
 
     def with_values(self, values: Any) -> "SparseArray":
         return replace(self, entries=self.entries._replace(values=values))
@@ -102,6 +112,8 @@ def _from_pydata(array: Any, owner: str, semiring: Semiring) -> SparseArray:
 def write_sparse(array: SparseArray, semiring: Semiring = SUM_PRODUCT) -> Any:
     """An array of its library, which takes over the entries' memory. One of two axes has its
     format, and any other is COO."""
+    if array.library == BARE:
+        return array
     entries, name = array.entries, array.format if len(array.shape) == 2 else "coo"
     if array.library == PYDATA:
         with loading():

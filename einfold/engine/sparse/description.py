@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 from einfold.engine.call import Call
-from einfold.engine.sparse.steps import GatherStep, dense_template
+from einfold.engine.sparse.steps import PAIR_BYTES, GatherStep, dense_template
 from einfold.executor.backend import ArrayForm, Backend, dense_form
 from einfold.options import Options
 from einfold.planner.arithmetic import size_of
@@ -14,7 +15,7 @@ from einfold.planner.dtypes import working_dtype
 from einfold.planner.parse import spell
 from einfold.planner.plan import Plan, describe
 from einfold.planner.sparse.costs import DENSE, GATHER
-from einfold.planner.sparse.steps import SparseStep, tree_of
+from einfold.planner.sparse.steps import SparseStep, is_read_in_place, tree_of
 
 INDEX_BYTES = 8
 
@@ -42,7 +43,9 @@ def describe_sparse(
     plan = describe(network, tree_of(steps, len(counts)), [], 0, backend.name)
     for operand, count in zip(plan._context["operands"], counts):
         operand["entries"] = count
+    plan._context["output"]["shape"] = list(network.merged_shape)
     described: list[dict[str, Any]] = []
+    scratch = 0
     for step, runner in runners:
         first, *others = step.terms
         rest = tuple(dict.fromkeys(label for term in others for label in term))
@@ -52,12 +55,14 @@ def describe_sparse(
             "columns": [n for n in step.labels if n not in first],
             "summed": [n for n in dict.fromkeys((*first, *rest)) if n not in step.labels],
         }
+        held = [entries[tensor] or 0 for tensor in step.inputs]
+        scratch = max(scratch, _scratch_bytes(network, step, runner, held))
         inputs = ",".join(spell(_names(network, term)) for term in step.terms)
         work = step.term_count * (len(others) if step.kind == GATHER else bool(others))
         if step.kind == DENSE:
             kernel = _dense_kernel(network, step, options, backend)
         else:
-            kernel = _sparse_kernel(network, step, runner, entries[step.inputs[0]] or 0)
+            kernel = _sparse_kernel(network, step, runner, held[0])
         described.append(
             {
                 "inputs": list(step.inputs),
@@ -78,7 +83,8 @@ def describe_sparse(
             }
         )
         entries.append(step.entries)
-    work, peak = sum(step["multiply_adds"] for step in described), working_bytes(network, steps)
+    work = sum(step["multiply_adds"] for step in described)
+    peak = working_bytes(network, steps) + scratch + _conversion_bytes(network, counts)
     return replace(plan, steps=described, multiply_adds=work, peak_bytes=peak)
 
 
@@ -92,11 +98,43 @@ def _dense_kernel(network: Network, step: SparseStep, options: Options, backend:
 def _sparse_kernel(network: Network, step: SparseStep, runner: GatherStep, count: int) -> str:
     if step.kind != GATHER:
         return f"sparse {step.kind} of about {step.term_count:,} pairs"
-    layouts, _ = runner.lower(count, [form.strides for form in _forms(network, step.terms[1:])])
+    layouts = _layouts(network, step, runner, count)
     notes = [f"sparse {GATHER if step.inputs[1:] else 'sum'} over {count:,} entries"]
     roles = [*(f"#{tensor}" for tensor in step.inputs[1:]), "result"]
     notes += [f"{role} transposed" for role, layout in zip(roles, layouts) if layout]
     return ", ".join(notes + ["result sparse"] * (step.entries is not None))
+
+
+def _layouts(
+    network: Network, step: SparseStep, runner: GatherStep, count: int
+) -> list[Labels | None]:
+    return runner.lower(count, [form.strides for form in _forms(network, step.terms[1:])])[0]
+
+
+def _scratch_bytes(network: Network, step: SparseStep, runner: Any, counts: list[int]) -> int:
+    """About what a step takes beside its inputs, which have so many entries, and its result."""
+    if step.kind == DENSE:
+        return 0
+    if step.kind != GATHER:
+        return (sum(counts) + (step.entries or 0)) * PAIR_BYTES
+    layouts = _layouts(network, step, runner, counts[0])
+    copied = sum(size_of(layout, network.sizes) for layout in layouts if layout)
+    is_sorted = step.entries is not None and set(step.labels) != set(step.terms[0])
+    if is_sorted and not set(step.labels) <= set(step.terms[0]):
+        copied += size_of(step.labels, network.sizes)  # It is computed as a dense tensor.
+    in_order = max(counts[0], step.entries or 0) if is_sorted else 0
+    return copied * working_dtype(network.dtype).itemsize + in_order * PAIR_BYTES
+
+
+def _conversion_bytes(network: Network, counts: Sequence[int | None]) -> int:
+    """The copies of operands in another dtype, or with their duplicate entries added up."""
+    dtype, total = working_dtype(network.dtype), 0
+    for at, (operand, count) in enumerate(zip(network.operands, counts)):
+        if count is not None and not is_read_in_place(network, at):
+            total += count * PAIR_BYTES
+        elif operand.dtype != dtype or at in network.conjugated:
+            total += (prod(operand.shape) if count is None else count) * dtype.itemsize
+    return total
 
 
 def _result_bytes(network: Network, step: SparseStep) -> int:

@@ -35,7 +35,9 @@ from einfold.planner.semiring import SUM_PRODUCT
 from einfold.planner.sparse.costs import GATHER
 from einfold.planner.sparse.steps import (
     SparseStep,
+    is_read_in_place,
     is_result_sparse,
+    keeps_duplicates,
     multiplies_gaps,
     plan_steps,
 )
@@ -46,7 +48,7 @@ _STEP_BYTES = 2**14  # With a gather's programs.
 _Runners = list[tuple[SparseStep, Callable[[Sequence[Any]], Any]]]
 
 
-class SparseForm(NamedTuple):
+class CountedForm(NamedTuple):
     """What a plan needs to know of an operand."""
 
     shape: Shape
@@ -55,10 +57,10 @@ class SparseForm(NamedTuple):
     """How many it stores, if it is sparse."""
 
 
-def sparse_form(operand: Any) -> SparseForm:
+def counted_form(operand: Any) -> CountedForm:
     if type(operand) is Entries:
-        return SparseForm(operand.shape, operand.values.dtype, len(operand.values))
-    return SparseForm(operand.shape, operand.dtype)
+        return CountedForm(operand.shape, operand.values.dtype, len(operand.values))
+    return CountedForm(operand.shape, operand.dtype)
 
 
 def home_of(operands: Sequence[Any]) -> Device:
@@ -91,7 +93,7 @@ def executable_for(
     factors: Factors | None = None,
     is_dense: bool = False,
 ) -> "SparseExecutable":
-    forms, dtype, options = tuple(map(sparse_form, operands)), template.dtype, template.options
+    forms, dtype, options = tuple(map(counted_form, operands)), template.dtype, template.options
     dtypes = [form.dtype for form in forms]
     if out is not None:
         require_array(out)
@@ -110,7 +112,7 @@ class SparseExecutable:
     def __init__(
         self,
         template: Template,
-        forms: tuple[SparseForm, ...],
+        forms: tuple[CountedForm, ...],
         dtype: DType | None,
         home: Device,
         is_dense: bool = False,
@@ -180,26 +182,15 @@ class SparseExecutable:
     @lazy
     def _checked_by_kernels(self) -> set[int]:
         """The operands that nothing reads before a CPU's gather does, which checks the indices."""
-        network = self._network
-        if self._backend.name != "cpu" or network.is_empty or network.equation.groups:
+        if self._backend.name != "cpu" or self._network.is_empty:
             return set()
         gathered = {
             step.inputs[0]
             for step, _ in self._runners
             if step.kind == GATHER and (step.entries is None or len(step.inputs) > 1)
         }
-        return {
-            at
-            for at, operand in enumerate(network.operands)
-            if at in gathered and operand.axes == operand.labels and self._is_linear(at)
-        }
-
-    def _is_linear(self, at: int) -> bool:
-        """Whether duplicate entries can count as separate terms. They stand for their sum, as
-        ordinary numbers of the operand's own dtype."""
-        dtype = self._network.operands[at].dtype
-        adds_alike = dtype == self._dtype or (dtype.kind in "fc" and self._dtype.kind in "fc")
-        return adds_alike and self._network.semiring == SUM_PRODUCT
+        operands = gathered.intersection(range(len(self._counts)))
+        return {at for at in operands if is_read_in_place(self._network, at)}
 
     def _result(self, operands: Sequence[Any]) -> Any:
         tensors = [self._prepared(at, operand) for at, operand in enumerate(operands)]
@@ -239,7 +230,7 @@ class SparseExecutable:
             array = move(given, device).reshape(operand.shape)
             return self._converted(at, viewer(operand.axes, operand.labels)(array))
         entries = given.moved(device)
-        if not self._is_linear(at):
+        if not keeps_duplicates(network, at):
             entries = coalesced(entries)
         entries = on_labels(split(network, at, entries), operand.axes, operand.labels)
         return entries._replace(values=as_list(self._converted(at, entries.values), self._dtype))

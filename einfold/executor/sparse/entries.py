@@ -59,6 +59,13 @@ class Entries(NamedTuple):
         indices[axis] = xp.searchsorted(indices[axis], rows).astype(rows.dtype, copy=False)
         return Entries(self.shape, self.values, tuple(indices), axis)
 
+    def sorted_along(self, axis: int) -> "Entries":
+        """The same entries, with that axis compressed."""
+        if axis == self.compressed:
+            return self
+        order = self.arrays.argsort(self.indices_on(axis), kind="stable")
+        return self.take(order).compressed_along(axis)
+
     def on_axes(self, axes: Sequence[int]) -> "Entries":
         """The entries with these axes in this order. Leaving one out sums over it."""
         if len(set(axes)) < len(axes) and self.compressed is not None:

@@ -113,11 +113,10 @@ def _as_rows(entries: Entries, row_axes: int) -> Entries:
     if (len(shape), row_axes) != (2, 1):
         sides = prod(shape[:row_axes]), prod(shape[row_axes:])
         entries = regrouped(entries, (row_axes, len(shape) - row_axes), sides, (1, 1))
-    if entries.compressed == 0:
-        return entries
-    if _scipy_for(entries):  # It sorts by counting. No other semiring's tensors have duplicates.
+    if entries.compressed != 0 and _scipy_for(entries):
+        # It sorts by counting. It also adds up duplicates, which only sum-product leaves in.
         return _from_scipy(_in_scipy(entries).tocsr())
-    return entries.take(np.argsort(entries.indices_on(0), kind="stable")).compressed_along(0)
+    return entries.sorted_along(0)
 
 
 def _from_rows(matrix: Entries, shape: tuple[int, ...], row_axes: int) -> Entries:

@@ -24,11 +24,10 @@ def build(isa: str, dtype: str, semiring: str, index_bytes: str) -> bytes:
     slots = job + bytes_of(Job)
     wanted, left, right = (f.read(Rows, slots + n * bytes_of(Rows)) for n in range(3))
     sampling = f.read(Sampling, slots + 3 * bytes_of(Rows))
-    marks = sampling.marks + worker * sampling.columns * WORD
+    marks: Word = sampling.marks + worker * sampling.columns * WORD
 
     def index(array: Word, number: Word) -> Word:
-        address = array + number * width
-        return f.load(address) if width == WORD else f.load_int(address)
+        return (f.load if width == WORD else f.load_int)(array + number * width)
 
     def bounds(matrix: Rows, row: Word) -> tuple[Word, Word]:
         return index(matrix.pointers, row), index(matrix.pointers, row + 1)

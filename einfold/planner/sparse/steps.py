@@ -11,6 +11,7 @@ from einfold.planner.dtypes import working_dtype
 from einfold.planner.order.goal import Goal
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.search import choose_order
+from einfold.planner.semiring import SUM_PRODUCT
 from einfold.planner.sparse.costs import OPERAND, SAMPLE, Way, members
 from einfold.planner.sparse.order import MOST_EXACT, Search
 
@@ -42,6 +43,21 @@ def _sampled_operand(network: Network, counts: Sequence[int | None]) -> int | No
 def is_result_sparse(network: Network, counts: Sequence[int | None]) -> bool:
     has_pattern = None not in counts or _sampled_operand(network, counts) is not None
     return has_pattern and bool(network.output)
+
+
+def keeps_duplicates(network: Network, at: int) -> bool:
+    """Whether an operand's duplicate entries can count as separate terms. They stand for their sum,
+    as ordinary numbers of the operand's own dtype."""
+    own, working = network.operands[at].dtype, working_dtype(network.dtype)
+    adds_alike = own == working or (own.kind in "fc" and working.kind in "fc")
+    return adds_alike and network.semiring == SUM_PRODUCT
+
+
+def is_read_in_place(network: Network, at: int) -> bool:
+    """Whether the steps take a sparse operand's indices as they are."""
+    operand = network.operands[at]
+    is_whole = operand.axes == operand.labels and not network.equation.groups
+    return is_whole and keeps_duplicates(network, at)
 
 
 def require_plain_network(network: Network) -> None:

@@ -13,7 +13,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from einfold.engine.arguments import template_of
-from einfold.engine.sparse.executable import SparseExecutable, SparseForm, contract_sparse
+from einfold.engine.sparse.executable import CountedForm, SparseExecutable, contract_sparse
 from einfold.engine.sparse.steps import PAIR_BYTES
 from einfold.engine.template import Template
 from einfold.errors import DTypeError, ShapeError, TraceError
@@ -92,7 +92,7 @@ class SparseEinsum(Primitive):
         template, _ = self._call(self.output)
         terms = template.equation.terms
         counts = [self.sizes[x.entry] for x in self.patterns] + [None] * len(terms)
-        forms = [SparseForm(self._shape(term), result.dtype, n) for term, n in zip(terms, counts)]
+        forms = [CountedForm(self._shape(term), result.dtype, n) for term, n in zip(terms, counts)]
         plan = SparseExecutable(template, tuple(forms), None, None, True).describe()
         work = plan.multiply_adds + sum(prod(form.shape) for form in (result, *operands))
         joined = 0

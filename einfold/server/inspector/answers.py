@@ -18,7 +18,9 @@ from einfold.planner.duration import Speeds, cpu_speeds, duration_of, gpu_speeds
 from einfold.planner.parse import Equation, parse, spell
 from einfold.planner.plan import SavedOrder, saved_order
 from einfold.planner.semiring import SEMIRINGS
+from einfold.planner.sparse.steps import is_result_sparse
 from einfold.planner.windows import WindowAxis
+from einfold.schemas.sparse import SparseForm
 from einfold.schemas.text import write_json
 from einfold.server.inspector.fields import Mistake, Reading
 from einfold.server.spec import ContractionSpec, plan_as_json
@@ -36,12 +38,15 @@ def describe_reading(reading: Reading, spec: ContractionSpec) -> dict[str, Any]:
         return describe_mistake(reading, Mistake(_FIELD_AT_FAULT.get(type(error)), error))
     stated = _stated_names(reading, network)
     letters = _ellipsis_letters(str(equation), list(map(str, network.names)))
+    counts = [x.entries if isinstance(x, SparseForm) else None for x in spec.forms]
+    is_sparse = is_result_sparse(network, counts)
     return {
-        "operands": _operands(equation, shapes),
+        "operands": [x | {"entries": n} for x, n in zip(_operands(equation, shapes), counts)],
         "result": {
             "term": _terms(equation)[-1],
             "shape": _lengths(network.merged_shape),
             "bytes": prod(network.shape) * network.dtype.itemsize,
+            "is_sparse": is_sparse,
         },
         "labels": [
             {
@@ -67,7 +72,7 @@ def describe_mistake(reading: Reading, mistake: Mistake) -> dict[str, Any]:
 def describe_plan(spec: ContractionSpec) -> bytes:
     """As JSON: the plan, its estimated times, and two forms in which it can be run again."""
     plan = json.loads(plan_as_json(spec))
-    order, speeds = saved_order(plan), _speeds(plan)
+    order, speeds = saved_order(plan), None if spec.sparse_counts else _speeds(plan)
     total = plan["executed_multiply_adds"] or 1
     answer = {
         "plan": _with_letters(plan),

@@ -23,6 +23,8 @@ class Fields(BaseModel):
     equation: str
     shapes: str
     sizes: str = ""
+    entries: str = ""
+    """How many each sparse operand stores."""
     dtype: str = "float64"
     semiring: str = "sum-product"
     boundary: str = "zero"
@@ -62,8 +64,10 @@ def read_fields(text: Text, settings: Settings) -> Reading:
         typed = typed._replace(sizes=notation.joined_sizes(typed.sizes, sizes))
         shapes, sizes = typed if typed.shapes else notation.shapes_by_label(equation, typed.sizes)
         _require_one_each(equation, shapes)
+        field = "entries"
+        entries = notation.read_entries(fields.entries, equation)
         field = None
-        request = write_json(_plan_request(fields, shapes, sizes, settings))
+        request = write_json(_plan_request(fields, shapes, sizes, settings) | {"entries": entries})
         return Reading(equation, typed, decode_plan(request.encode(), settings))
     except EinfoldError as error:
         return Reading(equation, typed, Mistake(field, error))

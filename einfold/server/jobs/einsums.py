@@ -11,7 +11,7 @@ from einfold.executor.backend import Array
 from einfold.lazy import loading
 from einfold.planner.plan import SavedOrder
 from einfold.progress import State
-from einfold.schemas.forms import HostArray
+from einfold.schemas.forms import HostTensor
 from einfold.server.jobs.checkpoints import Journal, Saved
 from einfold.server.spec import ContractionSpec, contract, on_host
 
@@ -54,7 +54,7 @@ def contract_in_job(
     operands: Sequence[Array],
     cluster: str | None,
     progress: EinsumProgress,
-) -> list[HostArray]:
+) -> list[HostTensor]:
     """Contract, on the cluster if there is one and the order has slices."""
     with _connect(cluster) if cluster and order.slices else nullcontext() as client:
         options = spec.options._replace(executor=client, progress=progress)

@@ -11,7 +11,7 @@ from einfold.executor.devices import current, move
 from einfold.planner.order.search import read_options_and_strategy, read_strategy
 from einfold.program.primitives.einsum import Einsum
 from einfold.program.stored import from_document, open_document
-from einfold.schemas.forms import HostArray
+from einfold.schemas.forms import HostTensor
 from einfold.server.jobs.checkpoints import Journal, Saved
 from einfold.server.jobs.einsums import EinsumProgress, contract_in_job
 from einfold.server.jobs.stages import Stage, cut_into_stages, kept, last_uses, part_of
@@ -58,7 +58,7 @@ class StagedRun:
         self._start = self._first
         self._restored = journal.restore()
 
-    def run(self, operands: Sequence[HostArray]) -> list[HostArray]:
+    def run(self, operands: Sequence[HostTensor]) -> list[HostTensor]:
         self._resume(operands)
         uses, values = last_uses(self._graph), self._values
         done = sum(stage.work for stage in self._stages if stage.stop <= self._start)
@@ -79,7 +79,7 @@ class StagedRun:
         outputs = self._compute(self._graph.outputs)
         return [on_host(outputs.pop(0)) for _ in self._graph.outputs]
 
-    def _resume(self, operands: Sequence[HostArray]) -> None:
+    def _resume(self, operands: Sequence[HostTensor]) -> None:
         facts, arrays = self._restored
         self._start = facts.get("start", self._first)
         self._values.update(enumerate(operands))
@@ -101,7 +101,7 @@ class StagedRun:
             move(move(np.zeros(()), device), None)  # A launch returns before the work is done.
         return [made[number] if number in made else values[number] for number in wanted]
 
-    def _run_einsum(self, done: int, work: int) -> HostArray:
+    def _run_einsum(self, done: int, work: int) -> HostTensor:
         primitive, operands, form = self._graph.steps[self._start - self._first]
         equation, options = cast(Einsum, primitive).call
         forms = tuple(map(self._graph.forms.__getitem__, operands))

@@ -14,6 +14,7 @@ from math import inf, nextafter
 from typing import Any
 
 from einfold.errors import EinfoldError, JobError, NotFoundError, OverloadError, StorageError
+from einfold.schemas.forms import read_form
 from einfold.schemas.models import JobState
 from einfold.schemas.problems import problem_of
 from einfold.schemas.text import write_json
@@ -185,7 +186,7 @@ class Jobs:
         if on_gpu and "cupy" in sys.modules:  # The worker cannot use this process's pool.
             await asyncio.to_thread(sys.modules["cupy"].get_default_memory_pool().free_all_blocks)
         written = [job.result, *(draft.file for draft in job.drafts)]
-        checksums = await self._workers.run(
+        checksums, result_bytes, into = await self._workers.run(
             run_job,
             work,
             {file.name: file.record for file in job.inputs},
@@ -203,6 +204,9 @@ class Jobs:
         )
         for file, checksum in zip(written, checksums):
             file.checksum = checksum
+        self._files.resize(job.result, result_bytes)
+        job.drafts = list(map(self._tensors.refitted, job.drafts, map(read_form, into.values())))
+        job.status = replace(job.status, result_bytes=result_bytes, into=into)
 
     async def _note(self, job: JobRecord, news: Fraction | Checkpoint) -> None:
         """Take in a worker's report. A checkpoint is kept until the next is recorded."""

@@ -150,7 +150,7 @@ class Submissions:
             program, more = await self._scheduler.search(describe, spec, body)
             return JobWork("", None, spec.options, operands, needed + more, False, program)
         is_watched = is_long(spec, cost)
-        if (is_watched or spec.is_scaled) and not remote_bytes:
+        if (is_watched or spec.is_scaled or spec.sparse_counts) and not remote_bytes:
             spec, headroom = with_headroom(spec, cost, spare)
             needed += headroom
         work = describe_work(spec, cost.order, operands, needed, is_watched)

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 from einfold.options import read_options
 from einfold.planner.dtypes import read_dtype
-from einfold.planner.form import Form
 from einfold.planner.order.search import read_strategy
 from einfold.planner.parse import Equation
 from einfold.planner.plan import SavedOrder
 from einfold.program.pytree import LEAF, PyTree
 from einfold.schemas.binary import Encoded, sole_header
-from einfold.schemas.forms import HostArray, dtype_name, form_of
-from einfold.schemas.results import Stored, einsum_header, outputs_header
+from einfold.schemas.forms import HostTensor, TensorForm, dtype_name, form_of
+from einfold.schemas.results import Stored, describe_form, einsum_header, outputs_header
 from einfold.schemas.text import read_number, write_number
 from einfold.server import disk
 from einfold.server.jobs.checkpoints import Journal, JournalSetup
@@ -53,6 +52,14 @@ class JobOutputs(NamedTuple):
     """The outputs that become resident tensors, by their positions."""
 
 
+class Written(NamedTuple):
+    """What came of `JobOutputs`. The size of a sparse result is not known before."""
+
+    checksums: list[int]
+    result_bytes: int
+    into: dict[str, Stored]
+
+
 def describe_work(
     spec: ContractionSpec,
     order: SavedOrder,
@@ -80,7 +87,7 @@ def describe_work(
 
 
 def result_header(
-    forms: Sequence[Form], into: Mapping[str, Stored], results: PyTree, is_program: bool
+    forms: Sequence[TensorForm], into: Mapping[str, Stored], results: PyTree, is_program: bool
 ) -> bytes:
     if not (is_program or into):
         return einsum_header(forms)
@@ -94,8 +101,8 @@ def run_job(
     cluster: str | None,
     setup: JournalSetup,
     send: Callable[[Any], None],
-) -> list[int]:
-    """Read the operands from `inputs`, write `outputs`, and return those files' checksums."""
+) -> Written:
+    """Read the operands from `inputs`, and write `outputs`."""
     loaded = {name: disk.load(record) for name, record in inputs.items()}
     operands = [loaded[name][number] for name, number in work.operands]
     journal = Journal(setup, send)
@@ -104,18 +111,21 @@ def run_job(
         arrays, results = staged.run(operands), staged.results
     else:
         arrays, results = _contract(work, operands, cluster, journal), LEAF
-    header = result_header(list(map(form_of, arrays)), outputs.into, results, bool(work.program))
+    forms = list(map(form_of, arrays))
+    into = {at: info | describe_form(forms[int(at)]) for at, info in outputs.into.items()}
+    header = result_header(forms, into, results, bool(work.program))
     files = [Encoded(header, [x for at, x in enumerate(arrays) if str(at) not in outputs.into])]
     for array in (arrays[int(at)] for at in outputs.into):
         files.append(Encoded(sole_header("tensor", form_of(array)), [array]))
     for path in outputs.paths:
         path.unlink(missing_ok=True)  # An interrupted attempt may have written part of it.
-    return [disk.append(path, file.chunks(), True) for path, file in zip(outputs.paths, files)]
+    checksums = [disk.append(path, file.chunks(), True) for path, file in zip(outputs.paths, files)]
+    return Written(checksums, files[0].nbytes, into)
 
 
 def _contract(
-    work: JobWork, operands: list[HostArray], cluster: str | None, journal: Journal
-) -> list[HostArray]:
+    work: JobWork, operands: list[HostTensor], cluster: str | None, journal: Journal
+) -> list[HostTensor]:
     equation: Any = work.equation
     if not isinstance(equation, str):
         *terms, output = (tuple(... if n is None else n for n in term) for term in equation)

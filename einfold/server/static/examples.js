@@ -33,6 +33,11 @@ export const EXAMPLES = {
     semiring: "min-plus",
     right: "(1, 2), (1, 2), (0, 1)",
   },
+  "Sparse graph layer": {
+    equation: "ij,jk,kl->il",
+    shapes: "i=50000 j=50000 k=128 l=16",
+    entries: "ij=2,000,000",
+  },
   Lattice: { ...lattice(5, 6, 8), right: "greedy" },
 };
 
@@ -43,6 +48,7 @@ export const BLANK = {
   semiring: "sum-product",
   boundary: "zero",
   sizes: "",
+  entries: "",
   left: "auto",
   "left-minimize": "time",
   "left-limit": "",

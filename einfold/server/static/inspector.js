@@ -10,7 +10,7 @@ import { describeReading } from "./reading.js";
 import { showVerdict, timeOnRequest } from "./verdict.js";
 
 const TYPING_MILLISECONDS = 300;
-const OPTIONS = ["dtype", "semiring", "boundary", "sizes"];
+const OPTIONS = ["dtype", "semiring", "boundary", "sizes", "entries"];
 const SHARED = ["equation", "shapes", ...OPTIONS];
 
 const form = document.getElementById("query");

@@ -24,7 +24,7 @@ export function describeReading({ operands, result, labels, mistake }) {
     { id: "result" },
     arrow,
     tensor(result),
-    note(bytes(result.bytes)),
+    result.is_sparse ? tag("sparse") : note(bytes(result.bytes)),
   );
   return [
     line("Read as", tensors, output),
@@ -62,10 +62,11 @@ function some(makers, noun) {
   return [made(makers.slice(0, FIRST_ITEMS)), more];
 }
 
-function tensor({ term, shape }) {
+function tensor({ term, shape, entries = null }) {
   const name = term === null ? element("i", {}, "no operand") : term && code(term);
   const lengths = shape ? dimensions(shape) : element("i", {}, "no shape");
-  return element("span", { class: "tensor" }, name, name && " ", lengths);
+  const stored = entries !== null && [" ", tag(counted(entries, "entry", "entries"))];
+  return element("span", { class: "tensor" }, name, name && " ", lengths, stored);
 }
 
 function size({ name, size, is_inferred }) {
@@ -78,7 +79,11 @@ function axis({ name, size, kind, is_inferred }) {
 }
 
 function inferred() {
-  return [" ", element("span", { class: "tag" }, "inferred")];
+  return [" ", tag("inferred")];
+}
+
+function tag(text) {
+  return element("span", { class: "tag" }, text);
 }
 
 function explainEllipsis(axes) {

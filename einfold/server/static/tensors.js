@@ -1,6 +1,8 @@
 // A plan's operands and steps as one tree, with what the figures, the drawing and the table need.
 
-import { spell } from "./format.js";
+import { counted, spell } from "./format.js";
+
+const INDEX_BYTES = 8;
 
 /** The operands and then the steps' results, each at the index that is its number in the plan. */
 export function tensorsOf({ plan, shares, estimate }) {
@@ -8,20 +10,26 @@ export function tensorsOf({ plan, shares, estimate }) {
     number,
     term: spell(operand.axes.map((label) => plan.labels[label])),
     shape: operand.shape,
-    bytes: operand.shape.reduce((total, length) => total * length, itemBytes(operand.dtype)),
+    bytes: operandBytes(operand),
     inputs: [],
-    notes: ["diagonal", "broadcast"]
-      .filter((kind) => operand[kind].length)
-      .map((kind) => `${kind} ${spell(operand[kind])}`),
+    isSparse: isSparse(operand),
+    notes: [
+      ...(isSparse(operand) ? [counted(operand.entries, "entry", "entries")] : []),
+      ...["diagonal", "broadcast"]
+        .filter((kind) => operand[kind].length)
+        .map((kind) => `${kind} ${spell(operand[kind])}`),
+    ],
   }));
   plan.steps.forEach((step, position) => {
     const isEarlySum = step.inputs.length === 1 && position < plan.steps.length - 1;
+    const sumNotes = isEarlySum && step.summed.length ? [`early sum ${spell(step.summed)}`] : [];
     const tensor = (tensors[step.result] = {
       number: step.result,
       term: step.equation.split("->").at(-1),
       bytes: step.result_bytes,
       inputs: step.inputs.map((number) => tensors[number]),
-      notes: isEarlySum && step.summed.length ? [`early sum ${spell(step.summed)}`] : [],
+      isSparse: Boolean(step.sparse),
+      notes: step.sparse ? ["sparse"] : sumNotes,
       step,
       position,
       work: step.executed_multiply_adds,
@@ -39,6 +47,16 @@ export function stepsOf(tensors) {
 
 export function costliestFirst(steps) {
   return steps.toSorted((a, b) => b.share - a.share);
+}
+
+function isSparse({ entries }) {
+  return typeof entries === "number";
+}
+
+function operandBytes(operand) {
+  const { shape, dtype, entries } = operand;
+  if (isSparse(operand)) return entries * (itemBytes(dtype) + INDEX_BYTES * shape.length);
+  return shape.reduce((total, length) => total * length, itemBytes(dtype));
 }
 
 function itemBytes(dtype) {

@@ -59,8 +59,9 @@ export class Tree {
       (tensor) => {
         const { x, y } = this.#places.get(tensor);
         const heat = tensor.share / costliest[0]?.share || 0;
+        const marks = [labelled.includes(tensor) && "named", tensor.isSparse && "sparse"];
         const attributes = {
-          class: `${tensor.step ? "step" : "operand"}${labelled.includes(tensor) ? " named" : ""}`,
+          class: [tensor.step ? "step" : "operand", ...marks.filter(Boolean)].join(" "),
           transform: `translate(${x} ${y})`,
           "data-tensor": tensor.number,
         };
