@@ -17,7 +17,8 @@ _CYCLES_PER_BYTE = (1 / 64, 1 / 24, 1 / 12, 1 / 4)
 _PACKING_CYCLES = 1 / 12  # For a byte of a factor, which each piece of a contraction packs anew.
 _TERM_BYTES_PER_CYCLE = 64
 _ELEMENT_BYTES_PER_CYCLE = 16  # Between an addition and an exponential.
-_LAUNCH_CYCLES, _CONTRACTION_CYCLES, _SHARING_CYCLES = 150, 600, 4000
+_LAUNCH_CYCLES, _CONTRACTION_CYCLES, _SHARING_CYCLES = 400, 600, 4000
+_LINES_LOST = 8  # At the start of each run of elements, until the processor fetches ahead.
 _TASKS_PER_WORKER = 8  # So that one who is held up leaves its last ones to the others.
 _WHOLE_TILES = (48, 16, 8, 4)  # An extent is a multiple of the first of these that it reaches.
 
@@ -145,4 +146,4 @@ def _waste(access: Access, sizes: Sequence[int]) -> float:
     for stride, size in sorted(zip(map(abs, access.strides), sizes)):
         if stride == run:
             run *= size
-    return 1 + 2 * CACHE_LINE / run
+    return 1 + _LINES_LOST * CACHE_LINE / run
