@@ -109,10 +109,14 @@ BINARY = "add subtract multiply divide floor_divide remainder maximum minimum eq
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "u4", "i8", "f2", "f4", "f8", "c8"])
 def test_every_elementwise_function_at_its_edges(dtype, on_device):
+    check_every_elementwise_function(dtype, lambda f, *arrays: on_device(jit(f), *arrays))
+
+
+def check_every_elementwise_function(dtype, run):
     values = np.array([0, 1, 2, 3, 7, 50, -1, -2, -5, -50]).astype(dtype)
     names = [*UNARY.split(), *BINARY.split(), "isfinite", "conjugate"]
     if values.dtype.kind == "f":
-        values = np.append(values, [0.3, -0.6, np.inf, -np.inf, np.nan]).astype(dtype)
+        values = np.append(values, [0.1, -0.6, np.inf, -np.inf, np.nan]).astype(dtype)
         names += ["power"]
     elif values.dtype.kind == "c":
         values = values[1:5] + 0.5j * values[5:9] / 25
@@ -123,10 +127,13 @@ def test_every_elementwise_function_at_its_edges(dtype, on_device):
     for ufunc in (getattr(np, name) for name in names):
         with np.errstate(all="ignore"), suppress(TypeError):
             expected[ufunc] = ufunc(*(x, y)[: ufunc.nin])
-    function = jit(lambda *given: [ufunc(*given[: ufunc.nin]) for ufunc in expected])
-    for got, (ufunc, want) in zip(on_device(function, x, y), expected.items()):
+    results = run(lambda *given: [ufunc(*given[: ufunc.nin]) for ufunc in expected], x, y)
+    wrong = []
+    for got, (ufunc, want) in zip(results, expected.items(), strict=True):
         tolerance = 8 * np.finfo(want.dtype).eps if want.dtype.kind in "fc" else 0
-        assert_allclose(got, want, tolerance, strict=True, err_msg=ufunc.__name__)
+        if got.dtype != want.dtype or not np.allclose(got, want, tolerance, 0, equal_nan=True):
+            wrong.append(ufunc.__name__)
+    assert not wrong
 
 
 def kernel_sum(x, y, weights):

@@ -70,6 +70,12 @@ REAL cos(Real x) { return __builtin_cos(x); }
 REAL frexp(Real x, int* bits) { return __builtin_frexp(x, bits); }
 REAL ldexp(Real x, int bits) { return __builtin_ldexp(x, bits); }
 REAL fabs(Real x) { return __builtin_fabs(x); }
+REAL expm1(Real x) { return __builtin_expm1(x); }
+REAL rint(Real x) { return __builtin_rint(x); }
+REAL isfinite(Real x) { return __builtin_isfinite(x); }
+REAL pow(Real a, Real b) { return __builtin_pow(a, b); }
+REAL fmod(Real a, Real b) { return __builtin_fmod(a, b); }
+REAL copysign(Real a, Real b) { return __builtin_copysign(a, b); }
 REAL fmin(Real a, Real b) { return __builtin_fmin(a, b); }
 
 // A GPU would fault where a promise of alignment is broken.

@@ -19,7 +19,7 @@ from einfold.program.fusion.runs import Setting, fused
 from einfold.program.planning import planned
 from einfold.program.primitive import PRIMITIVES
 from tests.executor.cuda.emulator import DeviceArray, Memory
-from tests.program.test_fusion import sums_of_chains
+from tests.program.test_fusion import check_every_elementwise_function, sums_of_chains
 
 
 class Pool:
@@ -95,6 +95,14 @@ def test_a_sum_joins_the_chain_that_makes_its_terms(emulated):
         assert emulated.driver.used_bytes - before < y.nbytes
 
 
+@pytest.mark.parametrize("dtype", ["i1", "f4"])
+def test_every_elementwise_function_at_its_edges(dtype, emulated):
+    def run(function, *arrays):
+        return on_the_emulator(emulated, function, *arrays)(*arrays)
+
+    check_every_elementwise_function(dtype, run)
+
+
 @pytest.mark.skipif(not find_spec("nvidia"), reason="needs NVRTC")
 def test_every_expression_compiles():
     steps = []
@@ -109,6 +117,6 @@ def test_every_expression_compiles():
             if expressions.has_expression(ufunc, (dtype,) * (ufunc.nin + 1)):
                 cases.append((ufunc.__name__, x, [x] * ufunc.nin))
         steps += [f"{{ {expressions.definition('y', *case, names)} }}" for case in cases]
-    text = f"DEVICE void unused(char* at) {{ {' '.join(steps)} }}"
+    text = f"{expressions.HELPERS} DEVICE void unused(char* at) {{ {' '.join(steps)} }}"
     text += "constexpr int ADDRESSES = 1, THREADS = 1;"
     assert compile_source(Source("addresses.cu", text), (9, 0))

@@ -9,7 +9,7 @@ import numpy as np
 
 from einfold.executor.cuda.definitions import arithmetic
 from einfold.executor.cuda.factors import NO_FACTORS, pack_factors
-from einfold.executor.cuda.programs.expressions import TYPES, definition
+from einfold.executor.cuda.programs.expressions import HELPERS, TYPES, definition
 from einfold.executor.cuda.source import Source
 from einfold.planner.arithmetic import divide_up
 from einfold.planner.cuda.types import number_of
@@ -116,6 +116,7 @@ class _Chain:
         """Those that chain.cuh asks for."""
         returned = "void" if self.sum is None else "Value"
         lines = [
+            HELPERS,
             f"constexpr int ARRAYS = {len(self.arrays)}, RANK = {rank};",
             f"constexpr int THREADS = {THREADS}, HELD = {self.held};",
             f"using Index = {'unsigned' if count < 2**31 else 'unsigned long long'};",

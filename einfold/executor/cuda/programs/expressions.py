@@ -1,11 +1,14 @@
 """Each elementwise function in CUDA."""
 
 from collections.abc import Sequence
+from importlib.resources import files
 from typing import Any
 
 from einfold.planner.dtypes import DType, is_half, working_dtype
 from einfold.planner.graphs.operations import Access
 
+HELPERS = files("einfold.executor.cuda").joinpath("kernels", "division.cuh").read_text("utf-8")
+"""The functions that the expressions call, beside those of every kernel."""
 TYPES = {
     "bool": "bool",
     **{f"int{8 * n}": f"signed {name}" for n, name in ((1, "char"), (2, "short"), (4, "int"))},
@@ -40,6 +43,10 @@ _INTEGERS = {
     "invert": "~a",
     "absolute": "a < 0 ? 0ull - a : 0ull + a",
     "sign": "(a > 0) - (a < 0)",
+    "isnan": "false",
+    "isfinite": "true",
+    "floor_divide": "divide_integers(a, b).quotient",
+    "remainder": "divide_integers(a, b).remainder",
 }
 _FLOATS = {
     "add": "a + b",
@@ -57,6 +64,8 @@ _FLOATS = {
     "tanh": "tanh(a)",
     "erf": "erf(a)",
     "power": "pow(a, b)",
+    "floor_divide": "divide_floats(a, b).quotient",
+    "remainder": "divide_floats(a, b).remainder",
 }
 _EXPRESSIONS = {
     "b": {**_COMPARISONS, **_BITWISE, "add": "a | b", "multiply": "a & b", "invert": "!a"},
