@@ -40,6 +40,8 @@ class Fuser(Protocol):
     backend: Backend
     reduces_by_ufunc: bool
     """If not, it takes the largest or the smallest of floats as a contraction."""
+    most_unrolled_terms: int
+    """A sum this short is best written out, where that lets it join elementwise steps."""
 
     def has_loop(self, function: Any, dtypes: tuple[DType, ...]) -> bool:
         """Whether it has this elementwise function, for the operands' and the result's dtypes."""

@@ -165,6 +165,7 @@ def sums_of_chains(x, y):
     gaps = x[:, None] - y[0]
     return (
         x - 3 * einsum("ij,j->i", np.exp(-gaps * gaps), y[1]) + np.tanh(x) @ np.tanh(x),
+        np.exp(x[0] - 2 * einsum("id,dj->ij", x.reshape(-1, 2), y[:2]) / 9).sum(1),
         np.cos(y).sum(0),
         np.cos(y.T + 1).max(0),
         (y * y + 1).min(),
@@ -174,7 +175,7 @@ def sums_of_chains(x, y):
 @pytest.mark.parametrize(("rows", "columns"), [(3, 70_001), (50_000, 2), (701, 333)])
 def test_sums_of_chains_of_any_shape(rows, columns, on_device):
     rng = np.random.default_rng(0)
-    x, y = rng.normal(size=37), rng.normal(size=(rows, columns))
+    x, y = rng.normal(size=70), rng.normal(size=(rows, columns))
     for got, want in zip(on_device(jit(sums_of_chains), x, y), sums_of_chains(x, y)):
         assert_allclose(got, want, 1e-9, 1e-9)
 

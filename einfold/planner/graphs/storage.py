@@ -108,7 +108,8 @@ def _with_partial_sums(group: Group, buffers: list[Buffer], policy: Policy) -> I
 
 
 def _in_place(groups: Sequence[Group], buffers: list[Buffer]) -> list[Group]:
-    """An elementwise result takes the memory of an operand that nothing reads later."""
+    """An elementwise result takes the memory of an operand that nothing reads later. That may be
+    the operand of an earlier operation in its group."""
     ends = {
         access.buffer: (number, at)
         for number, group in enumerate(groups)
@@ -121,9 +122,14 @@ def _in_place(groups: Sequence[Group], buffers: list[Buffer]) -> list[Group]:
         for at, operation in enumerate(group.operations):
             result = operation.result.buffer
             if not operation.is_contraction and result not in written:
-                for access in operation.operands:
-                    if ends[access.buffer] == (number, at) and _fits(group, at, access, buffers):
-                        heirs[access.buffer] = result
+                first = at if buffers[result].home is Home.PRIVATE else 0
+                read = [
+                    x.buffer for each in group.operations[first : at + 1] for x in each.operands
+                ]
+                for old in reversed(read):
+                    is_free = ends[old] <= (number, at) and old not in heirs
+                    if is_free and _fits(group, at, old, buffers):
+                        heirs[old] = result
                         break
             written.add(result)
     for buffer in reversed(heirs):
@@ -143,28 +149,22 @@ def _in_place(groups: Sequence[Group], buffers: list[Buffer]) -> list[Group]:
     ]
 
 
-def _fits(group: Group, position: int, operand: Access, buffers: Sequence[Buffer]) -> bool:
+def _fits(group: Group, position: int, operand: int, buffers: Sequence[Buffer]) -> bool:
     """Whether each element is written only after its last reading, in whatever order pieces run."""
     operation = group.operations[position]
-    result, old, new = operation.result, buffers[operand.buffer], buffers[operation.result.buffer]
+    result, old, new = operation.result, buffers[operand], buffers[operation.result.buffer]
     home = Home.PRIVATE if new.home is Home.PRIVATE else Home.SHARED
     sizes = group.piece_sizes(position) if home is Home.PRIVATE else operation.sizes
     if old.home is not home or not old.nbytes == new.nbytes == result.nbytes(sizes):
         return False
-    if (operand.offset, operand.strides) != (result.offset, result.strides):
-        return False
     footprint = result.footprint(operation.sizes)
-    return (
-        all(
-            access == operand
-            if at == position
-            else access.footprint(other.sizes) == footprint
-            and all(access.strides[n[at]] == result.strides[n[position]] for n, _, _ in group.cuts)
-            for at, other in enumerate(group.operations)
-            for access in other.accesses
-            if access.buffer == operand.buffer
-        )
-        and operand.dtype.itemsize == result.dtype.itemsize
+    return all(
+        access.footprint(other.sizes) == footprint
+        and all(access.strides[n[at]] == result.strides[n[position]] for n, _, _ in group.cuts)
+        and (at != position or access.strides == result.strides)
+        for at, other in enumerate(group.operations)
+        for access in other.accesses
+        if access.buffer == operand
     )
 
 

@@ -13,9 +13,11 @@ from einfold.planner.graphs.operations import Access, Contraction, Operation
 from einfold.planner.order.paths import tree_from_path
 from einfold.planner.pairing import Pairing, pair_terms
 from einfold.planner.semiring import SEMIRINGS
-from einfold.program.fusion.arrays import SMALL_ELEMENTS, Order, Strided
+from einfold.program.fusion.arrays import SMALL_ELEMENTS, Listing, Order, Strided
 from einfold.program.primitives.einsum import Einsum
 from einfold.program.subscripts import labels_of
+
+_LEAST_GROWTH = 16  # From the operands to the result, so that they stay in a cache.
 
 
 class Product(NamedTuple):
@@ -73,6 +75,36 @@ class Product(NamedTuple):
         along = tuple([strides.get(label, 0) for label in range(len(operation.sizes))])
         access = Access(result.buffer, result.offset, along, result.dtype)
         return operation._replace(function=operation.function._replace(adds=adds), result=access)
+
+
+def unrolled(
+    listing: Listing, einsum: Einsum, operands: Sequence[Strided], most_terms: int
+) -> Strided | None:
+    """A large result of short sums, such as the distances between points in space, as elementwise
+    operations. None for any other product. The operands' factors are left to the caller."""
+    terms, output, sizes = einsum.subscripts
+    form = Form(einsum.subscripts.shape_of(output), operands[0].dtype)
+    strides = [x.by_label(term) for x, term in zip(operands, terms)]
+    summed = sorted({label for each in strides for label in each}.difference(output))
+    if (
+        len(operands) != 2
+        or prod(sizes[label] for label in summed) > most_terms
+        or any(x.form.nbytes * _LEAST_GROWTH > form.nbytes for x in operands)
+    ):
+        return None
+    total = None
+    for index in np.ndindex(*(sizes[label] for label in summed)):
+        factors = (
+            x._replace(factor=1).viewed(
+                form.shape,
+                [own.get(label, 0) for label in output],
+                sum(own.get(label, 0) * at for label, at in zip(summed, index)),
+            )
+            for x, own in zip(operands, strides)
+        )
+        term = listing.write(listing.new(form), np.multiply, *factors)
+        total = term if total is None else listing.write(listing.new(form), np.add, total, term)
+    return total
 
 
 def paired(einsum: Einsum) -> tuple[dict[Any, int], tuple[Labels, ...], tuple[Pairing, ...]]:

@@ -16,11 +16,12 @@ from einfold.executor.graphs import Fuser, OperationList
 from einfold.planner.form import Form
 from einfold.planner.graphs.operations import Home
 from einfold.program.fusion.arrays import Listing, Order, Strided
-from einfold.program.fusion.contractions import Product
+from einfold.program.fusion.contractions import Product, unrolled
 from einfold.program.fusion.steps import performed, viewed
 from einfold.program.fusion.support import as_einsum, is_literal, wanted_orders
 from einfold.program.graph import Graph, GraphStep
 from einfold.program.primitives.einsum import Einsum
+from einfold.program.primitives.elementwise import Elementwise
 from einfold.program.primitives.reductions import Reduction
 from einfold.program.primitives.shapes import Transpose
 from einfold.program.primitives.slices import AddSlices, SetSlice, Slice
@@ -59,6 +60,10 @@ class _Lowering:
         self.values: list[_Value] = []
         self._wanted, self._early_slices = wanted_orders(graph), _early_slices(graph)
         self._uses = Counter([*graph.outputs, *(n for step in graph.steps for n in step.operands)])
+        self._mapped = {
+            n for x in graph.steps if isinstance(x.primitive, Elementwise) for n in x.operands
+        }
+        """The values that an elementwise step reads."""
         self._copied: dict[int, Strided] = {}
 
     def add(self, step: GraphStep) -> None:
@@ -157,6 +162,12 @@ class _Lowering:
                 x = self._array(number)
             operands.append(x)
             alpha *= x.factor
+        if (
+            self.listing.origin in self._mapped
+            and (is_scalable and {form.dtype} == {x.dtype for x in operands})
+            and (total := unrolled(self.listing, einsum, operands, self._fuser.most_unrolled_terms))
+        ):
+            return total._replace(factor=alpha)
         product = Product.of(einsum, operands, form, self.listing.origin)
         return (
             product if is_scalable else self._stored(product, self._wanted.get(self.listing.origin))

@@ -86,8 +86,8 @@ def test_a_program_is_replayed_as_one_graph(emulated):
 
 def test_a_sum_joins_the_chain_that_makes_its_terms(emulated):
     rng = np.random.default_rng(0)
-    for shape in ((3, 9001), (301, 33)):
-        x, y = rng.normal(size=37), rng.normal(size=shape)
+    for shape in ((3, 9001), (301, 43)):
+        x, y = rng.normal(size=70), rng.normal(size=shape)
         before = emulated.driver.used_bytes
         call = on_the_emulator(emulated, sums_of_chains, x, y)
         for got, want in zip(call(x, y), sums_of_chains(x, y), strict=True):

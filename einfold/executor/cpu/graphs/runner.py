@@ -28,7 +28,7 @@ from einfold.planner.lowering import layout_of
 
 
 class CpuFuser:
-    reduces_by_ufunc = True
+    reduces_by_ufunc, most_unrolled_terms = True, 0
     has_loop = staticmethod(has_loop)
 
     def __init__(self, backend: Backend) -> None:

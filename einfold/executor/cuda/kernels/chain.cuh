@@ -1,7 +1,7 @@
 // What the kernels of a group of operations share. The definitions before it give
 //   ARRAYS, RANK     how many arrays the group reads or writes, and how many loops count its results;
 //   HELD             how many elements a thread works on at once;
-//   Index            an unsigned type that can count the elements;
+//   Index, Stride    an unsigned type that can count the elements, and a signed one for strides;
 //   Inputs, read     one element of each array that is read;
 //   compute          the operations, which store their results.
 
@@ -19,9 +19,9 @@ DEVICE void advance(char* (&at)[ARRAYS], const Loop (&loops)[COUNT], Index index
     for (int axis = 0; axis < COUNT; ++axis) {
         const Loop& loop = loops[axis];
         const Index rest = axis + 1 < COUNT ? index / Index(loop.length) : 0;
-        const long long position = index - rest * Index(loop.length);
+        const Stride position = index - rest * Index(loop.length);
 #pragma unroll
-        for (int n = 0; n < ARRAYS; ++n) at[n] += position * loop.strides[n];
+        for (int n = 0; n < ARRAYS; ++n) at[n] += (long long)position * Stride(loop.strides[n]);
         index = rest;
     }
 }

@@ -115,11 +115,13 @@ class _Chain:
     def definitions(self, count: int, rank: int) -> str:
         """Those that chain.cuh asks for."""
         returned = "void" if self.sum is None else "Value"
+        largest = max([count, *(abs(n) for array in self.arrays for n in array.strides)])
+        stride = "int" if largest < 2**31 else "long long"  # A GPU has 32-bit multipliers.
         lines = [
             HELPERS,
             f"constexpr int ARRAYS = {len(self.arrays)}, RANK = {rank};",
             f"constexpr int THREADS = {THREADS}, HELD = {self.held};",
-            f"using Index = {'unsigned' if count < 2**31 else 'unsigned long long'};",
+            f"using Stride = {stride}; using Index = unsigned {stride};",
             f"struct Inputs {{ {' '.join(self._members)} }};",
             *("DEVICE void read(Inputs& in, char* const* at) {", *self._reads, "}"),
             *(

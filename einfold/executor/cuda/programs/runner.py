@@ -33,7 +33,7 @@ _memory_of = attrgetter("data")
 
 
 class GpuFuser:
-    reduces_by_ufunc = False
+    reduces_by_ufunc, most_unrolled_terms = False, 4
     has_loop = staticmethod(has_expression)
 
     def __init__(self, backend: Backend, device: Device) -> None:
