@@ -17,7 +17,7 @@ from einfold.program.primitives.slices import part
 from einfold.program.promotion import astype
 from einfold.program.tracer import Tracer, as_tracer, call, provides, refuse
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[Any, Any] = {
     np.add: np.sum,
     np.multiply: np.prod,
     np.maximum: np.max,

@@ -22,7 +22,7 @@ from einfold.errors import TraceError
 from einfold.program.tracer import Tracer, call, provided
 
 _Result = TypeVar("_Result")
-_MAKERS = (np.zeros, np.ones, np.empty, np.full, np.zeros_like, np.ones_like, np.empty_like)
+_MAKERS: Any = (np.zeros, np.ones, np.empty, np.full, np.zeros_like, np.ones_like, np.empty_like)
 _CONVERTERS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray)
 _LIBRARIES = ("einfold", "numpy", "cupy")
 
@@ -81,7 +81,7 @@ def _wrappers(library: ModuleType) -> list[tuple[ModuleType, str, Any]]:
     found = []
     for function in provided:
         for numpys, module in ((np, library), (np.linalg, library.linalg)):
-            own = getattr(module, name := function.__name__, None)
+            own: Any = getattr(module, name := function.__name__, None)
             is_plain = isfunction(own) or (own is not None and name == "matmul")
             if is_plain and getattr(numpys, name, None) is function:
                 found.append((module, name, _wrapper(own, function)))
