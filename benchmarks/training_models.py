@@ -99,16 +99,16 @@ class Model(NamedTuple):
 MODELS = {
     "transformer": Model(
         lambda *given: LanguageModel(Attention, *given),
-        Scale(256, 2, 2, range(40, 136, 12)),
-        Scale(512, 4, 16, range(130, 514, 12)),
+        Scale(256, 2, 8, range(40, 136, 12)),
+        Scale(512, 2, 16, range(130, 514, 12)),
     ),
     "tensor train": Model(
         lambda *given: LanguageModel(TensorTrain, *given),
-        Scale(512, 2, 2, range(40, 136, 12)),
-        Scale(4096, 4, 8, range(66, 258, 6)),
+        Scale(512, 2, 8, range(40, 136, 12)),
+        Scale(4096, 2, 8, range(66, 258, 6)),
     ),
     "XLNet": Model(
-        XLNet, Scale(256, 2, 2, range(40, 136, 12)), Scale(768, 4, 16, range(130, 514, 12))
+        XLNet, Scale(256, 2, 8, range(40, 136, 12)), Scale(768, 4, 16, range(130, 514, 12))
     ),
 }
 
