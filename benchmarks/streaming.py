@@ -14,16 +14,18 @@ import einfold
 from benchmarks.report import duration, table
 from einfold.planner.render import count_chunks
 
+_ROUNDS = 3
 CASES = [
     ("Two 275 MiB matrices", "ij,jk->ik", [(6002, 6002)] * 2, "64MiB"),
     ("Two 1.1 GiB matrices", "ij,jk->ik", [(12000, 12000)] * 2, "1GiB"),
     ("A 1.1 GiB matrix and a thin one", "ij,jk->ik", [(24000, 6000), (6000, 64)], "64MiB"),
+    ("A chain of three 490 MiB matrices", "ij,jk,kl->il", [(8000, 8000)] * 3, "512MiB"),
 ]
 
 
 def seconds(function, *arguments) -> float:
     times = []
-    for _ in range(3):
+    for _ in range(_ROUNDS):
         start = time.perf_counter()
         function(*arguments)
         cupy.cuda.Device().synchronize()

@@ -92,7 +92,7 @@ class Sliced(Body):
         self._ordered, self._slices = ordered, slices
         self._views = [(at, view) for at, view in enumerate(views) if view]
         self._result_backend = (
-            get_backend("numpy") if delivery is Delivery.FROM_HOST else ordered.backend
+            get_backend("cpu") if delivery is Delivery.FROM_HOST else ordered.backend
         )
         self.device = self._result_backend.device
         self.writes_out = (

@@ -76,7 +76,7 @@ def lower_to_commands(
             steps |= {step.pairing.result: step._replace(offset=None) for step in schedule.steps}
             strides = schedule.result
         if root.result in rescaled:
-            whole = _view(target, strides, sizes)
+            whole = _flattened(_view(target, strides, sizes))
             builder.commands.append(Rescale(whole, ceiling * (root is not last)))
         tensors[root.result] = target.buffer, Tensor(root.result, strides, target.dtype)
         builder.release(buffers)
@@ -97,7 +97,7 @@ def _rescaled_copy(
     source = _view(View(buffer, tensor.dtype), tensor.strides, sizes)
     copy = _view(View(builder.reserve(source.size, dtype), dtype), strides, sizes)
     builder.copy(source, copy)
-    builder.commands.append(Rescale(copy, ceiling))
+    builder.commands.append(Rescale(_flattened(copy), ceiling))
     return copy.buffer, tensor._replace(strides=strides, dtype=dtype)
 
 
@@ -106,6 +106,12 @@ def _view(start: View, strides: Strides, sizes: Sequence[int]) -> View:
     return start._replace(
         shape=tuple(sizes[n] for n in axes), strides=tuple(strides[n] for n in axes)
     )
+
+
+def _flattened(view: View) -> View:
+    """With one axis, unless it has gaps. A view with dozens of axes is slow to make."""
+    reach = sum((length - 1) * stride for length, stride in zip(view.shape, view.strides))
+    return view._replace(shape=(view.size,), strides=(1,)) if reach + 1 == view.size else view
 
 
 def _subtrees(
