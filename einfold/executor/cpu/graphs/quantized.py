@@ -28,16 +28,19 @@ class QuantizedLoop:
     def __init__(self, f: Function, rows: Rows, bits: int, dtype: DType, vector_bytes: int) -> None:
         self._f, self._rows, self._bits, self._dtype = f, rows, bits, dtype
         self._has_factor = len(rows.strides) > 5
-        self._lanes = min(_VECTORS_AT_ONCE * vector_bytes // dtype.itemsize, _MOST_LANES)
+        self._widest = _VECTORS_AT_ONCE * vector_bytes // dtype.itemsize
+        self._lanes = min(self._widest, _MOST_LANES)
 
     def emit(self) -> None:
         f, rows, size = self._f, self._rows, self._dtype.itemsize
+        if self._has_factor:
+            dense = (1, 0, 0, 0, size, 0, rows.length, 0, size, size, rows.length * size, 0)
+            with f.when(self._fits(self._widest, dense)):
+                self._sum_of_neighbours()
+                f.leave()
         # The strides of the factor and the result: along the sum, across it, or with no factor.
         for last in ((size, 0), (0, size)) if self._has_factor else ((size,),):
-            fits = (rows.length % self._lanes).equals(0)
-            for stride, wanted in zip(rows.strides, (1, 0, 0, 0, *last)):
-                fits &= stride.equals(wanted)
-            with f.when(fits):
+            with f.when(self._fits(self._lanes, (1, 0, 0, 0, *last))):
                 self._vectors(is_sum=not last[-1])
                 f.leave()
         for starts in rows.starts():
@@ -46,6 +49,31 @@ class QuantizedLoop:
                 weight = self._weights(codes, self._group(parameters, 1), 1)
                 self._write(result, weight, self._load(parameters[-1], 1))
         f.leave()
+
+    def _fits(self, lanes: int, wanted: Sequence[Word | int]) -> Word:
+        """Whether rows are whole vectors, with these strides along a row and then between rows."""
+        rows = self._rows
+        fits = (rows.length % lanes).equals(0)
+        for stride, own in zip((*rows.strides, *rows.row_strides), wanted):
+            fits &= stride.equals(own)
+        return fits
+
+    def _sum_of_neighbours(self) -> None:
+        """The usual case, in which the groups follow each other and make one sum. It needs so few
+        pointers that they stay in registers."""
+        f, rows, lanes, size = self._f, self._rows, self._widest, self._dtype.itemsize
+        codes, half, scales, offsets, factor, result = rows.firsts
+        total, at = f.variable(ir.Constant(vector_of(self._dtype, lanes), None)), f.variable(0)
+        masks, lowering = self._half(half, lanes)
+        for row in f.range(0, rows.count * size, size):
+            scale, offset = (repeated(f, self._dtype, lanes, x + row) for x in (scales, offsets))
+            group = _Group(masks, f.ir.fmul(scale, lowering), offset)
+            for _ in f.rows(at.value, at.value + rows.length, lanes):
+                weights = self._weights(codes + at.value, group, lanes)
+                factors = self._load(factor + at.value * size, lanes)
+                total.value = self._multiply_add(weights, factors, total.value)
+                at.value += lanes
+        f.store(result, f.ir.fadd(self._load(result, 1), self._added_up(total.value)))
 
     def _vectors(self, is_sum: bool) -> None:
         f, rows, lanes, size = self._f, self._rows, self._lanes, self._dtype.itemsize
@@ -68,17 +96,21 @@ class QuantizedLoop:
                     total.value = zero
 
     def _group(self, addresses: Sequence[Word], lanes: int) -> _Group:
-        f, dtype, builder = self._f, self._dtype, self._f.ir
-        half, scale, offset = (
-            f.load_as(vector_of(kind, 1), at) for kind, at in zip((_BYTE, dtype, dtype), addresses)
-        )
-        is_high = builder.icmp_unsigned("!=", half, ir.Constant(half.type, None))
+        masks, lowering = self._half(addresses[0], lanes)
+        scale, offset = (repeated(self._f, self._dtype, lanes, at) for at in addresses[1:3])
+        return _Group(masks, self._f.ir.fmul(scale, lowering), offset)
+
+    def _half(self, address: Word, lanes: int) -> tuple[Value, Value]:
+        """The mask for one half of each byte, and the factor that makes up for its place."""
+        f = self._f
         mask = ir.Constant(ir.VectorType(I32, 1), [2**self._bits - 1])
+        lowering = ir.Constant(vector_of(self._dtype, 1), [1.0])
         if self._bits == 4:
-            mask = builder.select(is_high, ir.Constant(mask.type, [0xF0]), mask)
-            lowered = builder.fmul(scale, ir.Constant(scale.type, [1 / 16]))
-            scale = builder.select(is_high, lowered, scale)
-        return _Group(*(spread(f, each, lanes) for each in (mask, scale, offset)))
+            half = f.load_as(vector_of(_BYTE, 1), address)
+            is_high = f.ir.icmp_unsigned("!=", half, ir.Constant(half.type, None))
+            mask = f.ir.select(is_high, ir.Constant(mask.type, [0xF0]), mask)
+            lowering = f.ir.select(is_high, ir.Constant(lowering.type, [1 / 16]), lowering)
+        return spread(f, mask, lanes), spread(f, lowering, lanes)
 
     def _weights(self, address: Word, group: _Group, lanes: int) -> Value:
         builder = self._f.ir

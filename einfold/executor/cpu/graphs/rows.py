@@ -17,14 +17,14 @@ class Rows:
     def __init__(self, f: Function, arrays: int) -> None:
         _, addresses, length, strides, _ = f.arguments
         self._f, self.length, self.count = f, f.load(length), f.load(length + AXIS_BYTES)
-        self._firsts, self.strides, self.row_strides = (
+        self.firsts, self.strides, self.row_strides = (
             [f.load(table + n * WORD) for n in range(arrays)]
             for table in (addresses, strides, strides + AXIS_BYTES)
         )
 
     def starts(self) -> Iterator[list[Word]]:
         """A loop over the rows, which gives where each array's starts."""
-        starts = list(map(self._f.variable, self._firsts))
+        starts = list(map(self._f.variable, self.firsts))
         for _ in self._f.range(0, self.count):
             yield [start.value for start in starts]
             for start, stride in zip(starts, self.row_strides):
