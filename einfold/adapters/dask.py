@@ -10,11 +10,13 @@ import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
 
-from einfold.adapters.arrays import as_arrays
+from einfold.adapters.arrays import as_array, as_arrays
 from einfold.adapters.library import Library, run_plainly
-from einfold.adapters.templates import order_for
+from einfold.adapters.templates import network_for, order_for
 from einfold.engine.arguments import template_of
 from einfold.engine.ordering import Ordered
+from einfold.engine.sparse.arrays import SparseArray
+from einfold.engine.sparse.executable import contract_sparse
 from einfold.engine.template import Template
 from einfold.errors import ArgumentError
 from einfold.executor.backend import Array
@@ -23,6 +25,7 @@ from einfold.planner.bind import Network, bind
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.order.paths import path_from_tree
 from einfold.planner.parse import Equation
+from einfold.planner.sparse.steps import is_result_sparse, require_plain_network
 from einfold.program.functions import Function
 
 
@@ -41,6 +44,26 @@ class Dask(Library):
         whole.update(at for at, name in enumerate(network.names) if name in options.sizes)
         once = {label for label in network.output if network.output.count(label) == 1}
         return _blockwise(network, options, arrays, once.difference(whole, network.spread))
+
+    def contract_sparse(self, template: Template, operands: Sequence[Any]) -> Any:
+        """Each task gets the sparse operands whole, so only the other labels stay in blocks."""
+        network, options = network_for(template, operands), template.options
+        counts = [len(x.data) if isinstance(x, SparseArray) else None for x in operands]
+        require_plain_network(network)
+        if is_result_sparse(network, counts) or network.equation.groups or options.is_watched:
+            raise ArgumentError(
+                "with a sparse operand, a lazy call must have a dense result, and can have no "
+                "split axes, executor or progress; compute the Dask operands first"
+            )
+        sparse = [x for x, count in zip(network.operands, counts) if count is not None]
+        whole = {label for x in sparse for label in x.axes}
+        whole.update(label for label in network.output if network.output.count(label) > 1)
+        whole.update(at for at, name in enumerate(network.names) if name in options.sizes)
+        if not isinstance(options.optimize, str):  # A saved plan would not fit a block.
+            path = path_from_tree(order_for(template, operands).tree)
+            options = options._replace(optimize=path)
+        arrays = [x if isinstance(x, SparseArray) else _lazy(x) for x in operands]
+        return _blockwise(network, options, arrays, set(range(len(network.sizes))) - whole)
 
     def apply(self, name: str, function: Function, operands: Sequence[Any]) -> Any:
         """The function runs as one task, which gets its operands whole."""
@@ -88,8 +111,12 @@ def _blockwise(
     """A task for each combination of the blocks of the `blocked` labels. It gets the other axes
     whole. Each summed label in blocks becomes an axis of partial sums, which is then reduced."""
     spare = count(len(network.sizes))
-    arguments = []
+    arguments, metas = list[Any](), []
     for array, operand in zip(arrays, network.operands):
+        if isinstance(array, SparseArray):
+            arguments += [dask.delayed(array, traverse=False), None]
+            continue
+        metas.append(array._meta)
         index = [
             label if label in blocked and length == network.sizes[label] else next(spare)
             for label, length in zip(operand.axes, operand.shape)
@@ -100,9 +127,7 @@ def _blockwise(
     output = [label if label in blocked else next(spare) for label in network.output]
     summed = [label for label in blocked if label not in output]
     dtype, rank = network.dtype, len(output) + len(summed)
-    like = next(
-        (x._meta for x in arrays if not isinstance(x._meta, np.ndarray | np.generic)), np.empty(0)
-    )
+    like = next((x for x in metas if not isinstance(x, np.ndarray | np.generic)), np.empty(0))
     partial_sums = da.blockwise(
         partial(_contract_blocks, network.equation, dtype, options, len(summed)),
         (*output, *summed),
@@ -124,7 +149,14 @@ def _contract_blocks(
     equation: Equation, dtype: DType, options: Options, new_axes: int, *blocks: Any
 ) -> Array:
     """The result has `new_axes` more axes of length 1 at its end."""
-    result = template_of(equation, dtype, options).contract(as_arrays(blocks))
+    template = template_of(equation, dtype, options)
+    if any(isinstance(block, SparseArray) for block in blocks):
+        arrays = [
+            x.entries if isinstance(x, SparseArray) else as_array(x, "a block") for x in blocks
+        ]
+        result = contract_sparse(template, arrays, is_dense=True)
+    else:
+        result = template.contract(as_arrays(blocks))
     if not hasattr(result, "ndim"):  # It is one Python object.
         result = np.array(result, dtype)
     return result[(..., *[None] * new_axes)]

@@ -50,10 +50,8 @@ def contract(
     kind = leading_kind(operands if out is None else (*operands, out))
     if kind is Kind.TORCH:
         return _torch().contract(template, operands, out, factors)
-    if kind is Kind.SPARSE:
+    if kind is Kind.SPARSE or (kind is not Kind.PLAIN and any(map(is_sparse, operands))):
         return _sparse().contract(template, operands, out, factors)
-    if kind is Kind.TRACED and any(map(is_sparse, operands)):
-        return _sparse().contract_traced(template, operands, out, factors)
     if kind is Kind.PLAIN or (out is not None and kind is not Kind.TRACED):
         return contract_into(out, template, as_arrays(on_disk(operands)), factors)
     given = _for_library(kind, operands)

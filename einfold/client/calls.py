@@ -71,9 +71,8 @@ def contraction_request(
     arrays = read_tensors(local, SEMIRINGS[checked.semiring])
     device = common_device([x for x in arrays if not isinstance(x, SparseArray)])
     sent = [handles.get(at, x) for at, x in enumerate(arrays)]
-    has_sparse = any(_entries_of(x) is not None for x in sent)
     is_torch = leading_kind(x for at, x in enumerate(operands) if at not in handles) is Kind.TORCH
-    if is_torch and "dtype" not in request and "scaled" not in extra and not has_sparse:
+    if is_torch and "dtype" not in request and "scaled" not in extra:
         with loading():
             from einfold.adapters.torch.dtypes import widens
 

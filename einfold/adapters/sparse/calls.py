@@ -8,11 +8,18 @@ import numpy as np
 
 from einfold.adapters.arrays import as_array
 from einfold.adapters.sparse.fast_paths import CupyArrays, ScipyArrays, offer_fast_path
-from einfold.adapters.templates import order_for, with_constants
+from einfold.adapters.templates import order_for, promoted_by, with_constants
 from einfold.engine.arguments import template_of
 from einfold.engine.compiled import Compiled
 from einfold.engine.factors import Factors
-from einfold.engine.operands import Kind, is_foreign, is_sparse, kind_of, require_plain
+from einfold.engine.operands import (
+    Kind,
+    is_foreign,
+    is_sparse,
+    kind_of,
+    leading_kind,
+    require_plain,
+)
 from einfold.engine.sparse.arrays import TORCH, SparseArray, read_sparse, unshared, write_sparse
 from einfold.engine.sparse.executable import contract_sparse
 from einfold.engine.template import Template
@@ -27,9 +34,14 @@ if TYPE_CHECKING:
 
 
 def contract(template: Template, operands: Sequence[Any], out: Any, factors: Factors | None) -> Any:
-    if any(type(x) is SparseArray and kind_of(x.data) is Kind.TRACED for x in operands):
-        return contract_traced(template, operands, out, factors)
+    kind = leading_kind([out, *(x.data if type(x) is SparseArray else x for x in operands)])
+    if kind is Kind.TRACED:
+        return _contract_traced(template, operands, out, factors)
     template, operands = as_einsum(template, operands)
+    if kind is Kind.DASK and out is None:
+        return _contract_lazily(template, operands, factors)
+    if kind is Kind.JAX and out is None:
+        raise ArgumentError("a JAX array cannot go with a sparse operand; give it as a NumPy array")
     semiring = SEMIRINGS[template.options.semiring]
     arrays = read_operands(operands, semiring)
     result = contract_arrays(template, arrays, out, factors)
@@ -40,7 +52,21 @@ def contract(template: Template, operands: Sequence[Any], out: Any, factors: Fac
     return in_library(result, semiring) if isinstance(result, SparseArray) else result
 
 
-def contract_traced(
+def _contract_lazily(template: Template, operands: Sequence[Any], factors: Factors | None) -> Any:
+    with loading():
+        from einfold.adapters.dask import Dask
+
+    arrays = read_operands(operands, SEMIRINGS[template.options.semiring], _unless_lazy)
+    template = promoted_by(factors, template, arrays) if factors else template
+    result = Dask().contract_sparse(template, arrays)
+    return result * factors[0] if factors else result
+
+
+def _unless_lazy(value: Any, owner: str) -> Any:
+    return value if kind_of(value) is Kind.DASK else as_array(value, owner)
+
+
+def _contract_traced(
     template: Template, operands: Sequence[Any], out: Any, factors: Factors | None
 ) -> Any:
     """A sparse result is a `SparseArray` whose values are traced."""

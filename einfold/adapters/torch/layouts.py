@@ -9,7 +9,14 @@ import torch
 from einfold.adapters.torch.memory import as_torch_would, to_array, to_tensor
 from einfold.engine.sparse.arrays import FORMATS, TORCH, SparseArray
 from einfold.executor.sparse.checks import entries_of, require_in_range
-from einfold.executor.sparse.entries import Entries, coalesced, concatenated, regrouped, spread
+from einfold.executor.sparse.entries import (
+    Entries,
+    coalesced,
+    concatenated,
+    regrouped,
+    sort_keys,
+    spread,
+)
 from einfold.planner.semiring import Semiring
 
 _COMPRESSED = {torch.sparse_csr: 0, torch.sparse_bsr: 0, torch.sparse_csc: 1, torch.sparse_bsc: 1}
@@ -17,8 +24,9 @@ _COMPRESSED = {torch.sparse_csr: 0, torch.sparse_bsr: 0, torch.sparse_csc: 1, to
 
 def read_tensor(tensor: Any, owner: str) -> SparseArray:
     """Each element of a block, or of a dense axis, is an entry, in the order of the values."""
-    tensor, axis = tensor.detach(), _COMPRESSED.get(tensor.layout)
-    with as_torch_would([tensor]):
+    # Under `torch.func`, even the parts of a constant would come wrapped, and have no memory.
+    with torch._C._DisableFuncTorch(), as_torch_would([tensor]):
+        tensor, axis = tensor.detach(), _COMPRESSED.get(tensor.layout)
         if axis is None:
             values, indices = tensor._values(), to_array(tensor._indices())
             numbers = to_array(values.reshape(-1))
@@ -35,6 +43,8 @@ def read_tensor(tensor: Any, owner: str) -> SparseArray:
 
 def read_tracked(tensor: Any, owner: str) -> SparseArray:
     """`read_tensor`, but the values are a tensor, from which gradients reach the sparse one."""
+    if not tensor.requires_grad:
+        return read_tensor(tensor, owner)
     if tensor.layout is torch.sparse_coo and not tensor.is_coalesced():
         with as_torch_would([tensor]):  # PyTorch would add up wrong indices without a word.
             require_in_range(read_tensor(tensor, owner).entries, owner)
@@ -109,6 +119,13 @@ def in_order(array: SparseArray, semiring: Semiring) -> Entries:
     axis = FORMATS.index(array.format)
     entries = coalesced(array.entries.on_axes((axis, 1 - axis)), semiring)
     return entries.compressed_along(0).on_axes((axis, 1 - axis))
+
+
+def places_in_order(array: SparseArray) -> Any:
+    """For each entry, its position once they are `in_order`, as a tensor."""
+    is_by_column = array.format == "csc" and len(array.shape) == 2
+    keys = sort_keys(array.entries.on_axes((1, 0)) if is_by_column else array.entries)
+    return to_tensor(array.entries.arrays.unique(keys, return_inverse=True)[1])
 
 
 def tensor_of(entries: Entries, values: Any) -> Any:

@@ -15,10 +15,12 @@ from einfold.adapters.sparse.calls import (
 )
 from einfold.adapters.sparse.fast_paths import offer_fast_path
 from einfold.adapters.torch.autograd import Operation
-from einfold.adapters.torch.layouts import in_order, tensor_of
+from einfold.adapters.torch.dtypes import widened
+from einfold.adapters.torch.layouts import in_order, places_in_order, tensor_of
 from einfold.adapters.torch.memory import as_torch_would, to_tensor, unwrapped
 from einfold.adapters.torch.operands import as_tensors
 from einfold.adapters.torch.state import ORDINARY, is_tracked, signature
+from einfold.adapters.traceable import is_traced, outside_graph
 from einfold.engine.factors import Factors
 from einfold.engine.operands import is_sparse
 from einfold.engine.sparse.arrays import TORCH, SparseArray
@@ -62,17 +64,21 @@ class _Tensors:
 
 
 def contract(template: Template, operands: Sequence[Any], out: Any, factors: Factors | None) -> Any:
+    if is_traced():  # Dynamo leaves a caller with a sparse tensor to Python, but reads its callees.
+        return outside_graph(contract)(template, operands, out, factors)
     tensors = [x for x in operands if isinstance(x, torch.Tensor)]
     if tensors:  # A Python number does not widen a tensor.
         numbers = (bool, int, float, complex)
         operands = [as_tensors([x, *tensors])[0] if type(x) in numbers else x for x in operands]
+    template, operands = as_einsum(template, operands)
+    if all(isinstance(x, torch.Tensor) for x in operands):
+        template = widened(template, operands, factors)
     if is_tracked((*operands, out)):
         if out is not None:
             raise ArgumentError(
                 "out= cannot be differentiated; leave it out, or use torch.no_grad()"
             )
         return _tracked(template, operands, factors)
-    template, operands = as_einsum(template, operands)
     semiring = SEMIRINGS[template.options.semiring]
     with as_torch_would((*operands, out)):
         target = out if is_sparse(out) else unwrapped([out])[0]
@@ -99,7 +105,9 @@ def _tracked(template: Template, operands: Sequence[Any], factors: Factors | Non
             "give the first sparse operand as a tensor"
         )
     with as_torch_would(operands):
-        numbers = pattern.entries.arrays.arange(len(result))
-        entries = in_order(pattern.with_values(numbers), SUM_PRODUCT)
-        is_moved = entries.values is not numbers
-        return tensor_of(entries, result[to_tensor(entries.values)] if is_moved else result)
+        entries = in_order(pattern, SUM_PRODUCT)
+        if entries.values is not pattern.data:
+            result = result.new_zeros(len(entries.values)).index_add(
+                0, places_in_order(pattern), result
+            )
+        return tensor_of(entries, result)

@@ -38,3 +38,6 @@ def test_xarray_regrids_with_sparse_weights():
     field = xr.DataArray(np.arange(12.0).reshape(2, 6), dims=("time", "old"))
     got = xr.dot(field, weights, backend="einfold")
     assert_array_equal(got.transpose("time", "new").data, field.data @ DENSE.T)
+    lazy = xr.dot(field.chunk(time=1, old=4), weights, backend="einfold")
+    assert lazy.chunksizes["time"] == (1, 1)
+    xr.testing.assert_equal(lazy.compute(), got)

@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.adapters.sparse.oracle import (
     OPERATIONS,
     assert_right,
     expected,
+    is_sparse_result,
     layer,
     messy,
     numbers,
@@ -168,6 +170,22 @@ def test_the_options_of_a_dense_call_hold():
     assert_allclose(split, want.reshape(2, 3, -1).swapaxes(0, 1).reshape(6, -1))
     merged = einfold.einsum("(ab)j->a(bj)", a, sizes={"a": 2})
     assert_allclose(merged.toarray(), a.toarray().reshape(2, -1))
+
+
+def test_dask_operands_give_a_lazy_result():
+    da, rng, lazy_calls = pytest.importorskip("dask.array"), np.random.default_rng(11), 0
+    for turn in range(40):
+        equation, operands = random_call(rng)
+        given = [x if sp.issparse(x) else da.from_array(x, 5) for x in operands]
+        semiring = "max-plus" if turn % 2 else "sum-product"
+        call = partial(einfold.einsum, equation, *given, semiring=semiring, backend="numpy")
+        if not is_sparse_result(equation, operands) and not all(map(sp.issparse, operands)):
+            got = call().compute(scheduler="synchronous")
+            assert_allclose(got, expected(equation, operands, semiring), strict=True)
+            lazy_calls += 1
+    assert lazy_calls > 10
+    with pytest.raises(einfold.ArgumentError, match="compute the Dask operands first"):
+        einfold.einsum("ij,j->ij", sp.eye_array(3), da.ones(3))
 
 
 def test_duplicates_add_up_in_the_operands_own_dtype():

@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einfold
-from tests.adapters.sparse.oracle import DENSE, dense_and_present, random_call
+from tests.adapters.sparse.oracle import DENSE, dense_and_present, messy, random_call
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .*(beta state|invariant checks)")
 LAYOUTS = {
@@ -59,6 +59,35 @@ def test_gradients_reach_a_sparse_tensor_at_its_entries(layout, device):
     want = torch.autograd.grad((dense @ x).sin().sum(), (dense, x))
     torch.testing.assert_close(got[0].to_dense(), want[0] * (dense != 0))
     torch.testing.assert_close(got[1], want[1])
+
+
+@devices
+@pytest.mark.parametrize("output", ["ij", "ji"])
+def test_gradients_flow_through_a_sparse_result_whose_operand_has_duplicates(output, device):
+    a = messy(np.random.default_rng(1), (5, 4), layout="csr", share=2)
+    parts = (torch.tensor(x, device=device) for x in (a.indptr, a.indices, a.data))
+    x = torch.arange(4.0, dtype=torch.float64, device=device, requires_grad=True)
+    got = einfold.einsum(f"ij,j->{output}", torch.sparse_csr_tensor(*parts, a.shape), x)
+    want = np.einsum(f"ij,j->{output}", a.toarray(), np.arange(4))
+    assert_array_equal(got.detach().to_dense().cpu(), want)
+    assert_array_equal(torch.autograd.grad(got.values().sum(), x)[0].cpu(), a.sum(0))
+
+
+def test_a_sum_of_bools_widens_as_a_dense_tensors_does():
+    edges = torch.tensor(DENSE > 0)
+    assert torch.equal(einfold.einsum("ij->i", edges.to_sparse()).to_dense(), edges.sum(1))
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+def test_a_transformed_or_compiled_function_can_use_a_sparse_tensor(layout):
+    dense, x = torch.tensor(DENSE), torch.ones(6, dtype=torch.float64)
+    a = LAYOUTS[layout](dense)
+
+    def total(x):
+        return einfold.einsum("ij,j->i", a, x).sum()
+
+    assert torch.equal(torch.func.grad(total)(x), dense.sum(0))
+    assert torch.compile(total, backend="eager")(x.requires_grad_()) == dense.sum()
 
 
 def test_scipys_weights_go_with_tensors():
