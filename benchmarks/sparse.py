@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -49,6 +49,13 @@ def _cases() -> Iterator[tuple[str, str, tuple[Any, ...], Callable[..., Any]]]:
 
     yield "A sampled product", "ij,ik,jk->ij", (graph, features, features), scores
 
+    yield (
+        "Quadratic forms",
+        "ik,ij,jk->k",
+        (features, graph, features),
+        lambda x, a, y: np.einsum("ik,ik->k", x, a @ y),
+    )
+
     links = _scattered((20_000, 20_000), 240_000)
     yield "Two sparse matrices", "ij,jk->ik", (links, links), lambda a, b: a @ b
     yield "Their elementwise product", "ij,ij->ij", (links, links), lambda a, b: a * b
@@ -63,6 +70,15 @@ def _cases() -> Iterator[tuple[str, str, tuple[Any, ...], Callable[..., Any]]]:
         "ijk,jr,kr->ir",
         operands,
         lambda _, b, c: sums @ (b[others[0]] * c[others[1]]),
+    )
+
+    coupling, pair = _scattered((16, 16, 40), 400), _rng.random((2, 20_000, 16))
+    flat = coupling.toarray().reshape(256, 40)
+    yield (
+        "An equivariant layer's tensor product",
+        "ijk,bi,bj->bk",
+        (coupling, *pair),
+        lambda _, x, y: (x[:, :, None] * y[:, None]).reshape(-1, 256) @ flat,
     )
 
     small = _scattered((100, 100), 500), _rng.random(100)
@@ -103,36 +119,70 @@ def on_a_cpu() -> str:
     return table(["Case", "Equation", "SciPy", "einfold", "Speed", "MiB, SciPy / einfold"], rows)
 
 
-def on_a_gpu() -> str:
+class _GpuCase(NamedTuple):
+    nodes: int
+    degree: int
+    columns: int
+    skew: int = 1
+    dtype: str = "float32"
+    index: str = "int32"
+    product: str = "CSR"
+    """Or else `"COO"`, `"transposed"` or `"sampled"`."""
+
+
+_GPU_CASES = (
+    _GpuCase(100_000, 10, 64, skew=2),
+    _GpuCase(100_000, 10, 64, skew=2, dtype="float64"),
+    _GpuCase(100_000, 100, 128),
+    _GpuCase(1_000_000, 10, 16),
+    _GpuCase(1_000_000, 10, 64, skew=3, index="int64"),
+    _GpuCase(1_000_000, 10, 256),
+    _GpuCase(10_000, 1000, 47),
+    _GpuCase(10_000, 10, 64),
+    _GpuCase(1_000_000, 10, 1),
+    *(_GpuCase(1_000_000, 10, 64, product=name) for name in ("transposed", "sampled")),
+    _GpuCase(1_000_000, 10, 64, index="int64", product="COO"),
+)
+
+
+def _gpu_calls(case: _GpuCase, device: str = "cuda") -> tuple[Callable[[], Any], ...]:
+    """PyTorch's, and einfold's."""
     import torch
 
-    warnings.filterwarnings("ignore", "Sparse")
-    rows = []
-    for nodes, degree, skew, columns, dtype in (
-        (100_000, 10, 2, 64, torch.float32),
-        (100_000, 10, 2, 64, torch.float64),
-        (100_000, 100, 1, 128, torch.float32),
-        (1_000_000, 10, 1, 16, torch.float32),
-        (1_000_000, 10, 1, 64, torch.float32),
-        (1_000_000, 10, 3, 64, torch.float32),
-        (1_000_000, 10, 1, 256, torch.float32),
-        (1_000_000, 10, 1, 1, torch.float32),
-    ):
-        indices = (nodes * torch.rand(2, nodes * degree, device="cuda") ** skew).long() % nodes
-        values = torch.rand(nodes * degree, device="cuda", dtype=dtype)
-        a = torch.sparse_coo_tensor(indices, values, (nodes, nodes)).to_sparse_csr()
-        a = torch.sparse_csr_tensor(
-            a.crow_indices().int(), a.col_indices().int(), a.values(), a.shape
+    nodes, count, dtype = case.nodes, case.nodes * case.degree, getattr(torch, case.dtype)
+    indices = (nodes * torch.rand(2, count, device=device) ** case.skew).long() % nodes
+    values = torch.rand(count, device=device, dtype=dtype)
+    a = torch.sparse_coo_tensor(indices, values, (nodes, nodes)).coalesce()
+    if case.product != "COO":
+        a = a.to_sparse_csr()
+        held = (x.to(getattr(torch, case.index)) for x in (a.crow_indices(), a.col_indices()))
+        a = torch.sparse_csr_tensor(*held, a.values(), a.shape)
+    x = torch.rand(nodes, case.columns, device=device, dtype=dtype).squeeze(1)
+    if case.product == "sampled":
+        return (
+            lambda: torch.sparse.sampled_addmm(a, x, x.T, beta=0).values() * a.values(),
+            lambda: einfold.einsum("ij,ik,jk->ij", a, x, x).values(),
         )
-        x = torch.rand(nodes, columns, device="cuda", dtype=dtype).squeeze(1)
-        calls = partial(torch.matmul, a, x), partial(einfold.einsum, "ij,j...->i...", a, x)
-        torch.testing.assert_close(calls[1](), calls[0](), rtol=1e-3, atol=1e-3)
-        theirs, ours = (_seconds(call, torch.cuda.synchronize) for call in calls)
-        case = f"{nodes:,}", f"{degree}{', with hubs' * (skew > 1)}", columns, str(dtype)[6:]
-        rows.append([*case, duration(theirs), duration(ours), f"**{theirs / ours:.2f}**"])
-    return table(
-        ["Rows", "Entries a row", "Columns", "Dtype", "cuSPARSE", "einfold", "Speed"], rows
-    )
+    if case.product == "transposed":
+        return partial(torch.matmul, a.t(), x), partial(einfold.einsum, "ij,ik->jk", a, x)
+    return partial(torch.matmul, a, x), partial(einfold.einsum, "ij,j...->i...", a, x)
+
+
+def _gpu_row(case: _GpuCase, device: str = "cuda") -> list[Any]:
+    import torch
+
+    calls, wait = _gpu_calls(case, device), getattr(torch, device).synchronize
+    torch.testing.assert_close(calls[1](), calls[0](), rtol=1e-3, atol=1e-3)
+    theirs, ours = (_seconds(call, wait) for call in calls)
+    degree = f"{case.degree:,}{', with hubs' * (case.skew > 1)}"
+    sizes = case.product, f"{case.nodes:,}", degree, case.columns, f"{case.dtype}, {case.index}"
+    return [*sizes, duration(theirs), duration(ours), f"**{theirs / ours:.2f}**"]
+
+
+def on_a_gpu() -> str:
+    warnings.filterwarnings("ignore", "Sparse")
+    sizes = "Product", "Rows", "Entries a row", "Columns", "Dtypes"
+    return table([*sizes, "cuSPARSE", "einfold", "Speed"], list(map(_gpu_row, _GPU_CASES)))
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def as_list(array: Array, dtype: object) -> Array:
 def require_in_range(entries: Entries, owner: str) -> None:
     if entries.arrays is not np:
         with loading():
-            from einfold.executor.sparse.cuda import are_in_range
+            from einfold.executor.sparse.cuda_check import are_in_range
 
         if are_in_range(entries, open_gpu(entries.values.device.id)):
             return

@@ -1,20 +1,25 @@
 """A gather on a GPU. The kernels are the `sparse` templates in `executor/cuda/kernels`."""
 
-import ctypes
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from functools import partial
 from math import gcd, prod
-from struct import pack
 from typing import Any
 
-from einfold.errors import DeviceError
 from einfold.executor.backend import Array
 from einfold.executor.cuda.definitions import arithmetic, constant_definitions, stored_type
 from einfold.executor.cuda.device import Device
-from einfold.executor.cuda.launches import launcher
 from einfold.executor.cuda.libraries import call_driver
 from einfold.executor.cuda.source import Source
 from einfold.executor.sparse.addresses import AddressedGather, Memory
+from einfold.executor.sparse.cuda_check import Guard, RangeCheck
+from einfold.executor.sparse.cuda_launches import (
+    THREADS,
+    Launch,
+    address_of,
+    index_type,
+    launch_of,
+    packed,
+)
 from einfold.executor.sparse.entries import Entries, sort_keys
 from einfold.native.words import WORD
 from einfold.planner.arithmetic import divide_up, round_up
@@ -24,41 +29,11 @@ from einfold.planner.dtypes import DType
 from einfold.planner.semiring import Semiring
 from einfold.planner.sparse.loops import Gather, Loop
 
-_THREADS, _WARP = 256, 32
+_WARP = 32
 _RESIDENT_BLOCKS = 4  # That leaves a thread 64 registers.
 _UNROLL = 4  # Entries that a thread waits for at once.
 _CHUNK, _RUN = 128, 128  # sparse_rows.cu explains them.
-_CHECKS_PER_THREAD = 8
-
-_Launch = Callable[[int, bytes], None]
-
-
-def are_in_range(entries: Entries, device: Device) -> bool:
-    with device.current() as stream:
-        return range_check(entries, device)(stream.ptr, list(map(address_of, entries.indices)))
-
-
-def range_check(like: Entries, device: Device) -> Callable[[int, Sequence[int]], bool]:
-    """A function of a stream and the indices' addresses, which waits for the stream. The flag is in
-    the host's memory, so nothing has to be copied."""
-    if not like.shape:
-        return lambda stream, addresses: True
-    count, new_flag = len(like.values), device.cupy.cuda.alloc_pinned_memory
-    threads = divide_up(count + 1, _THREADS * _CHECKS_PER_THREAD) * _THREADS
-    launch = _launcher(_check_source(len(like.shape), like.index_bytes), threads, device)
-    rest = count, threads, -1 if like.compressed is None else like.compressed, *like.shape
-
-    def check(stream: int, addresses: Sequence[int]) -> bool:
-        if call_driver("cuStreamIsCapturing", stream):
-            raise DeviceError("a CUDA graph cannot hold a sparse call, which checks its indices")
-        memory = new_flag(ctypes.sizeof(ctypes.c_int))
-        flag = ctypes.c_int.from_address(memory.ptr)
-        flag.value = 0
-        launch(stream, _packed([memory.ptr, *addresses, *rest]))
-        call_driver("cuStreamSynchronize", stream)
-        return not flag.value
-
-    return check
+_UNGUARDED = Guard()
 
 
 class CudaGather:
@@ -104,19 +79,15 @@ class CudaGather:
         """None unless one template does all the work, on the entries as they are."""
         if self._dots or not ((kernels := self._rows) and self._has_rows):
             return None
-        check, context = range_check(like, self._device), self._device.context.handle
-        axis, scratch_shape = (
-            self._kept[0],
-            (divide_up(kernels.scratch_bytes, like.values.itemsize),),
-        )
+        check, context = RangeCheck(like, self._device), self._device.context.handle
+        axis, scratch_length = self._kept[0], divide_up(kernels.scratch_bytes, like.values.itemsize)
 
         def run(memory: Memory, inputs: Sequence[int], indices: Sequence[int], result: Any) -> bool:
             call_driver("cuCtxSetCurrent", context)
-            stream, scratch = memory.stream(), memory.empty(scratch_shape, result)
+            stream, scratch = memory.stream(), memory.empty((scratch_length,), result)
             addresses = [*inputs, memory.address(result), *indices, indices[axis]]
-            if are_right := check(stream, indices):
-                kernels.run(stream, addresses, memory.address(scratch))
-            return are_right
+            gather = partial(kernels.run, stream, addresses, memory.address(scratch))
+            return check.passes(stream, indices, gather)
 
         return run
 
@@ -149,7 +120,7 @@ class _Kernels:
         self._dtype, self._semiring = dtype, semiring
         self._count, self._chunks = len(like.values), divide_up(len(like.values), _CHUNK)
         self._compressed, self._index_bytes = like.compressed, like.index_bytes
-        self._launches: dict[int, list[tuple[_Launch, bytes]]] = {}  # By the bytes of a vector.
+        self._launches: dict[int, list[tuple[Launch, bytes]]] = {}  # By the bytes of a vector.
         columns = gather.columns
         self._with_columns = [at for at, stride in enumerate(columns.strides) if stride]
         strides = [
@@ -162,17 +133,19 @@ class _Kernels:
         self._sums_bytes = round_up(self._chunks * self._kept * columns.size * dtype.itemsize, WORD)
         self.scratch_bytes = self._sums_bytes + self._chunks * WORD
 
-    def run(self, stream: int, addresses: Sequence[int], scratch: int = 0) -> None:
+    def run(
+        self, stream: int, addresses: Sequence[int], scratch: int = 0, guard: Guard = _UNGUARDED
+    ) -> None:
         """The addresses are those of the values, the tensors, the indices, and the rows' pointers,
         if it has rows. It then needs `scratch_bytes` too."""
         nbytes = gcd(self._most_bytes, *[addresses[1 + at] for at in self._with_columns])
         if nbytes not in self._launches:
             self._launches[nbytes] = self._bind(nbytes // self._dtype.itemsize)
-        head = _packed([*addresses, scratch, scratch + self._sums_bytes])
+        head = packed([*addresses, scratch, scratch + self._sums_bytes, *guard])
         for launch, rest in self._launches[nbytes]:
             launch(stream, head + rest)
 
-    def _bind(self, width: int) -> list[tuple[_Launch, bytes]]:
+    def _bind(self, width: int) -> list[tuple[Launch, bytes]]:
         """Each stage's launch, and those of its arguments that are no addresses."""
         gather, chunks = self._gather, self._chunks
         vectors, spare = gather.columns.size // width, Loop(1, (0,) * len(gather.moves))
@@ -186,14 +159,14 @@ class _Kernels:
         for stage, threads in enumerate(each * vectors * self._kept for each in items if each):
             source = self._source(width, stage, max(threads, self._summed) >= 2**31)
             counts = self._rows or 0, chunks, vectors, threads, self._summed
-            launches.append((_launcher(source, threads, self._device), _packed([*counts, *words])))
+            launches.append((launch_of(source, threads, self._device), packed([*counts, *words])))
         return launches
 
     def _source(self, width: int, stage: int, is_large: bool) -> Source:
         gather, value = self._gather, number_of(self._dtype)
         summed = sum(loop.is_summed for loop in gather.outer)
         constants = {
-            "THREADS": _THREADS,
+            "THREADS": THREADS,
             "RESIDENT_BLOCKS": _RESIDENT_BLOCKS,
             "UNROLL": max(_UNROLL // max(len(gather.moves) - 1, 1), 1),
             "CHUNK": _CHUNK,
@@ -209,7 +182,7 @@ class _Kernels:
         lines = [
             arithmetic(value, self._semiring),
             f"using Stored = {stored_type(value, value)};",
-            _index_type(self._index_bytes),
+            index_type(self._index_bytes),
             f"using Count = unsigned {'long long' if is_large else 'int'};",
             f"#define MOVES {', '.join(f'{bits}ull' for bits in gather.moves)}",
             constant_definitions(constants),
@@ -217,26 +190,3 @@ class _Kernels:
         return Source(
             "sparse_dots.cu" if self._rows is None else "sparse_rows.cu", "\n".join(lines)
         )
-
-
-def address_of(array: Array) -> int:
-    return array.data.ptr  # type: ignore[no-any-return]
-
-
-@cache
-def _check_source(axes: int, index_bytes: int) -> Source:
-    constants = constant_definitions({"THREADS": _THREADS, "AXES": axes})
-    return Source("sparse_check.cu", f"{_index_type(index_bytes)}\n{constants}")
-
-
-def _index_type(nbytes: int) -> str:
-    return f"using Index = {'int' if nbytes == 4 else 'long long'};"
-
-
-@lru_cache(maxsize=256)
-def _launcher(source: Source, threads: int, device: Device) -> _Launch:
-    return launcher(device.functions.get(source), divide_up(threads, _THREADS), _THREADS, 0, False)
-
-
-def _packed(words: Sequence[int]) -> bytes:
-    return pack(f"{len(words)}q", *words)

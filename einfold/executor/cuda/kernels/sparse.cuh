@@ -8,6 +8,7 @@ struct Loop { long long size, strides[TENSORS]; };
 struct Arguments {
     long long values, tensors[TENSORS], indices[AXES + 1];  // The last are the rows' pointers.
     long long partial_sums, partial_rows;
+    long long flag, check;  // Unless `flag` is 0, see sparse_check.cu.
     long long rows, chunks, vectors, threads, summed_positions;
     Loop columns, axes[AXES + 1], loops[SUMMED_LOOPS + KEPT_LOOPS + 1];
 };

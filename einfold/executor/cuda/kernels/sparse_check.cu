@@ -1,6 +1,7 @@
-// Sets a flag if an index of a sparse operand is out of range, or if its pointers are not in order.
+// If an index of a sparse operand is out of range, or its pointers are not in order, this writes the
+// number `check` to two flags. The kernels that follow read one, and the host reads the other.
 
-struct Arguments { long long flag, indices[AXES], entries, threads, compressed, shape[AXES]; };
+struct Arguments { long long flag, check, host_flag, indices[AXES], entries, threads, compressed, shape[AXES]; };
 
 KERNEL(THREADS, 1) contract(const IN_PLACE Arguments arguments) {
     const long long thread = (long long)blockIdx.x * THREADS + threadIdx.x;
@@ -19,5 +20,7 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments arguments) {
             }
         }
     }
-    if (is_wrong) *(int*)global_pointer(arguments.flag) = 1;
+    if (!is_wrong) return;
+    *(long long*)global_pointer(arguments.flag) = arguments.check;
+    *(long long*)global_pointer(arguments.host_flag) = arguments.check;
 }

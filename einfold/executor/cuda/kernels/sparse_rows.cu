@@ -57,6 +57,7 @@ DEVICE void add_columns(Sum* sums, Columns columns) {
 KERNEL(THREADS, RESIDENT_BLOCKS) contract(const IN_PLACE Arguments arguments) {
     const Count thread = Count(blockIdx.x) * THREADS + threadIdx.x;
     if (thread >= arguments.threads) return;
+    if (arguments.flag && *array_at<long long>(arguments.flag) == arguments.check) return;
     const Count vectors = arguments.vectors, chunks = arguments.chunks;
     const Count items = STAGE ? chunks : chunks + Count(arguments.rows);
     const Count vector = thread % vectors, position = KEPT_LOOPS ? thread / vectors / items : 0;

@@ -122,9 +122,12 @@ def test_a_recurring_call_reads_and_checks_a_changed_matrix(library):
     for scale in (1, 2, 4):
         assert_allclose(einfold.einsum("jk,ij->ik", *given).tolist(), scale * a @ x)
         matrix.data *= 2
-    matrix.indices[-1] = 20_000
-    with pytest.raises(einfold.IndexingError, match="index 20000 of axis 1"):
-        einfold.einsum("jk,ij->ik", *given)
+    for wrong in 20_000, 2**31 - 1:
+        matrix.indices[-1] = wrong
+        with pytest.raises(einfold.IndexingError, match=f"index {wrong} of axis 1"):
+            einfold.einsum("jk,ij->ik", *given)
+    matrix.indices[-1] = a.indices[-1]
+    assert_allclose(einfold.einsum("jk,ij->ik", *given).tolist(), 8 * a @ x)
 
 
 @pytest.mark.parametrize("semiring", ["sum-product", "min-plus"])
