@@ -21,7 +21,8 @@ CUDA ?= 13
 test-nvrtc:
 	$(PYTHON) -m venv --clear .venv-other
 	.venv-other/bin/pip install -q --no-deps -e .
-	.venv-other/bin/pip install -q numpy ml_dtypes opt_einsum llvmlite pytest pytest-xdist cuda-pathfinder \
+	.venv-other/bin/pip install -q numpy ml_dtypes opt_einsum llvmlite scipy pytest pytest-xdist \
+		cuda-pathfinder "cuda-bindings==$(CUDA).*" \
 		"nvidia-cuda-nvrtc$(if $(filter 12,$(CUDA)),-cu12)==$(CUDA).*"
 	ALL_KERNELS=1 REQUIRE_EMULATOR=1 .venv-other/bin/pytest -q -n auto tests/executor/cuda/test_nvrtc.py $(ARGS)
 
