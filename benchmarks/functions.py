@@ -54,6 +54,16 @@ def kernel_sum(k: Any) -> Case:
     return apply, [(3000, 3), (3000, 3), (3000, 4)], "f4"
 
 
+def stencil(k: Any) -> Case:
+    def diffuse(u: Any) -> Any:
+        for _ in range(3):
+            around = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]
+            u = u[1:-1, 1:-1] + 0.1 * (around - 4 * u[1:-1, 1:-1])
+        return u
+
+    return diffuse, [(1000, 1000)], "f4"
+
+
 def per_sample_gradients(k: Any) -> Case:
     def loss(up: Any, down: Any, x: Any) -> Any:
         return (k.einsum("ch,h->c", up, k.xp.tanh(k.einsum("hi,i->h", down, x))) ** 2).sum()
@@ -80,6 +90,7 @@ CASES = (
     attention,
     feed_forward_block,
     kernel_sum,
+    stencil,
     per_sample_gradients,
     gradient_of_a_ring,
     gradient_of_a_cp_fit,

@@ -16,7 +16,7 @@ from benchmarks.functions import CASES
 from benchmarks.report import duration, table, write_sections
 from einfold import einsum, grad, vmap
 
-_PAGE = Path(__file__).parent.parent / "docs/programs.md"
+_DOCS = Path(__file__).parent.parent / "docs"
 # A GPU gets more work, so that a call takes about as long as on a CPU.
 _GPU_BATCHES, _GPU_SIDES = 32, 8
 _ROUNDS, _SECONDS_PER_ROUND, _SECONDS_TO_SETTLE = 5, 0.04, 0.3
@@ -207,19 +207,29 @@ def gradients(xp: Any) -> str:
     return table(["Network", "Forward", "Multiply-adds", "`grad`", "Under `jit`"], rows)
 
 
+_TABLES = {
+    "compiled": (compiled, "programs.md"),
+    "batching": (batching, "derivatives.md"),
+    "gradients": (gradients, "derivatives.md"),
+    "weights": (weights, "weights.md"),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.programs", description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(_TABLES)}; by default all")
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--write", action="store_true", help="update the docs' tables")
     arguments = parser.parse_args()
     xp = np if arguments.device == "cpu" else __import__("cupy")
-    sections = {
-        f"{each.__name__} on a {arguments.device}": each(xp)
-        for each in (batching, gradients, weights, compiled)
-    }
-    print("\n\n".join(f"## {name}\n\n{body}" for name, body in sections.items()))
-    if arguments.write:
-        write_sections(_PAGE, sections)
+    if unknown := set(arguments.tables) - _TABLES.keys():
+        parser.error(f"there is no table {min(unknown)!r}")
+    for name in arguments.tables or _TABLES:
+        measure, page = _TABLES[name]
+        title, body = f"{name} on a {arguments.device}", measure(xp)
+        print(f"## {title}\n\n{body}\n", flush=True)
+        if arguments.write:
+            write_sections(_DOCS / page, {title: body})
 
 
 if __name__ == "__main__":

@@ -153,7 +153,7 @@ def manifest_table():
 
 
 def test_the_docs_print_the_manifest():
-    assert manifest_table() in (Path(__file__).parents[2] / "docs/programs.md").read_text("utf-8")
+    assert manifest_table() in (Path(__file__).parents[2] / "docs/primitives.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("name", PRIMITIVES)
