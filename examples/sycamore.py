@@ -1,7 +1,7 @@
 """One amplitude of a 53-qubit circuit in the style of Google's Sycamore, beside cotengra.
 
     python -m examples.sycamore --backend cuda
-    python -m examples.sycamore --workers 2 --max-size 16777216 --share 0.03
+    python -m examples.sycamore --workers 2 --max-size 16777216 --share 0.125
 
 Both libraries get the same network and the same bound on intermediates, and each contracts its own
 order. einfold searches for about 15 seconds of one core. cotengra searches for 60, reconfiguring
@@ -176,6 +176,8 @@ def main(
 
             network[:-1:2] = map(cupy.asarray, network[:-1:2])
         ours = partial(by_einfold, network, share, optimize=plan, backend=backend, executor=cluster)
+        if share < 1:  # Both samples have the same number of multiply-adds.
+            share = min(share * plan["executed_multiply_adds"] / tree.contraction_cost(), 1)
         theirs = partial(by_cotengra, network, share, tree, cluster)
         return (
             timed("einfold", plan["executed_multiply_adds"], plan["slice_count"], ours),
@@ -194,6 +196,6 @@ if __name__ == "__main__":
     parser.add_argument("--search-seconds", type=float, help="for cotengra")
     parser.add_argument("--backend", choices=["cpu", "cuda"])
     parser.add_argument("--workers", type=int, help="start this many Dask workers")
-    parser.add_argument("--share", type=float, help="time only this share of the slices")
+    parser.add_argument("--share", type=float, help="time only this share of einfold's slices")
     parser.add_argument("--saved", help="a folder that keeps the orders for the next run")
     main(**vars(parser.parse_args()))

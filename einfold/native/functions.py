@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from math import inf
 from time import perf_counter
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
@@ -48,9 +49,10 @@ class compiled(Generic[*_Arguments, _Result]):
     def is_linked(self) -> bool:
         return self.machine_code is not _not_linked
 
-    def wait(self) -> None:
-        """Get the machine code now, ahead of work that would take the interpreter too long."""
-        self._module.code.wait()
+    def wait(self, seconds: float = inf) -> bool:
+        """Get the machine code now, ahead of work that would take the interpreter too long.
+        Returns whether it came in time."""
+        return self._module.code.wait_at_most(seconds)
 
     def then_build(self, module: str) -> None:
         """On a machine that lacks this code, have another module's built after it, so that it is

@@ -5,6 +5,7 @@ It is counted in nominal seconds, which are about those of machine code on one c
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from math import inf, log2, prod
 from random import Random
@@ -18,6 +19,7 @@ from einfold.planner.order.budget import Budget
 from einfold.planner.order.exact import MOST_ALWAYS_EXACT, exact_seconds
 from einfold.planner.order.goal import Goal, Order, SearchReport
 from einfold.planner.order.graph import HOPELESS_BITS, Tree
+from einfold.planner.order.greedy import GROWTH, greedy_tree
 from einfold.planner.order.log_graph import (
     ROUNDING,
     LogGraph,
@@ -26,8 +28,10 @@ from einfold.planner.order.log_graph import (
     log_graph_of,
     log_graph_of_network,
     power,
+    without_lone_labels,
 )
 from einfold.planner.order.mutable_tree import Scored
+from einfold.planner.order.random_stream import RandomStream
 
 if TYPE_CHECKING:
     from einfold.planner.order.slicing import Fitter
@@ -56,8 +60,23 @@ _ANNEAL_SECONDS = 10.0
 # The stages after the search take this long, which a time limit leaves room for.
 _LATER_SECONDS_PER_OPERAND = 3e-4
 _SLICING_FACTOR = 6
+_INTERPRETED_SECONDS_PER_OPERAND = 1.5e-4  # Of one greedy tree.
 _MOST_LATER_SHARE = 0.25
 _ROUNDS_SHARE = 0.25  # Of a time limit.
+
+
+def searched_order(
+    network: Network, strategy: str, goal: Goal, workers: int, report: SearchReport | None
+) -> Order:
+    """The order of `"auto"` or `"anneal"`. If a new machine has not built the searches within the
+    time limit, it is one greedy tree, which the interpreter can make."""
+    search, count = auto_order if strategy == "auto" else annealed_order, len(network.operands)
+    seconds = _time_to_search(goal, count) - _INTERPRETED_SECONDS_PER_OPERAND * count
+    with suppress(entries.NotBuiltError), entries.waiting_at_most(seconds):
+        return search(network, goal, workers, report)
+    graph = without_lone_labels(log_graph_of_network(network, goal))
+    order = Order(greedy_tree(graph, GROWTH, 0.0, RandomStream(0)))
+    return order if goal.max_size is None else _fitter(network, goal).slice(order)
 
 
 def auto_order(network: Network, goal: Goal, workers: int, report: SearchReport | None) -> Order:

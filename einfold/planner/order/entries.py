@@ -4,7 +4,12 @@ They are built together. Until the machine code has arrived, a short search is i
 long one waits for it. Ctrl-C is noticed between calls, so callers keep each under a second.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from math import inf
 from random import Random
+from time import perf_counter
 from typing import TypeVar, TypeVarTuple
 
 from einfold.native.functions import compiled
@@ -24,11 +29,26 @@ _Result = TypeVar("_Result")
 _Scored = tuple[Tree, float, float, float]
 _Nodes = tuple[int, ...]
 
-# In nominal seconds. The interpreter takes some 70 times as long, and a build a few seconds.
-_MOST_INTERPRETED = 0.02
+_MOST_INTERPRETED = 0.02  # Nominal seconds. A build takes a few real ones.
+_INTERPRETED_FACTOR = 100
 _MOST_WITH_GIL = 2e-3
 _SECONDS_PER_TERM = 15e-6  # To make a few trees and score them.
 _MOST_PASSES = 3  # Over a tree's pieces, until none improves.
+_deadline = ContextVar("deadline", default=inf)
+
+
+class NotBuiltError(Exception):
+    """A search has no time to be interpreted, nor to wait for its machine code."""
+
+
+@contextmanager
+def waiting_at_most(seconds: float) -> Iterator[None]:
+    """Searches within it raise `NotBuiltError` if they could not be done in this time."""
+    token = _deadline.set(perf_counter() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
 
 
 def cheapest_tree(graph: LogGraph) -> Scored:
@@ -86,8 +106,10 @@ def _run(
     search: compiled[float, *_Arguments, _Result], expected: float, *arguments: *_Arguments
 ) -> _Result:
     """Call a search that is expected to take this many nominal seconds."""
-    if expected > _MOST_INTERPRETED:
-        search.wait()
+    left = _deadline.get() - perf_counter()
+    is_long = expected > min(_MOST_INTERPRETED, max(left, 0) / _INTERPRETED_FACTOR)
+    if is_long and not search.wait(left):
+        raise NotBuiltError
     return search(expected, *arguments)
 
 

@@ -81,10 +81,9 @@ def choose_order(
     else:
         # A script that multiplies two matrices should not wait for the searches to load.
         with loading():
-            from einfold.planner.order.auto import annealed_order, auto_order
+            from einfold.planner.order.auto import searched_order
 
-        search = auto_order if strategy == "auto" else annealed_order
-        return search(network, goal, workers, report)
+        return searched_order(network, strategy, goal, workers, report)
     if goal.max_size is None or network.is_empty:
         return order
     with loading():

@@ -1,9 +1,12 @@
+import functools
+
 import numpy as np
 import opt_einsum
 import opt_einsum.testing
 import pytest
 
 import einfold
+from einfold.native.deferred import Deferred
 from tests.oracle import assert_same, expected, random_array, random_equation
 from tests.planner.order.networks import every_path, lattice, recount
 
@@ -115,3 +118,14 @@ def test_a_given_path_is_followed(optimize, path):
 def test_a_bad_order_is_refused(optimize, error, message):
     with pytest.raises(error, match=message):
         einfold.plan(*CHAIN, optimize=optimize)
+
+
+@pytest.mark.parametrize("optimize", ["auto", "anneal"])
+def test_a_time_limit_does_not_wait_for_a_new_machine_to_build_the_search(monkeypatch, optimize):
+    waits = []
+    monkeypatch.setattr(Deferred, "wait_at_most", lambda _, seconds: waits.append(seconds))
+    matrices = np.random.default_rng(0).integers(-2, 3, (300, 2, 2))
+    network = [x for at, matrix in enumerate(matrices) for x in (matrix, [at, at + 1])]
+    got = einfold.einsum(*network, [0, 300], optimize=optimize, time_limit=0.2)
+    assert waits and max(waits) < 0.2
+    assert np.array_equal(got, functools.reduce(np.matmul, matrices))

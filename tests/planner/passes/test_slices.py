@@ -10,6 +10,7 @@ import pytest
 import einfold
 from einfold.executor.backends import get_backend
 from einfold.planner.plan import effort_of
+from einfold.planner.render import count_chunks
 from tests.oracle import assert_same, random_array, random_equation
 
 CLIQUE = "ab,ac,ad,bc,bd,cd->"
@@ -237,3 +238,13 @@ def test_damaged_slices_are_refused(damage):
     shapes = [(4, 4)] * 3
     with pytest.raises(einfold.PathError, match=r"damaged|a label that this one lacks"):
         einfold.plan(CHAIN, *shapes, optimize=einfold.plan(CHAIN, *shapes).to_dict() | damage)
+
+
+def test_an_operand_on_disk_that_would_all_but_fill_the_limit_is_not_kept_in_memory(tmp_path):
+    """The others would be read again for every sliver of the result."""
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "empty.h5", "w") as file:
+        operands = [file.create_dataset(name, (8000, 8000), float) for name in "abc"]
+        for mebibytes in (500, 520, 540):
+            plan = einfold.plan(CHAIN, *operands, memory_limit=mebibytes * 2**20)
+            assert count_chunks(plan.to_dict()) < 400

@@ -26,7 +26,7 @@ from einfold.planner.render import format_bytes
 _STEPS_WORTH_TRYING = 4000  # Lowering these takes a second or two.
 _LEAST_GAIN = log2(1.1)
 _MOST_HALVED = 32  # Labels. So many are all narrow, and halving would only choose them again.
-_MOST_SPARED = 4
+_MOST_SPARED = 4  # Labels. Among more, no one choice matters as much.
 _RESTART_BITS = 31  # Halving again takes some 20 ms, or about as long as 2**31 multiply-adds.
 _MOST_AIMS = 5  # Each is lower than the last by as much as lowering showed the estimate to be.
 _BY_MEMORY = attrgetter("peak_bytes")
