@@ -64,7 +64,7 @@ def contract(
         template = promoted_by(factors, template, given)
     if kind is Kind.TRACED:
         if any(map(_tracing().stands_for_tensor, given)):
-            template = _torch().widened(template, list(map(_tracing().as_tracer, given)), factors)
+            template = _torch().promoted(template, list(map(_tracing().as_tracer, given)), factors)
         result = _tracing().einsum(template.equation, given, template.dtype, template.options)
     else:
         result = _library(kind, given).einsum(template, given)

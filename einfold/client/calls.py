@@ -74,13 +74,12 @@ def contraction_request(
     is_torch = leading_kind(x for at, x in enumerate(operands) if at not in handles) is Kind.TORCH
     if is_torch and "dtype" not in request and "scaled" not in extra:
         with loading():
-            from einfold.adapters.torch.dtypes import widens
+            from einfold.adapters.torch.dtypes import promoted
 
-        if widens(
-            template_of(parsed, None, checked), sent, factors
-        ):  # The server sees only arrays.
-            checked = checked._replace(casting="safe")
-            request |= {"dtype": "int64", "casting": "safe"}
+        typed = promoted(template_of(parsed, None, checked), sent, factors)
+        if typed.dtype is not None:  # The server sees only arrays.
+            checked = typed.options
+            request |= {"dtype": typed.dtype.name, "casting": checked.casting}
     if not handles:  # A mistake costs no upload. A handle may be stale, so then the server checks.
         dtype = read_dtype(request["dtype"]) if "dtype" in request else None
         made = bind(parsed, [x.shape for x in arrays], [x.dtype for x in arrays], dtype, checked)

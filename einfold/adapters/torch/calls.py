@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from einfold.adapters.arrays import contract_into
 from einfold.adapters.torch import contractions, library, routes  # noqa: F401  It registers.
 from einfold.adapters.torch.autograd import Operation
-from einfold.adapters.torch.dtypes import autocast_dtypes, numpy_dtype, widened
+from einfold.adapters.torch.dtypes import autocast_dtypes, numpy_dtype, promoted
 from einfold.adapters.torch.kernels import as_stored, conjugating, kernel_for, with_precision
 from einfold.adapters.torch.memory import (
     as_torch_would,
@@ -95,9 +95,9 @@ def _contract(
 
 def _scaled(template: Template, tensors: Sequence[Any], factors: Factors) -> Any:
     """The kernels apply alpha before they round. If PyTorch has to see the call, it scales."""
-    template = widened(template, tensors, factors)
     if low := autocast_dtype(tensors[0]):
         tensors = routes.cast(tensors, autocast_dtypes(template, tensors, low))
+    template = promoted(template, tensors, factors)
     network = bind_tensors(template, tensors).network
     dtype = dtype_for(factors, network.dtype, template.dtype is not None, template.options)
     if not is_tracked(tensors) and who_runs(tensors) is Runs.KERNELS:

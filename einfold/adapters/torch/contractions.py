@@ -8,7 +8,7 @@ import torch
 
 from einfold.adapters.templates import unfolded
 from einfold.adapters.torch import state
-from einfold.adapters.torch.dtypes import AUTOCAST, numpy_dtype, widens
+from einfold.adapters.torch.dtypes import AUTOCAST, numpy_dtype, promoted
 from einfold.adapters.torch.kernels import kernel_for
 from einfold.adapters.torch.memory import to_tensor
 from einfold.adapters.torch.operands import as_tensors
@@ -67,7 +67,7 @@ def _kernel(
     network = _require_fit(compiled, tensors)
     if state.who_runs(tensors) is not state.Runs.KERNELS or len({x.device for x in tensors}) > 1:
         return None
-    if widens(compiled, network.operands):
+    if promoted(compiled, network.operands, None) is not compiled:
         return None
     if factors:
         dtype_for(factors, network.dtype, True, compiled.options)  # Only for its checks.

@@ -1,7 +1,7 @@
 """PyTorch's rules for the dtype and the precision of an einsum, where they are not NumPy's."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,12 +11,12 @@ import torch
 from einfold.adapters.torch.state import example, gpu_matmul_precision
 from einfold.cache import MIB, cached
 from einfold.engine.arguments import template_of
-from einfold.engine.factors import Factors, is_widened, widest_type
+from einfold.engine.factors import Factors, dtype_for, is_widened, widest_type
 from einfold.engine.template import Template
 from einfold.errors import DTypeError
 from einfold.options import Options
 from einfold.planner.bind import Network, Shape, bind
-from einfold.planner.dtypes import DType, is_half, read_dtype
+from einfold.planner.dtypes import DType, is_half, promote, read_dtype
 from einfold.planner.order.goal import Goal
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import pair_up
@@ -49,9 +49,7 @@ def torch_dtype(dtype: DType) -> Any:
 
 def dtype_of_number(number: complex, tensors: Sequence[Any]) -> Any:
     """A Python number takes the tensors' dtype, unless it is of a higher kind."""
-    dtype = tensors[0].dtype
-    for tensor in tensors[1:]:
-        dtype = torch_dtype(np.result_type(numpy_dtype(dtype), numpy_dtype(tensor.dtype)))
+    dtype = torch_dtype(_common_dtype({numpy_dtype(x.dtype) for x in tensors}))
     return torch.result_type(torch.empty(1, dtype=dtype, device="meta"), number)
 
 
@@ -87,27 +85,33 @@ def _ends_in(low: Any, network: Network, dtypes: Sequence[Any]) -> bool:
     return is_low[-1]
 
 
-def widened(template: Template, operands: Sequence[Any], factors: Factors | None) -> Template:
-    if not widens(template, operands, factors):
+def promoted(template: Template, operands: Sequence[Any], factors: Factors | None) -> Template:
+    """The template with the dtype that `torch.einsum` would give. If that is NumPy's, it is the
+    same template."""
+    if template.dtype is not None:
         return template
-    return template_of(template.equation, _WIDE, template.options._replace(casting="safe"))
+    dtypes = {x.dtype if isinstance(x.dtype, np.dtype) else numpy_dtype(x.dtype) for x in operands}
+    if all(np.can_cast(dtype, _WIDE) for dtype in dtypes):
+        shapes = tuple([tuple(map(example, x.shape)) for x in operands])
+        is_inexact = factors and is_widened(_WIDE, widest_type(factors))
+        if is_inexact or not _sums_one_operand(template.equation, shapes, template.options.sizes):
+            return template
+        return template_of(template.equation, _WIDE, template.options._replace(casting="safe"))
+    if len(dtypes) == 1 or (dtype := _common_dtype(dtypes)) == promote(list(dtypes)):
+        return template
+    if factors:
+        dtype = dtype_for(factors, dtype, False, template.options)
+    return template_of(template.equation, dtype, template.options._replace(casting="unsafe"))
 
 
-def widens(template: Template, operands: Sequence[Any], factors: Factors | None = None) -> bool:
-    """Whether `torch.einsum` would take a sum of one integer or bool operand, which is in int64."""
-    if getattr(operands[0].dtype, "is_floating_point", False) or template.dtype is not None:
-        return False
-    if factors and is_widened(_WIDE, widest_type(factors)):
-        return False
-    dtypes = [x.dtype if isinstance(x.dtype, np.dtype) else numpy_dtype(x.dtype) for x in operands]
-    if not all(np.can_cast(dtype, _WIDE) for dtype in dtypes):
-        return False
-    shapes = tuple([tuple(map(example, x.shape)) for x in operands])
-    return _sums_one_operand(template.equation, shapes, template.options.sizes)
+def _common_dtype(dtypes: Collection[DType]) -> DType:
+    """In PyTorch an integer of any width yields to a float, where NumPy would widen the float."""
+    return promote([dtype for dtype in dtypes if dtype.kind not in "biu"] or list(dtypes))
 
 
 @cached(4 * MIB, lambda _, equation, *__: equation.nbytes + FORM_BYTES * len(equation.terms))
 def _sums_one_operand(equation: Equation, shapes: tuple[Shape, ...], sizes: Any) -> bool:
+    """PyTorch takes such a sum of integers or bools in int64."""
     network = bind(equation, shapes, [_WIDE] * len(shapes), None, Options(sizes=sizes))
     if not network.is_plain:
         return False

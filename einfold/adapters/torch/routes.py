@@ -10,7 +10,7 @@ import torch
 
 from einfold.adapters.templates import is_numpys, spell_for_numpy
 from einfold.adapters.torch import state
-from einfold.adapters.torch.dtypes import autocast_dtypes, widened
+from einfold.adapters.torch.dtypes import autocast_dtypes, promoted
 from einfold.adapters.torch.evaluation import evaluator
 from einfold.adapters.torch.matmuls import matmuls_for
 from einfold.adapters.torch.memory import raise_if_out_of_memory
@@ -87,8 +87,8 @@ def _route(
         return lambda given: view_of(given[0])
     if runs is Runs.PYTORCH:
         return _by_pytorch(template, bound, tensors)
-    if (wide := widened(template, tensors, None)) is not template:
-        template, bound = wide, bind_tensors(wide, tensors)
+    if (typed := promoted(template, tensors, None)) is not template:
+        template, bound = typed, bind_tensors(typed, tensors)
     is_tracked = transformed or (wanted and not torch.compiler.is_exporting())
     if bound.is_rearranged and bound.network.is_plain and (is_tracked or runs is Runs.OPERATION):
         return _rearranged_first(template, bound)

@@ -15,7 +15,7 @@ from einfold.adapters.sparse.calls import (
 )
 from einfold.adapters.sparse.fast_paths import offer_fast_path
 from einfold.adapters.torch.autograd import Operation
-from einfold.adapters.torch.dtypes import widened
+from einfold.adapters.torch.dtypes import promoted
 from einfold.adapters.torch.layouts import in_order, places_in_order, tensor_of
 from einfold.adapters.torch.memory import as_torch_would, to_tensor, unwrapped
 from einfold.adapters.torch.operands import as_tensors
@@ -72,7 +72,7 @@ def contract(template: Template, operands: Sequence[Any], out: Any, factors: Fac
         operands = [as_tensors([x, *tensors])[0] if type(x) in numbers else x for x in operands]
     template, operands = as_einsum(template, operands)
     if all(isinstance(x, torch.Tensor) for x in operands):
-        template = widened(template, operands, factors)
+        template = promoted(template, operands, factors)
     if is_tracked((*operands, out)):
         if out is not None:
             raise ArgumentError(

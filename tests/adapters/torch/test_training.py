@@ -156,6 +156,22 @@ def test_a_python_number_is_promoted_as_in_pytorch(device, name, number):
     assert_close(einfold.compile("i,->i", x, number)(x, number), x * number)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex64], ids=str)
+def test_an_integer_mask_does_not_widen_a_tensor(device, dtype):
+    (x,), mask = tensors([(2, 3, 4)], device, dtype, True), torch.tensor([[1, 0, 2]] * 2).to(device)
+    equation = "bsd,bs->bsd"
+    want = with_gradients(partial(torch.einsum, equation), (x, mask))
+    for function in (
+        partial(einfold.einsum, equation),
+        lambda *both: einfold.einsum(equation, *both, alpha=2.0) / 2,
+        lambda *both: einfold.einsum("bsd,bs,->bsd", *both, 1.0),
+        einfold.compile(equation, x, mask),
+        einfold.vmap(partial(einfold.einsum, "sd,s->sd")),
+    ):
+        assert_close(with_gradients(function, (x, mask)), want)
+        assert_close(function(x.detach(), mask), want[0])
+
+
 def test_a_number_that_does_not_fit_is_refused():
     with pytest.raises(einfold.DTypeError, match=r"operand 1 is 300, which torch\.uint8"):
         einfold.einsum("i,->i", torch.ones(3, dtype=torch.uint8), 300)
