@@ -9,7 +9,9 @@ import numpy as np
 from einfold.engine.arguments import template_of
 from einfold.engine.factors import Factors, dtype_for
 from einfold.engine.sparse.arrays import SparseArray, unshared
-from einfold.engine.sparse.executable import contract_sparse, merged, split
+from einfold.engine.sparse.executable import contract_sparse
+from einfold.engine.sparse.preparation import split
+from einfold.engine.sparse.results import merged
 from einfold.engine.template import Template
 from einfold.executor.sparse.checks import require_in_range
 from einfold.executor.sparse.entries import Entries, coalesced, spread

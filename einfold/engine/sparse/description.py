@@ -1,6 +1,6 @@
 """The public plan of a call with sparse operands."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -35,6 +35,7 @@ def describe_sparse(
     network: Network,
     counts: Sequence[int | None],
     runners: Sequence[tuple[SparseStep, Any]],
+    widened: Container[int],
     options: Options,
     backend: Backend,
 ) -> Plan:
@@ -84,7 +85,7 @@ def describe_sparse(
         )
         entries.append(step.entries)
     work = sum(step["multiply_adds"] for step in described)
-    peak = working_bytes(network, steps) + scratch + _conversion_bytes(network, counts)
+    peak = working_bytes(network, steps) + scratch + _conversion_bytes(network, counts, widened)
     return replace(plan, steps=described, multiply_adds=work, peak_bytes=peak)
 
 
@@ -108,7 +109,7 @@ def _sparse_kernel(network: Network, step: SparseStep, runner: GatherStep, count
 def _layouts(
     network: Network, step: SparseStep, runner: GatherStep, count: int
 ) -> list[Labels | None]:
-    return runner.lower(count, [form.strides for form in _forms(network, step.terms[1:])])[0]
+    return runner.lower(count, _forms(network, step.terms[1:]))[0]
 
 
 def _scratch_bytes(network: Network, step: SparseStep, runner: Any, counts: list[int]) -> int:
@@ -126,13 +127,15 @@ def _scratch_bytes(network: Network, step: SparseStep, runner: Any, counts: list
     return copied * working_dtype(network.dtype).itemsize + in_order * PAIR_BYTES
 
 
-def _conversion_bytes(network: Network, counts: Sequence[int | None]) -> int:
+def _conversion_bytes(
+    network: Network, counts: Sequence[int | None], widened: Container[int]
+) -> int:
     """The copies of operands in another dtype, or with their duplicate entries added up."""
     dtype, total = working_dtype(network.dtype), 0
     for at, (operand, count) in enumerate(zip(network.operands, counts)):
         if count is not None and not is_read_in_place(network, at):
             total += count * PAIR_BYTES
-        elif operand.dtype != dtype or at in network.conjugated:
+        elif (operand.dtype != dtype and at not in widened) or at in network.conjugated:
             total += (prod(operand.shape) if count is None else count) * dtype.itemsize
     return total
 

@@ -1,45 +1,37 @@
 """A call whose operands are NumPy or CuPy arrays and `Entries`."""
 
-from collections.abc import Callable, Container, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, cast
 
-import numpy as np
-
 from einfold.cache import MIB, cached
-from einfold.engine.arguments import template_of
 from einfold.engine.call import require_array
-from einfold.engine.conversion import require_no_negatives
-from einfold.engine.factors import Factors, as_array, scaled_dtype, widest_type
+from einfold.engine.factors import Factors, scaled_dtype, widest_type
 from einfold.engine.sparse.description import describe_sparse, working_bytes
+from einfold.engine.sparse.preparation import check_indices, has_whole_strides, prepared
+from einfold.engine.sparse.results import dense_result, empty_sum, sparse_result
 from einfold.engine.sparse.steps import GatherStep, runner_of
 from einfold.engine.template import Template
 from einfold.errors import ArgumentError, EinfoldError, IndexingError, OutOfMemoryError
-from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device, common_device, current, move
 from einfold.executor.sparse.addresses import AddressedGather
-from einfold.executor.sparse.checks import as_list, require_in_range
-from einfold.executor.sparse.entries import Entries, coalesced, on_labels, regrouped
-from einfold.executor.views import viewer
+from einfold.executor.sparse.entries import Entries
 from einfold.lazy import lazy
 from einfold.log import log
-from einfold.options import DEFAULTS
-from einfold.planner.bind import Labels, Network, Shape, bind, counts_of
-from einfold.planner.dtypes import DType, dtype_with_out, require_cast, result_dtype, working_dtype
-from einfold.planner.parse import Equation, Groups
+from einfold.planner.bind import Labels, Shape, bind
+from einfold.planner.dtypes import DType, dtype_with_out, result_dtype, working_dtype
 from einfold.planner.plan import Plan
 from einfold.planner.render import format_bytes
 from einfold.planner.semiring import SUM_PRODUCT
 from einfold.planner.sparse.costs import GATHER
 from einfold.planner.sparse.steps import (
     SparseStep,
+    beside_absent_entries,
     is_read_in_place,
     is_result_sparse,
-    keeps_duplicates,
-    multiplies_gaps,
     plan_steps,
+    widened_operands,
 )
 from einfold.progress import reporting
 
@@ -130,26 +122,29 @@ class SparseExecutable:
         self._counts = counts
         self._runners = self._planned(False)
         steps = [step for step, _ in self._runners]
-        self._may_spoil = self._dtype.kind in "fc" and multiplies_gaps(steps, counts)
+        self._beside_absent_entries = beside_absent_entries(steps, counts)
+        self._widened = widened_operands(network, steps) if self._backend.name == "cpu" else set()
         self.nbytes = template.nbytes + network.nbytes + _STEP_BYTES * len(steps)
         log("planned", perf_counter() - began, template.equation)
 
     def describe(self) -> Plan:
         return describe_sparse(
-            self._network, self._counts, self._runners, self._options, self._backend
+            self._network, self._counts, self._runners, self._widened, self._options, self._backend
         )
 
     def run(self, operands: Sequence[Any], out: Any, factors: Factors | None) -> Any:
         with current(self._backend.device):
-            _check(operands, skipped=self._checked_by_kernels)
+            check_indices(operands, skipped=self._checked_by_kernels)
             try:
-                result = self._empty() if self._network.is_empty else self._result(operands)
+                result = self._evaluate(operands)
             except IndexingError:
-                _check(operands)  # A kernel does not say which index is wrong.
+                check_indices(operands)  # A kernel does not say which index is wrong.
                 raise
             if self._is_sparse:
-                return self._sparse_result(result, factors)
-            return self._dense_result(move(result, self._home), out, factors)
+                return sparse_result(self._network, result, factors).moved(self._home)
+            return dense_result(
+                self._network, self._options, move(result, self._home), out, factors
+            )
 
     def by_address(self, operands: Sequence[Any]) -> tuple[AddressedGather, Labels, Shape] | None:
         """For a call that is one gather of its operands as they are: that, the positions of its
@@ -158,8 +153,7 @@ class SparseExecutable:
             return None
         ((step, runner),) = self._runners
         entries, *factors = (operands[at] for at in step.inputs)
-        is_whole = not any(stride % x.itemsize for x in factors for stride in x.strides)
-        is_whole = is_whole and entries.values.flags.c_contiguous
+        is_whole = all(map(has_whole_strides, factors)) and entries.values.flags.c_contiguous
         gather = cast(GatherStep, runner).by_address(entries, factors) if is_whole else None
         return gather and (gather, step.inputs, self._network.shape)
 
@@ -171,7 +165,10 @@ class SparseExecutable:
             and backend.name != "numpy"
             and backend.device == self._home
             and network.semiring == SUM_PRODUCT
-            and all(x.axes == x.labels and x.dtype == self._dtype for x in network.operands)
+            and all(
+                x.axes == x.labels and (x.dtype == self._dtype or at in self._widened)
+                for at, x in enumerate(network.operands)
+            )
             and network.dtype == self._dtype
             and network.output == network.kept != ()
             and self._options.order != "F"
@@ -192,16 +189,30 @@ class SparseExecutable:
         operands = gathered.intersection(range(len(self._counts)))
         return {at for at in operands if is_read_in_place(self._network, at)}
 
-    def _result(self, operands: Sequence[Any]) -> Any:
-        tensors = [self._prepared(at, operand) for at, operand in enumerate(operands)]
-        result = self._evaluate(self._runners, tensors)
-        if self._may_spoil and self._has_nan(result):  # It may be an absent entry times infinity.
-            return self._evaluate(self._runners_with_gaps, tensors)
+    def _evaluate(self, operands: Sequence[Any]) -> Any:
+        network, device = self._network, self._backend.device
+        if network.is_empty:
+            return empty_sum(network, self._is_sparse, self._backend.arrays)
+        tensors = [
+            prepared(network, at, x, device, at in self._widened) for at, x in enumerate(operands)
+        ]
+        result = self._run_steps(self._runners, tensors)
+        if self._may_have_used_absent_entries(tensors, result):
+            tensors = [prepared(network, at, x, device, False) for at, x in enumerate(operands)]
+            return self._run_steps(self._all_sparse_runners, tensors)
         return result
 
-    def _planned(self, keeps_gaps: bool) -> _Runners:
+    def _may_have_used_absent_entries(self, operands: Sequence[Any], result: Any) -> bool:
+        """In a dense intermediate an absent entry is a zero, and an infinity makes NaN of that."""
+        xp, suspects = self._backend.arrays, self._beside_absent_entries
+        if not (suspects and self._dtype.kind in "fc" and xp.isnan(_numbers_in(result)).any()):
+            return False
+        causes = {at for at, x in enumerate(operands) if not xp.isfinite(_numbers_in(x)).all()}
+        return not causes or not causes.isdisjoint(suspects)  # With no cause, a step overflowed.
+
+    def _planned(self, is_all_sparse: bool) -> _Runners:
         network, options = self._network, self._options
-        steps = plan_steps(network, self._counts, options, self._is_sparse, keeps_gaps)
+        steps = plan_steps(network, self._counts, options, self._is_sparse, is_all_sparse)
         needed = working_bytes(network, steps)
         if needed > (limit := min(options.memory_limit or needed, self._backend.capacity)):
             raise OutOfMemoryError(
@@ -211,10 +222,10 @@ class SparseExecutable:
         return [(step, runner_of(step, network, options, self._backend)) for step in steps]
 
     @lazy
-    def _runners_with_gaps(self) -> _Runners:
+    def _all_sparse_runners(self) -> _Runners:
         return self._planned(True)
 
-    def _evaluate(self, runners: _Runners, operands: Sequence[Any]) -> Any:
+    def _run_steps(self, runners: _Runners, operands: Sequence[Any]) -> Any:
         tensors = dict(enumerate(operands))
         with reporting(self._options.progress, "Steps", len(runners)) as report:
             for done, (step, run) in enumerate(runners):
@@ -222,107 +233,9 @@ class SparseExecutable:
                 report(done + 1)
         return tensors.popitem()[1]
 
-    def _prepared(self, at: int, given: Any) -> Any:
-        """The operand on the backend's device, in the working dtype, with one axis a label."""
-        network, device = self._network, self._backend.device
-        operand = network.operands[at]
-        if type(given) is not Entries:
-            array = move(given, device).reshape(operand.shape)
-            return self._converted(at, viewer(operand.axes, operand.labels)(array))
-        entries = given.moved(device)
-        if not keeps_duplicates(network, at):
-            entries = coalesced(entries)
-        entries = on_labels(split(network, at, entries), operand.axes, operand.labels)
-        return entries._replace(values=as_list(self._converted(at, entries.values), self._dtype))
 
-    def _converted(self, at: int, array: Array) -> Array:
-        dtype, semiring = self._network.dtype, self._network.semiring
-        if semiring.takes_no_negatives and array.size:
-            require_no_negatives(array, at, semiring)
-        if array.dtype.kind == "c" and dtype.kind not in "bcO":
-            array = array.real
-        is_whole = not any(stride % array.itemsize for stride in array.strides)
-        if array.dtype != self._dtype or dtype != self._dtype or not is_whole:
-            with np.errstate(all="ignore"):
-                array = array.astype(dtype, copy=not is_whole).astype(self._dtype, copy=False)
-        if at in self._network.conjugated:
-            return self._backend.arrays.asarray(array.conj(), self._dtype)
-        return array
-
-    def _has_nan(self, result: Any) -> bool:
-        array = result.values if type(result) is Entries else result
-        return bool(self._backend.arrays.isnan(array).any())
-
-    def _empty(self) -> Any:
-        network, xp = self._network, self._backend.arrays
-        shape = tuple(network.sizes[label] for label in network.kept)
-        if not self._is_sparse:
-            return xp.full(shape, network.semiring.zero, self._dtype)
-        return Entries(shape, xp.empty(0, self._dtype), (xp.empty(0, np.int64),) * len(shape))
-
-    def _dense_result(self, array: Array, out: Any, factors: Factors | None) -> Any:
-        network, options = self._network, self._options
-        labels = tuple(dict.fromkeys(network.output))
-        array = array.reshape([network.sizes[label] for label in labels])
-        order = "F" if options.order == "F" else "C"
-        is_laid_out = array.flags[f"{order}_CONTIGUOUS"] or options.order == "any"
-        is_whole = labels == network.output and network.merged_shape == array.shape
-        if is_laid_out and is_whole and out is None and not factors:
-            with np.errstate(all="ignore"):
-                array = array.astype(network.dtype, copy=False)
-            return array[()] if isinstance(array, np.ndarray) and not array.ndim else array
-        if out is not None:
-            require_cast(network.dtype, out.dtype, options.casting, "the result")
-        groups = _groups_of(network)
-        equation = Equation((labels,), network.output, ((), groups) if groups else ())
-        own = DEFAULTS._replace(order=order, casting="unsafe", semiring=options.semiring)
-        return template_of(equation, network.dtype, own).contract([array], out, factors)
-
-    def _sparse_result(self, entries: Entries, factors: Factors | None) -> Entries:
-        network, values = self._network, entries.values
-        with np.errstate(all="ignore"):
-            values = values * as_array(factors, network.dtype)[0] if factors else values
-            entries = entries._replace(values=values.astype(network.dtype, copy=False))
-        labels = network.kept
-        if missing := tuple(n for n in dict.fromkeys(network.output) if n not in labels):
-            dtype = entries.indices[0].dtype if labels else np.int64
-            indices = (*entries.indices, *[entries.arrays.zeros(len(values), dtype)] * len(missing))
-            entries = entries._replace(shape=(*entries.shape, *[1] * len(missing)), indices=indices)
-        entries = entries.on_axes([(*labels, *missing).index(n) for n in network.output])
-        return merged(network, entries).moved(self._home)
-
-
-def _check(operands: Sequence[Any], skipped: Container[int] = ()) -> None:
-    """An operand that is given twice is checked once."""
-    sparse = {
-        id(x): at for at, x in enumerate(operands) if type(x) is Entries and at not in skipped
-    }
-    for at in sparse.values():
-        require_in_range(operands[at], f"operand {at}")
-
-
-def split(network: Network, at: int, entries: Entries) -> Entries:
-    """An operand with an axis for each label of a group."""
-    if not (network.equation.groups and network.equation.groups[at]):
-        return entries
-    operand = network.operands[at]
-    counts = counts_of(network.equation, at, len(operand.axes))
-    return regrouped(entries, [1] * len(counts), operand.shape, counts)
-
-
-def merged(network: Network, entries: Entries) -> Entries:
-    """The result with one axis for each group."""
-    if not _groups_of(network):
-        return entries
-    counts = counts_of(network.equation, -1, len(network.output))
-    return regrouped(entries, counts, network.merged_shape, [1] * len(counts))
-
-
-def _groups_of(network: Network) -> Groups:
-    """The output's groups, once its ellipsis has become labels."""
-    counts = counts_of(network.equation, -1, len(network.output))
-    ends = accumulate(counts)
-    return tuple((end - count, end) for count, end in zip(counts, ends) if count != 1)
+def _numbers_in(tensor: Any) -> Any:
+    return tensor.values if type(tensor) is Entries else tensor
 
 
 @cached(16 * MIB, lambda executable, *_: executable.nbytes)

@@ -9,7 +9,7 @@ from einfold.engine.arguments import template_of
 from einfold.engine.template import Template
 from einfold.errors import IndexingError
 from einfold.executor.allocation import allocate
-from einfold.executor.backend import Array, Backend, dense_form
+from einfold.executor.backend import Array, ArrayForm, Backend, dense_form
 from einfold.executor.backends import open_gpu
 from einfold.executor.sparse.addresses import AddressedGather
 from einfold.executor.sparse.entries import Entries, coalesced, on_labels, spread
@@ -77,13 +77,13 @@ class GatherStep:
         return entries if len(labels) == len(pattern) else coalesced(entries, self._semiring)
 
     def lower(
-        self, count: int, strides: Sequence[Sequence[int]]
+        self, count: int, factors: Sequence[Array | ArrayForm]
     ) -> tuple[list[Labels | None], Gather]:
-        """The layouts of the copies, and the loops, for factors with these strides in bytes."""
+        """The layouts of the copies, and the loops, for factors like these."""
         pattern, *terms = self._step.terms
         tensors = [
-            {label: stride // self._dtype.itemsize for label, stride in zip(term, own)}
-            for term, own in zip(terms, strides)
+            {label: stride // x.dtype.itemsize for label, stride in zip(term, x.strides)}
+            for term, x in zip(terms, factors)
         ]
         tensors.append({} if self._is_sampled else dense_strides(self._step.labels, self._sizes))
         layouts = choose_layouts(pattern, count, self._sizes, tensors)
@@ -107,23 +107,24 @@ class GatherStep:
         return viewer(own, step.labels)(result) if own else result
 
     def _kernel_for(self, entries: Entries, factors: Sequence[Array]) -> _Lowered:
-        count, strides = len(entries.values), tuple([factor.strides for factor in factors])
-        key = count, entries.compressed, entries.index_bytes, strides
+        count, forms = len(entries.values), tuple([(x.strides, x.dtype) for x in factors])
+        key = count, entries.compressed, entries.index_bytes, forms
         if (lowered := self._lowered.get(key)) is None:
             if len(self._lowered) >= _FORMS_KEPT:
                 self._lowered.clear()
-            layouts, gather = self.lower(count, strides)
-            lowered = self._lowered[key] = layouts, self._kernel(gather, entries)
+            layouts, gather = self.lower(count, factors)
+            lowered = self._lowered[key] = layouts, self._kernel(gather, entries, factors)
         return lowered
 
-    def _kernel(self, gather: Gather, entries: Entries) -> Any:
+    def _kernel(self, gather: Gather, entries: Entries, factors: Sequence[Array]) -> Any:
         if self._backend.name == "numpy":
             return ReferenceGather(gather, self._semiring)
         with loading():
             if self._backend.name == "cpu":
                 from einfold.executor.sparse.cpu import CpuGather
 
-                return CpuGather(gather, entries, self._dtype, self._semiring)
+                dtypes = [*(x.dtype for x in factors), self._dtype]
+                return CpuGather(gather, entries, dtypes, self._semiring)
             from einfold.executor.sparse.cuda import CudaGather
 
         return CudaGather(

@@ -38,13 +38,16 @@ _FEWEST_OWNED_COLUMNS = 8  # With fewer, skipping another worker's entry costs a
 class CpuGather:
     """It serves entries that are as many as `like`, and are compressed and indexed as they are."""
 
-    def __init__(self, gather: Gather, like: Entries, dtype: DType, semiring: Semiring) -> None:
-        self._semiring, count = semiring, len(like.values)
-        variant = _variant_of(gather, like, dtype, semiring)
+    def __init__(
+        self, gather: Gather, like: Entries, dtypes: Sequence[DType], semiring: Semiring
+    ) -> None:
+        """`dtypes` are the factors', and then the result's. Only float32 may differ from that."""
+        self._semiring, count, dtype = semiring, len(like.values), dtypes[-1]
+        variant = _variant_of(gather, like, dtypes, semiring)
         loops = [
             word
             for size, strides in (gather.columns, *gather.axes, *gather.outer)
-            for word in (size, *(stride * dtype.itemsize for stride in strides))
+            for word in (size, *(n * own.itemsize for n, own in zip(strides, dtypes)))
         ]
         positions = prod(loop.size for loop in gather.outer)
         visits = count + (0 if like.compressed is None else like.shape[like.compressed])
@@ -104,8 +107,10 @@ def _addresses(*arrays: Array) -> list[int]:
     return [array.ctypes.data for array in arrays]
 
 
-def _variant_of(gather: Gather, like: Entries, dtype: DType, semiring: Semiring) -> Variant:
-    columns = gather.columns
+def _variant_of(
+    gather: Gather, like: Entries, dtypes: Sequence[DType], semiring: Semiring
+) -> Variant:
+    columns, dtype = gather.columns, dtypes[-1]
     is_moved = any(loop.strides[-1] for n, loop in enumerate(gather.axes) if n != like.compressed)
     has_rows = like.compressed is not None and not is_moved and not gather.is_sampled
     method = DOT if columns.is_summed else SCATTER
@@ -123,6 +128,7 @@ def _variant_of(gather: Gather, like: Entries, dtype: DType, semiring: Semiring)
         len(gather.axes),
         -1 if like.compressed is None else like.compressed,
         int(gather.is_sampled),
+        sum((own != dtype) << at for at, own in enumerate(dtypes)),
         gather.moves,
     )
 

@@ -19,6 +19,7 @@ from einfold.planner.cpu.machine import CACHE_LINE, ISAS
 from einfold.planner.dtypes import read_dtype
 from einfold.planner.semiring import SEMIRINGS
 
+_FLOAT32 = read_dtype("float32")
 _SUM_REGISTERS = 8  # Enough to keep two multiply-adds a cycle in flight.
 _ENTRIES_AHEAD = 12  # How early a factor's row is fetched: about the misses that a core can hold.
 _MOST_FETCHED_BYTES = 8 * CACHE_LINE  # The processor fetches the rest of a longer row by itself.
@@ -40,6 +41,10 @@ class _Kernel:
         f, dtype, semiring = self.f, read_dtype(variant.dtype), SEMIRINGS[variant.semiring]
         lanes = module.isa.lanes(dtype) if variant.columns == "contiguous" else 1
         self.vectors, self.scalars = (vectors_of(f, dtype, semiring, n) for n in (lanes, 1))
+        self.itemsizes = [
+            _FLOAT32.itemsize if variant.widened >> at & 1 else dtype.itemsize
+            for at in range(len(variant.loops))
+        ]
         self.no_flags = Word(f, raw(0))
 
         job, task = f.arguments[0], f.read(Task, f.arguments[1])
@@ -53,8 +58,8 @@ class _Kernel:
             self._words(loops + n * loop_bytes, 1 + count) for n in range(1 + variant.axes)
         )
         if variant.columns == "unit":
-            itemsize = Word(f, raw(dtype.itemsize))
-            self.axes = [[length, *[itemsize] * count] for length, *_ in self.axes]
+            strides = [Word(f, raw(itemsize)) for itemsize in self.itemsizes]
+            self.axes = [[length, *strides] for length, *_ in self.axes]
         outer = loops + (1 + variant.axes) * loop_bytes, program + sweep.outer_end, loop_bytes
 
         if (axis := variant.compressed) >= 0:
@@ -225,15 +230,24 @@ class _Kernel:
 
     def _weight(self, v: Vectors, entry: Word, addresses: list[Word]) -> Value:
         """In every lane, the entry's value times the factors that have no columns."""
-        places = [a for at, a in enumerate(addresses[:-1]) if not self._moves(at, 0)]
-        numbers = map(self.scalars.load, [self.values + entry * v.itemsize, *places])
-        weight = reduce(self.scalars.multiply, numbers)
+        weight = self.scalars.load(self.values + entry * v.itemsize)
+        for at, address in enumerate(addresses[:-1]):
+            if not self._moves(at, 0):
+                weight = self.scalars.multiply(weight, self._load_factor(self.scalars, at, address))
         return v.shuffle(weight, weight, list(range(v.parts)) * v.lanes)
 
     def _load(self, addresses: list[Word], mask: Value) -> list[Value]:
         """A vector of each factor that has columns."""
-        places = [a for at, a in enumerate(addresses[:-1]) if self._moves(at, 0)]
-        return [self.vectors.load(address, mask) for address in places]
+        return [
+            self._load_factor(self.vectors, at, address, mask)
+            for at, address in enumerate(addresses[:-1])
+            if self._moves(at, 0)
+        ]
+
+    def _load_factor(self, v: Vectors, factor: int, address: Word, mask: Value = None) -> Value:
+        if self.itemsizes[factor] == v.itemsize:
+            return v.load(address, mask)
+        return self.f.ir.fpext(Vectors(self.f, _FLOAT32, v.lanes).load(address, mask), v.zero.type)
 
     def _add_term(self, v: Vectors, factors: Sequence[Value], total: Factor) -> Factor:
         *others, last = factors
@@ -256,9 +270,9 @@ class _Kernel:
         return addresses
 
     def _at_column(self, addresses: list[Word], column: Word | int) -> list[Word]:
-        is_contiguous, step = self.variant.columns == "contiguous", column * self.vectors.itemsize
+        is_contiguous = self.variant.columns == "contiguous"
         return [
-            address + (step if is_contiguous else stride * column)
+            address + (column * self.itemsizes[at] if is_contiguous else stride * column)
             if self._moves(at, 0)
             else address
             for at, (address, stride) in enumerate(zip(addresses, self.column_strides))

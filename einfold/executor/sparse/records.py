@@ -32,6 +32,8 @@ class Variant(NamedTuple):
     compressed: int
     """The axis, or -1."""
     is_sampled: int
+    widened: int
+    """A bit for each factor that is stored in float32, in a kernel for float64."""
     loops: tuple[int, ...]
     """For each factor and the result, a bit for each loop that moves it, up to the last axis."""
 
@@ -45,7 +47,7 @@ class Variant(NamedTuple):
 
 def variant_from(*names: str) -> Variant:
     numbers = [int(name) for name in names[5:]]
-    return Variant(*names[:5], *numbers[:4], tuple(numbers[4:]))  # type: ignore[arg-type, call-arg]
+    return Variant(*names[:5], *numbers[:5], tuple(numbers[5:]))  # type: ignore[arg-type, call-arg]
 
 
 class Sweep(NamedTuple):

@@ -12,7 +12,7 @@ from einfold.planner.order.goal import Goal
 from einfold.planner.order.graph import Tree
 from einfold.planner.order.search import choose_order
 from einfold.planner.semiring import SUM_PRODUCT
-from einfold.planner.sparse.costs import OPERAND, SAMPLE, Way, members
+from einfold.planner.sparse.costs import GATHER, OPERAND, SAMPLE, Way, members
 from einfold.planner.sparse.order import MOST_EXACT, Search
 
 _MOST_GREEDY = 200  # Operands. Its time grows with the cube of their number.
@@ -73,15 +73,15 @@ def plan_steps(
     counts: Sequence[int | None],
     options: Options,
     is_sparse: bool,
-    keeps_gaps: bool,
+    is_all_sparse: bool,
 ) -> list[SparseStep]:
     """`counts` has each sparse operand's number of entries, and None for a dense one. The result
-    `is_sparse` or not. If the plan `keeps_gaps`, no absent entry is ever written as a zero and
-    then multiplied."""
+    `is_sparse` or not. If the plan `is_all_sparse`, so is every intermediate that a sparse operand
+    goes into."""
     require_plain_network(network)
     sampled = _sampled_operand(network, counts)
     stays_sparse = [sampled] if is_sparse and sampled is not None else []
-    if keeps_gaps or (is_sparse and None not in counts):
+    if is_all_sparse or (is_sparse and None not in counts):
         stays_sparse = [at for at, count in enumerate(counts) if count is not None]
     limits = options.max_size, (options.memory_limit or 0) // working_dtype(network.dtype).itemsize
     goal = Goal(options.minimize, time_limit=options.time_limit, seed=options.seed)
@@ -96,14 +96,24 @@ def plan_steps(
     return _in_order(network, counts, min(ways, key=attrgetter("cost")))
 
 
-def multiplies_gaps(steps: Sequence[SparseStep], counts: Sequence[int | None]) -> bool:
-    """Whether a step takes a dense tensor in which zeros may stand for absent entries."""
-    has_gaps = [count is not None for count in counts]
+def beside_absent_entries(steps: Sequence[SparseStep], counts: Sequence[int | None]) -> set[int]:
+    """The operands that multiply a dense intermediate, in which zeros may stand for the absent
+    entries of others."""
+    sources, found = [{at} for at in range(len(counts))], set[int]()
     for step in steps[:-1]:
-        has_gaps.append(any(has_gaps[tensor] for tensor in step.inputs))
-        if has_gaps[-1] and step.entries is None:
-            return True
-    return False
+        sources.append(set().union(*(sources[tensor] for tensor in step.inputs)))
+        if step.entries is None and any(counts[at] is not None for at in sources[-1]):
+            found |= set(range(len(counts))) - sources[-1]
+    return found
+
+
+def widened_operands(network: Network, steps: Sequence[SparseStep]) -> set[int]:
+    """The dense float32 operands that a CPU's gather in float64 widens as it loads them. Fields are
+    often stored so, and a copy would take longer than regridding them does."""
+    if network.dtype.name != "float64" or network.semiring != SUM_PRODUCT:
+        return set()
+    factors = {tensor for step in steps if step.kind == GATHER for tensor in step.inputs[1:]}
+    return {at for at, x in enumerate(network.operands) if at in factors and x.dtype == "float32"}
 
 
 def tree_of(steps: Sequence[SparseStep], count: int) -> Tree:

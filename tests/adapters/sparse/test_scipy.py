@@ -1,7 +1,6 @@
 """SciPy's sparse arrays, on every backend, against a sum of terms."""
 
 import pickle
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -13,6 +12,7 @@ import einfold
 from tests.adapters.sparse.oracle import (
     OPERATIONS,
     assert_right,
+    dense_and_present,
     expected,
     is_sparse_result,
     layer,
@@ -20,6 +20,7 @@ from tests.adapters.sparse.oracle import (
     numbers,
     random_call,
 )
+from tests.memory import allocations
 
 # Between them they take every loop of the kernels, with whole and partial vectors.
 LAYERS = [
@@ -57,6 +58,27 @@ def test_the_kernels_take_other_arithmetic(dtype, semiring, backend):
     for equation, layout in LAYERS[1], LAYERS[4]:
         operands = layer(np.random.default_rng(2), equation, layout, dtype)
         assert_right(equation, operands, semiring, backend=backend)
+
+
+@pytest.mark.parametrize("equation", ["ij,j->i", "ij,jk->ik", "ij,kj->ki", "ij,ik,jk->ij"])
+def test_float32_fields_go_with_float64_weights_and_are_not_copied(equation):
+    *others, field = layer(
+        np.random.default_rng(2), equation, "csr", sizes={"j": 50_000}, share=1e-3
+    )
+    operands = [*others, field.astype("f4") / 3]
+    got = einfold.einsum(equation, *operands)
+    want = einfold.einsum(equation, *others, operands[-1].astype("f8"), backend="numpy")
+    assert_allclose(*(dense_and_present(x)[0] for x in (got, want)), 1e-12, strict=True)
+    with allocations() as traced:
+        einfold.einsum(equation, *operands)
+    assert traced.peak < field.nbytes / 2
+
+
+def test_a_nan_that_no_absent_entry_meets_takes_no_more_memory():
+    a, x, w = sp.eye_array(2000, format="csr"), np.ones((2000, 16)), np.ones((16, 64))
+    x[3, 3] = np.nan
+    got = einfold.einsum("ij,jk,kl->il", a, x, w, memory_limit=2 * x.nbytes)
+    assert_array_equal(got, x @ w)
 
 
 @pytest.mark.parametrize("semiring", ["sum-product", "min-plus"])
@@ -248,13 +270,10 @@ def test_a_sampled_product_takes_memory_for_its_entries_alone():
         sp.random_array((20_000, 20_000), density=1e-4, format="csr", rng=rng),
         np.ones((20_000, 64)),
     )
-    einfold.einsum("ij,ik,jk->ij", a, u, u)
-    tracemalloc.start()
-    got = einfold.einsum("ij,ik,jk->ij", a, u, u)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 40 * a.nnz
-    assert_allclose(got.data, 64 * a.data)
+    assert_allclose(einfold.einsum("ij,ik,jk->ij", a, u, u).data, 64 * a.data)
+    with allocations() as traced:
+        einfold.einsum("ij,ik,jk->ij", a, u, u)
+    assert traced.peak < 40 * a.nnz
 
 
 def test_a_contraction_keeps_a_copy_of_a_sparse_constant_and_pickles():
