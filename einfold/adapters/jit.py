@@ -83,7 +83,7 @@ class JitCache:
         fixed = {at % count: arguments[at] for at in self._static if -count <= at < count}
         named = {name: x for name, x in keywords.items() if name in self._static_names}
         varying = {name: x for name, x in sorted(keywords.items()) if name not in named}
-        statics = bool(varying), *((k, x, type(x)) for k, x in (*fixed.items(), *named.items()))
+        statics = bool(varying), *map(_exactly, (*fixed.items(), *named.items()))
         try:
             hash(statics)
         except TypeError as error:
@@ -106,6 +106,13 @@ def _names_at(fn: Callable[..., Any], positions: Sequence[int]) -> Iterator[str]
     for at, each in enumerate(signature(fn).parameters.values() if positions else ()):
         if at in positions and each.kind is not Parameter.VAR_POSITIONAL:
             yield each.name
+
+
+def _exactly(value: Any) -> Hashable:
+    """A key that tells apart what is equal but traces otherwise: 1 and 1.0, or 0.0 and -0.0."""
+    if type(value) is tuple:
+        return tuple(map(_exactly, value))
+    return type(value), repr(value) if isinstance(value, float | complex) else value
 
 
 def _is_plain(argument: Any) -> bool:

@@ -46,6 +46,12 @@ def test_numbers_keywords_nested_and_static_arguments(on_device):
         compiled((x, 1), ["max"])
 
 
+def test_static_arguments_that_are_only_equal_get_their_own_traces():
+    compiled, x = jit(np.multiply, static_argnums=1), np.ones(1, int)
+    for factor in ((1,), (1.0,), 0.0, -0.0):
+        assert repr(compiled(x, factor)) == repr(x * factor)
+
+
 def test_captured_arrays_are_constants_but_traced_values_are_not():
     weights = X.copy()
     compiled = jit(lambda x: x * weights)

@@ -80,6 +80,20 @@ def test_cupys_spellings():
     assert cupy.einsum is own
 
 
+@pytest.mark.gpu
+def test_cupys_new_arrays_take_traced_values():
+    import cupy
+
+    def function(xp, a):
+        total = xp.zeros(a.shape[1:])
+        total[1:] = a[0, :2]
+        total[:, ::2] += xp.asarray(a)[1, :, :2]
+        return total
+
+    got = einfold.jit(function, static_argnums=0)(cupy, cupy.asarray(A))
+    assert_allclose(got.get(), function(np, A))
+
+
 def test_cupys_functions_are_wrapped_only_while_a_trace_is_open(monkeypatch):
     cupy = ModuleType("cupy")
     cupy.linalg, cupy.ndarray = ModuleType("cupy.linalg"), type("ndarray", (), {})
