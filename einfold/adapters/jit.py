@@ -108,7 +108,7 @@ def _names_at(fn: Callable[..., Any], positions: Sequence[int]) -> Iterator[str]
             yield each.name
 
 
-def _exactly(value: Any) -> Hashable:
+def _exactly(value: Any) -> Any:
     """A key that tells apart what is equal but traces otherwise: 1 and 1.0, or 0.0 and -0.0."""
     if type(value) is tuple:
         return tuple(map(_exactly, value))
