@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from einfold.executor.backend import Array
 from einfold.executor.sparse.entries import Entries
 from einfold.executor.views import view_by_strides
 from einfold.planner.semiring import Semiring
-from einfold.planner.sparse.loops import Gather
+from einfold.planner.sparse.loops import Gather, Loop
 
 _TERMS_AT_ONCE = 2**16
 
@@ -23,11 +24,9 @@ class ReferenceGather:
         gather, semiring = self._gather, self._semiring
         add, multiply = getattr(np, semiring.add), getattr(np, semiring.multiply)
         result.fill(semiring.zero)
-        loops = (*gather.outer, *gather.axes, gather.columns)
-        sizes, indices = [loop.size for loop in loops], entries.expanded().indices
+        loops, indices = (*gather.outer, *gather.axes), entries.expanded().indices
         *views, sums = (
-            view_by_strides(array, {n: loop.strides[at] for n, loop in enumerate(loops)}, sizes)
-            for at, array in enumerate((*factors, result))
+            _view(x, at, loops, gather.columns) for at, x in enumerate((*factors, result))
         )
         count = max(_TERMS_AT_ONCE // gather.columns.size, 1)
         positions = product(*(range(loop.size) for loop in gather.outer))
@@ -36,7 +35,7 @@ class ReferenceGather:
             key, terms = (*position, *(n[chunk] for n in indices)), entries.values[chunk, None]
             with np.errstate(all="ignore"):
                 for view in views:
-                    terms = multiply(terms, view[key])
+                    terms = multiply(terms, view[_within(view, key)])
                 terms = np.broadcast_to(terms, (len(terms), gather.columns.size))
                 if gather.columns.is_summed:
                     terms = add.reduce(terms, 1, terms.dtype, keepdims=True)
@@ -44,5 +43,17 @@ class ReferenceGather:
                     add(result[chunk], terms[:, 0], out=result[chunk])
                 else:
                     rows = np.zeros(len(terms), int)  # There may be no index to give their number.
-                    add.at(sums[..., None, : terms.shape[1]], (*key, rows), terms)
+                    add.at(sums[..., None, : terms.shape[1]], (*_within(sums, key), rows), terms)
         return True
+
+
+def _view(array: Array, at: int, loops: Sequence[Loop], columns: Loop) -> Array:
+    """An axis for each loop, and one for the columns. A loop that does not move the tensor gets the
+    length 1, since a sparse operand's whole shape may be too large for any array."""
+    sizes = [loop.size if loop.strides[at] else 1 for loop in loops]
+    strides = dict(enumerate(loop.strides[at] for loop in (*loops, columns)))
+    return view_by_strides(array, strides, [*sizes, columns.size])
+
+
+def _within(view: Array, key: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(index if length > 1 else 0 for index, length in zip(key, view.shape))

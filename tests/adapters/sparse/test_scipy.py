@@ -221,9 +221,10 @@ def test_empty_axes_give_the_semirings_zero():
     assert einfold.einsum("ij,jk", sp.csr_array((2, 0)), sp.csr_array((0, 3))).shape == (2, 3)
 
 
-def test_axes_may_be_longer_than_any_dense_array():
+def test_axes_may_be_longer_than_any_dense_array(backend):
     far = 2**40
     a = sp.coo_array(([2.0, 3.0], ([5, far - 1], [far - 1, 5], [1, 1])), (far, far, far))
+    assert einfold.einsum("ijk->", a, backend=backend) == 5
     assert einfold.einsum("ijk,jik->", a, a) == 12
     assert_array_equal(einfold.einsum("ijk,jlk->il", a, a).coords, [[5, far - 1]] * 2)
 
