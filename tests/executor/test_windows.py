@@ -290,3 +290,41 @@ def test_filters_in_a_row_in_any_order_with_padding_and_slices(backend, boundary
         np.testing.assert_allclose(got, loops.by_loops(case, operands), err_msg=str(case))
         chained += any("'" in label for label in saved["labels"])
     assert chained
+
+
+def test_filters_in_a_row_into_a_window_of_the_output_cost_as_little():
+    signal, *filters = (np.random.default_rng(n).random(3 if n else 200) for n in range(25))
+    taps = [f"k{n}" for n in range(24)]
+    equation = f"x,{','.join(f'[{k}]' for k in taps)}->[x+{'+'.join(taps)}]"
+    contraction = einfold.compile(equation, signal, *filters)
+    assert contraction.plan.multiply_adds <= 24 * 3 * 250
+    want = functools.reduce(np.convolve, filters, signal)
+    np.testing.assert_allclose(contraction(signal, *filters), want)
+
+
+def test_a_window_of_the_output_is_closed_in_stages_in_any_order(backend):
+    rng, staged = np.random.default_rng(0), 0
+    for _ in range(6 if backend == "cuda" else 20):
+        sizes = dict(zip("xijkb", (int(rng.integers(3, 7)), 3, 2, 3, 2)))
+
+        def window(labels):
+            times = {label: int(rng.choice([1, 1, 1, 1, 2, -1])) for label in labels}
+            return loops.Index(times, int(rng.integers(-4, 4)), int(rng.integers(2, 16)))
+
+        *axes, batch = (loops.Index({label: 1}, None, size) for label, size in sizes.items())
+        terms, output = [[axes[0], batch], *([each] for each in axes[1:])], [window("xijk"), batch]
+        if rng.random() < 0.4:
+            terms.append([window(rng.choice(list("xijk"), rng.integers(1, 4), False))])
+        clamped = set("xijk") if rng.random() < 0.3 else set()
+        case = loops.Case(terms, output, sizes, clamped)
+        operands = [abs(random_array(rng, shape)) + 1 for shape in case.shapes]
+        operands[rng.integers(1, 4)][0] = rng.choice([1, np.inf])
+        path = [tuple(rng.choice(n, 2, replace=False)) for n in range(len(terms), 1, -1)]
+        saved = einfold.plan(case.equation, *operands, optimize=path, **case.options).to_dict()
+        saved |= {"sliced_labels": ["b"], "slice_widths": [1]} if rng.random() < 0.5 else {}
+        got = einfold.einsum(
+            case.equation, *operands, optimize=saved, backend=backend, **case.options
+        )
+        np.testing.assert_allclose(got, loops.by_loops(case, operands), err_msg=str(case))
+        staged += any("'" in label for label in saved["labels"])
+    assert staged

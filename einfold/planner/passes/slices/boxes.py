@@ -103,6 +103,7 @@ def unsliceable(network: Network, pairings: Sequence[Pairing]) -> frozenset[int]
     """The labels that are never sliced. Chunks of a window that is written would overlap in the
     result. Of a padded window only the longest label is sliced, so that few chunks differ."""
     sizes, whole = network.sizes, {*network.spread, *(w.axis for w in read_windows(pairings))}
+    whole.update(w.axis for step in pairings if step.windowing for w in step.windowing.written)
     for window in network.windows:
         whole.add(window.axis)
         if window.axis in network.output or sizes[window.axis] == 1:

@@ -7,6 +7,7 @@ the output is closed, and becomes a stored axis, once no operand is left that ha
 A step that meets only some of a window's labels opens it only that far. In `[x+j+k],j,k->x` the
 first step sums `j` over `[y+j]`, for a new label `y` that is as long as `x+k` reaches. That is the
 axis of the window `[x+k]`, which the next step opens. So filters in a row add their costs.
+A window of the output is closed in stages too: `x,j,k->[x+j+k]` writes `[x+j]` first.
 """
 
 from collections import defaultdict
@@ -19,6 +20,7 @@ from einfold.planner.bind import Labels, Network
 from einfold.planner.brackets import Affine
 from einfold.planner.order.graph import Tree
 from einfold.planner.pairing import Pairing, Windowing
+from einfold.planner.passes.regions import Terms
 from einfold.planner.passes.windows.support import (
     Support,
     extremes,
@@ -54,6 +56,16 @@ class _NewAxis(NamedTuple):
         return f"{self.affine}'"
 
 
+class _Part(NamedTuple):
+    """A new label that stands for some `labels` of the output's window on `axis`. Together they add
+    `step * (position + low)` to that window's position."""
+
+    axis: int
+    labels: frozenset[int]
+    step: int
+    low: int
+
+
 class Pairer:
     """It works out the steps of a network that is not plain."""
 
@@ -63,6 +75,8 @@ class Pairer:
         """Those of the network's labels, and then of the new ones."""
         self._names = list(network.names)
         self._axes: dict[Condition, int] = {}  # The new labels, by the windows that read them.
+        self._parts: dict[int, _Part] = {}
+        self._part_labels: dict[_Part, int] = {}
         self._read = {w.axis: w for w in network.windows if w.axis not in network.output}
         self._written = [w for w in network.windows if w.axis in network.output]
         self._spread = tuple(label for label in network.spread if sizes[label] != 1)
@@ -138,19 +152,18 @@ class Pairer:
 
         sides = (left, right), (right, left)
         read = [w for node, other in sides for w in self._unopened(node) if opens(w, other)]
-        if is_last and not self._spread:
-            return self._step([left, right], read, self._written)
-        unread = [w for node in (left, right) for w in self._unopened(node) if w not in read]
-        busy = {label for window in unread for label in window.labels}
-        return self._step([left, right], read, list(self._complete(members, busy)))
+        return self._step(
+            [left, right], read, self._written if is_last and not self._spread else None
+        )
 
     def _step(
         self,
         inputs: Sequence[Node],
         read: Sequence[Window],
-        written: Sequence[Window],
+        written: Sequence[Window] | None,
         spread: Labels = (),
     ) -> tuple[Pairing, Node]:
+        """With None for `written`, it closes what it can of the output's windows."""
         network, members = self._network, sum(node.members for node in inputs)
         read = (
             [self._partly(window, inputs) for window in read]
@@ -160,7 +173,10 @@ class Pairer:
         left, right = (*(_opened(node.labels, read) for node in inputs), ())[:2]
         every = tuple(dict.fromkeys((*left, *right, *spread)))
         summed = tuple(n for n in every if n not in self._read and not self._is_needed(n, members))
-        written = [window for window in written if window.axis not in every]
+        if written is None:
+            written = list(self._closable(members, every))
+        else:
+            written = [self._remaining(w, every) for w in written if w.axis not in every]
         conditions = tuple(dict.fromkeys(each for node in inputs for each in node.support))
         for window in (each for each in read if each.axis >= len(network.sizes)):
             conditions = substituted(conditions, window)
@@ -191,7 +207,7 @@ class Pairer:
     def _partly(self, window: Window, inputs: Sequence[Node]) -> Window:
         """The window with one new label for those that the step neither meets nor sums, if that is
         shorter than they are together."""
-        sizes, members = self.sizes, sum(node.members for node in inputs)
+        members = sum(node.members for node in inputs)
         others = [w for node in inputs for w in self._unopened(node) if w != window]
         met = {*(n for node in inputs for n in node.labels), *(n for w in others for n in w.labels)}
         rest = tuple(
@@ -199,21 +215,29 @@ class Pairer:
             for label, times in window.terms
             if times and label not in met and self._is_needed(label, members)
         )
-        if not 1 < len(rest) < len(window.terms) or self._network.is_empty:
+        if not 1 < len(rest) < len(window.terms) or not (joined := self._joined(rest)):
             return window
-        step = gcd(*(times for _, times in rest))
-        terms = tuple((label, times // step) for label, times in rest)
-        low, high = extremes(Condition(terms, 0), sizes)
-        if high - low + 1 >= prod(sizes[label] for label, _ in rest):
-            return window
-        if (axis := self._axes.get(later := Condition(terms, -low))) is None:
-            axis = self._axes[later] = len(sizes)
+        later, step = joined
+        if (axis := self._axes.get(later)) is None:
+            axis = self._axes[later] = self._new_label(later)
             self._read[axis] = Window(axis, *later, False)
-            sizes.append(high - low + 1)
-            named = Affine(tuple((str(self._names[n]), times) for n, times in terms), -low)
-            self._names.append(_NewAxis(named))
         now = (*(term for term in window.terms if term not in rest), (axis, step))
-        return window._replace(terms=now, offset=window.offset + step * low)
+        return window._replace(terms=now, offset=window.offset - step * later.offset)
+
+    def _joined(self, terms: Terms) -> tuple[Condition, int] | None:
+        """Some terms of a window as a position that starts at 0, and the step that it moves by.
+        None unless it has fewer places than the terms' labels have together."""
+        step = gcd(*(times for _, times in terms))
+        terms = tuple((label, times // step) for label, times in terms)
+        low, high = extremes(Condition(terms, 0), self.sizes)
+        is_shorter = high - low + 1 < prod(self.sizes[label] for label, _ in terms)
+        return (Condition(terms, -low), step) if is_shorter and not self._network.is_empty else None
+
+    def _new_label(self, position: Condition) -> int:
+        named = tuple((str(self._names[n]), times) for n, times in position.terms)
+        self._names.append(_NewAxis(Affine(named, position.offset)))
+        self.sizes.append(extremes(position, self.sizes)[1] + 1)
+        return len(self.sizes) - 1
 
     def _support(
         self, conditions: Support, summed: Labels, closable: Sequence[Window]
@@ -233,7 +257,8 @@ class Pairer:
         return [self._read[label] for label in node.labels if label in self._read]
 
     def _is_needed(self, label: int, members: int) -> bool:
-        return bool(self._holders[label] & ~members) or label in self._output_uses
+        is_output = label in self._output_uses or label in self._parts
+        return is_output or bool(self._holders[label] & ~members)
 
     def _is_thin(self, window: Window) -> bool:
         """Whether its labels take up no more room than its axis, or there is no such axis."""
@@ -241,22 +266,49 @@ class Pairer:
         length = sizes[window.axis]
         return length == 1 or prod(sizes[label] for label in window.labels) <= length
 
-    def _complete(self, members: int, busy: set[int]) -> Iterator[Window]:
-        """The output's windows that these operands can close, and are the smaller for it."""
-        for window in self._written:
-            if not self._is_thin(window) and all(
-                0 < self._holders[label] == self._holders[label] & members
-                and self._output_uses.count(label) == 1
-                and label not in busy
-                for label in window.labels
-            ):
-                yield window
+    def _closable(self, members: int, every: Labels) -> Iterator[Window]:
+        """The output's windows, or parts of them, that a step with these labels can close and be
+        the smaller for it."""
+        busy = {n for label in every if label in self._read for n in self._read[label].labels}
+
+        def is_complete(label: int) -> bool:
+            is_held = self._holders[label] & ~members or self._output_uses.count(label) > 1
+            return label in every and label not in busy and not is_held
+
+        for whole in (window for window in self._written if window.axis not in every):
+            window = self._remaining(whole, every)
+            if all(map(is_complete, window.labels)):
+                yield from [window] * (not self._is_thin(window))
+                continue
+            terms = tuple(term for term in window.terms if term[1] and is_complete(term[0]))
+            if len(terms) > 1 and (joined := self._joined(terms)):
+                yield self._part(whole, terms, *joined)
+
+    def _part(self, whole: Window, terms: Terms, position: Condition, step: int) -> Window:
+        """The window that writes some terms of one of the output's to a new label."""
+        covered = (self._parts[n].labels if n in self._parts else {n} for n, _ in terms)
+        labels = frozenset(label for each in covered for label in each)
+        # Every way to a part gives it the same label, whose name has the equation's own.
+        own = tuple((label, times // step) for label, times in whole.terms if label in labels)
+        part = _Part(whole.axis, labels, step, extremes(Condition(own, 0), self.sizes)[0])
+        if part not in self._part_labels:
+            self._part_labels[part] = label = self._new_label(Condition(own, -part.low))
+            self._parts[label] = part
+        return Window(self._part_labels[part], *position, False)
+
+    def _remaining(self, window: Window, every: Labels) -> Window:
+        """A window of the output, with each part that has been closed in place of its labels."""
+        for label in every:
+            if (part := self._parts.get(label)) and part.axis == window.axis:
+                terms = (*(x for x in window.terms if x[0] not in part.labels), (label, part.step))
+                window = window._replace(terms=terms, offset=window.offset + part.step * part.low)
+        return window
 
     def _is_finished(self, last: Pairing) -> bool:
         """Whether no window is left to open or to close."""
-        closed = last.windowing.written if last.windowing else ()
+        closed = [w.axis for w in last.windowing.written] if last.windowing else []
         return set(last.kept) == set(self._network.kept) and all(
-            window.axis in last.kept or window in closed for window in self._written
+            window.axis in last.kept or window.axis in closed for window in self._written
         )
 
 
