@@ -20,7 +20,6 @@ from einfold.adapters.torch.layouts import in_order, places_in_order, tensor_of
 from einfold.adapters.torch.memory import as_torch_would, to_tensor, unwrapped
 from einfold.adapters.torch.operands import as_tensors
 from einfold.adapters.torch.state import ORDINARY, is_tracked, signature
-from einfold.adapters.traceable import is_traced, outside_graph
 from einfold.engine.factors import Factors
 from einfold.engine.operands import is_sparse
 from einfold.engine.sparse.arrays import TORCH, SparseArray
@@ -64,8 +63,9 @@ class _Tensors:
 
 
 def contract(template: Template, operands: Sequence[Any], out: Any, factors: Factors | None) -> Any:
-    if is_traced():  # Dynamo leaves a caller with a sparse tensor to Python, but reads its callees.
-        return outside_graph(contract)(template, operands, out, factors)
+    # Dynamo leaves a function that has a sparse tensor to Python, but still reads its callees.
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(contract)(template, operands, out, factors)
     tensors = [x for x in operands if isinstance(x, torch.Tensor)]
     if tensors:  # A Python number does not widen a tensor.
         numbers = (bool, int, float, complex)
