@@ -111,28 +111,6 @@ def cp(shape: tuple[int, ...], rank: int, _: bool) -> Run:
     return lambda: parafac(tensor, rank, return_errors=True, **settings)[1][-1]
 
 
-def training(batch: int, side: int, rank: int, has_einfold: bool) -> Run:
-    """Twenty steps of gradient descent on a linear layer that is a tensor train of three cores."""
-    import torch
-
-    einsum = einfold.einsum if has_einfold else torch.einsum
-    torch.manual_seed(0)
-    shapes = (side, side, rank), (rank, side, side, rank), (rank, side, side)
-    cores = [(torch.randn(shape) / side).requires_grad_() for shape in shapes]
-    x, y = torch.randn(2, batch, side, side, side)
-    optimizer = torch.optim.SGD(cores, lr=0.1)
-
-    def run() -> complex:
-        for _ in range(20):
-            optimizer.zero_grad()
-            loss = (einsum("bijk,ilr,rjms,skn->blmn", x, *cores).tanh() - y).square().mean()
-            loss.backward()
-            optimizer.step()
-        return loss.item()
-
-    return run
-
-
 _SMALL_CCSD, _SMALL_DMRG = partial(ccsd, _WATER, "6-31g"), partial(dmrg, 10, [16])
 _SMALL_CIRCUIT, _SMALL_CP = partial(amplitude, 3, 10, "greedy"), partial(cp, (20, 20, 20), 4)
 PROGRAMS = {
@@ -169,11 +147,4 @@ PROGRAMS = {
     ),
     "cp": Program("CP, 200×200×200, rank 32", "tensorly", partial(cp, (200,) * 3, 32), _SMALL_CP),
     "cp-small": Program("CP, 30×30×30, rank 5", "tensorly", partial(cp, (30,) * 3, 5), _SMALL_CP),
-    "training": Program(
-        "Training a tensor-train layer of 4096×4096",
-        None,
-        partial(training, 64, 16, 8),
-        partial(training, 8, 4, 2),
-        tolerance=1e-4,
-    ),
 }

@@ -1,4 +1,4 @@
-"""Time whole programs of PySCF, quimb, TensorLy and PyTorch, with and without einfold under them.
+"""Time whole programs of PySCF, quimb and TensorLy, with and without einfold under them.
 
 Every timing is the first run in a fresh process, so it includes all of einfold's planning.
 """
