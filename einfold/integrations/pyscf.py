@@ -1,6 +1,5 @@
 """PySCF's `lib.einsum` and `lib.contract`, on einfold."""
 
-import sys
 from collections.abc import Callable
 from numbers import Complex
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from einfold.api.einsum import einsum
 from einfold.integrations._plain import are_plain
+from einfold.integrations._rebinding import rebind
 from einfold.lazy import loading
 
 _replaced: list[tuple[Callable[..., Any], Callable[..., Any]]] = []
@@ -24,22 +24,18 @@ def install() -> None:
         _replaced.append((numpy_helper.einsum, _einsum_before(numpy_helper.einsum)))
         _replaced.append((numpy_helper.contract, _contract_before(numpy_helper.contract)))
         for theirs, ours in _replaced:
-            _rebind(theirs, ours)
+            rebind(theirs, ours, _is_pyscfs)
 
 
 def uninstall() -> None:
     """Put PySCF's own functions back."""
     while _replaced:
         theirs, ours = _replaced.pop()
-        _rebind(ours, theirs)
+        rebind(ours, theirs, _is_pyscfs)
 
 
-def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    """Many modules keep a name of their own, as in `einsum = lib.einsum`."""
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "pyscf" and module is not None:
-            names = vars(module)
-            names.update({key: new for key, value in names.items() if value is old})
+def _is_pyscfs(module: str) -> bool:
+    return module.partition(".")[0] == "pyscf"
 
 
 def _einsum_before(theirs: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,11 +3,9 @@
 Importing this module also registers einfold's operations, which `torch.export.load` needs.
 """
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from string import ascii_letters
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from einfold.adapters.torch import library, state  # noqa: F401  It registers th
 from einfold.adapters.torch.dtypes import AUTOCAST
 from einfold.api.einsum import einsum
 from einfold.errors import DTypeError, EquationError, ShapeError
+from einfold.integrations._rebinding import rebind
 
 _theirs = torch.functional.einsum
 _CHARACTERS = ascii_letters + " ,.->"
@@ -25,20 +24,17 @@ _HAS_CUPY = find_spec("cupy") is not None
 def install() -> None:
     """Put einfold under `torch.einsum`, in all threads, also where a module has imported it."""
     torch.jit._builtins._register_builtin(_hook, "aten::einsum")  # TorchScript keeps its own.
-    _rebind(_theirs, _hook)
+    rebind(_theirs, _hook, _is_outside)
 
 
 def uninstall() -> None:
     """Put PyTorch's own function back."""
-    _rebind(_hook, _theirs)
+    rebind(_hook, _theirs, _is_outside)
 
 
-def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    """PyTorch's inner modules keep their own, by which subclasses and tracers know the function."""
-    for name, module in list(sys.modules.items()):
-        if not name.startswith(("torch.", "einfold.")) and isinstance(module, ModuleType):
-            names = vars(module)
-            names.update({key: new for key, value in list(names.items()) if value is old})
+def _is_outside(module: str) -> bool:
+    """PyTorch's inner modules keep their own einsum, by which subclasses and tracers know it."""
+    return not module.startswith(("torch.", "einfold."))
 
 
 def _hook(*arguments: Any) -> Any:

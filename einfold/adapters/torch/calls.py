@@ -11,13 +11,9 @@ from einfold.adapters.arrays import contract_into
 from einfold.adapters.torch import contractions, library, routes  # noqa: F401  It registers.
 from einfold.adapters.torch.autograd import Operation
 from einfold.adapters.torch.dtypes import autocast_dtypes, numpy_dtype, promoted
+from einfold.adapters.torch.errors import InferenceError, raise_if_out_of_memory
 from einfold.adapters.torch.kernels import as_stored, conjugating, kernel_for, with_precision
-from einfold.adapters.torch.memory import (
-    as_torch_would,
-    on_memory,
-    raise_if_out_of_memory,
-    unwrapped,
-)
+from einfold.adapters.torch.memory import as_torch_would, on_memory, unwrapped
 from einfold.adapters.torch.operands import as_tensors, tensors_and_arrays
 from einfold.adapters.torch.shapes import bind_tensors
 from einfold.adapters.torch.state import ORDINARY, Runs, autocast_dtype, is_tracked, who_runs
@@ -32,10 +28,6 @@ from einfold.options import ByLabel
 from einfold.planner.dtypes import dtype_with_out, require_cast
 from einfold.program.compiled import CompiledGraph
 from einfold.program.functions import of_graph
-
-
-class InferenceError(ArgumentError, RuntimeError):
-    """PyTorch raises a `RuntimeError` for the same mistake."""
 
 
 def contract(template: Template, operands: Sequence[Any], out: Any, factors: Factors | None) -> Any:

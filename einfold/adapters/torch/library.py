@@ -13,8 +13,8 @@ import torch
 
 from einfold.adapters.torch import flops, routes, spelling, state
 from einfold.adapters.torch.dtypes import autocast_dtypes, torch_dtype
+from einfold.adapters.torch.errors import raise_if_out_of_memory
 from einfold.adapters.torch.evaluation import evaluate
-from einfold.adapters.torch.memory import raise_if_out_of_memory
 from einfold.adapters.torch.nodes import Call, gradients
 from einfold.adapters.torch.shapes import bind_tensors
 

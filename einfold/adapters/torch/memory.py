@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from einfold import errors
 from einfold.adapters.torch.dtypes import numpy_dtype, torch_dtype
+from einfold.adapters.torch.errors import raise_if_out_of_memory
 from einfold.adapters.torch.state import has_memory, is_recording, require_dense, unwrap_if_dead
 from einfold.errors import ArgumentError, DeviceError, TraceError
 from einfold.executor.backend import Array, ArrayForm
@@ -21,22 +21,6 @@ from einfold.lazy import loading
 
 _LEAST_ON_HUGE_PAGES = 2**22  # Bytes. That many hold a whole huge page wherever they start.
 _madvise = CDLL(None).madvise
-_HOST_FAILURE = "DefaultCPUAllocator: can't allocate memory"
-
-
-class OutOfMemoryError(errors.OutOfMemoryError, torch.OutOfMemoryError):  # type: ignore[misc]
-    """It is both libraries' error, so that a search for the largest batch size catches it."""
-
-
-def raise_if_out_of_memory(error: Exception, tensors: Sequence[Any]) -> None:
-    """Raise either library's lack of memory as both. Lightning and Accelerate also look for
-    PyTorch's words in the message."""
-    message = str(error)
-    is_lack = isinstance(error, MemoryError | torch.OutOfMemoryError) or _HOST_FAILURE in message
-    if is_lack and not isinstance(error, OutOfMemoryError):
-        is_on_gpu = any(getattr(x, "is_cuda", False) for x in tensors)
-        words = "CUDA out of memory." if is_on_gpu else _HOST_FAILURE
-        raise OutOfMemoryError(message if words in message else f"{words} {message}") from None
 
 
 class _HostMemory(c_char * (sys.maxsize // 2)):  # type: ignore[misc]

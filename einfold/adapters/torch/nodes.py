@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from einfold.adapters.torch.autograd import Operation
+from einfold.adapters.torch.errors import raise_if_out_of_memory
 from einfold.adapters.torch.evaluation import evaluate, operation_for
-from einfold.adapters.torch.memory import raise_if_out_of_memory
 from einfold.adapters.torch.shapes import bind_tensors
 from einfold.adapters.torch.state import Runs, is_tracked, who_runs
 from einfold.adapters.torch.steps import Contract, Steps, steps_of
@@ -35,7 +35,7 @@ class Call:
     def __call__(self, operands: Sequence[Any]) -> Any:
         """The result, as a `PlannedNode`. This goes past the checks in `Function.apply`, which are
         about `torch.func`."""
-        return super(torch.autograd.Function, PlannedNode).apply(self, *operands)
+        return super(torch.autograd.Function, PlannedNode).apply(self, *operands)  # type: ignore[misc]
 
     @property
     def nbytes(self) -> int:

@@ -11,9 +11,9 @@ import torch
 from einfold.adapters.templates import is_numpys, spell_for_numpy
 from einfold.adapters.torch import state
 from einfold.adapters.torch.dtypes import autocast_dtypes, promoted
+from einfold.adapters.torch.errors import raise_if_out_of_memory
 from einfold.adapters.torch.evaluation import evaluator
 from einfold.adapters.torch.matmuls import matmuls_for
-from einfold.adapters.torch.memory import raise_if_out_of_memory
 from einfold.adapters.torch.nodes import Call, TransformedNode
 from einfold.adapters.torch.prepared import Evaluator, Prepared
 from einfold.adapters.torch.shapes import Bound, bind_tensors
