@@ -22,9 +22,8 @@ UNOPTIMIZED_BYTES = 16 * MIB
 """NumPy's `optimize=False` takes no working memory. einfold's is sliced to take this much, or as
 much as the operands and the result if that is more. Smaller slices would cost speed."""
 _VAST_BYTES = 2**50
-_DISK_BYTES = (
-    256 * MIB
-)  # Without a limit, about this much of the arrays on disk is in memory at once.
+# Without a limit, about this much of the arrays on disk is in memory at once.
+_DISK_BYTES = 256 * MIB
 
 
 def fit_to_memory(ordered: Ordered, call: Call, delivery: Delivery) -> Body:

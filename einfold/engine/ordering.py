@@ -122,10 +122,8 @@ def order_network(
         order = _searched(network, path_from_tree(found.tree), Goal(constants=constants))
         order = order._replace(sliced=found.sliced)
     elif _has_rivals(network, options):
-        limits, target = (
-            Limits(options.memory_limit, options.max_size, options.time_limit),
-            target_of(backend),
-        )
+        limits = Limits(options.memory_limit, options.max_size, options.time_limit)
+        target = target_of(backend)
         if _shows_search(options):
             order = _review(network, options, goal, limits, target)
         else:

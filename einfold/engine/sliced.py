@@ -54,10 +54,8 @@ def slice_to_fit(
     free = {n for tensor in source.problem.operands for n in tensor.strides}
     free = free.union(followers(source.problem.pairings)) - source.whole
     start = {label: min(width, sizes[label]) for label, width in start.items() if label in free}
-    limits, target = (
-        Limits(nbytes, options.max_size, options.time_limit),
-        target_of(ordered.backend),
-    )
+    limits = Limits(nbytes, options.max_size, options.time_limit)
+    target = target_of(ordered.backend)
     slices = fit(source, start, limits, target, is_pinned, unsliced_bytes or inf)
     if isinstance(options.progress, Resumable):
         backend = ordered.backend.name if options.executor is None else ordered.remote_backend

@@ -19,7 +19,6 @@ from einfold.planner.dtypes import DType
 _WHOLE, _MEASURE, _SHIFT = range(3)
 _STRIP = 2**14  # Real numbers. One block gets through these in about the time of a launch.
 _MOST_STRIPS = 512  # About as many blocks as the largest GPUs run at once.
-_FIELDS = 8
 
 
 class CudaScaler:
@@ -60,12 +59,10 @@ class CudaScaler:
     def _launch(
         self, phase: int, ceiling: int, target: int, strip: int, length: int, sources: list[int]
     ) -> None:
-        found, blocks = (
-            self._memory.ptr + self._count * self._real.itemsize,
-            divide_up(length, strip),
-        )
+        found = self._memory.ptr + self._count * self._real.itemsize
+        blocks = divide_up(length, strip)
         fields = phase, ceiling, target, strip, length, found, self._of_strips, blocks
-        layout = f"{_FIELDS + len(sources)}q{8 * (MOST_ADDRESSES - len(sources))}x"
+        layout = f"{len(fields) + len(sources)}q{8 * (MOST_ADDRESSES - len(sources))}x"
         launch = _launcher(self._device, self._real, blocks)
         launch(self._stream, struct.pack(layout, *fields, *sources))
 

@@ -55,9 +55,8 @@ class Slicer:
         for grains in source.grains.values():
             self._grains |= {n: max(each, self._grains.get(n, 1)) for n, each in grains.items()}
         self.estimator = estimator = Estimator(source, costs)
-        self._deadline = perf_counter() + max(
-            _TIME_SHARE * (limits.time_limit or inf), _LEAST_SECONDS
-        )
+        seconds = max(_TIME_SHARE * (limits.time_limit or inf), _LEAST_SECONDS)
+        self._deadline = perf_counter() + seconds
         self._is_hopeless = estimator.cost(estimator.unsliced) > HOPELESS_BITS
 
     def ranked(self, slicing: Slicing) -> list[int]:
@@ -77,7 +76,8 @@ class Slicer:
 
     def halve(self, slicing: Slicing, limits: Limits, spared: int | None) -> Slicing | None:
         """Halve one width after another until it meets these limits, always the one that frees most
-        for the time that it adds. Where several labels must shrink, that keeps them in balance."""
+        for the time that it adds. Where several labels must shrink, that keeps them in balance.
+        The label that is `spared` stays whole."""
         while excess := self._excess(slicing, limits):
             time, merits = self.time(slicing), {}
             labels = self._culprits(slicing, limits, may_narrow=True)
