@@ -155,3 +155,15 @@ def test_the_mantissa_is_in_the_operands_library():
 def test_what_cannot_be_scaled_is_refused(options, cause):
     with pytest.raises(einfold.EinfoldError, match=cause):
         einfold.scaled_einsum("i,i", [1], [1], **options)
+
+
+@pytest.mark.gpu
+def test_small_operands_on_a_gpu_may_have_any_strides_and_dtypes():
+    import cupy
+
+    for seed in range(3):
+        a, b, c = (random_array(np.random.default_rng([seed, n]), (6, 6)) for n in range(3))
+        placed = cupy.asarray(a)[::2], cupy.asarray(b, "f4").T, cupy.asarray(c)
+        mantissa, exponent = einfold.scaled_einsum("ij,jk,kl,->ill", *placed, 2.0**900)
+        want = np.einsum("il,lm->ilm", a[::2] @ b.T @ c, np.eye(6))
+        assert_same(value(mantissa.get(), exponent, 900), want)

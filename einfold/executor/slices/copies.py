@@ -4,7 +4,6 @@ to end into one buffer, in a few calls of the array library."""
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,6 @@ from einfold.planner.passes.slices.lower import Slices
 
 # Making a view of each copy takes longer than filling it, so a small buffer is kept with its views.
 _MOST_KEPT_BYTES = MIB
-_is_contiguous, _dtype_of = attrgetter("flags.c_contiguous"), attrgetter("dtype")
 
 
 class _Buffer(NamedTuple):
@@ -44,6 +42,8 @@ class Copies:
         is_kept = nbytes <= _MOST_KEPT_BYTES and (backend.device is None or source.is_rescaled)
         self.nbytes = nbytes * is_kept
         """What it keeps between runs."""
+        self._irregular: list[int] | None = None
+        """Those that a GPU must first convert or make contiguous. Every run has the same forms."""
         self._kept = deque[_Buffer](maxlen=int(is_kept))
 
     @contextmanager
@@ -81,8 +81,12 @@ class Copies:
         if source.is_streamed:
             buffer.flat.set(np.concatenate(operands, None, dtype=dtype, casting="unsafe"))
             operands = list(buffer.views.values())
-        elif not is_host and not _are_dense(operands, dtype):
-            operands = [operand.astype(dtype, "C", copy=False) for operand in operands]
+        elif not is_host:
+            if self._irregular is None:
+                are_dense = (x.flags.c_contiguous and x.dtype == dtype for x in operands)
+                self._irregular = [at for at, is_dense in enumerate(are_dense) if not is_dense]
+            for at in self._irregular:
+                operands[at] = operands[at].astype(dtype, "C")
         if source.is_rescaled:
             scaler, first = new_scaler(self._backend, dtype, len(operands)), 0
             for matrix in buffer.matrices:
@@ -94,7 +98,3 @@ class Copies:
         elif not source.is_streamed:
             self._backend.arrays.concatenate([each.ravel() for each in operands], out=buffer.flat)
         return 0
-
-
-def _are_dense(arrays: list[Array], dtype: object) -> bool:
-    return all(map(_is_contiguous, arrays)) and set(map(_dtype_of, arrays)) == {dtype}
