@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from einfold.adapters.torch.memory import as_torch_would, to_array, to_tensor
+from einfold.adapters.torch.stored_values import values_of, with_values
 from einfold.engine.sparse.arrays import FORMATS, TORCH, SparseArray
 from einfold.executor.sparse.checks import entries_of, require_in_range
 from einfold.executor.sparse.entries import (
@@ -17,7 +18,7 @@ from einfold.executor.sparse.entries import (
     sort_keys,
     spread,
 )
-from einfold.planner.semiring import Semiring
+from einfold.planner.semiring import SUM_PRODUCT, Semiring
 
 _COMPRESSED = {torch.sparse_csr: 0, torch.sparse_bsr: 0, torch.sparse_csc: 1, torch.sparse_bsc: 1}
 
@@ -49,7 +50,7 @@ def read_tracked(tensor: Any, owner: str) -> SparseArray:
         with as_torch_would([tensor]):  # PyTorch would add up wrong indices without a word.
             require_in_range(read_tensor(tensor, owner).entries, owner)
         tensor = tensor.coalesce()
-    return read_tensor(tensor, owner).with_values(tensor.values().reshape(-1))
+    return read_tensor(tensor, owner).with_values(values_of(tensor).reshape(-1))
 
 
 def _compressed(tensor: Any, numbers: Any, axis: int, owner: str) -> Entries:
@@ -108,11 +109,21 @@ def _block_of(tensor: Any) -> tuple[int, ...]:
 
 def write_tensor(array: SparseArray, semiring: Semiring) -> Any:
     with as_torch_would([]) if array.entries.arrays is np else _on_device_of(array):
-        entries = in_order(array, semiring)
-        return tensor_of(entries, to_tensor(entries.values))
+        entries = _in_order(array, semiring)
+        return _tensor_of(entries, to_tensor(entries.values))
 
 
-def in_order(array: SparseArray, semiring: Semiring) -> Entries:
+def write_tracked(pattern: SparseArray, values: Any) -> Any:
+    """A tensor with the pattern's indices and format, from which gradients reach the values."""
+    entries = _in_order(pattern, SUM_PRODUCT)
+    if entries.values is not pattern.data:  # They were out of order, or had duplicates.
+        given = pattern.entries.on_axes((1, 0)) if entries.compressed == 1 else pattern.entries
+        places = entries.arrays.unique(sort_keys(given), return_inverse=True)[1]
+        values = values.new_zeros(len(entries.values)).index_add(0, to_tensor(places), values)
+    return with_values(_tensor_of(entries, values.detach()), values)
+
+
+def _in_order(array: SparseArray, semiring: Semiring) -> Entries:
     """The entries as PyTorch wants them in the array's format: sorted, and each only once."""
     if len(array.shape) != 2 or array.format == "coo":
         return coalesced(array.entries, semiring).expanded()
@@ -121,15 +132,8 @@ def in_order(array: SparseArray, semiring: Semiring) -> Entries:
     return entries.compressed_along(0).on_axes((axis, 1 - axis))
 
 
-def places_in_order(array: SparseArray) -> Any:
-    """For each entry, its position once they are `in_order`, as a tensor."""
-    is_by_column = array.format == "csc" and len(array.shape) == 2
-    keys = sort_keys(array.entries.on_axes((1, 0)) if is_by_column else array.entries)
-    return to_tensor(array.entries.arrays.unique(keys, return_inverse=True)[1])
-
-
-def tensor_of(entries: Entries, values: Any) -> Any:
-    """A sparse tensor with the indices of entries that are `in_order`, and these values."""
+def _tensor_of(entries: Entries, values: Any) -> Any:
+    """A sparse tensor with the indices of entries that are `_in_order`, and these values."""
     indices, axis = list(map(to_tensor, entries.indices)), entries.compressed
     if axis is None:
         stacked = torch.stack(indices).long()

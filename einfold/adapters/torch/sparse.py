@@ -16,7 +16,7 @@ from einfold.adapters.sparse.calls import (
 from einfold.adapters.sparse.fast_paths import offer_fast_path
 from einfold.adapters.torch.autograd import Operation
 from einfold.adapters.torch.dtypes import promoted
-from einfold.adapters.torch.layouts import in_order, places_in_order, tensor_of
+from einfold.adapters.torch.layouts import write_tracked
 from einfold.adapters.torch.memory import as_torch_would, to_tensor, unwrapped
 from einfold.adapters.torch.operands import as_tensors
 from einfold.adapters.torch.state import ORDINARY, is_tracked, signature
@@ -27,7 +27,7 @@ from einfold.engine.template import Template
 from einfold.errors import ArgumentError
 from einfold.executor.devices import is_cupy
 from einfold.planner.bind import Shape
-from einfold.planner.semiring import SEMIRINGS, SUM_PRODUCT
+from einfold.planner.semiring import SEMIRINGS
 
 
 class _Tensors:
@@ -105,9 +105,4 @@ def _tracked(template: Template, operands: Sequence[Any], factors: Factors | Non
             "give the first sparse operand as a tensor"
         )
     with as_torch_would(operands):
-        entries = in_order(pattern, SUM_PRODUCT)
-        if entries.values is not pattern.data:
-            result = result.new_zeros(len(entries.values)).index_add(
-                0, places_in_order(pattern), result
-            )
-        return tensor_of(entries, result)
+        return write_tracked(pattern, result)

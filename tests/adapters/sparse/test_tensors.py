@@ -73,6 +73,37 @@ def test_gradients_flow_through_a_sparse_result_whose_operand_has_duplicates(out
     assert_array_equal(torch.autograd.grad(got.values().sum(), x)[0].cpu(), a.sum(0))
 
 
+@devices
+@pytest.mark.parametrize(("layout", "dtype"), [("csr", torch.complex64), ("csc", torch.float32)])
+def test_the_gradient_of_a_sparse_result_is_never_dense(layout, dtype, device):
+    count = 10**6
+    ones = torch.ones(2, dtype=dtype, device=device)
+    a = torch.sparse_coo_tensor([[0, 5], [7, 0]], ones, (count, count), device=device)
+    a = LAYOUTS[layout](a.coalesce())
+    x = torch.ones(count, dtype=dtype, device=device, requires_grad=True)
+    scores = einfold.einsum("ij,i->ij", a, x)
+    assert scores.layout == a.layout
+    einfold.einsum("ij,j->", scores, x).real.backward(retain_graph=True)
+    assert x.grad[:8].tolist() == [2, 0, 0, 0, 0, 1, 0, 1]
+    other = torch.sparse_coo_tensor([[5, 6], [0, 0]], 3 * ones, a.shape, device=device)
+    (gradient,) = torch.autograd.grad(scores, x, LAYOUTS[layout](other.coalesce()))
+    assert gradient[:8].tolist() == [0, 0, 0, 0, 0, 3, 0, 0]
+
+
+@devices
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
+def test_second_derivatives_pass_through_a_sparse_result(layout, device):
+    dense = torch.tensor(DENSE, device=device)
+    x = torch.linspace(1, 2, 6, dtype=dense.dtype, device=device, requires_grad=True)
+
+    def curvature(a):
+        total = einfold.einsum("ij,j->i", einfold.einsum("ij,j->ij", a, x), x).square().sum()
+        (slope,) = torch.autograd.grad(total, x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    torch.testing.assert_close(curvature(LAYOUTS[layout](dense)), curvature(dense))
+
+
 def test_a_sum_of_bools_widens_as_a_dense_tensors_does():
     edges = torch.tensor(DENSE > 0)
     assert torch.equal(einfold.einsum("ij->i", edges.to_sparse()).to_dense(), edges.sum(1))
