@@ -8,28 +8,34 @@ from typing import Any
 
 import torch
 
-from einfold.adapters.torch.state import is_transformed
-
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 def values_of(tensor: Any) -> Any:
     """A COO tensor must be coalesced."""
-    is_plain = tensor.layout in _LAYOUTS and tensor.sparse_dim() == tensor.ndim
-    if is_plain and not is_transformed():
+    if tensor.layout in _LAYOUTS and tensor.sparse_dim() == tensor.ndim:
         return _ValuesAt.apply(tensor, tensor.detach())
     return tensor.values()
 
 
 def with_values(like: Any, values: Any) -> Any:
     """A tensor with the indices of one that is coalesced or compressed, and these values."""
-    return _build(like, values) if is_transformed() else _WithValues.apply(values, like)
+    return _WithValues.apply(values, like)
 
 
-class _WithValues(torch.autograd.Function):
+class _Conversion(torch.autograd.Function):  # type: ignore[misc]
+    """It takes what it converts, and a tensor that has the indices."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, values: Any, like: Any) -> Any:
-        ctx.like = like
+    def setup_context(ctx: Any, inputs: tuple[Any, Any], output: Any) -> None:
+        ctx.layout, ctx.like = inputs[0].layout, inputs[1]
+
+
+class _WithValues(_Conversion):
+    @staticmethod
+    def forward(values: Any, like: Any) -> Any:
         return _build(like, values)
 
     @staticmethod
@@ -37,10 +43,9 @@ class _WithValues(torch.autograd.Function):
         return _ValuesAt.apply(gradient, ctx.like), None
 
 
-class _ValuesAt(torch.autograd.Function):
+class _ValuesAt(_Conversion):
     @staticmethod
-    def forward(ctx: Any, tensor: Any, like: Any) -> Any:
-        ctx.like, ctx.layout = like, tensor.layout
+    def forward(tensor: Any, like: Any) -> Any:
         return _elements(tensor, like)
 
     @staticmethod
@@ -81,4 +86,4 @@ def _indices_of(tensor: Any) -> tuple[Any, ...]:
 
 def _are_equal(a: Any, b: Any) -> bool:
     """Comparing the elements would make a GPU's caller wait."""
-    return a.shape == b.shape and (a.data_ptr() == b.data_ptr() or torch.equal(a, b))
+    return bool(a.shape == b.shape and (a.data_ptr() == b.data_ptr() or torch.equal(a, b)))

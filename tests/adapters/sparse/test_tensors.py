@@ -104,6 +104,17 @@ def test_second_derivatives_pass_through_a_sparse_result(layout, device):
     torch.testing.assert_close(curvature(LAYOUTS[layout](dense)), curvature(dense))
 
 
+def test_torch_func_takes_second_derivatives_through_a_sparse_result():
+    def curvature(a):
+        def total(x):
+            return einfold.einsum("ij,j->i", einfold.einsum("ij,j->ij", a, x), x).square().sum()
+
+        return torch.func.grad(lambda x: torch.func.grad(total)(x).sum())(dense[1] + 1)
+
+    dense = torch.tensor(DENSE)
+    torch.testing.assert_close(curvature(dense.to_sparse()), curvature(dense))
+
+
 def test_a_sum_of_bools_widens_as_a_dense_tensors_does():
     edges = torch.tensor(DENSE > 0)
     assert torch.equal(einfold.einsum("ij->i", edges.to_sparse()).to_dense(), edges.sum(1))
