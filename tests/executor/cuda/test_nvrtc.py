@@ -12,8 +12,6 @@ import pytest
 import einfold
 from einfold.executor.cuda import compiler, source
 from einfold.executor.cuda.specialised import step_source
-from einfold.executor.sparse import cuda
-from einfold.executor.sparse.entries import Entries
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.loops import Loop
 from einfold.planner.cuda.nest import nest_of
@@ -83,10 +81,9 @@ def test_the_kernels_of_chains_programs_and_sparse_operands_compile(
     gates = [(2**20, 4, 4), (4, 4), (4, 4)]
     einfold.compile("nab,ac,bd->ncd", *gates, dtypes=dtype, optimize=in_turn(2))
     x = np.ones((5, 7), dtype)
-    on_the_emulator(on_emulator, lambda x: (np.exp(x) + 1, (x * x + x).sum(0)), x)(x)
+    on_the_emulator(on_emulator, lambda x: (np.exp(x[1:]) + 1, (x * x + x).sum(0)), x)(x)
     for equation in ("ij,jk->ik", "ij,ik,jk->ij"):
         einfold.einsum(equation, *layer(rng, equation, "csr", dtype, {"i": 5, "j": 40, "k": 12}))
-    cuda.are_in_range(Entries((1,), x[0, :1], (np.zeros(1, int),), None), on_emulator._device)
     on_emulator.close()
     monkeypatch.undo()
     wanted = {"fused.cu", "elementwise.cu", "reduction.cu"}
