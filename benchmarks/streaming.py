@@ -1,8 +1,8 @@
 """Host operands that pass through a GPU in chunks: `python -m benchmarks.streaming`.
 
 "Transfer" is the time that CuPy takes to upload the operands and download the result, once each.
-"Pinned" is the same from pinned memory, which no NumPy array is in. "Arithmetic" is the time of the
-contraction whole, with its operands on the GPU.
+"Pinned" is the upload alone from pinned memory, which no NumPy array is in. "Arithmetic" is the
+time of the contraction whole, with its operands on the GPU. The floor is the slower of those two.
 """
 
 import time
@@ -46,9 +46,11 @@ def measure(name: str, equation: str, shapes: list, limit: str) -> list[str]:
     arithmetic = seconds(einfold.einsum, equation, *placed)
     total, chunks = seconds(streamed, *operands), count_chunks(streamed.plan.to_dict())
     times = map(duration, (transfer, pinned, arithmetic, total))
-    return [name, limit, f"{chunks:,}", *times, f"{total / max(transfer, arithmetic):.2f}"]
+    ratios = (f"{total / max(moving, arithmetic):.2f}" for moving in (transfer, pinned))
+    return [name, limit, f"{chunks:,}", *times, *ratios]
 
 
 if __name__ == "__main__":
-    heads = ["Case", "Limit", "Chunks", "Transfer", "Pinned", "Arithmetic", "Streamed", "Ratio"]
+    heads = ["Case", "Limit", "Chunks", "Transfer", "Pinned", "Arithmetic", "Streamed"]
+    heads += ["Over transfer", "Over the floor"]
     print(table(heads, [measure(*case) for case in CASES]))
