@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -39,6 +40,7 @@ from einfold.server.spec import (
     contraction_cost,
     on_host,
     prepare,
+    within_work,
 )
 from einfold.server.workers import WorkerDiedError, Workers
 
@@ -86,6 +88,8 @@ class Scheduler:
         self._text_allowance = settings.max_memory_bytes // 8
         self._past_allowance = Budget("max_memory_bytes", 1)
         self._settings = settings
+        self._within_work: Callable[..., list[HostTensor]]
+        self._within_work = partial(within_work, settings, "max_multiply_adds")
         self._light = ThreadPoolExecutor(_LIGHT_THREADS, "einfold-light")
         self._heavy = ThreadPoolExecutor(settings.max_requests, "einfold-heavy")
         self._workers = Workers()
@@ -195,7 +199,9 @@ class Scheduler:
             return [on_host(ready(*operands, **factors))]
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
         is_light &= len(spec.sparse_counts) < 2  # Otherwise its cost is only an estimate.
-        return await self.run(is_light, body, contract, spec, cost.order, operands)
+        return await self.run(
+            is_light, body, self._within_work, contract, spec, cost.order, operands
+        )
 
     async def run_program(
         self,
@@ -208,7 +214,9 @@ class Scheduler:
         nbytes = cost.peak_bytes + sum(each.nbytes for each in (*cost.outputs, *operands))
         is_light = cost.multiply_adds <= _LIGHT_MULTIPLY_ADDS and nbytes <= _LIGHT_BYTES
         arguments = self._load, cost, spec.options["backend"], operands
-        return await self.run(is_light and _is_quick(spec), body, run_program, *arguments)
+        return await self.run(
+            is_light and _is_quick(spec), body, self._within_work, run_program, *arguments
+        )
 
     async def run(
         self,

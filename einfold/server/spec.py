@@ -20,6 +20,7 @@ from einfold.executor.backend import Array
 from einfold.executor.backends import choose_backend
 from einfold.executor.devices import Device, is_cupy, move
 from einfold.executor.interruption import look
+from einfold.executor.sparse.terms import run_counting
 from einfold.options import Options
 from einfold.planner.dtypes import DType, result_dtype, working_dtype
 from einfold.planner.form import Form
@@ -30,6 +31,7 @@ from einfold.schemas.forms import HostTensor, TensorForm, read_form
 from einfold.schemas.results import EXPONENT
 from einfold.schemas.sparse import SparseForm, for_wire
 from einfold.schemas.text import write_json
+from einfold.server.settings import Settings
 
 _Value = TypeVar("_Value")
 _LONG_MULTIPLY_ADDS, _GPU_SPEEDUP = 2**32, 256
@@ -180,6 +182,14 @@ def for_request(
         spec = spec._replace(options=spec.options._replace(progress=lambda *_: look()))
     needs_headroom = reports or spec.is_scaled or spec.sparse_counts
     return with_headroom(spec, cost, spare_bytes) if needs_headroom else (spec, 0)
+
+
+def within_work(
+    settings: Settings, limit: str, function: Callable[..., _Value], *arguments: Any
+) -> _Value:
+    """Call a function, and hold the work that its plan only estimated to the setting `limit`."""
+    subject = "the products of sparse operands have at least {} multiply-adds"
+    return run_counting(lambda total: settings.require(limit, total, subject), function, *arguments)
 
 
 def device_for(backend: str) -> Device:

@@ -103,15 +103,22 @@ def test_sparse_tensors_and_jobs_outlast_a_restart(start_server):
 
 
 def test_entries_that_meet_more_often_than_estimated_stay_within_the_limits(start_server):
-    client = start_server(max_memory_bytes="64MiB", max_storage_bytes="1MiB").client
+    work = {"max_multiply_adds": 10**7, "max_job_multiply_adds": 2 * 10**7}
+    client = start_server(max_memory_bytes="64MiB", max_storage_bytes="1MiB", **work).client
 
     def hub(count):
         """One full column, so that its product with its transpose has count² entries."""
         rows = np.arange(count)
         return client.put("hub", sp.coo_array((rows + 1.0, (rows, 0 * rows)), (5000, 5000)))
 
-    with pytest.raises(einfold.OutOfMemoryError, match="25,000,000 terms"):
-        client.einsum("ij,kj->ik", *[hub(5000)] * 2)
+    with pytest.raises(einfold.OutOfMemoryError, match="9,000,000 terms"):
+        client.einsum("ij,kj->ik", *[hub(3000)] * 2)
+    triangles = "ij,kj,ik->", hub(5000), hub(5000), sp.eye_array(5000, format="csr")
+    path = {"optimize": [(0, 1), (0, 1)]}  # It takes no memory for its 25,000,000 terms.
+    with pytest.raises(einfold.LimitError, match=r"sparse operands .* max_multiply_adds"):
+        client.einsum(*triangles, **path)
+    with pytest.raises(einfold.LimitError, match=r"sparse operands .* max_job_multiply_adds"):
+        client.submit(*triangles, **path).result()
     with pytest.raises(einfold.LimitError, match="max_storage_bytes"):
         client.einsum_into("square", "ij,kj->ik", *[hub(400)] * 2)
     assert client.einsum("ij,kj->ik", *[hub(400)] * 2).nnz == 400**2

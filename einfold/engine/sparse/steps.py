@@ -15,9 +15,11 @@ from einfold.executor.sparse.addresses import AddressedGather
 from einfold.executor.sparse.entries import Entries, coalesced, on_labels, spread
 from einfold.executor.sparse.joins import Arithmetic, join, sample
 from einfold.executor.sparse.reference import ReferenceGather
+from einfold.executor.sparse.terms import announce
 from einfold.executor.views import viewer
 from einfold.lazy import loading
 from einfold.options import DEFAULTS, Options
+from einfold.planner.arithmetic import size_of
 from einfold.planner.bind import Labels, Network
 from einfold.planner.dtypes import working_dtype
 from einfold.planner.lowering import dense_strides
@@ -64,6 +66,7 @@ class GatherStep:
         self._sizes, self._semiring = network.sizes, network.semiring
         self._dtype = working_dtype(network.dtype)
         self._is_sampled = step.entries is not None and set(step.labels) <= set(step.terms[0])
+        self._columns = size_of(set().union(*step.terms) - set(step.terms[0]), network.sizes)
         self._lowered: dict[Hashable, _Lowered] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
@@ -96,6 +99,7 @@ class GatherStep:
 
     def _run(self, entries: Entries, factors: list[Array]) -> Array:
         step, count = self._step, len(entries.values)
+        announce(count * self._columns - step.term_count)  # A join may have given more entries.
         (*layouts, own), kernel = self._kernel_for(entries, factors)
         for at, (term, layout) in enumerate(zip(step.terms[1:], layouts)):
             if layout:

@@ -79,12 +79,11 @@ class CpuGather:
 
 
 def sampled_product(
-    wanted: Entries, left: Entries, right: Entries, semiring: Semiring
+    wanted: Entries, left: Entries, right: Entries, terms: int, semiring: Semiring
 ) -> tuple[Array, Array]:
     """At each wanted entry, the product of two matrices, and whether it has a term. The rows of all
-    three are compressed."""
+    three are compressed, and the whole product has so many `terms`."""
     (rows, columns), dtype = wanted.shape, wanted.values.dtype
-    terms = len(left.values) * divide_up(len(right.values), right.shape[0])
     workers, tasks = workers_and_tasks((rows + terms) * _ENTRY_CYCLES)
     sums, has_term = (
         np.full(len(wanted.values), semiring.zero, dtype),

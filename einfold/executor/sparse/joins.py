@@ -17,6 +17,7 @@ from einfold.executor.sparse.entries import (
     regrouped,
     sort_keys,
 )
+from einfold.executor.sparse.terms import announce
 from einfold.lazy import loading
 from einfold.planner.bind import Labels
 from einfold.planner.semiring import SUM_PRODUCT, Semiring
@@ -52,8 +53,7 @@ def join(
     elif is_matrix_product and _can_compress([left, right], [len(rows), len(shared)]):
         shape = (*left.shape[: len(rows)], *right.shape[len(shared) :])
         left, right = _as_rows(left, len(rows)), _as_rows(right, len(shared))
-        if how.most_pairs is not None:
-            _require_room(int(np.diff(right.indices[0])[left.indices[1]].sum()), how)
+        _require_room(_terms_of(left, right), how)
         product = _from_rows(_from_scipy(_in_scipy(left) @ _in_scipy(right)), shape, len(rows))
         return on_labels(product, rows + columns, labels)
     every = (*rows, *shared, *columns)
@@ -81,7 +81,8 @@ def sample(
         from einfold.executor.sparse.cpu import sampled_product
 
     wanted, left, right = map(_as_rows, tensors, counts)
-    sums, has_term = sampled_product(wanted, left, right, how.semiring)
+    announce(count := _terms_of(left, right))
+    sums, has_term = sampled_product(wanted, left, right, count, how.semiring)
     found = wanted.take(has_term)
     with np.errstate(all="ignore"):
         values = getattr(np, how.semiring.multiply)(found.values, sums[has_term])
@@ -94,7 +95,13 @@ def _with_only(entries: Entries, term: Labels, labels: Labels, semiring: Semirin
     return entries if len(labels) == len(term) else coalesced(entries, semiring)
 
 
+def _terms_of(left: Entries, right: Entries) -> int:
+    """Those of a product of two matrices whose rows are compressed."""
+    return int(np.diff(right.indices[0]).take(left.indices[1]).sum())
+
+
 def _require_room(pairs: int, how: Arithmetic) -> None:
+    announce(pairs)
     if how.most_pairs is not None and pairs > how.most_pairs:
         raise OutOfMemoryError(
             f"a product of two sparse tensors has {pairs:,} terms, but memory_limit has room "

@@ -25,6 +25,7 @@ from einfold.server.jobs.checkpoints import Checkpoint, CheckpointFolder, Journa
 from einfold.server.jobs.records import JobRecord, JobStatus, Pace, restore_job
 from einfold.server.jobs.work import JobOutputs, JobWork, run_job
 from einfold.server.settings import Settings
+from einfold.server.spec import within_work
 from einfold.server.tensors import ResidentTensors
 from einfold.server.workers import WorkerDiedError, Workers
 
@@ -187,7 +188,7 @@ class Jobs:
             await asyncio.to_thread(sys.modules["cupy"].get_default_memory_pool().free_all_blocks)
         written = [job.result, *(draft.file for draft in job.drafts)]
         checksums, result_bytes, into = await self._workers.run(
-            run_job,
+            partial(within_work, self._settings, "max_job_multiply_adds", run_job),
             work,
             {file.name: file.record for file in job.inputs},
             JobOutputs([file.path for file in written], job.status.into),
