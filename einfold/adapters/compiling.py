@@ -50,7 +50,7 @@ def unprepared(
         with loading():
             from einfold.adapters.torch.contractions import read_examples
 
-        given, checked = read_examples(given, checked)
+        given, dtype, checked = read_examples(given, fixed.values(), dtype, checked)
     shapes = {at: operand for at, operand in enumerate(given) if is_shape(operand)}
     requested = None if dtype is None else read_dtype(dtype)
     shaped = {

@@ -1,6 +1,6 @@
 """A `Contraction` on tensors. It runs as it was compiled, unless PyTorch has to see the call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,7 +8,7 @@ import torch
 
 from einfold.adapters.templates import unfolded
 from einfold.adapters.torch import state
-from einfold.adapters.torch.dtypes import AUTOCAST, numpy_dtype, promoted
+from einfold.adapters.torch.dtypes import AUTOCAST, mixed_dtype, numpy_dtype, promoted
 from einfold.adapters.torch.kernels import kernel_for
 from einfold.adapters.torch.memory import to_tensor
 from einfold.adapters.torch.operands import as_tensors
@@ -23,19 +23,26 @@ from einfold.options import Options
 from einfold.planner.bind import Network
 from einfold.planner.dtypes import is_half
 
+_NUMBERS = (bool, int, float, complex)
 _Unfolded = tuple[Template, dict[int, Any]]
 _unfolded: WeakKeyDictionary[Compiled, dict[Any, _Unfolded]] = WeakKeyDictionary()
 """By device, the template that takes the constants as operands, and those as tensors."""
 
 
-def read_examples(given: Sequence[Any], options: Options) -> tuple[tuple[Any, ...], Options]:
-    """The examples and the options of `compile` or `plan`, with PyTorch's rules for numbers and
-    for half precision. TF32 is left open, since a call follows the setting of its own time."""
+def read_examples(
+    given: Sequence[Any], constants: Iterable[Any], dtype: Any, options: Options
+) -> tuple[tuple[Any, ...], Any, Options]:
+    """The examples, the dtype and the options of `compile` or `plan`, with PyTorch's rules for
+    promotion and half precision. TF32 is left open, since a call follows its own time's setting."""
     tensors = [x for x in given if isinstance(x, torch.Tensor)]
+    every = [x for x in (*given, *constants) if type(x) not in _NUMBERS]
+    if dtype is None and all(isinstance(x, torch.Tensor) for x in every):
+        dtype = mixed_dtype({numpy_dtype(x.dtype) for x in every})
+        options = options if dtype is None else options._replace(casting="unsafe")
     if options.precision == "auto" and all(x.is_cuda and x.element_size() == 2 for x in tensors):
         options = options._replace(precision="half")
-    numbers = (bool, int, float, complex)
-    return tuple(as_tensors([x, *tensors])[0] if type(x) in numbers else x for x in given), options
+    examples = tuple(as_tensors([x, *tensors])[0] if type(x) in _NUMBERS else x for x in given)
+    return examples, dtype, options
 
 
 def kernel_of(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -16,7 +17,7 @@ from einfold.engine.template import Template
 from einfold.errors import DTypeError
 from einfold.options import Options
 from einfold.planner.bind import Network, Shape, bind
-from einfold.planner.dtypes import DType, is_half, promote, read_dtype
+from einfold.planner.dtypes import DType, is_half, promote, read_dtype, working_dtype
 from einfold.planner.order.goal import Goal
 from einfold.planner.order.search import choose_order
 from einfold.planner.pairing import pair_up
@@ -97,16 +98,26 @@ def promoted(template: Template, operands: Sequence[Any], factors: Factors | Non
         if is_inexact or not _sums_one_operand(template.equation, shapes, template.options.sizes):
             return template
         return template_of(template.equation, _WIDE, template.options._replace(casting="safe"))
-    if len(dtypes) == 1 or (dtype := _common_dtype(dtypes)) == promote(list(dtypes)):
+    if (dtype := mixed_dtype(dtypes)) is None:
         return template
     if factors:
         dtype = dtype_for(factors, dtype, False, template.options)
     return template_of(template.equation, dtype, template.options._replace(casting="unsafe"))
 
 
+def mixed_dtype(dtypes: Collection[DType]) -> DType | None:
+    """PyTorch's common dtype, or None if NumPy has the same one."""
+    dtype = _common_dtype(dtypes)
+    with suppress(DTypeError):  # In ml_dtypes 0.5, bfloat16 has none with float16 or int64.
+        if dtype == promote(list(dtypes)):
+            return None
+    return dtype
+
+
 def _common_dtype(dtypes: Collection[DType]) -> DType:
     """In PyTorch an integer of any width yields to a float, where NumPy would widen the float."""
-    return promote([dtype for dtype in dtypes if dtype.kind not in "biu"] or list(dtypes))
+    inexact = {dtype for dtype in dtypes if dtype.kind not in "biu"}
+    return promote(list(map(working_dtype, inexact) if len(inexact) > 1 else inexact or dtypes))
 
 
 @cached(4 * MIB, lambda _, equation, *__: equation.nbytes + FORM_BYTES * len(equation.terms))

@@ -81,14 +81,14 @@ def _route(
         return _after(lambda x: x if x.ndim else x.to(device), template)
     if low and not all(x.dtype is low for x in tensors):
         return partial(_cast_first, template, autocast_dtypes(template, tensors, low))
+    if runs is not Runs.PYTORCH:
+        template = promoted(template, tensors, None)
     bound = bind_tensors(template, tensors)
     if is_view(template, bound):
         view_of = viewer(bound)
         return lambda given: view_of(given[0])
     if runs is Runs.PYTORCH:
         return _by_pytorch(template, bound, tensors)
-    if (typed := promoted(template, tensors, None)) is not template:
-        template, bound = typed, bind_tensors(typed, tensors)
     is_tracked = transformed or (wanted and not torch.compiler.is_exporting())
     if bound.is_rearranged and bound.network.is_plain and (is_tracked or runs is Runs.OPERATION):
         return _rearranged_first(template, bound)

@@ -172,6 +172,12 @@ def test_an_integer_mask_does_not_widen_a_tensor(device, dtype):
         assert_close(function(x.detach(), mask), want[0])
 
 
+def test_the_two_half_dtypes_meet_in_float32():
+    a, b = torch.ones(3, dtype=torch.float16), torch.full((3,), 1e10, dtype=torch.bfloat16)
+    assert_close(einfold.einsum("i,i->i", a, b), a * b)
+    assert_close(einfold.compile("i,i->i", a, constants={1: b})(a), a * b)
+
+
 def test_a_number_that_does_not_fit_is_refused():
     with pytest.raises(einfold.DTypeError, match=r"operand 1 is 300, which torch\.uint8"):
         einfold.einsum("i,->i", torch.ones(3, dtype=torch.uint8), 300)
