@@ -61,6 +61,9 @@ def raw(word: Word | int) -> Value:
 class Variable:
     """A value that a loop or a branch changes. It ends up in a register."""
 
+    _known: Value
+    _known_in: Value
+
     def __init__(self, f: "Function", initial: Any) -> None:
         self._f = f
         self._is_word = isinstance(initial, Word | int)
@@ -76,8 +79,8 @@ class Variable:
     @value.setter
     def value(self, new: Any) -> None:
         # Within one block it is not loaded again, which shortens the text that LLVM must read.
-        self._known: Value = raw(new) if self._is_word else new
-        self._known_in: Value = self._f.ir.block
+        self._known = raw(new) if self._is_word else new
+        self._known_in = self._f.ir.block
         self._f.ir.store(self._known, self._slot)
 
 
