@@ -105,6 +105,7 @@ def test_every_elementwise_function_at_its_edges(dtype, emulated):
 
 @pytest.mark.skipif(not find_spec("nvidia"), reason="needs NVRTC")
 def test_every_expression_compiles():
+    """Each value is stored, so that the optimiser works on it too."""
     steps = []
     ufuncs = [getattr(kind, "ufunc", None) for kind in PRIMITIVES.values()]
     for dtype in map(read_dtype, ("?", "i1", "u8", "f2", "bfloat16", "f4", "f8", "c8")):
@@ -116,7 +117,10 @@ def test_every_expression_compiles():
         for ufunc in [*filter(None, ufuncs), SimpleNamespace(__name__="erf", nin=1)]:
             if expressions.has_expression(ufunc, (dtype,) * (ufunc.nin + 1)):
                 cases.append((ufunc.__name__, x, [x] * ufunc.nin))
-        steps += [f"{{ {expressions.definition('y', *case, names)} }}" for case in cases]
-    text = f"{expressions.HELPERS} DEVICE void unused(char* at) {{ {' '.join(steps)} }}"
+        steps += [
+            f"{{ {expressions.definition('y', *case, names)} *(decltype(y)*)(at += 16) = y; }}"
+            for case in cases
+        ]
+    text = f"{expressions.HELPERS} KERNEL(1, 1) every(char* at) {{ {' '.join(steps)} }}"
     text += "constexpr int ADDRESSES = 1, THREADS = 1;"
     assert compile_source(Source("addresses.cu", text), (9, 0))

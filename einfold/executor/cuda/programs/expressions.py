@@ -45,8 +45,8 @@ _INTEGERS = {
     "sign": "(a > 0) - (a < 0)",
     "isnan": "false",
     "isfinite": "true",
-    "floor_divide": "divide_integers(a, b).quotient",
-    "remainder": "divide_integers(a, b).remainder",
+    "floor_divide": "integer_quotient(a, b)",
+    "remainder": "integer_remainder(a, b)",
 }
 _FLOATS = {
     "add": "a + b",
@@ -64,8 +64,8 @@ _FLOATS = {
     "tanh": "tanh(a)",
     "erf": "erf(a)",
     "power": "pow(a, b)",
-    "floor_divide": "divide_floats(a, b).quotient",
-    "remainder": "divide_floats(a, b).remainder",
+    "floor_divide": "float_quotient(a, b)",
+    "remainder": "float_remainder(a, b)",
 }
 _EXPRESSIONS = {
     "b": {**_COMPARISONS, **_BITWISE, "add": "a | b", "multiply": "a & b", "invert": "!a"},
