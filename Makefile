@@ -24,7 +24,8 @@ test-nvrtc:
 	.venv-other/bin/pip install -q numpy ml_dtypes opt_einsum llvmlite scipy pytest pytest-xdist \
 		cuda-pathfinder "cuda-bindings==$(CUDA).*" \
 		"nvidia-cuda-nvrtc$(if $(filter 12,$(CUDA)),-cu12)==$(CUDA).*"
-	ALL_KERNELS=1 REQUIRE_EMULATOR=1 .venv-other/bin/pytest -q -n auto tests/executor/cuda/test_nvrtc.py $(ARGS)
+	ALL_KERNELS=1 REQUIRE_EMULATOR=1 .venv-other/bin/pytest -q -n auto \
+		tests/executor/cuda/test_nvrtc.py tests/executor/cuda/test_programs.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -119,15 +119,6 @@ def test_requests_that_outlast_a_stop_are_told_if_they_may_be_sent_again(start_s
     assert server.process.wait(10) == 0
 
 
-def test_the_manuals_examples_run(server, client, capsys):
-    manual = (DOCS / "service.md").read_text().replace("http://localhost:8000", server.url)
-    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    for example in examples:
-        exec(example, {})
-    assert len(examples) == 3
-    assert "multiply-adds" in capsys.readouterr().out
-
-
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_the_manuals_curl_request_prints_what_it_says(server):
     manual = (DOCS / "service.md").read_text().replace("http://localhost:8000", server.url)

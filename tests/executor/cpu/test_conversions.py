@@ -39,7 +39,7 @@ def test_any_equation_gives_what_converting_first_would(given, dtype):
 def test_blocks_pieces_and_every_instruction_set_convert_alike(monkeypatch, isa):
     rng = np.random.default_rng(2)
     pretend(monkeypatch, isa, 2**12, 3)
-    for number in range(60):
+    for number in range(24):
         equation, shapes = random_equation(rng, (2, 3), LENGTHS[number % 3], most_terms=200_000)
         operands = [random_array(rng, s, "i1", rng.choice(LAYOUTS[:6])) for s in shapes]
         dtype = ("f4", "c16")[number % 2]

@@ -19,8 +19,9 @@ from einfold.planner.dtypes import read_dtype
 
 _HARDWARE = Path(__file__).with_name("emulated_hardware.h").read_text()
 # Python's memory is aligned to 16 bytes, so the sanitizer traps where a GPU would.
-_COMPILE = """g++ -std=c++17 -w -shared -fPIC -fno-gnu-unique
+_COMPILE = """g++ -std=c++17 -w -shared -fPIC -fno-gnu-unique -fno-threadsafe-statics
     -fsanitize=alignment -fsanitize-undefined-trap-on-error"""
+_LINK = ["-nostdlib", "-lgcc"]  # Searching the others takes a fifth of the time. Python has them.
 _one_kernel_at_a_time = threading.Lock()
 
 
@@ -28,7 +29,7 @@ _one_kernel_at_a_time = threading.Lock()
 def compile_for_cpu(text):
     text = text.replace(_read("hardware.cuh"), _HARDWARE) + "ENTRY"
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        command = [*_COMPILE.split(), "-x", "c++", "-", "-o", file.name]
+        command = [*_COMPILE.split(), "-x", "c++", "-", *_LINK, "-o", file.name]
         subprocess.run(command, input=text, text=True, check=True)
         return ctypes.CDLL(file.name).launch
 
