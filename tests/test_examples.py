@@ -1,4 +1,7 @@
+import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,9 +13,11 @@ from tests.serving import client, server, until
 
 __all__ = ["client", "server"]
 
+ROOT = Path(__file__).parents[1]
+
 
 def example(name):
-    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py")))
+    return SimpleNamespace(**runpy.run_path(str(ROOT / f"examples/{name}.py")))
 
 
 def test_gradient_descent_recovers_a_cp_decomposition(capsys):
@@ -41,12 +46,14 @@ def test_a_circuits_amplitude_is_found_in_a_tenth_of_the_memory(capsys):
     assert f"{sliced.slice_count:,}/{sliced.slice_count:,}" in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:cotengra")  # It would rather have kahypar.
 def test_a_small_sycamore_circuit_has_the_amplitude_of_its_state_vector(tmp_path):
-    script = example("sycamore")
-    gates, bits = script.circuit(rows=4, columns=5, depth=8)
+    """It runs in a process of its own, because cotengra's search forks and leaves a pool behind."""
+    gates, bits = example("sycamore").circuit(rows=4, columns=5, depth=8)
     want = example("circuit_amplitude").by_state_vector(gates, bits)
-    got = script.main(rows=4, columns=5, depth=8, max_size=16, search_seconds=0.2, saved=tmp_path)
+    options = ["--rows=4", "--columns=5", "--depth=8", "--max-size=16", "--search-seconds=0.2"]
+    command = [sys.executable, "-m", "examples.sycamore", *options, f"--saved={tmp_path}"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    got = [complex(each) for each in re.findall(r"amplitude (\S+)", printed)]
     assert_allclose(got, [want, want], rtol=1e-3)
 
 
