@@ -1,4 +1,6 @@
+import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +9,8 @@ from einfold.native.deferred import Deferred
 from tests.warm_up import pytest_collection, pytest_sessionstart
 
 __all__ = ["pytest_collection", "pytest_sessionstart"]
+
+os.environ["PYSCF_CONFIG_FILE"] = str(Path(__file__).parent / "integrations/pyscf_settings.py")
 
 
 def wait_for_machine_code(deferred):
