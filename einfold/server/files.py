@@ -127,7 +127,8 @@ class Files:
 
     def resize(self, file: File, nbytes: int) -> None:
         """For a file that was allocated by an estimate, as that of a sparse result is."""
-        self.quotas.require(Charge(file.owner, max(nbytes - file.nbytes, 0)))
+        if nbytes > file.nbytes:
+            self.quotas.require(Charge(file.owner, nbytes - file.nbytes))
         self.nbytes += nbytes - file.nbytes
         file.nbytes = nbytes
         if file.keepers:
