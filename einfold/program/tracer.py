@@ -300,6 +300,8 @@ class Tracer:
         if ufunc is getattr(sys.modules.get("scipy.special"), "erf", None):
             ufunc = math.erf  # It stands for SciPy's, which only a caller imports.
         if method in ("at", "outer", "reduce"):
+            if "out" in keywords:  # NumPy passes a tuple.
+                (keywords["out"],) = keywords["out"]
             return call(getattr(np.ufunc, method), ufunc, *operands, **keywords)
         if method != "__call__":
             refuse(f"numpy.{ufunc.__name__}.{method}")

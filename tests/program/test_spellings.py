@@ -221,3 +221,13 @@ def test_a_gpus_way_to_scatter_agrees_with_numpys(kind):
     kind(0, "raise").combine_sorted(np, got, offsets, values)
     kind.ufunc.at(want, offsets, values)
     assert_allclose(got, want)
+
+
+def test_a_ufuncs_methods_write_to_a_traced_out():
+    def function(a):
+        sums, products = a[0] * 0, a[0] * 0
+        np.add.reduce(a, out=sums)
+        np.multiply.outer(a[0, :, 0], a[1, 1], out=products)
+        return sums, products
+
+    assert_allclose(einfold.jit(function)(A), function(A))
