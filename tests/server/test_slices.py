@@ -80,6 +80,22 @@ def test_jobs_run_their_slices_on_the_servers_cluster(start_server, cluster):
         until(lambda: not any(tasks()))
 
 
+def test_a_job_on_the_cluster_keeps_its_slices_when_the_server_is_killed(start_server, cluster):
+    server = start_server(cluster=cluster.scheduler.address, checkpoint_seconds=0.01)
+    job, folder = server.client.submit(CLIQUE, *ENDLESS, max_size=1), server.data / "checkpoints"
+    before = until(lambda: job.progress().slices_done)
+    for _ in range(2):  # Once two more have gone, a recorded checkpoint is past that.
+        files = set(until(lambda: list(folder.iterdir())))
+        until(lambda files=files: files.isdisjoint(folder.iterdir()))
+    server.kill()
+    server.start()
+    resumed = job.progress().slices_done
+    assert resumed >= before
+    until(lambda: job.progress().slices_done > resumed)
+    assert not any("checkpoint is lost" in line["message"] for line in server.log())
+    job.cancel()
+
+
 def test_a_cluster_that_cannot_be_reached_fails_the_job(start_server, monkeypatch):
     monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "0.2s")
     with socket.socket() as silent:
