@@ -106,13 +106,13 @@ class Server:
         return psutil.Process(self.process.pid).children()
 
     @contextmanager
-    def partial_request(self, method, path, body, sent, token=None):
-        """A connection on which only the first `sent` bytes of a binary body have gone."""
+    def partial_request(self, method, path, body, sent, token=None, kind="octet-stream"):
+        """A connection on which only the first `sent` bytes of a body have gone."""
         with socket.create_connection(("127.0.0.1", self.port), timeout=60) as connection:
             head = (
                 f"{method} {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n"
                 f"authorization: Bearer {token}\r\n"
-                "content-type: application/octet-stream\r\nconnection: close\r\n\r\n"
+                f"content-type: application/{kind}\r\nconnection: close\r\n\r\n"
             )
             connection.sendall(head.encode() + body[:sent])
             yield connection

@@ -171,11 +171,22 @@ def test_a_request_stops_when_its_client_leaves(server, kind):
     elif kind == "program":
         program = json.loads(einfold.Program.trace(kernel_sum, x := np.ones(10**5)).to_json())
         path, body = "/v1/programs", binary_request({"x": x}, program=program)
+    assert_stops_when_left(server, server.partial_request("POST", path, body, len(body)))
+
+
+def test_the_inspectors_timing_stops_when_its_client_leaves(start_server):
+    server = start_server(backend="numpy")
+    body = json.dumps({"equation": "ij,jk", "shapes": "6000x6000 6000x6000"}).encode()
+    request = server.partial_request("POST", "/inspect/api/time", body, len(body), kind="json")
+    assert_stops_when_left(server, request)
+
+
+def assert_stops_when_left(server, request):
     process, before = (
         psutil.Process(server.process.pid),
         server.metric("requests_total", status="499"),
     )
-    with server.partial_request("POST", path, body, len(body)):
+    with request:
         until(lambda: server.metric("running") and server.metric("memory_bytes"))
         began = process.cpu_times().user
         until(lambda: process.cpu_times().user > began + 0.2)

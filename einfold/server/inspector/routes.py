@@ -15,7 +15,7 @@ from einfold.server.inspector.fields import Mistake, decode_fields, read_fields
 from einfold.server.inspector.timing import MOST_RUNS, time_plan
 from einfold.server.replies import json_reply
 from einfold.server.service import Service
-from einfold.server.spec import with_headroom
+from einfold.server.spec import for_request
 
 _FILES = {path.name: path for path in Path(__file__).parent.with_name("static").iterdir()}
 # The page may load only its own files and talk only to this server, whatever text it is given.
@@ -75,7 +75,7 @@ async def plan(request: Request) -> Response:
 
 @router.post("/inspect/api/time")
 async def time(request: Request) -> Response:
-    """Run the plan on random operands, if `/v1/einsum` would admit it."""
+    """Run the plan on random operands, if it is within a request's limits as it stands."""
     service, body = _service_and_body(request)
     scheduler, settings = service.scheduler, service.settings
     with scheduler.reservation(scheduler.memory, body.owner) as memory:
@@ -84,10 +84,8 @@ async def time(request: Request) -> Response:
         settings.require("max_multiply_adds", cost.multiply_adds, "the plan has {} multiply-adds")
         operand_bytes = sum(form.nbytes for form in spec.forms)
         needed = scheduler.memory_needed(operand_bytes, cost.peak_bytes, *cost.outputs)
-        if spec.sparse_counts:
-            spec, headroom = with_headroom(spec, cost, scheduler.memory.capacity - needed)
-            needed += headroom
-        await memory.resize(needed)
+        spec, headroom = for_request(spec, cost, scheduler.memory.capacity - needed)
+        await body.reserve(memory, needed + headroom)
         runs = min(int(settings.max_multiply_adds // max(cost.multiply_adds, 1)), MOST_RUNS)
         arguments = time_plan, spec, cost.order, max(runs, 1)
         return json_reply(await scheduler.run(False, body, *arguments))
