@@ -17,7 +17,7 @@ from einfold.errors import ArgumentError, NotFoundError
 from einfold.planner.form import Form
 
 if TYPE_CHECKING:
-    from einfold.client.clients import Client, Job
+    from einfold.client.clients import Job
 
 app = typer.Typer(rich_markup_mode=None)
 _Job = Annotated[str, Argument(help="Its name, its id, or the start of its id.")]
@@ -49,7 +49,7 @@ def list_jobs(
 def show(job: _Job, as_json: AsJson = False, server: Server = None, token: Token = None) -> None:
     """Say how far a job is, or why it failed."""
     with connect(server, token) as client:
-        info = _find(client, job)._target.info
+        info = _find(client.jobs(), job)._target.info
     if as_json:
         typer.echo(json.dumps(info))
         return
@@ -71,7 +71,7 @@ def result(
 ) -> None:
     """Wait for a job, and print its result or write it to a file. Ctrl-C leaves it running."""
     with connect(server, token, progress) as client:
-        value = _find(client, job).result()
+        value = _find(client.jobs(), job).result()
     if isinstance(value, np.ndarray | np.generic) or is_sparse(value):
         deliver(output, Form(value.shape, value.dtype), lambda _: value)
     elif output:
@@ -88,12 +88,12 @@ def cancel(
 ) -> None:
     """Stop jobs, or discard their results. If one is not found, none is cancelled."""
     with connect(server, token) as client:
-        for job in [_find(client, word) for word in jobs]:
+        own = client.jobs()
+        for job in [_find(own, word) for word in jobs]:
             job.cancel()
 
 
-def _find(client: "Client", word: str) -> "Job":
-    jobs = client.jobs()
+def _find(jobs: list["Job"], word: str) -> "Job":
     found = [job for job in jobs if word in (job.id, job.name)]
     if not found and len(word) >= _SHORT_ID:  # A mistyped name must not pass for a shorter start.
         found = [job for job in jobs if job.id.startswith(word)]

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from einfold.cli.delivery import deliver
 from einfold.cli.flags import AsJson, Output, Progress, Server, Token
 from einfold.cli.inputs import arrays_in
-from einfold.cli.resident import connect, pass_flags_on, print_table, target_of
+from einfold.cli.resident import connect, pass_flags_on, print_table, read_reference, target_of
 from einfold.errors import ArgumentError
 from einfold.planner.form import Form
 from einfold.planner.render import format_bytes
@@ -86,7 +86,7 @@ def get(
 ) -> None:
     """Print a tensor, or write it to a file."""
     with connect(server, token, progress) as client:
-        handle = client.tensor(target_of(client, name))
+        handle = client.tensor(*read_reference(name))
         deliver(output, Form(handle.shape, handle.dtype), lambda _: client.get(handle))
 
 
@@ -94,5 +94,5 @@ def get(
 def delete(names: list[str], server: Server = None, token: Token = None) -> None:
     """Remove tensors. If a name is wrong, none is removed."""
     with connect(server, token) as client:
-        for handle in dict.fromkeys([client.tensor(target_of(client, name)) for name in names]):
+        for handle in dict.fromkeys([client.tensor(*read_reference(name)) for name in names]):
             client.delete(handle)

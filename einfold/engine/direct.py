@@ -19,7 +19,7 @@ from einfold.options import DEFAULTS, Options
 from einfold.planner.dtypes import DType
 from einfold.planner.order.exact import MOST_ALWAYS_EXACT
 from einfold.planner.order.graph import Tree
-from einfold.planner.order.paths import tree_from_path
+from einfold.planner.order.paths import as_saved, tree_from_path
 from einfold.planner.parse import Equation
 from einfold.planner.windows import sizes_by_name
 
@@ -112,7 +112,7 @@ def _tree(strategy: object, count: int) -> Tree | None:
         tree = tree_from_path([range(count)] if strategy is False else strategy, count)
     except PathError:
         return None  # It is reported after any mistake in the operands.
-    return tuple((min(pair), max(pair)) for pair in tree)
+    return as_saved(tree)
 
 
 @cache

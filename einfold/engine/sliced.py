@@ -12,7 +12,7 @@ from einfold.engine.ordering import Ordered
 from einfold.engine.results import Body, Delivery, new_form, require_room, zeros
 from einfold.engine.whole import Whole
 from einfold.executor.allocation import allocate
-from einfold.executor.backend import Array
+from einfold.executor.backend import Array, prepare
 from einfold.executor.backends import get_backend
 from einfold.executor.free_memory import budget, hand_back
 from einfold.executor.rescaling import Exponent, normalize
@@ -113,8 +113,7 @@ class Sliced(Body):
         )
 
     def load(self) -> None:
-        if isinstance(self._runner, SlicedRunner):
-            self._runner.prepare()
+        prepare(self._runner)
 
     def run(self, arrays: Sequence[Array], out: Array | None, factors: Array | None) -> Array:
         return self.run_rescaled(arrays, out, factors)[0]

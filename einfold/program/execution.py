@@ -86,7 +86,7 @@ class Interpreter:
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
         graph = without_casts_for_einsums(graph) if machine.arrays is np else graph
-        needed = {*graph.outputs, *(n for step in graph.steps for n in step.operands)}
+        needed = graph.uses
         forms, lifetimes = graph.forms, Lifetimes(graph)
         function, row_major = cache(partial(_function, machine)), _row_major_steps(graph)
         # CuPy works in row-major order, so it is slow in any other layout that an operand has.

@@ -61,7 +61,7 @@ _Sum = tuple[list[_Term], list[list[_Split]]]
 
 def factored(graph: Graph) -> Graph:
     for _ in range(_MOST_ROUNDS):
-        uses = Counter([*graph.outputs, *(n for step in graph.steps for n in step.operands)])
+        uses = graph.uses
         found = ((n, _grouped(graph, terms, uses)) for n, terms in _sums(graph, uses))
         if not (sums := {number: each for number, each in found if each[1]}):
             break

@@ -1,5 +1,6 @@
 """A function as a frozen list of steps: made by tracing, and replayed to transform it."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,6 +33,11 @@ class Graph(NamedTuple):
     def forms(self) -> list[Form]:
         """The form of each value, by its number."""
         return [*self.inputs, *(step.form for step in self.steps)]
+
+    @property
+    def uses(self) -> Counter[int]:
+        """How often each value is an operand or an output."""
+        return Counter([*self.outputs, *(n for step in self.steps for n in step.operands)])
 
     @property
     def results(self) -> list[Form]:

@@ -1,7 +1,5 @@
 """A sum of a product, as in `(x * y).sum(1)`, becomes one contraction, which stores no product."""
 
-from collections import Counter
-
 from einfold.program.graph import Graph, repeat, trace
 from einfold.program.primitives.einsum import Einsum
 from einfold.program.primitives.elementwise import Multiply
@@ -12,7 +10,7 @@ from einfold.program.tracer import Tracer
 
 def with_products_in_sums(graph: Graph) -> Graph:
     count, forms = len(graph.inputs), graph.forms
-    uses = Counter([*graph.outputs, *(n for step in graph.steps for n in step.operands)])
+    uses = graph.uses
     factors = {
         number: product.operands
         for number, (einsum, (summed, *others), form) in enumerate(graph.steps, count)

@@ -12,7 +12,7 @@ from einfold.engine.factors import Factors
 from einfold.engine.operands import read_form
 from einfold.engine.pickled import FORMAT_VERSION, require_version, write_equation, write_options
 from einfold.engine.sparse.arrays import SparseArray, unshared
-from einfold.engine.sparse.executable import CountedForm, SparseExecutable, counted_form, home_of
+from einfold.engine.sparse.executable import CountedForm, counted_form, executable_of, home_of
 from einfold.engine.template import Template
 from einfold.executor.backend import ArrayForm
 from einfold.executor.backends import get_backend
@@ -42,7 +42,7 @@ class SparseCompiled(Template):
         super().__init__(template.equation, template.dtype, template.options)
         self._template, self._contract, self._home = template, contract, home
         self._forms, self._constants = tuple(forms), dict(sorted(constants.items()))
-        self._executable = SparseExecutable(template, self._forms, self.dtype, home)
+        self._executable = executable_of(template, self._forms, self.dtype, home, False)
 
     @classmethod
     def of(

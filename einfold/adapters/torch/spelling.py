@@ -10,9 +10,10 @@ from typing import Any
 
 from einfold.adapters.torch.shapes import Bound
 from einfold.engine.arguments import read_template
+from einfold.engine.pickled import write_options
 from einfold.engine.template import Template, templates
 from einfold.errors import EquationError, OptionError, TraceError
-from einfold.options import DEFAULTS, Options, shown
+from einfold.options import shown
 from einfold.planner.order.paths import path_from_tree
 from einfold.planner.parse import Equation, parse
 
@@ -33,11 +34,7 @@ def write(template: Template, bound: Bound) -> tuple[str, str]:
         )
         equation = Equation(tuple(terms), output)
         options = options._replace(sizes={renamed[name]: n for name, n in options.sizes.items()})
-    given = {
-        name: value
-        for name, value, default in zip(Options._fields, options, DEFAULTS)
-        if value != default
-    }
+    given = write_options(options, None)
     if template.dtype is not None:
         given["dtype"] = template.dtype.name
     return str(equation), repr(given) if given else ""

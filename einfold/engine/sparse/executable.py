@@ -93,8 +93,18 @@ def executable_for(
     if factors:
         promoted = result_dtype(dtypes, dtype, "unsafe")
         dtype = scaled_dtype(promoted, template.dtype is not None, widest_type(factors), options)
-    build = SparseExecutable if options.is_watched else _cached_executable
-    return build(template, forms, dtype, home_of(operands), is_dense or out is not None)
+    return executable_of(template, forms, dtype, home_of(operands), is_dense or out is not None)
+
+
+def executable_of(
+    template: Template,
+    forms: tuple[CountedForm, ...],
+    dtype: DType | None,
+    home: Device,
+    is_dense: bool,
+) -> "SparseExecutable":
+    build = SparseExecutable if template.options.is_watched else _cached_executable
+    return build(template, forms, dtype, home, is_dense)
 
 
 class SparseExecutable:

@@ -45,8 +45,8 @@ class Source(NamedTuple):
     """The size of a block, for a member of a family."""
 
     def text(self) -> str:
-        shared = "".join(map(_read, ("hardware.cuh", "numbers.cuh", "semirings.cuh")))
-        return f"{shared}\n{self.definitions}\n{_read(self.template)}"
+        shared = "".join(map(read_kernel, ("hardware.cuh", "numbers.cuh", "semirings.cuh")))
+        return f"{shared}\n{self.definitions}\n{read_kernel(self.template)}"
 
 
 class Family(NamedTuple):
@@ -175,6 +175,6 @@ def _family_definitions(family: Family, constants: Mapping[str, int | str]) -> s
 
 
 @cache
-def _read(name: str) -> str:
+def read_kernel(name: str) -> str:
     text = (files(__package__) / "kernels" / name).read_text(encoding="utf-8")
-    return _INCLUDE.sub(lambda match: _read(match[1]), text)
+    return _INCLUDE.sub(lambda match: read_kernel(match[1]), text)

@@ -97,7 +97,7 @@ class SlicedRunner:
             min(position.count // _LEAST_REPORTS, self._chunks_per_wait), 1
         )
 
-    def prepare(self) -> None:
+    def specialise(self) -> None:
         """Wait now for the kernels that it would get only once it has run for a while."""
         for stage in self._stages:
             prepare(next(iter(stage.runners.values())))

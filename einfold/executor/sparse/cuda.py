@@ -8,6 +8,7 @@ from typing import Any
 from einfold.executor.backend import Array
 from einfold.executor.cuda.definitions import arithmetic, constant_definitions, stored_type
 from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.fast_paths import address_of
 from einfold.executor.cuda.libraries import call_driver
 from einfold.executor.cuda.source import Source
 from einfold.executor.sparse.addresses import AddressedGather, Memory
@@ -15,7 +16,6 @@ from einfold.executor.sparse.cuda_check import Guard, RangeCheck
 from einfold.executor.sparse.cuda_launches import (
     THREADS,
     Launch,
-    address_of,
     index_type,
     launch_of,
     packed,
@@ -23,13 +23,12 @@ from einfold.executor.sparse.cuda_launches import (
 from einfold.executor.sparse.entries import Entries, sort_keys
 from einfold.native.words import WORD
 from einfold.planner.arithmetic import divide_up, round_up
-from einfold.planner.cuda.loops import VECTOR_BYTES
+from einfold.planner.cuda.loops import VECTOR_BYTES, WARP
 from einfold.planner.cuda.types import number_of
 from einfold.planner.dtypes import DType
 from einfold.planner.semiring import Semiring
 from einfold.planner.sparse.loops import Gather, Loop
 
-_WARP = 32
 _RESIDENT_BLOCKS = 4  # That leaves a thread 64 registers.
 _UNROLL = 4  # Entries that a thread waits for at once.
 _CHUNK, _RUN = 128, 128  # sparse_rows.cu explains them.
@@ -150,7 +149,7 @@ class _Kernels:
         gather, chunks = self._gather, self._chunks
         vectors, spare = gather.columns.size // width, Loop(1, (0,) * len(gather.moves))
         if self._rows is None:  # Each thread gets at least two vectors.
-            vectors, items = min(1 << max(vectors.bit_length() - 2, 0), _WARP), [self._count]
+            vectors, items = min(1 << max(vectors.bit_length() - 2, 0), WARP), [self._count]
         else:
             items = [chunks + self._rows, *[chunks] * 2 * (chunks > 2)]
         loops = (gather.columns, *gather.axes, spare, *gather.outer, spare)

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from einfold.errors import DeviceError
 from einfold.executor.cuda.definitions import constant_definitions
 from einfold.executor.cuda.device import Device
+from einfold.executor.cuda.fast_paths import address_of
 from einfold.executor.cuda.libraries import call_driver, driver
 from einfold.executor.cuda.source import Source
-from einfold.executor.sparse.cuda_launches import THREADS, address_of, index_type, launch_of, packed
+from einfold.executor.sparse.cuda_launches import THREADS, index_type, launch_of, packed
 from einfold.executor.sparse.entries import Entries
 from einfold.native.words import WORD
 from einfold.planner.arithmetic import divide_up

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from struct import pack
 
-from einfold.executor.backend import Array
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.launches import launcher
 from einfold.executor.cuda.source import Source
@@ -24,10 +23,6 @@ def launch_of(source: Source, threads: int, device: Device) -> Launch:
 
 def packed(words: Sequence[int]) -> bytes:
     return pack(f"{len(words)}q", *words)
-
-
-def address_of(array: Array) -> int:
-    return array.data.ptr  # type: ignore[no-any-return]
 
 
 def index_type(nbytes: int) -> str:

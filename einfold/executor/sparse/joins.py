@@ -160,7 +160,8 @@ def _by_pairs(
     keys = sort_keys(concatenated([side.on_axes(range(shared)) for side in sides]))
     left_keys, right_keys = keys[: len(left.values)], keys[len(left.values) :]
     order = xp.argsort(right_keys, kind="stable")
-    starts, ends = (xp.searchsorted(right_keys[order], left_keys, n) for n in ("left", "right"))
+    right_keys = right_keys[order]
+    starts, ends = (xp.searchsorted(right_keys, left_keys, n) for n in ("left", "right"))
     before = xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(ends - starts)])
     shape, total = (*left.shape, *right.shape[shared:]), int(before[-1])
     _require_room(total, how)

@@ -127,7 +127,7 @@ def _covered(types: Types, sides: Sequence[int], warps: int, gpu: Gpu) -> FusedS
         )
         tile = height, width, round_up(terms, TERMS_PER_STEP)
         steps.append(FusedStep(types, (), (), (), cores, tile, (warps // across, across)))
-    return min(steps, key=lambda step: step_work(step)[0] + 2 * step_work(step)[1])
+    return min(steps, key=lambda step: (work := step_work(step))[0] + 2 * work[1])
 
 
 def step_work(step: FusedStep) -> tuple[float, float, float]:

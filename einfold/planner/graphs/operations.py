@@ -5,6 +5,7 @@ from enum import Enum, auto
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
+from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType
 from einfold.planner.pairing import Pairing
@@ -118,7 +119,7 @@ class Cut(NamedTuple):
 
     @property
     def count(self) -> int:  # type: ignore[override]
-        return -(-self.size // self.extent)
+        return divide_up(self.size, self.extent)
 
 
 class Group(NamedTuple):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
+from einfold.planner.cuda.loops import WARP, power_of_two_above
 from einfold.planner.graphs.operations import Choice, Cut, Group, Operation
 from einfold.planner.semiring import SUM_PRODUCT
 
 THREADS = 256
 """Of a block."""
-_WARP = 32
 _MOST_WORDS = 480  # A kernel's arguments may take 4 KiB.
 _THREADS_WANTED = 2**17  # About as many as a large GPU runs at once.
 # A sum is shared among more threads, and then among more blocks, only while each thread keeps:
@@ -68,15 +68,11 @@ def _with_shared_sums(group: Group, position: int, follows_memory: bool) -> Grou
     summed = [cut for cut in group.cuts if cut not in kept]
     cuts = group.cuts if follows_memory else (*kept, *summed)
     outputs, terms = (prod(cut.size for cut in each) for each in (kept, summed))
-    wanted = _power_of_2(divide_up(_THREADS_WANTED, outputs))
+    wanted = power_of_two_above(divide_up(_THREADS_WANTED, outputs))
     if cuts[-1] in summed:  # A warp runs along the sum, or else along the outputs.
-        lanes = min(max(wanted, _WARP), THREADS)
+        lanes = min(max(wanted, WARP), THREADS)
     else:
-        lanes = min(wanted, THREADS // min(_power_of_2(outputs), _WARP))
-    lanes = min(lanes, _power_of_2(divide_up(terms, _LEAST_TERMS_OF_A_LANE)))
+        lanes = min(wanted, THREADS // min(power_of_two_above(outputs), WARP))
+    lanes = min(lanes, power_of_two_above(divide_up(terms, _LEAST_TERMS_OF_A_LANE)))
     splits = min(_THREADS_WANTED // outputs, terms // _LEAST_TERMS_OF_A_SPLIT) // lanes
     return group._replace(cuts=cuts, workers=lanes, tasks=max(splits, 1))
-
-
-def _power_of_2(least: int) -> int:
-    return 1 << (least - 1).bit_length()

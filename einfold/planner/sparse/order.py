@@ -87,7 +87,7 @@ class Search:
         way, kept = Way(OPERAND, self._terms[at], count, operand=at), self._kept(1 << at)
         if count is None:
             return _Ways(way if kept == way.labels else self._costs.dense((way,), kept), None, [])
-        ways = self._finished(1 << at, [], [], [(way,)])
+        ways = self._finished(1 << at, kept, [], [], [(way,)])
         return ways if self._all == 1 else ways._replace(sparse=way)
 
     def _combined(self, operands: _Operands, splits: Iterable[tuple[_Ways, _Ways]]) -> _Ways:
@@ -109,17 +109,18 @@ class Search:
                     gathers[key] = min(gathers.get(key, inputs), inputs, key=_cost_of)
         sparse += [way for way in samples if way.labels == kept]
         unfinished = [*gathers.values(), *((way,) for way in samples)]
-        return self._finished(operands, dense, sparse, unfinished)
+        return self._finished(operands, kept, dense, sparse, unfinished)
 
     def _finished(
         self,
         operands: _Operands,
+        kept: LabelSet,
         dense: list[Way],
         sparse: list[Way],
         gathers: list[tuple[Way, ...]],
     ) -> _Ways:
         """The best of these ways and of those that the gathers give."""
-        kept, is_last = self._kept(operands), operands == self._all
+        is_last = operands == self._all
         sparse += [self._costs.gather(inputs, kept, True) for inputs in gathers]
         best = min(sparse, key=attrgetter("cost"), default=None)
         gathers += [(best,)] if best else []

@@ -4,7 +4,7 @@ Views cost nothing. A scaling waits for its user, and so does a contraction with
 both end up as a contraction's alpha, and a sum of terms as its beta.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from math import isfinite, prod
 
@@ -59,7 +59,7 @@ class _Lowering:
         self.listing, self._fuser = Listing(), fuser
         self.values: list[_Value] = []
         self._wanted, self._early_slices = wanted_orders(graph), _early_slices(graph)
-        self._uses = Counter([*graph.outputs, *(n for step in graph.steps for n in step.operands)])
+        self._uses = graph.uses
         self._mapped = {
             n for x in graph.steps if isinstance(x.primitive, Elementwise) for n in x.operands
         }

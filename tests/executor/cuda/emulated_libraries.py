@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from einfold.executor.cuda import cublas
-from einfold.executor.cuda.source import _read
+from einfold.executor.cuda.source import read_kernel
 from einfold.planner.dtypes import read_dtype
 
 _HARDWARE = Path(__file__).with_name("emulated_hardware.h").read_text()
@@ -27,7 +27,7 @@ _one_kernel_at_a_time = threading.Lock()
 
 @cache
 def compile_for_cpu(text):
-    text = text.replace(_read("hardware.cuh"), _HARDWARE) + "ENTRY"
+    text = text.replace(read_kernel("hardware.cuh"), _HARDWARE) + "ENTRY"
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
         command = [*_COMPILE.split(), "-x", "c++", "-", *_LINK, "-o", file.name]
         subprocess.run(command, input=text, text=True, check=True)

@@ -7,7 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import einfold
-from einfold.executor.cuda.source import _read
+from einfold.executor.cuda.source import read_kernel
 from einfold.planner.cuda import arguments, route
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.gemm import Gemm
@@ -43,7 +43,7 @@ def kernels(backend):
 
 
 def has_run(backend, template):
-    return any(text.endswith(_read(template)) for text in backend.driver.launched)
+    return any(text.endswith(read_kernel(template)) for text in backend.driver.launched)
 
 
 DTYPES = ["f4", "f8", "c8", "c16", "f2", BFLOAT16, "i1", "?"]

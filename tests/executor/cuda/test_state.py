@@ -96,8 +96,10 @@ def test_each_compile_is_logged_and_is_repeated_only_if_the_kernels_text_changes
 
     assert len(compiles()) == len(emulated.nvrtc.compiled) > 0
     assert not compiles()
-    read = source._read
-    monkeypatch.setattr(source, "_read", lambda name: read(name) + "\n" * (name == "numbers.cuh"))
+    read = source.read_kernel
+    monkeypatch.setattr(
+        source, "read_kernel", lambda name: read(name) + "\n" * (name == "numbers.cuh")
+    )
     assert compiles()
 
 

@@ -1,27 +1,18 @@
 """Each elementwise function in CUDA."""
 
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
 
+from einfold.executor.cuda.definitions import stored_type
+from einfold.executor.cuda.source import read_kernel
+from einfold.planner.cuda.types import NUMBERS
 from einfold.planner.dtypes import DType, is_half, working_dtype
 from einfold.planner.graphs.operations import Access
 
-HELPERS = files("einfold.executor.cuda").joinpath("kernels", "division.cuh").read_text("utf-8")
+HELPERS = read_kernel("division.cuh")
 """The functions that the expressions call, beside those of every kernel."""
-TYPES = {
-    "bool": "bool",
-    **{f"int{8 * n}": f"signed {name}" for n, name in ((1, "char"), (2, "short"), (4, "int"))},
-    **{f"uint{8 * n}": f"unsigned {name}" for n, name in ((1, "char"), (2, "short"), (4, "int"))},
-    "int64": "long long",
-    "uint64": "unsigned long long",
-    "float16": "Float16",
-    "bfloat16": "BFloat16",
-    "float32": "float",
-    "float64": "double",
-    "complex64": "Complex<float>",
-    "complex128": "Complex<double>",
-}
+TYPES = {n.name: stored_type(n, NUMBERS[0]) for n in NUMBERS if not n.is_conjugated}
+TYPES["bool"] = "bool"
 _COMPARISONS = {
     "equal": "a == b",
     "not_equal": "a != b",

@@ -110,11 +110,12 @@ class GpuGraphRunner:
         return run
 
     def _start(self, slots: tuple[int, ...], stream: int) -> None:
+        if len(self._launches) < _LEAST_GRAPHED_LAUNCHES:
+            self._enqueue(stream, False, slots)
+            return
         key = (stream, *slots)
         graph = self._graphs.get(key)
-        if graph is None and (
-            len(self._launches) < _LEAST_GRAPHED_LAUNCHES or not self._seen.get(key)
-        ):
+        if graph is None and not self._seen.get(key):
             self._seen.put(key, True, _ENTRY_BYTES)
             self._enqueue(stream, False, slots)
             return
