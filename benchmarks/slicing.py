@@ -9,12 +9,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from multiprocessing import get_context
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import einfold
+from benchmarks.measure import memory_field, reset_peak_memory
 from benchmarks.report import duration, table
 from einfold.planner.render import count_chunks, format_bytes
 
@@ -87,14 +87,9 @@ def measure(case: Case, backend: str) -> list[str]:
 
 
 def _resident_growth(contraction: einfold.Contraction, operands: list) -> int:
-    def peak() -> int:
-        words = Path("/proc/self/status").read_text().split()
-        return int(words[words.index("VmHWM:") + 1]) * 1024
-
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = peak()
+    before = reset_peak_memory()
     result = contraction(*operands)
-    return peak() - before - result.nbytes
+    return memory_field("VmHWM") - before - result.nbytes
 
 
 def _pool_growth(contraction: einfold.Contraction, operands: list) -> int:

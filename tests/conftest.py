@@ -43,6 +43,13 @@ def backend(request):
 
 
 @pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
 def two_cores(monkeypatch):
     """For tests of memory, since each worker has buffers of its own."""
     for module in ("backend", "targets"):

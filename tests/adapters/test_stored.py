@@ -1,7 +1,5 @@
 """Operands and results that stay on disk."""
 
-import tracemalloc
-
 import h5py
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ import einfold
 from einfold.adapters import arrays
 from tests import loops
 from tests.executor.slices.test_chunks import with_random_slices
+from tests.memory import allocations
 from tests.oracle import assert_same, expected, random_array, random_equation
 
 
@@ -84,13 +83,9 @@ def test_large_arrays_pass_through_a_small_limit(tmp_path, library):
         given[...] = data
         contraction = einfold.compile("ij,jk->ik", given, weights, memory_limit="2MiB")
         contraction(given, weights, out=out)
-        tracemalloc.start()
-        try:
+        with allocations() as traced:
             contraction(given, weights, out=out)
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-        assert peak <= 1.1 * 2**21 and contraction.plan.slice_count > 1
+        assert traced.peak <= 1.1 * 2**21 and contraction.plan.slice_count > 1
         assert_same(out[...], data[:, ::-1])
 
 

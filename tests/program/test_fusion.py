@@ -1,7 +1,6 @@
 """Fused steps give NumPy's answers, however they are cut into pieces."""
 
 import random
-import tracemalloc
 from contextlib import suppress
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_array_max_
 
 import einfold
 from einfold import Program, einsum, jit
+from tests.memory import allocations
 
 
 def random_function(seed):
@@ -143,11 +143,9 @@ def kernel_sum(x, y, weights):
 def allocated_by(function, *arguments):
     function(*arguments)
     einfold.release_memory()
-    tracemalloc.start()
-    try:
-        return function(*arguments), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    with allocations() as traced:
+        result = function(*arguments)
+    return result, traced.peak
 
 
 def test_a_kernel_matrix_is_never_stored():

@@ -16,13 +16,6 @@ from tests.program.test_fusion import kernel_sum, random_function
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def cupy():
-    import cupy
-
-    return cupy
-
-
 def assert_close(got, want, tolerance=1e-9):
     for mine, theirs in zip(*(x if type(x) is tuple else [x] for x in (got, want)), strict=True):
         assert_allclose(mine.get(), theirs, 0, tolerance * abs(theirs).max(), strict=True)

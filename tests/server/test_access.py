@@ -24,7 +24,6 @@ PUBLIC = {"/healthz", "/readyz"}
 def team(tmp_path_factory):
     tokens = "ada:first-secret, bo:second:secret,ada:third-secret"
     with Server(tmp_path_factory.mktemp("team"), tokens=tokens, log_level="debug") as server:
-        server.http.headers["authorization"] = "Bearer third-secret"
         yield server
 
 
@@ -144,7 +143,8 @@ def test_a_shared_tensor_is_read_by_all_and_changed_only_by_its_owner(team):
     assert list(refusals()) == while_private
 
 
-def test_one_owners_long_requests_do_not_hold_up_anothers(team):
+def test_one_owners_long_requests_do_not_hold_up_anothers(team, monkeypatch):
+    monkeypatch.setitem(team.http.headers, "authorization", "Bearer third-secret")  # For metrics.
     body = endless_request()
     with ExitStack() as ada:
         for _ in range(6):

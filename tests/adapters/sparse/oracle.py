@@ -4,15 +4,9 @@ import numpy as np
 import scipy.sparse as sp
 
 import einfold
+from tests.loops import OPERATIONS
 
 DENSE = np.arange(24.0).reshape(4, 6) * (np.arange(24).reshape(4, 6) % 5 < 2)
-OPERATIONS = {
-    "sum-product": (np.add, np.multiply, 0),
-    "max-plus": (np.maximum, np.add, -np.inf),
-    "min-plus": (np.minimum, np.add, np.inf),
-    "max-times": (np.maximum, np.multiply, 0),
-    "log": (np.logaddexp, np.add, -np.inf),
-}
 
 
 def numbers(rng, shape, dtype=float):
@@ -51,7 +45,7 @@ def dense_and_present(operand, zero=0):
 
 def expected(equation, operands, semiring="sum-product"):
     """A term with an absent entry is left out."""
-    add, multiply, zero = OPERATIONS[semiring]
+    add, multiply, zero, _ = OPERATIONS[semiring]
     given, output = equation.split("->")
     labels = "".join(dict.fromkeys(output + given.replace(",", "")))
     dtype = np.result_type(*(x.dtype for x in operands))

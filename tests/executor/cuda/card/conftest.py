@@ -4,13 +4,6 @@ import einfold
 from einfold.executor.cuda import first_calls
 
 
-@pytest.fixture
-def cupy():
-    import cupy
-
-    return cupy
-
-
 @pytest.fixture(autouse=True, params=["as new shapes", "as recurring ones"])
 def treat_calls(request, monkeypatch):
     einfold.release_memory()  # An earlier test's executable would take the call.
