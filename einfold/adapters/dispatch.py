@@ -16,6 +16,7 @@ from einfold.engine.factors import Factors, is_widened, widest_type
 from einfold.engine.operands import Kind, is_foreign, is_sparse, kind_of, leading_kind
 from einfold.engine.template import Template
 from einfold.errors import TraceError
+from einfold.executor.devices import is_cupy
 from einfold.lazy import loading
 from einfold.options import NO_OPTIONS, ByLabel
 
@@ -38,6 +39,8 @@ def contract(
             return template.contract(operands, out, factors)
         if _NUMPY_AND_NUMBERS.issuperset(map(type, operands)):
             return template.contract(tuple(map(np.asarray, operands)), out, factors)
+    if out is None and operands and is_cupy(operands[0]) and all(map(is_cupy, operands)):
+        return template.contract(operands, out, factors)
     if operands and _tensor_classes.issuperset(map(type, operands)) and out is None:
         return _torch().contract(template, operands, out, factors)
     operands = unlisted(operands)

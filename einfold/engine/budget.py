@@ -13,9 +13,10 @@ from einfold.executor.backend import ArrayForm
 from einfold.executor.free_memory import budget
 from einfold.lazy import loading
 from einfold.options import Options
+from einfold.planner.lowering import axes_of
 from einfold.planner.passes.pieces import piece_widths
 from einfold.planner.passes.slices.boxes import unsliceable
-from einfold.planner.passes.slices.split import Widths, axes_of
+from einfold.planner.passes.slices.split import Widths
 from einfold.planner.plan import SavedOrder
 
 UNOPTIMIZED_BYTES = 16 * MIB

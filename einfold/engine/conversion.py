@@ -13,8 +13,7 @@ from einfold.executor.backend import Array, ArrayForm, Backend
 from einfold.executor.views import view_by_strides, viewer
 from einfold.planner.bind import Network
 from einfold.planner.dtypes import DType, is_rounded_first
-from einfold.planner.lowering import Tensor, dense_strides, label_strides
-from einfold.planner.passes.slices.split import axes_of
+from einfold.planner.lowering import Tensor, axes_of, dense_strides, label_strides
 from einfold.planner.semiring import Semiring
 
 

@@ -19,6 +19,7 @@ from einfold.engine.template import Template, templates
 from einfold.errors import DTypeError, OptionError
 from einfold.executor.backend import Array, Backend, FastPath
 from einfold.executor.devices import current, move
+from einfold.executor.rescaling import as_integer
 from einfold.lazy import lazy, loading
 from einfold.options import Options
 from einfold.planner.dtypes import DType, read_dtype, result_dtype, working_dtype
@@ -80,6 +81,11 @@ class _RescaledExecutable(Executable):
         call, body, owner = self._given, self._body, ref(self)
         if not isinstance(body, Sliced) or not all(call.aligned):
             return None
+        network = self._ordered.network
+        is_direct = self._dtype == network.dtype and body.device == call.home
+        is_direct &= not (network.equation.groups or network.semiring.takes_no_negatives)
+        if is_direct and (path := body.rescaled_fast_path(call.forms)):
+            return path
         is_same = _checker(call, self._ordered.backend)
 
         def run_if_same(arrays: Sequence[Array], out: None) -> Any:
@@ -105,7 +111,7 @@ class _RescaledExecutable(Executable):
         if network.equation.groups:
             result = result.reshape(network.merged_shape)
         mantissa = result[()] if home is None and not result.ndim else result
-        return mantissa, int(exponent) if exponent > -inf else 0
+        return mantissa, as_integer(exponent)
 
 
 def _checker(call: Call, backend: Backend) -> Callable[[Sequence[Array]], bool]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import inf, prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from einfold.engine.ordering import Ordered
 from einfold.engine.results import Body, Delivery, new_form, require_room, zeros
 from einfold.engine.whole import Whole
 from einfold.executor.allocation import allocate
-from einfold.executor.backend import Array, prepare
+from einfold.executor.backend import Array, ArrayForm, FastPath, prepare
 from einfold.executor.backends import get_backend
 from einfold.executor.free_memory import budget, hand_back
 from einfold.executor.rescaling import Exponent, normalize
@@ -20,19 +20,22 @@ from einfold.executor.schedules import target_of
 from einfold.executor.slices.chunks import STEP_BYTES, SlicedRunner
 from einfold.executor.views import viewer
 from einfold.lazy import lazy, loading
-from einfold.planner.lowering import label_strides
+from einfold.planner.cuda.launch_list import ALIGNMENT
+from einfold.planner.lowering import axes_of, label_strides
 from einfold.planner.passes.progress import with_checkpoints
 from einfold.planner.passes.rescaling import worth_copying
 from einfold.planner.passes.slices.boxes import followers, interiors_of, unsliceable
 from einfold.planner.passes.slices.fit import copied_whole, fit
 from einfold.planner.passes.slices.lower import Slices
 from einfold.planner.passes.slices.sharing import shortened, widths_to_share
-from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of
+from einfold.planner.passes.slices.split import Limits, Sliceable, Widths
 from einfold.planner.plan import Plan, SavedOrder, describe
 from einfold.progress import Resumable, reporting
 
 if TYPE_CHECKING:
     from einfold.executor.slices.cluster import ClusterRunner
+
+_GPU_BYTES = 2**28  # Small operands are copied as if this were the limit, where there is none.
 
 
 def slice_to_fit(
@@ -141,12 +144,23 @@ class Sliced(Body):
         hand_back(ordered.backend, slices.peak_bytes)
         return result, exponent
 
+    def rescaled_fast_path(self, forms: Sequence[ArrayForm]) -> FastPath | None:
+        """From operands to a mantissa and an exponent, if the backend has a path for that."""
+        options = self._ordered.options  # On that path the two ways do not share a workspace.
+        if options.is_watched or options.memory_limit or self._ordered.network.writes_diagonal:
+            return None
+        return cast(SlicedRunner, self._runner).rescaled_fast_path(forms, self._result_form)
+
     def _new_result(self) -> Array:
-        network, order = self._ordered.network, self._ordered.result_order
+        network = self._ordered.network
         if network.writes_diagonal:
-            return zeros(self._result_backend, network, network.dtype, order)
-        form = new_form(network, network.dtype, order, self._slices.result)
-        return allocate(self._result_backend, form)
+            return zeros(self._result_backend, network, network.dtype, self._ordered.result_order)
+        return allocate(self._result_backend, self._result_form)
+
+    @lazy
+    def _result_form(self) -> ArrayForm:
+        network = self._ordered.network
+        return new_form(network, network.dtype, self._ordered.result_order, self._slices.result)
 
     @lazy
     def _runner(self) -> "SlicedRunner | ClusterRunner":
@@ -168,10 +182,17 @@ def _sliceable(
     ordered, schedule = whole.ordered, whole.schedule
     streams = delivery is Delivery.FROM_HOST
     network, problem = ordered.network, schedule.problem
-    small = copied_whole(problem, worth_copying(problem), nbytes) if ordered.is_rescaled else ()
+    wanted = worth_copying(problem) if ordered.is_rescaled else ()
+    if target_of(ordered.backend).rescales(problem) and not streams:
+        copied, small = (
+            frozenset[int](),
+            copied_whole(problem, wanted, nbytes or _GPU_BYTES, ALIGNMENT),
+        )
+    else:
+        copied, small = copied_whole(problem, wanted, nbytes), frozenset()
     inputs = [
         plan_copy(network, position, form, problem.dtype)
-        if streams or each.select or position in small
+        if streams or each.select or position in copied
         else each
         for position, form, each in zip(ordered.variables, whole.call.forms, whole.inputs)
     ]
@@ -189,6 +210,7 @@ def _sliceable(
         grains=_grains(whole),
         is_streamed=streams,
         is_rescaled=ordered.is_rescaled,
+        small=small,
     )
     is_view = (axes_of(x.tensor.strides) != network.operands[x.tensor.number].axes for x in inputs)
     return source, [each.select if is_needed else None for each, is_needed in zip(inputs, is_view)]

@@ -1,19 +1,20 @@
 """Keeping NumPy's and CuPy's arrays in range, by powers of two."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import inf
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
-from einfold.executor.backend import Array, Backend
+from einfold.executor.backend import Array, ArrayForm, Backend, FastPath
 from einfold.executor.backends import get_backend
 from einfold.executor.commands import CommandRunner
 from einfold.executor.devices import device_of
 from einfold.lazy import lazy
 from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Schedule
-from einfold.planner.passes.commands import Rescale
+from einfold.planner.passes.commands import CommandList
 from einfold.planner.passes.rescaling import Rescaled
 
 Exponent = float
@@ -48,44 +49,86 @@ def total_exponent(largest: Array) -> Exponent:
     return int(np.frexp(largest)[1].sum())
 
 
+def as_integer(exponent: Exponent) -> int:
+    return int(exponent) if exponent > -inf else 0
+
+
+class RescalingWay(Protocol):
+    """One of the two schedules of a `Rescaled`, ready to run."""
+
+    nbytes: int
+
+    def specialise(self) -> None: ...
+
+    def run(self, operands: Sequence[Array], result: Array, stream: Any = None) -> Array:
+        """Returns `Scaler.largest`. The stream is as in `CudaRunner.run_on`."""
+
+
 class RescalingRunner:
     """It runs a schedule from `lower_rescaled`."""
 
     def __init__(self, schedule: Schedule, backend: Backend) -> None:
         self._code: Rescaled = schedule.code
-        self._backend, self._quick = backend, _Commands(self._code.quick, backend)
-        self.nbytes = self._quick.runner.nbytes
-        self._floors = np.ldexp(np.finfo(schedule.problem.dtype).dtype.type(1), self._code.floors)
-
-    def specialise(self) -> None:
-        self._quick.runner.specialise()
+        self._backend = backend
+        self._quick = _load(self._code.quick, len(self._code.floors), backend)
+        self.nbytes, self.specialise = self._quick.nbytes, self._quick.specialise
+        self._floors = np.exp2(self._code.floors).astype(np.finfo(schedule.problem.dtype).dtype)
 
     def run(self, operands: Sequence[Array], result: Array, factors: None = None) -> Exponent:
         """The true result is what it writes, times 2 to the power that it returns."""
-        largest, exponent = self._quick.run(operands, result)
-        if (largest >= self._floors).all():
-            return exponent
-        return self._step_by_step.run(operands, result)[1]
+        return self.run_on(None, operands, result)
+
+    def run_on(
+        self, stream: Any, operands: Sequence[Array], result: Array, factors: None = None
+    ) -> Exponent:
+        return self._checked(self._quick.run(operands, result, stream), operands, result, stream)
+
+    def fast_path(self, operands: Sequence[ArrayForm], result: ArrayForm) -> FastPath | None:
+        """From operands of these forms to a new result and its exponent, on some backends."""
+        if not hasattr(self._quick, "fast_path"):
+            return None
+        quick = self._quick.fast_path(operands, result)
+
+        def run_if_same(arrays: Sequence[Array], out: None) -> tuple[Array, int] | None:
+            if (found := quick(arrays)) is None:
+                return None
+            made, largest = found
+            return made, as_integer(self._checked(largest, arrays, made, None))
+
+        return run_if_same
+
+    def _checked(
+        self, largest: Array, operands: Sequence[Array], result: Array, stream: Any
+    ) -> Exponent:
+        """The exponent of the quick way's result, or else of one that is worked out again."""
+        if np.count_nonzero(largest >= self._floors) == len(largest):
+            return total_exponent(largest)
+        largest = self._step_by_step.run(operands, result, stream)
+        return total_exponent(largest) - self._code.careful.ceiling * (len(largest) - 1)
 
     @lazy
-    def _step_by_step(self) -> "_Commands":
-        return _Commands(self._code.step_by_step, self._backend)
+    def _step_by_step(self) -> RescalingWay:
+        return _load(self._code.step_by_step, len(self._code.careful.tensors), self._backend)
+
+
+def _load(schedule: Schedule, count: int, backend: Backend) -> RescalingWay:
+    if isinstance(schedule.code, CommandList):
+        return _Commands(schedule, count, backend)
+    return cast(RescalingWay, cast(Any, backend).load_rescaling(schedule, count))
 
 
 class _Commands:
-    """A list of commands, some of which rescale."""
+    """A list of commands, `count` of which rescale."""
 
-    def __init__(self, schedule: Schedule, backend: Backend) -> None:
-        self.runner, self._backend = CommandRunner(schedule, backend), backend
-        self._ceilings = [x.ceiling for x in schedule.code.commands if isinstance(x, Rescale)]
-        self._dtype = schedule.problem.dtype
+    def __init__(self, schedule: Schedule, count: int, backend: Backend) -> None:
+        self._runner = runner = CommandRunner(schedule, backend)
+        self._new_scaler = partial(new_scaler, backend, schedule.problem.dtype, count)
+        self.nbytes, self.specialise = runner.nbytes, runner.specialise
 
-    def run(self, operands: Sequence[Array], result: Array) -> tuple[Array, Exponent]:
-        """Returns `Scaler.largest`, and the power of two that the result lacks."""
-        scaler = new_scaler(self._backend, self._dtype, len(self._ceilings))
-        self.runner.run(operands, result, rescale=lambda x, ceiling: _rescale(scaler, x, ceiling))
-        largest = scaler.largest()
-        return largest, total_exponent(largest) - sum(self._ceilings)
+    def run(self, operands: Sequence[Array], result: Array, stream: Any = None) -> Array:
+        scaler = self._new_scaler()
+        self._runner.run(operands, result, rescale=partial(_rescale, scaler))
+        return scaler.largest()
 
 
 def normalize(array: Array) -> Exponent:

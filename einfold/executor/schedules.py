@@ -7,9 +7,10 @@ from einfold.planner.passes.target import Target
 
 
 def target_of(backend: Backend) -> Target:
-    """A backend may also have a `join`, as `Target` describes it."""
-    join = getattr(backend, "join", None)
-    return Target(backend.lower, backend.device is not None, join, backend.scales_and_conjugates)
+    """A backend may also have a `join` and a `lower_rescaling`, as `Target` describes them."""
+    join, rescaling = (getattr(backend, name, None) for name in ("join", "lower_rescaling"))
+    is_gpu = backend.device is not None
+    return Target(backend.lower, is_gpu, join, backend.scales_and_conjugates, rescaling)
 
 
 def load(schedule: Schedule, backend: Backend) -> Runner:

@@ -42,6 +42,17 @@ class Problem(NamedTuple):
     """Whether each run brings factors, as `Runner.run` describes them."""
 
 
+class Rescaling(NamedTuple):
+    """Where a run scales tensors by powers of two, which `scaled_einsum` adds up."""
+
+    tensors: Sequence[int] = ()
+    """A step's result is scaled in place, and an operand in a copy."""
+    ceiling: int = 0
+    """Each one's largest part is brought to just under 2 to this power, the result's to 1."""
+    is_frugal: bool = False
+    """Whether it runs so seldom that memory matters more than time."""
+
+
 class Step(NamedTuple):
     """How one pairing runs."""
 
@@ -97,3 +108,13 @@ def contiguous_strides(shape: Shape, order: str = "C") -> list[int]:
 def layout_of(strides: Strides) -> Labels:
     """Labels from the slowest in memory to the fastest."""
     return tuple(sorted(strides, key=lambda label: -abs(strides[label])))
+
+
+def axes_of(strides: Strides) -> Labels:
+    """The labels that move through memory, slowest first."""
+    return tuple(label for label in layout_of(strides) if strides[label])
+
+
+def packed(strides: Strides, sizes: Sequence[int]) -> dict[int, int]:
+    """The strides of a copy without gaps."""
+    return dict.fromkeys(strides, 0) | dense_strides(axes_of(strides), sizes)

@@ -13,12 +13,12 @@ from einfold.executor.backend import Runner
 from einfold.executor.cuda.borrowed import SharedWorkspace
 from einfold.executor.cuda.device import Device
 from einfold.executor.cuda.runner import CudaRunner
-from einfold.executor.cuda.scaler import CudaScaler
+from einfold.executor.cuda.scaler import CudaScaler, RescalingLaunches
 from einfold.lazy import loading
 from einfold.planner.cuda.commands import join
 from einfold.planner.cuda.lower import lower
 from einfold.planner.dtypes import DType, is_float8, is_numpy_only, working_dtype
-from einfold.planner.lowering import Problem, Schedule
+from einfold.planner.lowering import Problem, Rescaling, Schedule
 
 
 class CudaBackend:
@@ -46,11 +46,17 @@ class CudaBackend:
     def lower(self, problem: Problem) -> Schedule:
         return lower(problem, self._device.gpu)
 
+    def lower_rescaling(self, problem: Problem, rescaling: Rescaling) -> Schedule:
+        return lower(problem, self._device.gpu, rescaling)
+
     def join(self, schedule: Schedule) -> Schedule:
         return join(schedule, self._device.gpu)
 
     def load(self, schedule: Schedule) -> Runner:
         return CudaRunner(schedule.code, self._device, schedule.problem.is_scaled)
+
+    def load_rescaling(self, schedule: Schedule, count: int) -> RescalingLaunches:
+        return RescalingLaunches(schedule.code, self._device, schedule.problem.dtype, count)
 
     def scaler(self, dtype: DType, count: int) -> CudaScaler:
         return CudaScaler(self._device, dtype, count)

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable, Container, Mapping, Sequence
 from ctypes import addressof, c_char_p
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from einfold.executor.cuda import source as sources
@@ -14,7 +15,7 @@ from einfold.executor.cuda.libraries import driver, driver_error
 from einfold.executor.cuda.source import FEW_ADDRESSES, Family, Source
 from einfold.executor.cuda.specialised import step_source
 from einfold.executor.cuda.tables import build_table
-from einfold.planner.cuda import merging, repair
+from einfold.planner.cuda import merging, repair, rescale
 from einfold.planner.cuda.arguments import (
     LOOP_FIELDS,
     general_launch,
@@ -30,6 +31,7 @@ from einfold.planner.cuda.loops import LEFT, RESULT, RIGHT, VECTOR_BYTES, count
 from einfold.planner.cuda.lower import MOST_ADDRESSES
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.repair import Repair
+from einfold.planner.cuda.rescale import Rescale
 from einfold.planner.cuda.specialise import Specialised
 
 Enqueue = Callable[[int, Sequence[int], bytes], None]
@@ -40,6 +42,7 @@ the table of them all."""
 pack_addresses = struct.Struct("6q").pack
 """It takes a base and an offset for each of a step's three tensors."""
 
+_WHOLE, _MEASURE, _SHIFT = range(3)  # The phases of `rescale.cu`.
 _MOST_SIMPLE_TERMS = 10**12  # On more, the simplest kernel takes longer than compiling a tiled one.
 
 
@@ -65,6 +68,9 @@ def bind_launches(launch_list: LaunchList, unaligned: Container[int], device: De
             enqueue = _bind_merged(kernel, launch_list, device)
         elif isinstance(kernel, Repair):
             enqueue = _bind_repair(kernel, launch, launch_list, device)
+        elif isinstance(kernel, Rescale):
+            used = (*launch.reads, *launch.writes, launch.scratch or launch.writes[-1])
+            enqueue = bind_rescale(kernel, [launch_list.places[n] for n in used], device)
         else:
             source = specialised_source(launch, launch_list, unaligned)
             assert source
@@ -207,6 +213,27 @@ def _bind_repair(
     def enqueue(stream: int, slots: Sequence[int], factors: bytes) -> None:
         addresses = [n for slot, at in (left, right, result, total) for n in (slots[slot], at)]
         start(stream, struct.pack("9q", *addresses, table.ptr) + rest)
+
+    return enqueue
+
+
+def bind_rescale(kernel: Rescale, places: Sequence[Place], device: Device) -> Enqueue:
+    """The places are the sources', the targets', the largest magnitudes' and the scratch's. Only
+    those in the workspace have offsets, so each address takes one word."""
+    function = device.functions.get(sources.rescale_source(kernel.real_bytes))
+    launch = launcher(function, kernel.blocks, rescale.THREADS, 0, device.gpu.starts_kernels_early)
+    arrays, length = len(kernel.lengths), kernel.lengths[0]
+    layout = "6q" + "2q2i" * arrays + f"{struct.calcsize('2q2i') * (rescale.MOST_ARRAYS - arrays)}x"
+    phases, counts = (
+        ((_MEASURE, _SHIFT), [kernel.strip]) if kernel.strip else ((_WHOLE,), kernel.lengths)
+    )
+
+    def enqueue(stream: int, slots: Sequence[int], factors: bytes) -> None:
+        *ends, found, of_strips = [slots[slot] + at for slot, at in places]
+        records = chain.from_iterable(zip(ends, ends[arrays:], counts, kernel.positions))
+        fields = kernel.ceiling, found, of_strips, kernel.blocks, length, *records
+        for phase in phases:
+            launch(stream, struct.pack(layout, phase, *fields))
 
     return enqueue
 

@@ -13,7 +13,7 @@ from einfold.executor.cuda.definitions import (
     stored_type,
     unit,
 )
-from einfold.planner.cuda import general, merging, repair
+from einfold.planner.cuda import general, merging, repair, rescale
 from einfold.planner.cuda.arguments import FEW_LOOPS
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.general import TileShape
@@ -25,7 +25,6 @@ from einfold.planner.semiring import Semiring
 FEW_ADDRESSES = 16
 """Arguments cost time by the byte, so most launches take a list of addresses this short."""
 ADDRESS_THREADS = 128
-RESCALE_THREADS = 256
 
 _MOST_LOOPS = 60  # They fill the 4 KiB that arguments may take. No step with more could finish.
 _CHUNK = 64  # Terms that a general kernel adds up apart from the running total.
@@ -158,7 +157,7 @@ def addresses_source(addresses: int) -> Source:
 
 @cache
 def rescale_source(real_bytes: int) -> Source:
-    constants = {"THREADS": RESCALE_THREADS, "BATCH": 8, "ADDRESSES": MOST_ADDRESSES}
+    constants = {"THREADS": rescale.THREADS, "BATCH": rescale.BATCH, "ARRAYS": rescale.MOST_ARRAYS}
     real = "float" if real_bytes == 4 else "double"
     return Source("rescale.cu", f"using Real = {real};\n{constant_definitions(constants)}")
 

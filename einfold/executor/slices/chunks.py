@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from einfold.executor.backend import Array, Backend, prepare
+from einfold.executor.backend import Array, ArrayForm, Backend, FastPath, prepare
 from einfold.executor.commands import CommandRunner, wait_for
 from einfold.executor.interruption import look
 from einfold.executor.rescaling import Exponent, RescalingRunner
@@ -19,10 +19,9 @@ from einfold.executor.slices.position import Position
 from einfold.executor.slices.streaming import Streaming
 from einfold.executor.slices.transfers import Transfers
 from einfold.executor.views import view_by_strides
-from einfold.planner.lowering import Strides
+from einfold.planner.lowering import Strides, axes_of
 from einfold.planner.passes.slices.lower import Slices, Stage, doubled_operands
 from einfold.planner.passes.slices.overheads import longest_chunk
-from einfold.planner.passes.slices.split import axes_of
 from einfold.progress import Report, Resumable
 
 STEP_BYTES = 2**15  # Of host memory, for a step's schedules and their tables.
@@ -101,6 +100,15 @@ class SlicedRunner:
         """Wait now for the kernels that it would get only once it has run for a while."""
         for stage in self._stages:
             prepare(next(iter(stage.runners.values())))
+
+    def rescaled_fast_path(self, forms: Sequence[ArrayForm], result: ArrayForm) -> FastPath | None:
+        """That of `RescalingRunner`, if one run of that is all there is to do."""
+        slices = self._slices
+        if slices.widths or slices.buffers or slices.sums:
+            return None
+        runner: RescalingRunner = self._stages[0].runners[()]
+        numbers = [tensor.number for tensor in slices.source.problem.operands]
+        return runner.fast_path(forms, result) if self._stages[0].inputs == numbers else None
 
     def run(
         self,

@@ -20,11 +20,11 @@ from einfold.executor.slices.workers import Workers, workers_of
 from einfold.executor.views import view_by_strides
 from einfold.planner.arithmetic import divide_up, size_of
 from einfold.planner.dtypes import working_dtype
-from einfold.planner.lowering import Problem, Tensor, dense_strides
+from einfold.planner.lowering import Problem, Tensor, axes_of, dense_strides
 from einfold.planner.passes.slices.boxes import sizes_within
 from einfold.planner.passes.slices.lower import Slices, sum_buffers
 from einfold.planner.passes.slices.overheads import longest_chunk, overheads_of
-from einfold.planner.passes.slices.split import Limits, Widths, axes_of, runs_by_level, subproblem
+from einfold.planner.passes.slices.split import Limits, Widths, runs_by_level, subproblem
 from einfold.progress import Report, Resumable
 
 # Enough tasks to keep every thread busy to the end and to lose little with a worker, and few enough

@@ -12,8 +12,9 @@ from einfold.executor.rescaling import Exponent, shift
 from einfold.executor.slices.position import Position
 from einfold.executor.slices.sums import Cascade
 from einfold.executor.slices.transfers import Transfers
+from einfold.planner.lowering import axes_of
 from einfold.planner.passes.slices.lower import Slices, terms_per_sum
-from einfold.planner.passes.slices.split import Widths, axes_of
+from einfold.planner.passes.slices.split import Widths
 from einfold.progress import State
 
 _STATE_VERSION = 1

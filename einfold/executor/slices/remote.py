@@ -19,11 +19,11 @@ from einfold.executor.schedules import target_of
 from einfold.executor.slices.chunks import SlicedRunner
 from einfold.lazy import loading
 from einfold.planner.dtypes import working_dtype
-from einfold.planner.lowering import dense_strides
+from einfold.planner.lowering import axes_of, dense_strides, packed
 from einfold.planner.passes.rescaling import worth_copying
 from einfold.planner.passes.slices.boxes import read_windows, restrict, with_axes
 from einfold.planner.passes.slices.fit import copied_whole, finest_slices, fit
-from einfold.planner.passes.slices.split import Limits, Sliceable, Widths, axes_of, packed
+from einfold.planner.passes.slices.split import Limits, Sliceable, Widths
 
 Box = tuple[tuple[int, range], ...]
 """The indices of some of the sliced labels."""

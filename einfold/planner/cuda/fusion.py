@@ -45,11 +45,14 @@ def fuse(launch_list: LaunchList, gpu: Gpu, pause: Callable[[], None]) -> Launch
 def runs(launches: Sequence[Launch]) -> Iterator[list[int]]:
     """The positions of launches that could be fused, each of which reads the one before."""
     found: dict[int, list[int]] = {}  # By the buffer that each ends in.
+    ended: list[list[int]] = []
     for at, launch in enumerate(launches):
         kernel = launch.kernel
         if isinstance(kernel, General) and kernel.choice.splits == 1 and fused.takes(kernel.nest):
             found[launch.writes[0]] = [*found.pop(launch.reads[0], ()), at]
-    return (run for run in found.values() if len(run) > 1)
+        else:  # It may change a buffer in place, which must then be in memory.
+            ended += [found.pop(number) for number in launch.writes if number in found]
+    return (run for run in (*ended, *found.values()) if len(run) > 1)
 
 
 def _best(

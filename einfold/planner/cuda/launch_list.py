@@ -7,6 +7,7 @@ from typing import NamedTuple
 from einfold.planner.arithmetic import round_up
 from einfold.planner.cuda.merging import Merged
 from einfold.planner.cuda.repair import Repair
+from einfold.planner.cuda.rescale import Rescale
 from einfold.planner.cuda.route import Kernel
 from einfold.planner.cuda.specialise import Specialised
 from einfold.planner.workspace import Workspace
@@ -27,7 +28,7 @@ class Place(NamedTuple):
 class Launch(NamedTuple):
     """A kernel and the numbers of its buffers."""
 
-    kernel: Kernel | Specialised | Merged | Repair
+    kernel: Kernel | Specialised | Merged | Repair | Rescale
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     scratch: int | None = None
@@ -52,7 +53,7 @@ def arrange(
     launches: Sequence[Launch], given: Sequence[int], nbytes: Mapping[int, int], graphed: int
 ) -> LaunchList:
     """Place every buffer but the `given` ones, which are the operands and the result. Each
-    of the others is read by one later launch.
+    of the others is read by one later launch, after any that change it in place.
 
     In a graph, taking over a dead buffer means waiting for its reader. So small buffers are reused
     only by launches that wait for that reader anyway, which keeps subtrees independent.
@@ -68,9 +69,10 @@ def arrange(
         after = {writers[number] for number in launch.reads if number in writers}
         free = sorted(span for earlier in after for span in spare.pop(earlier, ()))
         scratch = () if launch.scratch is None else (launch.scratch,)
+        in_place = set(launch.writes).intersection(launch.reads)
         for number in (*launch.writes, *scratch):
             writers[number] = at
-            if number not in nbytes:
+            if number not in nbytes or number in in_place:
                 continue
             size = round_up(nbytes[number], ALIGNMENT)
             if graphed and size < _LARGE_BYTES:
@@ -87,6 +89,8 @@ def arrange(
                 }
                 vacated = [span for span in vacated if span[0] < start or span[1] > start + size]
         for number in (*launch.reads, *scratch):
+            if number in in_place:
+                continue
             if number in private:
                 free.append(private[number])
             elif number in offsets:

@@ -1,14 +1,18 @@
 """From a problem to launches: choose each step's route and layout, then merge and arrange them."""
 
+from collections.abc import Iterable
+
 from einfold.planner.cuda import merging
 from einfold.planner.cuda.cost import Gpu
 from einfold.planner.cuda.gemm import Gemm
 from einfold.planner.cuda.launch_list import Launch, arrange
 from einfold.planner.cuda.merging import Cluster, Merged
+from einfold.planner.cuda.rescaler import Rescaler
 from einfold.planner.cuda.steps import GpuProblem, GpuTensor, Steps
 from einfold.planner.cuda.types import Rounding, number_of, stored_as
 from einfold.planner.lowering import (
     Problem,
+    Rescaling,
     Schedule,
     Step,
     dense_strides,
@@ -19,20 +23,24 @@ from einfold.planner.pairing import Pairing
 MOST_ADDRESSES = 500
 """One launch takes no more addresses than this, because its arguments are limited to 4 KiB."""
 
+_NO_RESCALING = Rescaling()
 _LEAST_GRAPHED_LAUNCHES = 2
 _MOST_PLAIN_LAUNCHES = 4  # Up to here, cuBLAS reading the operands in place outweighs a graph.
 
 
-def lower(problem: Problem, gpu: Gpu) -> Schedule:
+def lower(problem: Problem, gpu: Gpu, rescaling: Rescaling = _NO_RESCALING) -> Schedule:
     """The schedule's `code` is a `LaunchList`."""
-    clusters, stages = merging.cluster(problem, gpu)
+    rescaler, is_frugal = Rescaler(problem, rescaling, gpu), rescaling.is_frugal
+    clusters, stages = merging.cluster(rescaler.problem, gpu, set(rescaling.tensors))
     # A step on its own is quickest in a kernel of its own, unless that adds a launch to a graph.
-    is_short = len(problem.pairings) <= _MOST_PLAIN_LAUNCHES
+    is_short = len(problem.pairings) <= _MOST_PLAIN_LAUNCHES or is_frugal
     clusters = [cluster for cluster in clusters if len(cluster.steps) > 1 or not is_short]
     launches = len(problem.pairings) - sum(len(cluster.steps) for cluster in clusters)
     launches += len({cluster.stage for cluster in clusters})
-    in_graph = launches > _MOST_PLAIN_LAUNCHES or len(problem.operands) + 2 > MOST_ADDRESSES
-    lowering = _Lowering(problem, gpu, in_graph)
+    is_long = launches > _MOST_PLAIN_LAUNCHES or len(rescaler.given) + 2 > MOST_ADDRESSES
+    lowering = _Lowering(rescaler, gpu, is_long and not is_frugal)
+    if not is_frugal:  # Otherwise each is copied only when its step comes.
+        lowering.rescale(tensor.number for tensor in problem.operands)
     tiny = {pairing.result for cluster in clusters for _, pairing in cluster.steps}
     roots = {cluster.steps[-1][1].result: cluster for cluster in clusters}
     by_stage: dict[int, list[Cluster]] = {}
@@ -56,17 +64,20 @@ def lower(problem: Problem, gpu: Gpu) -> Schedule:
         inputs = [n for pairing in steps for n in pairing.inputs if n not in made]
         if missing := [n for n in inputs if n not in lowering.tensors]:
             pending += [number, *missing]
-        elif group:
+            continue
+        lowering.rescale(inputs)
+        if group:
             lowering.add_merged(group)
         else:
             lowering.add_step(pairings[number])
-    return lowering.finish()
+    return lowering.finish(may_graph=not is_frugal)._replace(problem=problem)
 
 
 class _Lowering:
     """The launches so far."""
 
-    def __init__(self, problem: Problem, gpu: Gpu, in_graph: bool) -> None:
+    def __init__(self, rescaler: Rescaler, gpu: Gpu, in_graph: bool) -> None:
+        self._rescaler, problem = rescaler, rescaler.problem
         self._problem, self._in_graph, self._dtype = problem, in_graph, number_of(problem.dtype)
         operands = [GpuTensor(n.number, n.strides, stored_as(n)) for n in problem.operands]
         parts = problem.sizes, operands, problem.pairings, self._dtype, problem.result
@@ -76,6 +87,9 @@ class _Lowering:
         self.tensors = self._steps.tensors
         self._launches: list[Launch] = []
         self._kernels: dict[int, str] = {}
+
+    def rescale(self, numbers: Iterable[int]) -> None:
+        self._launches += self._rescaler.launches(numbers, self.tensors, self._steps.nbytes)
 
     def add_merged(self, clusters: list[Cluster]) -> None:
         sizes = self._problem.sizes
@@ -112,18 +126,18 @@ class _Lowering:
             scratch = launch.writes[1] if launch.gemm else None
             self._launches.append(Launch(launch.kernel, launch.reads, launch.writes[:1], scratch))
 
-    def finish(self) -> Schedule:
-        problem, nbytes = self._problem, self._steps.nbytes
-        last = problem.pairings[-1].result
-        given = [*(tensor.number for tensor in problem.operands), last]
+    def finish(self, may_graph: bool) -> Schedule:
+        problem, last = self._problem, self._problem.pairings[-1].result
         # The last launch follows the graph if it cannot take its arguments from a table: factors,
         # or for cuBLAS the result's address.
         stays_out = problem.is_scaled or isinstance(self._launches[-1].kernel, Gemm)
-        graphed = len(self._launches) - stays_out
+        before_last = len(self._launches) - 1
+        self.rescale([last])
+        graphed = before_last if stays_out else len(self._launches)
         has_library = any(isinstance(launch.kernel, Gemm) for launch in self._launches)
-        if not self._in_graph and (has_library or graphed < _LEAST_GRAPHED_LAUNCHES):
-            graphed = 0
-        launch_list = arrange(self._launches, given, nbytes, graphed)
+        is_worth = self._in_graph or (not has_library and graphed >= _LEAST_GRAPHED_LAUNCHES)
+        given, nbytes = [*self._rescaler.given, last], self._steps.nbytes
+        launch_list = arrange(self._launches, given, nbytes, graphed * (may_graph and is_worth))
         steps = tuple(
             Step(
                 pairing,

@@ -1,7 +1,7 @@
 """Tiny steps, merged into subtrees that one block runs from shared memory."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -69,8 +69,11 @@ class Cluster:
         )
 
 
-def cluster(problem: Problem, gpu: Gpu) -> tuple[list[Cluster], dict[int, int]]:
-    """The clusters of tiny steps, and the stage of the launch that makes each step's result."""
+def cluster(
+    problem: Problem, gpu: Gpu, ends: Container[int] = ()
+) -> tuple[list[Cluster], dict[int, int]]:
+    """The clusters of tiny steps, and the stage of the launch that makes each step's result. The
+    `ends` are tensors that must be written to memory."""
     itemsize = max(working_dtype(problem.dtype).itemsize, 4)
     budget = min(_MOST_SHARED_BYTES, gpu.shared_bytes)
     size = {
@@ -96,7 +99,7 @@ def cluster(problem: Problem, gpu: Gpu) -> tuple[list[Cluster], dict[int, int]]:
         joined = Cluster([], nbytes, 0)
         level = 0
         for number in pairing.inputs:
-            child = roots.get(number)
+            child = None if number in ends else roots.get(number)
             extra = child.shared_bytes - size[number] * itemsize if child else budget
             if child and joined.shared_bytes + extra <= budget:
                 del roots[number]

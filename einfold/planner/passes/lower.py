@@ -7,24 +7,22 @@ and before a last step whose result the device cannot scale.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf, prod
-from typing import NamedTuple
 
 from einfold.planner.dtypes import working_dtype
-from einfold.planner.lowering import Problem, Schedule, Step, Strides, Tensor
+from einfold.planner.lowering import (
+    Problem,
+    Rescaling,
+    Schedule,
+    Step,
+    Strides,
+    Tensor,
+    axes_of,
+    packed,
+)
 from einfold.planner.pairing import Pairing
 from einfold.planner.passes.builder import Builder
 from einfold.planner.passes.commands import Rescale, View
-from einfold.planner.passes.slices.split import axes_of, packed
 from einfold.planner.passes.windows.lower import add_step
-
-
-class Rescaling(NamedTuple):
-    """Where tensors are scaled by powers of two. The last step's result is brought to about 1."""
-
-    results: Collection[int]
-    ceiling: int = 0
-    copies_operands: bool = False
-    """Whether each step reads rescaled copies of the problem's operands."""
 
 
 def lower_to_commands(
@@ -47,12 +45,13 @@ def lower_to_commands(
     }
     if problem.is_scaled and not scales:
         alone.add(last.result)
-    rescaled, ceiling, copies_operands = rescaling or Rescaling(())
+    rescaling = rescaling or Rescaling()
+    rescaled, ceiling = set(rescaling.tensors), rescaling.ceiling
     for subtree in _subtrees(problem, alone, rescaled, terms_per_report):
         root, made = subtree[-1], {pairing.result for pairing in subtree}
         numbers = [n for pairing in subtree for n in pairing.inputs if n not in made]
-        for number in numbers if copies_operands else ():
-            if tensors[number][0] < len(problem.operands):
+        for number in numbers:
+            if number in rescaled and tensors[number][0] < len(problem.operands):
                 tensors[number] = _rescaled_copy(builder, *tensors[number], ceiling)
         buffers, operands = zip(*map(tensors.pop, numbers))
         if root is last:

@@ -9,16 +9,16 @@ was smaller than `m / 2**growth`. Where a result is too small to prove that none
 zero is, the problem runs again step by step.
 """
 
-from collections.abc import Collection
-from math import ceil, log2
+from collections.abc import Collection, Set
+from math import ceil, inf, log2
 from typing import NamedTuple
 
 import numpy as np
 
 from einfold.planner.arithmetic import size_of
-from einfold.planner.lowering import Problem, Schedule
+from einfold.planner.lowering import Problem, Rescaling, Schedule
 from einfold.planner.pairing import Pairing
-from einfold.planner.passes.lower import Rescaling, lower_to_commands
+from einfold.planner.passes.lower import lower_to_commands
 from einfold.planner.passes.target import Target
 
 # A subtree's result is expected to be under its bound by its growth, and a bit for each step. That
@@ -34,26 +34,34 @@ class Rescaled(NamedTuple):
     """The `code` of a rescaled schedule. Both ways leave a result whose largest part is near 1."""
 
     quick: Schedule
-    step_by_step: Schedule
-    floors: list[int]
+    floors: list[float]
     """For each tensor that the quick way rescales, in turn, the least power of two that its largest
     part must have reached."""
+    step_by_step: Schedule
+    careful: Rescaling
+    """What the step-by-step way rescales."""
 
 
-def lower_rescaled(problem: Problem, target: Target, unknown: Collection[int]) -> Schedule:
-    """The `unknown` operands may have any size, and the others are at most 1."""
+def lower_rescaled(
+    problem: Problem, target: Target, unknown: Set[int], small: Set[int]
+) -> Schedule:
+    """The `unknown` operands may have any size, and the others are at most 1. The `small` ones
+    among them are brought into range in copies, by a target that `rescales`."""
     facts = np.finfo(problem.dtype)
     smallest = int(facts.minexp) + int(facts.nmant) + _GUARD_BITS  # It still has all its digits.
-    every = dict.fromkeys(step.result for step in problem.pairings)
-    growths = _cuts(problem, unknown, -smallest * _SHARE_OF_RANGE)
-    quick = _lower(problem, target, Rescaling(growths))
+    operands = [tensor.number for tensor in problem.operands]
+    results = [step.result for step in problem.pairings]
+    growths = _cuts(problem, unknown - small, -smallest * _SHARE_OF_RANGE)
+    floors = {number: -inf for number in operands if number in small}
     # A subtree's commands come where its last step does.
-    floors = [smallest + ceil(growths[n]) for n in every if n in growths]
+    floors |= {n: smallest + ceil(growths[n]) for n in results if n in growths}
+    quick = _lower(problem, target, Rescaling(list(floors)))
     # The larger the factors are kept, the smaller the elements whose products survive.
     ceiling = (int(facts.maxexp) - _MOST_TERMS_BITS) // 2 - 1
-    slow = _lower(problem._replace(result=quick.result), target, Rescaling(every, ceiling, True))
-    peak_bytes = max(quick.peak_bytes, slow.peak_bytes)
-    return quick._replace(peak_bytes=peak_bytes, code=Rescaled(quick, slow, floors))
+    careful = Rescaling(operands + results, ceiling, is_frugal=True)
+    slow = _lower(problem._replace(result=quick.result), target, careful)
+    code = Rescaled(quick, list(floors.values()), slow, careful)
+    return quick._replace(peak_bytes=max(quick.peak_bytes, slow.peak_bytes), code=code)
 
 
 def worth_copying(problem: Problem) -> set[int]:
@@ -68,6 +76,8 @@ def worth_copying(problem: Problem) -> set[int]:
 
 
 def _lower(problem: Problem, target: Target, rescaling: Rescaling) -> Schedule:
+    if target.lower_rescaling and target.rescales(problem):
+        return target.lower_rescaling(problem, rescaling)
     return lower_to_commands(problem, target.lower_plain, target.scales, rescaling=rescaling)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from einfold.lazy import loading
-from einfold.planner.lowering import Problem, Schedule
+from einfold.planner.lowering import Problem, Rescaling, Schedule
 
 
 class Target(NamedTuple):
@@ -15,10 +15,15 @@ class Target(NamedTuple):
     """Turns a list of commands into the backend's own kind of code, where it can."""
     scales: bool = False
     """Whether its own lowering takes a problem that `is_scaled`."""
+    lower_rescaling: Callable[[Problem, Rescaling], Schedule] | None = None
+    """Its own lowering again, if that can rescale tensors between the steps."""
 
     def needs_commands(self, problem: Problem) -> bool:
         has_windows = any(pairing.windowing for pairing in problem.pairings)
         return has_windows or (problem.is_scaled and not self.scales)
+
+    def rescales(self, problem: Problem) -> bool:
+        return self.lower_rescaling is not None and not self.needs_commands(problem)
 
     def lower(self, problem: Problem) -> Schedule:
         """The schedule of a problem that may have windows or factors."""

@@ -82,6 +82,26 @@ class EmulatedBackend(backend.CudaBackend):
         self.launch_lists.append(schedule.code)
         return HostRunner(super().load(schedule))
 
+    def load_rescaling(self, schedule, count):
+        self.launch_lists.append(schedule.code)
+        own, placed = super().load_rescaling(schedule, count), DeviceArray.of
+
+        def fast_path(operands, result):
+            path = own.fast_path(operands, result)
+
+            def contract(arrays):
+                found = path([placed(x) if type(x) is np.ndarray else x for x in arrays])
+                return found and (found[0].as_numpy(), found[1])
+
+            return contract
+
+        return SimpleNamespace(
+            nbytes=own.nbytes,
+            run=lambda inputs, result, _: own.run(list(map(placed, inputs)), placed(result)),
+            specialise=own.specialise,
+            fast_path=fast_path,
+        )
+
     def scaler(self, dtype, count):
         own, placed = super().scaler(dtype, count), DeviceArray.of
 

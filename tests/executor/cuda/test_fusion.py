@@ -8,6 +8,8 @@ from einfold.executor.cuda import runner
 from einfold.planner.cuda import fused, fusion, merging
 from einfold.planner.cuda.cost import H100
 from einfold.planner.cuda.general import Choice
+from einfold.planner.passes import rescaling
+from tests.api.test_scaled import value
 from tests.executor.cuda.networks import in_turn, random_gates
 from tests.executor.cuda.test_kernels import has_run
 from tests.executor.test_semirings import random_operand, whole_product_reduced
@@ -81,3 +83,17 @@ def test_a_chain_of_log_sums_may_end_in_a_step_that_sums_nothing(emulated):
     got = einfold.compile("ij,jk,l->ikl", *operands, optimize=in_turn(2), semiring="log")(*operands)
     np.testing.assert_allclose(got, whole_product_reduced("ij,jk,l->ikl", operands, "log"))
     assert has_run(emulated, "fused.cu")
+
+
+def test_a_chain_ends_where_a_tensor_is_rescaled(emulated, monkeypatch):
+    monkeypatch.setattr(rescaling, "_SHARE_OF_RANGE", 0.09)  # It is cut every few steps.
+    rng = np.random.default_rng(0)
+    equation, shapes = random_gates(rng, 7)
+    operands = [rng.random(shape, "f4") for shape in shapes]
+    want = np.einsum(equation, *operands, optimize=True)
+    for _ in range(4):
+        huge = (np.ldexp(each, 100) for each in operands)
+        got = einfold.scaled_einsum(equation, *huge, optimize=in_turn(7))
+        np.testing.assert_allclose(value(*got, 800), want, 1e-5)
+        emulated.finish_compiling()
+    assert has_run(emulated, "fused.cu") and len(emulated.launch_lists) == 1

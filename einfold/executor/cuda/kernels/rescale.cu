@@ -3,12 +3,14 @@
 
 enum Phase : long long { WHOLE, MEASURE, SHIFT };
 
+// Its addresses are the bases of an `Address`. Of a large array, `count` is the length of a strip.
+struct Array { long long source, target; int count, position; };
+
 struct Arguments {
     long long phase, ceiling;
-    long long target, strip, length;  // The last two count real numbers.
-    long long found;                  // The largest number of each array goes here,
-    long long of_strips, strips;      // and that of each strip of a large array here.
-    long long sources[ADDRESSES];     // Where each block reads a small array from.
+    long long found;                      // The largest number of each array goes here,
+    long long of_strips, strips, length;  // and that of each strip of a large array here.
+    Array arrays[ARRAYS];
 };
 
 struct Largest {
@@ -47,11 +49,13 @@ DEVICE void for_each(const Real* numbers, long long count, Use use) {
 }
 
 KERNEL(THREADS, 1) contract(const IN_PLACE Arguments arguments) {
-    const long long start = blockIdx.x * arguments.strip;
-    const long long count = minimum(arguments.strip, arguments.length - start);
     const bool is_whole = arguments.phase == WHOLE;
-    Real* const target = (Real*)global_pointer(arguments.target) + start;
-    const Real* const source = is_whole ? (const Real*)global_pointer(arguments.sources[blockIdx.x]) : target;
+    const Array array = arguments.arrays[is_whole ? blockIdx.x : 0];
+    const long long start = is_whole ? 0 : (long long)blockIdx.x * array.count;
+    const long long count = is_whole ? array.count : minimum<long long>(array.count, arguments.length - start);
+    await_predecessors();
+    const Real* const source = resolve<const Real>({array.source, 0}) + start;
+    Real* const target = resolve<Real>({array.target, 0}) + start;
     Largest* const of_strips = (Largest*)global_pointer(arguments.of_strips);
 
     Largest largest;
@@ -66,7 +70,7 @@ KERNEL(THREADS, 1) contract(const IN_PLACE Arguments arguments) {
         return;
     }
     if (threadIdx.x == 0 && (is_whole || blockIdx.x == 0)) {
-        ((Real*)global_pointer(arguments.found))[blockIdx.x] = largest.spoiled ? -largest.finite : largest.finite;
+        resolve<Real>({arguments.found, 0})[array.position] = largest.spoiled ? -largest.finite : largest.finite;
     }
     int exponent;
     frexp(largest.finite, &exponent);

@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 from einfold.planner.arithmetic import divide_up, size_of
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import working_dtype
+from einfold.planner.lowering import axes_of
 from einfold.planner.order.graph import MULTIPLY_ADDS_PER_ELEMENT
 from einfold.planner.passes.slices.boxes import followers, read_windows, sizes_within
 from einfold.planner.passes.slices.lower import stored_elements, sum_buffers
 from einfold.planner.passes.slices.overheads import Overheads
-from einfold.planner.passes.slices.split import MOST_NESTED, Sliceable, Widths, axes_of
+from einfold.planner.passes.slices.split import MOST_NESTED, Sliceable, Widths
 
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]

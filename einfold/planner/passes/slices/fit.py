@@ -12,7 +12,7 @@ from math import inf, log2
 from operator import attrgetter
 
 from einfold.errors import OutOfMemoryError
-from einfold.planner.arithmetic import size_of
+from einfold.planner.arithmetic import round_up, size_of
 from einfold.planner.lowering import Problem
 from einfold.planner.passes.slices.boxes import followers, read_windows, sizes_within
 from einfold.planner.passes.slices.estimate import Slicing
@@ -75,11 +75,15 @@ def _with_whole_copies(source: Sliceable, limits: Limits) -> Sliceable:
     return source._replace(buffered=source.buffered - copied, copied=copied)
 
 
-def copied_whole(problem: Problem, wanted: Collection[int], limit: int | None) -> frozenset[int]:
+def copied_whole(
+    problem: Problem, wanted: Collection[int], limit: int | None, alignment: int = 1
+) -> frozenset[int]:
     """The smallest of the `wanted` operands, as many as a limit in bytes leaves room to copy."""
     room = _UNLIMITED_COPIES_BYTES if limit is None else limit // _SHARE_FOR_COPIES
     nbytes = {
-        tensor.number: stored_elements(tensor, problem.sizes) * tensor.dtype.itemsize
+        tensor.number: round_up(
+            stored_elements(tensor, problem.sizes) * tensor.dtype.itemsize, alignment
+        )
         for tensor in problem.operands
         if tensor.number in wanted
     }

@@ -13,8 +13,10 @@ from einfold.planner.lowering import (
     Step,
     Strides,
     Tensor,
+    axes_of,
     dense_strides,
     layout_of,
+    packed,
 )
 from einfold.planner.passes.rescaling import lower_rescaled
 from einfold.planner.passes.slices.boxes import (
@@ -29,9 +31,7 @@ from einfold.planner.passes.slices.overheads import overheads_of
 from einfold.planner.passes.slices.split import (
     Sliceable,
     Widths,
-    axes_of,
     levels_of,
-    packed,
     runs_by_level,
     split,
     subproblem,
@@ -167,12 +167,15 @@ def lower_slices(source: Sliceable, widths: Widths, target: Target) -> Slices:
 
     held = [*buffers.values(), *sums, *(buffers[n] for n in doubled_operands(source, widths))]
     held.append(_in_transit(source, widest))
+    if source.is_rescaled and target.is_gpu:  # Each tensor's largest magnitude.
+        held.append(Buffer(len(problem.operands) + len(problem.pairings), working))
     schedules = [schedule for stage in stages for schedule in stage.schedules.values()]
     workspaces = _workspaces(source, schedules, target)
     granule = _GPU_GRANULE_BYTES if target.is_gpu else 1
     nbytes = (*(each.elements * each.dtype.itemsize for each in held), *workspaces)
     peak = sum(round_up(each, granule) for each in nbytes)
-    shared = workspaces[0] if target.is_gpu and widths and _takes_turns(source, target) else 0
+    has_several = widths or source.is_rescaled  # Schedules.
+    shared = workspaces[0] if target.is_gpu and has_several and _takes_turns(source, target) else 0
     return Slices(source, widths, tuple(stages), result, buffers, sums, peak, shared)
 
 
@@ -220,7 +223,7 @@ def _lower_stage(
         one = _in_buffers(restrict(problem, with_axes(box, windows, sizes)), in_buffers, is_packed)
         if source.is_rescaled:  # Only copies and stages' results are known to be in range.
             unknown = {tensor.number for tensor in source.problem.operands} - source.copied
-            schedules[corner] = lower_rescaled(one, target, unknown)
+            schedules[corner] = lower_rescaled(one, target, unknown, source.small)
         else:
             schedules[corner] = target.lower(one)
         if problem.result is None:
@@ -237,8 +240,10 @@ def _laid_out_as(chunk: Schedule, problem: Problem) -> Strides:
 def _workspaces(source: Sliceable, schedules: Sequence[Schedule], target: Target) -> list[int]:
     """The sizes of those that are alive at once."""
     # On a GPU a table of addresses follows each.
-    per_array = _ADDRESS_BYTES * target.is_gpu
-    sizes = [each.peak_bytes + per_array * (len(each.problem.operands) + 2) for each in schedules]
+    per_array, others = _ADDRESS_BYTES * target.is_gpu, 2 + source.is_rescaled
+    sizes = [
+        each.peak_bytes + per_array * (len(each.problem.operands) + others) for each in schedules
+    ]
     if _takes_turns(source, target):
         return [max(sizes)]
     if source.is_rescaled and not target.is_gpu and len(schedules) > 1:
@@ -248,7 +253,9 @@ def _workspaces(source: Sliceable, schedules: Sequence[Schedule], target: Target
 
 def _takes_turns(source: Sliceable, target: Target) -> bool:
     """Whether all schedules use one workspace. A list of commands keeps one of its own."""
-    return not source.is_rescaled and not target.needs_commands(source.problem)
+    if source.is_rescaled:
+        return target.rescales(source.problem)
+    return not target.needs_commands(source.problem)
 
 
 def terms_per_sum(problem: Problem) -> int:

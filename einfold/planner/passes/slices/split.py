@@ -8,7 +8,7 @@ from typing import NamedTuple
 from einfold.planner.arithmetic import divide_up
 from einfold.planner.bind import Labels
 from einfold.planner.dtypes import DType
-from einfold.planner.lowering import Problem, Strides, Tensor, dense_strides, layout_of
+from einfold.planner.lowering import Problem, Tensor
 from einfold.planner.pairing import Pairing
 from einfold.planner.passes.slices.boxes import followers
 from einfold.planner.passes.slices.overheads import Overheads
@@ -57,6 +57,8 @@ class Sliceable(NamedTuple):
     """Whether the buffered operands and the result are on the host, and the kernels are not."""
     is_rescaled: bool = False
     """Whether tensors are kept in range by powers of two, which the run adds up."""
+    small: frozenset[int] = frozenset()
+    """Operands that the device's own lowering then brings into range, in copies."""
 
     @property
     def kept(self) -> Labels:
@@ -75,16 +77,6 @@ class Sliceable(NamedTuple):
             size, interior = self.problem.sizes[label], self.interiors[label]
             widths[label] = min(max(interior.start, size - interior.stop, 1), size)
         return widths
-
-
-def axes_of(strides: Strides) -> Labels:
-    """The labels that move through memory, slowest first."""
-    return tuple(label for label in layout_of(strides) if strides[label])
-
-
-def packed(strides: Strides, sizes: Sequence[int]) -> dict[int, int]:
-    """The strides of a copy without gaps."""
-    return dict.fromkeys(strides, 0) | dense_strides(axes_of(strides), sizes)
 
 
 def runs_by_level(sizes: Sequence[int], widths: Widths) -> list[int]:
@@ -139,5 +131,5 @@ def subproblem(
 ) -> Problem:
     """Some of a problem's steps, which read those of the `known` tensors that they name."""
     made = {pairing.result for pairing in pairings}
-    inputs = [known[n] for pairing in pairings for n in pairing.inputs if n not in made]
-    return problem._replace(operands=tuple(inputs), pairings=tuple(pairings))
+    inputs = sorted(n for pairing in pairings for n in pairing.inputs if n not in made)
+    return problem._replace(operands=tuple(known[n] for n in inputs), pairings=tuple(pairings))
