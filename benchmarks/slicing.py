@@ -52,7 +52,8 @@ def cases(on_gpu: bool) -> list[Case]:
         Case("Clique of matrices", _CLIQUE, [(300 * n,) * 2] * 6, limit if on_gpu else limit // 8),
         Case("Matrix chain", "ij,jk,kl->il", [square] * 3, limit),
         Case("Four-index transform", "pi,qj,ijkl,rk,sl->pqrs", transform, 2 * limit),
-        Case("6×6 lattice", *lattice(6, 12), 16 * _MIB * n),
+        Case("6×6 lattice", *lattice(6, 12), 26 * _MIB if on_gpu else 16 * _MIB),
+        *[Case("The same of bond 16", *lattice(6, 16), 100 * _MIB)] * on_gpu,
         Case("Product of mixed dtypes", "ij,jk->ik", [square] * 2, limit, ("float32", "float64")),
     ]
 

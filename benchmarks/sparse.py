@@ -145,19 +145,19 @@ _GPU_CASES = (
 )
 
 
-def _gpu_calls(case: _GpuCase, device: str = "cuda") -> tuple[Callable[[], Any], ...]:
+def _gpu_calls(case: _GpuCase) -> tuple[Callable[[], Any], ...]:
     """PyTorch's, and einfold's."""
     import torch
 
     nodes, count, dtype = case.nodes, case.nodes * case.degree, getattr(torch, case.dtype)
-    indices = (nodes * torch.rand(2, count, device=device) ** case.skew).long() % nodes
-    values = torch.rand(count, device=device, dtype=dtype)
+    indices = (nodes * torch.rand(2, count, device="cuda") ** case.skew).long() % nodes
+    values = torch.rand(count, device="cuda", dtype=dtype)
     a = torch.sparse_coo_tensor(indices, values, (nodes, nodes)).coalesce()
     if case.product != "COO":
         a = a.to_sparse_csr()
         held = (x.to(getattr(torch, case.index)) for x in (a.crow_indices(), a.col_indices()))
         a = torch.sparse_csr_tensor(*held, a.values(), a.shape)
-    x = torch.rand(nodes, case.columns, device=device, dtype=dtype).squeeze(1)
+    x = torch.rand(nodes, case.columns, device="cuda", dtype=dtype).squeeze(1)
     if case.product == "sampled":
         return (
             lambda: torch.sparse.sampled_addmm(a, x, x.T, beta=0).values() * a.values(),
@@ -168,10 +168,10 @@ def _gpu_calls(case: _GpuCase, device: str = "cuda") -> tuple[Callable[[], Any],
     return partial(torch.matmul, a, x), partial(einfold.einsum, "ij,j...->i...", a, x)
 
 
-def _gpu_row(case: _GpuCase, device: str = "cuda") -> list[Any]:
+def _gpu_row(case: _GpuCase) -> list[Any]:
     import torch
 
-    calls, wait = _gpu_calls(case, device), getattr(torch, device).synchronize
+    calls, wait = _gpu_calls(case), torch.cuda.synchronize
     torch.testing.assert_close(calls[1](), calls[0](), rtol=1e-3, atol=1e-3)
     theirs, ours = (_seconds(call, wait) for call in calls)
     degree = f"{case.degree:,}{', with hubs' * (case.skew > 1)}"

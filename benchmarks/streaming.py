@@ -1,8 +1,8 @@
 """Host operands that pass through a GPU in chunks: `python -m benchmarks.streaming`.
 
 "Transfer" is the time that CuPy takes to upload the operands and download the result, once each.
-"Pinned" is the upload alone from pinned memory, which no NumPy array is in. "Arithmetic" is the
-time of the contraction whole, with its operands on the GPU. The floor is the slower of those two.
+"Upload" is the time to upload the operands once from pinned memory, and "arithmetic" that of the
+contraction whole, with its operands on the GPU. The floor is the slower of those two.
 """
 
 import time
@@ -40,17 +40,18 @@ def measure(name: str, equation: str, shapes: list, limit: str) -> list[str]:
     result = einfold.einsum(equation, *placed)
     assert cupy.allclose(cupy.asarray(streamed(*operands)), result)
     transfer = seconds(lambda: ([to.set(x) for to, x in zip(placed, operands)], result.get()))
-    block = cupyx.empty_pinned((2**23,))
-    rate = block.nbytes / seconds(cupy.empty(block.shape).set, block)
-    pinned = sum(each.nbytes for each in placed) / rate
     arithmetic = seconds(einfold.einsum, equation, *placed)
-    total, chunks = seconds(streamed, *operands), count_chunks(streamed.plan.to_dict())
-    times = map(duration, (transfer, pinned, arithmetic, total))
-    ratios = (f"{total / max(moving, arithmetic):.2f}" for moving in (transfer, pinned))
-    return [name, limit, f"{chunks:,}", *times, *ratios]
+    *pinned, out = (x.get(out=cupyx.empty_pinned(x.shape)) for x in (*placed, result))
+    upload = seconds(lambda: [to.set(x) for to, x in zip(placed, pinned)])
+    out.fill(0)
+    totals = seconds(streamed, *operands), seconds(lambda: streamed(*pinned, out=out))
+    assert cupy.allclose(cupy.asarray(out), result)
+    chunks, floor = count_chunks(streamed.plan.to_dict()), max(upload, arithmetic)
+    ratios = (f"{duration(total)}, {total / floor:.2f}" for total in totals)
+    return [name, limit, f"{chunks:,}", *map(duration, (transfer, upload, arithmetic)), *ratios]
 
 
 if __name__ == "__main__":
-    heads = ["Case", "Limit", "Chunks", "Transfer", "Pinned", "Arithmetic", "Streamed"]
-    heads += ["Over transfer", "Over the floor"]
+    heads = ["Case", "Limit", "Chunks", "Transfer", "Upload", "Arithmetic"]
+    heads += ["Streamed, and over the floor", "The same from and to pinned arrays"]
     print(table(heads, [measure(*case) for case in CASES]))

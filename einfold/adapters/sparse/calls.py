@@ -37,6 +37,7 @@ def contract(template: Template, operands: Sequence[Any], out: Any, factors: Fac
     kind = leading_kind([out, *(x.data if type(x) is SparseArray else x for x in operands)])
     if kind is Kind.TRACED:
         return _contract_traced(template, operands, out, factors)
+    given = template  # A call tries the fast paths of no other.
     template, operands = as_einsum(template, operands)
     if kind is Kind.DASK and out is None:
         return _contract_lazily(template, operands, factors)
@@ -45,7 +46,8 @@ def contract(template: Template, operands: Sequence[Any], out: Any, factors: Fac
     semiring = SEMIRINGS[template.options.semiring]
     arrays = read_operands(operands, semiring)
     result = contract_arrays(template, arrays, out, factors)
-    if out is None and not factors and (type(result) is np.ndarray or is_cupy(result)):
+    is_dense = type(result) is np.ndarray or is_cupy(result)
+    if template is given and out is None and not factors and is_dense:
         with current(device_of(result)):
             library = CupyArrays() if is_cupy(result) else ScipyArrays()
             offer_fast_path(template, operands, bare(arrays), library)

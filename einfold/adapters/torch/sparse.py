@@ -70,6 +70,7 @@ def contract(template: Template, operands: Sequence[Any], out: Any, factors: Fac
     if tensors:  # A Python number does not widen a tensor.
         numbers = (bool, int, float, complex)
         operands = [as_tensors([x, *tensors])[0] if type(x) in numbers else x for x in operands]
+    given = template
     template, operands = as_einsum(template, operands)
     if all(isinstance(x, torch.Tensor) for x in operands):
         template = promoted(template, operands, factors)
@@ -88,7 +89,7 @@ def contract(template: Template, operands: Sequence[Any], out: Any, factors: Fac
             return in_library(result, semiring)
         if isinstance(out, torch.Tensor):
             torch.autograd.graph.increment_version(out)
-        if out is None and not factors and is_cupy(result):
+        if template is given and out is None and not factors and is_cupy(result):
             offer_fast_path(template, operands, bare(arrays), _Tensors(result.device.id))
         return to_tensor(result) if out is None else out
 

@@ -1,5 +1,6 @@
 """A result put together from chunks: each block is added up, and delivered when it is whole."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from math import inf
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from einfold.executor.backend import Array
-from einfold.executor.devices import device_of, move
+from einfold.executor.devices import device_of, is_cupy, move
 from einfold.executor.rescaling import Exponent, shift
 from einfold.executor.slices.position import Position
 from einfold.executor.slices.sums import Cascade
@@ -107,8 +108,8 @@ class Gatherer:
         problem = self._slices.source.problem
         self._block = block = self._result[self._position.index(self._axes)]
         buffers = [buffer[: block.size] for buffer in self._buffers]
-        # NumPy hands the call on if the buffers are CuPy's.
-        return Cascade(buffers, getattr(np, problem.semiring.add), terms_per_sum(problem))
+        arrays = sys.modules["cupy"] if is_cupy(buffers[0]) else np
+        return Cascade(buffers, getattr(arrays, problem.semiring.add), terms_per_sum(problem))
 
     def _deliver(self) -> None:
         if (cascade := self._cascade) and any(cascade.counts):

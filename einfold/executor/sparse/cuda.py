@@ -62,6 +62,8 @@ class CudaGather:
     def run(self, entries: Entries, factors: Sequence[Array], result: Array) -> bool:
         """The indices must be in range, so it returns True."""
         with self._device.current() as stream:
+            if not self._has_rows or self._is_sampled:
+                entries = entries.expanded()
             if self._dots:
                 values = result if self._is_sampled else entries.arrays.empty_like(entries.values)
                 arrays = entries.values, *factors, values, *entries.expanded().indices
@@ -94,13 +96,13 @@ class CudaGather:
         """The entries in the order of the result's rows, and the pointers to those."""
         if self._has_rows:
             return entries, entries.indices[self._kept[0]]
-        xp, entries = entries.arrays, entries.expanded()
+        xp = entries.arrays
         keys = sort_keys(rows := entries.on_axes(self._kept))
         if self._kept and not (keys[1:] >= keys[:-1]).all():
             order = xp.argsort(keys, kind="stable")
             entries, keys = entries.take(order), keys[order]
-        pointers = xp.searchsorted(keys, xp.arange(prod(rows.shape) + 1))
-        return entries, pointers.astype(f"i{entries.index_bytes}")
+        pointers = xp.searchsorted(keys, xp.arange(prod(rows.shape) + 1, dtype=keys.dtype))
+        return entries, pointers.astype(f"i{entries.index_bytes}", copy=False)
 
 
 class _Kernels:

@@ -104,6 +104,8 @@ def sort_keys(entries: Entries) -> Array:
     xp = entries.arrays
     if not entries.shape:
         return xp.zeros(len(entries.values), np.int64)
+    if len(entries.shape) == 1:  # Narrow keys are sorted in half the time.
+        return entries.indices_on(0)
     keys, count = entries.indices_on(0).astype(np.int64), entries.shape[0]
     for axis, length in enumerate(entries.shape[1:], 1):
         index = entries.indices_on(axis)
@@ -118,6 +120,8 @@ def sort_keys(entries: Entries) -> Array:
 
 def coalesced(entries: Entries, semiring: Semiring = SUM_PRODUCT) -> Entries:
     """The entries in order, with those that have the same indices added up."""
+    if _has_rising_rows(entries):
+        return entries
     xp, keys = entries.arrays, sort_keys(entries)
     if (keys[1:] > keys[:-1]).all():
         return entries
@@ -129,6 +133,17 @@ def coalesced(entries: Entries, semiring: Semiring = SUM_PRODUCT) -> Entries:
     starts = xp.flatnonzero(is_first)
     values = _add_runs(entries.values[order], starts, keys, semiring)
     return entries.take(order[starts])._replace(values=values)
+
+
+def _has_rising_rows(entries: Entries) -> bool:
+    """Whether they are a CSR matrix whose columns rise in each row. That needs no keys."""
+    if entries.compressed != 0 or len(entries.shape) != 2:
+        return False
+    xp, (pointers, columns) = entries.arrays, entries.indices
+    rises = xp.ones(len(columns) + 1, bool)
+    xp.greater(columns[1:], columns[:-1], out=rises[1:-1])
+    rises[pointers] = True
+    return bool(rises.all())
 
 
 def _added_in_place(entries: Entries, keys: Array, semiring: Semiring) -> Entries:

@@ -1,4 +1,5 @@
 import re
+import threading
 from string import ascii_letters
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import einfold
 from benchmarks.slicing import lattice
 from einfold.executor.backends import get_backend
+from einfold.executor.slices.streaming import Streaming
 from tests.oracle import BFLOAT16, assert_same, expected, random_array
 
 pytestmark = pytest.mark.gpu
@@ -74,6 +76,33 @@ def test_many_large_chunks_overlap_and_stay_right():
         contraction = einfold.compile("ij,jk->ik", a, b, backend="cuda", memory_limit=limit)
         for _ in range(2):
             np.testing.assert_allclose(contraction(a, b), want, rtol=1e-12)
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(3, 600), slice(0, None, 2)])
+def test_pinned_operands_and_results_are_copied_by_the_gpu(columns, monkeypatch):
+    import cupyx
+
+    a, b, out = (cupyx.empty_pinned((700, 700)) for _ in range(3))
+    a[...], b[...] = (random_array(np.random.default_rng(n), a.shape) for n in range(2))
+    b, out = b[:, columns], out[:, columns]
+    if not columns.step:
+        monkeypatch.delattr(Streaming, "_stage")
+    einfold.einsum("ij,ij->ij", a[:, columns], b, out=out, backend="cuda", memory_limit=4 * LIMIT)
+    assert_same(out, a[:, columns] * b)
+    monkeypatch.undo()
+    einfold.einsum("ij,jk->ik", a, b, out=out, backend="cuda", memory_limit=4 * LIMIT)
+    assert_same(out, a @ b)
+
+
+def test_an_error_in_reading_ahead_reaches_the_caller(monkeypatch):
+    def fail(*arguments):
+        raise OSError("the disk has gone")
+
+    a = np.ones((600, 600), ">f8")
+    monkeypatch.setattr(Streaming, "write", fail)
+    with pytest.raises(OSError, match="has gone"):
+        einfold.einsum("ij,ij->", a, a, backend="cuda", memory_limit=LIMIT)
+    assert not any(thread.name.startswith("einfold-stage") for thread in threading.enumerate())
 
 
 def test_a_dataset_on_disk_is_streamed_into_another(tmp_path):

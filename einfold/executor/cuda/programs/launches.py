@@ -26,27 +26,21 @@ WORKSPACE_SLOT, LITERALS_SLOT = -2, -1
 
 
 class Queue:
-    """A stream as a contraction takes it, which lends that its part of the workspace."""
+    """A `LendingStream`, which lends each contraction its part of the workspace."""
 
-    def __init__(self, stream: int, is_captured: bool, device: Device) -> None:
-        self.ptr, self._is_captured, self._device = stream, is_captured, device
-        self.scratch = _Lent(0, 0)
-        self.borrowed: list[Any] = []
-        """Memory beyond the workspace. A graph must keep it."""
+    def __init__(self, stream: int, is_captured: bool) -> None:
+        self.ptr, self._is_captured = stream, is_captured
+        self.scratch = _Lent(0)
 
     def is_capturing(self) -> bool:
         return self._is_captured
 
     def lend(self, nbytes: int) -> Any:
-        if nbytes <= self.scratch.nbytes:
-            return self.scratch
-        self.borrowed.append(self._device.allocate(nbytes))  # Specialised kernels may need more.
-        return self.borrowed[-1]
+        return self.scratch  # Specialising never adds to a launch list's workspace.
 
 
 class _Lent(NamedTuple):
     ptr: int
-    nbytes: int
 
 
 Launch = Callable[[Queue, Sequence[int]], None]
@@ -135,12 +129,12 @@ class Launches:
     def _contraction(self, at: int, runner: CudaRunner) -> Launch:
         (operation,) = self._placed.groups[at].operations
         places, factors = list(map(self._place, operation.accesses)), factors_of(operation)
-        scratch_at, scratch_bytes, used = self._scratch_at[at], self._scratch[at], self.used
+        scratch_at, used = self._scratch_at[at], self.used
 
         def launch(queue: Queue, slots: Sequence[int]) -> None:
             addresses = [slots[slot] + offset for slot, offset in places]
             unaligned = frozenset([n for n, x in enumerate(addresses) if x % VECTOR_BYTES])
-            queue.scratch = _Lent(slots[WORKSPACE_SLOT] + scratch_at, scratch_bytes)
+            queue.scratch = _Lent(slots[WORKSPACE_SLOT] + scratch_at)
             runner.start(queue, addresses, (), factors, unaligned)
             used.add((runner, unaligned))
 

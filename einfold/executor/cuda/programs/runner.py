@@ -55,7 +55,6 @@ class _Graph:
     """The launches at one set of addresses. It holds none of that memory."""
 
     handle: Any
-    borrowed: list[Any]
 
 
 class GpuGraphRunner:
@@ -100,8 +99,8 @@ class GpuGraphRunner:
             if (handle := stream.ptr) and stream.is_capturing():  # The caller's graph takes them.
                 capture = device.captures.of(handle)
                 workspace = capture.workspace(handle, self.workspace_bytes, allocate)
-                queue = self._enqueue(handle, True, [*slots, workspace.ptr, uploaded.ptr])
-                capture.keep((self, uploaded, *queue.borrowed))
+                self._enqueue(handle, True, [*slots, workspace.ptr, uploaded.ptr])
+                capture.keep((self, uploaded))
             else:
                 workspace = allocate(self.workspace_bytes)
                 self._start((*slots, workspace.ptr, uploaded.ptr), handle)
@@ -126,14 +125,13 @@ class GpuGraphRunner:
             self._look_for_better_kernels()
         call_driver("cuGraphLaunch", graph.handle, stream)
 
-    def _enqueue(self, stream: int, is_captured: bool, slots: Sequence[int]) -> Queue:
-        queue = Queue(stream, is_captured, self._device)
+    def _enqueue(self, stream: int, is_captured: bool, slots: Sequence[int]) -> None:
+        queue = Queue(stream, is_captured)
         for launch in self._launches:
             launch(queue, slots)
-        return queue
 
     def _recorded(self, slots: Sequence[int]) -> _Graph:
-        graph, queue = _Graph(), Queue(0, True, self._device)
+        graph, queue = _Graph(), Queue(0, True)
 
         def enqueue(at: int, stream: int) -> None:
             queue.ptr = stream
@@ -141,7 +139,6 @@ class GpuGraphRunner:
 
         self._generation = self._generation or self._newest_generation()
         graph.handle = record(graph, self._device.context, self._plan.after, enqueue)
-        graph.borrowed = queue.borrowed
         return graph
 
     def _look_for_better_kernels(self) -> None:
