@@ -4,7 +4,6 @@ python -m benchmarks.training [layers] [models] [--device cuda] [--dtype bfloat1
 """
 
 import argparse
-import json
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +11,6 @@ from contextlib import contextmanager
 from ctypes import CDLL
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +18,9 @@ import torch
 import einfold
 from benchmarks.measure import memory_field, reset_peak_memory
 from benchmarks.report import duration, table
+from benchmarks.suites import Case, load
 from benchmarks.training_models import MODELS, batches
 
-_LAYERS = Path(__file__).parent / "cases" / "layers.jsonl"
 _EINSUMS = {"torch": torch.einsum, "einfold": einfold.einsum}
 _ROUNDS, _SECONDS_PER_ROUND, _LEAST_CALLS = 3, 0.1, 2
 _PAUSE = 0.03  # Seconds, in which the last contender's threads stop spinning.
@@ -53,12 +51,12 @@ def race(calls: Mapping[Any, Call], device: str) -> dict[Any, float]:
     return best
 
 
-def layer_steps(case: Any, device: str, dtype: Any, compiles: bool) -> dict[Any, Call]:
+def layer_steps(case: Case, device: str, dtype: Any, compiles: bool) -> dict[Any, Call]:
     """By library and mode, a layer's forward and backward pass, with its gradients checked."""
     torch.manual_seed(0)
     torch.compiler.reset()
-    equation, new = case["equation"], partial(torch.randn, dtype=dtype, device=device)
-    operands = [new(shape, requires_grad=True) for shape in case["shapes"]]
+    equation, new = case.equation, partial(torch.randn, dtype=dtype, device=device)
+    operands = [new(shape, requires_grad=True) for shape in case.shapes]
     exact = [x.detach().double().requires_grad_() for x in operands]
     result = torch.einsum(equation, *exact)
     cotangent = new(result.shape)
@@ -194,11 +192,10 @@ def main() -> None:
     modes = ["eager", "compiled"][: 1 + arguments.compiles]
 
     if "layers" in arguments.parts:
-        cases = [json.loads(line) for line in _LAYERS.read_text().splitlines()]
         found = [
-            layer_row(case["id"], layer_steps(case, device, dtype, arguments.compiles), device)
-            for case in cases
-            if arguments.only in case["id"]
+            layer_row(case.id, layer_steps(case, device, dtype, arguments.compiles), device)
+            for case in load("layers")
+            if arguments.only in case.id
         ]
         head = ["Layer", "Speed", *(f"{name}, {mode}" for name in _EINSUMS for mode in modes)]
         print(table(head, [row for row, _ in found]))

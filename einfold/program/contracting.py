@@ -9,7 +9,7 @@ from einfold.cache import MIB, cached
 from einfold.engine.axes import letters
 from einfold.engine.operands import Kind, kind_of
 from einfold.errors import ShapeError
-from einfold.options import DEFAULTS, ByLabel, Options
+from einfold.options import DEFAULTS, Options
 from einfold.planner.bind import MOST_AXES, Shape, bind, conjugated_operands
 from einfold.planner.dtypes import DType, working_dtype
 from einfold.planner.form import Form
@@ -20,7 +20,7 @@ from einfold.planner.parse import Equation, parse
 from einfold.program.checks import read_axes
 from einfold.program.graph import GraphStep, repeat
 from einfold.program.primitive import FORM_BYTES, checked_form
-from einfold.program.primitives.contracting import STORED_OPTIONS
+from einfold.program.primitives.contracting import stored_options
 from einfold.program.primitives.einsum import Einsum
 from einfold.program.primitives.elementwise import where
 from einfold.program.primitives.shapes import broadcast_to, reshape
@@ -80,13 +80,10 @@ def _bound(
     if not isinstance(options.optimize, str | bool):  # A plan or an optimiser is stored as a path.
         tree = choose_order(network, options.optimize, Goal(options.minimize)).tree
         options = options._replace(optimize=path_from_tree(tree))
-    stored = ByLabel(
-        (name, value)
-        for name, value, default in zip(Options._fields, options, DEFAULTS)
-        if name in STORED_OPTIONS and value != default
-    )
     names = tuple(n if isinstance(n, str) and n not in _MADE_UP else "" for n in network.names)
-    primitive = Einsum(subscripts_of(network), options.semiring, stored, None, names=names)
+    primitive = Einsum(
+        subscripts_of(network), options.semiring, stored_options(options), None, names=names
+    )
     primitive = primitive.renumbered(primitive.subscripts)
     subscripts = primitive.subscripts
     wanted = tuple(Form(subscripts.shape_of(term), network.dtype) for term in subscripts.terms)

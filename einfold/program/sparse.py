@@ -15,14 +15,14 @@ from einfold.engine.sparse.results import merged
 from einfold.engine.template import Template
 from einfold.executor.sparse.checks import require_in_range
 from einfold.executor.sparse.entries import Entries, coalesced, spread
-from einfold.options import DEFAULTS, ByLabel, Options
+from einfold.options import DEFAULTS, ByLabel
 from einfold.planner.bind import Labels, Network, Shape, bind
 from einfold.planner.dtypes import DType
 from einfold.planner.parse import Equation
 from einfold.planner.semiring import SUM_PRODUCT
 from einfold.planner.sparse.steps import is_result_sparse, require_plain_network
 from einfold.program.functions import Function
-from einfold.program.primitives.contracting import STORED_OPTIONS
+from einfold.program.primitives.contracting import stored_options
 from einfold.program.primitives.shapes import reshape
 from einfold.program.primitives.sparse import Pattern, SparseEinsum
 from einfold.program.promotion import astype
@@ -73,11 +73,8 @@ def sparse_call(template: Template, arrays: Sequence[Any], factors: Factors | No
             patterns.append(Pattern(new_label(len(found.values)), output, found.compressed))
         output, shape = (patterns[-1].entry,), (len(found.values),)
         result = replace(arrays[min(sparse)], entries=unshared(merged(network, found), lists))
-    stored = ByLabel(
-        (name, value)
-        for name, value, default in zip(Options._fields, options, DEFAULTS)
-        if name in STORED_OPTIONS and value != default and isinstance(value, str | int | float)
-    )
+    named = dict(stored_options(options)).items()
+    stored = ByLabel(each for each in named if isinstance(each[1], str | int | float))
     primitive = SparseEinsum(
         tuple(patterns), tuple(terms), output, tuple(sizes), options.semiring, stored
     )

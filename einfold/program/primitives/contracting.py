@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from einfold.errors import OptionError
 from einfold.executor.backend import Array
-from einfold.options import ByLabel, read_options
+from einfold.options import DEFAULTS, ByLabel, Options, read_options
 from einfold.planner.bind import bind
 from einfold.planner.form import Form
 from einfold.planner.order.paths import Path, tree_from_path
@@ -21,6 +21,15 @@ from einfold.program.tracer import Tracer
 LIMITS = ("memory_limit", "max_size")
 STORED_OPTIONS = ("optimize", "minimize", "time_limit", "seed", "backend", "precision", *LIMITS)
 """The options that say how a contraction is computed, and not what."""
+
+
+def stored_options(options: Options) -> ByLabel:
+    """Those of them that differ from their defaults."""
+    return ByLabel(
+        (name, value)
+        for name, value, default in zip(Options._fields, options, DEFAULTS)
+        if name in STORED_OPTIONS and value != default
+    )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 
 import einfold
 from einfold.engine import ordering, template
-from einfold.executor.cuda import launches, runner
+from einfold.executor.cuda import compiler, launches, runner
 from einfold.planner.cuda import gemm
 from einfold.planner.cuda import general as rule
 from einfold.planner.cuda.direct import Direct
@@ -31,6 +31,14 @@ def emulated(monkeypatch, tmp_path):
     monkeypatch.setattr(template, "direct_path", lambda *arguments: None)  # That is the CPU's.
     yield backend
     backend.close()
+
+
+@pytest.fixture
+def nvrtc():
+    try:
+        compiler.toolkit("nvrtc")
+    except (ImportError, einfold.DeviceError):
+        (pytest.fail if os.environ.get("REQUIRE_EMULATOR") else pytest.skip)("needs NVRTC")
 
 
 @pytest.fixture

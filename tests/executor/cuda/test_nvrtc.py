@@ -26,19 +26,12 @@ from tests.oracle import BFLOAT16, DTYPES
 
 __all__ = ["on_emulator"]
 
+pytestmark = pytest.mark.usefixtures("nvrtc")
 TAKES_ALL = bool(os.environ.get("ALL_KERNELS"))
 PRODUCT = (Loop(20_000, 64, 0, 1), Loop(48, 0, 1, 20_000), Loop(64, 1, 48, 0))
 EVERY_FAMILY = [(dtype, "sum-product") for dtype in DTYPES]
 EVERY_FAMILY += [(dtype, name) for dtype in ("f2", "f4", "f8") for name in list(SEMIRINGS)[1:]]
 SHARED_KIB = {(7, 5): 64, (8, 0): 163, (8, 9): 99, (10, 0): 227}
-
-
-@pytest.fixture(autouse=True)
-def nvrtc():
-    try:
-        compiler.toolkit("nvrtc")
-    except (ImportError, einfold.DeviceError):
-        (pytest.fail if os.environ.get("REQUIRE_EMULATOR") else pytest.skip)("needs NVRTC")
 
 
 def gpu_of(capability):

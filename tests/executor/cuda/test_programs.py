@@ -1,7 +1,6 @@
 """A program's fused kernels and its graph, on the emulator and through NVIDIA's compiler."""
 
 from copy import copy
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -103,8 +102,7 @@ def test_every_elementwise_function_at_its_edges(dtype, emulated):
     check_every_elementwise_function(dtype, run)
 
 
-@pytest.mark.skipif(not find_spec("nvidia"), reason="needs NVRTC")
-def test_every_expression_compiles():
+def test_every_expression_compiles(nvrtc):
     """Each value is stored, so that the optimiser works on it too."""
     steps = []
     ufuncs = [getattr(kind, "ufunc", None) for kind in PRIMITIVES.values()]
