@@ -72,7 +72,7 @@ class RescalingRunner:
         self._backend = backend
         self._quick = _load(self._code.quick, len(self._code.floors), backend)
         self.nbytes, self.specialise = self._quick.nbytes, self._quick.specialise
-        self._floors = np.exp2(self._code.floors).astype(np.finfo(schedule.problem.dtype).dtype)
+        self._floors = np.exp2(np.array(self._code.floors, np.finfo(schedule.problem.dtype).dtype))
 
     def run(self, operands: Sequence[Array], result: Array, factors: None = None) -> Exponent:
         """The true result is what it writes, times 2 to the power that it returns."""

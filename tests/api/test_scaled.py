@@ -85,6 +85,14 @@ def test_a_product_that_shrinks_although_its_factors_are_near_one(backend):
     assert_same(value(*got, -240), np.eye(2, dtype="f4"))
 
 
+def test_such_a_product_in_long_double():
+    bits = np.finfo(np.longdouble).minexp // 3
+    ends = np.ldexp(np.longdouble(1), [0, bits])
+    pair = np.diag(ends), np.diag(ends[::-1])
+    got = einfold.scaled_einsum("ab,bc,cd,de,ef,fg,gh,hi->ai", *pair * 4, optimize=False)
+    assert_same(value(*got, 4 * bits), np.eye(2, dtype=np.longdouble))
+
+
 @pytest.mark.parametrize("output", ["", "i"])
 @pytest.mark.parametrize("threads", [0, 2])
 def test_slices_of_very_different_sizes_are_added_at_the_largest(output, threads):

@@ -6,8 +6,9 @@ the chunk before is multiplied.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from math import prod
 from threading import Lock
@@ -21,7 +22,7 @@ from einfold.executor.slices.host_copies import copy_on_all_cores
 from einfold.executor.slices.transfers import Transfers
 from einfold.executor.sums import combine
 from einfold.planner.bind import Shape
-from einfold.planner.dtypes import DType
+from einfold.planner.dtypes import DType, is_rounded_first
 
 _BLOCK_BYTES = 16 * MIB  # It crosses the bus in a third of a millisecond, which hides its start.
 _BLOCKS = 4  # In each direction.
@@ -53,9 +54,9 @@ class Streaming(Transfers):
         use_device = self._cuda.Device(backend.device).use
         self._stager, self._turn = ThreadPoolExecutor(1, "einfold-stage", use_device), Lock()
         self._unstaged: Iterator[tuple[Array, DType]] = iter(())
-        self._staged: deque[Future[tuple[Array, int]]] = deque()
+        self._staged: deque[Callable[[], tuple[Array, int]]] = deque()
         self._downloads: deque[_Download] = deque()
-        self._blocks: list[Array] = []  # CuPy's pool would lend one out again while it is read.
+        self._upload_blocks: list[Array] = []  # Else CuPy could lend one out while it is read.
 
     def expect(self, chunks: Iterable[tuple[Array, DType]]) -> None:
         self._unstaged = (
@@ -80,7 +81,7 @@ class Streaming(Transfers):
             runtime.memcpy2DAsync(*places, width, height, runtime.memcpyDefault, self._uploads.ptr)
             uploaded = self._uploads.record()
         for _ in () if rows else _pieces(chunk.shape, buffer.dtype):
-            block, nbytes = self._staged.popleft().result()
+            block, nbytes = self._staged.popleft()()
             address.copy_from_host_async(block.ctypes.data, nbytes, self._uploads)
             self._stage_next(block, uploaded := self._uploads.record())
             address = address + nbytes
@@ -115,14 +116,18 @@ class Streaming(Transfers):
     def _stage_next(self, block: Array | None, uploaded: Any) -> None:
         """Have the next piece copied to a new block, or to one that is free after an event."""
         if (unstaged := next(self._unstaged, None)) is not None:
-            block = self._new_block() if block is None else block
-            self._staged.append(self._stager.submit(self._stage, *unstaged, block, uploaded))
+            if block is None:
+                self._upload_blocks.append(block := self._new_block())
+            stage = partial(self._stage, *unstaged, block, uploaded)
+            # A library that reads from a disk may be unsafe in threads, or locked by the caller.
+            is_in_memory = isinstance(unstaged[0], np.ndarray)
+            self._staged.append(self._stager.submit(stage).result if is_in_memory else stage)
 
     def _stage(self, piece: Array, dtype: DType, block: Array, uploaded: Any) -> tuple[Array, int]:
         if uploaded:
             uploaded.synchronize()
         staged = np.ndarray(piece.shape, dtype, block)
-        if not copy_on_all_cores(piece, staged, self._turn):
+        if not (self._is_ready(piece, dtype) and copy_on_all_cores(piece, staged, self._turn)):
             with np.errstate(all="ignore"):
                 self.write(piece, staged)
         return block, staged.nbytes
@@ -139,12 +144,16 @@ class Streaming(Transfers):
 
     def _new_block(self) -> Array:
         memory = self._cuda.alloc_pinned_memory(_BLOCK_BYTES)
-        self._blocks.append(block := np.frombuffer(memory, np.uint8, _BLOCK_BYTES))
-        return block
+        return np.frombuffer(memory, np.uint8, _BLOCK_BYTES)
+
+    def _is_ready(self, array: Array, dtype: DType) -> bool:
+        """Whether its bytes are in memory, and are those that a buffer of this dtype takes."""
+        is_same = isinstance(array, np.ndarray) and array.dtype == dtype
+        return is_same and not is_rounded_first(dtype, self._promoted, dtype)
 
     def _pinned_rows(self, array: Array, dtype: DType) -> tuple[int, int, int] | None:
         """`_as_rows`, if the GPU can copy the array by itself."""
-        if not isinstance(array, np.ndarray) or array.dtype != dtype:
+        if not self._is_ready(array, dtype):
             return None
         runtime = self._cuda.runtime
         ends = np.lib.array_utils.byte_bounds(array)

@@ -111,7 +111,11 @@ def test_a_dataset_on_disk_is_streamed_into_another(tmp_path):
     with h5py.File(tmp_path / "data.h5", "w") as file:
         stored = file.create_dataset("a", data=a, chunks=(50, 600))
         out = file.create_dataset("out", a.shape, float)
-        einfold.einsum("ij,jk->ik", stored, b, out=out, backend="cuda", memory_limit=4 * LIMIT)
+
+        def contract(name, _):  # h5py holds its lock meanwhile, so no other thread can read.
+            einfold.einsum("ij,jk->ik", stored, b, out=out, backend="cuda", memory_limit=4 * LIMIT)
+
+        file.visititems(contract)
         assert_same(out[...], a @ b)
 
 
