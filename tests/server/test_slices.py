@@ -80,18 +80,28 @@ def test_jobs_run_their_slices_on_the_servers_cluster(start_server, cluster):
         until(lambda: not any(tasks()))
 
 
-def test_a_job_on_the_cluster_keeps_its_slices_when_the_server_is_killed(start_server, cluster):
+@pytest.mark.parametrize("is_program", [False, True])
+def test_a_job_on_the_cluster_keeps_its_slices_when_the_server_is_killed(
+    start_server, cluster, is_program
+):
+    def doubled(*matrices):
+        return 2 * einfold.einsum(CLIQUE, *matrices, max_size=1)
+
     server = start_server(cluster=cluster.scheduler.address, checkpoint_seconds=0.01)
-    job, folder = server.client.submit(CLIQUE, *ENDLESS, max_size=1), server.data / "checkpoints"
-    before = until(lambda: job.progress().slices_done)
+    client, folder = server.client, server.data / "checkpoints"
+    if is_program:
+        job = client.submit(einfold.Program.trace(doubled, *ENDLESS), *ENDLESS)
+    else:
+        job = client.submit(CLIQUE, *ENDLESS, max_size=1)
+    before = until(lambda: job.progress().fraction)
     for _ in range(2):  # Once two more have gone, a recorded checkpoint is past that.
         files = set(until(lambda: list(folder.iterdir())))
         until(lambda files=files: files.isdisjoint(folder.iterdir()))
     server.kill()
     server.start()
-    resumed = job.progress().slices_done
+    resumed = job.progress().fraction
     assert resumed >= before
-    until(lambda: job.progress().slices_done > resumed)
+    until(lambda: job.progress().fraction > resumed)
     assert not any("checkpoint is lost" in line["message"] for line in server.log())
     job.cancel()
 
