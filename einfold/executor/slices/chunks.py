@@ -1,6 +1,6 @@
 """The loops over a sliced problem's chunks, on any backend."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from copy import copy
 from functools import partial
@@ -19,7 +19,6 @@ from einfold.executor.slices.position import Position
 from einfold.executor.slices.streaming import Streaming
 from einfold.executor.slices.transfers import Transfers
 from einfold.executor.views import view_by_strides
-from einfold.planner.dtypes import DType
 from einfold.planner.lowering import Strides, axes_of
 from einfold.planner.passes.slices.lower import Slices, Stage, doubled_operands
 from einfold.planner.passes.slices.overheads import longest_chunk
@@ -85,12 +84,11 @@ class SlicedRunner:
         self._copies = Copies(slices, backend)
         self.nbytes += self._copies.nbytes
         self._doubled = doubled_operands(source, slices.widths)
-        fetched = [
+        self._fetched = [
             (position.level_of(axes_of(tensor.strides)), tensor)
             for tensor in operands
             if tensor.number in source.buffered or position.moving(axes_of(tensor.strides))
         ]
-        self._fetched = sorted(fetched, key=lambda each: -each[0])
         longest = longest_chunk(source.problem, backend.name)
         by_work = longest * position.count // _REPORTS_PER_LONGEST_CHUNK // slices.terms
         self._chunks_per_wait = max(min(by_work, _MOST_CHUNKS_PER_REPORT), 1)
@@ -145,7 +143,6 @@ class SlicedRunner:
             sums = [empty(*buffer) for buffer in slices.sums]
             gatherer = Gatherer(slices, position, result, sums, factors, transfers)
             first = gatherer.restore(resumable.restore()) if resumable else 0
-            transfers.expect(self._buffered_chunks(operands, first))
             in_place = None if sums else _Cursor(result, slices.result, position, self._backend)
             extra = [None if sums else factors, *[report] * bool(slices.reported_terms)]
             *inner, (_, last_inputs, last, run_last) = (
@@ -210,21 +207,7 @@ class SlicedRunner:
                 fetches.append(
                     (level, number, _Cursor(tensors[number], strides, position, backend).here)
                 )
-        return fetches
-
-    def _buffered_chunks(
-        self, operands: Sequence[Array], first: int
-    ) -> Iterator[tuple[Array, DType]]:
-        """`Transfers.expect`'s, from the chunk of this number on."""
-        position, buffers = copy(self._start), self._slices.buffers
-        arrays = {number: operands[at] for at, number in self._not_copied}
-        buffered = [
-            each for each in self._fetched if each[1].number in self._slices.source.buffered
-        ]
-        for level in position.walk(first) if buffered else ():
-            for deepest, (number, strides, *_) in buffered:
-                if deepest >= level:
-                    yield arrays[number][position.index(axes_of(strides))], buffers[number].dtype
+        return sorted(fetches, key=lambda each: -each[0])
 
 
 class _Cursor:

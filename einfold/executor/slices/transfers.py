@@ -1,7 +1,5 @@
 """Copying chunks of the operands to buffers, and blocks of the result out of them."""
 
-from collections.abc import Iterable
-
 from einfold.executor.backend import Array
 from einfold.executor.stored import StoredArray
 from einfold.executor.sums import combine
@@ -13,9 +11,6 @@ class Transfers:
 
     def __init__(self, promoted: DType) -> None:
         self._promoted = promoted
-
-    def expect(self, chunks: Iterable[tuple[Array, DType]]) -> None:
-        """All the chunks that `fill` will be given, in turn, with their buffers' dtypes."""
 
     def fill(self, number: int, chunk: Array, buffer: Array) -> Array:
         """Copy a chunk of an operand to the start of its flat buffer. Returns where it now is."""

@@ -1,5 +1,4 @@
 import re
-import threading
 from string import ascii_letters
 
 import numpy as np
@@ -86,23 +85,12 @@ def test_pinned_operands_and_results_are_copied_by_the_gpu(columns, monkeypatch)
     a[...], b[...] = (random_array(np.random.default_rng(n), a.shape) for n in range(2))
     b, out = b[:, columns], out[:, columns]
     if not columns.step:
-        monkeypatch.delattr(Streaming, "_stage")
+        monkeypatch.delattr(Streaming, "_upload_in_pieces")
     einfold.einsum("ij,ij->ij", a[:, columns], b, out=out, backend="cuda", memory_limit=4 * LIMIT)
     assert_same(out, a[:, columns] * b)
     monkeypatch.undo()
     einfold.einsum("ij,jk->ik", a, b, out=out, backend="cuda", memory_limit=4 * LIMIT)
     assert_same(out, a @ b)
-
-
-def test_an_error_in_reading_ahead_reaches_the_caller(monkeypatch):
-    def fail(*arguments):
-        raise OSError("the disk has gone")
-
-    a = np.ones((600, 600), ">f8")
-    monkeypatch.setattr(Streaming, "write", fail)
-    with pytest.raises(OSError, match="has gone"):
-        einfold.einsum("ij,ij->", a, a, backend="cuda", memory_limit=LIMIT)
-    assert not any(thread.name.startswith("einfold-stage") for thread in threading.enumerate())
 
 
 def test_a_dataset_on_disk_is_streamed_into_another(tmp_path):
