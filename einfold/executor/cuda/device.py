@@ -42,6 +42,7 @@ class Device:
         self.captures = Captures()
         with self.context.outside_capture():
             self._upload_stream = new_stream()
+        on_release(self.replays.clear)  # A background thread may keep their owner alive.
         on_release(self.captures.drop_ended)
 
     @contextmanager
