@@ -46,7 +46,9 @@ def test_a_captured_call_outlives_its_plan_and_no_longer_than_its_graph(
     assert emulated.driver.used_bytes == 0
 
 
-def test_release_memory_frees_the_graphs_of_einsum_and_spares_a_contractions(emulated, general):
+def test_release_memory_frees_every_graph_and_a_contraction_records_its_own_again(
+    emulated, general
+):
     equation, matrices = chain(np.random.default_rng(0), 6, 24)
     contraction = einfold.compile(equation, *matrices)
     for _ in range(3):
@@ -56,8 +58,10 @@ def test_release_memory_frees_the_graphs_of_einsum_and_spares_a_contractions(emu
         einfold.einsum(equation, *matrices)
     assert emulated.driver.used_bytes > own > 0
     einfold.release_memory()
+    assert emulated.driver.used_bytes == 0
+    for _ in range(3):
+        assert_same(contraction(*matrices), np.linalg.multi_dot(matrices))
     assert emulated.driver.used_bytes == own
-    assert_same(contraction(*matrices), np.linalg.multi_dot(matrices))
     del contraction
     gc.collect()
     assert emulated.driver.used_bytes == 0
